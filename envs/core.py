@@ -1,0 +1,95 @@
+"""The environment interface: rules over integer state, and text as phrase ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+
+from magellax.envs.goals import GoalSpace
+
+
+class Text(NamedTuple):
+    """What the agent reads, as ids into `Environment.phrases`. Id 0 is the empty phrase and may stand anywhere."""
+
+    prompt: jax.Array  # int[..., prompt slots]
+    candidates: jax.Array  # int[..., candidates, candidate slots]
+
+    @property
+    def offered(self) -> jax.Array:
+        """bool[..., candidates]: a row of empty phrases is padding. Padding may stand between real candidates."""
+        return (self.candidates != 0).any(axis=-1)
+
+
+class Outcome(NamedTuple):
+    """What followed one action. At most one of `terminated` and `truncated` is set."""
+
+    reward: jax.Array  # float32; an episode's rewards sum to between 0 and 1
+    success: jax.Array  # bool: the goal was reached, which also terminates
+    terminated: jax.Array  # bool: the rules ended the episode
+    truncated: jax.Array  # bool: the step limit ended it
+
+    @property
+    def done(self) -> jax.Array:
+        return self.terminated | self.truncated
+
+
+@runtime_checkable
+class Environment(Protocol):
+    """A goal-conditioned text environment. It must be hashable, as it is a static argument of the compiled step.
+
+    `reset`, `step`, `render` and `category` are pure JAX functions of one episode; callers add `vmap`.
+    The other methods run on the host, when a run is built.
+    """
+
+    @property
+    def version(self) -> int:
+        """Raised whenever rules or text change, so that a stored run is never continued under other rules."""
+
+    @property
+    def phrases(self) -> tuple[str, ...]:
+        """Every piece of text, starting with "". Cut before whitespace, with punctuation attached."""
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """The names of the goal categories. One named "impossible" holds the goals that cannot be reached."""
+
+    @property
+    def max_steps(self) -> int:
+        """The length of the longest episode."""
+
+    def reset(self, goal: jax.Array, key: jax.Array) -> Any:
+        """The first state of an episode, for a goal given as a row of integers."""
+
+    def step(self, state: Any, action: jax.Array, key: jax.Array) -> tuple[Any, Outcome]:
+        """Take the candidate in row `action` of `render(state).candidates`."""
+
+    def render(self, state: Any) -> Text:
+        """The prompt and the candidate actions. The prompt's final space belongs to each candidate."""
+
+    def category(self, goal: jax.Array) -> jax.Array:
+        """An index into `categories`. Only evaluation and the expert-knowledge baselines may use it."""
+
+    def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
+        """Upper bounds on the summed `phrase_lengths` of any prompt and of any candidate."""
+
+    def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
+        """A named set of training goals, or the default one. An unknown name is a ValueError that lists the names."""
+
+    def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
+        """For each split in `counts`, that many goals of each category that `goals` has: int32[n, goal width].
+
+        Split "train" is drawn from `goals`, "unseen_scenes" from known objects outside `goals`, and
+        "unseen_objects" from objects that training never shows. A split with no goals is left out.
+        """
+
+    def parse_goal(self, text: str) -> np.ndarray:
+        """The row for a goal as a user writes it. Bad text is a ValueError that names the cause."""
+
+    def format_goal(self, goal: np.ndarray) -> str:
+        """The inverse of `parse_goal`."""
+
+
+def spell(phrases: Sequence[str], ids: Iterable[int] | jax.Array) -> str:
+    """The exact string for a row of phrase ids."""
+    return "".join(phrases[i] for i in np.asarray(ids))

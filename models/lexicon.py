@@ -1,0 +1,82 @@
+"""Phrase ids to tokens on the device, by a gather and a compaction."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+PAD = -1
+
+
+class Tokenizer(Protocol):
+    """Host-side tokenization. A whole prompt is `prefix`, then `encode(text)`, then `suffix`."""
+
+    @property
+    def prefix(self) -> tuple[int, ...]: ...
+
+    @property
+    def suffix(self) -> tuple[int, ...]: ...
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a phrase or of a whole text, with no special tokens."""
+
+
+class Lexicon(struct.PyTreeNode):
+    """One model's tokens for each of one environment's phrases."""
+
+    tokens: jax.Array  # int32[phrases + 2, longest phrase]; the last two rows are the prefix and the suffix
+    lengths: jax.Array  # int32[phrases + 2]
+    prompt_length: int = struct.field(pytree_node=False)
+    candidate_length: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def build(
+        cls, tokenizer: Tokenizer, phrases: Sequence[str], longest_text: Callable[[np.ndarray], tuple[int, int]]
+    ) -> "Lexicon":
+        """`longest_text` turns each phrase's token count into bounds on a prompt's and on a candidate's."""
+        rows = [*map(tokenizer.encode, phrases), list(tokenizer.prefix), list(tokenizer.suffix)]
+        lengths = np.array([len(row) for row in rows], np.int32)
+        tokens = np.full((len(rows), max(lengths.max(), 1)), PAD, np.int32)
+        for padded, row in zip(tokens, rows, strict=True):
+            padded[: len(row)] = row
+        prompt, candidate = longest_text(lengths[:-2])
+        return cls(jnp.asarray(tokens), jnp.asarray(lengths), int(prompt + lengths[-2:].sum()), int(candidate))
+
+    def prompt(self, phrases: jax.Array) -> jax.Array:
+        """int32[..., prompt_length], special tokens included, from phrase ids [..., slots]."""
+        return self._assemble(self._framed(phrases), self.prompt_length)
+
+    def candidates(self, phrases: jax.Array) -> jax.Array:
+        """int32[..., candidate_length], with no special tokens."""
+        return self._assemble(phrases, self.candidate_length)
+
+    def pair(self, prompt: jax.Array, candidate: jax.Array) -> jax.Array:
+        """The tokens of a prompt followed by one candidate, framed as one prompt."""
+        phrases = jnp.concatenate([prompt, candidate], axis=-1)
+        return self._assemble(self._framed(phrases), self.prompt_length + self.candidate_length)
+
+    def fits(self, prompt: jax.Array, candidates: jax.Array) -> jax.Array:
+        """bool: whether all the text is within the bounds, which an environment may have stated wrongly."""
+        prompt_fits = self.lengths[self._framed(prompt)].sum(-1) <= self.prompt_length
+        return prompt_fits.all() & (self.lengths[candidates].sum(-1) <= self.candidate_length).all()
+
+    def _framed(self, phrases: jax.Array) -> jax.Array:
+        prefix = jnp.full((*phrases.shape[:-1], 1), len(self.lengths) - 2, jnp.int32)
+        return jnp.concatenate([prefix, phrases, prefix + 1], axis=-1)
+
+    def _assemble(self, phrases: jax.Array, length: int) -> jax.Array:
+        # Each output position finds its slot by comparison: much faster than a scatter, on every backend.
+        phrases = phrases.astype(jnp.int32)
+        position = jnp.arange(length)
+        source = jnp.full((*phrases.shape[:-1], length), -1)  # an index into the flattened table
+        lengths = self.lengths[phrases]
+        start = jnp.zeros_like(lengths[..., :1])
+        for slot in range(phrases.shape[-1]):
+            end = start + lengths[..., slot, None]
+            first = phrases[..., slot, None] * self.tokens.shape[1]
+            source = jnp.where((start <= position) & (position < end), first + position - start, source)
+            start = end
+        return jnp.where(source < 0, PAD, jnp.take(self.tokens.ravel(), source, mode="clip"))
