@@ -1,6 +1,20 @@
 """Text environments in pure JAX."""
 
+from magellax.envs.auto_reset import step_and_reset
 from magellax.envs.core import Environment, Outcome, Text, spell
 from magellax.envs.goals import GoalList, GoalProduct, GoalSpace
+from magellax.envs.little_zoo import LittleZoo
+from magellax.envs.registry import make_env
 
-__all__ = ["Environment", "GoalList", "GoalProduct", "GoalSpace", "Outcome", "Text", "spell"]
+__all__ = [
+    "Environment",
+    "GoalList",
+    "GoalProduct",
+    "GoalSpace",
+    "LittleZoo",
+    "Outcome",
+    "Text",
+    "make_env",
+    "spell",
+    "step_and_reset",
+]

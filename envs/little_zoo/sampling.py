@@ -1,0 +1,79 @@
+"""Uniform draws of one category's goals, without replacement and without listing the train space. Numpy only.
+
+Goals travel as *codes*, one integer each, so that sets of them can be compared and subtracted.
+"""
+
+import functools
+
+import numpy as np
+
+from magellax.envs.little_zoo.objects import NAMES, TRAIN_OBJECTS
+from magellax.envs.little_zoo.rules import CATEGORIES, GROW, SLOTS, VERBS, category
+
+TRAIN_RADICES = (len(VERBS), *[TRAIN_OBJECTS] * (1 + SLOTS))
+_CODE_RADICES = (len(VERBS), *[len(NAMES)] * (1 + SLOTS))
+_BLOCK = 2**16
+_MOST_BLOCKS = 256  # enough for over half of the Grasp goals; it keeps a search for too many from running for ever
+
+
+def encode(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(np.ravel_multi_index(tuple(rows.T), _CODE_RADICES))
+
+
+def decode(codes: np.ndarray) -> np.ndarray:
+    return np.stack(np.unravel_index(codes, _CODE_RADICES), axis=-1).astype(np.int32)
+
+
+def stream(seed: int, purpose: str) -> np.random.PCG64:
+    """Numpy promises the same raw bits in every version; it does not promise that for `Generator`'s methods."""
+    if seed < 0:
+        raise ValueError(f"a goal seed must be 0 or more, but got {seed}")
+    return np.random.PCG64([seed, *purpose.encode()])
+
+
+def shuffled(codes: np.ndarray, bits: np.random.PCG64) -> np.ndarray:
+    return codes[np.argsort(bits.random_raw(len(codes)), kind="stable")]
+
+
+def by_category(rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The sorted, distinct codes of each category."""
+    codes, categories = encode(rows), category(rows, np)
+    return {name: _distinct(np.sort(codes[categories == i])) for i, name in enumerate(CATEGORIES)}
+
+
+def draw_train(name: str, count: int, bits: np.random.PCG64, exclude: np.ndarray | None = None) -> np.ndarray:
+    """`count` codes of one category of the train space, or all if it has fewer. A larger draw extends a smaller."""
+    exclude = np.empty(0, np.int64) if exclude is None else exclude
+    if name.startswith("grow"):  # as rare as 1 goal in 3,800, but few enough to list
+        codes = _growing_goals()[name]
+        return shuffled(codes[~np.isin(codes, exclude)], bits)[:count]
+    codes = np.empty(0, np.int64)
+    for _ in range(_MOST_BLOCKS):
+        index = (bits.random_raw(_BLOCK) % np.uint64(np.prod(TRAIN_RADICES))).astype(np.int64)
+        rows = np.stack(np.unravel_index(index, TRAIN_RADICES), axis=-1)
+        found = encode(rows[category(rows, np) == CATEGORIES.index(name)])
+        codes = _distinct(np.concatenate([codes, found[~np.isin(found, exclude)]]))
+        if len(codes) >= count:
+            return codes[:count]
+    raise ValueError(f"found only {len(codes):,} of the {count:,} {name} goals asked for; ask for fewer")
+
+
+@functools.cache
+def unseen_object_goals() -> dict[str, np.ndarray]:
+    """The paper's whole test space, by category: a test object as target and in slot 0, and three train objects."""
+    shape = (len(VERBS), len(NAMES) - TRAIN_OBJECTS, *[TRAIN_OBJECTS] * (SLOTS - 1))
+    verb, target, *others = np.indices(shape, np.int32).reshape(len(shape), -1)
+    return by_category(np.stack([verb, TRAIN_OBJECTS + target, TRAIN_OBJECTS + target, *others], axis=-1))
+
+
+@functools.cache
+def _growing_goals() -> dict[str, np.ndarray]:
+    # A feasible Grow goal has water in its scene, and one of the scene's objects as its target.
+    scenes = np.indices([TRAIN_OBJECTS] * SLOTS, np.int32).reshape(SLOTS, -1).T
+    scenes = scenes[(scenes == NAMES.index("water")).any(axis=1)]
+    return by_category(np.column_stack([np.full(scenes.size, GROW), scenes.ravel(), scenes.repeat(SLOTS, axis=0)]))
+
+
+def _distinct(codes: np.ndarray) -> np.ndarray:
+    """The first of each value, in the order given."""
+    return codes[np.sort(np.unique(codes, return_index=True)[1])]

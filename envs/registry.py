@@ -1,0 +1,14 @@
+"""The built-in environments, by name."""
+
+from collections.abc import Callable
+
+from magellax.envs.core import Environment
+from magellax.envs.little_zoo import LittleZoo
+
+_ENVIRONMENTS: dict[str, Callable[[], Environment]] = {"little-zoo": LittleZoo}
+
+
+def make_env(name: str) -> Environment:
+    if name not in _ENVIRONMENTS:
+        raise ValueError(f"unknown environment {name!r}; choose from {', '.join(_ENVIRONMENTS)}")
+    return _ENVIRONMENTS[name]()
