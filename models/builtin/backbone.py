@@ -1,0 +1,134 @@
+"""The built-in transformer as a backbone: a random frozen base, and what trains on top of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from magellax.models.backbone import Cost, Scored, Weights
+from magellax.models.builtin.tokenizer import PhraseTokenizer
+from magellax.models.builtin.transformer import Shape, Transformer, initial_weight
+from magellax.models.lexicon import PAD
+
+SIZES = {
+    "tiny": Shape(width=32, feed_forward=128, heads=2, layers=2),
+    "small": Shape(width=64, feed_forward=256, heads=2, layers=2),
+    "base": Shape(width=128, feed_forward=512, heads=4, layers=3),
+    "large": Shape(width=256, feed_forward=1024, heads=4, layers=4),
+}
+
+
+@dataclass(frozen=True)
+class BuiltinSettings:
+    """How the built-in model trains."""
+
+    lora_rank: int | None = 16
+    """The rank of the adapter on each matrix of the frozen base. None trains the full weights."""
+    base_seed: int = 0
+    """The seed of the random base. Runs that share it share one copy of the weights."""
+
+    def __post_init__(self) -> None:
+        if self.lora_rank is not None and self.lora_rank < 1:
+            raise ValueError(f"lora_rank must be at least 1, or None to train the full weights; got {self.lora_rank}")
+        if not 0 <= self.base_seed < 2**32:
+            raise ValueError(f"base_seed must be between 0 and 2**32 - 1, but got {self.base_seed}")
+
+
+@dataclass(frozen=True)
+class BuiltinBackbone:
+    shape: Shape
+    tokenizer: PhraseTokenizer
+    lora_rank: int | None
+    prompt_tokens: int  # the most that a prompt has
+    prompt_positions: int  # the most of those that are not labels
+
+    @property
+    def width(self) -> int:
+        return self.shape.width
+
+    def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
+        adapters = {}
+        for number, (name, weight) in enumerate(sorted(frozen["weights"].items())):
+            if self.lora_rank is None or not name.endswith("kernel"):
+                adapters[name] = weight
+            else:
+                inputs, outputs = weight.shape
+                down = jax.random.normal(jax.random.fold_in(key, number), (inputs, self.lora_rank)) * inputs**-0.5
+                adapters[name] = {"down": down, "up": jnp.zeros((self.lora_rank, outputs))}
+        return adapters
+
+    def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> Scored:
+        return Scored(*self._apply(frozen, adapters, prompt, candidates))
+
+    def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
+        return self._apply(frozen, adapters, prompt, None)[1][:, 0]
+
+    def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
+        width, inner, layers = self.shape.width, self.shape.feed_forward, self.shape.layers
+        keys, queries = self._positions(prompt_tokens), max(candidates, 1)
+        encoder = layers * keys * (4 * width + 2 * inner + 2 * keys) * width
+        reader = (2 * keys * width + queries * (2 * width + 2 * inner + 2 * keys)) * width
+        floats = (layers * keys + queries) * (10 * width + 2 * inner + 3 * self.shape.heads * keys)
+        return Cost(2 * (encoder + reader), 4 * (encoder + reader), 4 * floats)
+
+    def _positions(self, tokens: int) -> int:
+        """Room for the tokens that are not labels. Tokens beyond a prompt's bound are an appended candidate."""
+        return min(tokens, self.prompt_positions + max(tokens - self.prompt_tokens, 0))
+
+    def _apply(
+        self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        # A batch has far more rows than these matrices do, so adding each adapter to its matrix is the cheap order.
+        weights = {
+            name: frozen["weights"][name] + adapter["down"] @ adapter["up"] if isinstance(adapter, dict) else adapter
+            for name, adapter in adapters.items()
+        }
+        content, labels = fold_labels(prompt, frozen["is_label"], self._positions(prompt.shape[1]))
+        model = Transformer(self.shape, words=len(weights["embedding"]))
+        variables = {"params": unflatten_dict(weights, sep=".")}
+        return model.apply(variables, frozen["token_words"], frozen["relations"], content, labels, candidates)  # type: ignore[return-value]
+
+
+def fold_labels(prompt: jax.Array, is_label: jax.Array, positions: int) -> tuple[jax.Array, jax.Array]:
+    """Split prompt[batch, tokens] into its other tokens and the label before each: two of int[batch, positions].
+
+    A label such as "You see:" then costs no position, and every token knows which list it stands in.
+    """
+    place = jnp.arange(positions)
+    content = labels = jnp.full((len(prompt), positions), PAD)
+    filled = jnp.zeros((len(prompt), 1), jnp.int32)
+    labelling = (prompt != PAD) & is_label[prompt]
+    for column in range(prompt.shape[1]):
+        token, label = prompt[:, column, None], labelling[:, column, None]
+        labels = jnp.where(label & (place >= filled), token, labels)
+        content = jnp.where(~label & (place == filled), token, content)
+        filled += ~label
+    return content, labels
+
+
+def load_builtin(
+    size: str, settings: BuiltinSettings, phrases: Sequence[str], longest_text: Callable[[np.ndarray], tuple[int, int]]
+) -> tuple[BuiltinBackbone, Weights]:
+    """A built-in model for an environment's phrases, and its frozen weights."""
+    if size not in SIZES:
+        raise ValueError(f"there is no built-in model {size!r}; the sizes are {', '.join(SIZES)}")
+    tokenizer = PhraseTokenizer.fit(phrases)
+    is_label, token_words, relations = tokenizer.labels(), tokenizer.words(), tokenizer.relations()
+    encoded = [tokenizer.encode(phrase) for phrase in phrases]
+    tokens, _ = longest_text(np.array([len(row) for row in encoded]))
+    positions, _ = longest_text(np.array([np.sum(~is_label[row]) for row in encoded]))
+    backbone = BuiltinBackbone(SIZES[size], tokenizer, settings.lora_rank, int(tokens), int(positions))
+
+    model = Transformer(backbone.shape, words=int(token_words.max()) + 1)
+    prompt = np.zeros((1, 1), np.int32)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), token_words, relations, prompt, prompt, None)["params"]
+    # The base is not stored with a run, so it comes from the one NumPy stream that is promised never to change.
+    stream = np.random.RandomState(settings.base_seed)
+    weights = {
+        name: initial_weight(name, leaf.shape, stream) for name, leaf in sorted(flatten_dict(shapes, sep=".").items())
+    }
+    frozen = {"weights": weights, "token_words": token_words, "relations": relations, "is_label": is_label}
+    return backbone, jax.device_put(frozen)
