@@ -1,0 +1,95 @@
+"""A backbone with its heads, reading an environment's phrase ids. Rollouts and updates share these passes."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from magellax.engine.batching import Batching
+from magellax.engine.settings import static
+from magellax.envs import Text
+from magellax.models import Backbone, Lexicon
+from magellax.models.backbone import Weights
+from magellax.models.heads import Head
+
+NOT_OFFERED = -1e9  # a logit with probability 0 that, unlike -inf, keeps p log p finite
+
+
+class AgentSettings(struct.PyTreeNode):
+    """The heads on the backbone, and how many rows pass through it at once."""
+
+    critic: Literal["candidate", "pair"] = static("candidate")
+    """Read Q from each candidate's state in the actor's own pass, or encode every prompt-action pair as the paper does."""
+    critic_layers: tuple[int, ...] = static((64,))
+    """The critic head's hidden layers (ReLU)."""
+    competence_layers: tuple[int, ...] = static((128,))
+    """The competence head's hidden layers (tanh)."""
+    micro_batch: int = static(256)
+    """The most states that one device passes through the model at once. It bounds memory and changes no result."""
+
+
+class Network(NamedTuple):
+    """What trains: the policy's adapters with the critic head, or the estimator's with the competence head."""
+
+    adapters: Weights
+    head: Weights
+
+
+class Judgement(NamedTuple):
+    """Both are float32[batch, candidates]. What a caller leaves unused is never computed."""
+
+    log_policy: jax.Array
+    critic: jax.Array  # the head's raw output; the learner says what Q that stands for
+
+
+class Agent(struct.PyTreeNode):
+    """Everything about the model that does not train."""
+
+    frozen: Weights
+    lexicon: Lexicon
+    settings: AgentSettings
+    backbone: Backbone = static()
+    batching: Batching = static()
+
+    @property
+    def critic_head(self) -> Head:
+        return Head(self.settings.critic_layers, "relu")
+
+    @property
+    def competence_head(self) -> Head:
+        return Head(self.settings.competence_layers, "tanh")
+
+    def init_network(self, head: Head, key: jax.Array) -> Network:
+        adapter_key, head_key = jax.random.split(key)
+        head_weights = head.init(head_key, jnp.zeros((1, self.backbone.width)))
+        return Network(self.backbone.init_adapters(self.frozen, adapter_key), head_weights)
+
+    def judge(self, policy: Network, text: Text) -> Judgement:
+        prompt, candidates = self.lexicon.prompt(text.prompt), self.lexicon.candidates(text.candidates)
+        scores, hidden = self.backbone.score(self.frozen, policy.adapters, prompt, candidates)
+        if self.settings.critic == "pair":
+            hidden = self._embed_pairs(policy, text)
+        log_policy = jax.nn.log_softmax(jnp.where(text.offered, scores, NOT_OFFERED))
+        return Judgement(log_policy, _apply(self.critic_head, policy, hidden))
+
+    def critic_of(self, policy: Network, text: Text, action: jax.Array) -> jax.Array:
+        """float32[batch]: the critic's output for one action each, without paying for the other candidates."""
+        taken = jnp.take_along_axis(text.candidates, action[:, None, None], axis=1)
+        return self.judge(policy, Text(text.prompt, taken)).critic[:, 0]
+
+    def embed(self, network: Network, prompt: jax.Array) -> jax.Array:
+        return self.backbone.embed(self.frozen, network.adapters, self.lexicon.prompt(prompt))
+
+    def competence_logit(self, estimator: Network, prompt: jax.Array) -> jax.Array:
+        return _apply(self.competence_head, estimator, self.embed(estimator, prompt))
+
+    def _embed_pairs(self, policy: Network, text: Text) -> jax.Array:
+        batch, candidates, _ = text.candidates.shape
+        prompts = jnp.repeat(text.prompt, candidates, axis=0)
+        pairs = self.lexicon.pair(prompts, text.candidates.reshape(batch * candidates, -1))
+        return self.backbone.embed(self.frozen, policy.adapters, pairs).reshape(batch, candidates, -1)
+
+
+def _apply(head: Head, network: Network, hidden: jax.Array) -> jax.Array:
+    return jnp.asarray(head.apply(network.head, hidden))

@@ -1,0 +1,59 @@
+"""A ring buffer that takes a varying number of rows at a time, and weighted draws."""
+
+from typing import Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+Rows = TypeVar("Rows")
+
+
+class Ring(struct.PyTreeNode, Generic[Rows]):
+    """The latest `size` rows of a pytree of arrays."""
+
+    rows: Rows  # [capacity, ...]
+    cursor: jax.Array  # the next slot to write
+    size: jax.Array
+
+    @classmethod
+    def empty(cls, example: Rows, capacity: int) -> "Ring[Rows]":
+        rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), example)
+        return cls(rows, jnp.int32(0), jnp.int32(0))
+
+    @property
+    def capacity(self) -> int:
+        return len(jax.tree.leaves(self.rows)[0])
+
+    def add(self, rows: Rows, keep: jax.Array) -> "Ring[Rows]":
+        """Append the rows where `keep` holds, in order."""
+        rank = jnp.cumsum(keep)
+        added = rank[-1]
+        # Rows that this same call would overwrite are skipped, so that no slot is written twice.
+        slots = jnp.where(
+            keep & (added - rank < self.capacity), (self.cursor + rank - 1) % self.capacity, self.capacity
+        )
+        written = jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), self.rows, rows)
+        return Ring(written, (self.cursor + added) % self.capacity, jnp.minimum(self.size + added, self.capacity))
+
+    def at(self, slots: jax.Array) -> Rows:
+        return jax.tree.map(lambda x: x[slots], self.rows)
+
+    def sample(self, key: jax.Array, count: int) -> Rows:
+        """Uniformly, with replacement. An empty ring gives rows of zeros."""
+        return self.at(jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1)))
+
+    def sample_recent(self, key: jax.Array, count: int) -> Rows:
+        """In proportion to position: the oldest row has weight 1, and the newest has weight `size`."""
+        # The larger of two distinct uniform numbers from 0 to size has just that distribution.
+        first_key, second_key = jax.random.split(key)
+        first = jax.random.randint(first_key, (count,), 0, self.size + 1)
+        second = (first + 1 + jax.random.randint(second_key, (count,), 0, jnp.maximum(self.size, 1))) % (self.size + 1)
+        return self.at((self.cursor - self.size + jnp.maximum(first, second) - 1) % self.capacity)
+
+
+def weighted_draw(key: jax.Array, weights: jax.Array, count: int) -> jax.Array:
+    """int32[count]: indices in proportion to `weights`, with replacement. If all are 0, the index is 0."""
+    # A parallel running sum may wobble in its last bit, which must never hand a draw to a weight of 0.
+    bounds = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
+    return jnp.searchsorted(bounds, bounds[-1] * (1 - jax.random.uniform(key, (count,)))).astype(jnp.int32)

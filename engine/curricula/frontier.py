@@ -1,0 +1,97 @@
+"""The default curriculum: MAGELLAN, with follow-up of surprising successes and a search among long shots."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.curricula.base import Context, Distribution, Episodes, normalized, with_uniform_rest
+from magellax.engine.curricula.exploring import Exploring
+from magellax.engine.curricula.pool import Pool, absolute_learning_progress, empty_pool, rescore
+from magellax.engine.settings import static, traced
+from magellax.envs import GoalSpace
+
+
+class Solved(NamedTuple):
+    """Goals that have been reached at least once. Goal i can only stand in slot i % slots."""
+
+    index: jax.Array  # type: ignore[assignment]  # int32[slots]
+    doubt: jax.Array  # float32[slots]: 1 - competence, and 0 in an empty slot
+
+
+class FrontierState(NamedTuple):
+    pool: Pool
+    solved: Solved
+
+
+def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
+    """Each slot keeps the goal with the most doubt. Ties go to the higher index, so that no write order matters."""
+    slot = index % len(solved.index)
+    most = solved.doubt.at[slot].max(doubt)
+    wins = (doubt == most[slot]) & (doubt > solved.doubt[slot])
+    winner = jnp.full_like(solved.index, -1).at[slot].max(jnp.where(wins, index, -1))
+    return Solved(jnp.where(winner < 0, solved.index, winner), most)
+
+
+class Frontier(Exploring):
+    """One lucky success proves a goal possible long before ALP shows anything."""
+
+    epsilon_end: float = traced(0.3, high=1)
+    """The share of draws, follow-up aside, that stay uniform."""
+    pool_size: int = static(2048)
+    """Goals sampled and scored at each refresh."""
+    solved_size: int = static(512)
+    """Goals kept for follow-up."""
+    alp_floor: float = traced(0.05, high=1)
+    """ALP under this counts as 0."""
+    follow_up_share: float = traced(0.4, high=1)
+    """The largest share of draws that go to solved goals."""
+    follow_up_power: float = traced(4.0, low=1e-3)
+    """A solved goal's weight is (1 - competence) to this power."""
+    goal_share: float = traced(0.1, high=1)
+    """The largest share of draws that follow up any one goal."""
+    long_shot_share: float = traced(0.6, high=1)
+    """Of the draws that are neither follow-up nor uniform, the share that go to long shots and not by ALP."""
+    long_shot_power: float = traced(0.5, low=1e-3)
+    """A long shot's weight is competence to this power, times (1 - competence) to follow_up_power."""
+
+    def init(self, context: Context, key: jax.Array) -> FrontierState:
+        solved = Solved(jnp.zeros(self.solved_size, jnp.int32), jnp.zeros(self.solved_size))
+        return FrontierState(empty_pool(context, self.pool_size), solved)
+
+    def observe(self, state: FrontierState, context: Context, episodes: Episodes) -> FrontierState:
+        doubt = jnp.where(episodes.ended & episodes.success, 1 - episodes.expected, 0)
+        return state._replace(solved=admit(state.solved, episodes.index, doubt))
+
+    def refresh(self, state: FrontierState, context: Context, key: jax.Array) -> FrontierState:
+        def rescored() -> FrontierState:
+            index, doubt = state.solved
+            doubt = jnp.where(doubt > 0, 1 - context.predict(context.goals.at(index), False), 0)
+            return FrontierState(rescore(state.pool, context, key), Solved(index, doubt))
+
+        return jax.lax.cond(context.refresh_due, rescored, lambda: state)
+
+    def distribution(self, state: FrontierState, context: Context) -> Distribution:
+        pool, solved = state
+        weight = solved.doubt**self.follow_up_power
+        follow_up = normalized(weight) * jnp.minimum(self.follow_up_share, self.goal_share * weight.sum())
+
+        competence = pool.competence
+        alp = pool.real * absolute_learning_progress(competence, pool.earlier, self.alp_floor)
+        long_shot = pool.real * competence**self.long_shot_power * (1 - competence) ** self.follow_up_power
+        chosen = (1 - self.long_shot_share) * normalized(alp) + self.long_shot_share * normalized(long_shot)
+        chosen *= 1 - self.epsilon(context.updates)
+        # Uniform draws go through the pool too, once there is one, so that each success has an expectation to beat.
+        from_pool = (1 - follow_up.sum()) * (chosen + (1 - chosen.sum()) * pool.real / self.pool_size)
+        return with_uniform_rest(
+            jnp.concatenate([pool.index, solved.index]),
+            jnp.concatenate([from_pool, follow_up]),
+            jnp.concatenate([competence, 1 - solved.doubt]),
+        )
+
+    def goals_changed(self, state: FrontierState, context: Context, kept: jax.Array, key: jax.Array) -> FrontierState:
+        solved = jax.tree.map(lambda x: jnp.where(state.solved.index < kept, x, 0), state.solved)
+        return FrontierState(empty_pool(context, self.pool_size), solved)
+
+    def goals_scored(self, goals: GoalSpace) -> int:
+        return 2 * self.pool_size + self.solved_size

@@ -1,0 +1,63 @@
+"""The goals that the estimator scores at a refresh: all of them, or a fresh sample whose cost is the same at any size."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.curricula.base import Context
+from magellax.envs import GoalSpace
+
+MOST_RECORDS = 1_000_000
+
+
+def require_records(goals: GoalSpace, who: str, mend: str) -> None:
+    """Refuse a goal space too large for one record a goal."""
+    if goals.capacity > MOST_RECORDS:
+        raise ValueError(
+            f"{who} keeps a record for every goal, and {goals.capacity:,} goals are more than its limit of "
+            f"{MOST_RECORDS:,}; {mend}"
+        )
+
+
+class Pool(NamedTuple):
+    index: jax.Array  # type: ignore[assignment]  # int32[entries], into the goal space
+    real: jax.Array  # bool[entries]: false for the spare room of a goal list, and before the first refresh
+    competence: jax.Array  # float32[entries], as of the last refresh
+    earlier: jax.Array  # float32[entries], under the oldest weights in the queue
+    history: jax.Array  # float32[queue_length - 1, entries or 0]: competence at past refreshes, oldest first
+    known: jax.Array  # how many rows of `history`, from the newest, are filled
+
+
+def empty_pool(context: Context, size: int | None) -> Pool:
+    """A pool of `size` sampled goals or, with None, of every goal."""
+    entries = context.goals.capacity if size is None else size
+    history = jnp.zeros((context.queue_length - 1, entries if size is None else 0))
+    zeros = jnp.zeros(entries)
+    return Pool(jnp.zeros(entries, jnp.int32), jnp.zeros(entries, bool), zeros, zeros, history, jnp.int32(0))
+
+
+def rescore(pool: Pool, context: Context, key: jax.Array, *, compare: bool = True) -> Pool:
+    """Score the pool's goals now and, if `compare`, under the oldest weights."""
+    entries, goals = len(pool.index), context.goals
+    exact = pool.history.shape[1] > 0
+    index = jnp.arange(entries) if exact else jax.random.randint(key, (entries,), 0, goals.size)
+    real = index < goals.size
+    index = jnp.where(real, index, 0)
+    rows = goals.at(index)
+
+    # For fixed goals, the oldest weights' predictions were computed when those weights were new.
+    remembered = pool.known >= len(pool.history)
+    scores = jnp.stack([pool.competence, pool.history[0] if exact else pool.earlier])
+    passes = jnp.where(remembered, 1, 2) if compare else 1
+    now, earlier = jax.lax.fori_loop(0, passes, lambda old, x: x.at[old].set(context.predict(rows, old == 1)), scores)
+    if not exact:
+        return Pool(index, real, now, earlier, pool.history, pool.known)
+    history = jnp.concatenate([pool.history[1:], now[None]])
+    return Pool(index, real, now, earlier, history, jnp.minimum(pool.known + 1, len(history)))
+
+
+def absolute_learning_progress(now: jax.Array, earlier: jax.Array, floor: jax.Array | float) -> jax.Array:
+    """|now - earlier|, with values under `floor` set to 0."""
+    progress = jnp.abs(now - earlier)
+    return jnp.where(progress < floor, 0, progress)

@@ -1,0 +1,64 @@
+"""Playing a list of goals to the end, one episode each, with no training."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.agent import Agent, Network
+from magellax.engine.rollout import judge, render
+from magellax.envs import Environment
+
+LANES = 256  # episodes in progress at once
+
+
+class Played(NamedTuple):
+    success: jax.Array  # bool[goals]
+    actions: jax.Array  # int16[goals, max_steps]: the candidate taken at each step, then -1
+
+
+class _Lanes(NamedTuple):
+    states: Any
+    episode: jax.Array  # int32[lanes]; past the last goal, a lane idles
+    steps: jax.Array
+    started: jax.Array
+    played: Played
+
+
+def step_keys(key: jax.Array, episode: jax.Array | int, step: jax.Array | int) -> jax.Array:
+    """The keys for an action and for the environment. They depend on no other episode, and on no lane."""
+    return jax.random.split(jax.random.fold_in(jax.random.fold_in(key, episode), step + 1))
+
+
+def reset_key(key: jax.Array, episode: jax.Array | int) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(key, episode), 0)
+
+
+def play(env: Environment, agent: Agent, policy: Network, rows: jax.Array, key: jax.Array) -> Played:
+    """Play goal rows [goals, width] with the sampled policy.
+
+    A lane takes the next goal as soon as its episode ends, so short episodes never wait for long ones.
+    """
+    count = len(rows)
+
+    def reset(episode: jax.Array) -> Any:
+        return env.reset(rows[jnp.minimum(episode, count - 1)], reset_key(key, episode))
+
+    def one_step(lanes: _Lanes) -> _Lanes:
+        keys = jax.vmap(step_keys, in_axes=(None, 0, 0))(key, lanes.episode, lanes.steps)
+        log_policy = judge(agent, policy, render(env, lanes.states)).log_policy
+        action = jax.vmap(jax.random.categorical)(keys[:, 0], log_policy)
+        states, outcome = jax.vmap(env.step)(lanes.states, action, keys[:, 1])
+        played = Played(
+            lanes.played.success.at[lanes.episode].set(outcome.success, mode="drop"),
+            lanes.played.actions.at[lanes.episode, lanes.steps].set(action.astype(jnp.int16), mode="drop"),
+        )
+        done = outcome.done
+        episode = jnp.where(done, lanes.started + jnp.cumsum(done) - 1, lanes.episode)
+        states = jax.tree.map(lambda *x: jax.vmap(jnp.where)(done, *x), jax.vmap(reset)(episode), states)
+        return _Lanes(states, episode, jnp.where(done, 0, lanes.steps + 1), lanes.started + done.sum(), played)
+
+    episode = jnp.arange(min(count, LANES, 4 * agent.batching.micro_batch))
+    nothing = Played(jnp.zeros(count, bool), jnp.full((count, env.max_steps), -1, jnp.int16))
+    lanes = _Lanes(jax.vmap(reset)(episode), episode, jnp.zeros_like(episode), jnp.int32(len(episode)), nothing)
+    return jax.lax.while_loop(lambda lanes: (lanes.episode < count).any(), one_step, lanes).played

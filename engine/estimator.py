@@ -1,0 +1,104 @@
+"""MAGELLAN's competence estimator: the model's own prediction of its success on a goal, now and a while ago."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from magellax.engine.agent import Agent, Network
+from magellax.engine.buffers import Ring
+from magellax.engine.optimizer import AdamState, adam_init, adam_step
+from magellax.engine.settings import static, traced
+from magellax.models.backbone import Weights
+
+
+class Attempt(NamedTuple):
+    prompt: jax.Array  # the goal's text, as phrase ids
+    success: jax.Array
+
+
+class EstimatorState(NamedTuple):
+    network: Network
+    adam: AdamState
+    attempts: Ring[Attempt]
+    queue: Network  # [queue_length, ...]: the weights at the latest refreshes, oldest first
+
+
+class Estimator(struct.PyTreeNode):
+    """How competence is learned from the outcomes of training episodes."""
+
+    adapters: Literal["separate", "shared", "policy", "frozen"] = static("separate")
+    """The paper's ablation. A, separate: its own adapters. B, shared: the policy's, which both losses train.
+    C, policy: the policy's, which only the policy's loss trains. D, frozen: the base model."""
+    batch_size: int = static(64)
+    """Outcomes in one update."""
+    memory: int = static(5000)
+    """Outcomes kept. They are drawn in proportion to position, the newest most often."""
+    refresh_every: int = static(32)
+    """Updates between refreshes, at which the weights join the queue and ALP is recomputed."""
+    queue_length: int = static(4, low=2, high=1024)
+    """Sets of weights kept. ALP compares the newest with the oldest."""
+    learning_rate: float = traced(1e-3)
+    """Adam's rate."""
+
+    @property
+    def trains_adapters(self) -> bool:
+        return self.adapters in ("separate", "shared")
+
+    def init(self, agent: Agent, policy: Network, prompt: jax.Array, key: jax.Array) -> EstimatorState:
+        network = self._reading(agent.init_network(agent.competence_head, key), policy)
+        return EstimatorState(
+            network=network,
+            adam=adam_init(self._trained(network)),
+            attempts=Ring.empty(Attempt(prompt, jnp.bool(False)), self.memory),
+            queue=jax.tree.map(lambda x: jnp.repeat(x[None], self.queue_length, axis=0), network),
+        )
+
+    def update(
+        self, state: EstimatorState, agent: Agent, policy: Network, attempts: Attempt, ended: jax.Array, key: jax.Array
+    ) -> tuple[EstimatorState, Network, jax.Array]:
+        """Store the attempts that have ended, and take one step of binary cross-entropy. Also gives the policy and loss."""
+        stored = state.attempts.add(attempts, ended)
+        network = self._reading(state.network, policy)
+
+        def whole(trained: Weights) -> Network:
+            return trained if self.trains_adapters else network._replace(head=trained)
+
+        def loss(trained: Weights, batch: Attempt) -> tuple[jax.Array, None]:
+            logit = agent.competence_logit(whole(trained), batch.prompt)
+            return (stored.size > 0) * optax.sigmoid_binary_cross_entropy(logit, batch.success.astype(float)), None
+
+        trained = self._trained(network)
+        value, gradient, _ = agent.batching.mean_gradient(loss, trained, stored.sample_recent(key, self.batch_size))
+        trained, adam = adam_step(trained, state.adam, gradient, self.learning_rate)
+        if self.adapters == "shared":
+            policy = policy._replace(adapters=trained.adapters)
+        return EstimatorState(whole(trained), adam, stored, state.queue), policy, value
+
+    def enqueue(self, state: EstimatorState, due: jax.Array) -> EstimatorState:
+        """When a refresh is due, the present weights join the queue and the oldest leave it."""
+        queue = jax.lax.cond(
+            due,
+            lambda queue: jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), queue, state.network),
+            lambda queue: queue,
+            state.queue,
+        )
+        return state._replace(queue=queue)
+
+    def _reading(self, network: Network, policy: Network) -> Network:
+        return network._replace(adapters=policy.adapters) if self.adapters in ("shared", "policy") else network
+
+    def _trained(self, network: Network) -> Weights:
+        return network if self.trains_adapters else network.head
+
+
+def network_at(state: EstimatorState, old: jax.Array | bool) -> Network:
+    """The present weights, or the oldest in the queue."""
+    return jax.tree.map(lambda now, queue: jnp.where(old, queue[0], now), state.network, state.queue)
+
+
+def predict(agent: Agent, network: Network, prompts: jax.Array) -> jax.Array:
+    """float32[goals]: competence on goals given as phrase ids [goals, slots]."""
+    return jax.nn.sigmoid(agent.batching.map(lambda rows: agent.competence_logit(network, rows), prompts))

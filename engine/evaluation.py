@@ -1,0 +1,110 @@
+"""Evaluation on fixed goals and keys. It reads a state and never changes it."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.agent import Network
+from magellax.engine.curricula import Curriculum
+from magellax.engine.episodes import Played, play
+from magellax.engine.rollout import goal_prompts
+from magellax.engine.state import Engine, TrainState
+from magellax.envs import Environment, GoalList, GoalSpace
+
+
+class Suite(NamedTuple):
+    """The goals of every split, one episode each."""
+
+    rows: np.ndarray  # int32[episodes, goal width]
+    place: np.ndarray  # int32[episodes]: each goal's index in a listed training set, or -1
+    split: np.ndarray  # str[episodes]
+    category: np.ndarray  # str[episodes]
+
+    def groups(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each "<split>/<category>" that has goals, with a mask of its episodes."""
+        for split, category in dict.fromkeys(zip(self.split, self.category, strict=True)):
+            yield f"{split}/{category}", (self.split == split) & (self.category == category)
+
+
+class Estimates(NamedTuple):
+    """Each is float32[goals]."""
+
+    competence: jax.Array  # according to the curriculum that drives the run
+    alp: jax.Array  # the estimator's |competence now - under its oldest weights|, with no floor
+    watchers: dict[str, jax.Array]  # competence according to each watcher
+
+
+def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int]) -> Suite:
+    """`counts[split]` goals of each category. They depend on the training goals and not on the run's seed."""
+    splits = env.evaluation_goals(goals, {split: count for split, count in counts.items() if count > 0})
+    rows = np.concatenate(list(splits.values()))
+    split = np.repeat(list(splits), [len(rows) for rows in splits.values()])
+    category = np.array(env.categories)[np.asarray(jax.jit(jax.vmap(env.category))(rows))]
+    return Suite(rows, places(goals, rows), split, category)
+
+
+def places(goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
+    """Each row's index in `goals`, or -1 if it is not there or the goals are not listed."""
+    listed = np.asarray(goals.rows)[: int(goals.size)] if isinstance(goals, GoalList) else []
+    index = {row.tobytes(): place for place, row in enumerate(listed)}
+    return np.array([index.get(row.tobytes(), -1) for row in np.asarray(rows, np.int32)], np.int32)
+
+
+@jax.jit
+def play_goals(engine: Engine, policy: Network, rows: jax.Array, seed: int = 0) -> Played:
+    """One episode of the sampled policy on each goal. The keys come from `seed` alone, never from training."""
+    return play(engine.env, engine.agent, policy, rows, jax.random.key(seed))
+
+
+@jax.jit
+def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
+    """What the run believes about goal rows [goals, width], whose indices in its goal space are `place`."""
+    predict = engine.context(state, engine.curriculum).predict
+    now, earlier = jax.lax.map(lambda old: predict(rows, old), jnp.array([False, True]))
+
+    def predict_once(asked: jax.Array, old: jax.Array | bool) -> jax.Array:
+        return jnp.where(old, earlier, now) if asked is rows else predict(asked, old)
+
+    def believed(curriculum: Curriculum, memory: object) -> jax.Array:
+        return curriculum.competence(
+            memory, engine.context(state, curriculum)._replace(predict=predict_once), rows, place
+        )
+
+    watchers = {name: believed(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
+    return Estimates(believed(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers)
+
+
+@jax.jit
+def embed_goals(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
+    """float32[goals, width]: the vectors that the competence head reads."""
+    agent = engine.agent
+    return agent.batching.map(lambda prompts: agent.embed(estimator, prompts), goal_prompts(engine.env, rows))
+
+
+def summarize(suite: Suite, played: Played, estimates: Estimates) -> dict[str, float]:
+    """Means for each split and category, under the names of a metrics line."""
+    columns = {"success": played.success, "competence": estimates.competence, "alp": estimates.alp}
+    columns |= {f"watch/{name}/competence": values for name, values in estimates.watchers.items()}
+    return {
+        f"{name}/{group}": float(values[members].mean())
+        for name, values in jax.device_get(columns).items()
+        for group, members in suite.groups()
+    }
+
+
+def read_tally(engine: Engine, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+    """What training did since the tally was last read, and the state with the tally cleared."""
+    tally = jax.device_get(state.tally)
+    metrics = {name: float(total / max(tally.updates, 1)) for name, total in tally.scalars.items()}
+    for name, episodes, successes in zip(engine.env.categories, tally.episodes, tally.successes, strict=True):
+        metrics[f"share/{name}"] = float(episodes / max(tally.episodes.sum(), 1))
+        if episodes:
+            metrics[f"practice_success/{name}"] = float(successes / episodes)
+    metrics["evaluation_episodes"] = int(engine.curriculum.evaluation_episodes(state.curriculum))
+    for name, watcher in engine.watchers.items():
+        metrics[f"watch/{name}/evaluation_episodes"] = int(watcher.evaluation_episodes(state.watchers[name]))
+    cleared = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), state.tally)
+    return state.replace(tally=cleared), metrics

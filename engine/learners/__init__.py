@@ -1,0 +1,9 @@
+"""Learners: transitions in, a new policy out."""
+
+from magellax.engine.learners.base import Learner, Passes
+from magellax.engine.learners.rehearsal import Rehearsal
+from magellax.engine.learners.sac import SAC
+
+LEARNERS: dict[str, type[Learner]] = {"rehearsal": Rehearsal, "sac": SAC}
+
+__all__ = ["LEARNERS", "SAC", "Learner", "Passes", "Rehearsal"]

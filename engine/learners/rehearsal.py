@@ -1,0 +1,175 @@
+"""The default learner, for sparse rewards: a critic of success, an actor that follows it, and rehearsal."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from magellax.engine.agent import NOT_OFFERED, Agent, Network
+from magellax.engine.buffers import Ring, weighted_draw
+from magellax.engine.learners.base import Passes
+from magellax.engine.learners.returns import (
+    Transition,
+    blank_steps,
+    discounted_return,
+    example_transition,
+    extend,
+    n_step_transitions,
+)
+from magellax.engine.optimizer import AdamState, adam_init, adam_step
+from magellax.engine.rollout import Rollout, pick
+from magellax.engine.settings import static, traced
+from magellax.envs import Text
+
+
+def surprise(q: jax.Array, achieved: jax.Array) -> jax.Array:
+    """The share of an achieved return that the critic did not expect, from 0 to 1."""
+    return jnp.clip(1 - q / jnp.maximum(achieved, 1e-9), 0, 1) * (achieved > 0)
+
+
+class Success(NamedTuple):
+    """A step on the way to a reward."""
+
+    transition: Transition
+    achieved: jax.Array  # the discounted return that followed it
+    priority: jax.Array
+
+
+class RehearsalState(NamedTuple):
+    target: Network
+    adam: AdamState
+    waiting: Rollout  # the latest steps, whose returns are not yet known
+    replay: Ring[Transition]
+    successes: Ring[Success]
+
+
+class Rehearsal(struct.PyTreeNode):
+    """Q is a sigmoid, so that a rare success moves it as much as a common one."""
+
+    batch_size: int = static(256)
+    """Transitions in one update."""
+    replay_size: int = static(32_768)
+    """Transitions kept."""
+    rehearsal_size: int = static(4096)
+    """Surprising steps of successful episodes kept."""
+    n_step: int = static(3, high=64)
+    """Rewards summed before bootstrapping."""
+    horizon: int = static(12, low=0, high=256)
+    """How many steps beyond n_step a reward may lie for a step to count as successful. Replay lags by as many."""
+    bootstrap_at_limit: bool = traced(0.0)
+    """Bootstrap where the step limit cut an episode short, instead of counting that as an ending."""
+    gamma: float = traced(0.85, high=1)
+    """The discount."""
+    learning_rate: float = traced(2e-3)
+    """Adam's first rate."""
+    decay_updates: float = traced(2000.0, low=1)
+    """The rate is divided by sqrt(1 + updates / this)."""
+    max_gradient_norm: float = traced(1.0, low=1e-9)
+    """Larger gradients are scaled down to this."""
+    target_rate: float = traced(0.05, high=1)
+    """How far the target network moves toward the policy at each update."""
+    critic_weight: float = traced(10.0)
+    """The critic's loss against the actor's."""
+    sharpness: float = traced(1.5)
+    """The actor's target is softmax(sharpness * log Q + Q / temperature). This term rules while Q is small."""
+    temperature: float = traced(0.02, low=1e-6)
+    """See sharpness. This term makes the policy decisive once it expects to succeed."""
+    rehearsal_share: float = traced(0.25, high=1)
+    """The share of each batch drawn from successful steps."""
+    admit_power: float = traced(2.0)
+    priority_floor: float = traced(0.1)
+    return_floor: float = traced(0.0)
+    weight_power: float = traced(1.0)
+
+    def init(self, policy: Network, rollout: Rollout) -> RehearsalState:
+        transition = example_transition(rollout)
+        return RehearsalState(
+            target=policy,
+            adam=adam_init(policy),
+            waiting=blank_steps(rollout, self.n_step + self.horizon - 1),
+            replay=Ring.empty(transition, self.replay_size),
+            successes=Ring.empty(Success(transition, transition.reward, transition.reward), self.rehearsal_size),
+        )
+
+    def q_values(self, critic: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(critic)
+
+    def passes(self) -> Passes:
+        return Passes(forward=self.batch_size, backward=self.batch_size)
+
+    def actor_loss(self, log_policy: jax.Array, critic: jax.Array, offered: jax.Array) -> jax.Array:
+        """Cross-entropy toward the critic's preference, weighted by the best Q: a hopeless state teaches nothing."""
+        critic = jax.lax.stop_gradient(critic)
+        q = jnp.where(offered, jax.nn.sigmoid(critic), 0)
+        preference = self.sharpness * jax.nn.log_sigmoid(critic) + q / self.temperature
+        wanted = jax.nn.softmax(jnp.where(offered, preference, NOT_OFFERED))
+        return -(q.max(axis=-1) ** self.weight_power) * jnp.sum(wanted * log_policy, axis=-1)
+
+    def update(
+        self, state: RehearsalState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
+    ) -> tuple[RehearsalState, Network, dict[str, jax.Array]]:
+        admit_key, replay_key, rehearse_key = jax.random.split(key, 3)
+        state = self._remember(state, rollout, admit_key)
+
+        # Early on, a handful of successes must not fill a quarter of every batch.
+        rehearsed = jnp.arange(self.batch_size) < jnp.minimum(
+            self.rehearsal_share * self.batch_size, state.successes.size
+        )
+        slots = weighted_draw(rehearse_key, state.successes.rows.priority, self.batch_size)
+        successes = state.successes.at(slots)
+        batch = jax.tree.map(
+            jax.vmap(jnp.where),
+            jax.tree.map(lambda _: rehearsed, successes.transition),
+            successes.transition,
+            state.replay.sample(replay_key, self.batch_size),
+        )
+
+        def next_value(text: Text) -> jax.Array:
+            log_policy, critic = agent.judge(state.target, text)
+            return jnp.sum(jnp.exp(log_policy) * jax.nn.sigmoid(critic), axis=-1)
+
+        def loss(policy: Network, rows: tuple[Text, jax.Array, jax.Array]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+            text, action, target = rows
+            log_policy, critic = agent.judge(policy, text)
+            taken = pick(critic, action)
+            critic_loss = text.offered.any(axis=-1) * optax.sigmoid_binary_cross_entropy(taken, target)
+            actor_loss = self.actor_loss(log_policy, critic, text.offered)
+            return self.critic_weight * critic_loss + actor_loss, (critic_loss, actor_loss, jax.nn.sigmoid(taken))
+
+        target = jnp.clip(batch.reward + batch.discount * agent.batching.map(next_value, batch.next_text), 0, 1)
+        target = jnp.maximum(target, rehearsed * self.return_floor * successes.achieved)
+        _, gradient, (critic_loss, actor_loss, q) = agent.batching.mean_gradient(
+            loss, policy, (batch.text, batch.action, target)
+        )
+        gradient, _ = optax.clip_by_global_norm(self.max_gradient_norm).update(gradient, optax.EmptyState())
+        rate = self.learning_rate * jax.lax.rsqrt(1 + updates / self.decay_updates)
+        policy, adam = adam_step(policy, state.adam, gradient, rate)
+
+        slots = jnp.where(rehearsed, slots, self.rehearsal_size)
+        priority = state.successes.rows.priority.at[slots].set(self._priority(q, successes.achieved), mode="drop")
+        state = state._replace(
+            target=optax.incremental_update(policy, state.target, self.target_rate),
+            adam=adam,
+            successes=state.successes.replace(rows=state.successes.rows._replace(priority=priority)),
+        )
+        return state, policy, {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
+
+    def _priority(self, q: jax.Array, achieved: jax.Array) -> jax.Array:
+        return surprise(q, achieved) + self.priority_floor
+
+    def _remember(self, state: RehearsalState, rollout: Rollout, key: jax.Array) -> RehearsalState:
+        """Store the steps whose future is now known, and keep successful ones as often as they were a surprise."""
+        starts = len(rollout.action)
+        window, waiting = extend(state.waiting, rollout)
+        transitions, real = n_step_transitions(window, starts, self.n_step, self.gamma, self.bootstrap_at_limit)
+        reward, done = window.outcome.reward, window.outcome.done
+        achieved = discounted_return(reward, done, self.gamma, self.n_step + self.horizon, starts)[0].ravel()
+        q = window.q[:starts].ravel()
+        admitted = real & (jax.random.uniform(key, q.shape) < surprise(q, achieved) ** self.admit_power)
+        return state._replace(
+            waiting=waiting,
+            replay=state.replay.add(transitions, real),
+            successes=state.successes.add(Success(transitions, achieved, self._priority(q, achieved)), admitted),
+        )

@@ -1,0 +1,61 @@
+"""Turning a stream of steps into n-step transitions."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.rollout import Rollout
+from magellax.envs import Text
+
+
+class Transition(NamedTuple):
+    text: Text
+    action: jax.Array
+    reward: jax.Array  # discounted over up to n steps
+    discount: jax.Array  # the weight of `next_text`'s value; 0 after an ending
+    next_text: Text
+
+
+def blank_steps(rollout: Rollout, steps: int) -> Rollout:
+    """The steps that wait for their future before a run has any. No candidate is offered in them."""
+    return jax.tree.map(lambda x: jnp.zeros((steps, *x.shape[1:]), x.dtype), rollout)
+
+
+def extend(waiting: Rollout, rollout: Rollout) -> tuple[Rollout, Rollout]:
+    """The waiting steps followed by the new ones, and the tail of that, which waits for the next rollout."""
+    window = jax.tree.map(lambda old, new: jnp.concatenate([old, new]), waiting, rollout)
+    return window, jax.tree.map(lambda x: x[len(rollout.action) :], window)
+
+
+def discounted_return(
+    reward: jax.Array, done: jax.Array, gamma: jax.Array | float, steps: int, starts: int
+) -> tuple[jax.Array, jax.Array]:
+    """For the first `starts` rows of [time, envs]: the return over `steps` steps or to the end, and the steps taken."""
+    total, taken = jnp.zeros_like(reward[:starts]), jnp.zeros_like(reward[:starts], jnp.int32)
+    for ahead in reversed(range(steps)):
+        goes_on = ~done[ahead : ahead + starts]
+        total = reward[ahead : ahead + starts] + gamma * goes_on * total
+        taken = 1 + goes_on * taken
+    return total, taken
+
+
+def n_step_transitions(
+    window: Rollout, starts: int, steps: int, gamma: jax.Array | float, bootstrap_at_limit: bool
+) -> tuple[Transition, jax.Array]:
+    """Transitions [starts * envs] from the window's first `starts` steps, and which of them are real."""
+    reward, taken = discounted_return(window.outcome.reward, window.outcome.done, gamma, steps, starts)
+    last = (jnp.arange(starts)[:, None] + taken - 1, jnp.arange(taken.shape[1]))
+    ended = jnp.where(bootstrap_at_limit, window.outcome.terminated, window.outcome.done)[last]
+    text, action = jax.tree.map(lambda x: x[:starts], (window.text, window.action))
+    next_text = jax.tree.map(lambda x: x[last], window.next_text)
+    transitions = Transition(text, action, reward, jnp.where(ended, 0.0, gamma**taken), next_text)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions), text.offered.any(axis=-1).ravel()
+
+
+def example_transition(rollout: Rollout) -> Transition:
+    """One row with the shapes and dtypes that replay stores."""
+    text, action, reward = jax.tree.map(
+        lambda x: jnp.zeros(x.shape[2:], x.dtype), (rollout.text, rollout.action, rollout.outcome.reward)
+    )
+    return Transition(text, action, reward, reward, text)

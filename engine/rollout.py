@@ -1,0 +1,95 @@
+"""Playing many environments at once under the sampled policy."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.agent import Agent, Judgement, Network
+from magellax.engine.curricula import Draws, Episodes
+from magellax.envs import Environment, GoalSpace, Outcome, Text
+from magellax.envs.auto_reset import step_and_reset
+
+
+class Rollout(NamedTuple):
+    """Consecutive steps of every environment. Each array starts with [time, envs]."""
+
+    text: Text
+    action: jax.Array
+    log_probability: jax.Array  # of the action taken
+    q: jax.Array  # the critic's estimate for the action taken
+    value: jax.Array  # the policy's expectation of Q
+    outcome: Outcome
+    next_text: Text  # what followed the action, before any reset
+
+
+class Players(NamedTuple):
+    """The episodes in progress. Each array starts with [envs]."""
+
+    states: Any
+    draws: Draws
+    steps: jax.Array
+    advantage: jax.Array  # the sum so far of positive one-step advantages, which PLR scores goals by
+
+
+def start_players(env: Environment, goals: GoalSpace, draws: Draws, key: jax.Array) -> Players:
+    count = len(draws.index)
+    states = jax.vmap(env.reset)(goals.at(draws.index), jax.random.split(key, count))
+    return Players(states, draws, jnp.zeros(count, jnp.int32), jnp.zeros(count))
+
+
+def render(env: Environment, states: Any) -> Text:
+    """A batch of text in the narrowest type that holds its ids, as replay stores a great deal of it."""
+    dtype = np.min_scalar_type(len(env.phrases))
+    return jax.tree.map(lambda ids: ids.astype(dtype), jax.vmap(env.render)(states))
+
+
+def goal_prompts(env: Environment, rows: jax.Array) -> jax.Array:
+    """A goal's text is its episode's first prompt: phrase ids [goals, slots]."""
+    return render(env, jax.vmap(env.reset, in_axes=(0, None))(rows, jax.random.key(0))).prompt
+
+
+def judge(agent: Agent, policy: Network, text: Text) -> Judgement:
+    return agent.batching.map(lambda rows: agent.judge(policy, rows), text)
+
+
+def pick(values: jax.Array, action: jax.Array) -> jax.Array:
+    """values[..., action], for a small last axis."""
+    return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0).sum(axis=-1)
+
+
+def roll_out(
+    env: Environment,
+    agent: Agent,
+    policy: Network,
+    to_q: Callable[[jax.Array], jax.Array],
+    players: Players,
+    goals: GoalSpace,
+    draws: Draws,
+    key: jax.Array,
+) -> tuple[Players, Rollout, Episodes]:
+    """Take one step for each row of draws[time, envs]. An episode that ends is followed by its column's draw."""
+
+    def one_step(players: Players, inputs: tuple[Draws, jax.Array]) -> tuple[Players, tuple[Rollout, Episodes]]:
+        next_draws, key = inputs
+        action_key, env_key = jax.random.split(key)
+        text = render(env, players.states)
+        log_policy, critic = judge(agent, policy, text)
+        action = jax.random.categorical(action_key, log_policy)
+        states, outcome, final = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
+            players.states, action, goals.at(next_draws.index), jax.random.split(env_key, len(action))
+        )
+        q = to_q(critic)
+        value = jnp.sum(jnp.exp(log_policy) * q, axis=-1)
+        step = Rollout(text, action, pick(log_policy, action), pick(q, action), value, outcome, render(env, final))
+
+        done, steps = outcome.done, players.steps + 1
+        advantage = players.advantage + jnp.maximum(jnp.where(done, outcome.reward, step.q) - value, 0)
+        ended = Episodes(done, players.draws.index, players.draws.competence, outcome.success, advantage / steps)
+        following = jax.tree.map(lambda new, old: jnp.where(done, new, old), next_draws, players.draws)
+        return Players(states, following, jnp.where(done, 0, steps), jnp.where(done, 0, advantage)), (step, ended)
+
+    players, (rollout, episodes) = jax.lax.scan(one_step, players, (draws, jax.random.split(key, len(draws.index))))
+    return players, rollout, jax.tree.map(jnp.ravel, episodes)

@@ -1,0 +1,32 @@
+"""Settings as pytrees. A traced setting is a leaf: changing it costs no compile, and `vmap` can map over it."""
+
+import dataclasses
+import math
+from typing import Any, Literal, get_args, get_origin
+
+from flax import struct
+
+
+def traced(default: float, low: float = 0.0, high: float = math.inf) -> Any:
+    """A float setting that reaches the compiled step as data."""
+    return struct.field(default=default, metadata={"bounds": (low, high)})
+
+
+def static(default: Any = dataclasses.MISSING, low: float = 1, high: float = 2**31 - 1) -> Any:
+    """A setting that shapes the compiled step. The bounds apply to a number, or to each number of a tuple."""
+    return struct.field(pytree_node=False, default=default, metadata={"bounds": (low, high)})
+
+
+def check_settings(group: str, settings: Any) -> None:
+    """Refuse a value out of bounds. It cannot be a `__post_init__`, as JAX rebuilds pytrees around tracers."""
+    for field in dataclasses.fields(settings):
+        value, name = getattr(settings, field.name), f"{group}.{field.name}"
+        if get_origin(field.type) is Literal and value not in get_args(field.type):
+            raise ValueError(f"{name} must be one of {', '.join(get_args(field.type))}, but got {value!r}")
+        if "bounds" not in field.metadata:
+            continue
+        low, high = field.metadata["bounds"]
+        for number in value if isinstance(value, tuple) else (value,):
+            if type(number) in (int, float) and not (math.isfinite(number) and low <= number <= high):
+                allowed = f"finite and at least {low:g}" if high == math.inf else f"between {low:g} and {high:,}"
+                raise ValueError(f"{name} must be {allowed}, but got {number}")

@@ -1,0 +1,109 @@
+"""The two trees of a run: the engine, which never changes, and the state, which is all that a checkpoint needs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import struct
+from jax.sharding import Mesh
+
+from magellax.engine.agent import Agent, AgentSettings, Network
+from magellax.engine.batching import DATA, Batching
+from magellax.engine.curricula import Context, Curriculum, Frontier, Labels
+from magellax.engine.episodes import play
+from magellax.engine.estimator import Estimator, EstimatorState, network_at, predict
+from magellax.engine.learners import Learner, Rehearsal
+from magellax.engine.rollout import Players, goal_prompts
+from magellax.engine.settings import check_settings, static
+from magellax.envs import Environment, GoalSpace
+from magellax.models import Backbone, Lexicon
+from magellax.models.backbone import Weights
+
+
+class RolloutSettings(struct.PyTreeNode):
+    """How much is played between updates."""
+
+    envs: int = static(128)
+    """Environments played at once."""
+    steps: int = static(2, high=4096)
+    """Steps of each environment before an update."""
+
+
+class Tally(NamedTuple):
+    """Sums since they were last read. Category labels are used here for the log alone."""
+
+    updates: jax.Array
+    episodes: jax.Array  # int32[categories]
+    successes: jax.Array  # int32[categories]
+    scalars: dict[str, jax.Array]  # the losses and whatever else the learner logs
+
+
+class TrainState(struct.PyTreeNode):
+    policy: Network
+    learner: Any
+    estimator: EstimatorState
+    curriculum: Any
+    watchers: dict[str, Any]
+    goals: GoalSpace
+    players: Players
+    key: jax.Array  # raw key data, uint32[2]
+    updates: jax.Array
+    episodes: jax.Array
+    tally: Tally
+    finite: jax.Array  # false from the first non-finite loss on
+    text_fits: jax.Array  # false once any text has been longer than the environment's stated bound
+
+
+class Engine(struct.PyTreeNode):
+    """An argument of the compiled step. Its leaves are the frozen weights, the lexicon and the traced settings."""
+
+    env: Environment = static()
+    agent: Agent
+    rollout: RolloutSettings
+    learner: Learner
+    estimator: Estimator
+    curriculum: Curriculum
+    watchers: dict[str, Curriculum]  # they see the same episodes as `curriculum`, and draw nothing
+
+    @classmethod
+    def build(
+        cls,
+        env: Environment,
+        backbone: Backbone,
+        frozen: Weights,
+        *,
+        agent: AgentSettings | None = None,
+        rollout: RolloutSettings | None = None,
+        learner: Learner | None = None,
+        estimator: Estimator | None = None,
+        curriculum: Curriculum | None = None,
+        watchers: Mapping[str, Curriculum] | None = None,
+        devices: Sequence[jax.Device] | None = None,
+    ) -> "Engine":
+        """Check the settings and join the parts. Several `devices` share every batch of model passes."""
+        parts: dict[str, Any] = {
+            "rollout": rollout or RolloutSettings(),
+            "learner": learner or Rehearsal(),
+            "estimator": estimator or Estimator(),
+            "curriculum": curriculum or Frontier(),
+        }
+        agent, watchers = agent or AgentSettings(), dict(watchers or {})
+        for group, settings in [("agent", agent), *parts.items(), *watchers.items()]:
+            check_settings(group, settings)
+        lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+        batching = Batching(agent.micro_batch, Mesh(list(devices or jax.devices()[:1]), (DATA,)))
+        model = batching.place(Agent(frozen, lexicon, agent, backbone, batching))
+        return cls(env=env, agent=model, watchers=watchers, **parts)
+
+    def context(self, state: TrainState, curriculum: Curriculum) -> Context:
+        """What `curriculum` may see of the run."""
+        env, agent = self.env, self.agent
+        return Context(
+            goals=state.goals,
+            updates=state.updates,
+            refresh_due=state.updates % self.estimator.refresh_every == 0,
+            queue_length=self.estimator.queue_length,
+            predict=lambda rows, old: predict(agent, network_at(state.estimator, old), goal_prompts(env, rows)),
+            play=lambda rows, key: play(env, agent, state.policy, rows, key).success,
+            labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
+        )

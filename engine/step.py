@@ -1,0 +1,150 @@
+"""The training step, and the compiled loop around it."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.curricula import Curriculum, Draws, Episodes
+from magellax.engine.estimator import Attempt
+from magellax.engine.rollout import Players, Rollout, goal_prompts, roll_out, start_players
+from magellax.engine.state import Engine, Tally, TrainState
+from magellax.envs import GoalSpace
+
+
+def step(engine: Engine, state: TrainState) -> TrainState:
+    """Draw goals, roll out, update the policy, update competence, refresh the curriculum."""
+    env, agent = engine.env, engine.agent
+    key, play_key, learn_key, estimate_key, refresh_key = jax.random.split(jax.random.wrap_key_data(state.key), 5)
+
+    players, rollout, episodes = _practise(engine, state, play_key)
+    learner, policy, scalars = engine.learner.update(
+        state.learner, agent, state.policy, rollout, state.updates, learn_key
+    )
+    rows = state.goals.at(episodes.index)
+    attempts = Attempt(goal_prompts(env, rows), episodes.success)
+    estimator, policy, loss = engine.estimator.update(
+        state.estimator, agent, policy, attempts, episodes.ended, estimate_key
+    )
+    scalars = {**scalars, "loss/competence": loss}
+    updates = state.updates + 1
+    state = state.replace(
+        policy=policy,
+        learner=learner,
+        estimator=engine.estimator.enqueue(estimator, updates % engine.estimator.refresh_every == 0),
+        players=players,
+        key=jax.random.key_data(key),
+        updates=updates,
+        episodes=state.episodes + episodes.ended.sum(),
+        tally=_count(state.tally, jax.vmap(env.category)(rows), episodes, scalars),
+        finite=state.finite & jnp.isfinite(sum(scalars.values())),
+        text_fits=state.text_fits & agent.lexicon.fits(*rollout.text),
+    )
+
+    def follow(curriculum: Curriculum, memory: Any) -> Any:
+        context = engine.context(state, curriculum)
+        return curriculum.refresh(curriculum.observe(memory, context, episodes), context, refresh_key)
+
+    return state.replace(
+        curriculum=follow(engine.curriculum, state.curriculum),
+        watchers={name: follow(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
+    )
+
+
+@partial(jax.jit, donate_argnames="state")
+def advance(engine: Engine, state: TrainState, episodes: int, most_updates: int) -> TrainState:
+    """Step until `episodes` have ended in all, for at most `most_updates` steps. `state` is consumed.
+
+    It also stops at a fault (see `check_health`). How a run is cut into calls never changes its result.
+    """
+    last = state.updates + most_updates
+
+    def unfinished(state: TrainState) -> jax.Array:
+        return (state.episodes < episodes) & (state.updates < last) & state.finite & state.text_fits
+
+    return jax.lax.while_loop(unfinished, partial(step, engine), state)
+
+
+def check_health(state: TrainState) -> None:
+    """Raise if the run has met a fault. Such a state is not worth saving."""
+    if not state.text_fits:
+        raise ValueError("the environment wrote more text than its longest_text allows; correct that bound")
+    if not state.finite:
+        broken = ", ".join(name for name, total in state.tally.scalars.items() if not jnp.isfinite(total))
+        raise FloatingPointError(
+            f"{broken or 'a loss'} stopped being finite at update {int(state.updates):,}; try a lower learning rate"
+        )
+
+
+def init_state(engine: Engine, goals: GoalSpace, seed: int) -> TrainState:
+    """The state before the first step."""
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"the seed must be between 0 and 2**32 - 1, but got {seed}")
+    for curriculum in (engine.curriculum, *engine.watchers.values()):
+        curriculum.check(goals)
+    return initial_state(engine, *engine.agent.batching.place((goals, np.uint32(seed))))
+
+
+@jax.jit
+def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
+    """`init_state` without its checks, for a traced seed."""
+    env, agent = engine.env, engine.agent
+    key, policy_key, estimator_key, curriculum_key, play_key = jax.random.split(jax.random.key(seed), 5)
+    policy = agent.init_network(agent.critic_head, policy_key)
+    prompt = goal_prompts(env, goals.at(jnp.zeros(1, jnp.int32)))[0]
+    counts = jnp.zeros(len(env.categories), jnp.int32)
+    state = TrainState(
+        policy=policy,
+        learner=None,
+        estimator=engine.estimator.init(agent, policy, prompt, estimator_key),
+        curriculum=None,
+        watchers={},
+        goals=goals,
+        players=None,  # type: ignore[arg-type]  # these parts are filled in below, as each needs those before it
+        key=jax.random.key_data(key),
+        updates=jnp.int32(0),
+        episodes=jnp.int32(0),
+        tally=Tally(jnp.int32(0), counts, counts, {}),
+        finite=jnp.bool(True),
+        text_fits=jnp.bool(True),
+    )
+
+    def start(curriculum: Curriculum) -> Any:
+        return curriculum.init(engine.context(state, curriculum), curriculum_key)
+
+    state = state.replace(
+        curriculum=start(engine.curriculum),
+        watchers={name: start(watcher) for name, watcher in engine.watchers.items()},
+    )
+    state = state.replace(players=fresh_players(engine, state, play_key))
+    rollout = jax.eval_shape(_practise, engine, state, key)[1]
+    learner = engine.learner.init(policy, rollout)
+    logged = jax.eval_shape(engine.learner.update, learner, agent, policy, rollout, state.updates, key)[2]
+    scalars = {name: jnp.zeros(()) for name in [*logged, "loss/competence"]}
+    return state.replace(learner=learner, tally=state.tally._replace(scalars=scalars))
+
+
+def fresh_players(engine: Engine, state: TrainState, key: jax.Array) -> Players:
+    """A new episode in every environment."""
+    draw_key, reset_key = jax.random.split(key)
+    return start_players(engine.env, state.goals, _draw(engine, state, draw_key, engine.rollout.envs), reset_key)
+
+
+def _draw(engine: Engine, state: TrainState, key: jax.Array, count: int) -> Draws:
+    return engine.curriculum.draw(state.curriculum, engine.context(state, engine.curriculum), key, count)
+
+
+def _practise(engine: Engine, state: TrainState, key: jax.Array) -> tuple[Players, Rollout, Episodes]:
+    draw_key, roll_key = jax.random.split(key)
+    steps, envs = engine.rollout.steps, engine.rollout.envs
+    draws = jax.tree.map(lambda x: x.reshape(steps, envs), _draw(engine, state, draw_key, steps * envs))
+    to_q = engine.learner.q_values
+    return roll_out(engine.env, engine.agent, state.policy, to_q, state.players, state.goals, draws, roll_key)
+
+
+def _count(tally: Tally, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Tally:
+    ended = (category[:, None] == jnp.arange(len(tally.episodes))) & episodes.ended[:, None]  # [entries, categories]
+    succeeded = ended & episodes.success[:, None]
+    return jax.tree.map(jnp.add, tally, Tally(jnp.int32(1), ended.sum(axis=0), succeeded.sum(axis=0), scalars))
