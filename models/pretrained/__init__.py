@@ -1,0 +1,15 @@
+"""Hugging Face language models as backbones: T5 and the Llama family, with LoRA adapters and no PyTorch."""
+
+from magellax.models.pretrained.export import export_peft
+from magellax.models.pretrained.loading import describe_pretrained, load_pretrained, random_weights
+from magellax.models.pretrained.model import Pretrained
+from magellax.models.pretrained.settings import PretrainedSettings
+
+__all__ = [
+    "Pretrained",
+    "PretrainedSettings",
+    "describe_pretrained",
+    "export_peft",
+    "load_pretrained",
+    "random_weights",
+]

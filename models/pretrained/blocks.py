@@ -1,0 +1,95 @@
+"""Work on the rows in use and skip the rest, under fixed shapes.
+
+A loop runs over blocks of rows, for as many blocks as hold tokens. JAX cannot differentiate a loop of unknown length
+in reverse, so the gradient is a second such loop.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Rows = Any  # a tree of float arrays [rows, ...]
+
+# (rows, frozen, adapters) -> rows, with no row affecting another, and closed over no array. The backward pass keeps a
+# stage's inputs and recomputes the rest, so a stage should *end* with its matrix products: those are then never redone.
+Stage = Callable[[Rows, Any, Any], Rows]
+
+
+def map_rows(stages: Sequence[Stage], rows: Rows, frozen: Any, adapters: Any, *, count: jax.Array, block: int) -> Rows:
+    """Apply the stages in turn to the first `count` rows. Later rows come out finite, and must not be read."""
+    if len(jax.tree.leaves(rows)[0]) <= block:
+        return _chain(stages, frozen, adapters, rows)[0]
+    return _blockwise(tuple(stages), block, _most((count + block - 1) // block), rows, frozen, adapters)
+
+
+@jax.custom_batching.custom_vmap
+def _most(blocks: jax.Array) -> jax.Array:
+    """Under `vmap`, the largest of the batch: a loop with several lengths would copy all its buffers at every turn."""
+    return blocks
+
+
+@_most.def_vmap
+def _most_of_batch(axis_size: int, batched: Sequence[bool], blocks: jax.Array) -> tuple[jax.Array, bool]:
+    return _most(blocks.max()), False
+
+
+def _chain(stages: Sequence[Stage], frozen: Any, adapters: Any, rows: Rows) -> tuple[Rows, list[Rows]]:
+    """The last stage's output, and the inputs of all stages but the first."""
+    outputs = []
+    for stage in stages:
+        rows = stage(rows, frozen, adapters)
+        outputs.append(rows)
+    return outputs[-1], outputs[:-1]
+
+
+def _loop(body: Callable[[Rows], tuple[Rows, Any]], rows: Rows, block: int, blocks: jax.Array) -> tuple[Rows, Any]:
+    """Run `body` on each block of rows. Its first results are joined, and its second summed."""
+    size = len(jax.tree.leaves(rows)[0])
+
+    def read(index: jax.Array | int) -> Rows:
+        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * block, block), rows)
+
+    # Traced once, for the shapes here and for the loop below.
+    body = jax.jit(body, inline=True)
+
+    def turn(index: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * block, axis=0)
+        part, term = body(read(index))
+        return jax.tree.map(write, carry[0], part), jax.tree.map(jnp.add, carry[1], term)
+
+    part, term = jax.eval_shape(body, read(0))
+    joined = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), part)
+    return jax.lax.fori_loop(0, blocks, turn, (joined, jax.tree.map(jnp.zeros_like, term)))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _blockwise(stages: Sequence[Stage], block: int, blocks: jax.Array, rows: Rows, frozen: Any, adapters: Any) -> Rows:
+    return _loop(lambda part: (_chain(stages, frozen, adapters, part)[0], None), rows, block, blocks)[0]
+
+
+def _forward(
+    stages: Sequence[Stage], block: int, blocks: jax.Array, rows: Rows, frozen: Any, adapters: Any
+) -> tuple[Rows, Any]:
+    (output, between), _ = _loop(lambda part: (_chain(stages, frozen, adapters, part), None), rows, block, blocks)
+    return output, (blocks, [rows, *between], frozen, adapters)
+
+
+def _backward(stages: Sequence[Stage], block: int, saved: Any, cotangent: Rows) -> tuple[None, Rows, None, Any]:
+    blocks, inputs, frozen, adapters = saved
+
+    def pull_back(part: tuple[list[Rows], Rows]) -> tuple[Rows, Any]:
+        inputs, cotangent = part
+        terms = []
+        for stage, rows in reversed(list(zip(stages, inputs, strict=True))):
+            cotangent, term = jax.vjp(lambda x, a, stage=stage: stage(x, frozen, a), rows, adapters)[1](cotangent)
+            terms.append(term)
+        return cotangent, jax.tree.map(lambda *parts: sum(parts), *terms)
+
+    row_gradient, adapter_gradient = _loop(pull_back, (inputs, cotangent), block, blocks)
+    return None, row_gradient, None, adapter_gradient
+
+
+_blockwise.defvjp(_forward, _backward)

@@ -1,0 +1,51 @@
+"""The arithmetic and the memory of one pass, from the architecture alone."""
+
+from magellax.models.backbone import Cost
+from magellax.models.pretrained.architecture import Architecture
+from magellax.models.pretrained.settings import PretrainedSettings
+
+
+def estimate_cost(
+    arch: Architecture, settings: PretrainedSettings, itemsize: int, prompt: int, candidates: int, candidate_tokens: int
+) -> Cost:
+    """One state's cost, for `prompt` tokens and matrix products on values of `itemsize` bytes."""
+    width, rank = arch.width, settings.lora_rank
+    queries, keys = arch.heads * arch.head_width, arch.key_heads * arch.head_width
+    inner = arch.inner_width * (2 if arch.gated else 1)
+    branches = candidates * candidate_tokens
+
+    # A gradient repeats a product with a frozen kernel once, and a product of two varying factors twice.
+    def cost(frozen: float, varying: float, stream: float, activations: float) -> Cost:
+        return Cost(2 * (frozen + varying), 2 * (frozen + 2 * varying), 4 * stream + itemsize * activations)
+
+    def attention(readers: int, read: int) -> Cost:
+        frozen = 2 * width * (readers * queries + read * keys)
+        lora = rank * (readers * (width + queries) + read * (width + keys))
+        pairs = readers * read * arch.heads
+        activations = 2 * (readers * queries + read * keys) + pairs
+        return cost(frozen, lora + 2 * pairs * arch.head_width, 2 * readers * width + pairs, activations)
+
+    def folded_attention() -> Cost:
+        lora = rank * (width + 2 * queries + arch.heads * width)
+        stream = 2 * width + 2 * arch.heads * prompt
+        return cost(4 * width * queries, lora + 2 * prompt * arch.heads * width, stream, 2 * arch.heads * width)
+
+    def stack(layers: int, tokens: int, *cross: Cost) -> Cost:
+        feed_forward = cost(tokens * width * (inner + arch.inner_width), 0, 2 * tokens * width, tokens * inner)
+        forward, backward, held = _total(attention(tokens, tokens), *cross, feed_forward)
+        # Beside what the layers keep, one layer's activations and their gradients are in use.
+        if settings.remat:
+            redone = forward - 2 * tokens * width * arch.inner_width  # a layer's last product feeds no gradient
+            return Cost(layers * forward, layers * (backward + redone), layers * 4 * tokens * width + 2 * held)
+        return Cost(layers * forward, layers * backward, (layers + 2) * held)
+
+    vocabulary = 0 if settings.scoring == "logits" else 2 * branches * width * arch.vocabulary
+    head = Cost(vocabulary, 2 * vocabulary, 8 * branches * width)
+    if not arch.encoder_layers:
+        return _total(stack(arch.decoder_layers, prompt + branches), head)
+    cross = attention(1 + branches, prompt) if branches else folded_attention()
+    return _total(stack(arch.encoder_layers, prompt), stack(arch.decoder_layers, 1 + branches, cross), head)
+
+
+def _total(*costs: Cost) -> Cost:
+    return Cost(*(float(sum(parts)) for parts in zip(*costs, strict=True)))

@@ -1,0 +1,62 @@
+"""Trained adapters as a folder that PEFT loads."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from magellax.models.backbone import Backbone, Weights
+from magellax.models.pretrained.layout import adapted, layout
+from magellax.models.pretrained.model import Pretrained
+
+
+def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike[str]) -> None:
+    """Write adapter_config.json and adapter_model.safetensors into a new folder, which appears whole or not at all."""
+    if not isinstance(backbone, Pretrained):
+        raise ValueError("only a pretrained model has LoRA adapters to export; train with a Hugging Face id or folder")
+    folder = Path(folder)
+    if os.path.lexists(folder):
+        raise ValueError(f"{folder} already exists; remove it or export to another folder")
+    tensors = peft_tensors(backbone, adapters)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if backbone.architecture.encoder_layers else "CAUSAL_LM",
+        "base_model_name_or_path": backbone.name,
+        "r": backbone.settings.lora_rank,
+        "lora_alpha": backbone.settings.lora_alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "inference_mode": True,
+    }
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+            draft = Path(scratch, "adapter")  # a level down, as the scratch folder is private to its owner
+            draft.mkdir()
+            (draft / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            (draft / "adapter_model.safetensors").write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+            draft.rename(folder)
+    except OSError as error:
+        raise ValueError(f"{folder} cannot be written ({error}); export to a writable folder with room") from error
+
+
+def peft_tensors(backbone: Pretrained, adapters: Weights) -> dict[str, np.ndarray]:
+    """The adapters, layer by layer, under PEFT's names."""
+    shapes = jax.eval_shape(backbone.init_adapters, None, jax.random.key(0))
+    if jax.tree.map(np.shape, adapters) != jax.tree.map(np.shape, shapes):
+        raise ValueError(
+            f"these are not adapters of {backbone.name} at rank {backbone.settings.lora_rank}; "
+            "export one run's adapters, with the model and settings that trained them"
+        )
+    kernels, nesting = jax.tree.flatten(adapted(layout(backbone.architecture, own_head=False)))
+    return {
+        f"base_model.model.{name.removesuffix('.weight')}.lora_{half.upper()}.weight": np.ascontiguousarray(matrix)
+        for kernel, lora in zip(kernels, nesting.flatten_up_to(adapters), strict=True)
+        for half in "ab"
+        for name, matrix in zip(kernel.names, np.asarray(lora[half], np.float32), strict=True)
+    }

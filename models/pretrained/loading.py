@@ -1,0 +1,149 @@
+"""From a name or a folder to a backbone and its frozen weights."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from magellax.models.backbone import Weights
+from magellax.models.pretrained import files
+from magellax.models.pretrained.architecture import parse_architecture
+from magellax.models.pretrained.layout import HEAD, Source, layout
+from magellax.models.pretrained.model import Pretrained
+from magellax.models.pretrained.settings import PretrainedSettings
+from magellax.models.pretrained.tokenizer import PretrainedTokenizer
+
+_DEFAULTS = PretrainedSettings()
+
+# The smallest blocks whose matrix products keep the device busy. On average half a block is wasted on padding.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 4096
+
+# Copies and buffers that some checkpoints carry and no model reads.
+_SPARE = (
+    "encoder.embed_tokens.weight",
+    "decoder.embed_tokens.weight",
+    "EncDecAttention.relative_attention_bias.weight",
+    "rotary_emb.inv_freq",
+)
+
+
+def describe_pretrained(
+    name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS
+) -> tuple[Pretrained, Weights]:
+    """The backbone, and its frozen weights as `ShapeDtypeStruct`s. Reads only config.json and tokenizer.json."""
+    model = os.fspath(name_or_folder)
+    arch = parse_architecture(model, files.read_json(model, "config.json"))
+    tokenizer = PretrainedTokenizer(files.fetch(model, "tokenizer.json"))
+    if tokenizer.size > arch.vocabulary:
+        raise ValueError(
+            f"tokenizer.json of {model} has {tokenizer.size} tokens, but the model has only {arch.vocabulary}; "
+            "use the tokenizer that the model was trained with"
+        )
+    on_cpu = jax.default_backend() == "cpu"
+    automatic = "float32" if on_cpu else "bfloat16"
+    backbone = Pretrained(
+        name=str(Path(model).resolve()) if Path(model).is_dir() else model,
+        architecture=arch,
+        settings=settings,
+        dtype=automatic if settings.dtype == "auto" else settings.dtype,
+        block=_CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK,
+        tokenizer=tokenizer,
+    )
+    shapes = jax.tree.map(
+        lambda source: jax.ShapeDtypeStruct(source.stacked_shape, _dtype(source, backbone)), _layout(backbone)
+    )
+    return backbone, shapes
+
+
+def load_pretrained(
+    name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS
+) -> tuple[Pretrained, Weights]:
+    """The backbone and its frozen weights, from a Hugging Face id or a folder. The host holds one array at a time."""
+    backbone, _ = describe_pretrained(name_or_folder, settings)
+    checkpoint = _Checkpoint(backbone.name)
+    sources = _layout(backbone)
+    if HEAD not in checkpoint.paths and backbone.architecture.tied and sources.head is not None:
+        sources = sources.replace(head=sources.embedding)
+    checkpoint.check(jax.tree.leaves(sources))
+    if (
+        sources.head is None
+        and HEAD in checkpoint.paths
+        and not np.array_equal(checkpoint.read(HEAD), checkpoint.read(sources.embedding.name))
+    ):
+        raise ValueError(
+            f"config.json of {backbone.name} ties {HEAD} to the embedding, but the weights differ; "
+            'set "tie_word_embeddings" to false there'
+        )
+
+    def load(source: Source) -> jax.Array:
+        stacked = np.empty((len(source.names), *source.shape), _dtype(source, backbone))
+        for layer, name in enumerate(source.names):
+            stacked[layer] = checkpoint.read(name)
+        return jax.device_put(stacked.reshape(source.stacked_shape)).block_until_ready()
+
+    return backbone, jax.tree.map(load, sources)
+
+
+def random_weights(shapes: Weights, seed: int = 0) -> Weights:
+    """Frozen weights in the shapes that `describe_pretrained` gave: as fast as the real ones, with no download."""
+    generator = np.random.default_rng(seed)
+
+    def draw(shape: jax.ShapeDtypeStruct) -> jax.Array:
+        values = generator.standard_normal(shape.shape, np.float32) * shape.shape[-1] ** -0.5
+        return jax.device_put(values.astype(shape.dtype, copy=False))
+
+    def draw_part(path: Any, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        return jnp.ones(shape.shape, shape.dtype) if path[-1].name == "scale" else draw(shape)
+
+    return jax.tree.map_with_path(draw_part, shapes)
+
+
+def _layout(backbone: Pretrained) -> Any:
+    arch = backbone.architecture
+    # A T5 that leaves its output unscaled has a head of its own, even where transformers 5 saved it as tied.
+    return layout(arch, own_head=not arch.tied or (arch.encoder_layers > 0 and arch.logit_scale == 1))
+
+
+def _dtype(source: Source, backbone: Pretrained) -> np.dtype:
+    return jnp.dtype("float32" if source.float32 else backbone.dtype)
+
+
+class _Checkpoint:
+    """The tensors in a model's safetensors files."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.paths: dict[str, Path] = {}
+        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        for path in files.weight_files(model):
+            try:
+                with safe_open(path, "numpy") as file:
+                    for name in file.offset_keys():
+                        tensor = file.get_slice(name)
+                        self.paths[name], self._headers[name] = path, (tuple(tensor.get_shape()), tensor.get_dtype())
+            except (SafetensorError, OSError) as error:
+                raise ValueError(f"{path} cannot be read ({error}); restore it or download it again") from error
+
+    def check(self, sources: list[Source]) -> None:
+        """Refuse weights that are not exactly those of the configured model, before any are read."""
+        mismatch = f"the weights of {self.model} do not match its config.json"
+        mend = "use the files of one model, unquantised and with any adapter merged"
+        expected = {name: source.shape for source in sources for name in source.names}
+        for name, shape in expected.items():
+            if name not in self._headers:
+                raise ValueError(f"{mismatch}: {name} is missing; {mend}")
+            found, dtype = self._headers[name]
+            if found != shape or dtype not in ("F32", "BF16", "F16"):
+                raise ValueError(f"{mismatch}: {name} is {dtype}{list(found)}, not floats {list(shape)}; {mend}")
+        for name in self._headers:
+            if name not in expected and name != HEAD and not name.endswith(_SPARE):
+                raise ValueError(f"{mismatch}: {name} has no place in it; {mend}")
+
+    def read(self, name: str) -> np.ndarray:
+        # Opened for each tensor, so that the pages mapped for it leave memory again.
+        with safe_open(self.paths[name], "numpy") as file:
+            return file.get_tensor(name)

@@ -1,0 +1,65 @@
+"""Tokens sit in a padded grid of *slots* for attention, and in a dense list of *rows* for everything else.
+
+Padding gets no row, and slots that must come out the same (one prefix in several texts) share one.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from magellax.models.lexicon import PAD
+
+
+class Packing(struct.PyTreeNode):
+    """An index past the end stands for nothing: it reads zeros, and its gradient is dropped."""
+
+    row: jax.Array  # int32[batch, slots]: each slot's row
+    slot: jax.Array  # int32[rows]: each row's first slot, in the flattened grid
+    count: jax.Array  # int32: the rows in use, which come first
+
+    @property
+    def filled(self) -> jax.Array:
+        """bool[batch, slots]"""
+        return self.row < len(self.slot)
+
+    def to_rows(self, slots: jax.Array) -> jax.Array:
+        """[rows, ...] from [batch, slots, ...]."""
+        return take(slots.reshape(self.row.size, *slots.shape[2:]), self.slot)
+
+    def to_slots(self, rows: jax.Array) -> jax.Array:
+        """[batch, slots, ...] from [rows, ...]."""
+        return take(rows, self.row)
+
+
+def take(table: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take(table, index, axis=0, mode="fill", fill_value=0)
+
+
+def pack(filled: jax.Array, block: int, owner: jax.Array | None = None) -> Packing:
+    """Give rows to the slots in filled[batch, slots]. A slot uses the row of its `owner`, a flat index, if given.
+
+    There is room for every slot, in whole blocks if that is more than one, so nothing is ever cut.
+    """
+    slots = jnp.arange(filled.size)
+    size = filled.size if filled.size <= block else -(-filled.size // block) * block
+    owner = slots if owner is None else owner.ravel()
+    owns = filled.ravel() & (owner == slots)
+    rank = jnp.cumsum(owns) - 1
+    return Packing(
+        row=jnp.where(filled, rank[owner].reshape(filled.shape), size),
+        slot=jnp.full(size, filled.size).at[jnp.where(owns, rank, size)].set(slots, mode="drop"),
+        count=owns.sum(),
+    )
+
+
+def prefix_owners(texts: jax.Array) -> jax.Array:
+    """For each token of texts[texts, tokens], its flat index in the first text that is the same up to and with it."""
+    length = texts.shape[1]
+    position = jnp.arange(length)
+
+    def owners(text: jax.Array) -> jax.Array:
+        common = jnp.where((texts == text) & (text != PAD), length, position).min(-1)  # [texts]
+        return (common[:, None] > position).argmax(0) * length + position
+
+    # Every pair of texts is compared; batches keep the memory for that linear.
+    return jax.vmap(owners)(texts) if len(texts) <= 512 else jax.lax.map(owners, texts, batch_size=512)

@@ -1,0 +1,38 @@
+"""The choices a user makes about a pretrained backbone."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Scoring = Literal["logits", "log-prob", "mean-log-prob"]
+Dtype = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class PretrainedSettings:
+    """How a pretrained model is adapted and run. Changing any field recompiles."""
+
+    lora_rank: int = 16
+    """The rank of the LoRA adapters on the query and value projections of every attention block."""
+
+    lora_alpha: float = 32.0
+    """An adapter's output is multiplied by lora_alpha / lora_rank."""
+
+    scoring: Scoring = "logits"
+    """A candidate's score: the sum of its tokens' raw logits (the paper's, and the fastest), or the sum or the mean of
+    their log-probabilities."""
+
+    dtype: Dtype = "auto"
+    """The type of the frozen weights and of matrix products. auto is float32 on a CPU, bfloat16 on an accelerator."""
+
+    remat: bool = False
+    """Recompute each layer in the backward pass: far less memory, for one more forward pass."""
+
+    def __post_init__(self) -> None:
+        if type(self.lora_rank) is not int or self.lora_rank < 1:
+            raise ValueError(f"lora_rank must be a whole number of at least 1, not {self.lora_rank!r}")
+        if not (isinstance(self.lora_alpha, int | float) and 0 < self.lora_alpha < math.inf):
+            raise ValueError(f"lora_alpha must be a positive, finite number, not {self.lora_alpha!r}")
+        for name, choices in (("scoring", get_args(Scoring)), ("dtype", get_args(Dtype))):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")

@@ -1,0 +1,36 @@
+"""A model's tokenizer.json behind the `Tokenizer` protocol."""
+
+from pathlib import Path
+
+import tokenizers
+
+_WORD = "a"  # stands in for whatever text comes before a phrase
+
+
+class PretrainedTokenizer:
+    """Tokenizes phrases so that their tokens, joined, are those of the whole text."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"{path} is not a tokenizer ({error}); restore it or download it again") from error
+        # A file can remember both from training, and either would change the text silently.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        framed = self._tokenizer.encode(_WORD)
+        own = [position for position, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        if not own:
+            raise ValueError(f"{path} has no token for {_WORD!r}; use a tokenizer that covers English text")
+        self.prefix: tuple[int, ...] = tuple(framed.ids[: own[0]])
+        self.suffix: tuple[int, ...] = tuple(framed.ids[own[-1] + 1 :])
+        self.size: int = max(self._tokenizer.get_vocab().values()) + 1
+        self._word_length = len(own)
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a text, with no special tokens. Text that opens with whitespace continues other text."""
+        if text[:1].isspace():
+            # SentencePiece marks the start of a text with a space of its own, which a later phrase must not get.
+            return self._tokenizer.encode(_WORD + text, add_special_tokens=False).ids[self._word_length :]
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
