@@ -69,7 +69,7 @@ def _draw_split(split: str, rows: np.ndarray | None, count: int, seed: int) -> l
     bits = {c: stream(seed, f"evaluate {split} {c}") for c in CATEGORIES if rows is None or len(own[c])}
     if split == "unseen_objects":
         # A test object stops being unseen once any training goal shows it.
-        shown = [] if rows is None else np.unique(rows[:, 1:])
+        shown = np.empty(0, np.int32) if rows is None else np.unique(rows[:, 1:])
         pools = {c: codes[~np.isin(decode(codes)[:, 1], shown)] for c, codes in unseen_object_goals().items()}
         return [shuffled(pools[c], bits[c])[:count] for c in bits]
     if split == "unseen_scenes":
