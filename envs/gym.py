@@ -1,0 +1,143 @@
+"""Gymnasium adapters: the same JAX rules, with strings. Importing this module registers "magellax/LittleZoo-v0"."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.envs.core import Environment, Outcome, Text, spell
+from magellax.envs.little_zoo import LittleZoo
+
+try:
+    import gymnasium
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("the Gymnasium adapter needs gymnasium: pip install 'magellax[gym]'") from error
+
+__all__ = ["LittleZooEnv", "TextEnv"]
+
+
+class Actions(gymnasium.spaces.Discrete):
+    """A candidate's text, or its row number. Samples are row numbers, as the texts change from step to step."""
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str) or super().contains(x)
+
+
+class TextEnv(gymnasium.Env[str, Any]):
+    """Any `Environment`, with episodes drawn from its goal set `goals`.
+
+    `info` has the candidates' texts in "actions", the rows that hold one in "action_mask", the whole "prompt",
+    the goal's "category" and "is_success". Text that is not offered is an error; a row number goes to the rules as it
+    is. Subclasses may override `observation` and `goal_from`.
+    """
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 (Gymnasium declares it so)
+
+    def __init__(
+        self, env: Environment, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None
+    ) -> None:
+        if render_mode not in (None, "ansi"):
+            raise ValueError(f"unknown render mode {render_mode!r}; use 'ansi' or None")
+        self.rules, self.goals, self.render_mode = env, env.goal_space(goals, goal_seed), render_mode
+        _, text, _ = jax.eval_shape(functools.partial(_reset, env), self.goals.at(jnp.int32(0)), 0)
+        longest, _ = env.longest_text(np.array([len(phrase) for phrase in env.phrases]))
+        charset = "".join(sorted({" ", *"".join(env.phrases)}))
+        self.observation_space = gymnasium.spaces.Text(longest + 1, min_length=0, charset=charset)
+        self.action_space = Actions(text.candidates.shape[0])
+        self._state: Any = None  # None when no episode is running
+        self._prompt = self._category = ""
+        self._actions: dict[int, str] = {}  # by row
+
+    def observation(self, prompt: str) -> str:
+        """The part of the prompt that is the observation."""
+        return prompt
+
+    def goal_from(self, options: Mapping[str, Any]) -> np.ndarray:
+        """The goal that `reset`'s options ask for."""
+        if not isinstance(options.get("goal"), str):
+            raise ValueError(f"reset's options need a 'goal' as text, but got {dict(options)!r}")
+        return self.rules.parse_goal(options["goal"])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed)
+        if options:
+            goal = self.goal_from(options)
+        else:
+            goal = np.asarray(self.goals.at(jnp.int32(self.np_random.integers(int(self.goals.size)))))
+        self._state, text, category = _reset(self.rules, goal, self._next_seed())
+        self._category = self.rules.categories[int(category)]
+        return self._show(text, success=False)
+
+    def step(self, action: str | int) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("no episode is running; call reset() first")
+        state, text, outcome = _step(self.rules, self._state, self._row(action), self._next_seed())
+        outcome = jax.device_get(outcome)
+        self._state = None if outcome.done else state
+        observation, info = self._show(text, bool(outcome.success))
+        return observation, float(outcome.reward), bool(outcome.terminated), bool(outcome.truncated), info
+
+    def render(self) -> Any:
+        return self._prompt if self.render_mode == "ansi" else None
+
+    def _row(self, action: str | int) -> int:
+        if isinstance(action, str):
+            for row, text in self._actions.items():
+                if text == action.strip():
+                    return row
+        elif action in self.action_space:
+            return int(action)
+        raise ValueError(f"{action!r} is not an action here; choose from {list(self._actions.values())}")
+
+    def _next_seed(self) -> int:
+        return int(self.np_random.integers(2**31))
+
+    def _show(self, text: Text, success: bool) -> tuple[str, dict[str, Any]]:
+        text, phrases = jax.device_get(text), self.rules.phrases
+        self._prompt = spell(phrases, text.prompt) + " "
+        self._actions = {int(row): spell(phrases, text.candidates[row]).strip() for row in np.flatnonzero(text.offered)}
+        return self.observation(self._prompt), {
+            "actions": list(self._actions.values()),
+            "action_mask": text.offered.astype(np.int8),
+            "prompt": self._prompt,
+            "category": self._category,
+            "is_success": success,
+        }
+
+
+class LittleZooEnv(TextEnv):
+    """Little-Zoo as the original shows it: the observation is three lines, and the goal is in `info["prompt"]`."""
+
+    def __init__(self, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None) -> None:
+        super().__init__(LittleZoo(), goals, goal_seed, render_mode)
+
+    def observation(self, prompt: str) -> str:
+        return "\n".join(prompt.split("\n")[1:-1])
+
+    def goal_from(self, options: Mapping[str, Any]) -> np.ndarray:
+        """From "goal" ("Grow cow") and "objects" (four names), or from a whole goal in "goal" alone."""
+        if "objects" not in options or not isinstance(options.get("goal"), str):
+            return super().goal_from(options)
+        objects = options["objects"]
+        if not isinstance(objects, list | tuple | np.ndarray):
+            raise ValueError(f"'objects' must be a list of four names, but got {objects!r}")
+        return self.rules.parse_goal(f"{options['goal']}: {', '.join(map(str, objects))}")
+
+
+# Jitted here and not in the class, so that all adapters of one environment share one compilation.
+@functools.partial(jax.jit, static_argnums=0)
+def _reset(env: Environment, goal: jax.Array, seed: int) -> tuple[Any, Text, jax.Array]:
+    state = env.reset(goal, jax.random.key(seed))
+    return state, env.render(state), env.category(goal)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(env: Environment, state: Any, action: jax.Array, seed: int) -> tuple[Any, Text, Outcome]:
+    state, outcome = env.step(state, action, jax.random.key(seed))
+    return state, env.render(state), outcome
+
+
+gymnasium.register("magellax/LittleZoo-v0", entry_point=f"{__name__}:LittleZooEnv")
