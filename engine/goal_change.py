@@ -1,0 +1,154 @@
+"""Changing a run's goals between chunks, and branching a run. The state that is passed in stays usable."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.curricula import Curriculum
+from magellax.engine.rollout import Rollout
+from magellax.engine.state import Engine, TrainState
+from magellax.engine.step import fresh_players, initial_state
+from magellax.envs import GoalList, GoalSpace
+
+__all__ = ["branch_state", "extend_goals", "replace_goals"]
+
+_CHANGE_STREAM = 2**31  # folded into the run's key, and far from the numbers that a step splits it by
+
+
+def replace_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainState:
+    """Train on `rows` [goals, width] alone from here on. Episodes in progress are dropped, and nothing recompiles."""
+    old, new = _listed(state.goals), _checked(engine, state.goals, rows)
+    return _change(engine, state, _fitted(new, state.goals.capacity, len(old)), kept=0)
+
+
+def extend_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainState:
+    """Append those of `rows` [goals, width] that are new. Every goal keeps its index, and nothing recompiles."""
+    old, new = _listed(state.goals), _checked(engine, state.goals, rows)
+    return _change(engine, state, _fitted(np.concatenate([old, new]), state.goals.capacity, len(old)), kept=len(old))
+
+
+def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = None, *, parent: Engine) -> TrainState:
+    """Carry a state of `parent` over to an engine with another curriculum or other watchers, and maybe other `goals`.
+
+    The policy, learner, estimator, counters and key stay. A curriculum or watcher keeps its memory if `parent` ran one
+    of the same class and static settings, in either role. Other goals act as in `replace_goals`, or as in
+    `extend_goals` if they start with the old ones; their capacity is free.
+    """
+    goals = state.goals if goals is None else goals
+    for curriculum in (engine.curriculum, *engine.watchers.values()):
+        curriculum.check(goals)
+    _check_same_agent(engine, parent, state, goals)
+    ran = {None: (parent.curriculum, state.curriculum)} | {
+        name: (watcher, state.watchers[name]) for name, watcher in parent.watchers.items()
+    }
+
+    def inherit(role: str | None, curriculum: Curriculum) -> Any:
+        alike = [name for name, (other, _) in ran.items() if _structure(other) == _structure(curriculum)]
+        return (ran[role if role in alike else alike[0]][1],) if alike else None
+
+    watchers = {name: inherit(name, watcher) for name, watcher in engine.watchers.items()}
+    inherited = state.replace(curriculum=inherit(None, engine.curriculum), watchers=watchers)
+    kept = int(state.goals.size) if _starts_with(goals, state.goals) else 0
+    changed = kept != int(goals.size) or goals.capacity != state.goals.capacity
+    return _run_rebuild(engine, inherited, goals, kept, changed)
+
+
+def _change(engine: Engine, state: TrainState, goals: GoalSpace, kept: int) -> TrainState:
+    watchers = {name: (memory,) for name, memory in state.watchers.items()}
+    changed = kept != int(goals.size)
+    return _run_rebuild(engine, state.replace(curriculum=(state.curriculum,), watchers=watchers), goals, kept, changed)
+
+
+def _run_rebuild(engine: Engine, state: TrainState, goals: GoalSpace, kept: int, changed: bool) -> TrainState:
+    place = engine.agent.batching.place
+    state, count = place((state.replace(goals=goals), np.int32(kept)))
+    return place(_rebuild(engine, state, count, changed=changed, restart=kept == 0))
+
+
+@partial(jax.jit, static_argnames=("changed", "restart"))
+def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: bool, restart: bool) -> TrainState:
+    """Each curriculum's memory arrives as `(memory,)`, or as None if it has to start afresh."""
+    curriculum_key, play_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), _CHANGE_STREAM))
+
+    def follow(curriculum: Curriculum, held: tuple[Any] | None) -> Any:
+        context = engine.context(state, curriculum)
+        if held is None:
+            return curriculum.init(context, curriculum_key)
+        return curriculum.goals_changed(held[0], context, kept, curriculum_key) if changed else held[0]
+
+    state = state.replace(
+        curriculum=follow(engine.curriculum, state.curriculum),
+        watchers={name: follow(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
+    )
+    if not restart:
+        return state
+    learner = jax.tree.map(_blank_unfinished, state.learner, is_leaf=lambda part: isinstance(part, Rollout))
+    return state.replace(learner=learner, players=fresh_players(engine, state, play_key))
+
+
+def _blank_unfinished(part: Any) -> Any:
+    """Steps of a dropped episode that still wait in the learner would be credited with the next episode's rewards."""
+    if not isinstance(part, Rollout):
+        return part
+    finished = jnp.cumsum(part.outcome.done[::-1], axis=0)[::-1] > 0  # [time, envs]
+    return jax.tree.map(lambda x: jax.vmap(jax.vmap(jnp.where))(finished, x, jnp.zeros_like(x)), part)
+
+
+def _listed(goals: GoalSpace) -> np.ndarray:
+    if not isinstance(goals, GoalList):
+        raise ValueError(
+            f"only a GoalList can change in mid-run, and this run's {goals.capacity:,} goals are not listed; "
+            "use branch_state to move it to another goal space"
+        )
+    return np.asarray(goals.rows)[: int(goals.size)]
+
+
+def _checked(engine: Engine, goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
+    rows, width = np.asarray(rows), _listed(goals).shape[1]
+    if rows.shape[1:] != (width,) or rows.dtype.kind not in "iu":
+        raise ValueError(f"goals must be integers of shape [goals, {width}], but got {rows.dtype}{list(rows.shape)}")
+    for row in rows:
+        # The environment refuses a row that is no goal; on the device its bad index would be clamped in silence.
+        engine.env.format_goal(row)
+    return rows.astype(np.int32)
+
+
+def _fitted(rows: np.ndarray, capacity: int, held: int) -> GoalList:
+    """The first occurrence of each row, in order."""
+    distinct = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]
+    if len(distinct) > capacity:
+        raise ValueError(
+            f"{len(distinct):,} goals do not fit in this run's capacity of {capacity:,} (it holds {held:,} now); "
+            "start with room to spare, as in GoalList.of(rows, capacity), or move to a larger list with branch_state"
+        )
+    return GoalList.of(distinct, capacity)
+
+
+def _starts_with(goals: GoalSpace, old: GoalSpace) -> bool:
+    if isinstance(goals, GoalList) and isinstance(old, GoalList):
+        return np.array_equal(_listed(goals)[: int(old.size)], _listed(old))
+    leaves = jax.tree.leaves(goals), jax.tree.leaves(old)
+    return _structure(goals) == _structure(old) and all(map(np.array_equal, *leaves))
+
+
+def _check_same_agent(engine: Engine, parent: Engine, state: TrainState, goals: GoalSpace) -> None:
+    if engine.env != parent.env:
+        raise ValueError(f"a branch must keep its parent's environment, {parent.env}, but has {engine.env}")
+    wanted = jax.eval_shape(initial_state, engine, goals, np.uint32(0))
+    parts = {"policy": "model and agent", "players": "rollout", "learner": "learner", "estimator": "estimator"}
+    for part, settings in parts.items():
+        ours, theirs = getattr(wanted, part), getattr(state, part)
+        if _structure(ours) != _structure(theirs) or _shapes(ours) != _shapes(theirs):
+            raise ValueError(f"the parent's state does not fit the branch; give both the same {settings} settings")
+
+
+def _structure(tree: Any) -> Any:
+    """For settings: the class and the static fields."""
+    return jax.tree.structure(tree)
+
+
+def _shapes(tree: Any) -> list[Any]:
+    return [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
