@@ -102,8 +102,8 @@ class Curriculum(struct.PyTreeNode):
         """The state for new `context.goals`, of which the first `kept` are as they were."""
         return self.init(context, key)
 
-    def evaluation_episodes(self, state: Any) -> jax.Array:
-        """Its cost: how many episodes it has played through `Context.play`."""
+    def evaluation_episodes(self, state: Any) -> jax.Array | int:
+        """Its cost: how many episodes it has played through `Context.play`. Runs on the host."""
         return jnp.int32(0)
 
     def goals_scored(self, goals: GoalSpace) -> int:
