@@ -1,20 +1,42 @@
 """Curricula: which goals to practise."""
 
 from magellax.engine.curricula.base import Context, Curriculum, Distribution, Draws, Episodes, Labels, Uniform
+from magellax.engine.curricula.evaluated import EKEvalALP, EvalALP
 from magellax.engine.curricula.frontier import Frontier
 from magellax.engine.curricula.magellan import Magellan
+from magellax.engine.curricula.online import EKOnlineALP, OnlineALP
+from magellax.engine.curricula.plr import PLR
+from magellax.engine.curricula.shortlist import Learnability, TargetDifficulty
 
-SAMPLERS: dict[str, type[Curriculum]] = {"frontier": Frontier, "uniform": Uniform, "magellan": Magellan}
+SAMPLERS: dict[str, type[Curriculum]] = {
+    "frontier": Frontier,
+    "uniform": Uniform,
+    "magellan": Magellan,
+    "online-alp": OnlineALP,
+    "ek-online-alp": EKOnlineALP,
+    "eval-alp": EvalALP,
+    "ek-eval-alp": EKEvalALP,
+    "learnability": Learnability,
+    "target-difficulty": TargetDifficulty,
+    "plr": PLR,
+}
 
 __all__ = [
+    "PLR",
     "SAMPLERS",
     "Context",
     "Curriculum",
     "Distribution",
     "Draws",
+    "EKEvalALP",
+    "EKOnlineALP",
     "Episodes",
+    "EvalALP",
     "Frontier",
     "Labels",
+    "Learnability",
     "Magellan",
+    "OnlineALP",
+    "TargetDifficulty",
     "Uniform",
 ]

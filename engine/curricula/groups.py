@@ -1,0 +1,39 @@
+"""Expert groups: the goals of a space, listed by their true category."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.curricula.base import Context, Labels
+
+
+class Groups(NamedTuple):
+    of: jax.Array  # int32[capacity]: each goal's group, and one past the last group for spare room
+    members: jax.Array  # int32[capacity]: the goals, sorted by group
+    sizes: jax.Array  # int32[groups]
+
+
+def labels_of(context: Context) -> Labels:
+    if context.labels is None:
+        raise ValueError("only a curriculum that sets expert_knowledge = True is given category labels")
+    return context.labels
+
+
+def list_groups(context: Context) -> Groups:
+    labels, goals = labels_of(context), context.goals
+    index, count = jnp.arange(goals.capacity), len(labels.names)
+    real = index < goals.size
+    of = jnp.where(real, labels.of(goals.at(jnp.where(real, index, 0))), count).astype(jnp.int32)
+    return Groups(of, jnp.argsort(of), jnp.zeros(count, jnp.int32).at[of].add(1, mode="drop"))
+
+
+def feasible(groups: Groups, context: Context) -> jax.Array:
+    """bool[groups]: those with goals, but for the one that the expert knows to be impossible."""
+    return (groups.sizes > 0) & jnp.array([name != "impossible" for name in labels_of(context).names])
+
+
+def draw_members(groups: Groups, group: jax.Array, key: jax.Array) -> jax.Array:
+    """int32[n]: a goal drawn uniformly from each of the groups [n]."""
+    starts = jnp.cumsum(groups.sizes) - groups.sizes
+    return groups.members[starts[group] + jax.random.randint(key, group.shape, 0, groups.sizes[group])]

@@ -1,0 +1,88 @@
+"""What the paper's four baselines share: a record of competence and ALP for each goal or for each expert group."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.buffers import weighted_draw
+from magellax.engine.curricula.base import Context, Distribution, Draws, normalized, with_uniform_rest
+from magellax.engine.curricula.exploring import Exploring
+from magellax.engine.curricula.groups import Groups, draw_members, feasible, labels_of, list_groups
+from magellax.engine.curricula.pool import require_records
+from magellax.envs import GoalSpace
+
+
+class Records(NamedTuple):
+    """Every array starts with [records]. Zeros stand for a record of which nothing is known."""
+
+    competence: jax.Array
+    alp: jax.Array
+    evidence: Any  # what a sampler keeps to compute those two
+
+
+class RecordedState(NamedTuple):
+    records: Records
+    groups: Groups | None  # with expert knowledge
+    counters: Any = ()  # what outlasts a change of goals
+
+
+class RecordedALP(Exploring):
+    """Draws a record in proportion to its ALP, or uniformly with probability epsilon or when all ALP is 0.
+
+    A record is a goal or, with `expert_knowledge`, a group, within which goals are equally likely.
+    """
+
+    def no_evidence(self, records: int) -> Any:
+        """`Records.evidence` before any episode: zeros."""
+        return ()
+
+    def check(self, goals: GoalSpace) -> None:
+        why = " (its group, so as to draw within one)" if self.expert_knowledge else ""
+        mend = "use a smaller goal set, or a sampler that scores a pool, such as frontier"
+        require_records(goals, f"{type(self).__name__}{why}", mend)
+
+    def init(self, context: Context, key: jax.Array) -> RecordedState:
+        groups = list_groups(context) if self.expert_knowledge else None
+        count = context.goals.capacity if groups is None else len(groups.sizes)
+        return RecordedState(Records(jnp.zeros(count), jnp.zeros(count), self.no_evidence(count)), groups)
+
+    def distribution(self, state: RecordedState, context: Context) -> Distribution:
+        records, groups, goals = state.records, state.groups, context.goals
+        index = jnp.arange(goals.capacity)
+        real = index < goals.size
+        index = jnp.where(real, index, 0)
+        if groups is None:
+            chosen = (1 - self.epsilon(context.updates)) * normalized(real * records.alp)
+            return with_uniform_rest(index, chosen, records.competence)
+        each = self._group_shares(records, groups, context) / jnp.maximum(groups.sizes, 1)
+        group = groups.of[index]
+        return Distribution(index, real * each[group], records.competence[group], jnp.zeros(()))
+
+    def draw(self, state: RecordedState, context: Context, key: jax.Array, count: int) -> Draws:
+        if state.groups is None:
+            return super().draw(state, context, key, count)
+        # The same probabilities as `distribution`, without a pass over every goal.
+        group_key, member_key = jax.random.split(key)
+        group = weighted_draw(group_key, self._group_shares(state.records, state.groups, context), count)
+        return Draws(draw_members(state.groups, group, member_key), state.records.competence[group])
+
+    def competence(self, state: RecordedState, context: Context, rows: jax.Array, index: jax.Array) -> jax.Array:
+        if self.expert_knowledge:
+            return state.records.competence[labels_of(context).of(rows)]
+        return jnp.where(index < 0, 0, state.records.competence[index])
+
+    def goals_changed(self, state: RecordedState, context: Context, kept: jax.Array, key: jax.Array) -> RecordedState:
+        """A group's record outlasts its members. A goal's goes with the goal."""
+        if self.expert_knowledge:
+            return state._replace(groups=list_groups(context))
+        index = jnp.arange(context.goals.capacity)  # a branch may have another capacity
+
+        def carry(old: jax.Array) -> jax.Array:
+            return old.at[jnp.where(index < kept, index, len(old))].get(mode="fill", fill_value=0)
+
+        return state._replace(records=jax.tree.map(carry, state.records))
+
+    def _group_shares(self, records: Records, groups: Groups, context: Context) -> jax.Array:
+        chosen = (1 - self.epsilon(context.updates)) * normalized(feasible(groups, context) * records.alp)
+        return chosen + jnp.maximum(1 - chosen.sum(), 0) * normalized(groups.sizes > 0)
