@@ -92,4 +92,4 @@ class Environment(Protocol):
 
 def spell(phrases: Sequence[str], ids: Iterable[int] | jax.Array) -> str:
     """The exact string for a row of phrase ids."""
-    return "".join(phrases[i] for i in np.asarray(ids))
+    return "".join(phrases[i] for i in np.asarray(ids).tolist())

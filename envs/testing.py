@@ -14,6 +14,7 @@ __all__ = ["check_environment"]
 
 _SPLITS = ("train", "unseen_scenes", "unseen_objects")
 _GOALS_PER_CATEGORY = 8
+_BATCH = 1024
 
 # Each program here runs for milliseconds, so optimizing its machine code would cost far more than it saves.
 _jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -172,7 +173,8 @@ def _play(env: Environment, goal: jax.Array, bits: jax.Array) -> tuple[Text, Out
 
 
 def _categories(env: Environment, rows: np.ndarray) -> np.ndarray:
-    categories = np.asarray(_categorize(env, rows))
+    batches = np.resize(rows, (len(rows) // _BATCH + 1, _BATCH, rows.shape[1]))  # one shape, so one compilation
+    categories = np.concatenate([_categorize(env, batch) for batch in batches])[: len(rows)]
     _require(
         categories.shape == (len(rows),)
         and categories.dtype.kind in "iu"

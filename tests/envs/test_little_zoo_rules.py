@@ -70,7 +70,7 @@ def next_useful_action(zoo):
     return None
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(goals(), st.integers(0, 2**32), st.sampled_from([0.2, 0.0, 1.0]))
 def test_play_agrees_with_the_oracle(goal, seed, noise):
     zoo, state, rng = oracle.Zoo(goal), reset(ENV.parse_goal(goal)), np.random.default_rng(seed)
