@@ -68,15 +68,16 @@ class Lexicon(struct.PyTreeNode):
         return jnp.concatenate([prefix, phrases, prefix + 1], axis=-1)
 
     def _assemble(self, phrases: jax.Array, length: int) -> jax.Array:
-        # Each output position finds its slot by comparison: much faster than a scatter, on every backend.
-        phrases = phrases.astype(jnp.int32)
+        # Each output position finds its slot by comparison, which is much faster than a scatter.
+        phrases, slots = phrases.astype(jnp.int32), phrases.shape[-1]
+        # A running sum as a matrix product: the compiler would repeat a chain of additions for every position.
+        before = np.triu(np.ones((slots, slots + 1), np.float32), 1)
+        starts = jnp.matmul(self.lengths[phrases].astype(jnp.float32), before, precision="highest").astype(jnp.int32)
+        offsets = phrases * self.tokens.shape[1] - starts[..., :-1]  # from a position to the flattened table
         position = jnp.arange(length)
-        source = jnp.full((*phrases.shape[:-1], length), -1)  # an index into the flattened table
-        lengths = self.lengths[phrases]
-        start = jnp.zeros_like(lengths[..., :1])
-        for slot in range(phrases.shape[-1]):
-            end = start + lengths[..., slot, None]
-            first = phrases[..., slot, None] * self.tokens.shape[1]
-            source = jnp.where((start <= position) & (position < end), first + position - start, source)
-            start = end
-        return jnp.where(source < 0, PAD, jnp.take(self.tokens.ravel(), source, mode="clip"))
+        offset = jnp.zeros((*phrases.shape[:-1], length), jnp.int32)
+        for slot in range(slots):
+            offset = jnp.where(starts[..., slot, None] <= position, offsets[..., slot, None], offset)
+        return jnp.where(
+            position < starts[..., -1:], jnp.take(self.tokens.ravel(), offset + position, mode="clip"), PAD
+        )

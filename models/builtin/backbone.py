@@ -50,14 +50,14 @@ class BuiltinBackbone:
         return self.shape.width
 
     def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
-        adapters = {}
-        for number, (name, weight) in enumerate(sorted(frozen["weights"].items())):
-            if self.lora_rank is None or not name.endswith("kernel"):
-                adapters[name] = weight
-            else:
-                inputs, outputs = weight.shape
-                down = jax.random.normal(jax.random.fold_in(key, number), (inputs, self.lora_rank)) * inputs**-0.5
-                adapters[name] = {"down": down, "up": jnp.zeros((self.lora_rank, outputs))}
+        adapters = dict(frozen["weights"])
+        if self.lora_rank is not None:
+            matrices = sorted(name for name in adapters if name.endswith("kernel"))
+            # One draw serves all the matrices, as each separate draw adds to the compile time.
+            noise = jax.random.normal(key, (len(matrices), self.shape.feed_forward, self.lora_rank))
+            for name, down in zip(matrices, noise, strict=True):
+                inputs, outputs = adapters[name].shape
+                adapters[name] = {"down": down[:inputs] * inputs**-0.5, "up": jnp.zeros((self.lora_rank, outputs))}
         return adapters
 
     def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> Scored:
@@ -97,16 +97,17 @@ def fold_labels(prompt: jax.Array, is_label: jax.Array, positions: int) -> tuple
 
     A label such as "You see:" then costs no position, and every token knows which list it stands in.
     """
-    place = jnp.arange(positions)
-    content = labels = jnp.full((len(prompt), positions), PAD)
-    filled = jnp.zeros((len(prompt), 1), jnp.int32)
+    column = jnp.arange(prompt.shape[1])
     labelling = (prompt != PAD) & is_label[prompt]
-    for column in range(prompt.shape[1]):
-        token, label = prompt[:, column, None], labelling[:, column, None]
-        labels = jnp.where(label & (place >= filled), token, labels)
-        content = jnp.where(~label & (place == filled), token, content)
-        filled += ~label
-    return content, labels
+    earlier = (~labelling[:, None] & (column < column[:, None])).sum(axis=-1)  # [batch, tokens]: positions used so far
+    place = jnp.arange(positions)[:, None]
+
+    def last_token(where: jax.Array) -> jax.Array:
+        found = jnp.where(where, column, -1).max(axis=-1)
+        return jnp.where(found < 0, PAD, jnp.take_along_axis(prompt, found, axis=1, mode="clip"))
+
+    content = last_token(~labelling[:, None] & (earlier[:, None] == place))
+    return content, last_token(labelling[:, None] & (earlier[:, None] <= place))
 
 
 def load_builtin(
