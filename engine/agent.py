@@ -20,7 +20,7 @@ class AgentSettings(struct.PyTreeNode):
     """The heads on the backbone, and how many rows pass through it at once."""
 
     critic: Literal["candidate", "pair"] = static("candidate")
-    """Read Q from each candidate's state in the actor's own pass, or encode every prompt-action pair as the paper does."""
+    """Read Q from each candidate's state in the actor's own pass, or encode every prompt-action pair (the paper)."""
     critic_layers: tuple[int, ...] = static((64,))
     """The critic head's hidden layers (ReLU)."""
     competence_layers: tuple[int, ...] = static((128,))

@@ -59,7 +59,7 @@ class Estimator(struct.PyTreeNode):
     def update(
         self, state: EstimatorState, agent: Agent, policy: Network, attempts: Attempt, ended: jax.Array, key: jax.Array
     ) -> tuple[EstimatorState, Network, jax.Array]:
-        """Store the attempts that have ended, and take one step of binary cross-entropy. Also gives the policy and loss."""
+        """Store the attempts that ended and take one step of cross-entropy. Also gives the policy and the loss."""
         stored = state.attempts.add(attempts, ended)
         network = self._reading(state.network, policy)
 

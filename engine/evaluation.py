@@ -11,7 +11,7 @@ from magellax.engine.agent import Network
 from magellax.engine.curricula import Curriculum
 from magellax.engine.episodes import Played, play
 from magellax.engine.rollout import goal_prompts
-from magellax.engine.state import Engine, TrainState
+from magellax.engine.state import Engine, TrainState, on_all_devices
 from magellax.envs import Environment, GoalList, GoalSpace
 
 
@@ -54,12 +54,14 @@ def places(goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
+@on_all_devices
 def play_goals(engine: Engine, policy: Network, rows: jax.Array, seed: int = 0) -> Played:
     """One episode of the sampled policy on each goal. The keys come from `seed` alone, never from training."""
     return play(engine.env, engine.agent, policy, rows, jax.random.key(seed))
 
 
 @jax.jit
+@on_all_devices
 def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
     """What the run believes about goal rows [goals, width], whose indices in its goal space are `place`."""
     predict = engine.context(state, engine.curriculum).predict
@@ -78,6 +80,7 @@ def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: ja
 
 
 @jax.jit
+@on_all_devices
 def embed_goals(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
     """float32[goals, width]: the vectors that the competence head reads."""
     agent = engine.agent

@@ -1,7 +1,8 @@
 """The two trees of a run: the engine, which never changes, and the state, which is all that a checkpoint needs."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 from flax import struct
@@ -18,6 +19,8 @@ from magellax.engine.settings import check_settings, static
 from magellax.envs import Environment, GoalSpace
 from magellax.models import Backbone, Lexicon
 from magellax.models.backbone import Weights
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class RolloutSettings(struct.PyTreeNode):
@@ -107,3 +110,13 @@ class Engine(struct.PyTreeNode):
             play=lambda rows, key: play(env, agent, state.policy, rows, key).success,
             labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
         )
+
+
+def on_all_devices(function: Function) -> Function:
+    """Let the devices of an engine, the function's first argument, share its model passes. It goes under `jit`."""
+
+    @wraps(function)
+    def spread(engine: Engine, *arguments: Any, **named: Any) -> Any:
+        return engine.agent.batching.spread(lambda given, named: function(*given, **named), (engine, *arguments), named)
+
+    return cast(Function, spread)

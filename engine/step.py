@@ -10,7 +10,7 @@ import numpy as np
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
 from magellax.engine.rollout import Players, Rollout, goal_prompts, roll_out, start_players
-from magellax.engine.state import Engine, Tally, TrainState
+from magellax.engine.state import Engine, Tally, TrainState, on_all_devices
 from magellax.envs import GoalSpace
 
 
@@ -54,6 +54,7 @@ def step(engine: Engine, state: TrainState) -> TrainState:
 
 
 @partial(jax.jit, donate_argnames="state")
+@on_all_devices
 def advance(engine: Engine, state: TrainState, episodes: int, most_updates: int) -> TrainState:
     """Step until `episodes` have ended in all, for at most `most_updates` steps. `state` is consumed.
 
