@@ -1,0 +1,67 @@
+"""Driving a curriculum by hand, on goals whose rows are their own numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.curricula import Context, Episodes, Labels
+from magellax.engine.testing import probabilities
+from magellax.envs import GoalList
+
+KEY = jax.random.key(0)
+
+
+def numbered(size, capacity=None, first=0):
+    return GoalList.of(np.arange(first, first + size)[:, None], capacity)
+
+
+class Driver:
+    """Holds a curriculum's state. `now`, `old` and `wins` are tables by goal number, and so is `groups`."""
+
+    def __init__(self, curriculum, goals, groups=None, names=("impossible", "easy", "hard"), queue_length=4):
+        self.goals, self.updates, self.due = goals, 0, True
+        self.now = self.old = self.wins = np.zeros(32)
+        self.curriculum = curriculum
+
+        def call(method, state, world, *arguments):
+            goals, updates, due, now, old, wins = world
+            context = Context(
+                goals,
+                updates,
+                due,
+                queue_length,
+                lambda rows, oldest: jnp.where(oldest, old, now)[rows[:, 0]],
+                lambda rows, key: jax.random.bernoulli(key, wins[rows[:, 0]]),
+                groups and Labels(names, lambda rows: jnp.array(groups)[rows[:, 0]]),
+            )
+            return getattr(curriculum, method)(*(() if method == "init" else (state,)), context, *arguments)
+
+        self._call = jax.jit(call, static_argnums=0)
+        self.state = None
+        self.state = self.ask("init", KEY)
+
+    def ask(self, method, *arguments):
+        tables = [np.pad(np.float32(table), (0, 32 - len(table))) for table in (self.now, self.old, self.wins)]
+        return self._call(method, self.state, (self.goals, self.updates, self.due, *tables), *arguments)
+
+    def observe(self, index, success=0, ended=1, advantage=0):
+        index, success, ended, advantage = np.broadcast_arrays(index, success, ended, advantage)
+        expected = np.zeros(len(index), np.float32)
+        episodes = Episodes(ended > 0, np.int32(index), expected, success > 0, np.float32(advantage))
+        self.state = self.ask("observe", episodes)
+
+    def refresh(self, key=KEY):
+        self.state = self.ask("refresh", key)
+
+    def change(self, goals, kept):
+        self.goals = goals
+        self.state = self.ask("goals_changed", kept, KEY)
+
+    def chances(self):
+        return probabilities(self.ask("distribution"), self.goals)
+
+    def competence(self, numbers, index=None):
+        return np.asarray(self.ask("competence", np.int32(numbers)[:, None], np.int32(index or numbers)))
+
+    def cost(self):
+        return self.curriculum.evaluation_episodes(self.state)
