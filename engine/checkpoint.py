@@ -1,0 +1,159 @@
+"""Checkpoints of a whole state. Arrays are stored under their paths in the tree, so no class name is ever stored."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+
+from magellax.engine.state import Engine, TrainState
+from magellax.engine.step import initial_state
+from magellax.envs import GoalSpace
+
+_DRAFT = "draft"
+
+
+class Restored(NamedTuple):
+    state: Any
+    notes: dict[str, Any]
+
+
+def state_digest(state: Any) -> str:
+    """A hash of every array's path, type, shape and bytes."""
+    return _digest(_flat(state).items())
+
+
+def fingerprint(engine: Engine) -> dict[str, Any]:
+    """What a state depends on and a checkpoint does not hold."""
+    # Rounded, so that a run may move between a CPU, which loads float32, and an accelerator, which loads bfloat16.
+    rounded = (
+        (path, np.asarray(leaf).astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf)
+        for path, leaf in _flat((engine.agent.frozen, engine.agent.lexicon.tokens)).items()
+    )
+    return {"frozen_weights": _digest(rounded), "environment_version": engine.env.version}
+
+
+def state_template(engine: Engine, goals: GoalSpace) -> TrainState:
+    """The shapes, types and placement of a state, with nothing allocated."""
+    batching = engine.agent.batching
+    shapes = jax.eval_shape(initial_state, engine, *batching.place((goals, np.uint32(0))))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=batching.sharding), shapes)
+
+
+class Checkpoints:
+    """Numbered checkpoints in one folder. Each appears whole or not at all, and the last good one before it stays."""
+
+    def __init__(self, folder: Path, fingerprint: Mapping[str, Any]) -> None:
+        self.folder, self.fingerprint = folder, dict(fingerprint)
+        self._good: Path | None = None
+
+    def stored(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.folder.glob("[0-9]" * 8), reverse=True)
+
+    def save(self, state: Any, notes: Mapping[str, Any]) -> None:
+        """Store `state` with `notes`, which must suit JSON. A failure is an OSError, and harms nothing stored."""
+        older = self.stored()
+        draft, final = self.folder / _DRAFT, self.folder / f"{int(older[0].name) + 1 if older else 0:08d}"
+        arrays = {path: np.asarray(leaf) for path, leaf in _flat(state).items() if leaf.size}  # Orbax refuses size 0
+        content = {"fingerprint": self.fingerprint, "notes": dict(notes)}
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            ocp.PyTreeCheckpointer().save((draft / "state").resolve(), arrays)
+            record = json.dumps(content | {"checksum": _checksum(arrays, content)}, indent=2)
+            (draft / "record.json").write_text(record, encoding="utf-8")
+            _flush([*draft.rglob("*"), draft])
+            draft.rename(final)
+            _flush([self.folder])
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            shutil.rmtree(draft, ignore_errors=True)
+            raise OSError(f"a checkpoint could not be written in {self.folder} ({_brief(error)})") from error
+        for path in older:
+            if path != self._good:
+                path.rename(draft)  # so that a kill never leaves half a checkpoint under a number
+                shutil.rmtree(draft, ignore_errors=True)
+        self._good = final
+
+    def restore(self, template: Any, warn: Callable[[str], None]) -> Restored | None:
+        """The newest sound checkpoint, placed as `template` says, or None if none was ever stored. Writes nothing."""
+        stored = self.stored()
+        for path in stored:
+            try:
+                arrays, content = _read(path)
+            except Exception as error:  # damage surfaces as almost any error, from JSON, Orbax or TensorStore
+                warn(f"the checkpoint {path} is damaged ({_brief(error)}); looking for an earlier one")
+                continue
+            for name, expected in self.fingerprint.items():
+                if (found := content["fingerprint"].get(name)) != expected:
+                    raise ValueError(
+                        f"{path} was trained with {name.replace('_', ' ')} {found}, and this is {expected}; "
+                        "use the model files and the version of magellax that made it, or start another run"
+                    )
+            self._good = path
+            return Restored(_fill(template, arrays, path), content["notes"])
+        if stored:
+            raise ValueError(f"every checkpoint in {self.folder} is damaged; restore one, or start another run")
+        return None
+
+
+def _flat(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def _digest(arrays: Iterable[tuple[str, Any]]) -> str:
+    parts = []
+    for path, leaf in arrays:
+        array = np.asarray(leaf)
+        parts.append(f"{path} {array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}")
+    return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], content: Mapping[str, Any]) -> str:
+    return hashlib.sha256((_digest(arrays.items()) + json.dumps(content, sort_keys=True)).encode()).hexdigest()
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    content = json.loads((path / "record.json").read_bytes())
+    arrays = ocp.PyTreeCheckpointer().restore((path / "state").resolve())
+    if content.pop("checksum") != _checksum(arrays, content):
+        raise ValueError("its checksum does not match")
+    return arrays, content
+
+
+def _fill(template: Any, arrays: Mapping[str, np.ndarray], path: Path) -> Any:
+    wanted = _flat(template)
+    expected = {name: (leaf.shape, leaf.dtype) for name, leaf in wanted.items() if leaf.size}
+    found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+    if misfits := sorted({name for name, _ in expected.items() ^ found.items()}):
+        raise ValueError(
+            f"{path} does not fit these settings, starting at {misfits[0]}; "
+            "use the version of magellax that made it, or start another run"
+        )
+    leaves = (
+        jax.device_put(arrays[name] if leaf.size else np.zeros(leaf.shape, leaf.dtype), leaf.sharding, may_alias=False)
+        for name, leaf in wanted.items()
+    )
+    return jax.tree.structure(template).unflatten(leaves)
+
+
+def _flush(paths: Iterable[Path]) -> None:
+    """A rename must not reach the disk before the data does."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _brief(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [source locations")[0][:400] or type(error).__name__
