@@ -1,0 +1,3 @@
+from magellax.experiments.cli import main
+
+raise SystemExit(main())

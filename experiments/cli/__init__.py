@@ -1,0 +1,5 @@
+"""The `magellax` command."""
+
+from magellax.experiments.cli.entry import main
+
+__all__ = ["main"]

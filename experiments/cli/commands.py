@@ -1,0 +1,142 @@
+"""The commands. Each imports what it needs when it runs, so that help and usage errors never wait for JAX."""
+
+import json as json_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tyro.conf import Positional
+
+from magellax.experiments.presets import PRESETS
+from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.suggestions import suggest
+
+if TYPE_CHECKING:
+    from magellax.experiments.run.stored import Run
+
+
+def train(arguments: list[str]) -> None:
+    """Train an agent, or continue a run."""
+    preset, flags = _split_preset(arguments)
+
+    from magellax.experiments.cli.train_flags import parse_train
+
+    config, out = parse_train(preset, flags)
+
+    from magellax.experiments.run import training
+
+    training.train(config, out)
+
+
+def evaluate(run: Positional[Path], episodes: int | None = None, seed: int = 0, json: bool = False) -> None:
+    """Evaluate a run's newest checkpoint on every split.
+
+    Args:
+        run: The run's folder.
+        episodes: Episodes for each category of each split. None uses the run's own counts.
+        seed: Decides the actions that are sampled. Training evaluates with 0.
+        json: Print JSON, under the names of a metrics line.
+    """
+    from magellax.experiments.run.display import plain_console, results_table
+
+    line = _load(run).evaluate(episodes, seed)
+    if json:
+        print(json_module.dumps(line, indent=2))
+    else:
+        plain_console().print(f"{run} after {line['episodes']:,} episodes", results_table(line))
+
+
+def predict(run: Positional[Path], goals: Positional[tuple[str, ...]], json: bool = False) -> None:
+    """Give a run's predicted competence and ALP for the goals named.
+
+    Args:
+        run: The run's folder.
+        goals: Goals such as "Grow cow: water, carrot, cow, door", or text files with one a line; - is standard input.
+        json: Print a JSON list.
+    """
+    stored = _load(run)
+
+    from magellax.experiments.cli.goal_files import read_goals
+    from magellax.experiments.config.choices import environment
+
+    predictions = stored.predict(read_goals(goals, environment(stored.config.env)))
+    if json:
+        print(json_module.dumps([prediction._asdict() for prediction in predictions], indent=2))
+    else:
+        print("competence    ALP  goal")
+        for goal, competence, alp in predictions:
+            print(f"{competence:10.3f}  {alp:.3f}  {goal}")
+
+
+def play(
+    run: Positional[Path | None] = None, env: str | None = None, goal: str | None = None, seed: int | None = None
+) -> None:
+    """Play an episode by hand, or watch a trained agent.
+
+    Args:
+        run: The folder of the run to watch. Without it, you play.
+        env: The environment to play by hand. None is little-zoo.
+        goal: Such as "Grow cow: water, carrot, cow, door". None draws one, or one of each category for an agent.
+        seed: Decides the goals drawn and the agent's actions. None is a new one each time.
+    """
+    if run is not None and env is not None:
+        raise ValueError("a run plays in the environment that it trained in; leave --env out")
+    stored = None if run is None else _load(run)
+
+    from magellax.experiments.cli import playing
+
+    if stored is None:
+        playing.play_by_hand(env, goal, seed)
+    else:
+        playing.watch(stored, goal, seed)
+
+
+def export(run: Positional[Path], out: Path) -> None:
+    """Write a pretrained model's trained policy as a PEFT adapter.
+
+    Args:
+        run: The run's folder.
+        out: A new folder for the adapter.
+    """
+    _load(run).export(out)
+    print(out)
+
+
+def report(run: Positional[Path]) -> None:
+    """Rebuild a run's report.html from its stored files.
+
+    Args:
+        run: The run's folder.
+    """
+    from magellax.experiments.report import write_report
+
+    print(write_report(run))
+
+
+def bench(name: Positional[str | None] = None, json: bool = False) -> None:
+    """Measure speed against peers.
+
+    Args:
+        name: One benchmark. None runs them all.
+        json: Print a JSON list, and nothing else, on standard output.
+    """
+    from magellax.experiments.bench import run_benchmarks
+
+    run_benchmarks(name, json)
+
+
+def _load(folder: Path) -> "Run":
+    RunFolder(folder).read_record()  # a wrong path need not wait for JAX
+
+    from magellax.experiments.run.stored import load_run
+
+    return load_run(folder)
+
+
+def _split_preset(arguments: list[str]) -> tuple[str | None, list[str]]:
+    """The preset stands first, or anywhere that a flag does not claim it as its value."""
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in PRESETS:
+        raise ValueError(f"unknown preset {arguments[0]!r}; {suggest(arguments[0], PRESETS)}")
+    for place, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        if word in PRESETS and ("=" in before or not before.startswith("--") or before == "--help"):
+            return word, arguments[:place] + arguments[place + 1 :]
+    return None, arguments

@@ -1,0 +1,70 @@
+"""Choosing a command, and turning what goes wrong into one message and an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata
+
+import tyro
+
+from magellax.experiments.cli import commands
+from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.suggestions import suggest
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": commands.train,
+    "eval": commands.evaluate,
+    "predict": commands.predict,
+    "play": commands.play,
+    "export": commands.export,
+    "report": commands.report,
+    "bench": commands.bench,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 on success, 2 for a usage or input error, 128 plus the number of a signal, and 1 for any other failure."""
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except SystemExit as stop:  # tyro has printed the help, or its own message
+        return int(stop.code or 0)
+    except Interrupted as stop:
+        print(f"magellax: {stop}", file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        print("magellax: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has what it wanted; keep Python from flushing into the pipe again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (ValueError, OSError, FloatingPointError) as error:
+        if os.environ.get("MAGELLAX_TRACEBACK"):
+            raise
+        print(f"magellax: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if not arguments:
+        raise ValueError(f"name a command: {', '.join(COMMANDS)}; `magellax --help` describes them")
+    name, *rest = arguments
+    if name in ("-h", "--help"):
+        print(_overview())
+    elif name == "--version":
+        print(f"magellax {metadata.version('magellax')}")
+    elif name not in COMMANDS:
+        raise ValueError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
+    elif name == "train":  # its flags depend on one another, so it reads them itself
+        commands.train(rest)
+    else:
+        tyro.cli(COMMANDS[name], args=rest, prog=f"magellax {name}", config=(tyro.conf.FlagCreatePairsOff,))
+
+
+def _overview() -> str:
+    lines = [f"  {name:<9}{(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items()]
+    about = "An experiment engine for language agents that choose what to learn."
+    return "\n".join(
+        ["usage: magellax COMMAND ...", "", about, "", *lines, "", "`magellax COMMAND --help` lists its flags."]
+    )

@@ -1,0 +1,90 @@
+"""From a preset, or a parent run, and overrides to a `RunConfig`."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.schema import (
+    RESUMABLE,
+    RunConfig,
+    differences,
+    group_classes,
+    read_choices,
+    setting_types,
+)
+from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
+from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.suggestions import suggest
+
+_BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from")
+
+
+def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = None) -> RunConfig:
+    """A preset with some settings changed, such as `{"sampler": "magellan", "curriculum.epsilon_end": 0.1}`."""
+    if preset not in PRESETS:
+        raise ValueError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
+    return _override(PRESETS[preset], _normalized(overrides or {}))
+
+
+def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> RunConfig:
+    """The settings of a run that starts from the newest checkpoint in `parent`, and takes its settings as defaults."""
+    changed = _normalized({**(overrides or {}), "branch_from": os.fspath(parent)})
+    inherited = RunFolder(Path(parent)).read_record()["settings"]
+    if "goals" in changed:
+        inherited["goal_changes"] = ()
+    return _override(inherited, changed)
+
+
+def check_branch(parent: RunConfig, config: RunConfig) -> None:
+    """Refuse to carry a state over to settings that it was not trained under."""
+    fixed = [
+        words
+        for name, words in differences(parent.settings(), config.settings()).items()
+        if name not in RESUMABLE and name.partition(".")[0] not in _BRANCHABLE
+    ]
+    if fixed:
+        raise ValueError(
+            f"a branch keeps its parent's model and learner, and in {config.branch_from} {'; '.join(fixed)}. "
+            "Change only the sampler, the watchers, the goals, the evaluation or the seed"
+        )
+
+
+def default_folder(label: str, config: RunConfig) -> Path:
+    """The same for every command that would continue this run, and different for any other."""
+    settings = {name: value for name, value in config.settings().items() if name not in RESUMABLE}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return Path("runs", f"{label}-{digest[:8]}")
+
+
+def _override(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunConfig:
+    before, after = read_choices(base), read_choices({**base, **overrides})
+    old, new = group_classes(before), group_classes(after)
+
+    # Values that were chosen for one class say nothing about another, except for how large the batch may be.
+    stale = {group for group in old if old[group] is not new.get(group)}
+    kept = {name: value for name, value in base.items() if name.rpartition(".")[0] not in stale}
+    if "learner.batch_size" in base and "learner.batch_size" in setting_types(new):
+        kept["learner.batch_size"] = base["learner.batch_size"]
+    if "backbone" in stale:
+        kept.pop("agent.micro_batch", None)
+
+    settings = RunConfig.from_settings(kept | dict(overrides)).settings()
+    if not is_builtin(after["model"]):
+        deliberate = {*overrides, *(() if "backbone" in stale else kept)}
+        for name in (PRETRAINED_LIMITS.keys() & settings.keys()) - deliberate:
+            settings[name] = min(settings[name], PRETRAINED_LIMITS[name])
+        if Path(after["model"]).is_dir():  # the run must find it again from any working directory
+            settings["model"] = str(Path(after["model"]).resolve())
+    if settings["branch_from"] is not None:
+        settings["branch_from"] = str(Path(settings["branch_from"]).resolve())
+    return RunConfig.from_settings(settings)
+
+
+def _normalized(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags spell a field with hyphens. A watcher's name keeps its own."""
+    parts = {name: name.rpartition(".") for name in overrides}
+    return {group + dot + field.replace("-", "_"): overrides[name] for name, (group, dot, field) in parts.items()}

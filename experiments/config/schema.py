@@ -1,0 +1,200 @@
+"""`RunConfig`, and its plain form: one flat mapping from dotted names to values, as in presets, flags and JSON."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_type_hints
+
+from magellax.engine import AgentSettings, Estimator, RolloutSettings
+from magellax.engine.curricula import Curriculum, Frontier
+from magellax.engine.learners import Learner, Rehearsal
+from magellax.engine.settings import check_settings, static
+from magellax.experiments.config.choices import backbone_class, learner_class, name_of, sampler_class
+from magellax.experiments.config.values import typed_value
+from magellax.experiments.suggestions import suggest
+from magellax.models.builtin import BuiltinSettings
+from magellax.models.pretrained import PretrainedSettings
+
+RESUMABLE = frozenset({"episodes", "devices", "checkpoint_seconds", "agent.micro_batch"})
+"""The settings that may differ when a run continues: they say how far and how, and not what, it computes."""
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    """When the policy is evaluated, and on how many goals."""
+
+    every: int = static(5000)
+    """Training episodes between evaluations. Each writes one metrics line."""
+    train: int = static(256)
+    """Episodes for each category of the training goals. Mastery is only declared with 256 or more."""
+    held_out: int = static(64, low=0)
+    """Episodes for each category of each held-out split."""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"train": self.train, "unseen_scenes": self.held_out, "unseen_objects": self.held_out}
+
+
+class GoalChange(NamedTuple):
+    episodes: int
+    kind: str  # "replace" or "extend"
+    goals: str
+
+    @classmethod
+    def parse(cls, text: str) -> "GoalChange":
+        match = re.fullmatch(r"(\d+(?:_\d+)*):(replace|extend):(.+)", text)
+        if not match:
+            raise ValueError(f"the goal change {text!r} is not EPISODES:replace:SET or EPISODES:extend:SET")
+        return cls(int(match[1]), match[2], match[3])
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Everything that decides a run. `make_config` builds one; `magellax train --help` describes the fields."""
+
+    env: str = "little-zoo"
+    goals: str | None = None
+    model: str = "tiny"
+    episodes: int = static(300_000, high=2_000_000_000)
+    seed: int = static(0, low=0, high=2**32 - 1)
+    goal_changes: tuple[str, ...] = ()
+    branch_from: str | None = None
+    devices: int | None = static(None, high=1024)
+    checkpoint_seconds: float = static(60.0, low=0)
+
+    backbone: BuiltinSettings | PretrainedSettings = field(default_factory=BuiltinSettings)
+    agent: AgentSettings = field(default_factory=AgentSettings)
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    learner: Learner = field(default_factory=Rehearsal)
+    estimator: Estimator = field(default_factory=Estimator)
+    curriculum: Curriculum = field(default_factory=Frontier)
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    watchers: tuple[Curriculum, ...] = ()
+
+    def __post_init__(self) -> None:
+        try:
+            check_settings("", self)
+        except ValueError as error:
+            raise ValueError(str(error).removeprefix(".")) from None
+        for group, settings in self.groups().items():
+            check_settings(group, settings)
+        if type(self.backbone) is not backbone_class(self.model):
+            raise ValueError(f"the model {self.model} needs a {backbone_class(self.model).__name__} as its backbone")
+        if len(self.watch) < len(self.watchers):
+            raise ValueError("watch names a sampler twice; name each once")
+        times = [0, *(change.episodes for change in self.changes), self.episodes]
+        if times != sorted(set(times)):
+            raise ValueError(f"goal_changes must be in rising order, each above 0 and below episodes ({times[-1]:,})")
+
+    @property
+    def sampler(self) -> str:
+        return name_of(self.curriculum)
+
+    @property
+    def watch(self) -> dict[str, Curriculum]:
+        return {name_of(watcher): watcher for watcher in self.watchers}
+
+    @property
+    def changes(self) -> tuple[GoalChange, ...]:
+        return tuple(map(GoalChange.parse, self.goal_changes))
+
+    def groups(self) -> dict[str, Any]:
+        """Each group of finer settings, under the prefix of its names."""
+        watchers = {f"watch.{name}": watcher for name, watcher in self.watch.items()}
+        return {group: getattr(self, group) for group in GROUPS} | watchers
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting under its dotted name."""
+        chosen = {"sampler": self.sampler, "learner": name_of(self.learner), "watch": tuple(self.watch)}
+        flat = {name: getattr(self, name) for name in PLAIN} | chosen
+        for group, settings in self.groups().items():
+            flat |= group_settings(group, settings)
+        return flat
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
+        """The inverse of `settings`. A missing name takes its default, and an unknown one is a ValueError."""
+        chosen = read_choices(settings)
+        classes = group_classes(chosen)
+        kinds = setting_types(classes)
+        for name in settings:
+            if name not in kinds:
+                raise ValueError(explain_unknown(name, chosen))
+        values = {name: typed_value(name, value, kinds[name]) for name, value in settings.items()}
+
+        def build(group: str) -> Any:
+            names = {f"{group}.{field.name}": field.name for field in dataclasses.fields(classes[group])}
+            return classes[group](**{field: values[name] for name, field in names.items() if name in values})
+
+        return cls(
+            **{name: values[name] for name in PLAIN if name in values},
+            **{group: build(group) for group in GROUPS},
+            watchers=tuple(build(f"watch.{name}") for name in chosen["watch"]),
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(self.settings(), indent=2)
+
+    @classmethod
+    def from_json(cls, text: str) -> "RunConfig":
+        settings = json.loads(text)
+        if not isinstance(settings, dict):
+            raise ValueError("settings in JSON must be one object, from dotted names to values")
+        return cls.from_settings(settings)
+
+
+GROUPS = ("backbone", "agent", "rollout", "learner", "estimator", "curriculum", "evaluation")
+PLAIN = tuple(field.name for field in dataclasses.fields(RunConfig) if field.name not in (*GROUPS, "watchers"))
+CHOICES: dict[str, Any] = {"model": str, "sampler": str, "learner": str, "watch": tuple[str, ...]}
+"""The settings that decide which other settings exist, with their types."""
+
+
+def read_choices(settings: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = RunConfig().settings()
+    return {name: typed_value(name, settings.get(name, defaults[name]), kind) for name, kind in CHOICES.items()}
+
+
+def group_classes(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "backbone": backbone_class(chosen["model"]),
+        "agent": AgentSettings,
+        "rollout": RolloutSettings,
+        "learner": learner_class(chosen["learner"]),
+        "estimator": Estimator,
+        "curriculum": sampler_class(chosen["sampler"]),
+        "evaluation": EvaluationSettings,
+        **{f"watch.{name}": sampler_class(name) for name in chosen["watch"]},
+    }
+
+
+def group_settings(group: str, settings: Any) -> dict[str, Any]:
+    return {f"{group}.{field.name}": getattr(settings, field.name) for field in dataclasses.fields(settings)}
+
+
+def setting_types(classes: Mapping[str, Any]) -> dict[str, Any]:
+    hints = get_type_hints(RunConfig)
+    kinds = {name: hints[name] for name in PLAIN} | CHOICES
+    for group, kind in classes.items():
+        hints = get_type_hints(kind)
+        kinds |= {f"{group}.{field.name}": hints[field.name] for field in dataclasses.fields(kind)}
+    return kinds
+
+
+def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
+    """Why there is no setting `name` under these choices, and what there is."""
+    known = setting_types(group_classes(chosen))
+    group = name.rpartition(".")[0]
+    siblings = [other for other in known if other.rpartition(".")[0] == group]
+    role = {"curriculum": "sampler", "learner": "learner", "backbone": "model"}.get(group)
+    if role is None:
+        return f"there is no setting {name}; {suggest(name, siblings or known)}"
+    fields = [other.removeprefix(f"{group}.") for other in siblings]
+    mend = suggest(name.removeprefix(f"{group}."), fields) if fields else f"leave it out or choose another {role}"
+    return f"the {role} {chosen[role]} has no setting {name}; {mend}"
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Each setting that differs, in words. One that only a side has comes with a differing choice, and is left out."""
+    return {name: f"{name} is {old[name]}, not {new[name]}" for name in old if name in new and old[name] != new[name]}

@@ -1,0 +1,98 @@
+"""Named starting points, as plain data. Keys are the flags' names; whatever a preset leaves out has its default."""
+
+import math
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {
+        "model": "tiny",
+        "episodes": 300_000,
+    },
+    "smoke": {
+        "model": "tiny",
+        "episodes": 10_000,
+        "curriculum.pool_size": 512,
+        "evaluation.every": 2_500,
+        "evaluation.train": 64,
+        "evaluation.held_out": 32,
+    },
+    "wide": {
+        "model": "tiny",
+        "episodes": 2_000_000,
+        "rollout.envs": 4096,
+        "rollout.steps": 1,
+        "learner.batch_size": 4096,
+        "learner.replay_size": 262_144,
+        "estimator.batch_size": 1024,
+        "estimator.memory": 40_000,
+        "evaluation.every": 50_000,
+    },
+    "mastery": {
+        "model": "tiny",
+        "episodes": 500_000,
+        "backbone.lora_rank": None,
+    },
+    # Gaven et al., 2025. Values are written out even where they are the defaults, which are free to change.
+    "paper": {
+        "model": "google/flan-t5-base",
+        "sampler": "magellan",
+        "learner": "sac",
+        "goals": "25k",
+        "episodes": 500_000,
+        "backbone.lora_rank": 16,
+        "backbone.lora_alpha": 32.0,
+        "backbone.scoring": "logits",
+        "agent.critic": "pair",
+        "agent.critic_layers": (1024, 1024),
+        "agent.competence_layers": (128,),
+        "agent.micro_batch": 32,
+        "rollout.envs": 32,
+        "rollout.steps": 2,
+        "learner.batch_size": 256,
+        "learner.replay_size": 500_000,
+        "learner.n_step": 3,
+        "learner.bootstrap_at_limit": False,
+        "learner.actor_start": 12,
+        "learner.gamma": 0.99,
+        "learner.learning_rate": 1e-4,
+        "learner.target_rate": 0.005,
+        "learner.initial_alpha": math.exp(-3),
+        "learner.alpha_learning_rate": 1e-3,
+        "estimator.adapters": "separate",
+        "estimator.batch_size": 256,
+        "estimator.memory": 5_000,
+        "estimator.refresh_every": 32,
+        "estimator.queue_length": 4,
+        "estimator.learning_rate": 1e-4,
+        "curriculum.pool_size": None,
+        "curriculum.alp_floor": 0.01,
+        "curriculum.epsilon_start": 1.0,
+        "curriculum.epsilon_end": 0.2,
+        "curriculum.epsilon_decay": 320.0,
+        "evaluation.every": 5_000,
+        "evaluation.train": 64,
+        "evaluation.held_out": 64,
+    },
+    "t5-grasp": {
+        "model": "google/flan-t5-small",
+        "sampler": "uniform",
+        "goals": "grasp",
+        "episodes": 4_000,
+        "agent.micro_batch": 32,
+        "rollout.envs": 16,
+        "rollout.steps": 2,
+        "learner.batch_size": 32,
+        "learner.learning_rate": 5e-4,
+        "estimator.batch_size": 8,
+        "evaluation.every": 500,
+        "evaluation.train": 128,
+        "evaluation.held_out": 32,
+    },
+}
+
+PRETRAINED_LIMITS: dict[str, float] = {
+    "agent.micro_batch": 32,
+    "learner.learning_rate": 3e-4,
+    "estimator.learning_rate": 3e-4,
+}
+"""Ceilings, under a pretrained model, on the values that were chosen with a built-in one in mind."""

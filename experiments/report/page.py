@@ -1,0 +1,83 @@
+"""Putting the report together."""
+
+import os
+from collections.abc import Iterable, Mapping
+from html import escape
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from magellax.experiments.report import sections
+from magellax.experiments.run.display import duration
+from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
+from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
+
+
+def write_report(run: str | os.PathLike[str]) -> Path:
+    """Write report.html in a run's folder, for as much of the run as there is."""
+    folder = RunFolder(Path(run))
+    record = folder.read_record()
+    settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
+    title = folder.path.resolve().name
+    parts = [_heading(title, settings, lines[-1] if lines else {}, finished=summary is not None)]
+    if lines:
+        changes = [int(change.partition(":")[0]) for change in settings["goal_changes"]]
+        history = sections.History(lines, record.get("parent", {}).get("episodes", 0), changes)
+        parts += [_tiles(history, settings["evaluation.train"]), sections.success(history)]
+        parts += [sections.curriculum(history), sections.competence(history)]
+        if evaluation := folder.read_json(LAST_EVALUATION):
+            first = folder.read_json(FIRST_EMBEDDINGS)
+            parts += [
+                sections.reliability(evaluation),
+                sections.embeddings(history, first, evaluation) if first else "",
+            ]
+            parts += [sections.transcripts(evaluation)]
+    parts.append(_record(record, summary or {}))
+    style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    folder.write(
+        REPORT,
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)} · magellax</title><style>{style}</style></head>"
+        f"<body><main>{''.join(parts)}</main></body></html>\n",
+    )
+    return folder.path / REPORT
+
+
+def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: bool) -> str:
+    chips = "".join(
+        f"<li>{name} <b>{escape(str(settings[name]))}</b></li>"
+        for name in ("env", "goals", "model", "sampler", "learner", "seed")
+        if settings[name] is not None
+    )
+    status = "No evaluation yet."
+    if last:
+        status = f"{last['episodes']:,} episodes and {last['env_steps']:,} steps in {duration(last['seconds'])}."
+    if not finished:
+        status += f" Unfinished: the run is set to reach {settings['episodes']:,} episodes."
+    name = f'<p class="brand">magellax run</p><h1>{escape(title)}</h1>'
+    return f'<header>{name}<p>{status}</p><ul class="chips">{chips}</ul></header>'
+
+
+def _tiles(history: sections.History, episodes_each: int) -> str:
+    last = history.lines[-1]
+    categories = [name for name in history.colors if name != IMPOSSIBLE and f"success/train/{name}" in last]
+    unmastered = "not mastered" if episodes_each >= MASTERY_EPISODES else "too few episodes to judge mastery"
+    tiles = (
+        f'<div style="border-color:{history.colors[name]}">{escape(name)}<b>{last[f"success/train/{name}"]:.0%}</b>'
+        f"<small>{unmastered if episodes is None else f'mastered at {episodes:,} episodes'}</small></div>"
+        for name, episodes in mastered_at(history.lines, categories, episodes_each).items()
+    )
+    return f'<div class="tiles">{"".join(tiles)}</div>'
+
+
+def _record(record: Mapping[str, Any], summary: Line) -> str:
+    def table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
+        cells = "".join(f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in rows)
+        return f"<details><summary>{title}</summary><table>{cells}</table></details>"
+
+    facts = record["versions"] | {"devices": ", ".join(record["devices"])}
+    facts |= {f"parent {name}": value for name, value in record.get("parent", {}).items()}
+    facts |= {name: summary[name] for name in ("compile_seconds", "state_digest") if name in summary}
+    tables = table("Settings", record["settings"].items()), table("Versions and hardware", facts.items())
+    return sections.section("Record", "What it takes to repeat this run.", *tables)

@@ -1,0 +1,194 @@
+"""The report's sections. Each gives HTML, or nothing if the run has not stored what it shows."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from itertools import pairwise
+from typing import Any
+
+from magellax.experiments.report import charts
+from magellax.experiments.report.charts import Frame, Point, Series
+from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_SUCCESS, Line, names_under
+
+_INK, _GREY = "var(--ink)", "var(--grey)"
+_PALETTE = [f"var(--series-{number})" for number in range(8)]
+_SPLITS = {
+    "train": "goals of the training set",
+    "unseen_scenes": "known objects, other goals",
+    "unseen_objects": "objects that training never shows",
+}
+
+
+@dataclass(frozen=True)
+class History:
+    """A run's metrics lines, of which there is at least one."""
+
+    lines: Sequence[Line]
+    start: int  # episodes at its first step: a branch starts late
+    changes: Sequence[int]  # episodes at its goal changes
+
+    @cached_property
+    def names(self) -> Line:
+        return {name: None for line in self.lines for name in line}
+
+    @cached_property
+    def colors(self) -> dict[str, str]:
+        """For each category that was evaluated."""
+        reachable = [name for name in names_under(self.names, "share/") if name != IMPOSSIBLE]
+        colors = {name: _PALETTE[number % len(_PALETTE)] for number, name in enumerate(reachable)} | {IMPOSSIBLE: _GREY}
+        return {name: color for name, color in colors.items() if f"success/train/{name}" in self.names}
+
+    def points(self, name: str) -> list[Point]:
+        return [(line["episodes"], line[name]) for line in self.lines if name in line]
+
+    def by_category(self, prefix: str) -> list[Series]:
+        return [Series(name, color, self.points(prefix + name)) for name, color in self.colors.items()]
+
+    def frame(self, top: float = 1) -> Frame:
+        return Frame((self.start, self.lines[-1]["episodes"]), (0, top))
+
+    def chart(self, title: str, series: Sequence[Series], note: str = "", top: float = 1, level: float = 0) -> str:
+        frame = self.frame(top)
+        rules = [((x, 0.0), (x, top)) for x in self.changes if frame.x[0] < x < frame.x[1]]
+        rules += [((frame.x[0], level), (frame.x[1], level))] if level else []
+        marks = "".join(charts.rule(frame, *ends) for ends in rules) + charts.lines(frame, series)
+        return charts.figure(title, frame, marks, note)
+
+
+def section(title: str, about: str, *parts: str) -> str:
+    return f"<section><h2>{escape(title)}</h2><p>{escape(about)}</p>{''.join(parts)}</section>"
+
+
+def success(history: History) -> str:
+    figures = (
+        history.chart(
+            _words(split), history.by_category(f"success/{split}/"), _SPLITS.get(split, ""), level=MASTERY_SUCCESS
+        )
+        for split in names_under(history.names, "success/")
+    )
+    about = "The sampled policy on fixed goals. The level rule is the bar for mastery"
+    about += ", and upright rules mark changes of goals." if history.changes else "."
+    return section("Success", about, charts.legend(history.by_category("")), _row(figures))
+
+
+def competence(history: History) -> str:
+    watchers = names_under(history.names, "watch/")
+
+    def series(group: str) -> list[Series]:
+        predictors = {"predicted": "competence"} | {
+            f"{name} (watching)": f"watch/{name}/competence" for name in watchers
+        }
+        return [Series("observed", _INK, history.points(f"success/{group}"))] + [
+            Series(name, _PALETTE[number % len(_PALETTE)], history.points(f"{prefix}/{group}"), dashed=True)
+            for number, (name, prefix) in enumerate(predictors.items())
+        ]
+
+    def row(split: str) -> str:
+        groups = {name: f"{split}/{name}" for name in history.colors if f"success/{split}/{name}" in history.names}
+        figures = _row(history.chart(name, series(group)) for name, group in groups.items())
+        return f"<details{' open' * (split == 'train')}><summary>{escape(_words(split))}</summary>{figures}</details>"
+
+    about = "What the sampler expected of the evaluation goals, beside how often the agent reached them."
+    rows = map(row, names_under(history.names, "success/"))
+    return section("Predicted and observed competence", about, charts.legend(series("")), *rows)
+
+
+def mastered_share(lines: Sequence[Line]) -> list[Point]:
+    """The share of each stretch's episodes in categories that were above the bar for mastery at both its ends."""
+
+    def above(line: Line, category: str) -> bool:
+        return line.get(f"success/train/{category}", 0) > MASTERY_SUCCESS
+
+    return [
+        (
+            line["episodes"],
+            sum(line[f"share/{c}"] for c in names_under(line, "share/") if above(before, c) and above(line, c)),
+        )
+        for before, line in zip([{}, *lines], lines, strict=False)
+    ]
+
+
+def curriculum(history: History) -> str:
+    shares, alp = history.by_category("share/"), history.by_category("alp/train/")
+    spent = [Series("mastered", _INK, mastered_share(history.lines))]
+    spent += [Series(IMPOSSIBLE, _GREY, history.points(f"share/{IMPOSSIBLE}"))] * (IMPOSSIBLE in history.colors)
+    ends = [history.start, *(line["episodes"] for line in history.lines)]
+    weights = [(end - begin) / (ends[-1] - ends[0]) for begin, end in pairwise(ends)]
+    totals = (f"{sum(w * y for w, (_, y) in zip(weights, one.points, strict=True)):.0%} {one.name}" for one in spent)
+    highest = max(y for one in alp for _, y in one.points)
+    figures = [
+        charts.figure("Draws by category", history.frame(), charts.stack(history.frame(), shares, history.start)),
+        history.chart("Draws with little to teach", spent, f"in all, {', '.join(totals)}"),
+        history.chart("ALP by category", alp, "the estimator's, with no floor", top=max(1.05 * highest, 0.01)),
+    ]
+    about = (
+        "Shares of the training episodes between evaluations. A draw counts as mastered if its category was above "
+        f"{MASTERY_SUCCESS} at the evaluations before and after it."
+    )
+    return section("Where the draws went", about, charts.legend([*shares, spent[0]]), _row(figures))
+
+
+def reliability(evaluation: Mapping[str, Any]) -> str:
+    frame = Frame((0, 1), (0, 1), "predicted competence", "observed success", height=300)
+
+    def diagram(split: str, scores: Mapping[str, Any]) -> str:
+        bins = scores["bins"]
+        marks = charts.rule(frame, (0, 0), (1, 1)) + charts.lines(
+            frame, [Series(split, _PALETTE[0], [b[:2] for b in bins])]
+        )
+        for predicted, observed, count in bins:
+            radius = 2.5 + 7 * math.sqrt(count / sum(b[2] for b in bins))
+            marks += charts.dot(frame, (predicted, observed), _PALETTE[0], radius, f"{count:,} episodes")
+        note = f"Brier score {scores['brier']:.3f}, calibration error {scores['error']:.3f}"
+        return charts.figure(_words(split), frame, marks, note)
+
+    about = (
+        f"The evaluation at {evaluation['episodes']:,} episodes, in ten bins of prediction; a larger dot holds more "
+        "episodes. Evaluation goals are balanced by category, so the scores do not reflect the training set's mix."
+    )
+    return section("Reliability", about, _row(diagram(*entry) for entry in evaluation["calibration"].items()))
+
+
+def embeddings(history: History, first: Mapping[str, Any], evaluation: Mapping[str, Any]) -> str:
+    def scatter(title: str, projection: Mapping[str, Any]) -> str:
+        goals = [(name, point) for name, points in projection["points"].items() for point in points]
+        x, y = ((min(values) - 0.05, max(values) + 0.05) for values in zip(*(point for _, point in goals), strict=True))
+        frame = Frame(x, y, "first component", "second component", height=300, ticks=False)
+        marks = "".join(charts.dot(frame, point, history.colors.get(name, _GREY), 2.8, name) for name, point in goals)
+        return charts.figure(title, frame, marks, f"{projection['variance']:.0%} of the variance")
+
+    figures = [
+        scatter(f"At the branch, {history.start:,} episodes" if history.start else "Before training", first),
+        scatter(f"After {evaluation['episodes']:,} episodes", evaluation["embeddings"]),
+    ]
+    about = (
+        "The vectors that the competence head reads, for the same goals, each time on their own principal components."
+    )
+    return section("Goal embeddings", about, charts.legend(history.by_category("")), _row(figures))
+
+
+def transcripts(evaluation: Mapping[str, Any]) -> str:
+    def step(step: Mapping[str, Any]) -> str:
+        offered = escape(" · ".join(step["candidates"]))
+        return f"<li><pre>{escape(step['prompt'])} <b>{escape(step['action'])}</b></pre><small>{offered}</small></li>"
+
+    def episode(episode: Mapping[str, Any]) -> str:
+        badge = '<span class="badge good">reached</span>' if episode["success"] else '<span class="badge">failed</span>'
+        count = len(episode["steps"])
+        aside = f"{escape(episode['category'])}, {count} step{'s' * (count > 1)}"
+        steps = "".join(map(step, episode["steps"]))
+        heading = f"<summary>{badge}{escape(episode['goal'])}<small>{aside}</small></summary>"
+        return f'<details class="episode">{heading}<ol>{steps}</ol></details>'
+
+    about = "The first success and the first failure of each category, in the latest evaluation on training goals."
+    return section("Sample episodes", about, *map(episode, evaluation["transcripts"]))
+
+
+def _row(figures: Iterable[str]) -> str:
+    return f'<div class="figures">{"".join(figures)}</div>'
+
+
+def _words(name: str) -> str:
+    return name.replace("_", " ").capitalize()

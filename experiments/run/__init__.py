@@ -1,0 +1,1 @@
+"""One run: its folder, its host loop, and what is read back from it."""

@@ -1,0 +1,43 @@
+"""The first state of a run that starts from another run's checkpoint. The parent is only ever read."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from magellax.engine import Engine, TrainState
+from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, state_template
+from magellax.engine.evaluation import read_tally
+from magellax.engine.goal_change import branch_state
+from magellax.envs import GoalSpace
+from magellax.experiments.config import RunConfig, check_branch
+from magellax.experiments.run.assembly import goal_stages
+from magellax.experiments.run.folder import CHECKPOINTS, RunFolder
+from magellax.experiments.run.loop import Progress
+
+
+def start_branch(
+    config: RunConfig, engine: Engine, goals: Sequence[GoalSpace], warn: Callable[[str], None]
+) -> tuple[TrainState, Progress, dict[str, Any]]:
+    """The state, the host's progress, and what config.json says of the parent."""
+    folder = RunFolder(Path(str(config.branch_from)))
+    parent = RunConfig.from_settings(folder.read_record()["settings"])
+    check_branch(parent, config)
+    parent_engine = engine.replace(curriculum=parent.curriculum, watchers=parent.watch)
+    template = state_template(parent_engine, goal_stages(engine.env, parent)[0])
+    restored = Checkpoints(folder.path / CHECKPOINTS, fingerprint(engine)).restore(template, warn)
+    if restored is None:
+        raise ValueError(f"{folder.path} has no checkpoint to branch from; train it first")
+    episodes = int(restored.state.episodes)
+    if config.episodes <= episodes:
+        raise ValueError(f"a branch counts its parent's {episodes:,} episodes too; ask for more with --episodes")
+    origin = {"folder": str(folder.path), "episodes": episodes, "state_digest": state_digest(restored.state)}
+
+    state, _ = read_tally(parent_engine, restored.state)
+    if config.seed != parent.seed:
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), config.seed)
+        state = state.replace(key=jax.random.key_data(key))
+    changes = sum(change.episodes <= episodes for change in config.changes)
+    state = branch_state(engine, engine.agent.batching.place(state), goals[changes], parent=parent_engine)
+    return state, Progress(evaluated_at=episodes, changes=changes), origin

@@ -1,0 +1,161 @@
+"""A run's arithmetic, memory and time, from shapes alone."""
+
+import math
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine import Engine, TrainState
+from magellax.engine.learners import SAC
+from magellax.engine.rollout import goal_prompts
+from magellax.envs import GoalSpace
+from magellax.experiments.config import RunConfig
+from magellax.models import Cost
+from magellax.models.heads import Head
+from magellax.models.pretrained import PretrainedSettings
+
+_PROCESS_BYTES = 1.2e9  # Python, JAX and the compiler at its peak
+_SHARE_OF_PEAK = 0.6  # how much of a large matrix product's rate a pretrained model reaches on a CPU
+
+
+class _PassCosts(NamedTuple):
+    """For one state, heads included."""
+
+    actor: Cost  # scoring the candidates
+    critic: Cost  # what the Q of one candidate adds to that
+    estimator: Cost
+    candidates: int
+
+
+def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = None) -> float:
+    """The model's matrix products in one step, 2 for a multiply-add, for prompts of this length or else the longest.
+
+    Episodes that a sampler plays to evaluate its goals are not counted.
+    """
+    actor, critic, estimator, candidates = _pass_costs(engine, goals, prompt_tokens)
+    judged = actor.forward_flops + candidates * critic.forward_flops
+    played = engine.rollout.envs * engine.rollout.steps
+    if isinstance(engine.learner, SAC) and engine.agent.settings.critic == "pair":
+        # Here the actor and the critic are separate passes, and SAC asks for each only where it uses it.
+        trained = critic.forward_flops + critic.backward_flops + actor.backward_flops
+        policy = played * actor.forward_flops + engine.learner.batch_size * (2 * judged + trained)
+    else:
+        forward, backward = engine.learner.passes()
+        gradient = actor.backward_flops + candidates * critic.backward_flops
+        policy = (played + forward + backward) * judged + backward * gradient
+    scored = sum(curriculum.goals_scored(goals) for curriculum in (engine.curriculum, *engine.watchers.values()))
+    refresh = scored * estimator.forward_flops / engine.estimator.refresh_every
+    return policy + engine.estimator.batch_size * (estimator.forward_flops + estimator.backward_flops) + refresh
+
+
+class Memory(NamedTuple):
+    """Bytes on one accelerator or, for CPU devices, on the host that they share."""
+
+    frozen: float
+    state: float
+    activations: float
+    process: float
+
+    def __str__(self) -> str:
+        parts = f"frozen weights {_size(self.frozen)}, state {_size(self.state)}, activations {_size(self.activations)}"
+        return f"{_size(sum(self))} ({parts}{f', JAX itself {_size(self.process)}' if self.process else ''})"
+
+
+def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState) -> Memory:
+    actor, critic, estimator, candidates = _pass_costs(engine, goals, None)
+    batching = engine.agent.batching
+    policy = actor.backward_bytes + candidates * critic.backward_bytes
+    if isinstance(engine.learner, SAC):  # it differentiates the actor, or one pair, and never both at once
+        policy = max(actor.backward_bytes, critic.backward_bytes)
+
+    def held(rows: int, each: float) -> float:
+        return min(batching.micro_batch, math.ceil(rows / batching.mesh.size)) * each
+
+    activations = max(
+        held(engine.learner.passes().backward, policy), held(engine.estimator.batch_size, estimator.backward_bytes)
+    )
+    on_cpu = jax.default_backend() == "cpu"
+    copies = batching.mesh.size if on_cpu else 1
+    state = 2 * _bytes(template)  # a step or a save may hold a second copy
+    return Memory(copies * _bytes(engine.agent.frozen), copies * state, copies * activations, on_cpu * _PROCESS_BYTES)
+
+
+def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: TrainState) -> None:
+    """Refuse a run that cannot fit, naming the settings behind its largest parts."""
+    if limit is None or sum(memory) <= limit:
+        return
+    pretrained = config.backbone if isinstance(config.backbone, PretrainedSettings) else None
+    halve = ", or --backbone.dtype bfloat16" if pretrained and jax.default_backend() == "cpu" else ""
+    remat = ", or --backbone.remat True" if pretrained and not pretrained.remat else ""
+    state = {
+        "a lower --learner.replay-size or --rollout.envs": _bytes((template.learner, template.players)),
+        "a lower --estimator.memory or --estimator.queue-length": _bytes(template.estimator),
+        "smaller tables in the sampler (--curriculum.*) or fewer watchers": _bytes(
+            (template.curriculum, template.watchers)
+        ),
+    }
+    mends = {
+        f"a smaller --model{halve}": memory.frozen,
+        f"a lower --agent.micro-batch{remat}": memory.activations,
+        max(state, key=state.__getitem__): memory.state,
+    }
+    largest = sorted(mends, key=mends.__getitem__, reverse=True)
+    helpful = [mend for mend in largest if mends[mend] >= mends[largest[0]] / 4]
+    raise ValueError(f"this run needs about {memory}, and there is {_size(limit)}; use {'; or '.join(helpful)}")
+
+
+def estimate_cpu_seconds(engine: Engine, goals: GoalSpace, config: RunConfig) -> float:
+    """A rough time for the whole run, from the rate of a matrix product here and episodes of half the longest."""
+    prompts = jax.jit(lambda goals: goal_prompts(engine.env, goals.at(jnp.arange(64) % goals.size)))(goals)
+    tokens = round(np.asarray(engine.agent.lexicon.lengths)[np.asarray(prompts)].sum(axis=-1).mean())
+    steps = config.episodes * engine.env.max_steps / 2
+    evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
+    each_step = step_flops(engine, goals, tokens) / (config.rollout.envs * config.rollout.steps)
+    flops = steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
+    return flops / (_SHARE_OF_PEAK * _product_rate())
+
+
+def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> _PassCosts:
+    env, agent = engine.env, engine.agent
+    backbone, prompt, action = (
+        agent.backbone,
+        prompt_tokens or agent.lexicon.prompt_length,
+        agent.lexicon.candidate_length,
+    )
+    text = jax.eval_shape(lambda goals: env.render(env.reset(goals.at(jnp.int32(0)), jax.random.key(0))), goals)
+    candidates = text.candidates.shape[0]
+
+    def with_head(cost: Cost, head: Head) -> Cost:
+        flops = head.flops(backbone.width)
+        return Cost(cost.forward_flops + flops, cost.backward_flops + 2 * flops, cost.backward_bytes)
+
+    pair = backbone.cost(prompt + action, 0, 0) if agent.settings.critic == "pair" else Cost(0, 0, 0)
+    embedding = backbone.cost(prompt, 0, 0)
+    if not engine.estimator.trains_adapters:
+        embedding = Cost(embedding.forward_flops, 0, 0)
+    return _PassCosts(
+        backbone.cost(prompt, candidates, action),
+        with_head(pair, agent.critic_head),
+        with_head(embedding, agent.competence_head),
+        candidates,
+    )
+
+
+def _product_rate(size: int = 1024) -> float:
+    matrix, seconds = jnp.ones((size, size)), []
+    for _ in range(4):
+        started = time.perf_counter()
+        (matrix @ matrix).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{math.ceil(count / 1e6)} MB"

@@ -1,0 +1,131 @@
+"""What a person sees of a run: a live panel on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from magellax.experiments.run.metrics import IMPOSSIBLE, Line, names_under
+
+_PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
+
+
+def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
+    """Paths and goals are printed as they are, with nothing read as markup."""
+    console = Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def duration(seconds: float) -> str:
+    for unit, size, least in (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
+        if seconds >= least * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def results_table(line: Line) -> Table:
+    """Success on each split with the predicted competence beside it, and whatever else the line has by category."""
+    splits = names_under(line, "success/")
+    extras = {"share/": "draws", "mastered_at/": "mastered at"}
+    extras = {prefix: title for prefix, title in extras.items() if names_under(line, prefix)}
+    table = Table("category", box=box.SIMPLE_HEAD, caption="success (predicted competence)")
+    for title in (*splits, *extras.values()):
+        table.add_column(title.replace("_", " "), justify="right")
+
+    def success(group: str) -> str:
+        known = f"success/{group}" in line
+        return f"{line[f'success/{group}']:.2f} ({line[f'competence/{group}']:.2f})" if known else "-"
+
+    def extra(name: str) -> str:
+        return "-" if line.get(name) is None else format(line[name], ".1%" if name.startswith("share/") else ",")
+
+    for category in names_under(line, "success/train/"):
+        cells = [success(f"{split}/{category}") for split in splits] + [extra(prefix + category) for prefix in extras]
+        table.add_row(category, *cells)
+    return table
+
+
+class Display:
+    def __init__(self, total: int, console: Console) -> None:
+        self.total, self.console = total, console
+        self._live: Live | None = None
+        self._line: Line = {}
+        self._marks: deque[tuple[float, int, int]] = deque()  # time, episodes, env steps
+        self._printed = time.monotonic()
+
+    def note(self, message: str) -> None:
+        self.console.print(message, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        plain_console(stderr=True).print(f"warning: {message}", soft_wrap=True)
+
+    @contextmanager
+    def training(self, episodes: int, env_steps: int) -> Iterator[None]:
+        self._marks.append((time.monotonic(), episodes, env_steps))
+        self._printed = time.monotonic()
+        if not self.console.is_terminal or self.console.is_dumb_terminal:
+            yield
+            return
+        with Live(self._panel(), console=self.console, auto_refresh=False, transient=True) as self._live:
+            yield
+
+    def advanced(self, episodes: int, env_steps: int) -> None:
+        now = time.monotonic()
+        self._marks.append((now, episodes, env_steps))
+        while self._marks[1][0] < now - _PACE_SECONDS:
+            self._marks.popleft()
+        if self._live:
+            self._live.update(self._panel(), refresh=True)
+        elif now > self._printed + _PACE_SECONDS:
+            self._print(self._status())
+
+    def evaluated(self, line: Line) -> None:
+        self._line = line
+        if self._live:
+            self._live.update(self._panel(), refresh=True)
+        else:
+            self._print("  ".join([self._status(), *(f"{name} {value:.2f}" for name, value in self._success())]))
+
+    def closing(self, summary: Line, report: str) -> None:
+        self.console.print(results_table(summary))
+        self.note(
+            f"{summary['episodes']:,} episodes and {summary['env_steps']:,} steps in {duration(summary['seconds'])} "
+            f"({summary['env_steps'] / max(summary['seconds'], 1e-3):,.0f} steps/s), "
+            f"plus {duration(summary['compile_seconds'])} of compiling\nreport: {report}"
+        )
+
+    def _print(self, message: str) -> None:
+        self.note(message)
+        self._printed = time.monotonic()
+
+    def _success(self) -> list[tuple[str, float]]:
+        categories = [name for name in names_under(self._line, "success/train/") if name != IMPOSSIBLE]
+        return [(name, self._line[f"success/train/{name}"]) for name in categories]
+
+    def _status(self) -> str:
+        seconds, episodes, steps = (new - old for old, new in zip(self._marks[0], self._marks[-1], strict=True))
+        done = self._marks[-1][1]
+        status = f"{done:,}/{self.total:,} episodes"
+        if episodes and seconds:
+            left = max(self.total - done, 0) * seconds / episodes
+            status += f"  {steps / seconds:,.{0 if steps > 10 * seconds else 2}f} steps/s  {duration(left)} left"
+        return status
+
+    def _panel(self) -> Group:
+        grid = Table.grid(padding=(0, 2))
+        for name, value in self._success():
+            beside = f"predicted {self._line[f'competence/train/{name}']:.2f}  draws {self._line[f'share/{name}']:.0%}"
+            bar = ProgressBar(1, value, width=28, complete_style="cyan", finished_style="green")
+            grid.add_row(name, bar, f"{value:.2f}", Text(beside, "dim"))
+        overall = Table.grid(padding=(0, 2))
+        overall.add_row(ProgressBar(self.total, self._marks[-1][1], width=20), self._status())
+        return Group(grid, overall)

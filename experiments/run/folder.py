@@ -1,0 +1,110 @@
+"""The files of a run. Whatever is replaced is replaced whole, so a reader or a kill never meets half a file."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
+CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
+FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagnostics/last_evaluation.json"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def write(self, name: str, content: str | bytes) -> None:
+        target = self.path / name
+        draft = target.with_name(f".{os.getpid()}.draft")
+        try:
+            target.parent.mkdir(exist_ok=True)
+            _write(draft, "wb", content)
+            draft.replace(target)
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def append(self, name: str, content: str | bytes) -> None:
+        _write(self.path / name, "ab", content)
+
+    def write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
+        self.write(name, json.dumps(content, indent=indent) + "\n")
+
+    def read_json(self, name: str) -> Any:
+        """None if there is no such file."""
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError as error:
+            raise ValueError(f"{self.path / name} is not valid JSON ({error}); restore it from a copy") from error
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        self.write_json(CONFIG, {**record, "format": FORMAT})
+
+    def read_record(self) -> dict[str, Any]:
+        """What config.json holds. A folder that is not a run is a ValueError."""
+        record = self.read_json(CONFIG)
+        if not isinstance(record, dict) or "format" not in record or not isinstance(record.get("settings"), dict):
+            raise ValueError(f"{self.path} is not a run; give a folder that `magellax train` made")
+        if record["format"] != FORMAT:
+            raise ValueError(
+                f"{self.path} has format {record['format']}, and this version of magellax reads format {FORMAT}; "
+                "use the version that its config.json names"
+            )
+        return record
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only process that trains here. The system drops the lock when its holder dies, however that is."""
+        self._refuse_foreign()
+        new = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / _LOCK).open("a")
+        except OSError as error:
+            raise ValueError(f"{self.path} cannot be written ({error.strerror}); give a writable --out") from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EACCES):
+                    raise ValueError(f"another process is training in {self.path}; let it end, or stop it") from None
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some cluster mounts have none
+                    raise
+            for draft in (*self.path.glob(".*.draft"), *self.path.glob("*/.*.draft")):
+                draft.unlink(missing_ok=True)
+            try:
+                yield
+            finally:
+                if not self.has(CONFIG):  # it never became a run
+                    with contextlib.suppress(OSError):
+                        (self.path / _LOCK).unlink()
+                        if new:
+                            self.path.rmdir()
+
+    def _refuse_foreign(self) -> None:
+        if self.has(CONFIG):
+            self.read_record()
+        elif self.path.is_file():
+            raise ValueError(f"{self.path} is a file; give a folder as --out")
+        elif any(entry.name != _LOCK and not entry.match(".*.draft") for entry in self.path.glob("*")):
+            raise ValueError(f"{self.path} is not empty and is not a run; give a new or empty folder as --out")
+
+
+def _write(path: Path, mode: str, content: str | bytes) -> None:
+    with path.open(mode) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,50 @@
+"""Writing metrics lines, to metrics.jsonl and as TensorBoard events."""
+
+import itertools
+import json
+import os
+import struct
+import time
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import masked_crc32c
+
+from magellax.experiments.run.folder import EVENTS, METRICS, RunFolder
+from magellax.experiments.run.metrics import Line, read_lines
+
+
+class MetricsLog:
+    """Opens at a checkpoint's count of lines. Later ones go, as the run is about to compute them again."""
+
+    def __init__(self, folder: RunFolder, lines: int) -> None:
+        self.folder = folder
+        with (folder.path / METRICS).open("a+b") as file:
+            file.seek(0)
+            kept = [len(text) for text in itertools.islice(file, lines) if text.endswith(b"\n")]
+            os.ftruncate(file.fileno(), sum(kept))
+        self.lines = len(kept)
+
+        # A running TensorBoard remembers its place in a file, so the events start again under a new name.
+        for old in (folder.path / EVENTS).glob("events.out.tfevents.*"):
+            old.unlink()
+        self._events = f"{EVENTS}/events.out.tfevents.{int(time.time())}.magellax"
+        header = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        folder.write(self._events, header + b"".join(map(_scalars, read_lines(folder))))
+
+    def add(self, line: Line) -> None:
+        self.folder.append(METRICS, json.dumps(line) + "\n")
+        self.folder.append(self._events, _scalars(line))
+        self.lines += 1
+
+
+def _scalars(line: Line) -> bytes:
+    event = Event(wall_time=time.time(), step=line["episodes"])
+    for name, value in line.items():
+        event.summary.value.add(tag=name, simple_value=value)
+    return _record(event)
+
+
+def _record(event: Event) -> bytes:
+    """Framed here because SummaryWriter writes from a thread, where a full disk would go unnoticed."""
+    data = event.SerializeToString()
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(data)), data))

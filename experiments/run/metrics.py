@@ -1,0 +1,49 @@
+"""Reading metrics.jsonl, and what follows from its lines."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from magellax.experiments.run.folder import METRICS, RunFolder
+
+Line = dict[str, Any]
+
+MASTERY_SUCCESS, MASTERY_STREAK, MASTERY_EPISODES = 0.9, 3, 256
+IMPOSSIBLE = "impossible"
+
+
+def read_lines(folder: RunFolder) -> Iterator[Line]:
+    """Every whole line. A last one with no end is still being written, or was cut by a kill."""
+    if not folder.has(METRICS):
+        return
+    with (folder.path / METRICS).open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n"):
+                return
+            try:
+                yield json.loads(text)
+            except ValueError as error:
+                raise ValueError(f"line {number} of {file.name} is not valid JSON; restore the file") from error
+
+
+def names_under(line: Line, prefix: str) -> list[str]:
+    """The next part of each name that starts with `prefix`: the splits under "success/", say."""
+    return list(dict.fromkeys(name.removeprefix(prefix).split("/")[0] for name in line if name.startswith(prefix)))
+
+
+def mastered_at(lines: Iterable[Line], categories: Sequence[str], episodes_each: int) -> dict[str, int | None]:
+    """For each category, the episodes at the first of three evaluations in a row above 0.9 on the train split."""
+    mastered: dict[str, int | None] = dict.fromkeys(categories)
+    if episodes_each < MASTERY_EPISODES:  # with 64 episodes, a true 0.86 passes 0.9 one time in five
+        return mastered
+    streak: Counter[str] = Counter()
+    began = {}
+    for line in lines:
+        for category in categories:
+            streak[category] = streak[category] + 1 if line.get(f"success/train/{category}", 0) > MASTERY_SUCCESS else 0
+            if streak[category] == 1:
+                began[category] = line["episodes"]
+            if streak[category] == MASTERY_STREAK and mastered[category] is None:
+                mastered[category] = began[category]
+    return mastered

@@ -1,0 +1,118 @@
+"""Reading a run back, while it trains or afterwards. Nothing here writes in its folder."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from magellax.engine import Engine, TrainState
+from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
+from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals, summarize
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.choices import environment, is_builtin
+from magellax.experiments.run.assembly import load_weights, plan_run
+from magellax.experiments.run.folder import CHECKPOINTS, SUMMARY, RunFolder
+from magellax.experiments.run.metrics import Line, read_lines
+from magellax.experiments.run.transcripts import transcripts
+from magellax.models.pretrained import export_peft
+
+
+class Prediction(NamedTuple):
+    goal: str
+    competence: float  # according to the sampler that drove the run
+    alp: float  # the estimator's, with no floor
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stored run. The model and the newest checkpoint are loaded when first needed."""
+
+    folder: Path
+    config: RunConfig
+
+    def metrics(self) -> list[Line]:
+        return list(read_lines(RunFolder(self.folder)))
+
+    def summary(self) -> Line | None:
+        """None until the run has finished."""
+        return RunFolder(self.folder).read_json(SUMMARY)
+
+    @property
+    def engine(self) -> Engine:
+        return self._loaded[0]
+
+    @property
+    def state(self) -> TrainState:
+        return self._loaded[1]
+
+    def evaluate(self, episodes: int | None = None, seed: int = 0) -> Line:
+        """Success, competence and ALP, with `episodes` a category on every split. The defaults repeat the run's own."""
+        if episodes is not None and not 1 <= episodes <= 100_000:
+            raise ValueError(f"episodes must be between 1 and 100,000, but got {episodes}")
+        check_seed(seed)
+        counts = self.config.evaluation.counts
+        engine, state = self._loaded
+        suite = build_suite(engine.env, state.goals, counts if episodes is None else dict.fromkeys(counts, episodes))
+        played = play_goals(engine, state.policy, suite.rows, np.uint32(seed))
+        estimates = estimate_goals(engine, state, suite.rows, suite.place)
+        return {"episodes": int(state.episodes)} | summarize(suite, played, estimates)
+
+    def predict(self, goals: Sequence[str]) -> list[Prediction]:
+        """For goals in the environment's notation, whether or not the run trained on them."""
+        rows = self._rows(goals)
+        engine, state = self._loaded
+        padded = np.resize(rows, (max(16, 1 << (len(rows) - 1).bit_length()), rows.shape[1]))  # few shapes to compile
+        estimates = jax.device_get(estimate_goals(engine, state, padded, places(state.goals, padded)))
+        return [
+            Prediction(engine.env.format_goal(row), float(competence), float(alp))
+            for row, competence, alp in zip(rows, estimates.competence, estimates.alp, strict=False)
+        ]
+
+    def play(self, goals: Sequence[str], seed: int = 0) -> list[dict[str, Any]]:
+        """One episode of the sampled policy on each goal, as text."""
+        check_seed(seed)
+        rows = self._rows(goals)
+        actions = np.asarray(play_goals(self.engine, self.state.policy, rows, np.uint32(seed)).actions)
+        return transcripts(self.engine.env, rows, actions, np.arange(len(rows)), seed)
+
+    def export(self, out: str | os.PathLike[str]) -> None:
+        """Write the policy's adapters into a new folder, as PEFT loads them."""
+        if is_builtin(self.config.model):
+            raise ValueError(
+                f"{self.folder} trained the built-in model {self.config.model}, which PEFT cannot load; "
+                "export a run whose --model is a Hugging Face id or folder"
+            )
+        export_peft(self.engine.agent.backbone, self.state.policy.adapters, out)
+
+    def _rows(self, goals: Sequence[str]) -> np.ndarray:
+        if isinstance(goals, str) or not goals:
+            raise ValueError("give a list of one or more goals")
+        env = environment(self.config.env)
+        return np.stack([env.parse_goal(goal) for goal in goals])
+
+    @cached_property
+    def _loaded(self) -> tuple[Engine, TrainState]:
+        plan = plan_run(dataclasses.replace(self.config, devices=None))  # this machine may have other devices
+        engine = load_weights(plan.engine, self.config)
+        restored = Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine)).restore(
+            state_template(engine, plan.goals[0]), lambda message: print(f"warning: {message}", file=sys.stderr)
+        )
+        if restored is None:
+            raise ValueError(f"{self.folder} has no checkpoint yet; train it first")
+        return engine, restored.state
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    return Run(Path(folder), RunConfig.from_settings(RunFolder(Path(folder)).read_record()["settings"]))
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"the seed must be between 0 and 2**32 - 1, but got {seed}")

@@ -1,0 +1,111 @@
+"""The device's side of the host loop: a state, and the compiled programs that act on it."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import jax
+import numpy as np
+
+from magellax.engine import Engine, TrainState, advance, check_health
+from magellax.engine.checkpoint import Checkpoints
+from magellax.engine.evaluation import build_suite, embed_goals, estimate_goals, play_goals, read_tally, summarize
+from magellax.engine.goal_change import extend_goals, replace_goals
+from magellax.envs import GoalSpace
+from magellax.experiments.config import RunConfig
+from magellax.experiments.run import diagnostics
+from magellax.experiments.run.folder import LAST_EVALUATION, RunFolder
+from magellax.experiments.run.loop import Progress
+from magellax.experiments.run.metrics import Line
+
+
+class Programs:
+    """Everything that a run calls, compiled ahead. A call with other shapes is an error, never a second compile."""
+
+    def __init__(
+        self, config: RunConfig, engine: Engine, goals: Sequence[GoalSpace], template: TrainState, compiler: Executor
+    ) -> None:
+        # XLA compiles one program on `compiler` while Python traces the next.
+        self.advance = compiler.submit(advance.lower(engine, template, 0, 0).compile)
+        self.suites = [build_suite(engine.env, stage, config.evaluation.counts) for stage in goals]
+        self.embedded = diagnostics.embedded_episodes(self.suites[0])
+        rows, place = self.padded(0)
+        self.play = compiler.submit(play_goals.lower(engine, template.policy, rows).compile)
+        self.estimate = compiler.submit(estimate_goals.lower(engine, template, rows, place).compile)
+        self.embed = compiler.submit(embed_goals.lower(engine, template.estimator.network, rows[self.embedded]).compile)
+
+    def padded(self, stage: int) -> tuple[np.ndarray, np.ndarray]:
+        """A suite's rows and places, repeated to the length of the longest. No episode depends on another."""
+        suite = self.suites[stage]
+        order = np.arange(max(len(other.rows) for other in self.suites)) % len(suite.rows)
+        return suite.rows[order], suite.place[order]
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: RunConfig,
+        engine: Engine,
+        goals: Sequence[GoalSpace],
+        state: TrainState,
+        programs: Programs,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.config, self.engine, self.goals, self.state = config, engine, goals, state
+        self.programs, self.folder, self.checkpoints = programs, folder, checkpoints
+
+    @property
+    def episodes(self) -> int:
+        return int(self.state.episodes)
+
+    @property
+    def updates(self) -> int:
+        return int(self.state.updates)
+
+    def advance(self, episodes: int, most_updates: int) -> None:
+        self.state = self.programs.advance.result()(self.engine, self.state, episodes, most_updates)
+        check_health(self.state)
+
+    def evaluate(self, changes: int, *, scheduled: bool) -> Line:
+        engine, programs = self.engine, self.programs
+        suite, (rows, place) = programs.suites[changes], programs.padded(changes)
+        results = (
+            programs.play.result()(engine, self.state.policy, rows),
+            programs.estimate.result()(engine, self.state, rows, place),
+        )
+        played, estimates = jax.tree.map(lambda x: np.asarray(x)[: len(suite.rows)], results)
+        if not np.isfinite(estimates.competence).all():  # a loss shows broken weights only in the next update
+            raise FloatingPointError(
+                f"competence stopped being finite at update {self.updates:,}; try a lower learning rate"
+            )
+        cleared, tally = read_tally(engine, self.state)
+        if scheduled:  # a closing evaluation leaves the tally, so that an extended run equals a straight one
+            self.state = cleared
+
+        line = summarize(suite, played, estimates) | tally
+        calibrations = diagnostics.calibrations(suite, played, estimates)
+        for split, calibration in calibrations.items():
+            line |= {f"brier/{split}": calibration.brier, f"calibration_error/{split}": calibration.error}
+        details = {
+            "episodes": self.episodes,
+            "calibration": {split: calibration._asdict() for split, calibration in calibrations.items()},
+            "embeddings": self.embeddings(),
+            "transcripts": diagnostics.sample_episodes(engine.env, suite, played),
+        }
+        self.folder.write_json(LAST_EVALUATION, details, indent=None)
+        return line
+
+    def embeddings(self) -> dict[str, Any]:
+        suite, chosen = self.programs.suites[0], self.programs.embedded
+        vectors = self.programs.embed.result()(self.engine, self.state.estimator.network, suite.rows[chosen])
+        return diagnostics.projection(np.asarray(vectors), suite.category[chosen])
+
+    def change_goals(self, number: int) -> None:
+        goals = self.goals[number]
+        rows = np.asarray(goals.at(np.arange(int(goals.size))))  # type: ignore[arg-type]
+        change = extend_goals if self.config.changes[number - 1].kind == "extend" else replace_goals
+        self.state = change(self.engine, self.state, rows)
+
+    def save(self, progress: Progress) -> None:
+        self.checkpoints.save(self.state, progress._asdict())
