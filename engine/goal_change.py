@@ -146,8 +146,8 @@ def _check_same_agent(engine: Engine, parent: Engine, state: TrainState, goals: 
 
 
 def _structure(tree: Any) -> Any:
-    """For settings: the class and the static fields."""
-    return jax.tree.structure(tree)
+    """For settings: the class and the static fields. JAX's own comparison overlooks the class of a dataclass."""
+    return type(tree), jax.tree.structure(tree)
 
 
 def _shapes(tree: Any) -> list[Any]:

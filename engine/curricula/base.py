@@ -5,9 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from magellax.engine.buffers import weighted_draw
+from magellax.engine.curricula.node import ClassAwareNode
 from magellax.envs import GoalSpace
 
 
@@ -58,7 +58,7 @@ class Distribution(NamedTuple):
     uniform: jax.Array  # the rest of the probability, spread over the whole goal space
 
 
-class Curriculum(struct.PyTreeNode):
+class Curriculum(ClassAwareNode):
     """Chooses the goals to practise. Its fields are its settings; its state is a pytree of arrays of fixed size.
 
     A subclass overrides what it needs. This class itself draws uniformly.

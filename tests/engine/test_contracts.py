@@ -102,6 +102,11 @@ def test_a_broken_curriculum_is_caught(broken, clause):
         check_curriculum(broken())
 
 
+def test_jit_tells_curricula_with_the_same_fields_apart():
+    structures = [jax.tree.structure(sampler()) for sampler in (*SAMPLERS.values(), Leaks, Counts)]
+    assert all(structures.count(structure) == 1 for structure in structures)
+
+
 def test_a_curriculum_is_passed_as_an_instance():
     with pytest.raises(AssertionError, match="subclass"):
         check_curriculum(Uniform)
