@@ -22,6 +22,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 FIXTURES = Path(__file__).parents[1] / "tests" / "models" / "pretrained"
 RANK, ALPHA = 4, 12
 GRADIENT_SAMPLES = 32  # kept from each LoRA matrix, evenly spaced
+WEIGHTED = ("log-prob", "hidden", "embedding")  # the outputs in the loss
 
 STATES = [
     {
@@ -175,9 +176,7 @@ def save_expected(name: str, model_name: str, tokenizer: tokenizers.Tokenizer) -
             outputs.append(read(model, prompt, candidates[-1]))
     expected = {key: torch.stack([output[key] for output in outputs]) for key in outputs[0]}
     expected["embedding"] = expected["embedding"][np.cumsum([len(state["candidates"]) for state in STATES]) - 1]
-    sum(
-        (expected[key] * noise(key, expected[key].shape)).sum() for key in ("logits", "log-prob", "hidden", "embedding")
-    ).backward()
+    sum((expected[key] * noise(key, expected[key].shape)).sum() for key in WEIGHTED).backward()
 
     arrays = {key: value.detach().numpy() for key, value in expected.items()}
     arrays["gradients"] = np.stack(

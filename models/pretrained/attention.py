@@ -21,14 +21,19 @@ def attend(
 ) -> jax.Array:
     """[query rows, heads * head_width]. Every state shares bias[1 or heads, query slots, key slots]."""
     batch, slots = queries.row.shape
-    group = arch.heads // arch.key_heads
-    q = queries.to_slots(query).reshape(batch, slots, arch.key_heads, group, arch.head_width)
-    k, v = (keys.to_slots(x).reshape(batch, -1, arch.key_heads, arch.head_width) for x in key_value)
-    logits = product("bqhgd,bkhd->bhgqk", q, k, jnp.float32) * arch.attention_scale
+
+    def by_head(packing: Packing, rows: jax.Array) -> jax.Array:
+        """[batch, key heads, slots, head_width], with the queries of heads that share a key head one after another."""
+        heads = packing.to_slots(rows.reshape(len(rows), -1, arch.head_width)).swapaxes(1, 2)
+        return heads.reshape(batch, arch.key_heads, -1, arch.head_width)
+
+    q, k, v = by_head(queries, query), *(by_head(keys, rows) for rows in key_value)
+    logits = product("bhqd,bhkd->bhqk", q, k, jnp.float32) * arch.attention_scale
     if bias is not None:
-        logits += bias.reshape(-1, group if len(bias) > 1 else 1, *bias.shape[1:])
-    weights = jax.nn.softmax(jnp.where(keys.filled[:, None, None, None], logits, HIDDEN))
-    return queries.to_rows(product("bhgqk,bkhd->bqhgd", weights, v).reshape(batch, slots, -1))
+        logits += jnp.tile(bias, (1, arch.heads // arch.key_heads, 1))
+    weights = jax.nn.softmax(jnp.where(keys.filled[:, None, None], logits, HIDDEN))
+    mixed = product("bhqk,bhkd->bhqd", weights, v).reshape(batch, arch.heads, slots, arch.head_width)
+    return queries.to_rows(mixed.swapaxes(1, 2)).reshape(query.shape)
 
 
 def attend_folded(
@@ -41,11 +46,11 @@ def attend_folded(
     """
 
     def by_head(kernel: jax.Array) -> jax.Array:
-        return kernel.reshape(arch.heads, arch.head_width, -1).astype(query.dtype)
+        return kernel.reshape(-1, arch.heads, arch.head_width).astype(query.dtype)
 
-    folded = product("bhd,hdw->bhw", query.reshape(len(query), arch.heads, -1), by_head(block.key.kernel))
+    folded = product("bhd,whd->bhw", query.reshape(len(query), arch.heads, -1), by_head(block.key.kernel))
     logits = product("bhw,bkw->bhk", folded, memory, jnp.float32)
     mean = product("bhk,bkw->bhw", jax.nn.softmax(jnp.where(filled[:, None], logits, HIDDEN)), memory)
     low_rank = product("bhw,rw->bhr", mean, lora["a"].astype(query.dtype))
-    value = product("bhw,hdw->bhd", mean, by_head(block.value.kernel))
-    return (value + product("bhr,hdr->bhd", low_rank, by_head(lora["b"]))).reshape(query.shape)
+    value = product("bhw,whd->bhd", mean, by_head(block.value.kernel))
+    return (value + product("bhr,rhd->bhd", low_rank, by_head(lora["b"].T))).reshape(query.shape)

@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from magellax.models.pretrained.packing import Packing
+
 Rows = Any  # a tree of float arrays [rows, ...]
 
 # (rows, frozen, adapters) -> rows, with no row affecting another, and closed over no array. The backward pass keeps a
@@ -18,9 +20,10 @@ Rows = Any  # a tree of float arrays [rows, ...]
 Stage = Callable[[Rows, Any, Any], Rows]
 
 
-def map_rows(stages: Sequence[Stage], rows: Rows, frozen: Any, adapters: Any, *, count: jax.Array, block: int) -> Rows:
-    """Apply the stages in turn to the first `count` rows. Later rows come out finite, and must not be read."""
-    if len(jax.tree.leaves(rows)[0]) <= block:
+def map_rows(stages: Sequence[Stage], rows: Rows, frozen: Any, adapters: Any, *, packing: Packing) -> Rows:
+    """Apply the stages in turn to the rows in use. The others come out finite, and must not be read."""
+    count, block = packing.count, packing.block
+    if len(packing.slot) == block:
         return _chain(stages, frozen, adapters, rows)[0]
     return _blockwise(tuple(stages), block, _most((count + block - 1) // block), rows, frozen, adapters)
 

@@ -10,7 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 from magellax.models.backbone import Backbone, Weights
-from magellax.models.pretrained.layout import adapted, layout
+from magellax.models.pretrained.layers import Lora
+from magellax.models.pretrained.layout import Source, adapted, layout
 from magellax.models.pretrained.model import Pretrained
 
 
@@ -53,10 +54,12 @@ def peft_tensors(backbone: Pretrained, adapters: Weights) -> dict[str, np.ndarra
             f"these are not adapters of {backbone.name} at rank {backbone.settings.lora_rank}; "
             "export one run's adapters, with the model and settings that trained them"
         )
-    kernels, nesting = jax.tree.flatten(adapted(layout(backbone.architecture, own_head=False)))
-    return {
-        f"base_model.model.{name.removesuffix('.weight')}.lora_{half.upper()}.weight": np.ascontiguousarray(matrix)
-        for kernel, lora in zip(kernels, nesting.flatten_up_to(adapters), strict=True)
-        for half in "ab"
-        for name, matrix in zip(kernel.names, np.asarray(lora[half], np.float32), strict=True)
-    }
+    tensors = {}
+
+    def add(kernel: Source, lora: Lora) -> None:
+        for half, stacked in lora.items():
+            for name, matrix in zip(kernel.names, np.ascontiguousarray(stacked, np.float32), strict=True):
+                tensors[f"base_model.model.{name.removesuffix('.weight')}.lora_{half.upper()}.weight"] = matrix
+
+    jax.tree.map(add, adapted(layout(backbone.architecture, own_head=False)), adapters)
+    return tensors

@@ -24,11 +24,11 @@ def product(pattern: str, x: jax.Array, y: jax.Array, result: Any = None) -> jax
 
 
 class Dense(struct.PyTreeNode):
-    kernel: jax.Array  # [outputs, inputs]
+    kernel: jax.Array  # [inputs, outputs], which a CPU multiplies by faster than the transpose
     bias: jax.Array | None
 
     def __call__(self, x: jax.Array, lora: Lora | None = None) -> jax.Array:
-        y = product("ri,oi->ro", x, self.kernel)
+        y = product("ri,io->ro", x, self.kernel)
         if lora is not None:
             # Kept apart from the kernel: merged, its gradient would cost a whole kernel's, and bfloat16 would lose it.
             y += product("rk,ok->ro", product("ri,ki->rk", x, lora["a"].astype(y.dtype)), lora["b"].astype(y.dtype))

@@ -17,6 +17,7 @@ class Source:
     shape: tuple[int, ...]
     layers: int | None = None
     float32: bool = False  # whatever the model's dtype
+    transposed: bool = False  # whether we keep it the other way round
 
     @property
     def names(self) -> list[str]:
@@ -24,7 +25,8 @@ class Source:
 
     @property
     def stacked_shape(self) -> tuple[int, ...]:
-        return self.shape if self.layers is None else (self.layers, *self.shape)
+        shape = self.shape[::-1] if self.transposed else self.shape
+        return shape if self.layers is None else (self.layers, *shape)
 
 
 def layout(arch: Architecture, *, own_head: bool) -> Any:
@@ -50,8 +52,9 @@ def adapted(frozen: Frozen) -> dict[str, dict[str, Any]]:
     }
 
 
-def _source(name: str, shape: tuple[int, ...], layers: int | None = None, *, float32: bool = False) -> Any:
-    return Source(name, shape, layers, float32)
+def _source(name: str, shape: tuple[int, ...], layers: int | None = None, **options: bool) -> Any:
+    """Typed as anything, to stand where an array does."""
+    return Source(name, shape, layers, **options)
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class _Parts:
     def dense(self, role: str, module: str, outputs: int, inputs: int) -> Dense:
         name = f"{self.prefix}.{module}"
         bias = _source(f"{name}.bias", (outputs,), self.layers) if role in self.arch.biased else None
-        return Dense(_source(f"{name}.weight", (outputs, inputs), self.layers), bias)
+        return Dense(_source(f"{name}.weight", (outputs, inputs), self.layers, transposed=True), bias)
 
     def attention(self, norm: str, module: str, suffix: str = "") -> Attention:
         arch = self.arch

@@ -19,8 +19,8 @@ from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 
 _DEFAULTS = PretrainedSettings()
 
-# The smallest blocks whose matrix products keep the device busy. On average half a block is wasted on padding.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 4096
+# What starting a block of tokens costs, in tokens: a CPU rearranges each kernel, and an accelerator waits for its host.
+_CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 16, 2048
 
 # Copies and buffers that some checkpoints carry and no model reads.
 _SPARE = (
@@ -50,7 +50,7 @@ def describe_pretrained(
         architecture=arch,
         settings=settings,
         dtype=automatic if settings.dtype == "auto" else settings.dtype,
-        block=_CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK,
+        block_overhead=_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD,
         tokenizer=tokenizer,
     )
     shapes = jax.tree.map(
@@ -80,10 +80,10 @@ def load_pretrained(
         )
 
     def load(source: Source) -> jax.Array:
-        stacked = np.empty((len(source.names), *source.shape), _dtype(source, backbone))
-        for layer, name in enumerate(source.names):
-            stacked[layer] = checkpoint.read(name)
-        return jax.device_put(stacked.reshape(source.stacked_shape)).block_until_ready()
+        stacked = np.empty(source.stacked_shape, _dtype(source, backbone))
+        for layer, name in zip(stacked if source.layers else [stacked], source.names, strict=True):
+            layer[...] = checkpoint.read(name).T if source.transposed else checkpoint.read(name)
+        return jax.device_put(stacked).block_until_ready()
 
     return backbone, jax.tree.map(load, sources)
 
@@ -92,14 +92,14 @@ def random_weights(shapes: Weights, seed: int = 0) -> Weights:
     """Frozen weights in the shapes that `describe_pretrained` gave: as fast as the real ones, with no download."""
     generator = np.random.default_rng(seed)
 
-    def draw(shape: jax.ShapeDtypeStruct) -> jax.Array:
-        values = generator.standard_normal(shape.shape, np.float32) * shape.shape[-1] ** -0.5
+    def draw(path: Any, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        if path[-1].name == "scale":
+            return jnp.ones(shape.shape, shape.dtype)
+        inputs = shape.shape[-2 if path[-1].name == "kernel" else -1]
+        values = generator.standard_normal(shape.shape, np.float32) * inputs**-0.5
         return jax.device_put(values.astype(shape.dtype, copy=False))
 
-    def draw_part(path: Any, shape: jax.ShapeDtypeStruct) -> jax.Array:
-        return jnp.ones(shape.shape, shape.dtype) if path[-1].name == "scale" else draw(shape)
-
-    return jax.tree.map_with_path(draw_part, shapes)
+    return jax.tree.map_with_path(draw, shapes)
 
 
 def _layout(backbone: Pretrained) -> Any:

@@ -31,7 +31,7 @@ class Pretrained:
     architecture: Architecture
     settings: PretrainedSettings
     dtype: str  # the setting, with "auto" resolved
-    block: int  # the tokens that go through a matrix product together
+    block_overhead: int  # what it costs this device to start on a block of tokens, in tokens
     tokenizer: Tokenizer = field(compare=False, repr=False)
 
     @property
@@ -43,32 +43,24 @@ class Pretrained:
         kernels, nesting = jax.tree.flatten(adapted(layout(self.architecture, own_head=False)))
 
         def start(kernel: Source, key: jax.Array) -> dict[str, jax.Array]:
-            (layers, outputs, inputs), rank = kernel.stacked_shape, self.settings.lora_rank
+            (layers, inputs, outputs), rank = kernel.stacked_shape, self.settings.lora_rank
             a = jax.random.uniform(key, (layers, rank, inputs), jnp.float32, -1, 1) * inputs**-0.5
             return {"a": a, "b": jnp.zeros((layers, outputs, rank), jnp.float32)}
 
-        return nesting.unflatten(map(start, kernels, jax.random.split(key, len(kernels))))
+        return jax.tree.unflatten(nesting, map(start, kernels, jax.random.split(key, len(kernels))))
 
     def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> Scored:
         """A candidate's hidden vector is the final state after its last token."""
         frozen = jax.lax.stop_gradient(frozen)
-        states, stem_end = self._decode(frozen, adapters, prompt, candidates)
-        filled = candidates != PAD
-        lengths = filled.sum(-1)
-        # path[batch, candidates, 1 + tokens]: the row that predicts each token, then the row after the last.
-        branches = states.packing.row[:, -filled[0].size :].reshape(candidates.shape)
-        path = jnp.concatenate([jnp.broadcast_to(stem_end[:, None, None], (*lengths.shape, 1)), branches], axis=-1)
-        before = jnp.where(filled, path[..., :-1], len(states.rows))
+        rows, path = self._paths(frozen, adapters, prompt, candidates)
+        last = jnp.take_along_axis(path, (candidates != PAD).sum(-1, keepdims=True), axis=-1)[..., 0]
+        return Scored(self._read_scores(frozen, rows, path[..., :-1], candidates), take(rows, last))
 
-        head = frozen.embedding if frozen.head is None else frozen.head
-        scaled = states.rows * self.architecture.logit_scale
-        logits = (take(scaled, before) * head[jnp.maximum(candidates, 0)]).sum(-1)
-        if self.settings.scoring != "logits":
-            logits -= self._log_normalisers(head, scaled, before)
-        scores = logits.sum(-1)
-        if self.settings.scoring == "mean-log-prob":
-            scores /= jnp.maximum(lengths, 1)
-        return Scored(scores, take(states.rows, jnp.take_along_axis(path, lengths[..., None], axis=-1)[..., 0]))
+    def score_only(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> jax.Array:
+        """`score(...).scores` for less: a candidate's last token serves only its hidden vector, so it is not read."""
+        frozen = jax.lax.stop_gradient(frozen)
+        all_but_last = jnp.where(candidates[..., 1:] == PAD, PAD, candidates[..., :-1])
+        return self._read_scores(frozen, *self._paths(frozen, adapters, prompt, all_but_last), candidates)
 
     def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
         """T5's decoder state at position 0, or a decoder-only model's at the prompt's last token."""
@@ -81,11 +73,35 @@ class Pretrained:
         itemsize = jnp.dtype(self.dtype).itemsize
         return estimate_cost(self.architecture, self.settings, itemsize, prompt_tokens, candidates, candidate_tokens)
 
+    def _paths(
+        self, frozen: Frozen, adapters: Weights, prompt: jax.Array, candidates: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The final states[rows, width], and path[batch, candidates, 1 + tokens]: the stem's last row, then the row of
+        each token. The state in one row of a path predicts the token of the next."""
+        states, stem_end = self._decode(frozen, adapters, prompt, candidates)
+        batch, count, length = candidates.shape
+        slots = states.packing.row
+        branches = slots[:, slots.shape[1] - count * length :].reshape(candidates.shape)
+        stems = jnp.broadcast_to(stem_end[:, None, None], (batch, count, 1))
+        return states.rows, jnp.concatenate([stems, branches], axis=-1)
+
+    def _read_scores(self, frozen: Frozen, rows: jax.Array, before: jax.Array, candidates: jax.Array) -> jax.Array:
+        """float32[batch, candidates], where rows[before] predict the candidates' tokens."""
+        filled = candidates != PAD
+        before = jnp.where(filled, before, len(rows))
+        head = frozen.embedding if frozen.head is None else frozen.head
+        rows *= self.architecture.logit_scale
+        logits = (take(rows, before) * head[jnp.maximum(candidates, 0)]).sum(-1)
+        if self.settings.scoring != "logits":
+            logits -= self._log_normalisers(head, rows, before)
+        tokens = jnp.maximum(filled.sum(-1), 1) if self.settings.scoring == "mean-log-prob" else 1
+        return logits.sum(-1) / tokens
+
     def _decode(
         self, frozen: Frozen, adapters: Weights, prompt: jax.Array, candidates: jax.Array
     ) -> tuple[States, jax.Array]:
         """The decoder's final states, and the row[batch] of each stem's last token."""
-        transformer = Transformer(self.architecture, self.block, self.settings.remat)
+        transformer = Transformer(self.architecture, self.settings.remat)
         scale = self.settings.lora_alpha / self.settings.lora_rank
         adapters = jax.tree.map_with_path(lambda path, x: x * scale if path[-1].key == "b" else x, adapters)
 
@@ -95,14 +111,14 @@ class Pretrained:
         if frozen.encoder is None:
             stem, stem_owners, memory = prompt, prefix_owners(prompt), None
         else:
-            inputs = embedded(prompt, pack(prompt != PAD, self.block))
+            inputs = embedded(prompt, pack(prompt != PAD, self.block_overhead))
             memory = transformer(frozen.encoder, adapters["encoder"], inputs, Order(np.arange(prompt.shape[1]), None))
             # Start tokens read different prompts, so no two share a row.
             stem = jnp.where(prompt[:, :1] == PAD, PAD, self.architecture.start_token)
             stem_owners = jnp.arange(len(prompt))[:, None]
 
         tokens, owners = _grow_branches(stem, stem_owners, candidates)
-        packing = pack(tokens != PAD, self.block, owners)
+        packing = pack(tokens != PAD, self.block_overhead, owners)
         stem_lengths = (stem != PAD).sum(-1, keepdims=True)
         order = _tree_order(stem.shape[1], *candidates.shape[1:])
         if memory is None:  # a branch goes on from the prompt's last token, not from its padding
@@ -113,10 +129,8 @@ class Pretrained:
 
     def _log_normalisers(self, head: jax.Array, rows: jax.Array, wanted: jax.Array) -> jax.Array:
         """The log-sum-exp over the vocabulary at rows[wanted], computed once for each distinct row."""
-        packing = pack(jnp.zeros(len(rows), bool).at[wanted].set(True, mode="drop")[None], self.block)
-        values = map_rows(
-            [_log_normaliser], packing.to_rows(rows[None]), head, None, count=packing.count, block=self.block
-        )
+        packing = pack(jnp.zeros(len(rows), bool).at[wanted].set(True, mode="drop")[None], self.block_overhead)
+        values = map_rows([_log_normaliser], packing.to_rows(rows[None]), head, None, packing=packing)
         return take(packing.to_slots(values)[0], wanted)
 
 

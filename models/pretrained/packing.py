@@ -3,6 +3,8 @@
 Padding gets no row, and slots that must come out the same (one prefix in several texts) share one.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -16,6 +18,7 @@ class Packing(struct.PyTreeNode):
     row: jax.Array  # int32[batch, slots]: each slot's row
     slot: jax.Array  # int32[rows]: each row's first slot, in the flattened grid
     count: jax.Array  # int32: the rows in use, which come first
+    block: int = struct.field(pytree_node=False)  # the rows that go through a matrix product together
 
     @property
     def filled(self) -> jax.Array:
@@ -35,13 +38,14 @@ def take(table: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take(table, index, axis=0, mode="fill", fill_value=0)
 
 
-def pack(filled: jax.Array, block: int, owner: jax.Array | None = None) -> Packing:
+def pack(filled: jax.Array, block_overhead: int, owner: jax.Array | None = None) -> Packing:
     """Give rows to the slots in filled[batch, slots]. A slot uses the row of its `owner`, a flat index, if given.
 
-    There is room for every slot, in whole blocks if that is more than one, so nothing is ever cut.
+    There is room for every slot, in whole blocks, so nothing is ever cut.
     """
     slots = jnp.arange(filled.size)
-    size = filled.size if filled.size <= block else -(-filled.size // block) * block
+    block = _block_size(filled.size, block_overhead)
+    size = -(-filled.size // block) * block
     owner = slots if owner is None else owner.ravel()
     owns = filled.ravel() & (owner == slots)
     rank = jnp.cumsum(owns) - 1
@@ -49,7 +53,15 @@ def pack(filled: jax.Array, block: int, owner: jax.Array | None = None) -> Packi
         row=jnp.where(filled, rank[owner].reshape(filled.shape), size),
         slot=jnp.full(size, filled.size).at[jnp.where(owns, rank, size)].set(slots, mode="drop"),
         count=owns.sum(),
+        block=block,
     )
+
+
+def _block_size(slots: int, overhead: int) -> int:
+    """Each block costs `overhead` rows to start, and half of the last is wasted. With half the slots in use, the sum
+    of the two is least at the root below; a grid too small to repay it is one block."""
+    block = 64 * max(round(math.sqrt(slots * overhead) / 64), 1)
+    return slots if slots <= 2 * block else block
 
 
 def prefix_owners(texts: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """One stack of layers over packed tokens: T5's encoder, T5's decoder or a decoder-only model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,7 +34,6 @@ class Order(NamedTuple):
 @dataclass(frozen=True)
 class Transformer:
     arch: Architecture
-    block: int
     remat: bool
 
     def __call__(
@@ -41,10 +41,12 @@ class Transformer:
     ) -> States:
         """The final, normalised states. `adapters` are the stack's, already scaled; `memory` is the encoder's."""
         arch, packing = self.arch, inputs.packing
-        on_rows = partial(map_rows, count=packing.count, block=self.block)
+        on_rows = partial(map_rows, packing=packing)
         bias = self._bias(stack, order)
         turns = None if arch.rotary is None else arch.rotary.turns(packing.to_rows(order.positions))
-        cross = None if memory is None else self._cross_attention(packing, memory, stack.layers.attention.key.kernel)
+        cross = (
+            None if memory is None else self._cross_attention(packing, memory, stack.layers.attention.key.kernel.dtype)
+        )
 
         def run_layer(x: jax.Array, weights: tuple[Layer, Any]) -> tuple[jax.Array, None]:
             layer, lora = weights
@@ -70,9 +72,9 @@ class Transformer:
             bias = stack.position_bias.T[:, self.arch.buckets.classify(order.positions, causal=order.sees is not None)]
         return bias if order.sees is None else jnp.where(order.sees[None], 0.0 if bias is None else bias, HIDDEN)
 
-    def _cross_attention(self, queries: Packing, memory: States, like: jax.Array) -> Any:
+    def _cross_attention(self, queries: Packing, memory: States, dtype: np.dtype) -> Callable[..., jax.Array]:
         """A function from a block, its value adapter and the query rows to what they read in `memory`."""
-        keys, rows = memory.packing, memory.rows.astype(like.dtype)
+        keys, rows = memory.packing, memory.rows.astype(dtype)
         if queries.row.shape[1] == 1:
             slots = keys.to_slots(rows)
 
@@ -83,13 +85,13 @@ class Transformer:
             return folded
 
         def projected(block: Attention, lora: Any, q: jax.Array) -> jax.Array:
-            key_value = map_rows([_cross_key_value], rows, block, lora, count=keys.count, block=self.block)
+            key_value = map_rows([_cross_key_value], rows, block, lora, packing=keys)
             return attend(self.arch, q, key_value, None, queries=queries, keys=keys)
 
         return projected
 
 
-# The stages of a layer, for `map_rows`.
+# The stages of a layer, for `map_rows`. Those that follow an attention block are given that block and the whole layer.
 
 
 def _project(x: jax.Array, block: Attention, lora: Any) -> Rows:
@@ -97,9 +99,9 @@ def _project(x: jax.Array, block: Attention, lora: Any) -> Rows:
     return block.query(x, lora["query"]), block.key(x), block.value(x, lora["value"])
 
 
-def _add_output(rows: Rows, frozen: Any, _: Any) -> Rows:
-    x, mixed = rows
-    return x + frozen[0].output(mixed)
+def _add_output(rows: Rows, frozen: tuple[Attention, Layer], _: None) -> Rows:
+    (x, mixed), (block, _layer) = rows, frozen
+    return x + block.output(mixed)
 
 
 def _cross_query(x: jax.Array, frozen: Any, lora: Any) -> Rows:
@@ -111,10 +113,10 @@ def _cross_key_value(memory: jax.Array, block: Attention, lora: Any) -> Rows:
     return block.key(memory), block.value(memory, lora)
 
 
-def _expand(x: jax.Array, frozen: Any, _: Any) -> Rows:
+def _expand(x: jax.Array, frozen: tuple[Attention, Layer], _: None) -> Rows:
     return x, frozen[1].feed_forward.expand(x)
 
 
-def _contract(rows: Rows, frozen: Any, _: Any) -> Rows:
+def _contract(rows: Rows, frozen: tuple[Attention, Layer], _: None) -> Rows:
     x, inner = rows
     return x + frozen[1].feed_forward.contract(*inner)

@@ -24,11 +24,15 @@ STATES = json.loads((HERE / "expected" / "states.json").read_text())
 OFFERED = np.arange(5) < np.array([len(state["candidates"]) for state in STATES])[:, None]
 
 
+# Tiny models take far longer to compile than to run.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def locate(name):
     return name if name in REAL else HERE / "tiny" / name
 
 
-def load(name, block=None, **settings):
+def load(name, **settings):
     """The backbone, its frozen weights, and the adapters that the expected values were computed under."""
     backbone, frozen = load_pretrained(
         locate(name), PretrainedSettings(**{"lora_rank": 4, "lora_alpha": 12, "dtype": "float32"} | settings)
@@ -42,7 +46,8 @@ def load(name, block=None, **settings):
         lambda kernel: {"a": draw(kernel, "A", (4, kernel.shape[1])), "b": draw(kernel, "B", (kernel.shape[0], 4))},
         adapted(layout(backbone.architecture, own_head=False)),
     )
-    return dataclasses.replace(backbone, block=block or backbone.block), frozen, adapters
+    # A CPU's small blocks on any device, so that these few tokens fill several.
+    return dataclasses.replace(backbone, block_overhead=16), frozen, adapters
 
 
 def noise(name, shape):
@@ -61,6 +66,11 @@ def tokens(name):
     candidates = np.full((*OFFERED.shape, listed.shape[-1]), PAD, np.int32)
     candidates[OFFERED] = listed
     return expected(name)["prompts"], candidates
+
+
+def padded(tokens, *shape):
+    """With PAD added at the end of every axis."""
+    return np.pad(tokens, [(0, new - old) for new, old in zip(shape, tokens.shape, strict=True)], constant_values=PAD)
 
 
 def sample_gradients(backbone, gradients):
