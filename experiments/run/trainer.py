@@ -18,6 +18,8 @@ from magellax.experiments.run.folder import LAST_EVALUATION, RunFolder
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line
 
+_SEED = np.uint32(0)  # of every evaluation, whatever the run's
+
 
 class Programs:
     """Everything that a run calls, compiled ahead. A call with other shapes is an error, never a second compile."""
@@ -30,7 +32,7 @@ class Programs:
         self.suites = [build_suite(engine.env, stage, config.evaluation.counts) for stage in goals]
         self.embedded = diagnostics.embedded_episodes(self.suites[0])
         rows, place = self.padded(0)
-        self.play = compiler.submit(play_goals.lower(engine, template.policy, rows).compile)
+        self.play = compiler.submit(play_goals.lower(engine, template.policy, rows, _SEED).compile)
         self.estimate = compiler.submit(estimate_goals.lower(engine, template, rows, place).compile)
         self.embed = compiler.submit(embed_goals.lower(engine, template.estimator.network, rows[self.embedded]).compile)
 
@@ -71,7 +73,7 @@ class Trainer:
         engine, programs = self.engine, self.programs
         suite, (rows, place) = programs.suites[changes], programs.padded(changes)
         results = (
-            programs.play.result()(engine, self.state.policy, rows),
+            programs.play.result()(engine, self.state.policy, rows, _SEED),
             programs.estimate.result()(engine, self.state, rows, place),
         )
         played, estimates = jax.tree.map(lambda x: np.asarray(x)[: len(suite.rows)], results)

@@ -1,0 +1,26 @@
+import os
+
+import jax
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_compiles(request):
+    """One persistent cache, outside the user's own, for these tests and the processes that they start."""
+    settings = {
+        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR")
+        or str(request.config.rootpath / ".pytest_cache" / "jax"),
+        "jax_disable_most_optimizations": True,  # tiny runs end long before optimized code would pay
+    }
+    before = {name: jax.config.values[name] for name in settings}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        for name, value in settings.items():
+            patch.setenv(name.upper(), str(value))
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()

@@ -1,0 +1,130 @@
+import errno
+import os
+import resource
+import shutil
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+from magellax.engine.checkpoint import Checkpoints, state_digest
+
+MADE_WITH = {"frozen_weights": "abc", "environment_version": 1}
+
+
+class State(NamedTuple):
+    weights: dict
+    finite: np.ndarray
+    empty: np.ndarray
+
+
+class Renamed(NamedTuple):
+    empty: np.ndarray
+    weights: dict
+    finite: np.ndarray
+
+
+def state(seed, kind=State):
+    weights = {"a.kernel": np.random.default_rng(seed).random(5000, np.float32)}
+    return kind(weights=weights, finite=np.asarray(True), empty=np.zeros((3, 0), np.float32))
+
+
+def restore(folder, example=None, made_with=MADE_WITH, warn=pytest.fail):
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    template = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), example or state(0))
+    return Checkpoints(folder, made_with).restore(template, warn)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    checkpoints = Checkpoints(tmp_path, MADE_WITH)
+    for number in range(3):
+        checkpoints.save(state(number), {"number": number})
+    return checkpoints
+
+
+def test_the_newest_comes_back_on_every_device_even_into_a_renamed_class(saved):
+    restored = restore(saved.folder, state(0, Renamed))
+    assert restored.notes == {"number": 2}
+    assert state_digest(restored.state) == state_digest(state(2)) != state_digest(state(1))
+    assert restored.state.finite.sharding.device_set == set(jax.devices())
+    assert sorted(path.name for path in saved.folder.iterdir()) == ["00000001", "00000002"]
+
+
+def flip_a_bit(path):
+    largest = max((file for file in path.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+
+
+def edit_the_notes(path):
+    (path / "record.json").write_text((path / "record.json").read_text().replace('"number": 2', '"number": 3'))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_bit,
+        edit_the_notes,
+        lambda path: shutil.rmtree(path / "state"),
+        lambda path: (path / "record.json").write_text(""),
+    ],
+)
+def test_a_damaged_newest_falls_back_with_a_warning(saved, damage):
+    damage(saved.stored()[0])
+    warnings = []
+    assert state_digest(restore(saved.folder, warn=warnings.append).state) == state_digest(state(1))
+    assert len(warnings) == 1
+    assert "00000002 is damaged" in warnings[0]
+
+
+def test_the_next_save_keeps_the_sound_checkpoint_and_not_the_damaged_one(saved):
+    flip_a_bit(saved.stored()[0])
+    checkpoints = Checkpoints(saved.folder, MADE_WITH)
+    checkpoints.restore(jax.device_put(state(0)), lambda message: None)
+    checkpoints.save(state(3), {})
+    assert [path.name for path in checkpoints.stored()] == ["00000003", "00000001"]
+
+
+def test_no_checkpoint_is_none_but_no_sound_one_is_an_error(saved):
+    assert restore(saved.folder / "absent") is None
+    for path in saved.stored():
+        flip_a_bit(path)
+    with pytest.raises(ValueError, match="every checkpoint"):
+        restore(saved.folder, warn=lambda message: None)
+
+
+@pytest.mark.parametrize("name", MADE_WITH)
+def test_another_model_or_environment_is_refused(saved, name):
+    with pytest.raises(ValueError, match=f"trained with {name.replace('_', ' ')}"):
+        restore(saved.folder, made_with=MADE_WITH | {name: 2})
+
+
+def test_another_shape_is_refused(saved):
+    with pytest.raises(ValueError, match=r"starting at weights/a\.kernel"):
+        restore(saved.folder, state(0)._replace(weights={"a.kernel": np.zeros(3, np.float32)}))
+
+
+def test_a_write_that_fails_inside_orbax_keeps_the_last_good_checkpoint(saved):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    large = state(0)._replace(weights={"a": np.random.default_rng(0).random(2**21)})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not be written"):
+            saved.save(large, {})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert restore(saved.folder).notes == {"number": 2}
+
+
+def test_a_disk_that_fills_at_the_flush_leaves_no_draft(saved, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space left"):
+        saved.save(state(3), {})
+    assert sorted(path.name for path in saved.folder.iterdir()) == ["00000001", "00000002"]

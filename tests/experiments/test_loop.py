@@ -1,0 +1,160 @@
+"""The host loop, driving a trainee that is plain arithmetic."""
+
+import io
+import itertools
+import signal
+
+import pytest
+from rich.console import Console
+
+from magellax.experiments import Interrupted, make_config
+from magellax.experiments.run import signals
+from magellax.experiments.run.display import Display
+from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.log import MetricsLog
+from magellax.experiments.run.loop import Progress, run_loop
+from magellax.experiments.run.metrics import read_lines
+from tests.experiments.tiny import untimed
+
+
+class Killed(BaseException):
+    pass
+
+
+class Counter:
+    """Its `value` depends on the order of everything done to it. An update ends 7 episodes."""
+
+    def __init__(self, folder, pace=0.1):
+        self.folder, self.pace = RunFolder(folder), pace
+        self.stored = (0, 1, Progress())
+        self.now, self.chunks, self.saves = 0.0, [], []
+        folder.mkdir(exist_ok=True)
+
+    def run(self, episodes=1000, *, kill_at=None, signal_at=None, console=None):
+        """Continue from what is stored. A kill or a signal comes at that call of the loop's."""
+        self.updates, self.value, progress = self.stored
+        self.calls, self.kill_at = 0, kill_at
+        settings = {"episodes": episodes, "evaluation.every": 200, "checkpoint_seconds": 3}
+        config = make_config("default", settings | {"goal_changes": ["300:replace:a", "301:extend:b", "400:extend:c"]})
+        display = Display(episodes, console or Console(quiet=True))
+
+        def stop_signal():
+            return signal.SIGTERM if signal_at is not None and self.calls > signal_at else None
+
+        with display.training(self.episodes, 0):
+            log = MetricsLog(self.folder, progress.lines)
+            run_loop(config, self, progress, log, display, stop_signal, lambda: self.now)
+        return self.stored[:2], untimed(read_lines(self.folder))
+
+    @property
+    def episodes(self):
+        return 7 * self.updates
+
+    def call(self):
+        if self.calls == self.kill_at:
+            raise Killed
+        self.calls += 1
+
+    def advance(self, episodes, most_updates):
+        self.call()
+        count = min(most_updates, -((self.episodes - episodes) // 7))
+        self.updates, self.value = self.updates + count, self.value + count
+        self.now += count * self.pace
+        self.chunks.append(count * self.pace)
+
+    def evaluate(self, changes, *, scheduled):
+        self.call()
+        self.value *= 2 if scheduled else 1
+        scores = {"success/train/<a>": 0.25, "competence/train/<a>": 0.5, "share/<a>": 1}
+        return {"value": self.value, "changes": changes} | scores
+
+    def change_goals(self, number):
+        self.call()
+        self.value *= 2 + number
+
+    def save(self, progress):
+        self.call()
+        self.stored = (self.updates, self.value, progress)
+        self.saves.append(self.now)
+
+
+@pytest.fixture
+def straight(tmp_path):
+    counter = Counter(tmp_path / "straight")
+    return counter.run(), counter.calls
+
+
+def test_events_fall_at_fixed_episodes_whatever_the_pace(tmp_path, straight):
+    (_, lines), _ = straight
+    assert [(line["episodes"], line["changes"]) for line in lines] == [
+        (203, 0),
+        (406, 2),
+        (602, 3),
+        (805, 3),
+        (1001, 3),
+    ]
+    for pace in (1e-6, 5):
+        assert Counter(tmp_path / str(pace), pace).run() == straight[0]
+
+
+def test_chunks_and_saves_follow_the_clock(tmp_path):
+    counter = Counter(tmp_path)
+    counter.run()
+    assert 0.8 < max(counter.chunks) < 1.01
+    assert len(counter.saves) > 3
+    assert all(3 <= later - earlier < 4.01 for earlier, later in itertools.pairwise([0, *counter.saves[:-1]]))
+
+
+def test_a_kill_at_any_moment_loses_and_repeats_nothing(tmp_path, straight):
+    expected, calls = straight
+    for moment in range(calls):
+        counter = Counter(tmp_path / str(moment))
+        with pytest.raises(Killed):
+            counter.run(kill_at=moment)
+        assert counter.run() == expected
+
+
+def test_a_signal_at_any_moment_saves_all_that_was_done(tmp_path, straight):
+    expected, calls = straight
+    for moment in range(calls - 2):
+        counter = Counter(tmp_path / str(moment))
+        with pytest.raises(Interrupted, match="SIGTERM"):
+            counter.run(signal_at=moment)
+        assert counter.stored[:2] == (counter.updates, counter.value)
+        assert counter.run() == expected
+
+
+@pytest.mark.parametrize(("first", "extra"), [(600, []), (500, [504])])
+def test_an_extended_run_equals_a_straight_one(tmp_path, straight, first, extra):
+    counter = Counter(tmp_path / "extended")
+    counter.run(first)
+    state, lines = counter.run()
+    assert (state, [line for line in lines if line["episodes"] not in extra]) == straight[0]
+    assert len(lines) == 5 + len(extra)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_is_a_panel_only_on_a_terminal(tmp_path, terminal):
+    shown = io.StringIO()
+    Counter(tmp_path).run(console=Console(file=shown, force_terminal=terminal, _environ={"TERM": "xterm"}))
+    assert all(words in shown.getvalue() for words in ("805", "steps/s", "left", "<a>", "0.25"))
+    assert ("\x1b[" in shown.getvalue()) == terminal
+
+
+@pytest.mark.parametrize("number", signals.STOP_SIGNALS)
+def test_a_signal_is_noted_and_its_handler_put_back(number):
+    before = signal.getsignal(number)
+    with signals.deferred_signals() as stop_signal:
+        assert stop_signal() is None
+        signal.raise_signal(number)
+        signal.raise_signal(number)
+        assert stop_signal() == number
+    assert signal.getsignal(number) is before
+
+
+def test_a_later_second_ctrl_c_stops_at_once(monkeypatch):
+    monkeypatch.setattr(signals.time, "monotonic", itertools.count(step=5).__next__)
+    with signals.deferred_signals():
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)

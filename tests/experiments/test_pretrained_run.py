@@ -1,0 +1,37 @@
+import json
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from magellax.experiments import load_run
+from magellax.experiments.cli import main
+from magellax.models.pretrained.export import peft_tensors
+from tests.experiments.tiny import flags
+from tests.models.pretrained.fixtures import TINY_LLAMA
+
+SETTINGS = {
+    "sampler": "uniform",
+    "goals": "grasp",
+    "episodes": 60,
+    "rollout.envs": 4,
+    "learner.batch_size": 4,
+    "estimator.batch_size": 4,
+    "evaluation.train": 4,
+    "evaluation.held_out": 0,
+}
+
+
+def test_a_model_folder_trains_and_exports_from_any_directory(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(TINY_LLAMA.parent)
+    assert main(["train", "--model", TINY_LLAMA.name, "--out", str(tmp_path / "run"), *flags(SETTINGS)]) == 0
+    shown = capsys.readouterr().out
+    assert "estimated memory" in shown
+    assert ("would take roughly" in shown) == ("cpu device" in shown)
+
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", "run", "--out", "adapter"]) == 0
+    run, exported = load_run("run"), load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    np.testing.assert_equal(exported, peft_tensors(run.engine.agent.backbone, run.state.policy.adapters))
+    assert all(matrix.any() for name, matrix in exported.items() if "lora_B" in name)
+    config = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(TINY_LLAMA.resolve())

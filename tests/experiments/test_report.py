@@ -1,0 +1,71 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+from magellax.experiments import make_config
+from magellax.experiments.report import charts, write_report
+from magellax.experiments.report.sections import mastered_share
+from magellax.experiments.run.diagnostics import calibration, projection
+from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, METRICS, RunFolder
+
+MARKUP = "<blink>&"
+
+
+def test_calibration_matches_values_worked_by_hand():
+    scores = calibration(np.array([0.0, 0.04, 0.9, 1.0]), np.array([False, False, False, True]))
+    assert scores.brier == pytest.approx((0.04**2 + 0.9**2) / 4)
+    assert scores.error == pytest.approx((0.02 + 0.45) / 2)
+    np.testing.assert_allclose(scores.bins, [(0.02, 0, 2), (0.95, 0.5, 2)])
+
+
+def test_the_projection_finds_the_direction_that_parts_two_clusters():
+    vectors = np.random.default_rng(0).normal(size=(20, 6)) * 0.01 + 50
+    vectors[10:, 4] += 1
+    found = projection(vectors, np.repeat(["a", "b"], 10))
+    assert np.abs(np.array(found["points"]["a"]) - found["points"]["b"])[:, 0].min() > 1.7
+    assert found["variance"] > 0.99
+    assert projection(np.ones((1, 6)), np.array(["a"])) == {"points": {"a": [[0, 0]]}, "variance": 0}
+
+
+def test_a_draw_is_mastered_only_between_two_good_evaluations():
+    lines = [
+        {"episodes": number, "success/train/a": success, "share/a": 0.25, "share/b": 0.75}
+        for number, success in enumerate([1, 1, 0.5, 1])
+    ]
+    assert mastered_share(lines) == [(0, 0), (1, 0.25), (2, 0), (3, 0)]
+
+
+def test_ticks_are_round_and_inside_the_range():
+    assert [charts.short(tick) for tick in charts.ticks(50_012, 300_020)] == ["100k", "150k", "200k", "250k", "300k"]
+
+
+def test_a_report_needs_only_stored_files_and_escapes_all_their_text(tmp_path):
+    folder = RunFolder(tmp_path / MARKUP)
+    folder.path.mkdir()
+    settings = make_config().settings() | {"model": MARKUP, MARKUP: MARKUP}
+    folder.write_record({"settings": settings, "versions": {MARKUP: MARKUP}, "devices": [MARKUP]})
+    assert "No evaluation yet" in write_report(folder.path).read_text()
+
+    group = f"train/{MARKUP}"
+    names = [f"{name}/{group}" for name in ("success", "competence", "alp", f"watch/{MARKUP}/competence")]
+    line = {"episodes": 5, "env_steps": 9, "seconds": 1, f"share/{MARKUP}": 1} | dict.fromkeys(names, 0.5)
+    folder.write(METRICS, json.dumps(line) + "\n")
+    embeddings = {"points": {MARKUP: [[0, 0]]}, "variance": 1}
+    step = {"prompt": MARKUP, "candidates": [MARKUP], "action": MARKUP}
+    folder.write_json(FIRST_EMBEDDINGS, embeddings)
+    folder.write_json(
+        LAST_EVALUATION,
+        {
+            "episodes": 5,
+            "calibration": {MARKUP: {"brier": 0.125, "error": 0.25, "bins": [[0.5, 0.75, 4]]}},
+            "embeddings": embeddings,
+            "transcripts": [{"category": MARKUP, "goal": MARKUP, "success": True, "steps": [step]}],
+        },
+    )
+    page = write_report(folder.path).read_text()
+    assert "<blink" not in page
+    assert "&lt;blink&gt;&amp; (watching)" in page
+    assert "Brier score 0.125, calibration error 0.250" in page
+    assert not re.search(r"src=|href=|url\(|@import", page)
