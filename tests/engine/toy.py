@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from dataclasses import dataclass
 
 import jax
@@ -105,6 +106,12 @@ def run(engine, updates, state=None, seed=0):
 def trained():
     """A state of `WATCHED` that has mastered what can be. Tests share it, so none may consume it."""
     return run(WATCHED, 150)
+
+
+def host_calls(function, *arguments):
+    """Lower a jitted function for CUDA and TPU, and list the custom calls in it that go back to Python."""
+    lowered = jax.export.export(function, platforms=["cuda", "tpu"])(*arguments)
+    return re.findall(r"custom_call @(\w*callback\w*)", lowered.mlir_module())
 
 
 def same(first, second):
