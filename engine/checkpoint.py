@@ -142,7 +142,7 @@ def _fill(template: Any, arrays: Mapping[str, np.ndarray], path: Path) -> Any:
         jax.device_put(arrays[name] if leaf.size else np.zeros(leaf.shape, leaf.dtype), leaf.sharding, may_alias=False)
         for name, leaf in wanted.items()
     )
-    return jax.tree.structure(template).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
 def _flush(paths: Iterable[Path]) -> None:

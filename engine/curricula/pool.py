@@ -1,4 +1,4 @@
-"""The goals that the estimator scores at a refresh: all of them, or a fresh sample whose cost is the same at any size."""
+"""The goals that the estimator scores at a refresh: all of them, or a fresh sample of fixed size."""
 
 from typing import NamedTuple
 

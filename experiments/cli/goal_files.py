@@ -1,6 +1,8 @@
 """Goals from the command line or from text files, as editors and spreadsheets save them."""
 
 import codecs
+import contextlib
+import csv
 import os
 import sys
 import unicodedata
@@ -24,13 +26,22 @@ def read_goals(arguments: Sequence[str], env: Environment) -> list[str]:
     for argument in arguments:
         for place, text in _entries(argument):
             try:
-                env.parse_goal(text)
+                goals.append(_goal(text, env))
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
-            goals.append(text)
     if not goals:
         raise ValueError("there are no goals to predict; give some, or a text file with one a line")
     return goals
+
+
+def _goal(text: str, env: Environment) -> str:
+    """A spreadsheet quotes a goal, or splits it at its commas and saves the cells with its own separator."""
+    for separator in ",;\t":
+        with contextlib.suppress(ValueError, csv.Error):
+            cells = [cell.strip() for cell in next(csv.reader([text], delimiter=separator))]
+            if cells != [text] and ('"' in text or separator != ","):
+                return env.format_goal(env.parse_goal(", ".join(cells)))
+    return env.format_goal(env.parse_goal(text))
 
 
 def _entries(argument: str) -> Iterator[tuple[str, str]]:
@@ -49,11 +60,10 @@ def _lines(source: str, content: bytes) -> Iterator[tuple[str, str]]:
     first = True
     for number, line in enumerate(_decode(source, content).splitlines(), 1):
         visible = "".join(letter for letter in line if unicodedata.category(letter) != "Cf")
-        # A spreadsheet quotes a cell that has commas, and pads its rows with separators.
-        text = unicodedata.normalize("NFKC", visible).strip(' \t,;"\x1a')
-        if not text or text.startswith("#"):
+        text = unicodedata.normalize("NFKC", visible).strip(" \t,;\x1a")  # spreadsheets pad rows with separators
+        if not text.strip('",;') or text.startswith(("#", "```", "sep=")):
             continue
-        if not (first and text.lower() in _HEADERS):
+        if not (first and text.strip('"').lower() in _HEADERS):
             yield f"{source}, line {number}", text
         first = False
 

@@ -78,6 +78,7 @@ def _second_pass(defaults: RunConfig, arguments: list[str]) -> dict[str, Any]:
 
     fields = [flag(name, kinds[name], values[name], help=_HELP[name]) for name in _HELP]
     fields += [flag(field, type(group), group, name=name) for field, (name, group) in groups.items()]
+    parsed: Any
     parsed, unknown = tyro.cli(
         dataclasses.make_dataclass("Train", fields),
         args=arguments,

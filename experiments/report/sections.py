@@ -51,7 +51,7 @@ class History:
 
     def chart(self, title: str, series: Sequence[Series], note: str = "", top: float = 1, level: float = 0) -> str:
         frame = self.frame(top)
-        rules = [((x, 0.0), (x, top)) for x in self.changes if frame.x[0] < x < frame.x[1]]
+        rules: list[tuple[Point, Point]] = [((x, 0.0), (x, top)) for x in self.changes if frame.x[0] < x < frame.x[1]]
         rules += [((frame.x[0], level), (frame.x[1], level))] if level else []
         marks = "".join(charts.rule(frame, *ends) for ends in rules) + charts.lines(frame, series)
         return charts.figure(title, frame, marks, note)

@@ -76,5 +76,6 @@ def test_an_install_trains_beside_a_users_own_models_and_envs(tmp_path, route):
     (folder,) = (work / "runs").iterdir()
     assert json.loads((folder / "summary.json").read_text())["episodes"] >= TINY["episodes"]
     assert "--series-0:" in (folder / "report.html").read_text()
-    where = call(venv / "bin" / "python", "-c", "import magellax.envs as envs; print(envs.__file__)", cwd=work)
+    script = "import magellax.envs as envs; print(envs.__file__)"
+    where = call(venv / "bin" / "python", "-c", script, cwd=work, env=environment)
     assert Path(where.strip()).is_relative_to(packages)
