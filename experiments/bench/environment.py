@@ -1,0 +1,81 @@
+"""How fast an environment runs under random actions, beside XLand-MiniGrid."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from magellax.envs import GoalSpace, make_env, step_and_reset
+from magellax.experiments.bench.measure import Result, compiled, median_seconds, note, on_accelerator
+from magellax.experiments.runtime import start_runtime
+from magellax.models import Lexicon
+from magellax.models.builtin import BuiltinSettings, load_builtin
+
+WIDTH = 4096
+
+
+def env_speed(name: str) -> list[Result]:
+    """Each step draws a goal, resets finished episodes, and makes the built-in model's tokens for all of its text."""
+    start_runtime()
+    env = make_env(name)
+    backbone, _ = load_builtin("tiny", BuiltinSettings(), env.phrases, env.longest_text)
+
+    def observe(lexicon: Lexicon, states: Any) -> tuple[jax.Array, ...]:
+        text = jax.vmap(env.render)(states)
+        return lexicon.prompt(text.prompt), lexicon.candidates(text.candidates), text.offered
+
+    def start(tables: tuple[GoalSpace, Lexicon], key: jax.Array) -> Any:
+        goals, lexicon = tables
+        states = jax.vmap(env.reset)(goals.at(jnp.arange(WIDTH) % goals.size), jax.random.split(key, WIDTH))
+        return states, observe(lexicon, states)
+
+    def step(tables: tuple[GoalSpace, Lexicon], carry: Any, key: jax.Array) -> Any:
+        (goals, lexicon), (states, (_, _, offered)) = tables, carry
+        draw_key, env_key = jax.random.split(key)
+        chance, place = jax.random.uniform(draw_key, (2, WIDTH))
+        rank = jnp.cumsum(offered, axis=-1)
+        action = (rank <= chance[:, None] * rank[:, -1:]).sum(axis=-1)  # uniform over the candidates on offer
+        rows = goals.at((place * goals.size).astype(jnp.int32))
+        states, _, _ = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
+            states, action, rows, jax.random.split(env_key, WIDTH)
+        )
+        return states, observe(lexicon, states)
+
+    tables = env.goal_space(), Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+    rate, compiling = _steps_per_second(start, step, tables)
+    return [Result(f"env.{name}", rate, "steps/s", _xland_speed()), Result(f"env.{name}.compile", compiling, "s")]
+
+
+def _xland_speed() -> float | None:
+    try:
+        import xminigrid
+        from xminigrid.wrappers import GymAutoResetWrapper
+    except ImportError:
+        note("the peer, xminigrid, is not installed; `uv sync --group bench` adds it")
+        return None
+    env, params = xminigrid.make("MiniGrid-Empty-8x8")
+    env = GymAutoResetWrapper(env)
+
+    def start(_: None, key: jax.Array) -> Any:
+        return jax.vmap(env.reset, in_axes=(None, 0))(params, jax.random.split(key, WIDTH))
+
+    def step(_: None, timesteps: Any, key: jax.Array) -> Any:
+        actions = jax.random.randint(key, (WIDTH,), 0, env.num_actions(params))
+        return jax.vmap(env.step, in_axes=(None, 0, 0))(params, timesteps, actions)
+
+    return _steps_per_second(start, step, None)[0]
+
+
+def _steps_per_second(start: Callable[..., Any], step: Callable[..., Any], tables: Any) -> tuple[float, float]:
+    """And the seconds of compiling. Observations are part of the loop's result, so every step must compute them."""
+    steps = 2048 if on_accelerator() else 256
+
+    @jax.jit
+    def play(tables: Any, key: jax.Array) -> Any:
+        keys = jax.random.split(key, steps + 1)
+        return jax.lax.scan(lambda carry, key: (step(tables, carry, key), None), start(tables, keys[0]), keys[1:])[0]
+
+    key = jax.random.key(0)
+    program, compiling = compiled(play, tables, key)
+    return WIDTH * steps / median_seconds(lambda: program(tables, key)), compiling

@@ -1,0 +1,46 @@
+"""Timing, and the form of a result."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Result(NamedTuple):
+    name: str
+    value: float
+    unit: str
+    peer: float | None = None  # in the same unit, measured in the same run
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.peer is None else self.value / self.peer
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def note(message: str) -> None:
+    """Standard output is kept for the results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def compiled(function: Any, *arguments: Any) -> tuple[Any, float]:
+    """A jitted function compiled for these arguments, and the seconds that took."""
+    started = time.perf_counter()
+    return function.lower(*arguments).compile(), time.perf_counter() - started
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - started
+
+
+def median_seconds(call: Callable[[], Any], repeats: int = 5) -> float:
+    """After one call to warm up."""
+    return statistics.median([seconds(call) for _ in range(repeats + 1)][1:])

@@ -1,0 +1,142 @@
+"""How fast a pretrained model scores and trains, beside transformers + PEFT on the same states."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine import Engine
+from magellax.engine.agent import Agent, Network
+from magellax.engine.estimator import Attempt, predict
+from magellax.engine.rollout import Rollout, judge
+from magellax.envs import Outcome, Text
+from magellax.experiments.bench.measure import Result, compiled, note, on_accelerator, seconds
+from magellax.experiments.bench.states import sample_states, strings
+from magellax.experiments.config import make_config
+from magellax.experiments.run.assembly import plan_run
+from magellax.experiments.runtime import start_runtime
+from magellax.models.pretrained import load_pretrained, random_weights
+
+PEER_SCRIPT = Path(__file__).resolve().parents[2] / "peers" / "torch_peer.py"
+
+# One cycle of the paper's run, in states.
+ENV_STEPS, UPDATE, REFRESHED = 64, 256, 25_000 / 32
+
+
+class _Setup(NamedTuple):
+    """Both sides time `repeats` rounds over the same batches, after one batch to warm up, and keep the best."""
+
+    model: str
+    batches: list[Text]
+    repeats: int
+    engine: Engine
+    real_weights: bool
+
+
+def score_speed(name: str, model: str) -> list[Result]:
+    setup = _set_up(model)
+    each, compiling = _time_scoring(setup, setup.engine.agent)
+    return [Result(name, 1 / each, "states/s", _peer("score", setup)), Result(f"{name}.compile", compiling, "s")]
+
+
+def cycle_speed(name: str, model: str) -> list[Result]:
+    """64 env steps, a SAC update and a competence update of 256, and 1/32 of a refresh, scaled from batches."""
+    setup = _set_up(model)
+    agent, estimator = setup.engine.agent, setup.engine.estimator
+    policy = _network(agent, agent.critic_head)
+    memory = estimator.init(agent, policy, setup.batches[0].prompt[0], jax.random.key(0))
+
+    def estimate(agent: Agent, memory: Any, policy: Network, text: Text) -> Any:
+        ended = jnp.ones(len(text.prompt), bool)
+        return estimator.update(memory, agent, policy, Attempt(text.prompt, ~ended), ended, jax.random.key(0))[0]
+
+    shared = [
+        (ENV_STEPS, _time_scoring(setup, agent)),
+        (UPDATE, _time(setup, estimate, agent, memory, policy)),
+        (REFRESHED, _time(setup, lambda agent, now, text: predict(agent, now, text.prompt), agent, memory.network)),
+    ]
+    peer, results = _peer("cycle", setup), []
+    for suffix, critic in (("", "candidate"), (".paper-critic", "pair")):
+        parts = [*shared, (UPDATE, _time_sac(setup, agent.replace(settings=agent.settings.replace(critic=critic))))]
+        cycle = sum(states * each for states, (each, _) in parts)
+        results += [
+            Result(f"{name}{suffix}", ENV_STEPS / cycle, "env steps/s", peer),
+            Result(f"{name}{suffix}.compile", sum(compiling for _, (_, compiling) in parts), "s"),
+        ]
+    return results
+
+
+def _set_up(model: str) -> _Setup:
+    start_runtime(builtin=False)
+    batch, batches, repeats = (256, 4, 5) if on_accelerator() else (32, 2, 2)
+    sized = ("agent.micro_batch", "learner.batch_size", "learner.replay_size", "estimator.batch_size")
+    changes = {"model": model, "agent.critic": "candidate", "learner.n_step": 1, "estimator.memory": batch}
+    config = make_config("paper", changes | dict.fromkeys(sized, batch))
+    engine = plan_run(config).engine
+    try:
+        frozen, real = load_pretrained(model)[1], True
+    except ValueError as error:
+        note(f"timing random weights of the same shapes, on both sides: {error}")
+        frozen, real = random_weights(engine.agent.frozen), False
+    states = sample_states(batch * batches)
+    cut = [Text(*parts) for parts in zip(*(np.split(x, batches) for x in states), strict=True)]
+    return _Setup(model, cut, repeats, engine.replace(agent=engine.agent.replace(frozen=frozen)), real)
+
+
+def _network(agent: Agent, head: Any) -> Network:
+    return jax.jit(lambda agent: agent.init_network(head, jax.random.key(0)))(agent)
+
+
+def _time(setup: _Setup, function: Callable[..., Any], *arguments: Any) -> tuple[float, float]:
+    """Seconds a state for `function(*arguments, batch)`, and seconds of compiling."""
+    batches = jax.device_put(setup.batches)
+    program, compiling = compiled(jax.jit(function), *arguments, batches[0])
+    jax.block_until_ready(program(*arguments, batches[0]))
+    best = min(sum(seconds(partial(program, *arguments, batch)) for batch in batches) for _ in range(setup.repeats))
+    return best / sum(len(batch.prompt) for batch in batches), compiling
+
+
+def _time_scoring(setup: _Setup, agent: Agent) -> tuple[float, float]:
+    return _time(setup, lambda *given: judge(*given).log_policy, agent, _network(agent, agent.critic_head))
+
+
+def _time_sac(setup: _Setup, agent: Agent) -> tuple[float, float]:
+    """The learner's own update, late enough to train the actor, with the batch's states as all of its replay."""
+    learner, policy = setup.engine.learner, _network(agent, agent.critic_head)
+
+    def as_rollout(text: Text) -> Rollout:
+        action = jnp.arange(len(text.prompt)) % text.offered.sum(axis=-1)
+        zero, no = jnp.zeros(len(action)), jnp.zeros(len(action), bool)
+        step = Rollout(text, action, zero, zero, zero, Outcome(zero, no, no, no), text)
+        return jax.tree.map(lambda x: x[None], step)
+
+    def update(agent: Agent, state: Any, policy: Network, text: Text) -> Any:
+        return learner.update(state, agent, policy, as_rollout(text), jnp.int32(1000), jax.random.key(0))
+
+    state = jax.jit(lambda policy, text: learner.init(policy, as_rollout(text)))(policy, setup.batches[0])
+    return _time(setup, update, agent, state, policy)
+
+
+def _peer(benchmark: str, setup: _Setup) -> float | None:
+    python = os.environ.get("MAGELLAX_PEER_PYTHON")
+    if not python or not PEER_SCRIPT.exists():
+        note("no peer: in a checkout, set MAGELLAX_PEER_PYTHON to a Python that has peers/requirements.txt")
+        return None
+    states = [strings(Text(*state)) for batch in setup.batches for state in zip(*batch, strict=True)]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "states.json")
+        path.write_text(json.dumps(states), encoding="utf-8")
+        sizes = ["--batch", str(len(setup.batches[0].prompt)), "--repeats", str(setup.repeats)]
+        command = [python, str(PEER_SCRIPT), benchmark, setup.model, str(path), *sizes]
+        done = subprocess.run(command + ["--random-weights"] * (not setup.real_weights), capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(f"the peer failed under {python}:\n{done.stderr[-2000:]}")
+    return float(json.loads(done.stdout)["value"])

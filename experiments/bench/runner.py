@@ -1,0 +1,70 @@
+"""The list of benchmarks, and how their results are shown."""
+
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import jax
+from rich.console import Console
+from rich.table import Column, Table
+
+from magellax.experiments.bench.environment import env_speed
+from magellax.experiments.bench.measure import Result, note
+from magellax.experiments.bench.pretrained import cycle_speed, score_speed
+from magellax.experiments.bench.training import curriculum_scaling, step_speed
+from magellax.experiments.runtime import describe_devices, usable_cores
+from magellax.experiments.suggestions import suggest
+
+BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
+    "env.little-zoo": partial(env_speed, "little-zoo"),
+    "step.builtin": step_speed,
+    "curriculum.scaling": curriculum_scaling,
+    "score.flan-t5-small": partial(score_speed, "score.flan-t5-small", "google/flan-t5-small"),
+    "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),
+    "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+}
+
+
+def run_benchmarks(name: str | None, as_json: bool) -> None:
+    """Run one benchmark, or all that can run here, and print the results."""
+    if name is not None and name not in BENCHMARKS:
+        raise ValueError(f"unknown benchmark {name!r}; {suggest(name, BENCHMARKS)}")
+    results = []
+    for each in BENCHMARKS if name is None else [name]:
+        note(f"running {each}")
+        # A process of its own gives each benchmark its own device count, and all of an accelerator's memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            try:
+                results += process.submit(_measure, each).result()
+            except ValueError as error:
+                if name is not None:
+                    raise
+                note(f"skipped {each}: {error}")
+    if as_json:
+        print(json.dumps([result._asdict() | {"ratio": result.ratio} for result in results], indent=2))
+    else:
+        Console().print(_table(results))
+
+
+def _measure(name: str) -> list[Result]:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a peer prints must stay out of the JSON
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the PyTorch peer shares the accelerator
+    jax.config.update("jax_enable_compilation_cache", False)  # compile times are those of a first run
+    results = BENCHMARKS[name]()
+    note(f"measured with jax {jax.__version__} on {describe_devices(jax.devices())} and {usable_cores()} cores")
+    return results
+
+
+def _table(results: Sequence[Result]) -> Table:
+    def number(value: float | None) -> str:
+        return "" if value is None else f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:.3g}"
+
+    value, peer, ratio = (Column(title, justify="right") for title in ("value", "peer", "ratio"))
+    table = Table(Column("name", no_wrap=True), value, "unit", peer, ratio, box=None)
+    for result in results:
+        table.add_row(result.name, number(result.value), result.unit, number(result.peer), number(result.ratio))
+    return table
