@@ -38,7 +38,7 @@ class Success(NamedTuple):
 
 
 class RehearsalState(NamedTuple):
-    target: Network
+    lead: Network  # the weights that Adam moves, less the policy, which is their running average
     adam: AdamState
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
@@ -50,7 +50,7 @@ class Rehearsal(struct.PyTreeNode):
 
     batch_size: int = static(256)
     """Transitions in one update."""
-    replay_size: int = static(32_768)
+    replay_size: int = static(131_072)
     """Transitions kept."""
     rehearsal_size: int = static(4096)
     """Surprising steps of successful episodes kept."""
@@ -58,13 +58,13 @@ class Rehearsal(struct.PyTreeNode):
     """Rewards summed before bootstrapping."""
     horizon: int = static(12, low=0, high=256)
     """How many steps beyond n_step a reward may lie for a step to count as successful. Replay lags by as many."""
-    bootstrap_at_limit: bool = traced(0.0)
+    bootstrap_at_limit: bool = static(False)
     """Bootstrap where the step limit cut an episode short, instead of counting that as an ending."""
     gamma: float = traced(0.85, high=1)
     """The discount."""
     learning_rate: float = traced(2e-3)
     """Adam's first rate."""
-    decay_updates: float = traced(2000.0, low=1)
+    decay_updates: float = traced(1000.0, low=1)
     """The rate is divided by sqrt(1 + updates / this)."""
     max_gradient_norm: float = traced(1.0, low=1e-9)
     """Larger gradients are scaled down to this."""
@@ -74,19 +74,20 @@ class Rehearsal(struct.PyTreeNode):
     """The critic's loss against the actor's."""
     sharpness: float = traced(1.5)
     """The actor's target is softmax(sharpness * log Q + Q / temperature). This term rules while Q is small."""
-    temperature: float = traced(0.02, low=1e-6)
+    temperature: float = traced(0.015, low=1e-6)
     """See sharpness. This term makes the policy decisive once it expects to succeed."""
     rehearsal_share: float = traced(0.25, high=1)
     """The share of each batch drawn from successful steps."""
+    weight_decay: float = traced(0.1)
     admit_power: float = traced(2.0)
     priority_floor: float = traced(0.1)
-    return_floor: float = traced(0.0)
+    return_floor: float = traced(1.0)
     weight_power: float = traced(1.0)
 
     def init(self, policy: Network, rollout: Rollout) -> RehearsalState:
         transition = example_transition(rollout)
         return RehearsalState(
-            target=policy,
+            lead=jax.tree.map(jnp.zeros_like, policy),
             adam=adam_init(policy),
             waiting=blank_steps(rollout, self.n_step + self.horizon - 1),
             replay=Ring.empty(transition, self.replay_size),
@@ -127,12 +128,12 @@ class Rehearsal(struct.PyTreeNode):
         )
 
         def next_value(text: Text) -> jax.Array:
-            log_policy, critic = agent.judge(state.target, text)
+            log_policy, critic = agent.judge(policy, text)
             return jnp.sum(jnp.exp(log_policy) * jax.nn.sigmoid(critic), axis=-1)
 
-        def loss(policy: Network, rows: tuple[Text, jax.Array, jax.Array]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        def loss(online: Network, rows: tuple[Text, jax.Array, jax.Array]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             text, action, target = rows
-            log_policy, critic = agent.judge(policy, text)
+            log_policy, critic = agent.judge(online, text)
             taken = pick(critic, action)
             critic_loss = text.offered.any(axis=-1) * optax.sigmoid_binary_cross_entropy(taken, target)
             actor_loss = self.actor_loss(log_policy, critic, text.offered)
@@ -140,17 +141,20 @@ class Rehearsal(struct.PyTreeNode):
 
         target = jnp.clip(batch.reward + batch.discount * agent.batching.map(next_value, batch.next_text), 0, 1)
         target = jnp.maximum(target, rehearsed * self.return_floor * successes.achieved)
+        online = jax.tree.map(jnp.add, policy, state.lead)
         _, gradient, (critic_loss, actor_loss, q) = agent.batching.mean_gradient(
-            loss, policy, (batch.text, batch.action, target)
+            loss, online, (batch.text, batch.action, target)
         )
         gradient, _ = optax.clip_by_global_norm(self.max_gradient_norm).update(gradient, optax.EmptyState())
         rate = self.learning_rate * jax.lax.rsqrt(1 + updates / self.decay_updates)
-        policy, adam = adam_step(policy, state.adam, gradient, rate)
+        online = jax.tree.map(lambda weight: weight * (1 - rate * self.weight_decay), online)
+        online, adam = adam_step(online, state.adam, gradient, rate)
+        policy = optax.incremental_update(online, policy, self.target_rate)
 
         slots = jnp.where(rehearsed, slots, self.rehearsal_size)
         priority = state.successes.rows.priority.at[slots].set(self._priority(q, successes.achieved), mode="drop")
         state = state._replace(
-            target=optax.incremental_update(policy, state.target, self.target_rate),
+            lead=jax.tree.map(jnp.subtract, online, policy),
             adam=adam,
             successes=state.successes.replace(rows=state.successes.rows._replace(priority=priority)),
         )
