@@ -66,12 +66,18 @@ class Agent(struct.PyTreeNode):
         return Network(self.backbone.init_adapters(self.frozen, adapter_key), head_weights)
 
     def judge(self, policy: Network, text: Text) -> Judgement:
-        prompt, candidates = self.lexicon.prompt(text.prompt), self.lexicon.candidates(text.candidates)
-        scores, hidden = self.backbone.score(self.frozen, policy.adapters, prompt, candidates)
         if self.settings.critic == "pair":
-            hidden = self._embed_pairs(policy, text)
-        log_policy = jax.nn.log_softmax(jnp.where(text.offered, scores, NOT_OFFERED))
+            log_policy, hidden = self.log_policy(policy, text), self._embed_pairs(policy, text)
+        else:
+            scores, hidden = self.backbone.score(self.frozen, policy.adapters, *self._tokens(text))
+            log_policy = _among_offered(scores, text)
         return Judgement(log_policy, _apply(self.critic_head, policy, hidden))
+
+    def log_policy(self, policy: Network, text: Text) -> jax.Array:
+        """`judge(...).log_policy`, by the backbone's cheaper `score_only` if it has one."""
+        arguments = self.frozen, policy.adapters, *self._tokens(text)
+        cheaper = getattr(self.backbone, "score_only", None)
+        return _among_offered(cheaper(*arguments) if cheaper else self.backbone.score(*arguments).scores, text)
 
     def critic_of(self, policy: Network, text: Text, action: jax.Array) -> jax.Array:
         """float32[batch]: the critic's output for one action each, without paying for the other candidates."""
@@ -84,11 +90,19 @@ class Agent(struct.PyTreeNode):
     def competence_logit(self, estimator: Network, prompt: jax.Array) -> jax.Array:
         return _apply(self.competence_head, estimator, self.embed(estimator, prompt))
 
+    def _tokens(self, text: Text) -> tuple[jax.Array, jax.Array]:
+        return self.lexicon.prompt(text.prompt), self.lexicon.candidates(text.candidates)
+
     def _embed_pairs(self, policy: Network, text: Text) -> jax.Array:
         batch, candidates, _ = text.candidates.shape
-        prompts = jnp.repeat(text.prompt, candidates, axis=0)
+        # A candidate that is not on offer gets a blank prompt, which a backbone that packs tokens skips.
+        prompts = (text.prompt[:, None] * text.offered[..., None]).reshape(batch * candidates, -1)
         pairs = self.lexicon.pair(prompts, text.candidates.reshape(batch * candidates, -1))
         return self.backbone.embed(self.frozen, policy.adapters, pairs).reshape(batch, candidates, -1)
+
+
+def _among_offered(scores: jax.Array, text: Text) -> jax.Array:
+    return jax.nn.log_softmax(jnp.where(text.offered, scores, NOT_OFFERED))
 
 
 def _apply(head: Head, network: Network, hidden: jax.Array) -> jax.Array:

@@ -1,12 +1,13 @@
 """Playing a list of goals to the end, one episode each, with no training."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from magellax.engine.agent import Agent, Network
-from magellax.engine.rollout import judge, render
+from magellax.engine.rollout import render
 from magellax.envs import Environment
 
 LANES = 256  # episodes in progress at once
@@ -46,7 +47,8 @@ def play(env: Environment, agent: Agent, policy: Network, rows: jax.Array, key: 
 
     def one_step(lanes: _Lanes) -> _Lanes:
         keys = jax.vmap(step_keys, in_axes=(None, 0, 0))(key, lanes.episode, lanes.steps)
-        log_policy = judge(agent, policy, render(env, lanes.states)).log_policy
+        text = jax.tree.map(lambda ids: jax.vmap(jnp.multiply)(ids, lanes.episode < count), render(env, lanes.states))
+        log_policy = agent.batching.map(partial(agent.log_policy, policy), text)  # an idle lane's text is blank
         action = jax.vmap(jax.random.categorical)(keys[:, 0], log_policy)
         states, outcome = jax.vmap(env.step)(lanes.states, action, keys[:, 1])
         played = Played(

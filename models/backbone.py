@@ -31,6 +31,8 @@ class Backbone(Protocol):
     `frozen` is stored once, shared by every user of the model, and never differentiated. `adapters` is whatever
     trains. Tokens are int32, packed to the left and filled with `PAD`. The result for a row depends neither on the
     amount of padding nor on the other rows.
+
+    A backbone may also have `score_only`, with the arguments of `score`, if it can give the scores alone for less.
     """
 
     @property

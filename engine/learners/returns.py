@@ -14,7 +14,7 @@ class Transition(NamedTuple):
     action: jax.Array
     reward: jax.Array  # discounted over up to n steps
     discount: jax.Array  # the weight of `next_text`'s value; 0 after an ending
-    next_text: Text
+    next_text: Text  # blank after an ending, so that a backbone that packs tokens skips it
 
 
 def blank_steps(rollout: Rollout, steps: int) -> Rollout:
@@ -48,7 +48,7 @@ def n_step_transitions(
     last = (jnp.arange(starts)[:, None] + taken - 1, jnp.arange(taken.shape[1]))
     ended = jnp.where(bootstrap_at_limit, window.outcome.terminated, window.outcome.done)[last]
     text, action = jax.tree.map(lambda x: x[:starts], (window.text, window.action))
-    next_text = jax.tree.map(lambda x: x[last], window.next_text)
+    next_text = jax.tree.map(lambda x: jax.vmap(jax.vmap(jnp.multiply))(x[last], ~ended), window.next_text)
     transitions = Transition(text, action, reward, jnp.where(ended, 0.0, gamma**taken), next_text)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions), text.offered.any(axis=-1).ravel()
 

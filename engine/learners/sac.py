@@ -13,9 +13,12 @@ from magellax.engine.buffers import Ring
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import Transition, blank_steps, example_transition, extend, n_step_transitions
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
-from magellax.engine.rollout import Rollout
+from magellax.engine.rollout import Rollout, pick
 from magellax.engine.settings import static, traced
 from magellax.envs import Text
+from magellax.models.backbone import Weights
+
+_Rows = tuple[Text, jax.Array, jax.Array]  # states, the actions taken, and the critic's targets
 
 
 def soft_value(log_policy: jax.Array, q: jax.Array, alpha: jax.Array) -> jax.Array:
@@ -29,11 +32,17 @@ def alpha_loss(log_alpha: jax.Array, log_policy: jax.Array, offered: jax.Array) 
     return jnp.exp(log_alpha) * jnp.mean(entropy + jnp.log(jnp.maximum(offered.sum(axis=-1), 1)))
 
 
+class _Losses(NamedTuple):
+    critic: jax.Array
+    actor: jax.Array
+    log_policy: jax.Array  # [batch, candidates], for alpha's loss
+
+
 class SACState(NamedTuple):
     target: Network
     log_alpha: jax.Array
     critic_adam: AdamState
-    actor_adam: AdamState
+    actor_adam: AdamState  # used with the pair critic alone
     alpha_adam: AdamState
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
@@ -79,7 +88,7 @@ class SAC(struct.PyTreeNode):
         return critic
 
     def passes(self) -> Passes:
-        return Passes(forward=2 * self.batch_size, backward=2 * self.batch_size)
+        return Passes(forward=2 * self.batch_size, backward=self.batch_size)
 
     def update(
         self, state: SACState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
@@ -88,46 +97,67 @@ class SAC(struct.PyTreeNode):
         new = n_step_transitions(window, len(rollout.action), self.n_step, self.gamma, self.bootstrap_at_limit)
         state = state._replace(waiting=waiting, replay=state.replay.add(*new))
         batch = state.replay.sample(key, self.batch_size)
-        has_data = state.replay.size > 0
+        alpha = jnp.exp(state.log_alpha)
 
-        state, policy, critic_loss = self._train_critic(state, agent, policy, batch, has_data)
-        state, policy, actor_loss = jax.lax.cond(
-            has_data & (updates + 1 >= self.actor_start),
-            lambda: self._train_actor(state, agent, policy, batch.text),
-            lambda: (state, policy, jnp.zeros(())),
-        )
-        state = state._replace(target=optax.incremental_update(policy, state.target, self.target_rate))
-        return state, policy, {"loss/critic": critic_loss, "loss/actor": actor_loss, "alpha": jnp.exp(state.log_alpha)}
-
-    def _train_critic(
-        self, state: SACState, agent: Agent, policy: Network, batch: Transition, has_data: jax.Array
-    ) -> tuple[SACState, Network, jax.Array]:
         def next_value(text: Text) -> jax.Array:
-            log_policy, q = agent.judge(policy, text).log_policy, agent.judge(state.target, text).critic
-            return soft_value(log_policy, q, jnp.exp(state.log_alpha))
+            return soft_value(agent.log_policy(policy, text), agent.judge(state.target, text).critic, alpha)
 
-        def loss(policy: Network, rows: tuple[Text, jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        target = batch.reward + batch.discount * agent.batching.map(next_value, batch.next_text)
+        has_data = state.replay.size > 0
+        acts = has_data & (updates + 1 >= self.actor_start)
+        train = self._train_in_turn if agent.settings.critic == "pair" else self._train_together
+        state, policy, losses = train(state, agent, policy, (batch.text, batch.action, target), has_data, acts)
+
+        def train_alpha() -> tuple[jax.Array, AdamState]:
+            gradient = jax.grad(alpha_loss)(state.log_alpha, losses.log_policy, batch.text.offered)
+            return adam_step(state.log_alpha, state.alpha_adam, gradient, self.alpha_learning_rate)
+
+        log_alpha, alpha_adam = jax.lax.cond(acts, train_alpha, lambda: (state.log_alpha, state.alpha_adam))
+        following = optax.incremental_update(policy, state.target, self.target_rate)
+        scalars = {"loss/critic": losses.critic.mean(), "loss/actor": losses.actor.mean(), "alpha": jnp.exp(log_alpha)}
+        return state._replace(target=following, log_alpha=log_alpha, alpha_adam=alpha_adam), policy, scalars
+
+    def _train_together(
+        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, has_data: jax.Array, acts: jax.Array
+    ) -> tuple[SACState, Network, _Losses]:
+        """Q comes from the actor's own pass, so one pass and one step of Adam serve both losses."""
+
+        def loss(policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
+            text, action, target = rows
+            log_policy, q = agent.judge(policy, text)
+            critic = has_data * (pick(q, action) - target) ** 2
+            actor = acts * -soft_value(log_policy, jax.lax.stop_gradient(q), jnp.exp(state.log_alpha))
+            return critic + actor, _Losses(critic, actor, log_policy)
+
+        _, gradient, losses = agent.batching.mean_gradient(loss, policy, rows)
+        policy, adam = adam_step(policy, state.critic_adam, gradient, self.learning_rate)
+        return state._replace(critic_adam=adam), policy, losses
+
+    def _train_in_turn(
+        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, has_data: jax.Array, acts: jax.Array
+    ) -> tuple[SACState, Network, _Losses]:
+        """The paper's order: the critic's step, then the actor's against the new critic, each with its own Adam."""
+
+        def critic_loss(policy: Network, rows: _Rows) -> tuple[jax.Array, None]:
             text, action, target = rows
             return has_data * (agent.critic_of(policy, text, action) - target) ** 2, None
 
-        target = batch.reward + batch.discount * agent.batching.map(next_value, batch.next_text)
-        value, gradient, _ = agent.batching.mean_gradient(loss, policy, (batch.text, batch.action, target))
-        policy, adam = adam_step(policy, state.critic_adam, gradient, self.learning_rate)
-        return state._replace(critic_adam=adam), policy, value
+        critic, gradient, _ = agent.batching.mean_gradient(critic_loss, policy, rows)
+        policy, critic_adam = adam_step(policy, state.critic_adam, gradient, self.learning_rate)
+        text = rows[0]
 
-    def _train_actor(
-        self, state: SACState, agent: Agent, policy: Network, text: Text
-    ) -> tuple[SACState, Network, jax.Array]:
-        def loss(adapters: Network, text: Text) -> tuple[jax.Array, jax.Array]:
-            log_policy, q = agent.judge(Network(adapters, policy.head), text)
+        def actor_loss(adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
+            log_policy, q = agent.judge(policy._replace(adapters=adapters), text)
             return -soft_value(log_policy, jax.lax.stop_gradient(q), jnp.exp(state.log_alpha)), log_policy
 
-        value, gradient, log_policy = agent.batching.mean_gradient(loss, policy.adapters, text)
-        adapters, actor_adam = adam_step(policy.adapters, state.actor_adam, gradient, self.learning_rate)
-        alpha_gradient = jax.grad(alpha_loss)(state.log_alpha, log_policy, text.offered)
-        log_alpha, alpha_adam = adam_step(state.log_alpha, state.alpha_adam, alpha_gradient, self.alpha_learning_rate)
-        state = state._replace(actor_adam=actor_adam, log_alpha=log_alpha, alpha_adam=alpha_adam)
-        return state, Network(adapters, policy.head), value
+        def train_actor() -> tuple[Weights, AdamState, _Losses]:
+            actor, gradient, log_policy = agent.batching.mean_gradient(actor_loss, policy.adapters, text)
+            adapters, adam = adam_step(policy.adapters, state.actor_adam, gradient, self.learning_rate)
+            return adapters, adam, _Losses(critic, actor, log_policy)
+
+        waiting = policy.adapters, state.actor_adam, _Losses(critic, jnp.zeros(()), jnp.zeros(text.offered.shape))
+        adapters, actor_adam, losses = jax.lax.cond(acts, train_actor, lambda: waiting)
+        return state._replace(critic_adam=critic_adam, actor_adam=actor_adam), Network(adapters, policy.head), losses
 
 
 def _without_critic(rollout: Rollout) -> Rollout:

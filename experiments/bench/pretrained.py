@@ -16,10 +16,11 @@ import numpy as np
 from magellax.engine import Engine
 from magellax.engine.agent import Agent, Network
 from magellax.engine.estimator import Attempt, predict
-from magellax.engine.rollout import Rollout, judge
+from magellax.engine.rollout import Rollout
 from magellax.envs import Outcome, Text
 from magellax.experiments.bench.measure import Result, compiled, note, on_accelerator, seconds
 from magellax.experiments.bench.states import sample_states, strings
+from magellax.experiments.bench.training import Stepper
 from magellax.experiments.config import make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.runtime import start_runtime
@@ -74,21 +75,37 @@ def cycle_speed(name: str, model: str) -> list[Result]:
     return results
 
 
+def paper_speed() -> list[Result]:
+    """The whole step of the `paper` preset, over one refresh period, once the actor has begun to train."""
+    if not on_accelerator():
+        raise ValueError("step.paper needs an accelerator; on a CPU, `magellax train paper` estimates its time")
+    config = make_config("paper", {"agent.micro_batch": 256})
+    run = Stepper(config, lambda engine: _with_weights(engine, config.model)[0])
+    run.advance(run.engine.learner.actor_start)  # type: ignore[attr-defined]
+    rate = run.env_steps / run.seconds_per_step()
+    return [Result("step.paper", rate, "env steps/s"), Result("step.paper.compile", run.compile_seconds, "s")]
+
+
 def _set_up(model: str) -> _Setup:
     start_runtime(builtin=False)
     batch, batches, repeats = (256, 4, 5) if on_accelerator() else (32, 2, 2)
     sized = ("agent.micro_batch", "learner.batch_size", "learner.replay_size", "estimator.batch_size")
     changes = {"model": model, "agent.critic": "candidate", "learner.n_step": 1, "estimator.memory": batch}
     config = make_config("paper", changes | dict.fromkeys(sized, batch))
-    engine = plan_run(config).engine
+    engine, real = _with_weights(plan_run(config).engine, model)
+    states = sample_states(batch * batches)
+    cut = [Text(*parts) for parts in zip(*(np.split(x, batches) for x in states), strict=True)]
+    return _Setup(model, cut, repeats, engine, real)
+
+
+def _with_weights(engine: Engine, model: str) -> tuple[Engine, bool]:
+    """And whether they are the real ones."""
     try:
         frozen, real = load_pretrained(model)[1], True
     except ValueError as error:
-        note(f"timing random weights of the same shapes, on both sides: {error}")
+        note(f"timing random weights of the same shapes: {error}")
         frozen, real = random_weights(engine.agent.frozen), False
-    states = sample_states(batch * batches)
-    cut = [Text(*parts) for parts in zip(*(np.split(x, batches) for x in states), strict=True)]
-    return _Setup(model, cut, repeats, engine.replace(agent=engine.agent.replace(frozen=frozen)), real)
+    return engine.replace(agent=engine.agent.replace(frozen=engine.agent.batching.place(frozen))), real
 
 
 def _network(agent: Agent, head: Any) -> Network:
@@ -105,7 +122,7 @@ def _time(setup: _Setup, function: Callable[..., Any], *arguments: Any) -> tuple
 
 
 def _time_scoring(setup: _Setup, agent: Agent) -> tuple[float, float]:
-    return _time(setup, lambda *given: judge(*given).log_policy, agent, _network(agent, agent.critic_head))
+    return _time(setup, Agent.log_policy, agent, _network(agent, agent.critic_head))
 
 
 def _time_sac(setup: _Setup, agent: Agent) -> tuple[float, float]:

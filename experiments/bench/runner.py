@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from magellax.experiments.bench.environment import env_speed
 from magellax.experiments.bench.measure import Result, note
-from magellax.experiments.bench.pretrained import cycle_speed, score_speed
+from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
 from magellax.experiments.bench.training import curriculum_scaling, step_speed
 from magellax.experiments.runtime import describe_devices, usable_cores
 from magellax.experiments.suggestions import suggest
@@ -26,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "score.flan-t5-small": partial(score_speed, "score.flan-t5-small", "google/flan-t5-small"),
     "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),
     "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "step.paper": paper_speed,
 }
 
 
@@ -53,7 +54,8 @@ def run_benchmarks(name: str | None, as_json: bool) -> None:
 def _measure(name: str) -> list[Result]:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a peer prints must stay out of the JSON
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the PyTorch peer shares the accelerator
-    jax.config.update("jax_enable_compilation_cache", False)  # compile times are those of a first run
+    # Compile times are those of a first run, unless the user names a cache.
+    jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
     results = BENCHMARKS[name]()
     note(f"measured with jax {jax.__version__} on {describe_devices(jax.devices())} and {usable_cores()} cores")
     return results

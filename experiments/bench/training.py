@@ -2,11 +2,12 @@
 
 import statistics
 import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from magellax.engine import advance, check_health, init_state
+from magellax.engine import Engine, advance, check_health, init_state
 from magellax.experiments.bench.measure import Result, compiled, median_seconds, on_accelerator
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import plan_run
@@ -15,20 +16,21 @@ from magellax.experiments.run.costs import step_flops
 _NO_LIMIT = 2**31 - 1  # episodes
 
 
-class _Stepper:
+class Stepper:
     """A run that is timed one refresh period at a time, so that every timing holds one refresh."""
 
-    def __init__(self, config: RunConfig) -> None:
-        self.engine, (self.goals,) = plan_run(config)
+    def __init__(self, config: RunConfig, load: Callable[[Engine], Engine] = lambda engine: engine) -> None:
+        engine, (self.goals,) = plan_run(config)
+        self.engine = load(engine)
         self.state = init_state(self.engine, self.goals, config.seed)
         self.program, self.compile_seconds = compiled(advance, self.engine, self.state, 0, 0)
         self.env_steps = config.rollout.envs * config.rollout.steps
-        self._advance(1)
+        self.advance(1)
 
     def seconds_per_step(self) -> float:
-        updates = self.engine.estimator.refresh_every * (8 if on_accelerator() else 1)
+        updates = self.engine.estimator.refresh_every
         started = time.perf_counter()
-        self._advance(updates)
+        self.advance(updates)
         return (time.perf_counter() - started) / updates
 
     def median_seconds_per_step(self, repeats: int) -> float:
@@ -40,22 +42,22 @@ class _Stepper:
         memory = self.program.memory_analysis()
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
-    def _advance(self, updates: int) -> None:
+    def advance(self, updates: int) -> None:
         self.state = self.program(self.engine, self.state, _NO_LIMIT, updates)
         check_health(self.state)  # waits for the device, and a run that stopped early would be no measurement
 
 
 def step_speed() -> list[Result]:
     """The default run's FLOP/s beside a large matrix product's, and steps/s as the number of environments grows."""
-    default = _Stepper(make_config())
+    default = Stepper(make_config())
     each = default.median_seconds_per_step(7)
     results = [
         Result("step.builtin", step_flops(default.engine, default.goals) / each, "FLOP/s", _product_rate()),
         Result("step.builtin.compile", default.compile_seconds, "s"),
         Result(f"step.builtin.envs-{default.engine.rollout.envs}", default.env_steps / each, "env steps/s"),
     ]
-    for envs in (1024, 4096, 65_536) if on_accelerator() else (1024, 4096):
-        wide = _Stepper(make_config("wide", {"rollout.envs": envs, "learner.batch_size": envs}))
+    for envs in (1024, 4096):
+        wide = Stepper(make_config("wide", {"rollout.envs": envs, "learner.batch_size": envs}))
         rate = wide.env_steps / wide.median_seconds_per_step(3 if on_accelerator() else 1)
         results.append(Result(f"step.builtin.envs-{envs}", rate, "env steps/s"))
     return results
@@ -63,7 +65,7 @@ def step_speed() -> list[Result]:
 
 def curriculum_scaling() -> list[Result]:
     """The default run on all 19.5M goals; the peer is the same run on 25k. They take turns, to share any drift."""
-    full, small = (_Stepper(make_config("default", {"goals": goals})) for goals in ("full", "25k"))
+    full, small = (Stepper(make_config("default", {"goals": goals})) for goals in ("full", "25k"))
     timings = [(full.seconds_per_step(), small.seconds_per_step()) for _ in range(7)]
     ours, peer = (full.env_steps / statistics.median(column) for column in zip(*timings, strict=True))
     return [

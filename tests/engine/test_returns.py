@@ -31,7 +31,8 @@ def test_three_step_returns_by_hand(bootstrap, at_limit):
     assert by_env.action.tolist() == by_env.text.prompt.tolist() == [[0, 1, 2, 3]] * 3
     assert_allclose(by_env.reward, [[3, 6, 12, 24], [2, 2, 12, 16], [3, 4, 4, 24]])
     assert_allclose(by_env.discount, [[1 / 8] * 4, [0] * 4, [*at_limit, 1 / 8]])
-    assert (by_env.next_text.prompt - 100).tolist() == [[2, 3, 4, 5], [1, 1, 4, 4], [2, 2, 2, 5]]
+    after_limit = [102 if bootstrap else 0] * 3
+    assert by_env.next_text.prompt.tolist() == [[102, 103, 104, 105], [0, 0, 0, 0], [*after_limit, 105]]
 
 
 @pytest.mark.parametrize("length", [1, 3])

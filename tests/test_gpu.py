@@ -1,0 +1,29 @@
+"""What only a GPU can show. Run with `pytest -m gpu`."""
+
+import json
+
+import jax
+import pytest
+
+from magellax.experiments import load_run, make_config, train
+from tests.models.pretrained import fixtures
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_smoke_preset_learns_and_its_checkpoint_opens(tmp_path):
+    summary = train(make_config("smoke"), tmp_path / "run", quiet=True)
+    assert summary["success/train/grasp"] > 0.8  # chance is 0.08
+    assert not json.loads((tmp_path / "run" / "config.json").read_text())["devices"][0].startswith("cpu")
+    state = load_run(tmp_path / "run").state
+    assert int(state.episodes) == summary["episodes"]
+    assert {device.platform for device in state.episodes.devices()} == {"gpu"}
+
+
+@pytest.mark.parametrize("name", ["t5", "llama"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.05)])
+def test_pretrained_scores_equal_those_of_transformers_on_a_cpu(name, dtype, tolerance):
+    backbone, frozen, adapters = fixtures.load(name, scoring="log-prob", dtype=dtype)
+    scores, hidden = jax.jit(backbone.score)(frozen, adapters, *fixtures.tokens(name))
+    fixtures.assert_close(scores[fixtures.OFFERED], fixtures.expected(name)["log-prob"], tolerance)
+    fixtures.assert_close(hidden[fixtures.OFFERED], fixtures.expected(name)["hidden"], tolerance)
