@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
-from magellax.engine.curricula.node import ClassAwareNode
+from magellax.engine.settings import Settings
 from magellax.envs import GoalSpace
 
 
@@ -58,7 +58,7 @@ class Distribution(NamedTuple):
     uniform: jax.Array  # the rest of the probability, spread over the whole goal space
 
 
-class Curriculum(ClassAwareNode):
+class Curriculum(Settings):
     """Chooses the goals to practise. Its fields are its settings; its state is a pytree of arrays of fixed size.
 
     A subclass overrides what it needs. This class itself draws uniformly.

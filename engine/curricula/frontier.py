@@ -36,7 +36,7 @@ def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
 class Frontier(Exploring):
     """One lucky success proves a goal possible long before ALP shows anything."""
 
-    epsilon_end: float = traced(0.15, high=1)
+    epsilon_end: float = traced(0.125, high=1)
     """The share of draws, follow-up aside, that stay uniform."""
     epsilon_decay: float = traced(150.0, low=1e-6)
     """The decay's time constant, in updates."""
@@ -48,13 +48,13 @@ class Frontier(Exploring):
     """ALP under this counts as 0."""
     follow_up_share: float = traced(0.4, high=1)
     """The largest share of draws that go to solved goals."""
-    follow_up_power: float = traced(4.0, low=1e-3)
+    follow_up_power: float = traced(2.5, low=1e-3)
     """A solved goal's weight is (1 - competence) to this power."""
-    goal_share: float = traced(0.03, high=1)
+    goal_share: float = traced(0.04, high=1)
     """The largest share of draws that follow up any one goal."""
-    long_shot_share: float = traced(0.8, high=1)
+    long_shot_share: float = traced(0.6, high=1)
     """Of the draws that are neither follow-up nor uniform, the share that go to long shots and not by ALP."""
-    long_shot_power: float = traced(0.5, low=1e-3)
+    long_shot_power: float = traced(0.45, low=1e-3)
     """A long shot's weight is competence to this power, times (1 - competence) to follow_up_power."""
 
     def init(self, context: Context, key: jax.Array) -> FrontierState:

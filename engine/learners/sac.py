@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring
@@ -14,7 +13,7 @@ from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import Transition, blank_steps, example_transition, extend, n_step_transitions
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
 from magellax.engine.rollout import Rollout, pick
-from magellax.engine.settings import static, traced
+from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 from magellax.models.backbone import Weights
 
@@ -48,7 +47,7 @@ class SACState(NamedTuple):
     replay: Ring[Transition]
 
 
-class SAC(struct.PyTreeNode):
+class SAC(Settings):
     """The paper's learner, with the paper's values."""
 
     batch_size: int = static(256)
