@@ -70,9 +70,7 @@ class Lexicon(struct.PyTreeNode):
     def _assemble(self, phrases: jax.Array, length: int) -> jax.Array:
         # Each output position finds its slot by comparison, which is much faster than a scatter.
         phrases, slots = phrases.astype(jnp.int32), phrases.shape[-1]
-        # A running sum as a matrix product: the compiler would repeat a chain of additions for every position.
-        before = np.triu(np.ones((slots, slots + 1), np.float32), 1)
-        starts = jnp.matmul(self.lengths[phrases].astype(jnp.float32), before, precision="highest").astype(jnp.int32)
+        starts = _starts(self.lengths[phrases])
         offsets = phrases * self.tokens.shape[1] - starts[..., :-1]  # from a position to the flattened table
         position = jnp.arange(length)
         offset = jnp.zeros((*phrases.shape[:-1], length), jnp.int32)
@@ -81,3 +79,13 @@ class Lexicon(struct.PyTreeNode):
         return jnp.where(
             position < starts[..., -1:], jnp.take(self.tokens.ravel(), offset + position, mode="clip"), PAD
         )
+
+
+def _starts(lengths: jax.Array) -> jax.Array:
+    """int32[..., slots + 1]: the sum of the lengths before each slot, and then of all."""
+    slots = lengths.shape[-1]
+    before = np.triu(np.ones((slots, slots + 1), np.int32), 1)
+    if slots <= 4:
+        return jnp.asarray(sum(lengths[..., slot, None] * before[slot] for slot in range(slots)))
+    # The compiler would repeat a long chain of additions for every position, and it computes a product only once.
+    return jnp.matmul(lengths.astype(jnp.float32), np.float32(before), precision="highest").astype(jnp.int32)

@@ -1,6 +1,7 @@
 """How fast an environment runs under random actions, beside XLand-MiniGrid."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -33,10 +34,11 @@ def env_speed(name: str) -> list[Result]:
     def step(tables: tuple[GoalSpace, Lexicon], carry: Any, key: jax.Array) -> Any:
         (goals, lexicon), (states, (_, _, offered)) = tables, carry
         draw_key, env_key = jax.random.split(key)
-        chance, place = jax.random.uniform(draw_key, (2, WIDTH))
-        rank = jnp.cumsum(offered, axis=-1)
-        action = (rank <= chance[:, None] * rank[:, -1:]).sum(axis=-1)  # uniform over the candidates on offer
-        rows = goals.at((place * goals.size).astype(jnp.int32))
+        # Random bits cost a third as much as the rules do, so one draw serves both the action and the next goal.
+        bits = jax.random.bits(draw_key, (WIDTH,))
+        ranks = list(accumulate(offered.T.astype(jnp.uint32)))
+        action = sum((rank <= (bits >> 22) * ranks[-1] >> 10).astype(jnp.int32) for rank in ranks)  # one on offer
+        rows = goals.at((bits % goals.size.astype(jnp.uint32)).astype(jnp.int32))
         states, _, _ = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
             states, action, rows, jax.random.split(env_key, WIDTH)
         )
