@@ -5,8 +5,8 @@ from typing import Any
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {
-        "model": "tiny",
-        "episodes": 300_000,
+        "model": "small",
+        "episodes": 150_000,
     },
     "smoke": {
         "model": "tiny",
@@ -17,8 +17,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.held_out": 32,
     },
     "wide": {
-        "model": "tiny",
-        "episodes": 2_000_000,
+        "model": "small",
+        "episodes": 400_000,
         "rollout.envs": 4096,
         "rollout.steps": 1,
         "learner.batch_size": 4096,
@@ -28,9 +28,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.every": 50_000,
     },
     "mastery": {
-        "model": "tiny",
-        "episodes": 500_000,
-        "backbone.lora_rank": None,
+        "model": "small",
+        "episodes": 300_000,
     },
     # Gaven et al., 2025. Values are written out even where they are the defaults, which are free to change.
     "paper": {
@@ -77,16 +76,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "google/flan-t5-small",
         "sampler": "uniform",
         "goals": "grasp",
-        "episodes": 4_000,
+        "episodes": 1_000,
         "agent.micro_batch": 32,
-        "rollout.envs": 16,
-        "rollout.steps": 2,
+        "rollout.envs": 24,
+        "rollout.steps": 1,
         "learner.batch_size": 32,
-        "learner.learning_rate": 5e-4,
-        "estimator.batch_size": 8,
-        "evaluation.every": 500,
-        "evaluation.train": 128,
-        "evaluation.held_out": 32,
+        "learner.horizon": 0,
+        "learner.learning_rate": 1.5e-3,
+        "learner.target_rate": 0.5,
+        "learner.rehearsal_share": 0.4,
+        "estimator.batch_size": 2,
+        "evaluation.every": 250,
+        "evaluation.train": 64,
+        "evaluation.held_out": 0,
     },
 }
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
 from magellax.engine.agent import NOT_OFFERED, Agent, Network
 from magellax.engine.buffers import Ring, weighted_draw
@@ -20,13 +19,19 @@ from magellax.engine.learners.returns import (
 )
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
 from magellax.engine.rollout import Rollout, pick
-from magellax.engine.settings import static, traced
+from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
+
+PRIORITY_FLOOR = 0.15  # keeps a success in rehearsal after the critic has come to expect it
 
 
 def surprise(q: jax.Array, achieved: jax.Array) -> jax.Array:
     """The share of an achieved return that the critic did not expect, from 0 to 1."""
     return jnp.clip(1 - q / jnp.maximum(achieved, 1e-9), 0, 1) * (achieved > 0)
+
+
+def _priority(q: jax.Array, achieved: jax.Array) -> jax.Array:
+    return surprise(q, achieved) + PRIORITY_FLOOR
 
 
 class Success(NamedTuple):
@@ -45,7 +50,7 @@ class RehearsalState(NamedTuple):
     successes: Ring[Success]
 
 
-class Rehearsal(struct.PyTreeNode):
+class Rehearsal(Settings):
     """Q is a sigmoid, so that a rare success moves it as much as a common one."""
 
     batch_size: int = static(256)
@@ -60,29 +65,28 @@ class Rehearsal(struct.PyTreeNode):
     """How many steps beyond n_step a reward may lie for a step to count as successful. Replay lags by as many."""
     bootstrap_at_limit: bool = static(False)
     """Bootstrap where the step limit cut an episode short, instead of counting that as an ending."""
-    gamma: float = traced(0.85, high=1)
+    gamma: float = traced(0.8, high=1)
     """The discount."""
     learning_rate: float = traced(2e-3)
     """Adam's first rate."""
-    decay_updates: float = traced(1000.0, low=1)
+    decay_updates: float = traced(600.0, low=1)
     """The rate is divided by sqrt(1 + updates / this)."""
+    weight_decay: float = traced(0.1)
+    """Each update shrinks what trains by this times the rate."""
     max_gradient_norm: float = traced(1.0, low=1e-9)
     """Larger gradients are scaled down to this."""
-    target_rate: float = traced(0.05, high=1)
-    """How far the target network moves toward the policy at each update."""
-    critic_weight: float = traced(10.0)
+    target_rate: float = traced(0.08, high=1)
+    """How far the policy, which is also the target network, moves toward Adam's weights at each update."""
+    critic_weight: float = traced(30.0)
     """The critic's loss against the actor's."""
     sharpness: float = traced(1.5)
     """The actor's target is softmax(sharpness * log Q + Q / temperature). This term rules while Q is small."""
-    temperature: float = traced(0.015, low=1e-6)
+    temperature: float = traced(0.014, low=1e-6)
     """See sharpness. This term makes the policy decisive once it expects to succeed."""
-    rehearsal_share: float = traced(0.25, high=1)
+    rehearsal_share: float = traced(0.28, high=1)
     """The share of each batch drawn from successful steps."""
-    weight_decay: float = traced(0.1)
-    admit_power: float = traced(2.0)
-    priority_floor: float = traced(0.1)
-    return_floor: float = traced(1.0)
-    weight_power: float = traced(1.0)
+    return_floor: float = traced(0.6, high=1)
+    """A rehearsed step's target is at least this share of the return that followed it."""
 
     def init(self, policy: Network, rollout: Rollout) -> RehearsalState:
         transition = example_transition(rollout)
@@ -106,7 +110,7 @@ class Rehearsal(struct.PyTreeNode):
         q = jnp.where(offered, jax.nn.sigmoid(critic), 0)
         preference = self.sharpness * jax.nn.log_sigmoid(critic) + q / self.temperature
         wanted = jax.nn.softmax(jnp.where(offered, preference, NOT_OFFERED))
-        return -(q.max(axis=-1) ** self.weight_power) * jnp.sum(wanted * log_policy, axis=-1)
+        return -q.max(axis=-1) * jnp.sum(wanted * log_policy, axis=-1)
 
     def update(
         self, state: RehearsalState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
@@ -152,16 +156,13 @@ class Rehearsal(struct.PyTreeNode):
         policy = optax.incremental_update(online, policy, self.target_rate)
 
         slots = jnp.where(rehearsed, slots, self.rehearsal_size)
-        priority = state.successes.rows.priority.at[slots].set(self._priority(q, successes.achieved), mode="drop")
+        priority = state.successes.rows.priority.at[slots].set(_priority(q, successes.achieved), mode="drop")
         state = state._replace(
             lead=jax.tree.map(jnp.subtract, online, policy),
             adam=adam,
             successes=state.successes.replace(rows=state.successes.rows._replace(priority=priority)),
         )
         return state, policy, {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
-
-    def _priority(self, q: jax.Array, achieved: jax.Array) -> jax.Array:
-        return surprise(q, achieved) + self.priority_floor
 
     def _remember(self, state: RehearsalState, rollout: Rollout, key: jax.Array) -> RehearsalState:
         """Store the steps whose future is now known, and keep successful ones as often as they were a surprise."""
@@ -171,9 +172,9 @@ class Rehearsal(struct.PyTreeNode):
         reward, done = window.outcome.reward, window.outcome.done
         achieved = discounted_return(reward, done, self.gamma, self.n_step + self.horizon, starts)[0].ravel()
         q = window.q[:starts].ravel()
-        admitted = real & (jax.random.uniform(key, q.shape) < surprise(q, achieved) ** self.admit_power)
+        admitted = real & (jax.random.uniform(key, q.shape) < surprise(q, achieved) ** 2)
         return state._replace(
             waiting=waiting,
             replay=state.replay.add(transitions, real),
-            successes=state.successes.add(Success(transitions, achieved, self._priority(q, achieved)), admitted),
+            successes=state.successes.add(Success(transitions, achieved, _priority(q, achieved)), admitted),
         )

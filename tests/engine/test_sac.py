@@ -7,28 +7,12 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from magellax.engine import AgentSettings
-from magellax.engine.agent import Network
 from magellax.engine.learners import SAC
 from magellax.engine.learners.sac import alpha_loss
-from magellax.engine.rollout import Rollout
-from magellax.envs import Outcome, Text
-from tests.engine.toy import BACKBONE, FROZEN, build, same
+from tests.engine.tables import AGENT, CELLS, HERE, LEFT, RIGHT, network, one_step
+from tests.engine.toy import same
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
-
-AGENT = build(agent=AgentSettings(critic_layers=())).agent.replace(frozen=np.zeros_like(FROZEN))
-HERE, THERE, LEFT, RIGHT = BACKBONE.encode("once twice left right")
-CELLS = np.ix_([HERE, THERE], [LEFT, RIGHT])
-
-
-def network(chances, q):
-    """Both are [here or there, left or right]. The critic's head reads the first unit."""
-    score, hidden = np.zeros(FROZEN.shape[:2], np.float32), np.zeros_like(FROZEN)
-    score[CELLS], hidden[..., 0][CELLS] = np.log(chances), q
-    head = {"kernel": np.eye(BACKBONE.width, 1, dtype=np.float32), "bias": np.zeros(1, np.float32)}
-    return Network({"hidden": hidden, "score": score}, {"params": {"Dense_0": head}})
-
 
 POLICY = network([[0.75, 0.25], [0.2, 0.8]], [[0.1, 0.6], [5, 5]])
 TARGET = network([[0.5, 0.5], [0.5, 0.5]], [[7, 7], [1.0, 0.5]])
@@ -42,13 +26,9 @@ def _update(learner, rollout, updates):
 
 
 def update(updates=11, ended=False, offered_there=(11, 0, 12), offered_here=(11, 0, 12), **settings):
-    """From here, the action " right" gives 0.25 and leads there."""
-    here, there = Text([2, 0, 0], np.c_[list(offered_here)]), Text([3, 0, 0], np.c_[list(offered_there)])
-    step = Rollout(here, 2, 0.0, 0.0, 0.0, Outcome(0.25, False, ended, False), there)
-    rollout = jax.tree.map(lambda x: np.array(x)[None, None], step, is_leaf=lambda x: isinstance(x, list))
     defaults = {"gamma": 0.9, "initial_alpha": 0.1, "learning_rate": 0.0}
     learner = SAC(batch_size=4, replay_size=4, n_step=1, **defaults | settings)
-    return jax.device_get(_update(learner, rollout, updates))
+    return jax.device_get(_update(learner, one_step(ended, offered_there, offered_here), updates))
 
 
 @pytest.mark.parametrize(
@@ -93,3 +73,29 @@ def test_the_actor_and_alpha_start_at_the_twelfth_update(earlier_updates, trains
 def test_nothing_is_learned_from_an_empty_replay():
     state, policy, _ = update(offered_here=(0, 0, 0), learning_rate=0.01)
     assert state.replay.size == 0 and same(policy, POLICY)
+
+
+def test_with_the_pair_critic_the_actor_learns_from_the_critic_after_its_step():
+    """A pair's Q is the sum of its two words' entries, and the critic's head has a weight and a bias."""
+    agent = AGENT.replace(settings=AGENT.settings.replace(critic="pair"))
+    policy, target = (with_words(each, values) for each, values in [(POLICY, [0.2, 0.1, 0.4]), (TARGET, [0, 1, 0.5])])
+    learner = SAC(batch_size=4, replay_size=4, n_step=1, gamma=0.9, initial_alpha=0.1, learning_rate=0.01)
+
+    @jax.jit
+    def updated(step):
+        state = learner.init(policy, step)._replace(target=target)
+        return learner.update(state, agent, policy, step, 11, jax.random.key(0))
+
+    state, after, scalars = updated(one_step())
+    wanted = 0.25 + 0.9 * (0.2 * 1.0 + 0.8 * 0.5 + 0.1 * ENTROPY_THERE)
+    assert scalars["loss/critic"] == approx((0.2 + 0.4 - wanted) ** 2, rel=1e-4)
+    q_left, q_right = 1.01 * (0.21 + 0.1) + 0.01, 1.01 * (0.21 + 0.41) + 0.01
+    assert scalars["loss/actor"] == approx(-0.1 * ENTROPY_HERE - (0.75 * q_left + 0.25 * q_right), rel=1e-4)
+    assert np.asarray(after.adapters["score"] - policy.adapters["score"])[CELLS][0] == approx([-0.01, 0.01], abs=1e-6)
+    assert (state.critic_adam.count, state.actor_adam.count) == (1, 1)
+
+
+def with_words(weights, values):
+    hidden = np.zeros_like(weights.adapters["hidden"])
+    hidden[[HERE, LEFT, RIGHT], 0, 0] = values
+    return weights._replace(adapters=weights.adapters | {"hidden": hidden})
