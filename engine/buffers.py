@@ -43,6 +43,11 @@ class Ring(struct.PyTreeNode, Generic[Rows]):
         """Uniformly, with replacement. An empty ring gives rows of zeros."""
         return self.at(jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1)))
 
+    def sample_within(self, key: jax.Array, newest: jax.Array) -> Rows:
+        """For each entry of newest[count], one of that many newest rows, uniformly."""
+        age = jax.random.randint(key, newest.shape, 0, jnp.maximum(jnp.minimum(newest, self.size), 1))
+        return self.at((self.cursor - 1 - age) % self.capacity)
+
     def sample_recent(self, key: jax.Array, count: int) -> Rows:
         """In proportion to position: the oldest row has weight 1, and the newest has weight `size`."""
         # The larger of two distinct uniform numbers from 0 to size has just that distribution.

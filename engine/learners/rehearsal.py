@@ -55,8 +55,10 @@ class Rehearsal(Settings):
 
     batch_size: int = static(256)
     """Transitions in one update."""
-    replay_size: int = static(131_072)
-    """Transitions kept."""
+    replay_size: int = static(1_048_576)
+    """Transitions kept. A skilled policy makes no mistakes, so only old ones tell the critic what they cost."""
+    recent_size: int = static(65_536)
+    """Half of the draws from replay are among this many newest transitions."""
     rehearsal_size: int = static(4096)
     """Surprising steps of successful episodes kept."""
     n_step: int = static(3, high=64)
@@ -124,11 +126,12 @@ class Rehearsal(Settings):
         )
         slots = weighted_draw(rehearse_key, state.successes.rows.priority, self.batch_size)
         successes = state.successes.at(slots)
+        reach = jnp.where(jnp.arange(self.batch_size) % 2, self.recent_size, self.replay_size)
         batch = jax.tree.map(
             jax.vmap(jnp.where),
             jax.tree.map(lambda _: rehearsed, successes.transition),
             successes.transition,
-            state.replay.sample(replay_key, self.batch_size),
+            state.replay.sample_within(replay_key, reach),
         )
 
         def next_value(text: Text) -> jax.Array:
