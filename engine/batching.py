@@ -1,46 +1,102 @@
-"""How a batch of model passes is cut up: across devices, then into micro-batches on each."""
+"""How work is laid out on devices, and how a batch is cut up: across them, then into micro-batches on each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from magellax.models.backbone import Weights
 
-DATA = "data"
+RUNS, DATA, MODEL = "runs", "data", "model"
+"""The axes of a mesh. They split a batch of runs, a run's environments and batches, and the frozen weights."""
+
+LEAST_ENVS = 256  # for one device. Fewer are stepped faster by every device than they could be exchanged.
+LEAST_SHARDED = 1024  # elements of a frozen array
 
 Result = TypeVar("Result")
 
 
+def make_mesh(devices: Sequence[jax.Device], *, runs: int = 1, model: int = 1) -> Mesh:
+    """DATA takes the devices that the other axes leave. MODEL talks the most, so it joins neighbours."""
+    if len(devices) % (runs * model):
+        raise ValueError(f"{len(devices)} devices cannot be split into groups of {runs * model}; choose a divisor")
+    sizes = {RUNS: runs, DATA: len(devices) // (runs * model), MODEL: model}
+    sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis == DATA}
+    return Mesh(np.array(devices).reshape(list(sizes.values())), tuple(sizes))
+
+
 @dataclass(frozen=True)
 class Batching:
-    """Neither field changes a result, beyond rounding."""
+    """No field changes a result, beyond rounding."""
 
     micro_batch: int  # the most rows that one device passes through the model at once
-    mesh: Mesh  # devices along the axis DATA
+    mesh: Mesh  # see `make_mesh`
+    divided: bool = False  # within `share`, where a device sees only its own rows
+
+    def size(self, axis: str) -> int:
+        return self.mesh.shape.get(axis, 1)
 
     @property
     def sharding(self) -> NamedSharding:
-        """Where an engine and a state live: whole on each device."""
+        """Where a state lives: whole on each device."""
         return NamedSharding(self.mesh, PartitionSpec())
 
     def place(self, tree: Any) -> Any:
         """Arrays that arrive placed alike never cause a second compile."""
         return jax.device_put(tree, self.sharding)
 
-    def spread(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """`function(*arguments)` on every device. Within it, `map` and `mean_gradient` give each device a share."""
+    def frozen_sharding(self, shape: Sequence[int]) -> NamedSharding:
+        """Over MODEL, along the longest axis that divides. A stack of layers stays whole along its first, for scan."""
+        shards = self.size(MODEL)
+        axes = [axis for axis in range(len(shape) > 2, len(shape)) if shape[axis] % shards == 0]
+        if shards == 1 or not axes or np.prod(shape) < LEAST_SHARDED:
+            return self.sharding
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * max(axes, key=shape.__getitem__), MODEL))
+
+    def place_frozen(self, frozen: Weights) -> Weights:
+        """Arrays are moved, and shapes are marked with where their arrays will be."""
+
+        def place(leaf: Any) -> Any:
+            sharding = self.frozen_sharding(leaf.shape)
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+            return jax.device_put(leaf, sharding)
+
+        return jax.tree.map(place, frozen)
+
+    def spread(self, function: Callable[..., Result], *arguments: Any, by_run: Sequence[bool] = ()) -> Result:
+        """`function(*arguments)` on every device. Within it, `map` and `mean_gradient` give each device a share.
+
+        The arguments marked in `by_run`, and then the result too, are split over RUNS along their first axis.
+        """
         if self.mesh.size == 1:
             return function(*arguments)
         whole = PartitionSpec()
-        return jax.shard_map(function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)(*arguments)
+        result = PartitionSpec(RUNS) if any(by_run) and self.size(RUNS) > 1 else whole
+        given = tuple(result if split else whole for split in by_run) or whole
+        manual = set(self.mesh.axis_names) - {MODEL}  # the compiler partitions the model's products itself
+        found = jax.shard_map(
+            function, mesh=self.mesh, in_specs=given, out_specs=result, axis_names=manual, check_vma=False
+        )(*arguments)
+        if self.size(MODEL) == 1:
+            return found
+        return jax.lax.with_sharding_constraint(found, NamedSharding(self.mesh, result))
+
+    def share(self, function: Callable[["Batching", Any], Result], envs: Any) -> Result:
+        """`function(batching, envs)`, for one that steps each environment by itself. Many are split over DATA."""
+        rows, devices = _rows(envs), self._devices()
+        if devices == 1 or rows < LEAST_ENVS * devices:
+            return function(self, envs)
+        own = jax.tree.map(lambda x: x[0], replace(self, micro_batch=rows)._cut(envs))
+        return self._join(jax.tree.map(lambda x: x[None], function(replace(self, divided=True), own)), rows)
 
     def map(self, function: Callable[[Any], Result], batch: Any) -> Result:
         """`function(batch)`, for a function that treats each row by itself."""
-        return _join(jax.lax.map(function, self._cut(batch)), _rows(batch))
+        return self._join(jax.lax.map(function, self._cut(batch)), _rows(batch))
 
     def mean_gradient(
         self, loss: Callable[[Weights, Any], tuple[jax.Array, Any]], weights: Weights, batch: Any
@@ -58,12 +114,12 @@ class Batching:
 
         pieces = self._cut(batch), self._cut(jnp.full(rows, 1 / rows), fill="constant")
         total, extras = jax.lax.scan(add_piece, jax.tree.map(jnp.zeros_like, (jnp.zeros(()), weights)), pieces)
-        value, gradient = jax.lax.psum(total, DATA) if _devices() > 1 else total
-        return value, gradient, _join(extras, rows)
+        value, gradient = jax.lax.psum(total, DATA) if self._devices() > 1 else total
+        return value, gradient, self._join(extras, rows)
 
     def _cut(self, batch: Any, fill: str = "edge") -> Any:
         """This device's rows as [pieces, rows of a piece, ...], filled up with the last row or with zeros."""
-        rows, devices = _rows(batch), _devices()
+        rows, devices = _rows(batch), self._devices()
         pieces = -(-rows // (devices * self.micro_batch))
 
         def cut(x: jax.Array) -> jax.Array:
@@ -72,17 +128,16 @@ class Batching:
 
         return jax.tree.map(cut, batch)
 
+    def _join(self, pieces: Any, rows: int) -> Any:
+        if self._devices() > 1:
+            pieces = jax.lax.all_gather(pieces, DATA, tiled=True)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], pieces)
 
-def _devices() -> int:
-    """How many devices share the work here: all of them within `spread`, and otherwise one."""
-    return jax.lax.axis_size(DATA) if DATA in jax.sharding.get_abstract_mesh().manual_axes else 1
+    def _devices(self) -> int:
+        """How many devices share a batch here: all of DATA within `spread`, and otherwise one."""
+        spread = DATA in jax.sharding.get_abstract_mesh().manual_axes
+        return jax.lax.axis_size(DATA) if spread and not self.divided else 1
 
 
 def _rows(batch: Any) -> int:
     return len(jax.tree.leaves(batch)[0])
-
-
-def _join(pieces: Any, rows: int) -> Any:
-    if _devices() > 1:
-        pieces = jax.lax.all_gather(pieces, DATA, tiled=True)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], pieces)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
 
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import initial_state
@@ -34,7 +35,7 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
     """What a state depends on and a checkpoint does not hold."""
     # Rounded, so that a run may move between a CPU, which loads float32, and an accelerator, which loads bfloat16.
     rounded = (
-        (path, np.asarray(leaf).astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf)
+        (path, _gathered(leaf).astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else _gathered(leaf))
         for path, leaf in _flat((engine.agent.frozen, engine.agent.lexicon.tokens)).items()
     )
     return {"frozen_weights": _digest(rounded), "environment_version": engine.env.version}
@@ -67,7 +68,7 @@ class Checkpoints:
         try:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
-            ocp.PyTreeCheckpointer().save((draft / "state").resolve(), arrays)
+            _checkpointer().save((draft / "state").resolve(), arrays)
             record = json.dumps(content | {"checksum": _checksum(arrays, content)}, indent=2)
             (draft / "record.json").write_text(record, encoding="utf-8")
             _flush([*draft.rglob("*"), draft])
@@ -104,6 +105,19 @@ class Checkpoints:
         return None
 
 
+def _checkpointer() -> ocp.Checkpointer:
+    """Every host holds the whole state, so one saves or restores it without waiting for the others."""
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def _gathered(leaf: jax.Array) -> np.ndarray:
+    if leaf.is_fully_addressable or leaf.is_fully_replicated:
+        return np.asarray(leaf)
+    return multihost_utils.process_allgather(leaf, tiled=True)
+
+
 def _flat(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
@@ -123,7 +137,7 @@ def _checksum(arrays: Mapping[str, np.ndarray], content: Mapping[str, Any]) -> s
 
 def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     content = json.loads((path / "record.json").read_bytes())
-    arrays = ocp.PyTreeCheckpointer().restore((path / "state").resolve())
+    arrays = _checkpointer().restore((path / "state").resolve())
     if content.pop("checksum") != _checksum(arrays, content):
         raise ValueError("its checksum does not match")
     return arrays, content

@@ -1,6 +1,7 @@
 """Playing many environments at once under the sampled policy."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.agent import Agent, Judgement, Network
+from magellax.engine.batching import Batching
 from magellax.engine.curricula import Draws, Episodes
 from magellax.envs import Environment, GoalSpace, Outcome, Text
 from magellax.envs.auto_reset import step_and_reset
@@ -32,6 +34,9 @@ class Players(NamedTuple):
     draws: Draws
     steps: jax.Array
     advantage: jax.Array  # the sum so far of positive one-step advantages, which PLR scores goals by
+
+
+_Stepped = tuple[Players, tuple[Rollout, Episodes]]
 
 
 def start_players(env: Environment, goals: GoalSpace, draws: Draws, key: jax.Array) -> Players:
@@ -60,6 +65,18 @@ def pick(values: jax.Array, action: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0).sum(axis=-1)
 
 
+def blank_rollout(env: Environment, players: Players, steps: int) -> Rollout:
+    """The shapes and types of what `roll_out` gives, found without tracing the model."""
+
+    def one_step(states: Any) -> Rollout:
+        text, action, number = render(env, states), jnp.zeros_like(players.steps), jnp.zeros_like(players.advantage)
+        _, outcome = jax.vmap(env.step, in_axes=(0, 0, None))(states, action, jax.random.key(0))
+        return Rollout(text, action, number, number, number, outcome, text)
+
+    shapes = jax.eval_shape(one_step, players.states)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((steps, *x.shape), x.dtype), shapes)
+
+
 def roll_out(
     env: Environment,
     agent: Agent,
@@ -72,14 +89,13 @@ def roll_out(
 ) -> tuple[Players, Rollout, Episodes]:
     """Take one step for each row of draws[time, envs]. An episode that ends is followed by its column's draw."""
 
-    def one_step(players: Players, inputs: tuple[Draws, jax.Array]) -> tuple[Players, tuple[Rollout, Episodes]]:
-        next_draws, key = inputs
-        action_key, env_key = jax.random.split(key)
+    def step_envs(batching: Batching, envs: tuple[Players, Draws, jax.Array, jax.Array]) -> _Stepped:
+        players, next_draws, noise, keys = envs
         text = render(env, players.states)
-        log_policy, critic = judge(agent, policy, text)
-        action = jax.random.categorical(action_key, log_policy)
+        log_policy, critic = judge(agent.replace(batching=batching), policy, text)
+        action = jnp.argmax(noise + log_policy, axis=-1)
         states, outcome, final = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
-            players.states, action, goals.at(next_draws.index), jax.random.split(env_key, len(action))
+            players.states, action, goals.at(next_draws.index), jax.random.wrap_key_data(keys)
         )
         q = to_q(critic)
         value = jnp.sum(jnp.exp(log_policy) * q, axis=-1)
@@ -91,5 +107,15 @@ def roll_out(
         following = jax.tree.map(lambda new, old: jnp.where(done, new, old), next_draws, players.draws)
         return Players(states, following, jnp.where(done, 0, steps), jnp.where(done, 0, advantage)), (step, ended)
 
-    players, (rollout, episodes) = jax.lax.scan(one_step, players, (draws, jax.random.split(key, len(draws.index))))
+    def one_step(players: Players, inputs: tuple[Draws, jax.Array]) -> _Stepped:
+        # Chance is drawn for all the environments at once, so that it does not depend on how devices share them.
+        next_draws, key = inputs
+        action_key, env_key = jax.random.split(key)
+        noise = jax.random.gumbel(action_key, choices)
+        keys = jax.random.key_data(jax.random.split(env_key, len(noise)))
+        return agent.batching.share(step_envs, (players, next_draws, noise, keys))
+
+    choices = jax.eval_shape(partial(render, env), players.states).candidates.shape[:2]  # [envs, candidates]
+    stepped: _Stepped = jax.lax.scan(one_step, players, (draws, jax.random.split(key, len(draws.index))))
+    players, (rollout, episodes) = stepped
     return players, rollout, jax.tree.map(jnp.ravel, episodes)

@@ -9,7 +9,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent, AgentSettings, Network
-from magellax.engine.batching import DATA, Batching
+from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.curricula import Context, Curriculum, Frontier, Labels
 from magellax.engine.episodes import play
 from magellax.engine.estimator import Estimator, EstimatorState, network_at, predict
@@ -60,7 +60,7 @@ class TrainState(struct.PyTreeNode):
 class Engine(struct.PyTreeNode):
     """An argument of the compiled step. Its leaves are the frozen weights, the lexicon and the traced settings."""
 
-    env: Environment = static()
+    env: Environment = struct.field(pytree_node=False)
     agent: Agent
     rollout: RolloutSettings
     learner: Learner
@@ -81,9 +81,9 @@ class Engine(struct.PyTreeNode):
         estimator: Estimator | None = None,
         curriculum: Curriculum | None = None,
         watchers: Mapping[str, Curriculum] | None = None,
-        devices: Sequence[jax.Device] | None = None,
+        devices: Sequence[jax.Device] | Mesh | None = None,
     ) -> "Engine":
-        """Check the settings and join the parts. Several `devices` share every batch of model passes."""
+        """Check the settings and join the parts. Several `devices` share every batch, as does a `make_mesh`."""
         parts: dict[str, Any] = {
             "rollout": rollout or RolloutSettings(),
             "learner": learner or Rehearsal(),
@@ -94,8 +94,9 @@ class Engine(struct.PyTreeNode):
         for group, settings in [("agent", agent), *parts.items(), *watchers.items()]:
             check_settings(group, settings)
         lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
-        batching = Batching(agent.micro_batch, Mesh(list(devices or jax.devices()[:1]), (DATA,)))
-        model = batching.place(Agent(frozen, lexicon, agent, backbone, batching))
+        mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
+        batching = Batching(agent.micro_batch, mesh)
+        model = Agent(batching.place_frozen(frozen), batching.place(lexicon), agent, backbone, batching)
         return cls(env=env, agent=model, watchers=watchers, **parts)
 
     def context(self, state: TrainState, curriculum: Curriculum) -> Context:

@@ -9,7 +9,7 @@ import numpy as np
 
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
-from magellax.engine.rollout import Players, Rollout, goal_prompts, roll_out, start_players
+from magellax.engine.rollout import Players, Rollout, blank_rollout, goal_prompts, roll_out, start_players
 from magellax.engine.state import Engine, Tally, TrainState, on_all_devices
 from magellax.envs import GoalSpace
 
@@ -85,12 +85,24 @@ def init_state(engine: Engine, goals: GoalSpace, seed: int) -> TrainState:
         raise ValueError(f"the seed must be between 0 and 2**32 - 1, but got {seed}")
     for curriculum in (engine.curriculum, *engine.watchers.values()):
         curriculum.check(goals)
-    return initial_state(engine, *engine.agent.batching.place((goals, np.uint32(seed))))
+    place = engine.agent.batching.place
+    return place(initial_state(engine, *place((goals, np.uint32(seed)))))
 
 
 @jax.jit
 def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
     """`init_state` without its checks, for a traced seed."""
+    state = untallied_state(engine, goals, seed)
+    rollout = blank_rollout(engine.env, state.players, engine.rollout.steps)
+    logged = jax.eval_shape(
+        engine.learner.update, state.learner, engine.agent, state.policy, rollout, state.updates, jax.random.key(0)
+    )[2]
+    scalars = {name: jnp.zeros(()) for name in [*logged, "loss/competence"]}
+    return state.replace(tally=state.tally._replace(scalars=scalars))
+
+
+def untallied_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
+    """All of a first state but the sums of the losses, whose names are slow to find. It suffices for sizing one."""
     env, agent = engine.env, engine.agent
     key, policy_key, estimator_key, curriculum_key, play_key = jax.random.split(jax.random.key(seed), 5)
     policy = agent.init_network(agent.critic_head, policy_key)
@@ -120,11 +132,7 @@ def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainSta
         watchers={name: start(watcher) for name, watcher in engine.watchers.items()},
     )
     state = state.replace(players=fresh_players(engine, state, play_key))
-    rollout = jax.eval_shape(_practise, engine, state, key)[1]
-    learner = engine.learner.init(policy, rollout)
-    logged = jax.eval_shape(engine.learner.update, learner, agent, policy, rollout, state.updates, key)[2]
-    scalars = {name: jnp.zeros(()) for name in [*logged, "loss/competence"]}
-    return state.replace(learner=learner, tally=state.tally._replace(scalars=scalars))
+    return state.replace(learner=engine.learner.init(policy, blank_rollout(env, state.players, engine.rollout.steps)))
 
 
 def fresh_players(engine: Engine, state: TrainState, key: jax.Array) -> Players:

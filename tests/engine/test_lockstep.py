@@ -1,0 +1,66 @@
+"""Runs batched with vmap, against the same runs alone."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from magellax.engine import RolloutSettings, init_state
+from magellax.engine.lockstep import IDLE, advance_stack, put, stack, take
+from tests.engine.toy import GOALS, PLAIN, build, run, same
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+FAR = 10**9
+
+
+def with_rate(engine, rate):
+    return engine.replace(learner=engine.learner.replace(learning_rate=rate))
+
+
+def stacked(engines):
+    """Run number n has seed n."""
+    states = [init_state(engine, GOALS, seed) for seed, engine in enumerate(engines)]
+    settings, slots = stack(engines, states[0])
+    for slot, state in enumerate(states):
+        slots = put(engines[0].agent.batching, slots, slot, state)
+    return engines[0].agent, settings, slots
+
+
+def assert_close(ours, theirs):
+    for one, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert_allclose(one, other, atol=0 if one.dtype != np.float32 else 1e-3)
+
+
+def test_a_batched_run_draws_the_same_goals_as_alone_and_matches_it_to_rounding():
+    engines = [PLAIN, with_rate(PLAIN, 0.005), PLAIN.replace(curriculum=PLAIN.curriculum.replace(epsilon_decay=1.0))]
+    states = advance_stack(*stacked(engines), np.full(3, FAR), 0, 6)  # past a refresh
+    for slot, engine in enumerate(engines):
+        assert_close(take(PLAIN.agent.batching, states, slot), run(engine, 6, seed=slot))
+
+
+def test_the_batch_stops_when_any_run_has_its_episodes():
+    states = advance_stack(*stacked([PLAIN] * 3), np.array([FAR, 30, IDLE]), 0, 100)
+    updates = int(states.updates[1])
+    assert run(PLAIN, updates - 1, seed=1).episodes < 30 <= states.episodes[1]
+
+
+def test_a_diverged_run_stops_the_batch_once_and_spoils_no_other():
+    agent, settings, states = stacked([PLAIN, with_rate(PLAIN, 1e30), PLAIN])
+    states = advance_stack(agent, settings, states, np.full(3, FAR), 0, 20)
+    updates = int(states.updates[0])
+    assert updates < 5 and states.finite.tolist() == [True, False, True]
+    states = advance_stack(agent, settings, states, np.array([FAR, IDLE, FAR]), updates, 20 - updates)
+    healthy = advance_stack(*stacked([PLAIN] * 3), np.full(3, FAR), 0, 20)
+    assert same(take(agent.batching, states, 2), take(agent.batching, healthy, 2))
+
+
+def test_the_refresh_stays_a_branch_under_vmap():
+    agent, settings, states = stacked([PLAIN] * 3)
+    batched = advance_stack.trace(agent, settings, states, np.full(3, FAR), 0, 6).jaxpr
+    assert str(batched).count(" cond[") >= 2  # the queue and the pool; a mapped predicate would leave none
+
+
+def test_runs_of_different_shapes_are_refused():
+    with pytest.raises(ValueError, match="traced settings"):
+        stack([PLAIN, build(rollout=RolloutSettings(envs=4))], run(PLAIN, 0))
