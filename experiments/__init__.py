@@ -10,19 +10,48 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from magellax.experiments.config import RunConfig, branch_config, make_config
+    from magellax.experiments.report.table import load_results
+    from magellax.experiments.run.hosts import join_hosts
     from magellax.experiments.run.signals import Interrupted
     from magellax.experiments.run.stored import Run, load_run
     from magellax.experiments.run.training import train
+    from magellax.experiments.sweep.description import Sweep, make_sweep, read_sweep
+    from magellax.experiments.sweep.launch import run_sweep
+    from magellax.experiments.sweep.status import SweepRun, sweep_runs
 
-__all__ = ["Interrupted", "Run", "RunConfig", "branch_config", "load_run", "make_config", "train"]
+__all__ = [
+    "Interrupted",
+    "Run",
+    "RunConfig",
+    "Sweep",
+    "SweepRun",
+    "branch_config",
+    "join_hosts",
+    "load_results",
+    "load_run",
+    "make_config",
+    "make_sweep",
+    "read_sweep",
+    "run_sweep",
+    "sweep_runs",
+    "train",
+]
 
 _HOMES = {
     "Interrupted": "run.signals",
     "Run": "run.stored",
     "RunConfig": "config",
+    "Sweep": "sweep.description",
+    "SweepRun": "sweep.status",
     "branch_config": "config",
+    "join_hosts": "run.hosts",
+    "load_results": "report.table",
     "load_run": "run.stored",
     "make_config": "config",
+    "make_sweep": "sweep.description",
+    "read_sweep": "sweep.description",
+    "run_sweep": "sweep.launch",
+    "sweep_runs": "sweep.status",
     "train": "run.training",
 }
 

@@ -14,11 +14,13 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 MOST_AUTOMATIC_DEVICES = 2
+DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+"""Compiler options: no atomic sums, whose order varies, and no choosing of kernels by timing them."""
 _PACKAGES = ("magellax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
-def start_runtime(devices: int | None = None, *, builtin: bool = True) -> Sequence[jax.Device]:
-    """Turn the compilation cache on, and give the devices to compute on.
+def start_runtime(devices: int | None = None, *, builtin: bool = True, kind: str = "auto") -> Sequence[jax.Device]:
+    """Turn the compilation cache on, and give the devices to compute on: `devices` of each host, of one platform.
 
     A built-in model's matrices are too small for one CPU device to spread over cores, so each core gets a device.
     """
@@ -27,12 +29,31 @@ def start_runtime(devices: int | None = None, *, builtin: bool = True) -> Sequen
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps the devices that it has
             jax.config.update("jax_num_cpu_devices", devices or automatic)
-    found = jax.devices()
+    local = _local_devices(kind)
     if devices is None:
-        return found[: automatic if found[0].platform == "cpu" else 1]
-    if devices > len(found):
-        raise ValueError(f"devices is {devices}, but JAX has only {describe_devices(found)}; ask for fewer")
-    return found[:devices]
+        devices = automatic if local[0].platform == "cpu" else len(local) if jax.process_count() > 1 else 1
+    elif devices > len(local):
+        raise ValueError(f"devices is {devices}, but JAX has only {describe_devices(local)}; ask for fewer")
+    return [device for host in range(jax.process_count()) for device in jax.local_devices(host)[:devices]]
+
+
+def _local_devices(kind: str) -> Sequence[jax.Device]:
+    if kind == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    mend = (
+        f"install magellax with the extra {'tpu' if kind == 'tpu' else 'cuda'}, and check the driver and JAX_PLATFORMS"
+    )
+    try:
+        found = jax.local_devices()
+    except (RuntimeError, AssertionError) as error:  # the latter when JAX_PLATFORMS names only absent hardware
+        raise ValueError(
+            f"JAX found no device to run on ({str(error) or 'none of the kind asked for'}); {mend}"
+        ) from error
+    if kind == "cpu" != found[0].platform:
+        raise ValueError("platform is cpu, but JAX has already started on an accelerator; set JAX_PLATFORMS=cpu")
+    if kind not in ("auto", found[0].platform):
+        raise ValueError(f"platform is {kind}, but JAX has only {describe_devices(found)}; {mend}")
+    return found
 
 
 def enable_compilation_cache() -> None:
@@ -53,6 +74,7 @@ def enable_compilation_cache() -> None:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min([cores, *_slurm_limit("SLURM_CPUS_PER_TASK")])
     match _container_limit("cpu.max"):
         case [quota, period]:
             return min(cores, math.ceil(quota / period))
@@ -64,17 +86,25 @@ def memory_limit(device: jax.Device) -> int | None:
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *_container_limit("memory.max"), *_container_limit("memory/memory.limit_in_bytes")])
+    job = [megabytes * 2**20 for megabytes in _slurm_limit("SLURM_MEM_PER_NODE")]
+    return min([physical, *job, *_container_limit("memory.max"), *_container_limit("memory/memory.limit_in_bytes")])
 
 
 def describe_devices(devices: Sequence[jax.Device]) -> str:
-    return f"{len(devices)} {devices[0].device_kind} device{'s' if len(devices) > 1 else ''}"
+    hosts = len({device.process_index for device in devices})
+    words = f"{len(devices)} {devices[0].device_kind} device{'s' if len(devices) > 1 else ''}"
+    return words if hosts == 1 else f"{words} of {hosts} hosts"
 
 
 def provenance(devices: Sequence[jax.Device]) -> dict[str, Any]:
     """The versions and the hardware, for config.json."""
     versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
     return {"versions": versions, "devices": [f"{device.device_kind}:{device.id}" for device in devices]}
+
+
+def _slurm_limit(variable: str) -> list[int]:
+    value = os.environ.get(variable, "")
+    return [int(value)] if value.isdecimal() and int(value) else []
 
 
 def _container_limit(name: str) -> list[int]:

@@ -2,7 +2,7 @@
 
 import json as json_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from tyro.conf import Positional
 
@@ -101,15 +101,77 @@ def export(run: Positional[Path], out: Path) -> None:
     print(out)
 
 
-def report(run: Positional[Path]) -> None:
-    """Rebuild a run's report.html from its stored files.
+def sweep(
+    file: Positional[Path],
+    out: Path | None = None,
+    launcher: Literal["local", "slurm"] = "local",
+    dry_run: bool = False,
+    workers: int | None = None,
+    batch: int | None = None,
+    wait: bool = False,
+    store: Path | None = None,
+) -> None:
+    """Train the runs of a TOML file, or those that are still missing.
 
     Args:
-        run: The run's folder.
+        file: The sweep: a preset, base settings, axes and seeds.
+        out: The sweep's folder. None is a folder under runs/, named after the file.
+        launcher: Train on this machine, or submit jobs as the file's [slurm] table says.
+        dry_run: Print the runs, their groups, and estimated time and memory. Write nothing.
+        workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
+        batch: The most runs in one vmap. None is 1 on a CPU, and up to 16 for a built-in model on an accelerator.
+        wait: Stay until the Slurm jobs have ended, and write the report.
+        store: The folder of the runs' folders, which sweeps may share. None is runs/ in the sweep's own.
+    """
+    if not file.is_file():  # a wrong path need not wait for JAX
+        raise ValueError(f"{file} is not a file; give a sweep's TOML file")
+
+    from magellax.experiments.sweep.description import read_sweep
+
+    described, out = read_sweep(file), out or Path("runs", file.stem)
+    if dry_run:
+        from magellax.experiments.sweep.dry_run import dry_run as show_plan
+
+        return show_plan(described, out, launcher, workers, batch, store)
+
+    from magellax.experiments.sweep.launch import run_sweep
+
+    runs = run_sweep(described, out, launcher=launcher, workers=workers, batch=batch, wait=wait, store=store)
+    if any(run.job for run in runs):
+        print(f"jobs are in Slurm's queue; `magellax status {out}` follows them")
+    elif left := sum(run.state != "done" for run in runs):
+        raise OSError(f"{left:,} of {len(runs):,} runs did not finish; `magellax status {out}` says why")
+    return None
+
+
+def status(sweep: Positional[Path], json: bool = False) -> None:
+    """Show which runs of a sweep are done, running, failed or pending.
+
+    Args:
+        sweep: The sweep's folder.
+        json: Print a JSON list of all the runs.
+    """
+    from magellax.experiments.sweep.display import status_lines
+    from magellax.experiments.sweep.status import sweep_runs
+
+    runs = sweep_runs(sweep)
+    if json:
+        plain = [{"variant": run.variant.label, "folder": str(run.folder), "episodes": run.episodes} for run in runs]
+        print(json_module.dumps([run._asdict() | more for run, more in zip(runs, plain, strict=True)], indent=2))
+    else:
+        print(*status_lines(runs), sep="\n")
+
+
+def report(run: Positional[Path], baseline: str | None = None) -> None:
+    """Rebuild the report.html of a run or a sweep, and a sweep's results.csv.
+
+    Args:
+        run: The folder of the run or the sweep.
+        baseline: The label of the variant that a sweep's others are compared with. None is its first.
     """
     from magellax.experiments.report import write_report
 
-    print(write_report(run))
+    print(write_report(run, baseline))
 
 
 def bench(name: Positional[str | None] = None, json: bool = False) -> None:

@@ -18,6 +18,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "predict": commands.predict,
     "play": commands.play,
     "export": commands.export,
+    "sweep": commands.sweep,
+    "status": commands.status,
     "report": commands.report,
     "bench": commands.bench,
 }

@@ -13,6 +13,7 @@ from magellax.engine.learners import LEARNERS
 from magellax.experiments.config import RunConfig, branch_config, default_folder, make_config
 from magellax.experiments.config.schema import PLAIN, explain_unknown, group_settings, read_choices, setting_types
 from magellax.experiments.presets import PRESETS
+from magellax.experiments.run.hosts import join_hosts
 
 _HELP = {
     "out": "The run's folder. The same command resumes it. None is a folder under runs/, named after the settings.",
@@ -26,16 +27,26 @@ _HELP = {
     "seed": "Decides the first weights and every draw in training.",
     "goal_changes": "Changes in mid-run, each EPISODES:replace:SET or EPISODES:extend:SET.",
     "branch_from": "Start from the newest checkpoint of this run, and from its settings. Its episodes count too.",
-    "devices": "Devices that share each batch. None is up to 2 for a built-in model on a CPU, and otherwise 1.",
+    "platform": "The kind of device. Naming one that JAX does not find is an error; auto takes the best that it finds.",
+    "devices": "Devices of each host that share the run. None is up to 2 for a built-in model on a CPU, all of a "
+    "host's accelerators with --hosts, and otherwise 1.",
+    "frozen_shards": "Split the frozen weights over this many of the devices. None is the fewest with which they fit.",
+    "deterministic": "On a GPU, use only operations that repeat bit for bit. A CPU always does.",
     "checkpoint_seconds": "Seconds between checkpoints.",
+    "wandb": "Also log to this Weights & Biases project.",
+    "hosts": "Processes that train this run together, each given this same command.",
+    "host_id": "This process's number, from 0. None reads it from Slurm, Open MPI or a TPU pod.",
+    "coordinator": "HOST:PORT, on which process 0 listens. None finds it as for --host-id.",
 }
+_LAUNCH = {"out": Path | None, "hosts": int | None, "host_id": int | None, "coordinator": str | None}
+"""The flags that are not settings of the run."""
 _DESCRIPTION = f"""Train an agent, or continue a run. The presets are {", ".join(PRESETS)}.
 
 The grouped flags and their defaults follow the preset, --model, --sampler, --learner and --watch given."""
 
 
 def parse_train(preset: str | None, arguments: list[str]) -> tuple[RunConfig, Path]:
-    """The run that a command line describes, and its folder."""
+    """The run that a command line describes, and its folder. With --hosts, the other processes are joined."""
     chosen = _first_pass(arguments)
     parent = chosen.pop("branch_from", None)
     if parent is not None and preset is not None:
@@ -46,9 +57,13 @@ def parse_train(preset: str | None, arguments: list[str]) -> tuple[RunConfig, Pa
 
     defaults = configure(chosen)
     given = _second_pass(defaults, arguments)
-    out = given.pop("out")
+    out, hosts, host_id, coordinator = map(given.pop, _LAUNCH)
     settings = defaults.settings()
     config = configure({name: value for name, value in given.items() if value != settings[name]} | chosen)
+    if hosts is not None:
+        join_hosts(hosts, host_id, coordinator)
+    elif host_id is not None or coordinator is not None:
+        raise ValueError("--host-id and --coordinator need --hosts, the number of processes")
     return config, out or default_folder("branch" if parent else preset or "default", config)
 
 
@@ -69,8 +84,8 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
 
 
 def _second_pass(defaults: RunConfig, arguments: list[str]) -> dict[str, Any]:
-    """Every setting, and "out", as the flags leave them."""
-    values, kinds = defaults.settings() | {"out": None}, setting_types({}) | {"out": Path | None}
+    """Every setting, and the launch flags, as the flags leave them."""
+    values, kinds = defaults.settings() | dict.fromkeys(_LAUNCH), setting_types({}) | _LAUNCH
     groups = {f"group{number}": group for number, group in enumerate(defaults.groups().items())}
 
     def flag(field: str, kind: Any, default: Any, **options: Any) -> tuple[str, Any, Any]:
@@ -93,7 +108,7 @@ def _second_pass(defaults: RunConfig, arguments: list[str]) -> dict[str, Any]:
         group, dot, field = unknown[0].lstrip("-").partition("=")[0].rpartition(".")
         raise ValueError(explain_unknown(group + dot + field.replace("-", "_"), read_choices(values)))
 
-    given = {name: getattr(parsed, name) for name in (*PLAIN, "out")}
+    given = {name: getattr(parsed, name) for name in (*PLAIN, *_LAUNCH)}
     for field, (name, _) in groups.items():
         given |= group_settings(name, getattr(parsed, field))
     return given

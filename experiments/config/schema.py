@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, Literal, NamedTuple, get_type_hints
 
 from magellax.engine import AgentSettings, Estimator, RolloutSettings
 from magellax.engine.curricula import Curriculum, Frontier
@@ -17,7 +17,8 @@ from magellax.experiments.suggestions import suggest
 from magellax.models.builtin import BuiltinSettings
 from magellax.models.pretrained import PretrainedSettings
 
-RESUMABLE = frozenset({"episodes", "devices", "checkpoint_seconds", "agent.micro_batch"})
+PLACEMENT = ("platform", "devices", "frozen_shards", "deterministic")
+RESUMABLE = frozenset({"episodes", "checkpoint_seconds", "wandb", "agent.micro_batch", *PLACEMENT})
 """The settings that may differ when a run continues: they say how far and how, and not what, it computes."""
 
 
@@ -61,8 +62,12 @@ class RunConfig:
     seed: int = static(0, low=0, high=2**32 - 1)
     goal_changes: tuple[str, ...] = ()
     branch_from: str | None = None
+    platform: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     devices: int | None = static(None, high=1024)
+    frozen_shards: int | None = static(None, high=1024)
+    deterministic: bool = False
     checkpoint_seconds: float = static(60.0, low=0)
+    wandb: str | None = None
 
     backbone: BuiltinSettings | PretrainedSettings = field(default_factory=BuiltinSettings)
     agent: AgentSettings = field(default_factory=AgentSettings)
@@ -99,6 +104,11 @@ class RunConfig:
     @property
     def changes(self) -> tuple[GoalChange, ...]:
         return tuple(map(GoalChange.parse, self.goal_changes))
+
+    def anywhere(self) -> "RunConfig":
+        """The same run on whatever devices a machine has."""
+        defaults = RunConfig()
+        return dataclasses.replace(self, **{name: getattr(defaults, name) for name in PLACEMENT})
 
     def groups(self) -> dict[str, Any]:
         """Each group of finer settings, under the prefix of its names."""

@@ -1,4 +1,4 @@
-"""A run's report: one HTML file with nothing to fetch, made from the run's stored files and no model."""
+"""The report of a run or a sweep: one HTML file with nothing to fetch, made from stored files and no model."""
 
 from magellax.experiments.report.page import write_report
 

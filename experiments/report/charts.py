@@ -65,6 +65,11 @@ def stack(frame: Frame, series: Sequence[Series], start: float) -> str:
     return "".join(marks)
 
 
+def band(frame: Frame, x: Iterable[float], low: Iterable[float], high: Iterable[float], color: str) -> str:
+    upper, lower = (list(zip(x, side, strict=True)) for side in (high, low))
+    return f'<polygon class="band" fill="{color}" points="{frame.path(upper + lower[::-1])}"/>'
+
+
 def dot(frame: Frame, point: Point, color: str, radius: float, tip: str) -> str:
     x, y = frame.at(*point)
     return f'<circle class="dot" cx="{x}" cy="{y}" r="{radius:.1f}" fill="{color}">{_tip(tip)}</circle>'

@@ -11,12 +11,22 @@ from magellax.experiments.report import sections
 from magellax.experiments.run.display import duration
 from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
+from magellax.experiments.sweep.folder import MANIFEST, SweepFolder
 
 
-def write_report(run: str | os.PathLike[str]) -> Path:
-    """Write report.html in a run's folder, for as much of the run as there is."""
+def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Path:
+    """Write report.html in the folder of a run or a sweep, for as much as there is. A sweep also gets results.csv.
+
+    `baseline` is the label of the variant that a sweep's others are compared with. None is its first.
+    """
     folder = RunFolder(Path(run))
+    if folder.has(MANIFEST):
+        from magellax.experiments.report.sweep_page import write_sweep_report  # SciPy's statistics load slowly
+
+        return write_sweep_report(SweepFolder(folder.path), baseline)
     record = folder.read_record()
+    if baseline is not None:
+        raise ValueError(f"{folder.path} is one run, and has nothing to compare; leave --baseline out")
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     title = folder.path.resolve().name
     parts = [_heading(title, settings, lines[-1] if lines else {}, finished=summary is not None)]
@@ -33,15 +43,19 @@ def write_report(run: str | os.PathLike[str]) -> Path:
             ]
             parts += [sections.transcripts(evaluation)]
     parts.append(_record(record, summary or {}))
+    folder.write(REPORT, document(title, parts))
+    return folder.path / REPORT
+
+
+def document(title: str, parts: Iterable[str]) -> str:
+    """A whole page around pieces of HTML."""
     style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    folder.write(
-        REPORT,
+    return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(title)} · magellax</title><style>{style}</style></head>"
-        f"<body><main>{''.join(parts)}</main></body></html>\n",
+        f"<body><main>{''.join(parts)}</main></body></html>\n"
     )
-    return folder.path / REPORT
 
 
 def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: bool) -> str:

@@ -13,7 +13,7 @@ from magellax.experiments.report.charts import Frame, Point, Series
 from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_SUCCESS, Line, names_under
 
 _INK, _GREY = "var(--ink)", "var(--grey)"
-_PALETTE = [f"var(--series-{number})" for number in range(8)]
+PALETTE = [f"var(--series-{number})" for number in range(8)]
 _SPLITS = {
     "train": "goals of the training set",
     "unseen_scenes": "known objects, other goals",
@@ -37,7 +37,7 @@ class History:
     def colors(self) -> dict[str, str]:
         """For each category that was evaluated."""
         reachable = [name for name in names_under(self.names, "share/") if name != IMPOSSIBLE]
-        colors = {name: _PALETTE[number % len(_PALETTE)] for number, name in enumerate(reachable)} | {IMPOSSIBLE: _GREY}
+        colors = {name: PALETTE[number % len(PALETTE)] for number, name in enumerate(reachable)} | {IMPOSSIBLE: _GREY}
         return {name: color for name, color in colors.items() if f"success/train/{name}" in self.names}
 
     def points(self, name: str) -> list[Point]:
@@ -64,13 +64,13 @@ def section(title: str, about: str, *parts: str) -> str:
 def success(history: History) -> str:
     figures = (
         history.chart(
-            _words(split), history.by_category(f"success/{split}/"), _SPLITS.get(split, ""), level=MASTERY_SUCCESS
+            words(split), history.by_category(f"success/{split}/"), _SPLITS.get(split, ""), level=MASTERY_SUCCESS
         )
         for split in names_under(history.names, "success/")
     )
     about = "The sampled policy on fixed goals. The level rule is the bar for mastery"
     about += ", and upright rules mark changes of goals." if history.changes else "."
-    return section("Success", about, charts.legend(history.by_category("")), _row(figures))
+    return section("Success", about, charts.legend(history.by_category("")), row(figures))
 
 
 def competence(history: History) -> str:
@@ -81,17 +81,17 @@ def competence(history: History) -> str:
             f"{name} (watching)": f"watch/{name}/competence" for name in watchers
         }
         return [Series("observed", _INK, history.points(f"success/{group}"))] + [
-            Series(name, _PALETTE[number % len(_PALETTE)], history.points(f"{prefix}/{group}"), dashed=True)
+            Series(name, PALETTE[number % len(PALETTE)], history.points(f"{prefix}/{group}"), dashed=True)
             for number, (name, prefix) in enumerate(predictors.items())
         ]
 
-    def row(split: str) -> str:
+    def split_row(split: str) -> str:
         groups = {name: f"{split}/{name}" for name in history.colors if f"success/{split}/{name}" in history.names}
-        figures = _row(history.chart(name, series(group)) for name, group in groups.items())
-        return f"<details{' open' * (split == 'train')}><summary>{escape(_words(split))}</summary>{figures}</details>"
+        figures = row(history.chart(name, series(group)) for name, group in groups.items())
+        return f"<details{' open' * (split == 'train')}><summary>{escape(words(split))}</summary>{figures}</details>"
 
     about = "What the sampler expected of the evaluation goals, beside how often the agent reached them."
-    rows = map(row, names_under(history.names, "success/"))
+    rows = map(split_row, names_under(history.names, "success/"))
     return section("Predicted and observed competence", about, charts.legend(series("")), *rows)
 
 
@@ -127,7 +127,7 @@ def curriculum(history: History) -> str:
         "Shares of the training episodes between evaluations. A draw counts as mastered if its category was above "
         f"{MASTERY_SUCCESS} at the evaluations before and after it."
     )
-    return section("Where the draws went", about, charts.legend([*shares, spent[0]]), _row(figures))
+    return section("Where the draws went", about, charts.legend([*shares, spent[0]]), row(figures))
 
 
 def reliability(evaluation: Mapping[str, Any]) -> str:
@@ -136,19 +136,19 @@ def reliability(evaluation: Mapping[str, Any]) -> str:
     def diagram(split: str, scores: Mapping[str, Any]) -> str:
         bins = scores["bins"]
         marks = charts.rule(frame, (0, 0), (1, 1)) + charts.lines(
-            frame, [Series(split, _PALETTE[0], [b[:2] for b in bins])]
+            frame, [Series(split, PALETTE[0], [b[:2] for b in bins])]
         )
         for predicted, observed, count in bins:
             radius = 2.5 + 7 * math.sqrt(count / sum(b[2] for b in bins))
-            marks += charts.dot(frame, (predicted, observed), _PALETTE[0], radius, f"{count:,} episodes")
+            marks += charts.dot(frame, (predicted, observed), PALETTE[0], radius, f"{count:,} episodes")
         note = f"Brier score {scores['brier']:.3f}, calibration error {scores['error']:.3f}"
-        return charts.figure(_words(split), frame, marks, note)
+        return charts.figure(words(split), frame, marks, note)
 
     about = (
         f"The evaluation at {evaluation['episodes']:,} episodes, in ten bins of prediction; a larger dot holds more "
         "episodes. Evaluation goals are balanced by category, so the scores do not reflect the training set's mix."
     )
-    return section("Reliability", about, _row(diagram(*entry) for entry in evaluation["calibration"].items()))
+    return section("Reliability", about, row(diagram(*entry) for entry in evaluation["calibration"].items()))
 
 
 def embeddings(history: History, first: Mapping[str, Any], evaluation: Mapping[str, Any]) -> str:
@@ -166,7 +166,7 @@ def embeddings(history: History, first: Mapping[str, Any], evaluation: Mapping[s
     about = (
         "The vectors that the competence head reads, for the same goals, each time on their own principal components."
     )
-    return section("Goal embeddings", about, charts.legend(history.by_category("")), _row(figures))
+    return section("Goal embeddings", about, charts.legend(history.by_category("")), row(figures))
 
 
 def transcripts(evaluation: Mapping[str, Any]) -> str:
@@ -186,9 +186,9 @@ def transcripts(evaluation: Mapping[str, Any]) -> str:
     return section("Sample episodes", about, *map(episode, evaluation["transcripts"]))
 
 
-def _row(figures: Iterable[str]) -> str:
+def row(figures: Iterable[str]) -> str:
     return f'<div class="figures">{"".join(figures)}</div>'
 
 
-def _words(name: str) -> str:
+def words(name: str) -> str:
     return name.replace("_", " ").capitalize()

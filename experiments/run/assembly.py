@@ -1,11 +1,13 @@
 """From a config to the engine and the goals that it describes."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from magellax.engine import Engine
+from magellax.engine.batching import MODEL, make_mesh
 from magellax.engine.evaluation import places
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.experiments.config import RunConfig
@@ -24,9 +26,15 @@ class Plan(NamedTuple):
     goals: list[GoalSpace]  # at the start, then after each goal change
 
 
-def plan_run(config: RunConfig) -> Plan:
-    """Start JAX and check everything that can be checked cheaply. `load_weights` makes the engine usable."""
-    devices = start_runtime(config.devices, builtin=is_builtin(config.model))
+def plan_run(config: RunConfig, batch: int = 1) -> Plan:
+    """Start JAX and check everything that can be checked cheaply. `load_weights` makes the engine usable.
+
+    For a `batch` of several runs, devices go first to different runs, which exchange nothing.
+    """
+    devices = start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
+    shards = config.frozen_shards or 1
+    if len(devices) % shards:
+        raise ValueError(f"frozen_shards is {shards}, and must divide the {len(devices)} devices; change it or devices")
     env = environment(config.env)
     goals = goal_stages(env, config)
     for curriculum in (config.curriculum, *config.watchers):
@@ -42,7 +50,7 @@ def plan_run(config: RunConfig) -> Plan:
         estimator=config.estimator,
         curriculum=config.curriculum,
         watchers=config.watch,
-        devices=devices,
+        devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
     )
     return Plan(_with_frozen(engine, frozen), goals)
 
@@ -50,7 +58,17 @@ def plan_run(config: RunConfig) -> Plan:
 def load_weights(engine: Engine, config: RunConfig) -> Engine:
     if isinstance(config.backbone, BuiltinSettings):
         return engine
-    return _with_frozen(engine, load_pretrained(config.model, config.backbone)[1])
+    # Weights that need several accelerators must not pass through one.
+    sharded = engine.agent.batching.size(MODEL) > 1
+    with jax.default_device(jax.local_devices(backend="cpu")[0] if sharded else None):
+        frozen = load_pretrained(config.model, config.backbone)[1]
+    return _with_frozen(engine, frozen)
+
+
+def with_settings(engine: Engine, config: RunConfig) -> Engine:
+    """The engine of another run on the same environment, model and devices."""
+    parts = {name: getattr(config, name) for name in ("rollout", "learner", "estimator", "curriculum")}
+    return engine.replace(**parts, watchers=config.watch)
 
 
 def goal_stages(env: Environment, config: RunConfig) -> list[GoalSpace]:
@@ -88,14 +106,4 @@ def _describe(config: RunConfig, env: Environment) -> tuple[Backbone, Weights]:
 
 
 def _with_frozen(engine: Engine, frozen: Weights) -> Engine:
-    batching = engine.agent.batching
-
-    def place(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array | jax.ShapeDtypeStruct:
-        is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
-        return (
-            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=batching.sharding)
-            if is_shape
-            else batching.place(leaf)
-        )
-
-    return engine.replace(agent=engine.agent.replace(frozen=jax.tree.map(place, frozen)))
+    return engine.replace(agent=engine.agent.replace(frozen=engine.agent.batching.place_frozen(frozen)))

@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine import Engine, TrainState
+from magellax.engine.batching import DATA, RUNS
 from magellax.engine.learners import SAC
 from magellax.engine.rollout import goal_prompts
+from magellax.engine.step import untallied_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
+from magellax.experiments.run.display import size_words
 from magellax.models import Cost
 from magellax.models.heads import Head
 from magellax.models.pretrained import PretrainedSettings
@@ -60,11 +63,18 @@ class Memory(NamedTuple):
     process: float
 
     def __str__(self) -> str:
-        parts = f"frozen weights {_size(self.frozen)}, state {_size(self.state)}, activations {_size(self.activations)}"
-        return f"{_size(sum(self))} ({parts}{f', JAX itself {_size(self.process)}' if self.process else ''})"
+        names = ("frozen weights", "state", "activations", "JAX itself")
+        parts = (f"{name} {size_words(size)}" for name, size in zip(names, self, strict=True) if size)
+        return f"{size_words(sum(self))} ({', '.join(parts)})"
 
 
-def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState) -> Memory:
+def state_shapes(engine: Engine, goals: GoalSpace) -> TrainState:
+    """Nearly all of a state's template, in a fraction of the time."""
+    return jax.eval_shape(untallied_state, engine, goals, np.uint32(0))
+
+
+def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batch: int = 1) -> Memory:
+    """For a `batch` of runs in one program."""
     actor, critic, estimator, candidates = _pass_costs(engine, goals, None)
     batching = engine.agent.batching
     policy = actor.backward_bytes + candidates * critic.backward_bytes
@@ -72,15 +82,20 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState) -> M
         policy = max(actor.backward_bytes, critic.backward_bytes)
 
     def held(rows: int, each: float) -> float:
-        return min(batching.micro_batch, math.ceil(rows / batching.mesh.size)) * each
+        return min(batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
     activations = max(
         held(engine.learner.passes().backward, policy), held(engine.estimator.batch_size, estimator.backward_bytes)
     )
     on_cpu = jax.default_backend() == "cpu"
-    copies = batching.mesh.size if on_cpu else 1
-    state = 2 * _bytes(template)  # a step or a save may hold a second copy
-    return Memory(copies * _bytes(engine.agent.frozen), copies * state, copies * activations, on_cpu * _PROCESS_BYTES)
+    copies = len(batching.mesh.local_devices) if on_cpu else 1
+    frozen = sum(
+        math.prod(batching.frozen_sharding(leaf.shape).shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(engine.agent.frozen)
+    )
+    stepped = batch // batching.size(RUNS)
+    state = (batch + stepped) * _bytes(template)  # a step, a save or a batch holds a second copy
+    return Memory(copies * frozen, copies * state, copies * stepped * activations, on_cpu * _PROCESS_BYTES)
 
 
 def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: TrainState) -> None:
@@ -89,6 +104,7 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
         return
     pretrained = config.backbone if isinstance(config.backbone, PretrainedSettings) else None
     halve = ", or --backbone.dtype bfloat16" if pretrained and jax.default_backend() == "cpu" else ""
+    halve += ", or more --devices to split it over" if jax.default_backend() != "cpu" else ""
     remat = ", or --backbone.remat True" if pretrained and not pretrained.remat else ""
     state = {
         "a lower --learner.replay-size or --rollout.envs": _bytes((template.learner, template.players)),
@@ -104,18 +120,22 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
     }
     largest = sorted(mends, key=mends.__getitem__, reverse=True)
     helpful = [mend for mend in largest if mends[mend] >= mends[largest[0]] / 4]
-    raise ValueError(f"this run needs about {memory}, and there is {_size(limit)}; use {'; or '.join(helpful)}")
+    raise ValueError(f"this run needs about {memory}, and there is {size_words(limit)}; use {'; or '.join(helpful)}")
 
 
 def estimate_cpu_seconds(engine: Engine, goals: GoalSpace, config: RunConfig) -> float:
     """A rough time for the whole run, from the rate of a matrix product here and episodes of half the longest."""
     prompts = jax.jit(lambda goals: goal_prompts(engine.env, goals.at(jnp.arange(64) % goals.size)))(goals)
     tokens = round(np.asarray(engine.agent.lexicon.lengths)[np.asarray(prompts)].sum(axis=-1).mean())
+    return run_flops(engine, goals, config, tokens) / (_SHARE_OF_PEAK * product_rate())
+
+
+def run_flops(engine: Engine, goals: GoalSpace, config: RunConfig, tokens: int | None = None) -> float:
+    """Training and evaluation, with episodes of half the longest and prompts as in `step_flops`."""
     steps = config.episodes * engine.env.max_steps / 2
     evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
     each_step = step_flops(engine, goals, tokens) / (config.rollout.envs * config.rollout.steps)
-    flops = steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
-    return flops / (_SHARE_OF_PEAK * _product_rate())
+    return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
 
 
 def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> _PassCosts:
@@ -144,7 +164,8 @@ def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> 
     )
 
 
-def _product_rate(size: int = 1024) -> float:
+def product_rate(size: int = 1024) -> float:
+    """FLOP/s of a float32 matrix product on the first device."""
     matrix, seconds = jnp.ones((size, size)), []
     for _ in range(4):
         started = time.perf_counter()
@@ -155,7 +176,3 @@ def _product_rate(size: int = 1024) -> float:
 
 def _bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{math.ceil(count / 1e6)} MB"

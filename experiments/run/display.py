@@ -1,5 +1,6 @@
 """What a person sees of a run: a live panel on a terminal, and plain lines anywhere else."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -30,6 +31,10 @@ def duration(seconds: float) -> str:
         if seconds >= least * size:
             return f"{seconds / size:,.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def size_words(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{math.ceil(count / 1e6)} MB"
 
 
 def results_table(line: Line) -> Table:
@@ -69,10 +74,10 @@ class Display:
         plain_console(stderr=True).print(f"warning: {message}", soft_wrap=True)
 
     @contextmanager
-    def training(self, episodes: int, env_steps: int) -> Iterator[None]:
+    def training(self, episodes: int, env_steps: int, *, panel: bool = True) -> Iterator[None]:
         self._marks.append((time.monotonic(), episodes, env_steps))
         self._printed = time.monotonic()
-        if not self.console.is_terminal or self.console.is_dumb_terminal:
+        if not panel or not self.console.is_terminal or self.console.is_dumb_terminal:
             yield
             return
         with Live(self._panel(), console=self.console, auto_refresh=False, transient=True) as self._live:

@@ -5,10 +5,11 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
@@ -17,14 +18,18 @@ FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagno
 _LOCK = ".lock"
 
 
+class Busy(ValueError):
+    """A living process holds the folder."""
+
+
 @dataclass(frozen=True)
-class RunFolder:
+class Folder:
     path: Path
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
-    def write(self, name: str, content: str | bytes) -> None:
+    def write(self, name: str, content: str | bytes | Iterable[str]) -> None:
         target = self.path / name
         draft = target.with_name(f".{os.getpid()}.draft")
         try:
@@ -50,6 +55,49 @@ class RunFolder:
         except ValueError as error:
             raise ValueError(f"{self.path / name} is not valid JSON ({error}); restore it from a copy") from error
 
+    def is_claimed(self) -> bool:
+        """Whether a living process holds the folder."""
+        try:
+            with (self.path / _LOCK).open() as lock:
+                return not _take(lock, fcntl.LOCK_SH)
+        except OSError:
+            return False
+
+    def is_blank(self) -> bool:
+        return all(entry.name == _LOCK or entry.match(".*.draft") for entry in self.path.glob("*"))
+
+    @contextlib.contextmanager
+    def locked(self, activity: str, record: str) -> Iterator[None]:
+        """Be the only process at work here. The system drops the lock when its holder dies, however that is.
+
+        A folder that is left without the file `record` was never used, and is put back as it was.
+        """
+        if self.path.is_file():
+            raise ValueError(f"{self.path} is a file; give a folder as --out")
+        new = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / _LOCK).open("a")
+        except OSError as error:
+            raise ValueError(f"{self.path} cannot be written ({error.strerror}); give a writable --out") from error
+        with lock:
+            for _ in range(5):  # `is_claimed` holds the lock for an instant
+                if _take(lock, fcntl.LOCK_EX):
+                    break
+                time.sleep(0.02)
+            else:
+                raise Busy(f"another process is {activity} in {self.path}; let it end, or stop it")
+            try:
+                yield
+            finally:
+                if not self.has(record):
+                    with contextlib.suppress(OSError):
+                        (self.path / _LOCK).unlink()
+                        if new:
+                            self.path.rmdir()
+
+
+class RunFolder(Folder):
     def write_record(self, record: Mapping[str, Any]) -> None:
         self.write_json(CONFIG, {**record, "format": FORMAT})
 
@@ -67,44 +115,31 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Be the only process that trains here. The system drops the lock when its holder dies, however that is."""
-        self._refuse_foreign()
-        new = not self.path.exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("a")
-        except OSError as error:
-            raise ValueError(f"{self.path} cannot be written ({error.strerror}); give a writable --out") from error
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):
-                    raise ValueError(f"another process is training in {self.path}; let it end, or stop it") from None
-                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some cluster mounts have none
-                    raise
-            for draft in (*self.path.glob(".*.draft"), *self.path.glob("*/.*.draft")):
-                draft.unlink(missing_ok=True)
-            try:
-                yield
-            finally:
-                if not self.has(CONFIG):  # it never became a run
-                    with contextlib.suppress(OSError):
-                        (self.path / _LOCK).unlink()
-                        if new:
-                            self.path.rmdir()
-
-    def _refuse_foreign(self) -> None:
+        """Be the only process that trains here."""
         if self.has(CONFIG):
             self.read_record()
-        elif self.path.is_file():
-            raise ValueError(f"{self.path} is a file; give a folder as --out")
-        elif any(entry.name != _LOCK and not entry.match(".*.draft") for entry in self.path.glob("*")):
+        elif not self.is_blank():
             raise ValueError(f"{self.path} is not empty and is not a run; give a new or empty folder as --out")
+        with self.locked("training", CONFIG):
+            for draft in (*self.path.glob(".*.draft"), *self.path.glob("*/.*.draft")):
+                draft.unlink(missing_ok=True)
+            yield
 
 
-def _write(path: Path, mode: str, content: str | bytes) -> None:
+def _take(lock: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some cluster mounts have no locks
+            raise
+    return True
+
+
+def _write(path: Path, mode: str, content: str | bytes | Iterable[str]) -> None:
     with path.open(mode) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        for part in [content] if isinstance(content, str | bytes) else content:
+            file.write(part if isinstance(part, bytes) else part.encode())
         file.flush()
         os.fsync(file.fileno())

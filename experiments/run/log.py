@@ -5,6 +5,7 @@ import json
 import os
 import struct
 import time
+from collections.abc import Callable
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
@@ -14,10 +15,16 @@ from magellax.experiments.run.metrics import Line, read_lines
 
 
 class MetricsLog:
-    """Opens at a checkpoint's count of lines. Later ones go, as the run is about to compute them again."""
+    """Opens at a checkpoint's count of lines. Later ones go, as the run is about to compute them again.
 
-    def __init__(self, folder: RunFolder, lines: int) -> None:
-        self.folder = folder
+    With no folder it only counts, for a host that does not write.
+    """
+
+    def __init__(self, folder: RunFolder | None, lines: int) -> None:
+        self.folder, self.lines = folder, lines
+        self.mirrors: list[Callable[[Line], None]] = []  # each is given every new line too
+        if folder is None:
+            return
         with (folder.path / METRICS).open("a+b") as file:
             file.seek(0)
             kept = [len(text) for text in itertools.islice(file, lines) if text.endswith(b"\n")]
@@ -32,9 +39,12 @@ class MetricsLog:
         folder.write(self._events, header + b"".join(map(_scalars, read_lines(folder))))
 
     def add(self, line: Line) -> None:
-        self.folder.append(METRICS, json.dumps(line) + "\n")
-        self.folder.append(self._events, _scalars(line))
+        if self.folder is not None:
+            self.folder.append(METRICS, json.dumps(line) + "\n")
+            self.folder.append(self._events, _scalars(line))
         self.lines += 1
+        for mirror in self.mirrors:
+            mirror(line)
 
 
 def _scalars(line: Line) -> bytes:

@@ -4,7 +4,7 @@ The clock only sizes chunks and times saves. Whatever affects a result falls at 
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
 from magellax.experiments.config import RunConfig
@@ -57,10 +57,31 @@ def run_loop(
     clock: Callable[[], float] = time.monotonic,
 ) -> Progress:
     """Train to `config.episodes` and save, or save and raise `Interrupted`."""
+    turns, chunk = host_turns(config, trainee, progress, log, display, stop_signal, clock), 1
+    while True:
+        try:
+            episodes = next(turns)
+        except StopIteration as end:
+            return end.value
+        updates, started = trainee.updates, clock()
+        trainee.advance(episodes, chunk)
+        chunk = next_chunk(chunk, trainee.updates - updates, clock() - started)
+
+
+def host_turns(
+    config: RunConfig,
+    trainee: Trainee,
+    progress: Progress,
+    log: MetricsLog,
+    display: Display,
+    stop_signal: Callable[[], int | None],
+    clock: Callable[[], float] = time.monotonic,
+) -> Generator[int, None, Progress]:
+    """All of the loop but the training. It yields the episodes by which it must have its next turn."""
     every, steps_an_update = config.evaluation.every, config.rollout.envs * config.rollout.steps
     stops = [*(change.episodes for change in config.changes), config.episodes]
     saved_at = clock()
-    began, chunk = saved_at - progress.seconds, 1
+    began = saved_at - progress.seconds
 
     while True:
         episodes, updates = trainee.episodes, trainee.updates
@@ -90,9 +111,7 @@ def run_loop(
             trainee.change_goals(progress.changes)
             display.note(f"goals changed at {episodes:,} episodes: {config.goal_changes[progress.changes - 1]}")
 
-        started = clock()
-        trainee.advance(min((episodes // every + 1) * every, stops[progress.changes]), chunk)
-        chunk = next_chunk(chunk, trainee.updates - updates, clock() - started)
+        yield min((episodes // every + 1) * every, stops[progress.changes])
         display.advanced(trainee.episodes, trainee.updates * steps_an_update)
 
 

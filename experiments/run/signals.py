@@ -10,31 +10,42 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 
 class Interrupted(Exception):
-    """A signal stopped the run, which saved first. The same call continues it."""
+    """A signal stopped the run, or the runs of a sweep, which saved first. The same call continues."""
 
-    def __init__(self, number: int, episodes: int) -> None:
+    def __init__(self, number: int, episodes: int | None = None) -> None:
         super().__init__(number, episodes)
         self.signal, self.episodes = signal.Signals(number), episodes
 
     def __str__(self) -> str:
-        return f"stopped by {self.signal.name} and saved at {self.episodes:,} episodes; the same command continues"
+        where = "" if self.episodes is None else f" at {self.episodes:,} episodes"
+        return f"stopped by {self.signal.name} and saved{where}; the same command continues"
+
+
+class _Note:
+    """A handler that remembers the first signal."""
+
+    number: int | None = None
+    arrived = 0.0
+
+    def __call__(self, number: int, frame: object) -> None:
+        if self.number is None:
+            self.number, self.arrived = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self.arrived + 1:  # a launcher may pass one Ctrl-C on twice
+            raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Callable[[], int | None]]:
-    """Gives a function that tells which signal has arrived, if any. A second Ctrl-C does not wait for the save."""
-    first: list[tuple[int, float]] = []
+    """Gives a function that tells which signal has arrived, if any. A second Ctrl-C does not wait for the save.
 
-    def note(number: int, frame: object) -> None:
-        if not first:
-            first.append((number, time.monotonic()))
-        elif number == signal.SIGINT and time.monotonic() > first[0][1] + 1:  # a launcher may pass one Ctrl-C on twice
-            raise KeyboardInterrupt
-
+    Within another such block, it knows what that one knows.
+    """
+    outer = signal.getsignal(signal.SIGTERM)
+    note = outer if isinstance(outer, _Note) else _Note()
     main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if main}
     try:
-        yield lambda: first[0][0] if first else None
+        yield lambda: note.number
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,6 +1,5 @@
 """Reading a run back, while it trains or afterwards. Nothing here writes in its folder."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Sequence
@@ -99,7 +98,7 @@ class Run:
 
     @cached_property
     def _loaded(self) -> tuple[Engine, TrainState]:
-        plan = plan_run(dataclasses.replace(self.config, devices=None))  # this machine may have other devices
+        plan = plan_run(self.config.anywhere())
         engine = load_weights(plan.engine, self.config)
         restored = Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine)).restore(
             state_template(engine, plan.goals[0]), lambda message: print(f"warning: {message}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """The device's side of the host loop: a state, and the compiled programs that act on it."""
 
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
@@ -11,12 +11,14 @@ from magellax.engine import Engine, TrainState, advance, check_health
 from magellax.engine.checkpoint import Checkpoints
 from magellax.engine.evaluation import build_suite, embed_goals, estimate_goals, play_goals, read_tally, summarize
 from magellax.engine.goal_change import extend_goals, replace_goals
+from magellax.engine.lockstep import advance_stack, stack
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
-from magellax.experiments.run import diagnostics
+from magellax.experiments.run import diagnostics, hosts
 from magellax.experiments.run.folder import LAST_EVALUATION, RunFolder
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line
+from magellax.experiments.runtime import DETERMINISTIC
 
 _SEED = np.uint32(0)  # of every evaluation, whatever the run's
 
@@ -25,16 +27,29 @@ class Programs:
     """Everything that a run calls, compiled ahead. A call with other shapes is an error, never a second compile."""
 
     def __init__(
-        self, config: RunConfig, engine: Engine, goals: Sequence[GoalSpace], template: TrainState, compiler: Executor
+        self,
+        config: RunConfig,
+        engine: Engine,
+        goals: Sequence[GoalSpace],
+        template: TrainState,
+        compiler: Executor,
+        batch: int = 1,
     ) -> None:
-        # XLA compiles one program on `compiler` while Python traces the next.
-        self.advance = compiler.submit(advance.lower(engine, template, 0, 0).compile)
+        def compiled(function: Any, *arguments: Any) -> Future[Any]:
+            # XLA compiles one program on `compiler` while Python traces the next.
+            return compiler.submit(function.lower(*arguments).compile, DETERMINISTIC if config.deterministic else None)
+
+        if batch == 1:
+            self.advance = compiled(advance, engine, template, 0, 0)
+        else:
+            slots = stack([engine] * batch, template)
+            self.advance = compiled(advance_stack, engine.agent, *slots, np.zeros(batch, np.int32), 0, 0)
         self.suites = [build_suite(engine.env, stage, config.evaluation.counts) for stage in goals]
         self.embedded = diagnostics.embedded_episodes(self.suites[0])
         rows, place = self.padded(0)
-        self.play = compiler.submit(play_goals.lower(engine, template.policy, rows, _SEED).compile)
-        self.estimate = compiler.submit(estimate_goals.lower(engine, template, rows, place).compile)
-        self.embed = compiler.submit(embed_goals.lower(engine, template.estimator.network, rows[self.embedded]).compile)
+        self.play = compiled(play_goals, engine, template.policy, rows, _SEED)
+        self.estimate = compiled(estimate_goals, engine, template, rows, place)
+        self.embed = compiled(embed_goals, engine, template.estimator.network, rows[self.embedded])
 
     def padded(self, stage: int) -> tuple[np.ndarray, np.ndarray]:
         """A suite's rows and places, repeated to the length of the longest. No episode depends on another."""
@@ -66,6 +81,7 @@ class Trainer:
         return int(self.state.updates)
 
     def advance(self, episodes: int, most_updates: int) -> None:
+        most_updates = hosts.agree(most_updates)  # each host has sized the chunk by its own clock
         self.state = self.programs.advance.result()(self.engine, self.state, episodes, most_updates)
         check_health(self.state)
 
@@ -95,7 +111,8 @@ class Trainer:
             "embeddings": self.embeddings(),
             "transcripts": diagnostics.sample_episodes(engine.env, suite, played),
         }
-        self.folder.write_json(LAST_EVALUATION, details, indent=None)
+        if hosts.is_first():
+            self.folder.write_json(LAST_EVALUATION, details, indent=None)
         return line
 
     def embeddings(self) -> dict[str, Any]:
@@ -104,10 +121,12 @@ class Trainer:
         return diagnostics.projection(np.asarray(vectors), suite.category[chosen])
 
     def change_goals(self, number: int) -> None:
+        hosts.agree()
         goals = self.goals[number]
         rows = np.asarray(goals.at(np.arange(int(goals.size))))  # type: ignore[arg-type]
         change = extend_goals if self.config.changes[number - 1].kind == "extend" else replace_goals
         self.state = change(self.engine, self.state, rows)
 
     def save(self, progress: Progress) -> None:
-        self.checkpoints.save(self.state, progress._asdict())
+        if hosts.is_first():
+            self.checkpoints.save(self.state, progress._asdict())

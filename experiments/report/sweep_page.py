@@ -1,0 +1,177 @@
+"""A sweep's report.html and results.csv."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from html import escape
+from pathlib import Path
+
+from magellax.experiments.report import charts
+from magellax.experiments.report.charts import Frame, Series
+from magellax.experiments.report.page import document
+from magellax.experiments.report.sections import PALETTE, row, section, words
+from magellax.experiments.report.statistics import Interval, interval, iqm, mean_success, median_episodes, paired
+from magellax.experiments.report.table import as_csv, rows
+from magellax.experiments.report.variants import Measure, Seeds, by_variant
+from magellax.experiments.run.folder import REPORT
+from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
+from magellax.experiments.suggestions import suggest
+from magellax.experiments.sweep.folder import RESULTS, SweepFolder
+from magellax.experiments.sweep.status import SweepRun, read_states, tally
+
+MOST_ROWS = 200
+
+
+def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path:
+    """`baseline` is the label of the variant that the others are compared with. None is the first."""
+    plan, store = folder.read_plan()
+    labels = [variant.label for variant in plan.variants]
+    if baseline is not None and baseline not in labels:
+        raise ValueError(f"the sweep has no variant {baseline!r}; {suggest(baseline, labels[:MOST_ROWS])}")
+    runs = read_states(folder, plan, store)
+    folder.write(RESULTS, as_csv(rows(plan.axes, runs)))
+
+    variants = by_variant(runs)
+    reference = variants[labels.index(baseline) if baseline else 0]
+    listed, drawn = _best(variants, MOST_ROWS, reference), _best(variants, len(PALETTE), reference)
+    names: Line = {name: None for one in listed for lines in one.lines.values() for line in lines for name in line}
+    title = folder.path.resolve().name
+    about = f"{len(variants):,} variants and {len(plan.seeds):,} seeds: {tally(runs)}. {RESULTS} has every number."
+    if len(listed) < len(variants):
+        about += f" The tables show the baseline and the best variants, {len(listed)} in all."
+    parts = [f'<header><p class="brand">magellax sweep</p><h1>{escape(title)}</h1><p>{about}</p></header>']
+    if names:
+        parts += [_curves(drawn, names, len(variants)), _scores(listed, names), _mastery(listed, names)]
+        parts += [_comparisons(listed, reference)] * (len(variants) > 1)
+    folder.write(REPORT, document(title, [*parts, _unfinished(runs)]))
+    return folder.path / REPORT
+
+
+def table(header: Iterable[str], body: Iterable[Iterable[str]]) -> str:
+    head = "".join(f"<th>{escape(name)}</th>" for name in header)
+    lines = ("".join(f"<td>{escape(cell)}</td>" for cell in cells) for cells in body)
+    return f'<div class="results"><table><tr>{head}</tr>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+
+
+def banded_chart(title: str, variants: Sequence[Seeds], measure: Measure) -> str:
+    """Each variant's interquartile mean within its band, for a measure between 0 and 1."""
+    frame = Frame((0, max(one.variant.value("episodes") for one in variants)), (0, 1))
+    bands, series = [], []
+    for one, color in zip(variants, PALETTE, strict=False):
+        if found := one.band(measure):
+            episodes, (middle, low, high) = found
+            bands += [charts.band(frame, episodes, low, high, color)] * (len(one.drawn) > 1)
+            series.append(Series(one.variant.label, color, list(zip(episodes, middle, strict=True))))
+    return charts.figure(title, frame, "".join(bands) + charts.lines(frame, series))
+
+
+def _best(variants: list[Seeds], count: int, reference: Seeds) -> list[Seeds]:
+    """In the sweep's order."""
+    if len(variants) <= count:
+        return variants
+
+    def score(one: Seeds) -> float:
+        averages = list(Seeds(one.variant, one.runs).average().values())  # a copy, so that its lines are not kept
+        return math.inf if one is reference else iqm(averages) if averages else -1
+
+    chosen = {id(one) for one in sorted(variants, key=score, reverse=True)[:count]}
+    return [one for one in variants if id(one) in chosen]
+
+
+def _categories(names: Line, split: str) -> list[str]:
+    return [name for name in names_under(names, f"success/{split}/") if name != IMPOSSIBLE]
+
+
+def _curves(variants: Sequence[Seeds], names: Line, total: int) -> str:
+    def split_row(split: str) -> str:
+        figures = [banded_chart("Mean of the categories", variants, partial(mean_success, split=split))]
+        figures += [banded_chart(name, variants, f"success/{split}/{name}") for name in _categories(names, split)]
+        return (
+            f"<details{' open' * (split == 'train')}><summary>{escape(words(split))}</summary>{row(figures)}</details>"
+        )
+
+    about = (
+        "The interquartile mean over seeds, in its 95% bootstrap band. A variant's finished runs count, or those under "
+        "way until one has finished. With under five seeds, a band is narrower than the true uncertainty."
+    )
+    if len(variants) < total:
+        about += (
+            f" Shown are the baseline and the variants with the best success over training, {len(variants)} in all."
+        )
+    legend = charts.legend(Series(one.variant.label, color, []) for one, color in zip(variants, PALETTE, strict=False))
+    return section("Success", about, legend, *map(split_row, names_under(names, "success/")))
+
+
+def _scores(variants: Sequence[Seeds], names: Line) -> str:
+    splits = names_under(names, "success/")
+
+    def summary(by_seed: Mapping[int, float]) -> str:
+        return _interval(interval(list(by_seed.values()))) if by_seed else "-"
+
+    def cells(one: Seeds) -> list[str]:
+        failed = sum(run.state == "failed" for run in one.runs)
+        finals = [summary(one.final(partial(mean_success, split=split))) for split in splits]
+        count = f"{len(one.done)} of {len(one.runs)}" + f", {failed} failed" * (failed > 0)
+        return [one.variant.label, count, summary(one.average()), *finals]
+
+    header = [
+        "variant",
+        "finished",
+        "train, over training",
+        *(f"{words(split).lower()}, at the end" for split in splits),
+    ]
+    about = "Success, as the mean of the categories that can be reached: over finished seeds, with 95% intervals."
+    return section("Interquartile means", about, table(header, map(cells, variants)))
+
+
+def _mastery(variants: Sequence[Seeds], names: Line) -> str:
+    categories = _categories(names, "train")
+
+    def cell(one: Seeds, category: str) -> str:
+        if one.variant.value("evaluation.train") < MASTERY_EPISODES:
+            return f"not judged: evaluation.train is under {MASTERY_EPISODES}"
+        by_seed = one.mastered().values()
+        if not any(category in mastered for mastered in by_seed):
+            return "-"
+        episodes = [mastered.get(category) for mastered in by_seed]
+        reached, median = [count for count in episodes if count is not None], median_episodes(episodes)
+        middle = f"not within {one.variant.value('episodes'):,}" if median is None else f"{median:,.0f}"
+        spread = f", {min(reached):,} to {max(reached):,}" if reached else ""
+        never = f"; {len(episodes) - len(reached)} never" * (len(reached) < len(episodes))
+        return f"{middle} ({len(reached)} of {len(episodes)}{spread}{never})"
+
+    about = (
+        "The median over seeds, then how many got there and their range. A run that ended or failed without mastery "
+        "counts as the slowest, so there is a median only where more than half got there."
+    )
+    body = ([one.variant.label, *(cell(one, name) for name in categories)] for one in variants)
+    return section("Episodes to mastery", about, table(["variant", *categories], body))
+
+
+def _comparisons(variants: Sequence[Seeds], reference: Seeds) -> str:
+    def cells(one: Seeds) -> list[str]:
+        found = [paired(one.average(), reference.average()), paired(one.final(), reference.final())]
+        each = [
+            ["-"] * 3 if c is None else [_interval(c.difference, "+.3f"), f"{c.wins} of {c.pairs}", f"{c.p:.3f}"]
+            for c in found
+        ]
+        return [one.variant.label, *each[0], *each[1]]
+
+    about = (
+        f"Success on the train split, minus that of {reference.variant.label} under the same seed: the mean, with its "
+        "95% interval. p is the two-sided sign-flip test, uncorrected; it takes six seeds to fall under 0.05."
+    )
+    header = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead", "p"]
+    return section("Paired by seed", about, table(header, (cells(one) for one in variants if one is not reference)))
+
+
+def _unfinished(runs: Sequence[SweepRun]) -> str:
+    left = sorted((run for run in runs if run.state != "done"), key=lambda run: run.state != "failed")
+    body = ([run.name, run.variant.label, run.state, f"{run.episodes:,}", run.cause] for run in left[:MOST_ROWS])
+    about = f"{len(left):,} runs" + f", of which these are the first {MOST_ROWS}" * (len(left) > MOST_ROWS) + "."
+    return section("Not finished", about, table(["run", "variant", "state", "episodes", "cause"], body)) if left else ""
+
+
+def _interval(found: Interval, style: str = ".3f") -> str:
+    bounds = "" if math.isnan(found.low) else f" [{found.low:{style}}, {found.high:{style}}]"
+    return f"{found.value:{style}}{bounds}"

@@ -1,0 +1,100 @@
+"""A sweep's results as one tidy table: a row for each metric at each evaluation of each run."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from magellax.experiments.run.metrics import MASTERY_EPISODES, Line, mastered_at, names_under
+from magellax.experiments.sweep.folder import SweepFolder
+from magellax.experiments.sweep.status import SweepRun, read_states
+
+Row = dict[str, Any]
+
+_BY_GROUP = ("success", "competence", "alp")  # these end in /<split>/<category>
+_BY_SPLIT = ("brier", "calibration_error")
+_BY_CATEGORY = ("share", "practice_success", "mastered_at")
+
+
+def load_results(sweep: str | os.PathLike[str]) -> list[Row]:
+    """The rows of results.csv, read from the runs as they are now. `pandas.DataFrame` takes them as they are."""
+    folder = SweepFolder(Path(sweep))
+    plan, store = folder.read_plan()
+    return list(rows(plan.axes, read_states(folder, plan, store)))
+
+
+def rows(axes: Sequence[str], runs: Iterable[SweepRun]) -> Iterator[Row]:
+    """A run with no evaluation still has a row, and so does a category that was never mastered."""
+    for run in runs:
+        settings = {"episodes_wanted" if name == "episodes" else name: _plain(run.variant.value(name)) for name in axes}
+        common = {"run": run.name, "variant": run.variant.label, **settings, "seed": run.seed, "state": run.state}
+        lines = readable_metrics(run)
+        facts = [
+            (line["episodes"], name, value) for line in lines for name, value in line.items() if name != "episodes"
+        ]
+        facts += [(lines[-1]["episodes"], f"mastered_at/{name}", at) for name, at in mastery(run, lines).items()]
+        for episodes, name, value in facts or [(None, "", None)]:
+            metric, split, category = _parts(name)
+            yield {
+                **common,
+                "episodes": episodes,
+                "metric": metric,
+                "split": split,
+                "category": category,
+                "value": value,
+            }
+
+
+def readable_metrics(run: SweepRun) -> list[Line]:
+    """A damaged file may be the very reason that a run failed, and must not cost the others their report."""
+    try:
+        return run.metrics()
+    except ValueError:
+        if run.state == "done":
+            raise
+        return []
+
+
+def mastery(run: SweepRun, lines: Sequence[Line]) -> dict[str, int | None]:
+    """Episodes to mastery for each category that was evaluated, or nothing if the evaluations are too small to tell."""
+    each = run.variant.value("evaluation.train")
+    categories = names_under({name: None for line in lines for name in line}, "success/train/")
+    return mastered_at(lines, categories, each) if each >= MASTERY_EPISODES else {}
+
+
+def as_csv(table: Iterable[Row]) -> Iterator[str]:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    for number, row in enumerate(table):
+        if number == 0:
+            writer.writerow(map(_cell, row))
+        writer.writerow(map(_cell, row.values()))
+        yield buffer.getvalue()
+        buffer.seek(0)
+        buffer.truncate()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def _plain(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | tuple) else value
+
+
+def _parts(name: str) -> tuple[str | None, str | None, str | None]:
+    """The metric, the split and the category. A watcher's metric keeps its prefix."""
+    words = name.split("/")
+    start = 2 if words[0] == "watch" and len(words) > 2 else 0
+    metric, rest = "/".join(words[: start + 1]), words[start + 1 :]
+    if words[start] in _BY_GROUP and len(rest) >= 2:
+        return metric, rest[0], "/".join(rest[1:])
+    if words[start] in _BY_SPLIT and rest:
+        return metric, "/".join(rest), None
+    if words[start] in _BY_CATEGORY and rest:
+        return metric, None, "/".join(rest)
+    return name or None, None, None

@@ -1,0 +1,77 @@
+"""What runs share when they differ only in seed and traced settings: the model, the goals and every program."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from magellax.engine import Engine, TrainState
+from magellax.engine.checkpoint import fingerprint, state_template
+from magellax.experiments.config import RunConfig
+from magellax.experiments.run import costs
+from magellax.experiments.run.assembly import Plan, load_weights, plan_run, with_settings
+from magellax.experiments.run.display import duration
+from magellax.experiments.run.trainer import Programs
+from magellax.experiments.runtime import memory_limit
+
+
+class Kit:
+    """Each part is made when a run first needs it. With a `batch` above 1, the step is that of so many runs."""
+
+    def __init__(self, config: RunConfig, batch: int = 1) -> None:
+        self.config, self.batch = config, batch
+        self._programs: Programs | None = None
+        self.unbilled_seconds = 0.0  # of compiling, which no run has counted as its own yet
+
+    @cached_property
+    def fitted(self) -> tuple[Plan, costs.Memory]:
+        """The plan with the fewest shards of the frozen weights that fits, or a ValueError. It reads no weights."""
+        plan = plan_run(self.config, self.batch)
+        mesh, shapes = plan.engine.agent.batching.mesh, costs.state_shapes(plan.engine, plan.goals[0])
+        memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, self.batch)
+        limit = memory_limit(mesh.local_devices[0])
+        for shards in range(2, mesh.size + 1) if self.config.frozen_shards is None else ():
+            if mesh.size % shards == 0 and limit is not None and sum(memory) > limit:
+                plan = plan_run(dataclasses.replace(self.config, frozen_shards=shards), self.batch)
+                memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, self.batch)
+        costs.check_fit(memory, limit, self.config, shapes)
+        return plan, memory
+
+    @property
+    def plan(self) -> Plan:
+        return self.fitted[0]
+
+    @cached_property
+    def template(self) -> TrainState:
+        started = time.monotonic()
+        template = state_template(self.plan.engine, self.plan.goals[0])
+        self.unbilled_seconds += time.monotonic() - started
+        return template
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint(self._engine)
+
+    def engine(self, config: RunConfig) -> Engine:
+        return with_settings(self._engine, config)
+
+    @contextmanager
+    def compiling(self, note: Callable[[str], None]) -> Iterator[Programs]:
+        """The first time, they compile in the background, and the block ends when they are ready."""
+        if self._programs is not None:
+            yield self._programs
+            return
+        note("compiling")
+        engine, template, started = self._engine, self.template, time.monotonic()
+        with ThreadPoolExecutor(1) as compiler:
+            self._programs = Programs(self.config, engine, self.plan.goals, template, compiler, self.batch)
+            yield self._programs
+        self.unbilled_seconds += time.monotonic() - started
+        note(f"compiled in {duration(self.unbilled_seconds)}")
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return load_weights(self.plan.engine, self.config)

@@ -1,0 +1,192 @@
+"""A run from the claim on its folder to its summary: all that happens around the host loop."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from magellax.engine import TrainState, init_state
+from magellax.engine.batching import MODEL
+from magellax.engine.checkpoint import Checkpoints, state_digest
+from magellax.experiments.config import RESUMABLE, RunConfig, check_branch, differences
+from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.report import write_report
+from magellax.experiments.run import costs, hosts, wandb_log
+from magellax.experiments.run.branching import start_branch
+from magellax.experiments.run.display import Display, duration
+from magellax.experiments.run.folder import CHECKPOINTS, CONFIG, FIRST_EMBEDDINGS, METRICS, SUMMARY, RunFolder
+from magellax.experiments.run.kit import Kit
+from magellax.experiments.run.log import MetricsLog
+from magellax.experiments.run.loop import Progress
+from magellax.experiments.run.metrics import Line, mastered_at, read_lines
+from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.run.trainer import Trainer
+from magellax.experiments.runtime import describe_devices, provenance
+
+
+class Session:
+    """Within `opened`: if `prepare` finds work, `begin`, run the loop and `finish`."""
+
+    trainer: Trainer
+    log: MetricsLog
+
+    def __init__(self, config: RunConfig, folder: RunFolder, kit: Kit, display: Display) -> None:
+        self.config, self.folder, self.kit, self.display = config, folder, kit, display
+        self.progress, self.summary = Progress(), Line()
+        self._record: dict[str, Any] = {}
+        self._resumed = False
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        config, folder = self.config, self.folder
+        _check_parent(config, folder)
+        if config.wandb is not None:
+            wandb_log.require_wandb()
+        with self._cleanup:
+            if hosts.is_first():
+                self._cleanup.enter_context(folder.claimed())
+            self._record = folder.read_record() if folder.has(CONFIG) else {}
+            if self._record:
+                _check_same_run(RunConfig.from_settings(self._record["settings"]), config, folder)
+            hosts.agree()
+            with _explained_write_errors(folder):
+                try:
+                    yield
+                except (Interrupted, FloatingPointError):
+                    if hosts.is_first():
+                        write_report(folder.path)
+                    raise
+                if hosts.is_first():
+                    self.display.closing(self.summary, str(write_report(folder.path)))
+
+    def prepare(self) -> bool:
+        """Restore or start the state, and compile. False if the run has finished already."""
+        config, kit, display = self.config, self.kit, self.display
+        self._announce()
+        engine, goals = kit.engine(config), kit.plan.goals
+        checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, kit.fingerprint)
+        restored = checkpoints.restore(kit.template, display.warn)
+        if len(set(hosts.gather(int(restored.state.updates) + 1 if restored else 0))) > 1:
+            raise ValueError(
+                f"the hosts see different checkpoints in {self.folder.path}; give an --out that they share"
+            )
+
+        state = None
+        if restored:
+            state, self.progress, self._resumed = restored.state, Progress(**restored.notes), True
+            episodes = int(state.episodes)
+            if config.episodes < min(episodes, self._record["settings"]["episodes"]):
+                raise ValueError(
+                    f"{self.folder.path} already has {episodes:,} episodes; ask for more, or give another --out"
+                )
+            if config.episodes <= episodes == self.progress.evaluated_at:
+                display.note("this run has finished; a larger --episodes extends it")
+                self.finish(state, self.progress)
+                return False
+            display.note(f"resuming at {episodes:,} episodes")
+        elif config.branch_from is not None:
+            state, self.progress, self._record["parent"] = start_branch(config, engine, goals, display.warn)
+            display.note(f"branching from {config.branch_from} at {self.progress.evaluated_at:,} episodes")
+        self._open_files()
+        hosts.agree()
+
+        with kit.compiling(display.note) as programs:
+            state = init_state(engine, goals[0], config.seed) if state is None else state
+        seconds, kit.unbilled_seconds = kit.unbilled_seconds, 0.0
+        self.progress = self.progress._replace(compile_seconds=self.progress.compile_seconds + seconds)
+        self.trainer = Trainer(config, engine, goals, state, programs, self.folder, checkpoints)
+        return True
+
+    def begin(self) -> None:
+        """The first writes of a new run. Signals should be deferred by now."""
+        trainer = self.trainer
+        if not self._resumed:
+            embeddings = trainer.embeddings()
+            if hosts.is_first():
+                self.folder.write_json(FIRST_EMBEDDINGS, embeddings, indent=None)
+            trainer.save(self.progress)  # shows a bad disk at once, and frees a branch from its parent's checkpoints
+
+    def finish(self, state: TrainState, progress: Progress) -> None:
+        folder = self.folder
+        if not hosts.is_first():
+            return
+        last = deque(read_lines(folder), maxlen=1)
+        if not last:
+            raise ValueError(
+                f"{folder.path / METRICS} has lost its lines; restore it, or extend the run with --episodes"
+            )
+        mastered = mastered_at(read_lines(folder), self.kit.plan.engine.env.categories, self.config.evaluation.train)
+        self.summary = last[0] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
+        self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "state_digest": state_digest(state)}
+        folder.write_json(SUMMARY, self.summary)
+
+    def _open_files(self) -> None:
+        config, folder, lines = self.config, self.folder, self.progress.lines
+        if not hosts.is_first():
+            self.log = MetricsLog(None, lines)
+            return
+        if config.wandb is not None:
+            self._record.setdefault("wandb_id", wandb_log.new_id())
+        mesh = self.kit.plan.engine.agent.batching.mesh
+        layout = provenance(list(mesh.devices.flat)) | {"mesh": dict(mesh.shape), "batch": self.kit.batch}
+        folder.write_record(self._record | {"settings": config.settings()} | layout | self.kit.fingerprint)
+        (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
+        self.log = MetricsLog(folder, lines)
+        if self.log.lines < lines:
+            self.display.warn(f"{folder.path / METRICS} has lost {lines - self.log.lines} of its lines")
+        if config.wandb is not None:
+            mirror = wandb_log.mirror(config, folder, self._record["wandb_id"], self.display.warn)
+            self.log.mirrors.append(self._cleanup.enter_context(mirror))
+
+    def _announce(self) -> None:
+        """Say what the run will take, and refuse one that cannot fit, before any weights are read."""
+        config, note = self.config, self.display.note
+        (engine, (goals, *_)), memory = self.kit.fitted
+        batching = engine.agent.batching
+        devices = list(batching.mesh.devices.flat)
+        shards = f", the frozen weights split {batching.size(MODEL)} ways" * (batching.size(MODEL) > 1)
+        note(
+            f"{self.folder.path}: {config.env} with {int(goals.size):,} goals, model {config.model}, sampler "
+            f"{config.sampler}, learner {config.settings()['learner']}, seed {config.seed}, "
+            f"on {describe_devices(devices)}{shards}"
+        )
+        note(f"estimated memory: {memory}")
+        if devices[0].platform == "cpu" and not is_builtin(config.model):
+            seconds = costs.estimate_cpu_seconds(engine, goals, config)
+            note(f"estimated time: {config.episodes:,} episodes would take roughly {duration(seconds)} on this CPU")
+
+
+def _check_parent(config: RunConfig, folder: RunFolder) -> None:
+    if config.branch_from is None:
+        return
+    parent = RunFolder(Path(config.branch_from))
+    if folder.path.resolve().is_relative_to(parent.path.resolve()):
+        raise ValueError(f"a branch never writes in its parent; give an --out outside {parent.path}")
+    if not folder.has(CONFIG):
+        check_branch(RunConfig.from_settings(parent.read_record()["settings"]), config)
+
+
+def _check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:
+    found = [
+        words for name, words in differences(stored.settings(), config.settings()).items() if name not in RESUMABLE
+    ]
+    if found:
+        raise ValueError(
+            f"{folder.path} holds a run with other settings: {'; '.join(found)}. "
+            "Repeat its settings to continue it, or give another --out"
+        )
+
+
+@contextmanager
+def _explained_write_errors(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (BrokenPipeError, hosts.OtherHostFailed):
+        raise
+    except OSError as error:
+        raise OSError(
+            f"the run in {folder.path} stopped: {error}. Free some space or make the folder writable; "
+            "the same command then continues from the last good checkpoint"
+        ) from error

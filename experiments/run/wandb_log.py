@@ -1,0 +1,65 @@
+"""Mirroring a run's metrics to Weights & Biases. The folder stays the record, so a failure here is only a warning."""
+
+import importlib.util
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from magellax.experiments.config import RunConfig
+from magellax.experiments.run.folder import SUMMARY, RunFolder
+from magellax.experiments.run.metrics import Line, read_lines
+
+
+def require_wandb() -> None:
+    if importlib.util.find_spec("wandb") is None:
+        raise ValueError("logging to Weights & Biases needs the package wandb; install magellax with the extra wandb")
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+@contextmanager
+def mirror(
+    config: RunConfig, folder: RunFolder, run_id: str, warn: Callable[[str], None]
+) -> Iterator[Callable[[Line], None]]:
+    """Gives a function that sends a line. A continued run keeps its id, and first sends the lines that W&B lacks."""
+    import wandb
+
+    # Only what the run itself records is sent: no console output, and no survey of the machine.
+    settings = wandb.Settings(
+        console="off", quiet=True, x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
+    )
+    try:
+        run = wandb.init(
+            project=config.wandb,
+            id=run_id,
+            name=folder.path.resolve().name,
+            dir=folder.path,
+            config=config.settings(),
+            resume="allow",
+            reinit="create_new",
+            settings=settings,
+        )
+    except wandb.Error as error:
+        raise ValueError(
+            f"Weights & Biases did not start ({error}); run `wandb login`, or set WANDB_MODE=offline"
+        ) from error
+    first = run.step
+
+    def send(line: Line) -> None:
+        try:
+            if line["episodes"] >= first:
+                run.log(line, step=line["episodes"], commit=True)
+        except Exception as error:
+            warn(f"a line did not reach Weights & Biases ({error})")
+
+    try:
+        for line in read_lines(folder):
+            send(line)
+        yield send
+    finally:
+        with suppress(Exception):
+            summary = folder.read_json(SUMMARY)
+            run.summary.update(summary or {})
+            run.finish(exit_code=int(summary is None))

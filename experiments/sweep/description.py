@@ -1,0 +1,202 @@
+"""A sweep as its TOML file describes it. Settings' names and values are checked later, when it is planned."""
+
+import math
+import os
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, get_type_hints
+
+from magellax.experiments.config.values import typed_value
+from magellax.experiments.suggestions import suggest
+
+MOST_RUNS = 100_000
+_KEYS = ("preset", "seeds", "base", "grid", "zip", "list", "slurm")
+_OUR_OPTIONS = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time")
+
+
+class Point(NamedTuple):
+    """One place on an axis."""
+
+    label: str
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SlurmSettings:
+    """The table [slurm]. docs/clusters.md describes each field."""
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    minutes: int = 240
+    cpus: int = 2
+    gpus: int = 0
+    memory_gb: int | None = None
+    runs_per_job: int = 4
+    array_size: int = 1000
+    parallel: int = 256
+    signal_seconds: int = 120
+    requeues: int = 20
+    setup: tuple[str, ...] = ()
+    options: Mapping[str, str | int | bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 0 if name in ("gpus", "requeues") else 1
+            if isinstance(value, int) and value < least:
+                raise ValueError(f"slurm.{name} must be at least {least}, but got {value}")
+            if isinstance(value, str):
+                check_script_text(f"slurm.{name}", value)
+        if self.signal_seconds >= min(60 * self.minutes, 2**16):
+            raise ValueError(f"slurm.signal_seconds ({self.signal_seconds}) must be less than the job's time; lower it")
+        for name, value in self.options.items():
+            if not re.fullmatch(r"[a-z][a-z-]*", name) or not isinstance(value, str | int) or value is False:
+                raise ValueError(f"slurm.options takes sbatch's long options with text, a number or true; not {name!r}")
+            if name in _OUR_OPTIONS:
+                raise ValueError(f"magellax sets sbatch's --{name} itself; leave it out of slurm.options")
+            check_script_text(f"slurm.options.{name}", str(value))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Every combination of one point of each axis, over `base`, for each seed. `make_sweep` builds one."""
+
+    base: Mapping[str, Any]
+    axes: tuple[tuple[Point, ...], ...]
+    seeds: tuple[int, ...]
+    slurm: SlurmSettings
+
+
+def read_sweep(path: str | os.PathLike[str]) -> Sweep:
+    """The sweep that a TOML file describes."""
+    try:
+        content = tomllib.loads(Path(path).read_bytes().decode("utf-8-sig"))
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read ({error.strerror}); give a sweep's TOML file") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text; save it as that") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        clash = "overwrite" in str(error) or "mutate" in str(error)
+        hint = '; give each key once, and beside learner or watch, quote such names as "learner.gamma"' * clash
+        raise ValueError(f"{path} is not valid TOML: {error}{hint}") from error
+    return make_sweep(content)
+
+
+def make_sweep(content: Mapping[str, Any]) -> Sweep:
+    """A sweep from what its file would hold, such as `{"seeds": 3, "grid": {"sampler": ["uniform", "magellan"]}}`."""
+    for key in content:
+        if key not in _KEYS:
+            raise ValueError(f"a sweep has no key {key}; {suggest(key, _KEYS)} Settings go under [base] or on an axis")
+    base = _settings("base", content.get("base", {}))
+    if "preset" in content:
+        if "preset" in base:
+            raise ValueError("preset is given twice; leave it out of [base]")
+        base["preset"] = content["preset"]
+    axes = [_zipped("grid", {name: values}) for name, values in _settings("grid", content.get("grid", {})).items()]
+    zips = content.get("zip", [])
+    axes += [_zipped("zip", _settings("zip", table)) for table in (zips if isinstance(zips, list) else [zips])]
+    if "list" in content:
+        axes.append(_listed(content["list"]))
+    for name, count in Counter(name for axis in axes for name in axis_names([axis])).items():
+        if count > 1:
+            raise ValueError(f"{name} is on {count} axes; keep it on one")
+
+    seeds = _seeds(content.get("seeds", 1))
+    runs = math.prod(map(len, axes)) * (seeds if isinstance(seeds, int) else len(seeds))
+    if runs > MOST_RUNS:
+        raise ValueError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}; shorten an axis or split it")
+    numbers = tuple(range(seeds)) if isinstance(seeds, int) else seeds
+    return Sweep(base, tuple(axes), numbers, _slurm(content.get("slurm", {})))
+
+
+def axis_names(axes: Iterable[Iterable[Point]]) -> list[str]:
+    return list(dict.fromkeys(name for axis in axes for point in axis for name in point.settings))
+
+
+def check_script_text(name: str, text: str) -> None:
+    """Quoting protects everything else, but a new line would end an #SBATCH comment and start a command."""
+    if not text.isprintable() or "\\" in text:
+        raise ValueError(f"{name} goes into a batch script, and may hold no line break or backslash; got {text!r}")
+
+
+def _settings(where: str, table: Any, prefix: str = "") -> dict[str, Any]:
+    """Under dotted names, however TOML nested them, and spelled as in config.json."""
+    if not isinstance(table, Mapping):
+        raise ValueError(f"{where} must be a table of settings, but got {table!r}")
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        group, dot, last = (prefix + key).rpartition(".")
+        if isinstance(value, Mapping) and value:
+            found = _settings(where, value, f"{prefix}{key}.")
+        else:
+            found = {group + dot + last.replace("-", "_"): value}
+        if repeated := found.keys() & flat.keys():
+            raise ValueError(f"{where} gives {repeated.pop()} twice; give it once")
+        flat |= found
+    if "seed" in flat:
+        raise ValueError(f"{where} sets seed; list the seeds at the top of the file instead, as in seeds = [0, 1, 2]")
+    return flat
+
+
+def _zipped(where: str, columns: Mapping[str, Any]) -> tuple[Point, ...]:
+    for name, values in columns.items():
+        if not isinstance(values, list | tuple):
+            raise ValueError(f"{name} in [{where}] must be a list of values, but got {values!r}")
+        if not values:
+            raise ValueError(f"the axis {name} is empty; give it a value or leave it out")
+    if not columns:
+        raise ValueError(f"a [{where}] table is empty; give it settings or leave it out")
+    if len({len(values) for values in columns.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(values)}" for name, values in columns.items())
+        raise ValueError(f"zipped lists must be equally long, but {lengths}")
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return tuple(Point(_label(row), row) for row in rows)
+
+
+def _listed(entries: Any) -> tuple[Point, ...]:
+    if not isinstance(entries, list | tuple):
+        raise ValueError("list must be a list of tables; start each entry with [[list]]")
+    if not entries:
+        raise ValueError("the axis list is empty; give it an entry or leave it out")
+    points = []
+    for entry in entries:
+        settings = _settings("an entry of list", entry)
+        name = typed_value("name", settings.pop("name", ""), str)
+        points.append(Point(name or _label(settings) or "base", settings))
+    for label, count in Counter(point.label for point in points).items():
+        if count > 1:
+            raise ValueError(f"{count} entries of list are both {label!r}; remove or rename one")
+    return tuple(points)
+
+
+def _label(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def _seeds(value: Any) -> int | tuple[int, ...]:
+    seeds = typed_value("seeds", value, int | tuple[int, ...])
+    if seeds == () or (isinstance(seeds, int) and seeds < 1):
+        raise ValueError("seeds is empty; give a count of at least 1, or a list")
+    if isinstance(seeds, tuple) and not (len(set(seeds)) == len(seeds) and min(seeds) >= 0 and max(seeds) < 2**32):
+        raise ValueError("seeds must all differ, and each be between 0 and 2**32 - 1")
+    return seeds
+
+
+def _slurm(table: Any) -> SlurmSettings:
+    if not isinstance(table, Mapping) or not isinstance(table.get("options", {}), Mapping):
+        raise ValueError("slurm and slurm.options must be tables")
+    kinds = get_type_hints(SlurmSettings)
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in kinds:
+            raise ValueError(f"there is no setting slurm.{key}; {suggest(name, kinds)}")
+        values[name] = value if name == "options" else typed_value(f"slurm.{name}", value, kinds[name])
+    if "signal_seconds" not in values and "minutes" in values:  # a short job cannot spare the usual notice
+        values["signal_seconds"] = max(1, min(SlurmSettings.signal_seconds, 15 * values["minutes"]))
+    return SlurmSettings(**values)

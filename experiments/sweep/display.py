@@ -1,0 +1,41 @@
+"""What a person sees of a sweep, as plain lines."""
+
+from collections.abc import Sequence
+
+from magellax.experiments.sweep.layout import Layout, Machine
+from magellax.experiments.sweep.status import SweepRun, tally
+
+_SHOWN = 50  # runs of each state
+
+
+def describe_layout(machine: Machine, layout: Layout) -> str:
+    most = max(layout.batches.values())
+    each = "one run at a time" if most == 1 else f"up to {most} runs at a time, batched with vmap"
+    cores = f"{machine.cores} CPU core{'s' * (machine.cores > 1)}"
+    devices = cores if machine.platform == "cpu" else f"{machine.devices} {machine.device_kind}"
+    return f"{layout.workers} worker process{'es' * (layout.workers > 1)} on {devices}, each training {each}"
+
+
+def run_lines(runs: Sequence[SweepRun]) -> list[str]:
+    width = max(len(run.name) for run in runs)
+    return [f"  {run.state:<8} {run.name:<{width}}  {_printable(run.variant.label)}{_detail(run)}" for run in runs]
+
+
+def status_lines(runs: Sequence[SweepRun]) -> list[str]:
+    lines = []
+    for state in ("done", "pending", "running", "failed"):
+        chosen = [run for run in runs if run.state == state]
+        lines += run_lines(chosen[:_SHOWN]) if chosen else []
+        lines += [f"  and {len(chosen) - _SHOWN:,} more {state}"] * (len(chosen) > _SHOWN)
+    return [*lines, f"{len(runs):,} runs: {tally(runs)}"]
+
+
+def _detail(run: SweepRun) -> str:
+    episodes = 0 if run.state == "done" else run.episodes
+    parts = [f"{episodes:,}/{run.variant.value('episodes'):,} episodes"] * (episodes > 0)
+    parts += [f"Slurm job {run.job}"] * (run.job is not None) + [_printable(run.cause)] * bool(run.cause)
+    return f"  ({'; '.join(parts)})" if parts else ""
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)

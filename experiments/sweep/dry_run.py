@@ -1,0 +1,87 @@
+"""What a sweep would do, and roughly what that would take. Nothing is written."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from magellax.experiments.run.display import duration, size_words
+from magellax.experiments.sweep.description import Sweep
+from magellax.experiments.sweep.display import describe_layout, run_lines
+from magellax.experiments.sweep.folder import Plan, SweepFolder, Task
+from magellax.experiments.sweep.launch import Launcher, check_options, missing_tasks, store_of
+from magellax.experiments.sweep.layout import Layout, Survey, lay_out, sample_groups, wanted_kind
+from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.status import read_states, tally
+from magellax.experiments.sweep.survey import survey
+
+_SHOWN = 200  # runs
+
+
+def dry_run(
+    sweep: Sweep,
+    out: Path,
+    launcher: Launcher = "local",
+    workers: int | None = None,
+    batch: int | None = None,
+    store: Path | None = None,
+    show: Callable[[str], None] = print,
+) -> None:
+    check_options(launcher, workers, batch)
+    folder, plan = SweepFolder(out), plan_sweep(sweep)
+    folder.check_usable()
+    runs = read_states(folder, plan, store_of(folder, store))
+    tasks = missing_tasks(runs)
+    samples = sample_groups({task.group: task.settings for task in tasks})
+    found = survey(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto") if tasks else None
+
+    groups = plan.groups()
+    shown = sorted(runs, key=lambda run: run.variant.group)[:_SHOWN]
+    for group in dict.fromkeys(run.variant.group for run in shown):
+        about = f"group {group + 1}: {len(groups[group]) * len(plan.seeds):,} runs of one compiled program"
+        if found and group in samples:
+            need = found.need(group)
+            about += f"; memory {size_words(need.shared_bytes)} a process and {size_words(need.run_bytes)} a run"
+        show("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
+    if len(runs) > len(shown):
+        show(f"and {len(runs) - len(shown):,} more runs")
+    show(f"\n{_counts(plan)}: {tally(runs)}")
+    if found is None:
+        return
+    if launcher == "slurm":
+        jobs = math.ceil(len(tasks) / sweep.slurm.runs_per_job)
+        show(
+            f"on Slurm: {jobs:,} jobs of up to {sweep.slurm.runs_per_job} runs, in arrays of up to "
+            f"{sweep.slurm.array_size:,}. The estimates below are for this machine alone"
+        )
+    layout = lay_out(found, tasks, workers, batch) if launcher == "local" else lay_out(found, _on_one_device(tasks))
+    show(describe_layout(found.machine, layout))
+    show(_estimates(found, layout, tasks))
+
+
+def _counts(plan: Plan) -> str:
+    groups = len(plan.groups())
+    return f"{len(plan):,} runs ({len(plan.variants):,} variants x {len(plan.seeds):,} seeds) in {groups:,} group(s)"
+
+
+def _on_one_device(tasks: Sequence[Task]) -> list[Task]:
+    return [task._replace(settings=task.settings | {"devices": 1}) for task in tasks]
+
+
+def _estimates(found: Survey, layout: Layout, tasks: Sequence[Task]) -> str:
+    episodes: Counter[int] = Counter()
+    for task in tasks:
+        episodes[task.group] += task.settings["episodes"]
+    needs = {group: found.need(group) for group in episodes}
+    seconds = sum(needs[group].episode_seconds * count for group, count in episodes.items())
+    memory = max(need.shared_bytes + layout.batches[group] * need.run_bytes for group, need in needs.items())
+    if found.machine.platform == "cpu":
+        time, memory, where = f"roughly {duration(seconds)}", memory * layout.workers, "in all"
+    else:  # a small model cannot keep an accelerator busy
+        time, where = f"at least {duration(seconds / layout.workers)}", "on each device"
+    limit = "" if found.machine.memory is None else f", of {size_words(found.machine.memory)}"
+    sampled = f"\nboth are from {len(found.needs)} of the {len(needs):,} groups" * (len(found.needs) < len(needs))
+    return (
+        f"estimated time: {time}, plus a compile for each group\n"
+        f"estimated memory: {size_words(memory)} {where}{limit}{sampled}"
+    )

@@ -1,0 +1,140 @@
+"""The files of a sweep. A run's state is read from these and from its own folder, and is stored nowhere else."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from magellax.experiments.run.folder import SUMMARY, Folder
+
+FORMAT = 1
+MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
+_JOBS = f"{SLURM}/jobs.json"
+
+
+class Variant(NamedTuple):
+    """The settings of a run for each seed."""
+
+    name: str  # it follows from the settings alone, so a run is found again however the axes grow
+    label: str
+    group: int  # variants of one group share a compiled program
+    preset: str
+    base: Mapping[str, Any]  # every setting, and shared by many variants
+    changes: Mapping[str, Any]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**self.base, **self.changes}
+
+    def value(self, name: str) -> Any:
+        """A setting or the preset. None also if the variant's sampler, say, has no such setting."""
+        return self.preset if name == "preset" else self.changes.get(name, self.base.get(name))
+
+
+class Task(NamedTuple):
+    """One run to train, as plain data."""
+
+    name: str
+    folder: str
+    group: int
+    settings: dict[str, Any]
+
+    @property
+    def is_done(self) -> bool:
+        return is_done(Path(self.folder), self.settings["episodes"])
+
+
+@dataclass(frozen=True)
+class Plan:
+    axes: Sequence[str]  # the settings that vary
+    seeds: Sequence[int]
+    variants: Sequence[Variant]
+
+    def __len__(self) -> int:
+        return len(self.variants) * len(self.seeds)
+
+    def runs(self) -> Iterator[tuple[str, Variant, int]]:
+        """Each run's name, variant and seed."""
+        return ((f"{variant.name}-s{seed}", variant, seed) for variant in self.variants for seed in self.seeds)
+
+    def groups(self) -> list[list[Variant]]:
+        groups: dict[int, list[Variant]] = {}
+        for variant in self.variants:
+            groups.setdefault(variant.group, []).append(variant)
+        return list(groups.values())
+
+
+def is_done(run: Path, episodes: int) -> bool:
+    """A run that another sweep has taken further counts too."""
+    try:
+        return (Folder(run).read_json(SUMMARY) or {})["episodes"] >= episodes
+    except (ValueError, KeyError, TypeError):  # training writes a missing or damaged summary again
+        return False
+
+
+class SweepFolder(Folder):
+    def check_usable(self) -> None:
+        if self.has(MANIFEST):
+            self.read_versioned(MANIFEST)
+        elif self.path.is_file() or not self.is_blank():
+            raise ValueError(f"{self.path} is not empty and is not a sweep; give a new or empty folder as --out")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        self.check_usable()
+        with self.locked("running the sweep", MANIFEST):
+            yield
+
+    def write_plan(self, plan: Plan, store: str) -> None:
+        """`store` is where the runs' folders are, relative to this one."""
+        bases = {id(variant.base): variant.base for variant in plan.variants}
+        numbers = {key: number for number, key in enumerate(bases)}
+        variants = [variant._asdict() | {"base": numbers[id(variant.base)]} for variant in plan.variants]
+        content = {"store": store, "axes": plan.axes, "seeds": plan.seeds, "bases": list(bases.values())}
+        self.write_versioned(MANIFEST, content | {"variants": variants})
+
+    def read_plan(self) -> tuple[Plan, Path]:
+        """The plan of the latest launch, and the folder of its runs."""
+        stored = self.read_versioned(MANIFEST)
+        if stored is None:
+            raise ValueError(f"{self.path} is not a sweep; give a folder that `magellax sweep` made")
+        variants = [Variant(**entry | {"base": stored["bases"][entry["base"]]}) for entry in stored["variants"]]
+        return Plan(stored["axes"], stored["seeds"], variants), self.path / stored["store"]
+
+    def log(self, run: str) -> Path:
+        return self.path / LOGS / f"{run}.log"
+
+    def record_failure(self, run: str, cause: str) -> None:
+        self.write_versioned(f"{FAILURES}/{run}.json", {"cause": cause})
+
+    def failures(self) -> dict[str, str]:
+        records = {
+            path.stem: self.read_versioned(f"{FAILURES}/{path.name}") for path in (self.path / FAILURES).glob("*.json")
+        }
+        return {run: record["cause"] for run, record in records.items() if record}
+
+    def jobs(self) -> dict[str, str]:
+        """The Slurm job that each run was last given to."""
+        return (self.read_versioned(_JOBS) or {"jobs": {}})["jobs"]
+
+    def record_jobs(self, jobs: Mapping[str, str]) -> None:
+        self.write_versioned(_JOBS, {"jobs": self.jobs() | dict(jobs)})
+
+    def forget_attempts(self, runs: set[str]) -> None:
+        """These runs are about to be tried again."""
+        for run in runs & self.failures().keys():
+            (self.path / FAILURES / f"{run}.json").unlink(missing_ok=True)
+        if jobs := self.jobs():
+            self.write_versioned(_JOBS, {"jobs": {run: job for run, job in jobs.items() if run not in runs}})
+
+    def write_versioned(self, name: str, content: Mapping[str, Any]) -> None:
+        self.write(name, json.dumps({"format": FORMAT, **content}) + "\n")
+
+    def read_versioned(self, name: str) -> Any:
+        """None if there is no such file."""
+        content = self.read_json(name)
+        if content is not None and not (isinstance(content, dict) and content.get("format") == FORMAT):
+            raise ValueError(f"{self.path / name} is not in format {FORMAT}; use the version of magellax that wrote it")
+        return content

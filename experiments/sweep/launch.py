@@ -1,0 +1,106 @@
+"""`run_sweep`: do whatever a sweep still lacks, and report on it."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from magellax.experiments.report import write_report
+from magellax.experiments.run.display import plain_console
+from magellax.experiments.run.wandb_log import require_wandb
+from magellax.experiments.sweep import slurm
+from magellax.experiments.sweep.description import Sweep
+from magellax.experiments.sweep.display import describe_layout
+from magellax.experiments.sweep.folder import MANIFEST, RUNS, SweepFolder, Task
+from magellax.experiments.sweep.layout import lay_out
+from magellax.experiments.sweep.local import survey_apart, train_tasks
+from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.status import SweepRun, read_states, tally
+
+Launcher = Literal["local", "slurm"]
+_POLL_SECONDS = 10
+
+
+def run_sweep(
+    sweep: Sweep,
+    out: str | os.PathLike[str],
+    *,
+    launcher: Launcher = "local",
+    workers: int | None = None,
+    batch: int | None = None,
+    wait: bool = True,
+    store: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> list[SweepRun]:
+    """Train the runs that are not done, write the report, and give every run with its state.
+
+    A run that fails is recorded and raises nothing. Without `wait`, Slurm's jobs are left in its queue, and no report
+    is written. Sweeps with one `store`, the folder of the runs' folders, share the runs whose settings coincide.
+    """
+    check_options(launcher, workers, batch)
+    folder, note = SweepFolder(Path(out)), partial(plain_console(quiet=quiet).print, soft_wrap=True)
+    plan = plan_sweep(sweep)
+    if any(variant.value("wandb") is not None for variant in plan.variants):
+        require_wandb()
+    if launcher == "slurm":
+        slurm.check_slurm(folder.path)
+
+    with folder.claimed():
+        runs_at = store_of(folder, store)
+        runs = read_states(folder, plan, runs_at)
+        note(f"{folder.path}: {len(runs):,} runs; {tally(runs)}")
+        tasks = missing_tasks(runs)
+        # The survey also refuses unknown environments, goals and models. A login node may have no accelerator.
+        survey = survey_apart(tasks, "cpu" if launcher == "slurm" else None) if tasks else None
+        layout = lay_out(survey, tasks, workers, batch) if survey and launcher == "local" else None
+
+        folder.write_plan(plan, os.path.relpath(runs_at.resolve(), folder.path.resolve()))
+        folder.forget_attempts({task.name for task in tasks})
+        if survey and layout:
+            note(describe_layout(survey.machine, layout))
+            train_tasks(folder, tasks, survey.machine, layout, note)
+        elif tasks:
+            slurm.submit(folder, tasks, sweep.slurm, {"workers": workers, "batch": batch}, note)
+
+    runs = read_states(folder, plan, runs_at)
+    if wait:
+        runs = _wait(runs, partial(read_states, folder, plan, runs_at), note)
+    if not any(run.job for run in runs):
+        note(f"{tally(runs)}\nreport: {write_report(folder.path)}")
+    return runs
+
+
+def check_options(launcher: str, workers: int | None, batch: int | None) -> None:
+    if launcher not in ("local", "slurm"):
+        raise ValueError(f"unknown launcher {launcher!r}; choose local or slurm")
+    for name, value in (("workers", workers), ("batch", batch)):
+        if value is not None and value < 1:
+            raise ValueError(f"{name} must be at least 1, but got {value}")
+
+
+def store_of(folder: SweepFolder, store: str | os.PathLike[str] | None) -> Path:
+    """A sweep keeps to the store of its earlier launches."""
+    if store is not None:
+        return Path(store)
+    return folder.read_plan()[1] if folder.has(MANIFEST) else folder.path / RUNS
+
+
+def missing_tasks(runs: Sequence[SweepRun]) -> list[Task]:
+    """The runs that are neither done nor in a Slurm job's hands."""
+    return [
+        Task(run.name, str(run.folder.absolute()), run.variant.group, run.variant.settings | {"seed": run.seed})
+        for run in runs
+        if run.state != "done" and run.job is None
+    ]
+
+
+def _wait(runs: list[SweepRun], read: Callable[[], list[SweepRun]], note: Callable[[str], None]) -> list[SweepRun]:
+    shown = ""
+    while any(run.job for run in runs):
+        if tally(runs) != shown:
+            note(shown := tally(runs))
+        time.sleep(_POLL_SECONDS)
+        runs = read()
+    return runs

@@ -1,0 +1,193 @@
+"""Training a sweep's runs on this machine, in worker processes. This process stays off the devices."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from magellax.experiments.run.signals import STOP_SIGNALS, Interrupted, deferred_signals
+from magellax.experiments.sweep.folder import LOGS, SweepFolder, Task
+from magellax.experiments.sweep.layout import (
+    Layout,
+    Machine,
+    Need,
+    Survey,
+    sample_groups,
+    wanted_kind,
+    worker_cores,
+    worker_environment,
+)
+from magellax.experiments.sweep.status import last_line
+
+_Program = tuple[int, int]  # a group, and the runs of it in one batch
+
+
+def survey_apart(tasks: Sequence[Task], kind: str | None = None) -> Survey:
+    """Survey in a process that then ends, as one that has touched an accelerator keeps hold of it."""
+    samples = sample_groups({task.group: task.settings for task in tasks})
+    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("wb") as errors:
+        with _spawn([], {}, errors) as process:
+            _send(process, {"survey": samples, "kind": kind or wanted_kind(tasks)})
+            assert process.stdout is not None
+            reply = json.loads(process.stdout.readline() or "{}")
+        if not reply:
+            raise OSError(f"a worker process could not start: {last_line(log) or _death(process.returncode)}")
+    if "error" in reply:
+        raise ValueError(reply["error"])
+    machine, needs = reply["survey"]
+    return Survey(Machine(*machine), {int(group): Need(*need) for group, need in needs.items()})
+
+
+def train_tasks(
+    folder: SweepFolder, tasks: Sequence[Task], machine: Machine, layout: Layout, note: Callable[[str], None]
+) -> None:
+    """Try every task once, and record those that fail. A signal saves the runs in progress and raises `Interrupted`."""
+    pool = _Pool(folder, tasks, machine, layout, note)
+    with deferred_signals() as stop_signal:
+        try:
+            while pool.workers or (pool.waiting and stop_signal() is None):
+                if stop_signal() is None:
+                    pool.dispatch()
+                else:
+                    pool.stop()
+                with contextlib.suppress(queue.Empty):
+                    pool.receive(*pool.events.get(timeout=0.2))
+        finally:
+            for worker in pool.workers.values():  # only after an error, or a second Ctrl-C
+                worker.process.kill()
+                worker.process.wait()
+        if (number := stop_signal()) is not None:
+            raise Interrupted(number)
+
+
+@dataclass
+class _Worker:
+    process: subprocess.Popen[str]
+    program: _Program
+    log: Path
+    tasks: dict[str, Task] = field(default_factory=dict)  # in progress
+    leaving: bool = False
+
+    def dismiss(self) -> None:
+        """At the end of its input, it saves what it has and exits."""
+        self.leaving = True
+        with contextlib.suppress(OSError):
+            assert self.process.stdin is not None
+            self.process.stdin.close()
+
+
+class _Pool:
+    """A worker keeps to one program, so it compiles once, and its memory goes when that program has no more runs."""
+
+    def __init__(
+        self, folder: SweepFolder, tasks: Sequence[Task], machine: Machine, layout: Layout, note: Callable[[str], None]
+    ) -> None:
+        self.folder, self.machine, self.layout, self.note = folder, machine, layout, note
+        self.total, self.ended = len(tasks), 0
+        self.workers: dict[int, _Worker] = {}
+        self.events: queue.Queue[tuple[int, Any]] = queue.Queue()
+        self.waiting: dict[_Program, deque[Task]] = {}
+        for task in tasks:
+            self.waiting.setdefault((task.group, layout.batches[task.group]), deque()).append(task)
+        (folder.path / LOGS).mkdir(exist_ok=True)
+
+    def dispatch(self) -> None:
+        for worker in self.workers.values():
+            if not worker.tasks and not worker.leaving:
+                self._give_work(worker)
+        for number in range(self.layout.workers):
+            if number not in self.workers and self.waiting:
+                serving = Counter(worker.program for worker in self.workers.values())
+                program = min(self.waiting, key=lambda one: (serving[one] + 1) / len(self.waiting[one]))
+                self.workers[number] = self._start(number, program)
+                self._give_work(self.workers[number])
+
+    def stop(self) -> None:
+        for worker in self.workers.values():
+            worker.dismiss()
+
+    def receive(self, number: int, reply: Any) -> None:
+        worker = self.workers[number]
+        if reply is not None:
+            self._end(worker.tasks.pop(reply["run"]), reply["outcome"], reply["cause"])
+            return
+        del self.workers[number]
+        code = worker.process.wait()
+        worker.dismiss()
+        for task in worker.tasks.values():
+            if -code in STOP_SIGNALS:
+                self._end(task, "stopped", _death(code))
+            elif worker.program[1] > 1:  # any one of the batch may be to blame
+                self.note(f"the batch of {task.name} died, so it will train alone; see {worker.log}")
+                self.waiting.setdefault((task.group, 1), deque()).append(task)
+            else:
+                self._end(task, "failed", f"{_death(code)}; its last words in {worker.log}: {last_line(worker.log)}")
+
+    def _start(self, number: int, program: _Program) -> _Worker:
+        log = self.folder.log(self.waiting[program][0].name)
+        with log.open("ab") as errors:
+            environment = worker_environment(self.machine, self.layout, number)
+            process = _spawn(worker_cores(self.layout, number), environment, errors)
+
+        def relay() -> None:
+            assert process.stdout is not None
+            with process.stdout as lines:
+                for line in lines:
+                    if line.endswith("\n"):  # a kill may cut the last one short
+                        self.events.put((number, json.loads(line)))
+            self.events.put((number, None))
+
+        threading.Thread(target=relay, daemon=True).start()
+        return _Worker(process, program, log)
+
+    def _give_work(self, worker: _Worker) -> None:
+        waiting, batch = self.waiting.get(worker.program), worker.program[1]
+        if not waiting:
+            worker.dismiss()
+            return
+        tasks = [waiting.popleft() for _ in range(min(batch, len(waiting)))]
+        if not waiting:
+            del self.waiting[worker.program]
+        worker.tasks, worker.log = {task.name: task for task in tasks}, self.folder.log(tasks[0].name)
+        _send(worker.process, {"tasks": tasks, "batch": batch, "log": str(worker.log)})
+
+    def _end(self, task: Task, outcome: str, cause: str) -> None:
+        if outcome == "failed":
+            self.folder.record_failure(task.name, cause)
+        self.ended += 1
+        self.note(f"[{self.ended}/{self.total}] {outcome} {task.name}{': ' * bool(cause)}{cause}")
+
+
+def _spawn(cores: Sequence[int], variables: Mapping[str, str], errors: IO[bytes]) -> subprocess.Popen[str]:
+    # It imports what this process can, such as a user's sampler beside their script.
+    path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONUNBUFFERED": "1"}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.worker", *map(str, cores)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=errors,
+        env={**os.environ, **path, **variables},
+        text=True,
+    )
+
+
+def _send(process: subprocess.Popen[str], message: Any) -> None:
+    with contextlib.suppress(BrokenPipeError):  # its death is noticed at the end of its output
+        print(json.dumps(message), file=process.stdin, flush=True)
+
+
+def _death(code: int) -> str:
+    if code >= 0:
+        return f"its process exited with status {code}"
+    name = signal.Signals(-code).name
+    return f"its process was ended by {name}{', perhaps for want of memory' * (name == 'SIGKILL')}"

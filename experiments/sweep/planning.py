@@ -1,0 +1,97 @@
+"""From a sweep's axes to checked settings, named and grouped by the program that they compile to.
+
+Building a `RunConfig` takes milliseconds, so only the settings that decide which others exist go through one.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from magellax.engine.settings import check_settings
+from magellax.experiments.config import RESUMABLE, RunConfig, branch_config, make_config
+from magellax.experiments.config.schema import CHOICES, explain_unknown, group_classes, read_choices, setting_types
+from magellax.experiments.config.values import typed_value
+from magellax.experiments.sweep.description import Sweep, axis_names
+from magellax.experiments.sweep.folder import Plan, Variant
+
+_DECISIVE = {"preset", "branch_from", "goals", "goal_changes", *CHOICES}
+_HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
+
+
+def plan_sweep(sweep: Sweep) -> Plan:
+    """Points that resolve to the same settings are one variant. A bad setting is a ValueError."""
+    axes = axis_names(sweep.axes)
+    # A larger `episodes` in [base] extends the runs. On an axis, each value needs runs of its own.
+    ignored = (RESUMABLE - set(axes)) | {"seed"}
+    bases: dict[str, _Base] = {}
+    groups: dict[tuple[Any, ...], int] = {}
+    variants: dict[str, Variant] = {}
+    for points in itertools.product(*sweep.axes):
+        label = ", ".join(point.label for point in points) or "base"
+        given = dict(sweep.base)
+        for point in points:
+            given |= point.settings
+        given = {name: None if value == "None" else value for name, value in given.items()}  # TOML has no null
+        deciding = _DECISIVE | {"episodes"} if given.get("goal_changes") else _DECISIVE
+        decisive = {name: given.pop(name) for name in list(given) if name in deciding}
+        try:
+            base = bases.get(repr(decisive)) or bases.setdefault(repr(decisive), _Base(decisive))
+            changes = base.checked(given)
+        except ValueError as error:
+            raise ValueError(f"{error} (in the sweep's {label})" if points else str(error)) from error
+        settings = base.settings | changes
+        identity = json.dumps([(name, settings[name]) for name in base.names if name not in ignored])
+        name = f"{base.slug}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+        if name not in variants:
+            group = groups.setdefault(tuple(map(settings.get, base.static)), len(groups))
+            variants[name] = Variant(name, label, group, base.preset, base.settings, changes)
+    return Plan(axes, sweep.seeds, list(variants.values()))
+
+
+class _Base:
+    """A preset or a parent run under one choice of model, sampler and so on."""
+
+    def __init__(self, decisive: Mapping[str, Any]) -> None:
+        overrides = dict(decisive)
+        parent = typed_value("branch_from", overrides.pop("branch_from", None), str | None)
+        if parent is not None and "preset" in overrides:
+            raise ValueError("a branch takes its settings from its parent; leave the preset out")
+        self.preset = typed_value("preset", overrides.pop("preset", "default"), str)
+        self.config = make_config(self.preset, overrides) if parent is None else branch_config(parent, overrides)
+        self.settings, self.groups = self.config.settings(), self.config.groups()
+        self.names = sorted(self.settings)
+        self.kinds = setting_types(group_classes(read_choices(self.settings)))
+        self.slug = re.sub(r"[^a-z0-9]+", "-", self.config.sampler.rpartition(":")[2].lower())[:32].strip("-") or "run"
+        self.static = sorted(self.settings.keys() - _HOST_ONLY - _traced_names(self.config))
+        self._sound: set[tuple[Any, ...]] = set()
+
+    def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The values in their settings' types."""
+        changes: dict[str, Any] = {}
+        by_group: dict[str, dict[str, Any]] = {}
+        for name, value in given.items():
+            if name not in self.kinds:
+                raise ValueError(explain_unknown(name, read_choices(self.settings)))
+            group, _, field = name.rpartition(".")
+            changes[name] = by_group.setdefault(group, {})[field] = typed_value(name, value, self.kinds[name])
+        for group, fields in by_group.items():
+            if (key := (group, *fields.items())) not in self._sound:
+                changed = dataclasses.replace(self.groups[group] if group else self.config, **fields)
+                check_settings(group, changed)
+                self._sound.add(key)
+        return changes
+
+
+def _traced_names(config: RunConfig) -> set[str]:
+    """The settings that reach the compiled step as data."""
+    return {
+        f"{group}.{field.name}"
+        for group, settings in config.groups().items()
+        if group.partition(".")[0] in ("learner", "estimator", "curriculum", "watch")
+        for field in dataclasses.fields(settings)
+        if field.metadata.get("pytree_node", True) and field.type in (float, "float")
+    }

@@ -1,0 +1,104 @@
+"""Where each run of a sweep stands. It needs no JAX, and writes nothing."""
+
+import json
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+from magellax.experiments.run.folder import METRICS, RunFolder
+from magellax.experiments.run.metrics import Line, read_lines
+from magellax.experiments.sweep.folder import SLURM, Plan, SweepFolder, Variant, is_done
+
+State = Literal["done", "running", "failed", "pending"]
+JOB_NAME = "magellax"
+
+
+class SweepRun(NamedTuple):
+    name: str
+    variant: Variant
+    seed: int
+    folder: Path
+    state: State
+    cause: str = ""  # why it failed
+    job: str | None = None  # the Slurm job that has it now
+
+    @property
+    def episodes(self) -> int:
+        """At its latest evaluation."""
+        try:
+            return int(json.loads(last_line(self.folder / METRICS))["episodes"])
+        except (ValueError, KeyError, TypeError):
+            return 0
+
+    def metrics(self) -> list[Line]:
+        """Its lines, as far as this sweep asked for: another may have taken the run further."""
+        lines, wanted = [], self.variant.value("episodes")
+        for line in read_lines(RunFolder(self.folder)):
+            lines.append(line)
+            if line["episodes"] >= wanted:
+                break
+        return lines
+
+
+def sweep_runs(folder: str | os.PathLike[str]) -> list[SweepRun]:
+    """Every run of the sweep in `folder`, with its state now."""
+    sweep = SweepFolder(Path(folder))
+    return read_states(sweep, *sweep.read_plan())
+
+
+def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
+    jobs = sweep.jobs()
+    queued = slurm_queue() if jobs else {}  # first, so that a job which ends meanwhile is not taken for a dead one
+    failures = sweep.failures()
+    started = {entry.name for entry in store.iterdir()} if store.is_dir() else set()
+
+    def read(name: str, variant: Variant, seed: int) -> SweepRun:
+        run, job = SweepRun(name, variant, seed, store / name, "pending"), jobs.get(name)
+        if name in started and is_done(run.folder, variant.value("episodes")):
+            return run._replace(state="done")
+        alive = job is not None and (queued is None or job in queued)
+        if name in started and RunFolder(run.folder).is_claimed():
+            return run._replace(state="running", job=job if alive else None)
+        if name in failures:
+            return run._replace(state="failed", cause=failures[name])
+        if alive:  # locks do not reach across the hosts of every cluster
+            running = name in started and queued is not None and queued[str(job)] == "RUNNING"
+            return run._replace(state="running" if running else "pending", job=job)
+        if job is not None:
+            words = last_line(sweep.path / SLURM / f"{job}_0_log.out") or "it never started"
+            return run._replace(state="failed", cause=f"its Slurm job {job} ended first: {words}")
+        return run
+
+    return [read(*run) for run in plan.runs()]
+
+
+def slurm_queue() -> dict[str, str] | None:
+    """The state of each of our jobs that has not ended, or None if Slurm cannot be asked."""
+    listing = ask_slurm("squeue", "--noheader", "--array", "--all", f"--name={JOB_NAME}", "--format=%i %T")
+    return None if listing is None else dict(line.split() for line in listing.splitlines())
+
+
+def ask_slurm(*command: str) -> str | None:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def tally(runs: Sequence[SweepRun]) -> str:
+    counts = Counter(run.state for run in runs)
+    return ", ".join(f"{counts[state]:,} {state}" for state in get_args(State))
+
+
+def last_line(path: Path) -> str:
+    """The last whole line with anything on it, or nothing."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**17))
+            whole = file.read().rpartition(b"\n")[0]
+    except OSError:
+        return ""
+    return whole.rstrip().rpartition(b"\n")[2].decode(errors="replace")

@@ -1,0 +1,54 @@
+"""What JAX says of this machine and of a sweep's programs, from shapes alone. Nothing is compiled for training."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from magellax.engine.curricula import Curriculum
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.run import costs
+from magellax.experiments.run.assembly import Plan, plan_run, with_settings
+from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores
+from magellax.experiments.sweep.layout import Machine, Need, Survey
+
+# Of a large matrix product's rate on a CPU. A built-in model's matrices are far smaller than a pretrained one's.
+_SHARE_OF_PEAK = {True: 0.3, False: 0.6}
+
+
+def survey(samples: Mapping[int, Mapping[str, Any]], kind: str) -> Survey:
+    """For the settings of one run of each sampled group. One that could never start is a ValueError."""
+    device = start_runtime(1, kind=kind)[0]
+    machine = Machine(
+        device.platform, device.device_kind, jax.local_device_count(), usable_cores(), memory_limit(device)
+    )
+    rate = costs.product_rate(512 if device.platform == "cpu" else 4096)
+    plans: dict[Any, Plan] = {}
+    needs = {}
+    for group, settings in samples.items():
+        config = dataclasses.replace(RunConfig.from_settings(settings).anywhere(), devices=1)
+        shared = (config.env, config.goals, config.goal_changes, config.model, config.backbone, config.agent)
+        if shared not in plans:
+            plans[shared] = plan_run(config)
+        engine, goals = with_settings(plans[shared].engine, config), plans[shared].goals[0]
+        curricula = (config.curriculum, *config.watchers)
+        for curriculum in curricula:
+            curriculum.check(goals)
+        memory, builtin = (
+            costs.estimate_memory(engine, goals, costs.state_shapes(engine, goals)),
+            is_builtin(config.model),
+        )
+        needs[group] = Need(
+            shared_bytes=memory.frozen + memory.process,
+            run_bytes=memory.state + memory.activations,
+            episode_seconds=costs.run_flops(engine, goals, config) / config.episodes / (rate * _SHARE_OF_PEAK[builtin]),
+            batches_well=builtin and not _plays_episodes(curricula),
+        )
+    return Survey(machine, needs)
+
+
+def _plays_episodes(curricula: Sequence[Curriculum]) -> bool:
+    """Such a sampler evaluates when its own run is due. Under `vmap`, it would do so at every step."""
+    return any(type(one).evaluation_episodes is not Curriculum.evaluation_episodes for one in curricula)

@@ -1,0 +1,100 @@
+"""A process that trains the runs of one group, sharing their compiled programs. It speaks JSON, a message a line.
+
+In: {"tasks", "batch", "log"}, or {"survey", "kind"}. Out: {"run", "outcome", "cause"} as each run ends, or the survey.
+"""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from magellax.experiments.run.folder import Busy
+from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.sweep.folder import Task
+
+if TYPE_CHECKING:
+    from magellax.experiments.run.kit import Kit
+
+
+def main(cores: list[int]) -> None:
+    if cores:
+        os.sched_setaffinity(0, cores)  # before JAX loads and sizes its thread pools
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # outside a run there is nothing to save
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    requests: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+
+    kits: list[Kit] = []
+    while True:
+        request = requests.get()
+        for reply in _survey(request) if "survey" in request else _train(request, kits):
+            print(json.dumps(reply), file=replies)
+
+
+def _listen(requests: queue.Queue[Any]) -> None:
+    with os.fdopen(os.dup(0)) as lines:
+        for line in lines:
+            requests.put(json.loads(line))
+    os.kill(os.getpid(), signal.SIGTERM)  # the sweep has no more work, or was killed: a run in progress saves and stops
+
+
+def _survey(request: Any) -> Iterator[Any]:
+    from magellax.experiments.sweep.survey import survey
+
+    try:
+        yield {"survey": survey(request["survey"], request["kind"])}
+    except ValueError as error:
+        yield {"error": str(error)}
+
+
+def _train(request: Any, kits: list["Kit"]) -> Iterator[Any]:
+    with Path(request["log"]).open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(log.fileno(), stream.fileno())
+
+    from magellax.experiments.config import RunConfig
+    from magellax.experiments.run.batch import train_batch
+    from magellax.experiments.run.kit import Kit
+    from magellax.experiments.run.training import train_with
+
+    tasks = {Path(task.folder): task for task in map(Task._make, request["tasks"])}
+    # One device unless the sweep says otherwise, so that no result depends on how many workers there were.
+    runs = [
+        (RunConfig.from_settings(task.settings | {"devices": task.settings["devices"] or 1}), folder)
+        for folder, task in tasks.items()
+    ]
+    if not kits:
+        kits.append(Kit(runs[0][0], request["batch"]))
+    if request["batch"] > 1:  # an error of the batch as a whole ends this process, and its runs are tried alone
+        for folder, error in train_batch(kits[0], runs):
+            yield _reply(tasks[folder], error)
+        return
+    ((config, folder),) = runs
+    try:
+        train_with(kits[0], config, folder)
+    except Exception as error:
+        yield _reply(tasks[folder], error)
+    else:
+        yield _reply(tasks[folder], None)
+
+
+def _reply(task: Task, error: Exception | None) -> dict[str, str]:
+    if error is None:
+        return {"run": task.name, "outcome": "done", "cause": ""}
+    if isinstance(error, Interrupted | Busy):
+        return {"run": task.name, "outcome": "stopped", "cause": str(error)}
+    traceback.print_exception(error)
+    explained = isinstance(error, ValueError | OSError | FloatingPointError)
+    return {"run": task.name, "outcome": "failed", "cause": f"{type(error).__name__}: " * (not explained) + str(error)}
+
+
+if __name__ == "__main__":
+    main(list(map(int, sys.argv[1:])))

@@ -1,0 +1,103 @@
+"""One run on two real processes, joined over loopback."""
+
+import json
+import signal
+import socket
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+
+from magellax.engine.checkpoint import state_digest
+from magellax.experiments import load_run, train
+from magellax.experiments.cli import main
+from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.metrics import read_lines
+from tests.experiments.doors import DOORS, MAGELLAX, doors_config, environment, wait_until
+from tests.experiments.tiny import flags
+
+
+@pytest.fixture
+def start():
+    """Start both processes, each with its own --out."""
+    processes = []
+
+    def start(outs, settings, **variables):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+        for host, out in enumerate(outs):
+            launch = {"out": out, "hosts": 2, "host_id": host, "coordinator": coordinator}
+            command = [*MAGELLAX, "train", *flags(DOORS | settings | launch)]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            processes.append(subprocess.Popen(command, env=environment(JAX_PLATFORMS="cpu", **variables), **pipes))
+        return processes[-2:]
+
+    # Gloo listens on the address of the host's name.
+    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+        pytest.skip("the host's name is not a loopback address")
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def finish(processes):
+    shown = [process.communicate(timeout=400) for process in processes]
+    return [process.returncode for process in processes], shown
+
+
+@pytest.mark.slow
+def test_two_hosts_take_the_gradient_of_one_device_and_only_the_first_writes(start, tmp_path):
+    # After one update, Adam's first moment is the gradient times 0.1.
+    settings = {"episodes": 1, "learner.horizon": 0, "learner.n_step": 1}
+    codes, shown = finish(start([tmp_path / "first", tmp_path / "second"], settings))
+    assert codes == [0, 0], shown
+    assert not (tmp_path / "second").exists()
+    assert "on 2 cpu devices of 2 hosts" in shown[0][0] and "episodes" not in shown[1][0]
+
+    train(doors_config(**settings), tmp_path / "one", quiet=True)
+    ours, theirs = load_run(tmp_path / "first").state, load_run(tmp_path / "one").state
+    assert ours.updates == 1
+    assert state_digest(ours) == load_run(tmp_path / "first").summary()["state_digest"]
+    for part in ("learner", "estimator"):
+        found, expected = (np.concatenate(leaves(getattr(state, part).adam.mu)) for state in (ours, theirs))
+        assert np.abs(expected).max() > 1e-4
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def leaves(tree):
+    return [np.ravel(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+@pytest.mark.slow
+def test_an_error_or_a_signal_on_one_host_stops_both_and_the_run_continues(start, tmp_path):
+    out, settings = tmp_path / "run", {"frozen_shards": 2}
+    with RunFolder(out).claimed():
+        codes, shown = finish(start([out, out], settings))
+    assert codes == [2, 1]
+    assert "another process is training" in shown[0][1] and "host 0 stopped with an error" in shown[1][1]
+
+    processes = start([out, out], settings, DAWDLE="0.2")
+    wait_until(lambda: any(p.poll() is not None for p in processes) or any(read_lines(RunFolder(out))))
+    processes[1].send_signal(signal.SIGTERM)
+    codes, shown = finish(processes)
+    assert codes == [128 + signal.SIGTERM] * 2, shown
+    assert json.loads((out / "config.json").read_text())["mesh"] == {"data": 1, "model": 2}
+
+    codes, shown = finish(start([out, out], settings))
+    assert codes == [0, 0] and "resuming at" in shown[0][0], shown
+    assert [line["episodes"] // 100 for line in load_run(out).metrics()] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--host-id 1", "need --hosts"),
+        ("--hosts 2 --host-id 2", "host_id from 0"),
+        ("--hosts 2 --host-id 0 --coordinator 127.0.0.1", "must be HOST:PORT"),
+    ],
+)
+def test_a_bad_launch_is_refused_before_any_connection(capsys, arguments, message):
+    assert main(["train", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
