@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from magellax.experiments.bench.environment import env_speed
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
+from magellax.experiments.bench.sweeps import sweep_throughput
 from magellax.experiments.bench.training import curriculum_scaling, step_speed
 from magellax.experiments.runtime import describe_devices, usable_cores
 from magellax.experiments.suggestions import suggest
@@ -27,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),
     "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "step.paper": paper_speed,
+    "sweep.throughput": sweep_throughput,
 }
 
 

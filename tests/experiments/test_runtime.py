@@ -1,11 +1,16 @@
 import os
 import subprocess
 import sys
+import types
 
 import jax
 import pytest
 
 from magellax.experiments import runtime
+from magellax.experiments.cli import main
+from magellax.experiments.run import costs, kit, trainer
+from tests.experiments.doors import MAGELLAX, doors_config, record
+from tests.experiments.tiny import TINY, flags
 
 
 @pytest.fixture
@@ -43,3 +48,53 @@ def test_importing_the_trainer_leaves_jax_free_to_make_devices():
         "make_config('paper'); assert len(runtime.start_runtime(3)) == 3"
     )
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")
+def test_asking_for_a_gpu_and_getting_none_is_an_error(tmp_path, capsys):
+    assert main(["train", "--platform", "gpu", "--out", str(tmp_path / "run")]) == 2
+    assert "platform is gpu, but JAX has only" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_slurm_job_keeps_to_its_allocation(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "3")
+    assert (runtime.usable_cores(), runtime.memory_limit(jax.devices("cpu")[0])) == (1, 3 * 2**20)
+
+
+def test_frozen_weights_are_split_only_when_they_do_not_fit(monkeypatch):
+    config = doors_config(devices=2)
+    whole, memory = kit.Kit(config).fitted
+    monkeypatch.setattr(kit, "memory_limit", lambda device: sum(memory) - 1)
+    split, less = kit.Kit(config).fitted
+    assert [plan.engine.agent.batching.size("model") for plan in (whole, split)] == [1, 2]
+    assert less.frozen < 0.7 * memory.frozen
+    with pytest.raises(ValueError, match="this run needs"):
+        _ = kit.Kit(doors_config(devices=2, frozen_shards=1)).fitted
+    with pytest.raises(ValueError, match="must divide the 2 devices"):
+        _ = kit.Kit(doors_config(devices=2, frozen_shards=3)).fitted
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_deterministic_mode_reaches_the_compiler(monkeypatch, deterministic):
+    jax.jit(abs).lower(1.0).compile(runtime.DETERMINISTIC)  # XLA refuses an option that it does not know
+    options = []
+    lowered = types.SimpleNamespace(compile=options.append)
+    for name in ("advance", "play_goals", "estimate_goals", "embed_goals"):
+        monkeypatch.setattr(trainer, name, types.SimpleNamespace(lower=lambda *arguments: lowered))
+    monkeypatch.setattr(kit, "state_template", costs.state_shapes)
+    with kit.Kit(doors_config(deterministic=deterministic)).compiling(lambda message: None):
+        pass
+    assert options == [runtime.DETERMINISTIC if deterministic else None] * 4
+
+
+@pytest.mark.gpu
+def test_a_deterministic_run_repeats_on_a_gpu(tmp_path):
+    settings = flags(TINY | {"platform": "gpu", "deterministic": True})
+    variables = {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    for name in "ab":  # each compiles for itself, as a choice of kernels is one source of difference
+        subprocess.run(
+            [*MAGELLAX, "train", "--out", tmp_path / name, *settings], check=True, env=os.environ | variables
+        )
+    assert record(tmp_path / "a") == record(tmp_path / "b")

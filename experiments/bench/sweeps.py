@@ -1,0 +1,75 @@
+"""What a sweep saves over separate commands, and what its bookkeeping costs."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from magellax.experiments.bench.measure import Result, note
+from magellax.experiments.config import make_config
+from magellax.experiments.run.folder import Folder
+from magellax.experiments.run.log import MetricsLog
+from magellax.experiments.run.trainer import Trainer
+from magellax.experiments.run.training import train
+
+_RUNS = 16
+_OVERHEAD_EPISODES = 100_000  # of the default run; its first and last saves weigh more here than in the whole
+
+
+def sweep_throughput() -> list[Result]:
+    with tempfile.TemporaryDirectory() as scratch:
+        # The commands come first, as this process keeps an accelerator once it has trained.
+        return [_against_commands(Path(scratch)), _planning(Path(scratch)), _overhead(Path(scratch))]
+
+
+def _against_commands(scratch: Path) -> Result:
+    """Each side starts with an empty compilation cache, so only the first of the peer's commands compiles."""
+    (scratch / "smoke.toml").write_text(f'preset = "smoke"\nseeds = {_RUNS}\n')
+    ours = _seconds(["sweep", scratch / "smoke.toml", "--out", scratch / "sweep"], scratch / "our-cache")
+    note(f"the sweep took {ours:.0f} s; now {_RUNS} commands in a row")
+    commands = (["train", "smoke", "--seed", seed, "--out", scratch / f"run-{seed}"] for seed in range(_RUNS))
+    peer = sum(_seconds(command, scratch / "peer-cache") for command in commands)
+    return Result("sweep.throughput", 3600 * _RUNS / ours, "runs/h", 3600 * _RUNS / peer)
+
+
+def _planning(scratch: Path) -> Result:
+    """A whole dry run of 10,000 runs, from the start of Python to the estimates."""
+    rates, discounts = [1e-4 * n for n in range(1, 26)], [0.7 + 0.01 * n for n in range(20)]
+    grid = f'sampler = ["magellan", "frontier"]\nlearner.learning_rate = {rates}\nlearner.gamma = {discounts}'
+    (scratch / "large.toml").write_text(f"seeds = 10\n[grid]\n{grid}\n")
+    command = ["sweep", scratch / "large.toml", "--out", scratch / "large", "--dry-run"]
+    return Result("sweep.throughput.plan-10000", _seconds(command, scratch / "our-cache"), "s")
+
+
+def _overhead(scratch: Path) -> Result:
+    """The share of a run's seconds that go to checkpoints, metrics lines, events and diagnostics files."""
+    spent: list[float] = []
+
+    def timed(function: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: Any, **named: Any) -> None:
+            started = time.perf_counter()
+            function(*arguments, **named)
+            spent.append(time.perf_counter() - started)
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in ((Trainer, "save"), (MetricsLog, "add"), (Folder, "write_json")):
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        summary = train(make_config("default", {"episodes": _OVERHEAD_EPISODES}), scratch / "default", quiet=True)
+    return Result("sweep.throughput.overhead", 100 * sum(spent) / summary["seconds"], "%")
+
+
+def _seconds(arguments: Sequence[Any], cache: Path) -> float:
+    command = [sys.executable, "-m", "magellax.experiments", *map(str, arguments)]
+    variables = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    variables.pop("JAX_COMPILATION_CACHE_DIR", None)
+    started = time.perf_counter()
+    subprocess.run(command, check=True, env=variables, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - started

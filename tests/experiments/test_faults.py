@@ -1,0 +1,108 @@
+"""Real signals, kills and folders that cannot be written, against an uninterrupted run."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from magellax.experiments import train
+from magellax.experiments.cli import main
+from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.metrics import read_lines
+from tests.experiments.doors import DOORS, MAGELLAX, doors_config, environment, record, wait_until
+from tests.experiments.tiny import contents, flags
+
+# A real SIGKILL, sent from within the save that follows the first new metrics line.
+KILLED_AT = """
+import os, pathlib, shutil, signal, sys
+from magellax.engine import checkpoint
+from magellax.experiments.cli import main
+from magellax.experiments.run.log import MetricsLog
+
+def arm(self, line, add=MetricsLog.add):
+    add(self, line)
+    owner, name = {
+        "arrays written": (checkpoint, "_checksum"),
+        "draft complete": (pathlib.Path, "rename"),
+        "pruning": (shutil, "rmtree"),
+    }[sys.argv[1]]
+    real = getattr(owner, name)
+
+    def kill(*arguments, **named):
+        if name != "rmtree" or arguments[0].exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments, **named)
+
+    setattr(owner, name, kill)
+
+MetricsLog.add = arm
+main(sys.argv[2:])
+"""
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("straight")
+    train(doors_config(episodes=1500), folder, quiet=True)
+    return record(folder)
+
+
+def command(folder, **changes):
+    return ["train", "--out", str(folder), *flags(DOORS | {"episodes": 1500} | changes)]
+
+
+@pytest.mark.slow
+def test_each_signal_saves_and_stops_and_a_second_process_is_refused(straight, tmp_path, capsys):
+    def lines():
+        return len(list(read_lines(RunFolder(tmp_path))))
+
+    for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT):
+        before, pipes = lines(), {"stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([*MAGELLAX, *command(tmp_path)], env=environment(DAWDLE="0.2"), **pipes) as process:
+            wait_until(lambda before=before: lines() > before)
+            assert main(command(tmp_path)) == 2
+            process.send_signal(number)
+            assert f"stopped by {number.name} and saved" in process.communicate()[1]
+        assert process.returncode == 128 + number
+    assert main(command(tmp_path)) == 0
+    shown = capsys.readouterr()
+    assert "another process is training" in shown.err and "resuming at" in shown.out
+    assert record(tmp_path) == straight
+
+
+@pytest.mark.slow
+def test_a_kill_at_each_stage_of_a_save_changes_nothing(straight, tmp_path, capsys):
+    for stage in ("arrays written", "draft complete", "pruning"):
+        arguments = [sys.executable, "-c", KILLED_AT, stage, *command(tmp_path, checkpoint_seconds=0)]
+        assert subprocess.run(arguments, env=environment()).returncode == -signal.SIGKILL
+        assert (tmp_path / "checkpoints" / "draft" / "state").exists()
+    assert main(command(tmp_path)) == 0
+    assert "damaged" not in capsys.readouterr().err
+    assert record(tmp_path) == straight
+
+
+@pytest.mark.slow
+def test_a_folder_that_turns_read_only_keeps_its_checkpoint(straight, tmp_path, monkeypatch, capsys):
+    def refusing(real):
+        # Simulated, as root ignores permissions.
+        def call(path, *arguments, **named):
+            if path.is_relative_to(tmp_path) and (real.__name__ == "mkdir" or {*"wa"} & {*str(arguments[:1])}):
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+            return real(path, *arguments, **named)
+
+        return call
+
+    assert main(command(tmp_path, episodes=200)) == 0
+    before = contents(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", refusing(Path.open))
+        patch.setattr(Path, "mkdir", refusing(Path.mkdir))
+        assert main(command(tmp_path)) == 2
+    assert "cannot be written (Read-only file system)" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+    assert main(command(tmp_path)) == 0
+    assert record(tmp_path)[-1] == straight[-1]

@@ -1,0 +1,199 @@
+"""From a sweep file to its runs, groups and layout."""
+
+import codecs
+
+import jax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from magellax.experiments import RunConfig, make_config, make_sweep, read_sweep
+from magellax.experiments.cli import main
+from magellax.experiments.sweep.folder import SweepFolder, Task
+from magellax.experiments.sweep.layout import Machine, Need, Survey, lay_out, sample_groups, worker_environment
+from magellax.experiments.sweep.planning import plan_sweep
+from tests.experiments.doors import ROOT, sweep_file
+
+EVERY_KIND = """
+preset = "smoke"
+seeds = [3, 5]
+[base]
+episodes = 5e3
+backbone.lora-rank = "None"
+[grid]
+learner.gamma = [0.5, 1]
+[zip]
+"rollout.envs" = [8, 16]
+"learner.batch_size" = [32, 64]
+[[list]]
+sampler = "uniform"
+[[list]]
+name = "wary"
+sampler = "magellan"
+curriculum = { epsilon_end = 0.5 }
+"""
+
+
+def plan(**content):
+    return plan_sweep(make_sweep(content))
+
+
+@pytest.mark.parametrize("saved", [str.encode, lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()])
+def test_grid_zip_and_list_multiply(tmp_path, saved):
+    (tmp_path / "sweep.toml").write_bytes(saved(EVERY_KIND))
+    found = plan_sweep(read_sweep(tmp_path / "sweep.toml"))
+    assert (len(found), len({name for name, _, _ in found.runs()}), len(found.groups())) == (16, 16, 4)
+    last = found.variants[-1]
+    assert last.label == "learner.gamma=1, rollout.envs=16, learner.batch_size=64, wary"
+    changes = {"episodes": 5000, "backbone.lora_rank": None, "learner.gamma": 1.0, "rollout.envs": 16}
+    changes |= {"learner.batch_size": 64, "sampler": "magellan", "curriculum.epsilon_end": 0.5}
+    assert last.settings == make_config("smoke", changes).settings()
+
+
+CHOICES = {
+    "preset": ["smoke", "default", "paper"],
+    "model": ["tiny", "a/b"],
+    "learner": ["sac", "rehearsal"],
+    "learner.learning_rate": [1, 1e-5],
+    "agent.micro_batch": [8, 512],
+    "agent.critic_layers": [[4], [8, 8]],
+    "estimator.learning_rate": [0.5, 0.25],
+    "evaluation.every": [10, 20],
+}
+
+
+@given(st.sets(st.sampled_from(sorted(CHOICES)), min_size=1, max_size=3), st.randoms())
+def test_the_fast_plan_equals_make_config_and_groups_by_tree_structure(names, random):
+    base = {name: random.choice(values) for name, values in CHOICES.items() if random.random() < 0.3}
+    entries = [{name: random.choice(CHOICES[name]) for name in sorted(names)} | {"name": str(n)} for n in range(3)]
+    programs = {}
+    for variant in plan(base=base, list=entries).variants:
+        overrides = base | {name: value for name, value in entries[int(variant.label)].items() if name != "name"}
+        config = make_config(overrides.pop("preset", "default"), overrides)
+        assert variant.settings == config.settings()
+        parts = jax.tree.structure((config.learner, config.estimator, config.curriculum, config.agent, config.rollout))
+        program = (parts, config.model, config.backbone, config.goals, *config.evaluation.counts.values())
+        assert programs.setdefault(program, variant.group) == variant.group
+    assert len(set(programs.values())) == len(programs)
+
+
+def test_a_run_keeps_its_name_as_the_sweep_grows():
+    (first,) = plan().variants
+    default = first.value("learner.gamma")
+    grown = plan(base={"episodes": 10**6, "devices": 2}, grid={"learner.gamma": [0.1, default, default]})
+    assert [variant.name == first.name for variant in grown.variants] == [False, True]
+    assert len(plan(grid={"episodes": [10, 20]}).variants) == 2
+
+
+def test_a_plan_comes_back_from_its_folder(tmp_path):
+    planned = plan(grid={"sampler": ["uniform", "magellan"], "learner.gamma": [0.1, 0.2]})
+    SweepFolder(tmp_path).write_plan(planned, "runs")
+    for ours, stored in zip(planned.variants, SweepFolder(tmp_path).read_plan()[0].variants, strict=True):
+        assert ours[:4] == stored[:4]
+        assert RunConfig.from_settings(ours.settings) == RunConfig.from_settings(stored.settings)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples" / "sweeps").glob("*.toml")), ids=lambda path: path.name)
+def test_the_examples_plan(path):
+    assert len(plan_sweep(read_sweep(path))) >= 16
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed = 3", "did you mean seeds"),
+        ("[gird]", "did you mean grid"),
+        ("[base]\nepisods = 3", "did you mean episodes"),
+        ("[grid]\nlearner.gama = [1]", "did you mean gamma"),
+        ("[slurm]\nminute = 3", "did you mean minutes"),
+        ('preset = "smok"', "did you mean smoke"),
+        ("preset = 3", "preset must be text"),
+        ('seeds = "3"', "seeds must be"),
+        ("seeds = []", "seeds is empty"),
+        ("seeds = [1, 1]", "must all differ"),
+        ("seeds = [-1]", "between 0 and"),
+        ("base = 3", "must be a table"),
+        ("[base]\nseed = 3", "list the seeds"),
+        ('[base]\nepisodes = "many"', "episodes must be a whole number"),
+        ("[base]\nepisodes = 2020-01-01", "episodes must be a whole number"),
+        ("[grid]\nepisodes = [5, 0]", "episodes must be between"),
+        ("[grid]\nlearner.gamma = [0.5, nan]", "(in the sweep's learner.gamma=nan)"),
+        ('[grid]\nsampler = "uniform"', "must be a list"),
+        ("[grid]\nsampler = []", "the axis sampler is empty"),
+        ("[grid]\nsampler = [{ a = 1 }]", "sampler must be text"),
+        ("list = []", "the axis list is empty"),
+        ("[list]\nepisodes = 3", "[[list]]"),
+        ("[zip]", "table is empty"),
+        ("[zip]\nepisodes = [1, 2]\ngoals = [1]", "episodes has 2, goals has 1"),
+        ("[grid]\nepisodes = [1]\n[[list]]\nepisodes = 2", "episodes is on 2 axes"),
+        ('[base]\nlearner = "sac"\nlearner.gamma = 0.5', "quote such names"),
+        ('[base]\n"rollout.envs" = 1\nrollout.envs = 2', "rollout.envs twice"),
+        ('[base]\ncurriculum.epsilon_end = 0.5\n[grid]\nsampler = ["magellan", "uniform"]', "uniform has no setting"),
+        ('[base]\ngoal_changes = ["50:extend:25k"]\n[grid]\nepisodes = [99, 10]', "below episodes"),
+        ("seeds = 50_001\n[grid]\nepisodes = [1, 2]", "100,002 runs, and the limit is 100,000"),
+        ("seeds = 1e18", "the limit is 100,000"),
+        ('[slurm]\npartition = "a\\nreboot"', "no line break"),
+        ('[slurm.options]\n"a\\nb" = 1', "long options"),
+        ('[slurm.options]\noutput = "a"', "sets sbatch's --output itself"),
+        ("[slurm]\nminutes = 1\nsignal_seconds = 60", "less than the job's time"),
+        ("[grid", "not valid TOML"),
+    ],
+)
+def test_a_bad_file_is_refused_before_anything_starts(tmp_path, capsys, text, message):
+    (tmp_path / "sweep.toml").write_text(text)
+    assert main(["sweep", str(tmp_path / "sweep.toml"), "--out", str(tmp_path / "out")]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_that_is_not_a_sweep_is_left_alone(tmp_path, capsys):
+    file = sweep_file(tmp_path / "sweep.toml", "")
+    assert (main(["sweep", file, "--out", str(tmp_path)]), main(["status", str(tmp_path)])) == (2, 2)
+    assert capsys.readouterr().err.count("is not a sweep") == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["sweep.toml"]
+
+
+def test_a_dry_run_shows_runs_groups_and_estimates_and_writes_nothing(tmp_path, capsys):
+    file = sweep_file(tmp_path / "a.toml", 'seeds = 3\n[grid]\n"rollout.steps" = [1, 2]\n"learner.gamma" = [0.1, 0.2]')
+    assert main(["sweep", file, "--out", str(tmp_path / "out"), "--dry-run"]) == 0
+    shown = capsys.readouterr().out
+    assert (shown.count("  pending  uniform-"), shown.count("6 runs of one compiled program")) == (12, 2)
+    assert "estimated time: " in shown and "estimated memory: " in shown
+    assert not (tmp_path / "out").exists()
+    assert main(["sweep", sweep_file(tmp_path / "b.toml", "", env="zoo"), "--dry-run"]) == 2
+
+
+GB = 1e9
+
+
+@pytest.mark.parametrize(
+    ("platform", "memory", "well", "runs", "asked", "expected"),
+    [
+        ("cpu", 100, True, 20, {}, (8, 1)),
+        ("cpu", 100, True, 3, {}, (3, 1)),
+        ("cpu", 7, True, 20, {}, (2, 1)),
+        ("cpu", 100, True, 10, {"batch": 8}, (2, 5)),
+        ("gpu", 100, True, 128, {}, (4, 16)),
+        ("gpu", 100, True, 8, {}, (4, 2)),
+        ("gpu", 12, True, 128, {}, (4, 4)),
+        ("gpu", 100, False, 128, {}, (4, 1)),
+        ("gpu", 100, True, 128, {"workers": 8, "batch": 1}, (8, 1)),
+    ],
+)
+def test_the_layout_follows_cores_devices_and_memory(platform, memory, well, runs, asked, expected):
+    survey = Survey(Machine(platform, platform, 4, 8, memory * GB), {0: Need(2 * GB, GB, 1, well)})
+    layout = lay_out(survey, [Task("", "", 0, {"devices": None})] * runs, **asked)
+    assert (layout.workers, layout.batches[0]) == expected
+
+
+def test_each_worker_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    survey = Survey(Machine("gpu", "H100", 4, 8, 80 * GB), {0: Need(GB, GB, 1, False)})
+    layout = lay_out(survey, [Task("", "", 0, {"devices": 2})] * 9)
+    given = [worker_environment(survey.machine, layout, number) for number in range(layout.workers)]
+    assert given == [{"CUDA_VISIBLE_DEVICES": "4,5"}, {"CUDA_VISIBLE_DEVICES": "6,7"}]
+
+
+def test_of_many_groups_every_model_and_goal_set_is_surveyed():
+    groups = {n: {"env": "e", "goals": n == 7, "goal_changes": (), "model": n == 90} for n in range(101)}
+    assert list(sample_groups(groups)) == [0, 7, 50, 90, 100]

@@ -1,0 +1,137 @@
+"""Status, statistics, the table and the page, on a sweep whose runs' files are made up."""
+
+import csv
+import json
+import math
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from magellax.experiments import load_results, make_sweep, sweep_runs
+from magellax.experiments.cli import main
+from magellax.experiments.report.statistics import curve, interval, iqm, mean_success, median_episodes, paired
+from magellax.experiments.run.folder import METRICS, SUMMARY, RunFolder
+from magellax.experiments.sweep import status
+from magellax.experiments.sweep.folder import SweepFolder
+from magellax.experiments.sweep.planning import plan_sweep
+
+HOSTILE = '=cmd|"<blink>",\n'
+
+
+def test_the_interquartile_mean_drops_a_quarter_at_each_end():
+    assert iqm([100, 1, 2, 3, 4, -50, 0, 9]) == 2.5
+    assert iqm([[1, 0], [2, 0], [6, 3]]).tolist() == [3, 1]
+
+
+def test_a_bootstrap_interval_agrees_with_the_normal_one_and_repeats():
+    values = np.random.default_rng(0).normal(size=(400, 2)) * [1, 3]
+    found = interval(values, np.mean)
+    np.testing.assert_allclose(found.high - found.low, 2 * 1.96 * values.std(axis=0) / 20, rtol=0.1)
+    np.testing.assert_array_equal(interval(values, np.mean), found)
+    assert interval([0.5])[0] == 0.5 and math.isnan(interval([0.5]).low)
+
+
+def test_pairing_finds_a_small_gap_under_a_wide_spread():
+    theirs = {seed: 10.0 * seed for seed in range(7)}
+    found = paired({seed: 10 * seed + 0.1 + 0.01 * seed for seed in (0, 1, 2, 3, 4, 5, 99)}, theirs)
+    assert (found.wins, found.pairs, found.p) == (6, 6, 2 / 2**6)
+    assert 0.1 < found.difference.low < found.difference.value == pytest.approx(0.125)
+    assert paired({8: 1.0}, theirs) is None
+
+
+@pytest.mark.parametrize(("episodes", "median"), [([10, 30, None], 30), ([10, None], None), ([10, 20], 15)])
+def test_a_run_without_mastery_counts_as_the_slowest(episodes, median):
+    assert median_episodes(episodes) == median
+
+
+def test_curves_line_up_on_the_schedule():
+    lines = [{"episodes": 103, "success/train/a": 0.5, "success/train/impossible": 0}, {"episodes": 200}]
+    np.testing.assert_array_equal(curve(lines, mean_success, [100, 200, 300]), [0.5, math.nan, math.nan])
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    """The first variant masters `a` on seeds 0 and 1, and fails on 2. The second never does, and has yet to run 2."""
+    entries = [{"name": HOSTILE, "sampler": "magellan"}, {"sampler": "uniform"}]
+    content = {"seeds": 3, "base": {"episodes": 400, "evaluation.every": 100}, "list": entries}
+    folder = SweepFolder(tmp_path)
+    folder.write_plan(plan_sweep(make_sweep(content)), "runs")
+    runs = sweep_runs(tmp_path)
+    curves = [[1, 1, 1, 1], [0, 1, 1, 1], [0], [0, 0, 0, 0.5], [0, 0, 0, 0.25]]
+    for run, successes in zip(runs, curves, strict=False):
+        run.folder.mkdir(parents=True)
+        lines = [
+            {"episodes": 100 * number + run.seed, "success/train/a": success, "brier/train": 0.5, "loss/actor": -1.0}
+            for number, success in enumerate(successes, 1)
+        ]
+        RunFolder(run.folder).write(METRICS, [json.dumps(line) + "\n" for line in lines])
+        if len(lines) == 4:
+            RunFolder(run.folder).write_json(SUMMARY, lines[-1])
+    folder.record_failure(runs[2].name, "<blink>diverged")
+    return tmp_path
+
+
+def test_status_shows_each_state_without_loading_jax(sweep):
+    script = (
+        "import sys; from magellax.experiments.cli import main; main(sys.argv[1:]); assert 'jax' not in sys.modules"
+    )
+    with RunFolder(sweep_runs(sweep)[-1].folder).claimed():
+        shown = subprocess.run([sys.executable, "-c", script, "status", sweep], capture_output=True, check=True)
+    assert b"6 runs: 4 done, 1 running, 1 failed, 0 pending" in shown.stdout
+    assert b"(102/400 episodes; <blink>diverged)" in shown.stdout
+    assert len(shown.stdout.splitlines()) == 7
+
+
+@pytest.mark.parametrize(("queue", "state"), [({"7_1": "PENDING"}, "pending"), (None, "pending"), ({}, "failed")])
+def test_a_run_fails_only_when_slurm_says_that_its_job_is_gone(sweep, monkeypatch, capsys, queue, state):
+    SweepFolder(sweep).record_jobs({run.name: "7_1" for run in sweep_runs(sweep)})
+    (sweep / "slurm" / "7_1_0_log.out").write_text("starting\nslurmstepd: error: oom-kill\n\n")
+    monkeypatch.setattr(status, "slurm_queue", lambda: queue)
+    assert main(["status", str(sweep), "--json"]) == 0
+    first, *_, last = json.loads(capsys.readouterr().out)
+    assert (first["state"], last["state"], "oom-kill" in last["cause"]) == ("done", state, state == "failed")
+
+
+def test_the_csv_is_the_python_table_and_drops_no_run(sweep):
+    assert main(["report", str(sweep)]) == 0
+    table = load_results(sweep)
+    with (sweep / "results.csv").open(newline="") as file:
+        stored = list(csv.DictReader(file))
+    as_text = {None: "", HOSTILE: f"'{HOSTILE}"}
+    assert stored == [{name: as_text.get(value, str(value)) for name, value in row.items()} for row in table]
+    assert list(table[0].values())[1:] == [HOSTILE, "magellan", 0, "done", 100, "success", "train", "a", 1]
+    assert {(row["metric"], row["split"]) for row in table[1:3]} == {("brier", "train"), ("loss/actor", None)}
+    assert [row["value"] for row in table if row["metric"] == "mastered_at"] == [100, 201, None, None, None]
+    assert (table[-1]["state"], table[-1]["metric"]) == ("pending", None)
+
+
+def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep, capsys):
+    assert main(["report", str(sweep), "--baseline", "sampler=uniform"]) == 0
+    page = (sweep / "report.html").read_text()
+    assert "<blink" not in page and not re.search(r"src=|href=|url\(|@import|\bnan\b", page)
+    assert page.count('class="band"') == 4
+    for cells in (
+        "2 of 3, 1 failed</td><td>0.875 [0.750, 1.000]",
+        "201 (2 of 3, 100 to 201; 1 never)",
+        "not within 400 (0 of 2; 2 never)",
+        "+0.625 [+0.500, +0.750]</td><td>2 of 2</td><td>0.500",
+        "&lt;blink&gt;diverged",
+    ):
+        assert cells in page
+    assert main(["report", str(sweep), "--baseline", "sampler=unifrom"]) == 2
+    assert "did you mean sampler=uniform" in capsys.readouterr().err
+
+
+def test_a_large_sweep_with_few_results_has_a_report(tmp_path):
+    content = {"base": {"episodes": 100}, "grid": {"learner.gamma": [n / 300 for n in range(300)]}}
+    SweepFolder(tmp_path).write_plan(plan_sweep(make_sweep(content)), "runs")
+    assert main(["report", str(tmp_path)]) == 0
+    last = sweep_runs(tmp_path)[-1]
+    last.folder.mkdir(parents=True)
+    for name in (METRICS, SUMMARY):
+        RunFolder(last.folder).write_json(name, {"episodes": 100, "success/train/a": 0.125}, indent=None)
+    assert main(["report", str(tmp_path)]) == 0
+    assert f"{last.variant.label}</td><td>1 of 1</td><td>0.125</td>" in (tmp_path / "report.html").read_text()

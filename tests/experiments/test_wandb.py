@@ -1,0 +1,64 @@
+"""The Weights & Biases logger, offline."""
+
+import json
+import struct
+import sys
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from magellax.experiments import load_run, train
+from magellax.experiments.cli import main
+from tests.experiments.doors import doors_config
+
+BLOCK = 32768
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    yield
+    wandb.teardown()
+
+
+def records(path):
+    """A .wandb file is a LevelDB log: after a header, pieces of records that never cross a block's end."""
+    data, place, pieces = path.read_bytes(), 7, b""
+    while place < len(data):
+        size, kind = struct.unpack_from("<HB", data, place + 4)
+        pieces, place = pieces + data[place + 7 : place + 7 + size], place + 7 + size
+        if kind in (1, 4):  # a whole record, or its last piece
+            yield Record.FromString(pieces)
+            pieces = b""
+        if -place % BLOCK < 7:
+            place += -place % BLOCK
+
+
+@pytest.mark.slow
+def test_every_line_reaches_wandb_under_one_id_even_if_it_was_turned_on_late(offline, tmp_path):
+    out = tmp_path / "run"
+    for episodes, project in ((100, None), (200, "doors"), (300, "doors")):
+        train(doors_config(episodes=episodes, wandb=project), out, quiet=True)
+    first, second = (list(records(path)) for path in sorted(out.glob("wandb/offline-run-*/*.wandb")))
+    (run,) = {(one.run.project, one.run.run_id) for one in first + second if one.HasField("run")}
+    assert run == ("doors", json.loads((out / "config.json").read_text())["wandb_id"])
+    history = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in one.history.item}
+        for one in second
+        if one.HasField("history")
+    ]
+    lines = load_run(out).metrics()
+    assert len(history) == len(lines) == 3
+    for sent, line in zip(history, lines, strict=True):
+        assert sent.items() >= (line | {"_step": line["episodes"]}).items()
+
+
+def test_without_the_package_the_run_is_refused_with_nothing_written(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert main(["train", "--wandb", "doors", "--out", str(tmp_path / "run")]) == 2
+    assert "the extra wandb" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
