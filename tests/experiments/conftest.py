@@ -11,6 +11,7 @@ def shared_compiles(request):
     settings = {
         "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR")
         or str(request.config.rootpath / ".pytest_cache" / "jax"),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
         "jax_disable_most_optimizations": True,  # tiny runs end long before optimized code would pay
     }
     before = {name: jax.config.values[name] for name in settings}

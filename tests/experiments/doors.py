@@ -1,4 +1,4 @@
-"""Runs on the toy environment, which compile in a fraction of Little-Zoo's time, and ways for them to go wrong."""
+"""Runs on the toy environment, with a table for a model, and ways for them to go wrong."""
 
 import json
 import os
@@ -7,10 +7,9 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-
 from magellax.experiments import load_run, make_config
-from tests.engine.toy import Doors
+from magellax.experiments.run import assembly
+from tests.engine.toy import BACKBONE, FROZEN, Doors
 from tests.experiments.tiny import untimed
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +30,14 @@ DOORS = {
     "evaluation.train": 4,
     "evaluation.held_out": 2,
 }
+
+
+def load_builtin(size, settings, phrases, longest_text, real=assembly.load_builtin):
+    return (BACKBONE, FROZEN) if phrases is Doors.phrases else real(size, settings, phrases, longest_text)
+
+
+# A transformer would take most of a minute to compile in each process. Every process that runs on Doors imports this.
+assembly.load_builtin = load_builtin
 
 
 class Dawdling(Doors):
@@ -73,5 +80,5 @@ def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
-            pytest.fail(f"still waiting after {seconds} s")
+            raise TimeoutError(f"still waiting after {seconds} s")
         time.sleep(0.05)

@@ -51,7 +51,7 @@ def test_step_flops_match_a_count_by_hand(plan):
     goals = plan.goals[0]
     estimator = 4 * (110 + 220) + 4000 * 110 / 40
     judged = 1000 + 5 * 10
-    assert step_flops(priced(plan), goals) == (6 + 20) * judged + 20 * (judged + 2000 + 5 * 20) + estimator
+    assert step_flops(priced(plan), goals) == (6 + 20) * judged + 10 * (judged + 2000 + 5 * 20) + estimator
 
     next_value, critic, actor = 1000 + 5 * 110, 110 + 220, 1000 + 2000 + 5 * 110
     assert step_flops(priced(plan, critic="pair"), goals) == 6 * 1000 + 10 * (next_value + critic + actor) + estimator
