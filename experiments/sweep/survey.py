@@ -1,6 +1,7 @@
 """What JAX says of this machine and of a sweep's programs, from shapes alone. Nothing is compiled for training."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ _SHARE_OF_PEAK = {True: 0.3, False: 0.6}
 
 def survey(samples: Mapping[int, Mapping[str, Any]], kind: str) -> Survey:
     """For the settings of one run of each sampled group. One that could never start is a ValueError."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # runs may be training on this GPU
     device = start_runtime(1, kind=kind)[0]
     machine = Machine(
         device.platform, device.device_kind, jax.local_device_count(), usable_cores(), memory_limit(device)

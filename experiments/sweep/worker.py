@@ -32,8 +32,7 @@ def main(cores: list[int]) -> None:
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
 
     kits: list[Kit] = []
-    while True:
-        request = requests.get()
+    while (request := requests.get()) is not None:
         for reply in _survey(request) if "survey" in request else _train(request, kits):
             print(json.dumps(reply), file=replies)
 
@@ -42,7 +41,9 @@ def _listen(requests: queue.Queue[Any]) -> None:
     with os.fdopen(os.dup(0)) as lines:
         for line in lines:
             requests.put(json.loads(line))
-    os.kill(os.getpid(), signal.SIGTERM)  # the sweep has no more work, or was killed: a run in progress saves and stops
+    # The sweep has no more work, or was killed. A run in progress saves and stops.
+    os.kill(os.getpid(), signal.SIGTERM)
+    requests.put(None)
 
 
 def _survey(request: Any) -> Iterator[Any]:

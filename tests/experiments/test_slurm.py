@@ -24,7 +24,7 @@ def cluster(monkeypatch):
 
 @pytest.mark.slow
 def test_a_job_that_times_out_is_requeued_and_finishes_as_if_it_had_not(cluster, tmp_path, monkeypatch):
-    train(doors_config(episodes=3000), tmp_path / "straight", quiet=True)  # it fills the compilation cache too
+    train(doors_config(episodes=3000), tmp_path / "straight", quiet=True)
     monkeypatch.setenv("DAWDLE", "1")  # 30 evaluations then take over 90 s
     limits = {"partition": "test", "minutes": 2, "signal_seconds": 45, "cpus": 1}
     sweep = make_sweep({"base": DOORS | {"episodes": 3000}, "slurm": limits})
