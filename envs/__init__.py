@@ -1,12 +1,14 @@
 """Text environments in pure JAX."""
 
 from magellax.envs.auto_reset import step_and_reset
+from magellax.envs.babyai_text import BabyAIText
 from magellax.envs.core import Environment, Outcome, Text, spell
 from magellax.envs.goals import GoalList, GoalProduct, GoalSpace
 from magellax.envs.little_zoo import LittleZoo
 from magellax.envs.registry import make_env
 
 __all__ = [
+    "BabyAIText",
     "Environment",
     "GoalList",
     "GoalProduct",

@@ -1,14 +1,36 @@
 """The built-in environments, by name."""
 
+import inspect
 from collections.abc import Callable
+from typing import Any
 
+from magellax.envs.babyai_text import BabyAIText
 from magellax.envs.core import Environment
 from magellax.envs.little_zoo import LittleZoo
 
-_ENVIRONMENTS: dict[str, Callable[[], Environment]] = {"little-zoo": LittleZoo}
+_ENVIRONMENTS: dict[str, Callable[..., Environment]] = {"little-zoo": LittleZoo, "babyai-text": BabyAIText}
+_KINDS = {int: "a whole number", float: "a number", str: "text"}
 
 
 def make_env(name: str) -> Environment:
-    if name not in _ENVIRONMENTS:
-        raise ValueError(f"unknown environment {name!r}; choose from {', '.join(_ENVIRONMENTS)}")
-    return _ENVIRONMENTS[name]()
+    """An environment's name, then any of its settings after commas: "babyai-text,history=1"."""
+    base, *terms = map(str.strip, name.split(","))
+    if base not in _ENVIRONMENTS:
+        raise ValueError(f"unknown environment {base!r}; choose from {', '.join(_ENVIRONMENTS)}")
+    parameters = inspect.signature(_ENVIRONMENTS[base]).parameters
+    kinds = {setting: type(each.default) for setting, each in parameters.items() if type(each.default) in _KINDS}
+    settings: dict[str, Any] = {}
+    for term in terms:
+        setting, _, value = map(str.strip, term.partition("="))
+        setting = setting.replace("-", "_")
+        if setting not in kinds:
+            mend = f"it has {', '.join(kinds)}" if kinds else "give its name alone"
+            raise ValueError(f"the environment {base} has no setting {setting!r}; {mend}")
+        if setting in settings:
+            raise ValueError(f"{name!r} sets {setting} twice; give it once")
+        try:
+            settings[setting] = kinds[setting](value)
+        except ValueError:
+            example = f"{base},{setting}={parameters[setting].default}"
+            raise ValueError(f"{setting} must be {_KINDS[kinds[setting]]}, as in {example}; got {value!r}") from None
+    return _ENVIRONMENTS[base](**settings)

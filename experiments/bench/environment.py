@@ -46,7 +46,8 @@ def env_speed(name: str) -> list[Result]:
 
     tables = env.goal_space(), Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
     rate, compiling = _steps_per_second(start, step, tables)
-    return [Result(f"env.{name}", rate, "steps/s", _xland_speed()), Result(f"env.{name}.compile", compiling, "s")]
+    label = f"env.{name.partition(',')[0]}"
+    return [Result(label, rate, "steps/s", _xland_speed()), Result(f"{label}.compile", compiling, "s")]
 
 
 def _xland_speed() -> float | None:

@@ -21,6 +21,7 @@ from magellax.experiments.suggestions import suggest
 
 BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "env.little-zoo": partial(env_speed, "little-zoo"),
+    "env.babyai-text": partial(env_speed, "babyai-text,history=1"),
     "step.builtin": step_speed,
     "curriculum.scaling": curriculum_scaling,
     "score.flan-t5-small": partial(score_speed, "score.flan-t5-small", "google/flan-t5-small"),

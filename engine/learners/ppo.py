@@ -1,0 +1,156 @@
+"""Proximal policy optimization (Schulman et al., 2017), the learner of GLAM."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from magellax.engine.agent import Agent, Network
+from magellax.engine.learners.base import Passes
+from magellax.engine.optimizer import AdamState, adam_init, adam_step
+from magellax.engine.rollout import Rollout, judge, pick
+from magellax.engine.settings import static, traced
+from magellax.envs import Text
+
+
+def generalized_advantage(
+    *, reward: jax.Array, value: jax.Array, next_value: jax.Array, done: jax.Array, gamma: float, gae_lambda: float
+) -> jax.Array:
+    """A_t = r_t + gamma V(s_t+1) - V(s_t) + gamma lambda A_t+1, on arrays [time, ...] (eq. 11 and 12).
+
+    `next_value` is that of the state before any reset, and 0 after an ending. No advantage flows back across `done`.
+    """
+
+    def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        error, ends = step
+        advantage = error + gamma * gae_lambda * jnp.where(ends, 0, later)
+        return advantage, advantage
+
+    errors = reward + gamma * next_value - value
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, done), reverse=True)[1]
+
+
+def clipped_loss(ratio: jax.Array, advantage: jax.Array, clip: float) -> jax.Array:
+    """The negative of the clipped surrogate objective (eq. 7), for each step."""
+    return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+
+
+class Sample(NamedTuple):
+    text: Text
+    action: jax.Array
+    log_probability: jax.Array  # when the action was taken
+    advantage: jax.Array
+    target: jax.Array  # the lambda-return
+
+
+class PPO(struct.PyTreeNode):
+    """On-policy: it learns from each rollout alone, so advantages look at most rollout.steps ahead."""
+
+    batch_size: int = static(256)
+    """The most steps in one minibatch. A rollout is cut into the fewest equal minibatches that keep to it."""
+    epochs: int = static(4, high=1024)
+    """Passes over each rollout."""
+    bootstrap_at_limit: bool = static(False)
+    """Bootstrap where the step limit cut an episode short, instead of counting that as an ending."""
+    normalize_advantages: bool = static(True)
+    """Give each rollout's advantages mean 0 and variance 1."""
+    gamma: float = traced(0.99, high=1)
+    """The discount."""
+    gae_lambda: float = traced(0.95, high=1)
+    """From 0, which trusts the critic after one step, to 1, which trusts it only at the end of the rollout."""
+    clip: float = traced(0.2)
+    """How far an action's probability ratio may leave 1 before it stops gaining."""
+    learning_rate: float = traced(1e-3)
+    """Adam's rate."""
+    critic_weight: float = traced(0.5)
+    """The critic's squared error against the actor's loss."""
+    entropy_weight: float = traced(0.01)
+    """The bonus for the policy's entropy."""
+    max_gradient_norm: float = traced(0.5, low=1e-9)
+    """Larger gradients are scaled down to this."""
+
+    def init(self, policy: Network, rollout: Rollout) -> AdamState:
+        return adam_init(policy)
+
+    def q_values(self, critic: jax.Array) -> jax.Array:
+        return critic
+
+    def passes(self, envs: int = 128, steps: int = 2) -> Passes:
+        """They grow with the rollout. The defaults are those of `RolloutSettings`."""
+        minibatches, size = self._minibatches(envs * steps)
+        return Passes(envs * steps if self.bootstrap_at_limit else envs, self.epochs * minibatches * size)
+
+    def update(
+        self, state: AdamState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
+    ) -> tuple[AdamState, Network, dict[str, jax.Array]]:
+        samples = self.samples(agent, policy, rollout)
+        count = len(samples.action)
+        minibatches, size = self._minibatches(count)
+        shuffles = jax.vmap(lambda key: jax.random.permutation(key, count))(jax.random.split(key, self.epochs))
+        # Where the minibatches do not come out even, an epoch's first steps also fill its last minibatch.
+        order = shuffles[:, jnp.arange(minibatches * size) % count].reshape(-1, size)
+
+        def loss(policy: Network, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
+            return self.loss(*agent.judge(policy, batch.text), batch)
+
+        def descend(carry: tuple[Network, AdamState], rows: jax.Array) -> tuple[tuple[Network, AdamState], dict]:
+            policy, adam = carry
+            _, gradient, logged = agent.batching.mean_gradient(loss, policy, jax.tree.map(lambda x: x[rows], samples))
+            gradient, _ = optax.clip_by_global_norm(self.max_gradient_norm).update(gradient, optax.EmptyState())
+            return adam_step(policy, adam, gradient, self.learning_rate), logged
+
+        (policy, state), logged = jax.lax.scan(descend, (policy, state), order)
+        return state, policy, jax.tree.map(jnp.mean, logged)
+
+    def samples(self, agent: Agent, policy: Network, rollout: Rollout) -> Sample:
+        """The rollout's steps [time * envs], with their advantages."""
+
+        def value_of(text: Text) -> jax.Array:
+            log_policy, q = judge(agent, policy, jax.tree.map(_flatten, text))
+            return jnp.sum(jnp.exp(log_policy) * q, axis=-1).reshape(text.prompt.shape[:2])
+
+        outcome = rollout.outcome
+        if self.bootstrap_at_limit:
+            next_value = jnp.where(outcome.terminated, 0, value_of(rollout.next_text))
+        else:  # acting has already valued every next state that counts, but for the last
+            last = value_of(jax.tree.map(lambda x: x[-1:], rollout.next_text))
+            next_value = jnp.where(outcome.done, 0, jnp.concatenate([rollout.value[1:], last]))
+        advantage = generalized_advantage(
+            reward=outcome.reward,
+            value=rollout.value,
+            next_value=next_value,
+            done=outcome.done,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+        )
+        target = advantage + rollout.value
+        if self.normalize_advantages:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        return jax.tree.map(_flatten, Sample(rollout.text, rollout.action, rollout.log_probability, advantage, target))
+
+    def loss(self, log_policy: jax.Array, q: jax.Array, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """For each step (eq. 9). The critic has a Q for each candidate, and V is the policy's mean of those."""
+        log_ratio = pick(log_policy, batch.action) - batch.log_probability
+        ratio = jnp.exp(log_ratio)
+        actor = clipped_loss(ratio, batch.advantage, self.clip)
+        critic = (pick(q, batch.action) - batch.target) ** 2
+        entropy = -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
+        logged = {
+            "loss/actor": actor,
+            "loss/critic": critic,
+            "entropy": entropy,
+            "approximate_kl": ratio - 1 - log_ratio,
+            "clipped_share": (jnp.abs(ratio - 1) > self.clip).astype(jnp.float32),
+        }
+        return actor + self.critic_weight * critic - self.entropy_weight * entropy, logged
+
+    def _minibatches(self, steps: int) -> tuple[int, int]:
+        """How many an epoch has, and their size."""
+        count = -(-steps // self.batch_size)
+        return count, -(-steps // count)
+
+
+def _flatten(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, *x.shape[2:])
