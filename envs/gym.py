@@ -1,4 +1,7 @@
-"""Gymnasium adapters: the same JAX rules, with strings. Importing this module registers "magellax/LittleZoo-v0"."""
+"""Gymnasium adapters: the same JAX rules, with strings.
+
+Importing this module registers "magellax/LittleZoo-v0" and "magellax/BabyAIText-v0".
+"""
 
 import functools
 from collections.abc import Mapping
@@ -8,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.envs.babyai_text import BabyAIText, goal_sets, layouts, rules
+from magellax.envs.babyai_text.things import FAMILIES, Goal
 from magellax.envs.core import Environment, Outcome, Text, spell
 from magellax.envs.little_zoo import LittleZoo
 
@@ -16,7 +21,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("the Gymnasium adapter needs gymnasium: pip install 'magellax[gym]'") from error
 
-__all__ = ["LittleZooEnv", "TextEnv"]
+__all__ = ["BabyAITextEnv", "LittleZooEnv", "TextEnv"]
 
 
 class Actions(gymnasium.spaces.Discrete):
@@ -63,11 +68,7 @@ class TextEnv(gymnasium.Env[str, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        if options:
-            goal = self.goal_from(options)
-        else:
-            goal = np.asarray(self.goals.at(jnp.int32(self.np_random.integers(int(self.goals.size)))))
-        self._state, text, category = _reset(self.rules, goal, self._next_seed())
+        self._state, text, category = self._start(options or {})
         self._category = self.rules.categories[int(category)]
         return self._show(text, success=False)
 
@@ -78,10 +79,21 @@ class TextEnv(gymnasium.Env[str, Any]):
         outcome = jax.device_get(outcome)
         self._state = None if outcome.done else state
         observation, info = self._show(text, bool(outcome.success))
-        return observation, float(outcome.reward), bool(outcome.terminated), bool(outcome.truncated), info
+        return observation, self._reward(state, outcome), bool(outcome.terminated), bool(outcome.truncated), info
 
     def render(self) -> Any:
         return self._prompt if self.render_mode == "ansi" else None
+
+    def _start(self, options: Mapping[str, Any]) -> tuple[Any, Text, jax.Array]:
+        """The first state, its text and its category."""
+        if options:
+            goal = self.goal_from(options)
+        else:
+            goal = np.asarray(self.goals.at(jnp.int32(self.np_random.integers(int(self.goals.size)))))
+        return _reset(self.rules, goal, self._next_seed())
+
+    def _reward(self, state: Any, outcome: Outcome) -> float:
+        return float(outcome.reward)
 
     def _row(self, action: str | int) -> int:
         if isinstance(action, str):
@@ -127,11 +139,59 @@ class LittleZooEnv(TextEnv):
         return self.rules.parse_goal(f"{options['goal']}: {', '.join(map(str, objects))}")
 
 
+class BabyAITextEnv(TextEnv):
+    """BabyAI-Text as the original shows it: the observation is the latest sentences, joined by ", ".
+
+    Missions come as often as in the original. `reset`'s options may give a "family", a "mission", or a whole level.
+    """
+
+    def __init__(
+        self, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None, history: int = 3
+    ) -> None:
+        super().__init__(BabyAIText(history), goals, goal_seed, render_mode)
+        self._history, self._rows = history, np.asarray(self.goals.at(jnp.arange(int(self.goals.size))))
+        fixed = Goal(*self._rows.T).level.any()  # such a set was drawn with the original's chances already
+        self._chances = np.ones(len(self._rows)) if fixed else goal_sets.original_chances(self._rows)
+
+    def observation(self, prompt: str) -> str:
+        return prompt.split("\n")[-2].partition(": ")[2].removesuffix(", ")
+
+    def goal_from(self, options: Mapping[str, Any]) -> np.ndarray:
+        if set(options) - {"family"}:
+            return layouts.read_goal(options)
+        chances = self._chances
+        if "family" in options:
+            families = Goal(*self._rows.T).family
+            known = [FAMILIES[family] for family in np.unique(families)]
+            if options["family"] not in known:
+                raise ValueError(f"the goal set has no family {options['family']!r}; choose from {', '.join(known)}")
+            chances = chances * (families == FAMILIES.index(options["family"]))
+        return self.np_random.choice(self._rows, p=chances / chances.sum())
+
+    def _start(self, options: Mapping[str, Any]) -> tuple[Any, Text, jax.Array]:
+        row = self.goal_from(options)
+        if (layout := layouts.read_layout(options, Goal(*row))) is None:
+            return _reset(self.rules, row, self._next_seed())
+        return _lay_out(self.rules, self._history, Goal(*row), *layout)
+
+    def _reward(self, state: Any, outcome: Outcome) -> float:
+        """In 64 bits, as the original's is."""
+        return rules.reward(int(state.steps), int(state.limit)) if outcome.success else 0.0
+
+
 # Jitted here and not in the class, so that all adapters of one environment share one compilation.
 @functools.partial(jax.jit, static_argnums=0)
 def _reset(env: Environment, goal: jax.Array, seed: int) -> tuple[Any, Text, jax.Array]:
     state = env.reset(goal, jax.random.key(seed))
     return state, env.render(state), env.category(goal)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _lay_out(
+    env: Environment, history: int, goal: Goal, level: rules.Level, limit: jax.Array
+) -> tuple[Any, Text, jax.Array]:
+    state = rules.start(goal, level, limit, history)
+    return state, env.render(state), goal.family
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -141,3 +201,4 @@ def _step(env: Environment, state: Any, action: jax.Array, seed: int) -> tuple[A
 
 
 gymnasium.register("magellax/LittleZoo-v0", entry_point=f"{__name__}:LittleZooEnv")
+gymnasium.register("magellax/BabyAIText-v0", entry_point=f"{__name__}:BabyAITextEnv")

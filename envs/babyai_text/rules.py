@@ -1,6 +1,6 @@
 """The rules, for one episode."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,8 +64,13 @@ def step(state: State, action: jax.Array) -> tuple[State, Outcome]:
     running = ~state.solved & (state.steps < state.limit)
     state = jax.tree.map(lambda new, old: jnp.where(running, new, old), _act(state, action), state)
     success = running & state.solved
-    reward = jnp.where(success, 1 - 0.9 * state.steps / state.limit, 0).astype(jnp.float32)
-    return state, Outcome(reward, success, state.solved, ~state.solved & (state.steps >= state.limit))
+    earned = jnp.where(success, reward(state.steps, state.limit), 0).astype(jnp.float32)
+    return state, Outcome(earned, success, state.solved, ~state.solved & (state.steps >= state.limit))
+
+
+def reward(steps: Any, limit: Any) -> Any:
+    """For a success at this step."""
+    return 1 - 0.9 * (steps / limit)
 
 
 def kind_at(kinds: jax.Array, cells: jax.Array, cell: jax.Array | int) -> jax.Array:
