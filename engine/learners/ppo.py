@@ -5,13 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.learners.base import Passes
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
 from magellax.engine.rollout import Rollout, judge, pick
-from magellax.engine.settings import static, traced
+from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
 
@@ -45,7 +44,7 @@ class Sample(NamedTuple):
     target: jax.Array  # the lambda-return
 
 
-class PPO(struct.PyTreeNode):
+class PPO(Settings):
     """On-policy: it learns from each rollout alone, so advantages look at most rollout.steps ahead."""
 
     batch_size: int = static(256)

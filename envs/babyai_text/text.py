@@ -1,7 +1,8 @@
 """GLAM's prompt and the six actions, as phrase ids.
 
-A sentence is cut as "You see a", "red ball 1 step left", "and 2 steps forward,". The built-in model makes a token of
-each piece, so a thing and its side share one, and the mission's "red ball" is among that token's words.
+The built-in model makes a token of up to five words, so sentences are cut for its sake: "You see a", then "red ball
+1 step left," or else "red ball 1 step" and "left and 2 steps forward,". A thing in line with the agent then shares a
+token with its whole place, and the mission's "red ball" is among that token's words.
 """
 
 import functools
@@ -52,9 +53,10 @@ def _steps(count: int) -> str:
     return "1 step" if count == 1 else f"{count} steps"
 
 
-_ASIDE = [f"{_steps(count)} {side}" for side in ("left", "right") for count in range(1, VIEW_ASIDE + 1)]
+_SIDEWAYS = [_steps(count) for count in range(1, VIEW_ASIDE + 1)]
+_ASIDE = [f"{distance} {side}" for side in ("left", "right") for distance in _SIDEWAYS]
 _AHEAD = [f"{_steps(count)} forward" for count in range(1, VIEW_AHEAD + 1)]
-_PLACES = [*(f"{place}," for place in _AHEAD + _ASIDE), *_ASIDE]  # the last are followed by "and"
+_PLACES = [*(f"{place}," for place in _AHEAD + _ASIDE), *_SIDEWAYS]
 _VERBS = list(dict.fromkeys(words for wording in WORDINGS for words in wording if words))
 
 _HEADER = _add([f"Possible action of the agent: {', '.join(ACTIONS)} \n Goal of the agent:"])
@@ -65,7 +67,7 @@ _CARRY = _add(f" You carry a {kind}," for kind in KINDS[:FIRST_DOOR])
 _SEE = _add([" You see a", " You see a locked", " You see a open"])
 _WALL = _add(f" wall {place}," for place in _AHEAD + _ASIDE)
 _THING = _add(f" {kind} {place}" for kind in KINDS[:ANY_DOOR] for place in _PLACES)
-_AND = _add(f" and {place}," for place in _AHEAD)
+_AND = _add(f" {side} and {place}," for side in ("left", "right") for place in _AHEAD)
 _ACTION = _add(f" {action}" for action in ACTIONS)
 _NUMBERED = len(_table)  # then two labels for each observation
 
@@ -161,11 +163,12 @@ def _things_in_view(
     aside, ahead, kinds = (listed >> 8) - VIEW_ASIDE, VIEW_AHEAD - (listed >> 5 & 7), listed & 31
 
     both = (aside != 0) & (ahead != 0)
-    place = jnp.where(aside == 0, ahead - 1, len(_AHEAD) + _side(aside) + both * len(_ASIDE))
+    sideways = jnp.where(both, len(_ASIDE) + jnp.abs(aside) - 1, _side(aside))
+    place = jnp.where(aside == 0, ahead - 1, len(_AHEAD) + sideways)
     pieces = [
         _SEE[0] + (kinds >= FIRST_DOOR) * (1 + opened),
         _THING[0] + kinds * len(_PLACES) + place,
-        both * (_AND[0] + ahead - 1),
+        both * (_AND[0] + (aside > 0) * len(_AHEAD) + ahead - 1),
     ]
     return jnp.where(listed[:, None] < 0, 0, jnp.stack(pieces, axis=-1))
 
