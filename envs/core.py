@@ -40,6 +40,9 @@ class Environment(Protocol):
 
     `reset`, `step`, `render` and `category` are pure JAX functions of one episode; callers add `vmap`.
     The other methods run on the host, when a run is built.
+
+    One whose `reset` costs much more than its `step`, and whose episodes are long, may set `costly_reset = True`.
+    `step_and_reset` then resets only the finished episodes of a batch, instead of all of them at every step.
     """
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ class BabyAIText:
 
     history: int = 3
     """The latest observations that a prompt shows. GLAM shows 3."""
+
+    costly_reset: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if type(self.history) is not int or not 1 <= self.history <= text.MOST_HISTORY:

@@ -30,7 +30,7 @@ SPLITS = ("train", "unseen_scenes", "unseen_objects")
 MOST_LEVELS = 1_000_000
 
 
-def missions(split: str, families: Sequence[int] | np.ndarray = range(len(FAMILIES))) -> np.ndarray:
+def missions(split: str, families: Sequence[int] | np.ndarray) -> np.ndarray:
     """Every mission of "train" or "test" in these families, as goal rows."""
     kinds = [kind for kind in range(len(KINDS)) if (kind in RESERVED) == (split == "test")]
     objects, doors = [kind for kind in kinds if kind < FIRST_DOOR], [kind for kind in kinds if kind >= FIRST_DOOR]

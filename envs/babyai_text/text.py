@@ -6,6 +6,7 @@ token with its whole place, and the mission's "red ball" is among that token's w
 """
 
 import functools
+import itertools
 from collections.abc import Iterable
 
 import jax
@@ -16,6 +17,7 @@ from magellax.envs.babyai_text.rules import ACTIONS, Scene, State, kind_at
 from magellax.envs.babyai_text.things import (
     ANY_DOOR,
     CARRIED,
+    COLOURS,
     FIRST_DOOR,
     KINDS,
     NOTHING,
@@ -27,7 +29,11 @@ from magellax.envs.babyai_text.things import (
 from magellax.envs.core import Text
 
 MOST_HISTORY = 16
-VIEW_AHEAD, VIEW_ASIDE = 6, 3
+
+# (steps to the right, steps ahead), in the order of a description: leftmost first, then farthest first
+_VIEW = [(aside, ahead) for aside in range(-3, 4) for ahead in range(6, -1, -1) if aside or ahead]
+_HIDES_AHEAD, _HIDES_ASIDE = 1, 2
+_KIND_CODES = 32
 
 WORDINGS = (
     ("go to", ""),
@@ -53,10 +59,15 @@ def _steps(count: int) -> str:
     return "1 step" if count == 1 else f"{count} steps"
 
 
-_SIDEWAYS = [_steps(count) for count in range(1, VIEW_ASIDE + 1)]
-_ASIDE = [f"{distance} {side}" for side in ("left", "right") for distance in _SIDEWAYS]
-_AHEAD = [f"{_steps(count)} forward" for count in range(1, VIEW_AHEAD + 1)]
-_PLACES = [*(f"{place}," for place in _AHEAD + _ASIDE), *_SIDEWAYS]
+def _where(aside: int, ahead: int) -> tuple[str, str]:
+    """The words that share a phrase with a thing's name, and the phrase after that."""
+    side = "left" if aside < 0 else "right"
+    if aside and ahead:
+        return _steps(abs(aside)), f" {side} and {_steps(ahead)} forward,"
+    return f"{_steps(abs(aside))} {side}," if aside else f"{_steps(ahead)} forward,", ""
+
+
+_PLACES = sorted({_where(*spot)[0] for spot in _VIEW})
 _VERBS = list(dict.fromkeys(words for wording in WORDINGS for words in wording if words))
 
 _HEADER = _add([f"Possible action of the agent: {', '.join(ACTIONS)} \n Goal of the agent:"])
@@ -65,14 +76,14 @@ _NAME = _add(f" {kind}" for kind in KINDS)
 _NAME_COMMA = _add(f" {kind}," for kind in KINDS[:FIRST_DOOR])
 _CARRY = _add(f" You carry a {kind}," for kind in KINDS[:FIRST_DOOR])
 _SEE = _add([" You see a", " You see a locked", " You see a open"])
-_WALL = _add(f" wall {place}," for place in _AHEAD + _ASIDE)
+_WALL = _add(f" wall {place}" for place in _PLACES if place.endswith(","))
 _THING = _add(f" {kind} {place}" for kind in KINDS[:ANY_DOOR] for place in _PLACES)
-_AND = _add(f" {side} and {place}," for side in ("left", "right") for place in _AHEAD)
+_AND = _add(sorted({_where(*spot)[1] for spot in _VIEW} - {""}))
 _ACTION = _add(f" {action}" for action in ACTIONS)
 _NUMBERED = len(_table)  # then two labels for each observation
 
-# [wording, first or second]: the id of the words with the article "a", or 0
-_VERB_IDS = np.array([[words and _VERB[2 * _VERBS.index(words)] or 0 for words in pair] for pair in WORDINGS], np.int32)
+# [wording, first or second]: the id of the words with the article "a", which "the" follows
+_VERB_IDS = np.array([[_table.index(f" {words} a") if words else 0 for words in pair] for pair in WORDINGS], np.int32)
 
 
 @functools.cache
@@ -122,57 +133,48 @@ def _mission(state: State) -> list[jax.Array]:
 
 
 def _describe(kinds: jax.Array, scene: Scene, opened: jax.Array) -> jax.Array:
-    """int32[35]: what is carried, the wall ahead, the wall at one side, and the things in view."""
+    """int32[35]: what is carried, the wall ahead, the wall at one side, and a sentence for each thing in view."""
+    sights, walls, sentences = map(jnp.asarray, _tables())
+    pose = scene.agent * 4 + scene.direction
+    sight = sights[pose, jnp.maximum(scene.cells, 0)]
+    clear = [~(sight & line).any() for line in (_HIDES_AHEAD, _HIDES_ASIDE)]
 
-    def offsets(x: jax.Array | int, y: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-        """How far ahead of the agent, and how far to its right."""
-        dx, dy = x - scene.agent % SIDE, y - scene.agent // SIDE
-        sign = jnp.where(scene.direction < 2, 1, -1)
-        along_x = scene.direction % 2 == 0
-        return sign * jnp.where(along_x, dx, dy), sign * jnp.where(along_x, dy, -dx)
-
-    ahead, aside = offsets(scene.cells % SIDE, scene.cells // SIDE)
-    visible = (scene.cells >= 0) & (ahead >= 0) & (jnp.abs(aside) <= VIEW_ASIDE)  # no room is deeper than the view
-
-    # The left and right walls are 7 cells apart, so exactly one is in view.
-    (one_ahead, one_aside), (other_ahead, other_aside) = offsets(0, 0), offsets(SIDE - 1, SIDE - 1)
-    wall_ahead = jnp.maximum(one_ahead, other_ahead)
-    wall_aside = jnp.where(jnp.abs(one_aside) <= VIEW_ASIDE, one_aside, other_aside)
-    clear_ahead = ~(visible & (aside == 0)).any()
-    clear_aside = ~(visible & (ahead == 0) & (aside * wall_aside > 0)).any()
+    # One number names a whole sentence and sorts into its place, so ten comparisons a thing stand in for a sort.
+    code = (sight >> 2) * _KIND_CODES + jnp.maximum(kinds, 0) + (opened & (kinds >= FIRST_DOOR)) * len(COLOURS)
+    rank = (code[:, None] < code).sum(axis=0)
+    listed = jnp.where(rank[:, None] == jnp.arange(SLOTS), code[:, None], len(sentences) - 1).min(axis=0)
 
     held = kind_at(kinds, scene.cells, CARRIED)
-    return jnp.hstack(
-        [
-            jnp.where(held == NOTHING, 0, _CARRY[0] + held),
-            clear_ahead * jnp.hstack([_SEE[0], _WALL[0] + wall_ahead - 1]),
-            clear_aside * jnp.hstack([_SEE[0], _WALL[len(_AHEAD)] + _side(wall_aside)]),
-            _things_in_view(kinds, ahead, aside, visible, opened).ravel(),
-        ]
-    )
+    carried = jnp.where(held == NOTHING, 0, _CARRY[0] + held)
+    seen_walls = [clear[line] * phrase for line in range(2) for phrase in (_SEE[0], walls[pose, line])]
+    return jnp.hstack([carried, *seen_walls, sentences[listed].ravel()])
 
 
-def _things_in_view(
-    kinds: jax.Array, ahead: jax.Array, aside: jax.Array, visible: jax.Array, opened: jax.Array
-) -> jax.Array:
-    """int32[10, 3]: a sentence for each, leftmost first and then farthest first."""
-    # One number holds a whole sentence and sorts into its place, so the ten are ordered with no sort and no gather.
-    code = jnp.where(visible, (aside + VIEW_ASIDE) << 8 | (VIEW_AHEAD - ahead) << 5 | kinds, -1)
-    rank = sum(visible[slot] & (code[slot] < code) for slot in range(SLOTS))
-    listed = functools.reduce(jnp.maximum, (jnp.where(rank[i] == jnp.arange(SLOTS), code[i], -1) for i in range(SLOTS)))
-    aside, ahead, kinds = (listed >> 8) - VIEW_ASIDE, VIEW_AHEAD - (listed >> 5 & 7), listed & 31
+@functools.cache
+def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What is seen from each pose, which is 4 * cell + direction, worked out once on the host.
 
-    both = (aside != 0) & (ahead != 0)
-    sideways = jnp.where(both, len(_ASIDE) + jnp.abs(aside) - 1, _side(aside))
-    place = jnp.where(aside == 0, ahead - 1, len(_AHEAD) + sideways)
-    pieces = [
-        _SEE[0] + (kinds >= FIRST_DOOR) * (1 + opened),
-        _THING[0] + kinds * len(_PLACES) + place,
-        both * (_AND[0] + (aside > 0) * len(_AHEAD) + ahead - 1),
-    ]
-    return jnp.where(listed[:, None] < 0, 0, jnp.stack(pieces, axis=-1))
+    sights[pose, cell] is 4 * the cell's place in `_VIEW`, plus a flag if a thing there hides a wall.
+    walls[pose] is the phrases for the walls ahead and aside; the side walls are 7 apart, so just one is in view.
+    sentences[place * 32 + kind] is three phrases, with the open doors following the locked ones.
+    """
+    ids = {phrase: number for number, phrase in enumerate(_table)}
+    sights, walls = np.full((4 * SIDE**2, SIDE**2), 4 * len(_VIEW), np.int32), np.zeros((4 * SIDE**2, 2), np.int32)
+    floor = range(1, SIDE - 1)
+    for x, y, (direction, (dx, dy)) in itertools.product(floor, floor, enumerate([(1, 0), (0, 1), (-1, 0), (0, -1)])):
+        pose = 4 * (x + SIDE * y) + direction
+        view = {(aside, ahead): (x + ahead * dx - aside * dy, y + ahead * dy + aside * dx) for aside, ahead in _VIEW}
+        inside = {spot: cell for spot, cell in view.items() if min(cell) >= 0 and max(cell) < SIDE and any(cell)}
+        in_line = [spot for spot, cell in inside.items() if 0 in spot and {0, SIDE - 1} & set(cell)]
+        wall_ahead, wall_aside = sorted(in_line, key=lambda spot: abs(spot[0]))
+        walls[pose] = [ids[f" wall {''.join(_where(*spot))}"] for spot in (wall_ahead, wall_aside)]
+        for (aside, ahead), (there_x, there_y) in inside.items():
+            hides = _HIDES_AHEAD * (aside == 0) + _HIDES_ASIDE * (ahead == 0 and aside * wall_aside[0] > 0)
+            sights[pose, there_x + SIDE * there_y] = 4 * _VIEW.index((aside, ahead)) + hides
 
-
-def _side(aside: jax.Array) -> jax.Array:
-    """An index into `_ASIDE`."""
-    return jnp.abs(aside) - 1 + VIEW_ASIDE * (aside > 0)
+    sentences = np.zeros((len(_VIEW) + 1, _KIND_CODES, 3), np.int32)  # the last place is out of view
+    things = [(_SEE[kind >= FIRST_DOOR], KINDS[kind]) for kind in range(ANY_DOOR)]
+    things += [(_SEE[2], name) for name in KINDS[FIRST_DOOR:ANY_DOOR]]
+    for row, (where, rest) in zip(sentences, itertools.starmap(_where, _VIEW), strict=False):
+        row[: len(things)] = [(see, ids[f" {name} {where}"], ids[rest]) for see, name in things]
+    return sights, walls, sentences.reshape(-1, 3)

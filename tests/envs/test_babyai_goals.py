@@ -81,7 +81,9 @@ def test_fixed_levels_are_evaluated_on_other_levels_too():
 
 def test_a_kind_that_training_names_is_no_longer_unseen():
     assert list(ENV.evaluation_goals(ENV.goal_space("test"), COUNTS)) == ["train"]
-    goals = GoalList.of(np.stack([ENV.parse_goal("put a red ball next to a red key"), ENV.parse_goal("go to blue key")]))
+    goals = GoalList.of(
+        np.stack([ENV.parse_goal("put a red ball next to a red key"), ENV.parse_goal("go to blue key")])
+    )
     assert set(texts(ENV.evaluation_goals(goals, COUNTS)["unseen_objects"])) == {
         "go to a yellow box",
         "go to a green ball",

@@ -134,7 +134,9 @@ def played():
     for i, episode in enumerate(episodes):
         prompts, results = [episode.prompt()], []
         while not (results and results[-1][1]):
-            results.append(episode.step(SHORTHAND[scripts[i][len(results)]] if scripts[i:] else purposeful(episode, rng)))
+            results.append(
+                episode.step(SHORTHAND[scripts[i][len(results)]] if scripts[i:] else purposeful(episode, rng))
+            )
             prompts.append(episode.prompt())
         records.append((prompts, results))
     return episodes, records, *replay(levels, [episode.taken for episode in episodes])[:2]
@@ -186,7 +188,9 @@ def test_a_finished_episode_stays_as_it_is(played):
 def test_a_history_of_one_shows_only_the_present(played):
     episode = next(episode for episode in played[0] if len(episode.taken) == 128)
     again, env = oracle.Episode(episode.level), BabyAIText(history=1)
-    for ids, action in zip(replay([episode.level], [episode.taken], history=1)[0].prompt[0], episode.taken, strict=False):
+    for ids, action in zip(
+        replay([episode.level], [episode.taken], history=1)[0].prompt[0], episode.taken, strict=False
+    ):
         assert spell(env.phrases, ids) + " " == again.prompt(history=1)
         again.step(action)
 
@@ -202,14 +206,9 @@ def test_the_bound_on_a_prompt_holds_and_is_reached(played):
         assert max(lengths[texts.prompt].sum(axis=-1).max(), lengths[fullest].sum()) <= ENV.longest_text(lengths)[0]
 
 
-def test_the_built_in_model_reads_a_thing_and_its_side_as_one_token():
-    env = BabyAIText(history=1)
-    backbone, _ = load_builtin("tiny", BuiltinSettings(), env.phrases, env.longest_text)
-    tokenizer = backbone.tokenizer
-    tokens = tokenizer.encode("You see a red ball 1 step left and 2 steps forward, ")
-    assert [" ".join(tokenizer.entries[x]) for x in tokens] == [
-        "You see a",
-        "red ball 1 step left",
-        "and 2 steps forward",
-    ]
-    assert backbone.prompt_positions == 44
+def test_the_built_in_model_reads_a_thing_in_line_and_its_place_as_one_token(played):
+    backbone, _ = load_builtin("tiny", BuiltinSettings(), ENV.phrases, ENV.longest_text)
+    tokenizer, ids = backbone.tokenizer, played[2].prompt[list(CASES).index("a drop beside B"), 0]
+    tokens = [" ".join(tokenizer.entries[token]) for i in ids for token in tokenizer.encode(ENV.phrases[i])]
+    assert tokens[-5:-1] == ["You see a", "blue key 1 step left", "You see a", "red ball 1 step forward"]
+    assert "red ball" in tokens and backbone.prompt_positions == 114
