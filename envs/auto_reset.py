@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.envs.core import Environment, Outcome
+from magellax.envs.sparse import where_needed
 
 
 def step_and_reset(
@@ -18,5 +19,7 @@ def step_and_reset(
     """
     step_key, reset_key = jax.random.split(key)
     final_state, outcome = env.step(state, action, step_key)
+    if getattr(env, "costly_reset", False):
+        return where_needed(outcome.done, env.reset, (next_goal, reset_key), final_state), outcome, final_state
     fresh = env.reset(next_goal, reset_key)
     return jax.tree.map(lambda new, old: jnp.where(outcome.done, new, old), fresh, final_state), outcome, final_state

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine import Engine, TrainState
-from magellax.engine.learners import SAC
+from magellax.engine.learners import PPO, SAC, Passes
 from magellax.engine.rollout import goal_prompts
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
@@ -43,7 +43,7 @@ def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = Non
         trained = critic.forward_flops + critic.backward_flops + actor.backward_flops
         policy = played * actor.forward_flops + engine.learner.batch_size * (2 * judged + trained)
     else:
-        forward, backward = engine.learner.passes()
+        forward, backward = _passes(engine)
         gradient = actor.backward_flops + candidates * critic.backward_flops
         policy = (played + forward + backward) * judged + backward * gradient
     scored = sum(curriculum.goals_scored(goals) for curriculum in (engine.curriculum, *engine.watchers.values()))
@@ -75,7 +75,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState) -> M
         return min(batching.micro_batch, math.ceil(rows / batching.mesh.size)) * each
 
     activations = max(
-        held(engine.learner.passes().backward, policy), held(engine.estimator.batch_size, estimator.backward_bytes)
+        held(_passes(engine).backward, policy), held(engine.estimator.batch_size, estimator.backward_bytes)
     )
     on_cpu = jax.default_backend() == "cpu"
     copies = batching.mesh.size if on_cpu else 1
@@ -116,6 +116,11 @@ def estimate_cpu_seconds(engine: Engine, goals: GoalSpace, config: RunConfig) ->
     each_step = step_flops(engine, goals, tokens) / (config.rollout.envs * config.rollout.steps)
     flops = steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
     return flops / (_SHARE_OF_PEAK * _product_rate())
+
+
+def _passes(engine: Engine) -> Passes:
+    learner, rollout = engine.learner, engine.rollout
+    return learner.passes(rollout.envs, rollout.steps) if isinstance(learner, PPO) else learner.passes()
 
 
 def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> _PassCosts:

@@ -25,7 +25,7 @@ def _runs(text: str) -> Iterator[Words]:
 
 @dataclass(frozen=True)
 class PhraseTokenizer:
-    """Takes the longest known run of words at each position."""
+    """Takes the longest known run of words at each position, preferring one that another known run follows."""
 
     entries: tuple[Words, ...]
     prefix: tuple[int, ...] = ()
@@ -48,12 +48,16 @@ class PhraseTokenizer:
         tokens = []
         for run in _runs(text):
             while run:
-                sizes = range(min(len(run), LONGEST_FIXED_PHRASE), 1, -1)
-                size = next((size for size in sizes if run[:size] in self._ids), 1)
+                sizes = self._known_sizes(run) or [1]
+                size = next((size for size in sizes if size == len(run) or self._known_sizes(run[size:])), sizes[0])
                 hashed = len(self.entries) + zlib.crc32(run[0].encode(errors="replace")) % HASHED_TOKENS
                 tokens.append(self._ids.get(run[:size], hashed))
                 run = run[size:]
         return tokens
+
+    def _known_sizes(self, run: Words) -> list[int]:
+        """The sizes of the entries that `run` starts with, longest first."""
+        return [size for size in range(min(len(run), LONGEST_FIXED_PHRASE), 0, -1) if run[:size] in self._ids]
 
     def labels(self) -> np.ndarray:
         """bool[tokens]: the tokens that end in a colon, and so label what follows them."""

@@ -212,3 +212,10 @@ def test_the_built_in_model_reads_a_thing_in_line_and_its_place_as_one_token(pla
     tokens = [" ".join(tokenizer.entries[token]) for i in ids for token in tokenizer.encode(ENV.phrases[i])]
     assert tokens[-5:-1] == ["You see a", "blue key 1 step left", "You see a", "red ball 1 step forward"]
     assert "red ball" in tokens and backbone.prompt_positions == 114
+
+
+def test_the_built_in_models_tokens_are_those_of_the_whole_prompt(played):
+    tokenizer = load_builtin("tiny", BuiltinSettings(), ENV.phrases, ENV.longest_text)[0].tokenizer
+    by_phrase = list(map(tokenizer.encode, ENV.phrases))
+    for ids in played[2].prompt[:, [0, 128]].reshape(-1, played[2].prompt.shape[-1]):
+        assert [token for i in ids for token in by_phrase[i]] == tokenizer.encode(read(ids))

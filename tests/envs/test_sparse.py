@@ -1,10 +1,14 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from magellax.envs import step_and_reset
 from magellax.envs.sparse import where_needed
 from tests.envs.babyai_driver import jit
+from tests.envs.corridor import Corridor
 
 
 def fresh(number, key):
@@ -43,3 +47,15 @@ def test_the_work_follows_the_need(needing, served):
     jit(jax.vmap(lambda number: where_needed(number < needing, counted, (number,), -number)))(numbers)
     jax.effects_barrier()
     assert len(calls) == served
+
+
+def test_step_and_reset_keeps_the_last_state_and_starts_the_next_goal():
+    env = type("Costly", (Corridor,), {"costly_reset": True})()
+    goals, keys = np.int32([[1], [2], [1]]), jax.random.split(jax.random.key(0), 3)
+
+    def once(env, goal, key):
+        return step_and_reset(env, env.reset(goal, key), 2, goal + 1, key)
+
+    costly, plain = (jit(jax.vmap(functools.partial(once, each)))(goals, keys) for each in (env, Corridor()))
+    assert costly[1].done.tolist() == [True, False, True]
+    assert jax.tree.all(jax.tree.map(np.array_equal, costly, plain))
