@@ -90,6 +90,28 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.train": 64,
         "evaluation.held_out": 0,
     },
+    "babyai": {
+        "env": "babyai-text,history=1",
+        "goals": "goto,pickup",
+        "model": "tiny",
+        "sampler": "uniform",
+        "learner": "ppo",
+        "episodes": 20_000,
+        "backbone.lora_rank": None,
+        "agent.micro_batch": 32,
+        "rollout.envs": 64,
+        "rollout.steps": 16,
+        "learner.batch_size": 256,
+        "learner.epochs": 1,
+        "learner.gamma": 0.9,
+        "learner.gae_lambda": 0.8,
+        "learner.learning_rate": 2e-3,
+        "learner.critic_weight": 5.0,
+        "learner.entropy_weight": 0.03,
+        "learner.max_gradient_norm": 1.0,
+        "estimator.batch_size": 32,
+        "evaluation.every": 4_000,
+    },
 }
 
 PRETRAINED_LIMITS: dict[str, float] = {

@@ -46,7 +46,7 @@ def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = Non
         trained = critic.forward_flops + critic.backward_flops + actor.backward_flops
         policy = played * actor.forward_flops + engine.learner.batch_size * (2 * judged + trained)
     else:
-        forward, backward = engine.learner.passes()
+        forward, backward = engine.learner.passes(engine.rollout)
         gradient = actor.backward_flops + candidates * critic.backward_flops
         policy = (played + forward + backward) * judged + backward * gradient
     scored = sum(curriculum.goals_scored(goals) for curriculum in (engine.curriculum, *engine.watchers.values()))
@@ -85,7 +85,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
         return min(batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
     activations = max(
-        held(engine.learner.passes().backward, policy), held(engine.estimator.batch_size, estimator.backward_bytes)
+        held(engine.learner.passes(engine.rollout).backward, policy), held(engine.estimator.batch_size, estimator.backward_bytes)
     )
     on_cpu = jax.default_backend() == "cpu"
     copies = len(batching.mesh.local_devices) if on_cpu else 1
