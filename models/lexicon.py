@@ -1,6 +1,8 @@
 """Phrase ids to tokens on the device, by a gather and a compaction."""
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Protocol
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 from flax import struct
 
 PAD = -1
+_MOST_PADDED = 2**20  # entries of a padded table
 
 
 class Tokenizer(Protocol):
@@ -24,26 +27,45 @@ class Tokenizer(Protocol):
         """The tokens of a phrase or of a whole text, with no special tokens."""
 
 
+def join_rows(rows: Iterable[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of tokens laid end to end, and their lengths. Both are int32."""
+    tokens, lengths = array("i"), array("i")
+    for row in rows:
+        tokens.extend(row)
+        lengths.append(len(row))
+    return np.array(tokens, np.int32), np.array(lengths, np.int32)
+
+
 class Lexicon(struct.PyTreeNode):
     """One model's tokens for each of one environment's phrases."""
 
-    tokens: jax.Array  # int32[phrases + 2, longest phrase]; the last two rows are the prefix and the suffix
+    tokens: jax.Array  # int32[phrases + 2, longest phrase], or flat; the last two rows are the prefix and the suffix
     lengths: jax.Array  # int32[phrases + 2]
     prompt_length: int = struct.field(pytree_node=False)
     candidate_length: int = struct.field(pytree_node=False)
+    firsts: jax.Array | None = None  # int32[phrases + 2]: where each row starts, if `tokens` is flat
 
     @classmethod
     def build(
         cls, tokenizer: Tokenizer, phrases: Sequence[str], longest_text: Callable[[np.ndarray], tuple[int, int]]
     ) -> "Lexicon":
         """`longest_text` turns each phrase's token count into bounds on a prompt's and on a candidate's."""
-        rows = [*map(tokenizer.encode, phrases), list(tokenizer.prefix), list(tokenizer.suffix)]
-        lengths = np.array([len(row) for row in rows], np.int32)
-        tokens = np.full((len(rows), max(lengths.max(), 1)), PAD, np.int32)
-        for padded, row in zip(tokens, rows, strict=True):
-            padded[: len(row)] = row
+        tokens, lengths = join_rows(chain(map(tokenizer.encode, phrases), [tokenizer.prefix, tokenizer.suffix]))
         prompt, candidate = longest_text(lengths[:-2])
-        return cls(jnp.asarray(tokens), jnp.asarray(lengths), int(prompt + lengths[-2:].sum()), int(candidate))
+        bounds, width = (int(prompt + lengths[-2:].sum()), int(candidate)), max(int(lengths.max()), 1)
+        if len(lengths) * width > _MOST_PADDED:
+            return cls.flat(tokens, lengths, *bounds)
+        padded = np.full((len(lengths), width), PAD, np.int32)
+        padded[np.arange(width) < lengths[:, None]] = tokens
+        return cls(jnp.asarray(padded), jnp.asarray(lengths), *bounds)
+
+    @classmethod
+    def flat(cls, tokens: np.ndarray, lengths: np.ndarray, prompt_length: int, candidate_length: int) -> "Lexicon":
+        """From rows laid end to end. It costs one more gather, and one long phrase does not pad a million others."""
+        if len(tokens) >= 2**31:
+            raise ValueError(f"the text has {len(tokens):,} tokens, and a lexicon holds under 2**31; use less text")
+        firsts = (np.cumsum(lengths) - lengths).astype(np.int32)
+        return cls(jnp.asarray(tokens), jnp.asarray(lengths), prompt_length, candidate_length, jnp.asarray(firsts))
 
     def prompt(self, phrases: jax.Array) -> jax.Array:
         """int32[..., prompt_length], special tokens included, from phrase ids [..., slots]."""
@@ -71,7 +93,8 @@ class Lexicon(struct.PyTreeNode):
         # Each output position finds its slot by comparison, which is much faster than a scatter.
         phrases, slots = phrases.astype(jnp.int32), phrases.shape[-1]
         starts = _starts(self.lengths[phrases])
-        offsets = phrases * self.tokens.shape[1] - starts[..., :-1]  # from a position to the flattened table
+        firsts = phrases * self.tokens.shape[1] if self.firsts is None else self.firsts[phrases]
+        offsets = firsts - starts[..., :-1]  # from a position to the flattened table
         position = jnp.arange(length)
         offset = jnp.zeros((*phrases.shape[:-1], length), jnp.int32)
         for slot in range(slots):

@@ -1,6 +1,6 @@
 """The built-in transformer as a backbone: a random frozen base, and what trains on top of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from magellax.models.backbone import Cost, Scored, Weights
+from magellax.models.builtin.text_tokenizer import TextTokenizer
 from magellax.models.builtin.tokenizer import PhraseTokenizer
 from magellax.models.builtin.transformer import Shape, Transformer, initial_weight
 from magellax.models.lexicon import PAD
@@ -40,7 +41,7 @@ class BuiltinSettings:
 @dataclass(frozen=True)
 class BuiltinBackbone:
     shape: Shape
-    tokenizer: PhraseTokenizer
+    tokenizer: PhraseTokenizer | TextTokenizer
     lora_rank: int | None
     prompt_tokens: int  # the most that a prompt has
     prompt_positions: int  # the most of those that are not labels
@@ -114,15 +115,32 @@ def load_builtin(
     size: str, settings: BuiltinSettings, phrases: Sequence[str], longest_text: Callable[[np.ndarray], tuple[int, int]]
 ) -> tuple[BuiltinBackbone, Weights]:
     """A built-in model for an environment's phrases, and its frozen weights."""
-    if size not in SIZES:
-        raise ValueError(f"there is no built-in model {size!r}; the sizes are {', '.join(SIZES)}")
-    tokenizer = PhraseTokenizer.fit(phrases)
-    is_label, token_words, relations = tokenizer.labels(), tokenizer.words(), tokenizer.relations()
-    encoded = [tokenizer.encode(phrase) for phrase in phrases]
+    shape, tokenizer = _shape(size), PhraseTokenizer.fit(phrases)
+    is_label, encoded = tokenizer.labels(), [tokenizer.encode(phrase) for phrase in phrases]
     tokens, _ = longest_text(np.array([len(row) for row in encoded]))
     positions, _ = longest_text(np.array([np.sum(~is_label[row]) for row in encoded]))
-    backbone = BuiltinBackbone(SIZES[size], tokenizer, settings.lora_rank, int(tokens), int(positions))
+    backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, int(tokens), int(positions))
+    return backbone, _random_base(backbone, settings)
 
+
+def load_builtin_for_text(
+    size: str, settings: BuiltinSettings, texts: Iterable[str]
+) -> tuple[BuiltinBackbone, Weights]:
+    """A built-in model that reads any text, of any length. The commonest words of `texts` get tokens of their own."""
+    # With no labels to fold away, every token takes a position, which is what two equal bounds say.
+    backbone = BuiltinBackbone(_shape(size), TextTokenizer.fit(texts), settings.lora_rank, 0, 0)
+    return backbone, _random_base(backbone, settings)
+
+
+def _shape(size: str) -> Shape:
+    if size not in SIZES:
+        raise ValueError(f"there is no built-in model {size!r}; the sizes are {', '.join(SIZES)}")
+    return SIZES[size]
+
+
+def _random_base(backbone: BuiltinBackbone, settings: BuiltinSettings) -> Weights:
+    tokenizer = backbone.tokenizer
+    is_label, token_words, relations = tokenizer.labels(), tokenizer.words(), tokenizer.relations()
     model = Transformer(backbone.shape, words=int(token_words.max()) + 1)
     prompt = np.zeros((1, 1), np.int32)
     shapes = jax.eval_shape(model.init, jax.random.key(0), token_words, relations, prompt, prompt, None)["params"]
@@ -132,4 +150,4 @@ def load_builtin(
         name: initial_weight(name, leaf.shape, stream) for name, leaf in sorted(flatten_dict(shapes, sep=".").items())
     }
     frozen = {"weights": weights, "token_words": token_words, "relations": relations, "is_label": is_label}
-    return backbone, jax.device_put(frozen)
+    return jax.device_put(frozen)
