@@ -10,6 +10,7 @@ import numpy as np
 from magellax.engine.agent import Network
 from magellax.engine.curricula import Curriculum
 from magellax.engine.episodes import Played, play
+from magellax.engine.learners.simulated import SimulatedAgent
 from magellax.engine.rollout import goal_prompts
 from magellax.engine.state import Engine, TrainState, on_all_devices
 from magellax.envs import Environment, GoalList, GoalSpace
@@ -35,6 +36,7 @@ class Estimates(NamedTuple):
     competence: jax.Array  # according to the curriculum that drives the run
     alp: jax.Array  # the estimator's |competence now - under its oldest weights|, with no floor
     watchers: dict[str, jax.Array]  # competence according to each watcher
+    truth: jax.Array | None = None  # known only for a simulated learner
 
 
 def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int]) -> Suite:
@@ -76,7 +78,10 @@ def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: ja
         )
 
     watchers = {name: believed(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
-    return Estimates(believed(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers)
+    agent, truth = engine.agent, None
+    if isinstance(agent, SimulatedAgent):
+        truth = agent.true_competence(state.policy, goal_prompts(engine.env, rows))
+    return Estimates(believed(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth)
 
 
 @jax.jit
@@ -91,6 +96,9 @@ def summarize(suite: Suite, played: Played, estimates: Estimates) -> dict[str, f
     """Means for each split and category, under the names of a metrics line."""
     columns = {"success": played.success, "competence": estimates.competence, "alp": estimates.alp}
     columns |= {f"watch/{name}/competence": values for name, values in estimates.watchers.items()}
+    if (truth := estimates.truth) is not None:
+        columns |= {"true_competence": truth, "true_error": abs(estimates.competence - truth)}
+        columns |= {f"watch/{name}/true_error": abs(values - truth) for name, values in estimates.watchers.items()}
     return {
         f"{name}/{group}": float(values[members].mean())
         for name, values in jax.device_get(columns).items()

@@ -74,13 +74,14 @@ def success(history: History) -> str:
 
 
 def competence(history: History) -> str:
-    watchers = names_under(history.names, "watch/")
+    watchers, simulated = names_under(history.names, "watch/"), bool(names_under(history.names, "true_competence/"))
 
     def series(group: str) -> list[Series]:
         predictors = {"predicted": "competence"} | {
             f"{name} (watching)": f"watch/{name}/competence" for name in watchers
         }
-        return [Series("observed", _INK, history.points(f"success/{group}"))] + [
+        truth = ("true", "true_competence") if simulated else ("observed", "success")
+        return [Series(truth[0], _INK, history.points(f"{truth[1]}/{group}"))] + [
             Series(name, _PALETTE[number % len(_PALETTE)], history.points(f"{prefix}/{group}"), dashed=True)
             for number, (name, prefix) in enumerate(predictors.items())
         ]

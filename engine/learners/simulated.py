@@ -1,0 +1,90 @@
+"""A learner that trains nothing: its chance of success on each group of goals follows a known curve."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from magellax.engine.agent import NOT_OFFERED, Agent, Judgement, Network
+from magellax.engine.learners.base import Passes
+from magellax.engine.rollout import Rollout
+from magellax.engine.settings import static
+from magellax.envs import Text
+from magellax.envs.simulated import Simulated
+from magellax.models.heads import Head
+
+ONSET_SPACING = 10_000  # episodes between one group's onset and the next, unless the onsets are given
+_LEARNED = 3  # time constants, after which a group is within 5% of its ceiling
+
+
+class SimulatedLearner(struct.PyTreeNode):
+    """The success curves. Each setting has one value for all groups, or one for each, in the groups' order."""
+
+    onset: tuple[int, ...] = static((), low=0)
+    """The episodes before which a group never succeeds. With none, the groups start in turn, 10,000 apart."""
+    speed: tuple[float, ...] = static((0.4,), low=1e-6)
+    """The rate, for 1,000 episodes, at which a group's success closes in on its ceiling."""
+    ceiling: tuple[float, ...] = static((0.95,), low=0, high=1)
+    """The success that a group approaches."""
+    forgetting: tuple[float, ...] = static((0.0,), low=0)
+    """The rate, for 1,000 episodes, at which a group's success decays."""
+    forgetting_onset: tuple[int, ...] = static((), low=0)
+    """The episodes at which the decay starts. With none, it starts once the group is within 5% of its ceiling."""
+
+    def check(self, groups: tuple[str, ...]) -> None:
+        for field in dataclasses.fields(self):
+            values = getattr(self, field.name)
+            if len(values) not in (1, len(groups)) and (values or field.default):
+                raise ValueError(
+                    f"learner.{field.name} has {len(values)} values for the groups {', '.join(groups)}; "
+                    f"give one for all, or {len(groups)} in that order"
+                )
+
+    def competence(self, episodes: jax.Array | int, groups: int) -> jax.Array:
+        """float32[groups]: the chance of success once that many episodes have ended, whichever goals they drew."""
+        onset = np.array(self.onset or ONSET_SPACING * np.arange(groups), float)
+        speed = np.array(self.speed) / 1000
+        decline = np.array(self.forgetting_onset or onset + _LEARNED / speed, float)
+        learned = -jnp.expm1(-speed * jnp.maximum(episodes - onset, 0))
+        retained = jnp.exp(-np.array(self.forgetting) / 1000 * jnp.maximum(episodes - decline, 0))
+        return jnp.broadcast_to(np.array(self.ceiling) * learned * retained, (groups,))
+
+    def init(self, policy: Network, rollout: Rollout) -> jax.Array:
+        return jnp.int32(0)  # episodes so far
+
+    def q_values(self, critic: jax.Array) -> jax.Array:
+        return critic
+
+    def update(
+        self, state: jax.Array, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, Network, dict[str, jax.Array]]:
+        episodes = state + rollout.outcome.done.sum()
+        return episodes, policy._replace(head=self.competence(episodes, len(policy.head))), {}
+
+    def passes(self) -> Passes:
+        return Passes(0, 0)
+
+
+class SimulatedAgent(Agent):
+    """Its policy's head is each group's chance of success, and acting takes no model pass. Its estimator is real."""
+
+    env: Simulated = static()
+
+    @classmethod
+    def of(cls, agent: Agent, env: Simulated) -> "SimulatedAgent":
+        return cls(**{field.name: getattr(agent, field.name) for field in dataclasses.fields(Agent)}, env=env)
+
+    def init_network(self, head: Head, key: jax.Array) -> Network:
+        network = super().init_network(head, key)
+        return network._replace(head=jnp.zeros(len(self.env.categories))) if head == self.critic_head else network
+
+    def true_competence(self, policy: Network, prompt: jax.Array) -> jax.Array:
+        """float32[batch]"""
+        return (policy.head * self.env.reachable)[jax.vmap(self.env.category_shown)(prompt)]
+
+    def judge(self, policy: Network, text: Text) -> Judgement:
+        chance = self.true_competence(policy, text.prompt)
+        log_policy = jnp.maximum(jnp.log(jnp.stack([chance, 1 - chance], axis=-1)), NOT_OFFERED)
+        return Judgement(log_policy, jnp.broadcast_to(jnp.array([1.0, 0.0]), log_policy.shape))
