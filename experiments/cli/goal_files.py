@@ -1,6 +1,5 @@
-"""Goals from the command line or from text files, as editors and spreadsheets save them."""
+"""The goals that `predict` is asked about: written out, in files, or on standard input."""
 
-import codecs
 import contextlib
 import csv
 import os
@@ -10,71 +9,62 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from magellax.envs import Environment
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.choices import environment
+from magellax.experiments.goals import TextSettings
+from magellax.experiments.goals.entries import Entry, clean
+from magellax.experiments.goals.reading import print_warning, within_length
+from magellax.experiments.goals.simulation import SIMULATED, asking
+from magellax.experiments.goals.sources import SUFFIXES, path_entries, text_entries
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_HEADERS = ("goal", "goals")
+_ARGUMENT = "argument"
 
 
-def read_goals(arguments: Sequence[str], env: Environment) -> list[str]:
-    """Each argument is a goal, a file of goals, or - for standard input. A bad goal is named with its place."""
-    goals = []
-    for argument in arguments:
-        for place, text in _entries(argument):
-            try:
-                goals.append(_goal(text, env))
-            except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
+def goals_for(config: RunConfig, arguments: Sequence[str], column: str | None) -> list[str]:
+    env = None if config.env == SIMULATED else environment(config.env)
+    return read_goals(arguments, env, asking(config.text, column))
+
+
+def read_goals(arguments: Sequence[str], env: Environment | None, settings: TextSettings | None = None) -> list[str]:
+    """Each argument is a goal, a file of goals, or - for standard input. A repeated goal is asked about again.
+
+    Goals are in the notation of `env` or, with None, free text. A bad one is named with its place.
+    """
+    settings = settings or TextSettings()
+    entries = _entries(arguments, settings, notation=env is not None)
+    if env is None:  # a refusal is raised here, where its line is known; the run itself warns of a cut
+        goals = [entry.text for entry in within_length(entries, settings, lambda message: None)]
+    else:
+        goals = [_parsed(entry, env) for entry in entries]
     if not goals:
-        raise ValueError("there are no goals to predict; give some, or a text file with one a line")
+        raise ValueError("there are no goals to predict; give some, or a file of them")
     return goals
 
 
-def _goal(text: str, env: Environment) -> str:
+def _entries(arguments: Sequence[str], settings: TextSettings, *, notation: bool) -> Iterator[Entry]:
+    for number, argument in enumerate(arguments, 1):
+        # Any text is a goal where there is no notation, so a mistyped file's name has to be told by its look.
+        like_a_file = not notation and argument.lower().endswith(SUFFIXES) and " " not in argument
+        if argument == "-":
+            content = sys.stdin.buffer.read()
+            yield from text_entries("standard input", content, settings, print_warning, notation=notation)
+        elif like_a_file or os.path.exists(argument):  # noqa: PTH110  # Path.exists raises for a long goal
+            yield from path_entries(Path(argument), settings, print_warning, notation=notation)
+        else:
+            yield Entry(_ARGUMENT, number, clean(argument))
+
+
+def _parsed(entry: Entry, env: Environment) -> str:
     """A spreadsheet quotes a goal, or splits it at its commas and saves the cells with its own separator."""
+    visible = "".join(letter for letter in entry.text if unicodedata.category(letter) != "Cf")
+    text = unicodedata.normalize("NFKC", visible).strip(" \t,;")
     for separator in ",;\t":
         with contextlib.suppress(ValueError, csv.Error):
             cells = [cell.strip() for cell in next(csv.reader([text], delimiter=separator))]
             if cells != [text] and ('"' in text or separator != ","):
                 return env.format_goal(env.parse_goal(", ".join(cells)))
-    return env.format_goal(env.parse_goal(text))
-
-
-def _entries(argument: str) -> Iterator[tuple[str, str]]:
-    if argument == "-":
-        yield from _lines("standard input", sys.stdin.buffer.read())
-    elif os.path.exists(argument):  # noqa: PTH110  # Path.exists raises for a goal too long to be a file's name
-        try:
-            yield from _lines(argument, Path(argument).read_bytes())
-        except OSError as error:
-            raise ValueError(f"{argument} cannot be read ({error.strerror}); give a text file of goals") from error
-    else:
-        yield "neither a file nor a goal", argument
-
-
-def _lines(source: str, content: bytes) -> Iterator[tuple[str, str]]:
-    first = True
-    for number, line in enumerate(_decode(source, content).splitlines(), 1):
-        visible = "".join(letter for letter in line if unicodedata.category(letter) != "Cf")
-        text = unicodedata.normalize("NFKC", visible).strip(" \t,;\x1a")  # spreadsheets pad rows with separators
-        if not text.strip('",;') or text.startswith(("#", "```", "sep=")):
-            continue
-        if not (first and text.strip('"').lower() in _HEADERS):
-            yield f"{source}, line {number}", text
-        first = False
-
-
-def _decode(source: str, content: bytes) -> str:
-    marked = [encoding for mark, encoding in _MARKS.items() if content.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise ValueError(f"{source} is not plain text; save it as UTF-8, with one goal a line")
+    try:
+        return env.format_goal(env.parse_goal(text))
+    except ValueError as error:
+        place = "neither a file nor a goal" if entry.source == _ARGUMENT else entry.place
+        raise ValueError(f"{place}: {error}") from None

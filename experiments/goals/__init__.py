@@ -1,0 +1,6 @@
+"""Goals as free text: from a user's file, a folder, the Hugging Face hub or a generator."""
+
+from magellax.experiments.goals.reading import Goals, read_goals
+from magellax.experiments.goals.settings import TextSettings
+
+__all__ = ["Goals", "TextSettings", "read_goals"]

@@ -1,0 +1,89 @@
+"""What every format's reader gives, and the rules that they share: cleaning text and choosing columns."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from magellax.experiments.goals.settings import TextSettings
+
+Warn = Callable[[str], None]
+
+TEXT_NAMES = ("text", "goal", "goals", "prompt", "prompts", "problem", "question", "instruction", "mission")
+GROUP_NAMES = ("group", "category", "problem_type", "family", "topic")
+
+# Joiners and direction marks stay inside a text, as some scripts and emoji are spelled with them.
+_UNSEEN = {0xA0: " ", 0x202F: " ", 0xAD: None, 0x200B: None, 0x2060: None, 0xFEFF: None}
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # left by a terminal
+_EDGES = "\0\x1a\u200e\u200f\u202a\u202c \t\n"
+
+
+class Entry(NamedTuple):
+    """One goal as its file has it."""
+
+    source: str  # with the unit of `number`, as in "goals.csv, line"
+    number: int
+    text: str
+    group: str | None = None  # None where the file has no group column, and "" in an empty cell of one
+
+    @property
+    def place(self) -> str:
+        return f"{self.source} {self.number}"
+
+
+class Columns(NamedTuple):
+    text: int
+    group: int | None
+
+
+def clean(text: str) -> str:
+    """One spelling for text that looks the same: composed accents, plain spaces and line ends, and bare edges."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.translate(_UNSEEN))
+    return text.strip().strip(_EDGES)
+
+
+def plain_name(name: str) -> str:
+    """A column's name without its letter case, spacing and decoration, so that "Problem Type:" is problem_type."""
+    return re.sub(r"[\W_]+", "", clean(name).casefold()) or name.strip()
+
+
+def matching(names: Sequence[str], given: str | None, usual: Sequence[str]) -> list[int]:
+    """The places of the column named `given` or, with None, of those that have a usual name."""
+    if given is not None and names.count(given) == 1:
+        return [names.index(given)]
+    wanted = set(map(plain_name, usual if given is None else [given]))
+    return [place for place, name in enumerate(names) if plain_name(name) in wanted]
+
+
+def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> Columns:
+    def choose(role: str, flag: str, given: str | None, usual: Sequence[str]) -> int | None:
+        found = matching(names, given, usual)
+        if len(found) > 1:
+            rivals = " and ".join(repr(names[column]) for column in found)
+            raise ValueError(f"{place}: the {role} could be in {rivals}; rename one, or choose with {flag}")
+        if not found and (given is not None or role == "text"):
+            raise ValueError(
+                f"{place}: no column is named {given or ' or '.join(usual[:2])}, among "
+                f"{', '.join(quoted(name) for name in names[:20] if name.strip()) or 'none'}; "
+                f"put a header above the goals, or name the {role}'s column with {flag}"
+            )
+        return found[0] if found else None
+
+    text = choose("text", "--text.column", settings.column, TEXT_NAMES)
+    assert text is not None
+    if settings.group_column == "":
+        return Columns(text, None)
+    return Columns(text, choose("group", "--text.group-column", settings.group_column, GROUP_NAMES))
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 50 else f"{text[:47]}...")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

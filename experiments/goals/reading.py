@@ -1,0 +1,117 @@
+"""From a file's entries to distinct goals. Whatever is left out or changed is reported."""
+
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from magellax.engine.settings import check_settings
+from magellax.experiments.goals.entries import Entry, Warn, counted, quoted
+from magellax.experiments.goals.settings import TextSettings
+from magellax.experiments.goals.sources import source_entries
+
+
+class Goals(NamedTuple):
+    """Distinct goals, in their file's order."""
+
+    texts: list[str]
+    groups: list[str] | None  # each goal's, if the file has a group column
+
+
+def print_warning(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def read_goals(
+    source: str | os.PathLike[str], settings: TextSettings | None = None, warn: Warn = print_warning
+) -> Goals:
+    """The goals of a file, a folder of Parquet files, a Hugging Face data set, "babyai" or "reasoning-gym".
+
+    What is ambiguous is a ValueError that names its line. `warn` is told of whatever is skipped, merged or too long.
+    """
+    settings = settings or TextSettings()
+    check_settings("text", settings)
+    name = source if isinstance(source, str) else os.path.abspath(source)  # noqa: PTH100  # a Path is always local
+    entries = _grouped(source_entries(name, settings, warn), settings.groups, warn)
+    kept = list(within_length(distinct(entries, warn), settings, warn))
+    if not kept:
+        raise ValueError(f"{name} has no goals; give a file with one or more")
+    groups = [entry.group for entry in kept if entry.group]
+    return Goals([entry.text for entry in kept], groups or None)
+
+
+def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) -> Iterator[Entry]:
+    """Applies `settings.overlong`. A goal that is cut keeps its whole text, as only the model reads less."""
+    first, count, most = None, 0, 0
+    for entry in entries:
+        if not entry.text.strip():
+            raise ValueError(f"{entry.place}: the goal's text is empty; fill it in, or remove it")
+        if len(entry.text) > settings.longest:
+            first, count, most = first or entry, count + 1, max(most, len(entry.text))
+            if settings.overlong == "drop":
+                continue
+        yield entry
+    if first is None:
+        return
+    found = (
+        f"{first.place} is the first of {counted(count, 'goal')} over {settings.longest:,} characters "
+        f"(the longest has {most:,})"
+    )
+    if settings.overlong == "refuse":
+        raise ValueError(f"{found}; raise text.longest, or set text.overlong to cut or drop")
+    warn(f"{found}; {'such goals are left out' if settings.overlong == 'drop' else 'the model reads only that many'}")
+
+
+def distinct(entries: Iterable[Entry], warn: Warn) -> Iterator[Entry]:
+    """The first entry with each text."""
+    seen: dict[str, Entry] = {}
+    example, count = "", 0
+    for entry in entries:
+        earlier = seen.setdefault(entry.text, entry)
+        if earlier is entry:
+            yield entry
+        elif earlier.group != entry.group:
+            raise ValueError(
+                f"{entry.place}: {quoted(entry.text)} is in the group {entry.group!r}, but in {earlier.group!r} at "
+                f"{earlier.place}; remove one of them"
+            )
+        else:
+            example, count = example or f"{entry.place} repeats {earlier.place}, {quoted(entry.text)}", count + 1
+    if count:
+        warn(f"{example}; each goal is kept once, which leaves out {counted(count, 'repeat')}")
+
+
+def _grouped(entries: Iterable[Entry], wanted: tuple[str, ...], warn: Warn) -> Iterator[Entry]:
+    """The entries of the `wanted` groups, or of all. Names that differ only in case, spacing or a full stop are one."""
+
+    def key(group: str) -> str:
+        return " ".join(unicodedata.normalize("NFKC", group).casefold().split()).rstrip(".")
+
+    spelled = {key(group): group for group in wanted}
+    if len(spelled) < len(wanted):
+        raise ValueError("text.groups names a group twice; name each once")
+    known: dict[str, str] = {}  # each spelling met, to its group's
+    ungrouped, others = None, 0
+    for entry in entries:
+        if entry.group:
+            if entry.group not in known:
+                known[entry.group] = spelled.setdefault(key(entry.group), entry.group)
+                if known[entry.group] != entry.group:
+                    warn(f"{entry.place}: the group {entry.group!r} is taken to be {known[entry.group]!r}")
+            entry = entry._replace(group=known[entry.group])
+        if wanted and entry.group not in wanted:
+            others += 1
+            continue
+        ungrouped = ungrouped or (None if entry.group else entry)
+        if ungrouped and known:
+            raise ValueError(
+                f"{ungrouped.place}: {quoted(ungrouped.text)} has no group, and other goals do; give it one, or "
+                "ignore the groups with --text.group-column ''"
+            )
+        yield entry
+    if missing := [group for group in wanted if group not in known.values()]:
+        found = ", ".join(map(quoted, list(known)[:20])) or "none"
+        raise ValueError(f"no goal is in the group {missing[0]!r}; the groups are {found}. Correct text.groups")
+    if others:
+        warn(f"left out {counted(others, 'goal')} outside the groups {', '.join(wanted)}")

@@ -1,0 +1,154 @@
+"""A run of a simulated learner: its settings, its environment, and its own copy of the goals."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from magellax.engine import Engine
+from magellax.engine.learners.simulated import SimulatedAgent, SimulatedLearner
+from magellax.envs import Environment
+from magellax.envs.simulated import Simulated
+from magellax.envs.simulated.env import MOST_GROUPS
+from magellax.experiments.goals.entries import Entry, Warn, quoted
+from magellax.experiments.goals.reading import print_warning, read_goals, within_length
+from magellax.experiments.goals.settings import TextSettings
+from magellax.experiments.goals.sources import is_local
+from magellax.experiments.run.folder import RunFolder
+from magellax.models import Lexicon
+
+if TYPE_CHECKING:
+    from magellax.experiments.config import RunConfig
+
+SIMULATED = "simulated"  # the name of the environment, and of its learner
+COPY, COPY_FORMAT = "goals.json", 1
+
+_DEFAULT_GOALS, _ONLY_GROUP = "babyai", "all"
+
+Groups = dict[str, list[str]]
+
+
+def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` with what they imply: a file of goals means the simulated environment, and that means its learner."""
+    changed, goals = dict(overrides), overrides.get("goals")
+    if isinstance(goals, os.PathLike):
+        changed["goals"] = goals = os.path.abspath(goals)  # noqa: PTH100
+    if isinstance(goals, str) and {".", "/"} & set(goals) and base.get("env", "little-zoo") == "little-zoo":
+        changed.setdefault("env", SIMULATED)
+    if changed.get("env", base.get("env")) == SIMULATED:
+        changed.setdefault("learner", SIMULATED)
+        if isinstance(goals, str) and is_local(goals):  # the run must find it again from any working directory
+            changed["goals"] = os.path.abspath(Path(goals).expanduser())  # noqa: PTH100  # a link may be moved on
+    return changed
+
+
+def simulated_environment(config: "RunConfig", folder: Path | None, *, training: bool) -> Simulated | None:
+    """None for a run of another kind. A run that has begun in `folder` reads its copy, and a branch its parent's.
+
+    If the user's file has changed since, `training` is refused, and any other use gets a warning.
+    """
+    if (config.env == SIMULATED) != isinstance(config.learner, SimulatedLearner):
+        raise ValueError(f"the environment {SIMULATED} and the learner {SIMULATED} only work together; choose both")
+    if config.env != SIMULATED:
+        if config.text != TextSettings():
+            raise ValueError(f"the text.* settings are for a file of goals, which {config.env} does not read")
+        return None
+    source = config.goals or _DEFAULT_GOALS
+    homes = [Path(home) for home in (folder, config.branch_from) if home is not None and Path(home, COPY).exists()]
+    if homes:
+        groups = _read_copy(homes[0], source)
+        _compare(groups, source, config.text, homes[0], training)
+    else:
+        groups = _read_groups(source, config.text, print_warning)
+    config.learner.check(tuple(groups))  # type: ignore[attr-defined]
+    return Simulated.of(groups, name=source, held_out=config.text.held_out, longest=config.text.longest)
+
+
+def keep_goals(env: Environment, folder: RunFolder) -> None:
+    """Store a simulation's goals in its run, which then stays usable whatever becomes of their source."""
+    if not isinstance(env, Simulated):
+        return
+    groups, start = {}, 0
+    for name, size in zip(env.group_names, env.sizes, strict=True):
+        groups[name], start = list(env.texts[start : start + size]), start + size
+    if not folder.has(COPY):
+        folder.write_json(COPY, {"format": COPY_FORMAT, "source": env.name, "groups": groups}, indent=0)
+    elif list(_read_copy(folder.path, env.name).items()) != list(groups.items()):  # runs may share one environment
+        raise ValueError(f"{env.name} has changed since the run in {folder.path} began; give another --out")
+
+
+def simulating(engine: Engine) -> Engine:
+    """In a simulation, the engine with the agent that follows its learner's curves."""
+    if not isinstance(engine.env, Simulated):
+        return engine
+    return engine.replace(agent=SimulatedAgent.of(engine.agent, engine.env))
+
+
+def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Engine:
+    """In a simulation, an engine that can estimate these texts, whether or not they are among its goals."""
+    if not isinstance(engine.env, Simulated):
+        return engine
+    env, agent = engine.env.including(texts), engine.agent
+    unseen = env.texts[len(engine.env.texts) :]
+    if not unseen:
+        return engine
+    list(within_length((Entry("goal", *goal) for goal in enumerate(texts, 1)), asking(settings), print_warning))
+    if engine.curriculum.expert_knowledge:
+        raise ValueError(
+            f"this run's sampler estimates by group, and {quoted(unseen[0])} is not among its goals, so it has none; "
+            "ask about the run's own goals, or use a run of another sampler"
+        )
+    lexicon = agent.batching.place(Lexicon.build(agent.backbone.tokenizer, env.phrases, env.longest_text))
+    return engine.replace(env=env, agent=agent.replace(lexicon=lexicon, env=env))
+
+
+def asking(settings: TextSettings, column: str | None = None) -> TextSettings:
+    """A run's settings, for goals that it is asked about: they need no groups, and each must get its answer."""
+    overlong = "refuse" if settings.overlong == "refuse" else "cut"
+    return TextSettings(column, group_column="", longest=settings.longest, overlong=overlong)
+
+
+def _read_groups(source: str, settings: TextSettings, warn: Warn) -> Groups:
+    texts, names = read_goals(source, settings, warn)
+    groups: Groups = {name: [] for name in settings.groups}
+    for text, name in zip(texts, names or [_ONLY_GROUP] * len(texts), strict=True):
+        groups.setdefault(name, []).append(text)
+    if len(groups) > MOST_GROUPS:
+        raise ValueError(
+            f"{source} has {len(groups):,} groups, and a simulation at most {MOST_GROUPS}; choose some with "
+            "--text.groups, or another column with --text.group-column"
+        )
+    if empty := [name for name, members in groups.items() if not members]:
+        raise ValueError(f"every goal of the group {empty[0]!r} is too long; raise text.longest")
+    return groups
+
+
+def _read_copy(home: Path, source: str | None) -> Groups:
+    copy = RunFolder(home).read_json(COPY)
+    if not isinstance(copy, dict) or copy.get("format") != COPY_FORMAT or not isinstance(copy.get("groups"), dict):
+        raise ValueError(f"{home / COPY} is not a copy of goals in format {COPY_FORMAT}; restore it")
+    if copy.get("source") != source:
+        raise ValueError(f"{home} has the goals of {copy.get('source')}, and a branch keeps them; leave --goals out")
+    return copy["groups"]
+
+
+def _compare(groups: Groups, source: str, settings: TextSettings, home: Path, training: bool) -> None:
+    """By content, so a file that was only saved again is the same. Generators and the hub are not asked twice."""
+    if not is_local(source):
+        return
+    if not Path(source).exists():
+        if training:
+            print_warning(f"{source} has gone; continuing with the copy of its goals in {home}")
+        return
+    try:
+        now = _read_groups(source, settings, lambda message: None)
+        if list(now.items()) == list(groups.items()):
+            return
+        old, new = ({text for members in one.values() for text in members} for one in (groups, now))
+        change = f"goals added: {len(new - old):,}, removed: {len(old - new):,}" if old != new else "order or groups"
+    except ValueError as error:
+        change = str(error)
+    found = f"{source} has changed since the run in {home} began ({change})"
+    if training:
+        raise ValueError(f"{found}; give another --out for the new goals, or move the file away to go on with the old")
+    print_warning(f"{found}; the run uses its own copy of the old goals")

@@ -1,0 +1,86 @@
+"""Finding goals, and telling a file's format."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from magellax.envs.simulated import babyai_goals
+from magellax.experiments.goals.decoding import decode_lines
+from magellax.experiments.goals.entries import Entry, Warn
+from magellax.experiments.goals.maths import hub_folder, reasoning_gym_goals
+from magellax.experiments.goals.records import json_entries, parquet_entries
+from magellax.experiments.goals.settings import TextSettings
+from magellax.experiments.goals.tables import find_header, is_table, line_entries, table_entries
+
+GENERATED: dict[str, Callable[[], Mapping[str, Sequence[str]]]] = {
+    "babyai": babyai_goals,
+    "reasoning-gym": reasoning_gym_goals,
+}
+
+_JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
+SUFFIXES = (*_JSON, *_TABLES, *_PARQUET, ".txt", ".gz", ".xlsx", ".xls")
+
+
+def is_local(source: str) -> bool:
+    """Whether it names a file or a folder, present or not, and so neither a generator nor a data set on the hub."""
+    if source in GENERATED:
+        return False
+    like_an_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.lower().endswith(SUFFIXES)
+    return not like_an_id or os.path.isdir(source.partition("/")[0])  # noqa: PTH112  # it never raises
+
+
+def source_entries(source: str, settings: TextSettings, warn: Warn) -> Iterator[Entry]:
+    if source in GENERATED:
+        if settings.column is not None or settings.group_column is not None:
+            raise ValueError(f"{source} generates its goals, and has no columns to choose from")
+        goals = ((text, group) for group, texts in GENERATED[source]().items() for text in texts)
+        return (Entry(f"{source}, goal", number, *goal) for number, goal in enumerate(goals, 1))
+    return path_entries(Path(source) if is_local(source) else hub_folder(source), settings, warn)
+
+
+def path_entries(path: Path, settings: TextSettings, warn: Warn, *, notation: bool = False) -> Iterator[Entry]:
+    try:
+        if path.is_dir():
+            for shard in _shards(path):
+                yield from parquet_entries(shard, settings)
+        elif path.suffix.lower() in _PARQUET:
+            path.stat()
+            yield from parquet_entries(path, settings)
+        else:
+            yield from text_entries(str(path), path.read_bytes(), settings, warn, notation=notation)
+    except OSError as error:
+        raise ValueError(
+            f"{path} cannot be read ({error.strerror}); give a file of goals, a folder of Parquet files, "
+            f"a Hugging Face data set's id, or one of {', '.join(GENERATED)}"
+        ) from None
+
+
+def text_entries(
+    source: str, content: bytes, settings: TextSettings, warn: Warn, *, notation: bool = False
+) -> Iterator[Entry]:
+    """The suffix decides the format and, where it says nothing, the first line does.
+
+    With `notation`, goals are an environment's, which can tell a goal that a spreadsheet has split into cells. A table
+    with no header, or with one named column, is then handed over line by line.
+    """
+    if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
+        raise ValueError(f"{source} is a Parquet file; give it a name that ends in .parquet")
+    lines, name = decode_lines(source, content, warn), source.lower().removesuffix(".gz")
+    opening = next((line for line in lines if line.strip()), "")
+    if name.endswith(_JSON) or (not name.endswith(_TABLES) and re.match(r'\s*\[?\s*\{\s*"[^"]*"\s*:', opening)):
+        return json_entries(source, lines, settings)
+    header = find_header(lines, settings)
+    wide = header is not None and header.named > 1
+    chosen = settings.column is not None or bool(settings.group_column)
+    if chosen or is_table(header, lines, settings) or (name.endswith(_TABLES) and (wide or not notation)):
+        return table_entries(source, lines, header, settings, warn)
+    return line_entries(source, lines, warn)
+
+
+def _shards(folder: Path) -> list[Path]:
+    """A data set keeps its default subset in data/, and names the shards after their split."""
+    for place in (folder, folder / "data"):
+        if shards := sorted(place.glob("train*.parquet")) or sorted(place.glob("*.parquet")):
+            return shards
+    raise ValueError(f"{folder} has no Parquet files, in itself or in data/; give the folder that has them, or a file")

@@ -1,0 +1,225 @@
+"""The one reader of goals, on files as people save them."""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+import sys
+import tracemalloc
+import unicodedata
+
+import huggingface_hub.constants
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from magellax.envs import LittleZoo
+from magellax.experiments.cli import goal_files
+from magellax.experiments.goals import Goals, TextSettings, read_goals
+from magellax.experiments.goals.entries import clean
+from magellax.experiments.goals.maths import reasoning_gym_goals
+from magellax.experiments.goals.sources import text_entries
+
+TEXTS = ["Solve 2x = 4, for x", 'Is "91" prime?', "Aire du carré; côté 4", "Two\n\nparagraphs"]
+GROUPS = ["Algebra", "Number Theory", "Geometry", "Algebra"]
+ROWS = list(zip(TEXTS, GROUPS, strict=True))
+
+
+def table(rows=ROWS, header=("text", "group"), **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n", **dialect).writerows([header, *rows])
+    return buffer.getvalue()
+
+
+def json_lines(text="text", group="group"):
+    return "".join(json.dumps({text: row[0], group: row[1]}) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads content under a file's name. `read.warnings` has what was reported."""
+
+    def read(name, content, **settings):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_goals(tmp_path / name, TextSettings(**settings), read.warnings.append)
+
+    read.warnings = []
+    return read
+
+
+SAVED = {
+    "clean.csv": table(),
+    "bom.csv": codecs.BOM_UTF8 + table().replace("\n", "\r\n").encode(),
+    "mac.csv": table().replace("\n", "\r"),
+    "semicolons.csv": "sep=;\n" + table(delimiter=";"),
+    "tabs.tsv": table(delimiter="\t"),
+    "unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "unmarked.csv": table().encode("utf-16-le"),
+    "CASE.CSV": table(header=(" PROMPT ", "Problem Type"), quoting=csv.QUOTE_ALL),
+    "gaps.csv": "\n,,\n" + table([ROWS[0], ("", ""), (), *ROWS[1:]]) + "\n,\n\x1a",
+    "pandas.csv": table([(n, group, text, "") for n, (text, group) in enumerate(ROWS)], ("", "group", "text", "")),
+    "decomposed.csv": unicodedata.normalize("NFD", table()).replace("Solve ", "Solve\xa0"),
+    "packed.csv.gz": gzip.compress(table().encode()),
+    "clean.jsonl": json_lines(),
+    "windows.jsonl": codecs.BOM_UTF8 + json_lines("Text", "CATEGORY").replace("\n", "\r\n\r\n").encode(),
+    "nameless": json_lines(),
+    "list.json": json.dumps([{"text": text, "group": group} for text, group in ROWS], indent=2),
+}
+REPORTED = {
+    "title.csv": ("My goals,\nExported,2025-01-01\n\n" + table(), "skipped 2 lines above the header in line 4"),
+    "named.csv": ("Goals\nsecond try\n" + table(), "skipped 2 lines above"),
+    "windows.csv": (table().encode("cp1252"), "Windows-1252: line 4"),
+    "joined.csv": (table(ROWS[:2]) + table(ROWS[2:]), "line 4 repeats the header"),
+    "twice.csv": (table([*ROWS, ROWS[1], ROWS[0]]), "line 3, 'Is \"91\" prime?'; each goal is kept once"),
+    "spelled.csv": (table([*ROWS[:3], (TEXTS[3], "algebra.")]), "line 5: the group 'algebra.' is taken to be"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_however_it_was_saved_a_file_gives_the_same_goals(read, name):
+    assert read(name, SAVED[name]) == Goals(TEXTS, GROUPS)
+    assert not read.warnings
+
+
+@pytest.mark.parametrize("name", REPORTED)
+def test_whatever_is_skipped_or_assumed_is_reported(read, name):
+    content, warning = REPORTED[name]
+    assert read(name, content) == Goals(TEXTS, GROUPS)
+    assert len(read.warnings) == 1 and warning in read.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.txt", 'one, two\n\n"three"\nfour\u2028five', ["one, two", '"three"', "four\u2028five"]),
+        ("a.txt", "# mine\nGoals\none\nproblem", ["one", "problem"]),
+        ("a.txt", "Question, if I may\none", ["Question, if I may", "one"]),
+        ("a.csv", 'prompt\nsolve this, problem\n"two\nlines"', ["solve this, problem", "two\nlines"]),
+        ("a.csv", "Goals, second try\nid,prompt\n1,one", ["one"]),
+        ("a.jsonl", '"one"\n{"prompt": [{"role": "user", "content": "two"}]}\n{"text": 3}', ["one", "two", "3"]),
+    ],
+)
+def test_files_with_no_groups(read, name, content, texts):
+    assert read(name, content) == Goals(texts, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "\nAufgabe;Thema\nx;y", "line 2: no column is named .* 'Aufgabe', 'Thema'.*--text.column"),
+        ("a.csv", "prompt,question\nx,y", "line 1: the text could be in 'prompt' and 'question'"),
+        ("a.csv", 'text,group\n"a\nb",c\nd, e,f', "line 4: 'f' stands beyond the header's 2 columns"),
+        ("a.csv", 'text,group\na,b\n"c,d\ne,f', "line 3: a quote is not closed"),
+        ("a.csv", "text,group\na,b\n,c", "line 3: the goal's text is empty"),
+        ("a.csv", "text,group\na\nb,c", "line 2: 'a' has no group"),
+        ("a.csv", "text,group\na,b\na,c", "line 3: 'a' is in the group 'c', but in 'b' at .*line 2"),
+        ("a.csv", "one,sum\ntwo,question\nthree,sum", "line 1 looks like a row"),
+        ("a.csv", "text,group\n", "has no goals"),
+        ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: the text is not valid UTF-8"),
+        ("a.txt", "ok\n" + "x" * 1001, r"line 2 is the first of 1 goal over 1,000 characters \(the longest has 1,001"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: this is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2: .* half of a character"),
+        ("a.jsonl", '{"text": {"en": "a"}}', "line 1: .* is not text"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends before its list"),
+        ("a.xlsx", b"PK\3\4\0\0\xff", "not plain text"),
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
+        ("a.csv.gz", gzip.compress(b"text\na")[:-4], "damaged gzip"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_its_line(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(name, content)
+
+
+def test_settings_choose_columns_groups_and_the_fate_of_long_goals(read):
+    content = table(header=("Aufgabe", "Thema"))
+    assert read("a.csv", content, column="aufgabe", group_column="Thema") == Goals(TEXTS, GROUPS)
+    assert read("a.csv", table(), group_column="") == Goals(TEXTS, None)
+    assert read("a.csv", table(), groups=("Geometry",)) == Goals(TEXTS[2:3], ["Geometry"])
+    assert read("a.csv", table(), longest=18, overlong="drop").texts == [TEXTS[1], TEXTS[3]]
+    assert read("a.csv", table(), longest=18, overlong="cut").texts == TEXTS
+    for warning, wanted in zip(read.warnings, ["left out 3 goals", "are left out", "reads only"], strict=True):
+        assert wanted in warning
+    with pytest.raises(ValueError, match="no goal is in the group 'Calculus'; the groups are 'Algebra'"):
+        read("a.csv", table(), groups=("Calculus",))
+
+
+_CELLS = st.text('ab é,;|\t"\n\\#', min_size=1).map(clean).filter(bool)
+
+
+@given(st.lists(st.tuples(_CELLS, _CELLS)), st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-16"]))
+def test_whatever_a_csv_writer_writes_is_read_back(rows, separator, encoding):
+    entries = text_entries("a.csv", table(rows, delimiter=separator).encode(encoding), TextSettings(), pytest.fail)
+    assert [(entry.text, entry.group) for entry in entries] == rows
+
+
+def open_r1(folder):
+    """OpenR1-Math-220k's layout and some of its columns."""
+    for name, rows in {
+        "data/train-00000-of-00002": ROWS[:2],
+        "data/train-00001-of-00002": [*ROWS[2:], ("Integrate x", "Calculus")],
+        "extended/train-00000-of-00001": [("Not in the default subset", "Algebra")],
+    }.items():
+        records = [
+            {"problem": text, "answer": "1", "problem_type": group, "question_type": "MCQ", "generations": ["a"]}
+            for text, group in rows
+        ]
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), folder / f"{name}.parquet")
+
+
+def test_open_r1_is_read_from_a_folder_and_by_its_id(tmp_path, monkeypatch):
+    cached, revision = tmp_path / "datasets--open-r1--OpenR1-Math-220k", "0" * 40
+    open_r1(cached / "snapshots" / revision)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(revision)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    settings = TextSettings(groups=("Algebra", "Geometry", "Number Theory"))
+    for source in (cached / "snapshots" / revision, "open-r1/OpenR1-Math-220k"):
+        assert read_goals(source, settings) == Goals(TEXTS, GROUPS)
+    for source, message in [("open-r1/other", "Hugging Face hub"), ("data/a.csv", "No such"), (cached, "no Parquet")]:
+        with pytest.raises(ValueError, match=message):
+            read_goals(source)
+
+
+@pytest.mark.parametrize(("module", "source"), [("pyarrow", "a.parquet"), ("reasoning_gym", "reasoning-gym")])
+def test_a_missing_package_is_named(tmp_path, monkeypatch, module, source):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.parquet").touch()
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ValueError, match="pip install"):
+        read_goals(source)
+
+
+@pytest.mark.slow
+def test_reasoning_gym_gives_the_three_subjects():
+    goals = reasoning_gym_goals(0.01)
+    assert goals == reasoning_gym_goals(0.01)
+    assert list(goals) == ["Algebra", "Geometry", "Number Theory"]
+    for texts, word in zip(goals.values(), ("Solve", "triangle", "prime"), strict=True):
+        assert len(set(texts)) == len(texts) > 30 and any(word in text for text in texts)
+
+
+def test_memory_follows_the_file_and_not_its_longest_goal(read):
+    content = table([("x" * 100_000, "a"), *((f"goal number {number}", "a") for number in range(10_000))])
+    tracemalloc.start()
+    count = len(read("a.csv", content, longest=100_000).texts)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 10_001 and peak < 30 * len(content)
+
+
+def test_predict_reads_the_same_files(tmp_path, monkeypatch):
+    zoo = ["Grasp door: door, water, cow, carrot", "Grow cow: water, carrot, cow, door"]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "table.csv").write_text(table([(1, zoo[0]), (2, zoo[1])], ("id", "Goal"), delimiter=";"))
+    (tmp_path / "bare.csv").write_text("\n".join(zoo))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps({"text": zoo[0]}).encode())))
+    assert goal_files.read_goals(["table.csv", "bare.csv", "-"], LittleZoo()) == [*zoo, *zoo, zoo[0]]
+    assert goal_files.read_goals(["What is 1/2?", "table.csv"], None) == ["What is 1/2?", *zoo]
+    with pytest.raises(ValueError, match=r"tabel\.csv cannot be read"):
+        goal_files.read_goals(["tabel.csv"], None)
