@@ -1,0 +1,85 @@
+"""From a sampler's arguments to checked settings and a model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from magellax.engine.agent import Agent
+from magellax.engine.batching import DATA, Batching
+from magellax.engine.curricula import EvalALP
+from magellax.experiments.config import RunConfig, make_config
+from magellax.experiments.runtime import enable_compilation_cache
+from magellax.models.builtin import BuiltinSettings, load_builtin_for_text
+from magellax.models.pretrained import load_pretrained
+
+OUTCOMES_AN_UPDATE = 16
+
+_SETTABLE = ("curriculum.", "estimator.", "backbone.", "agent.competence_layers", "agent.micro_batch")
+_SETTABLE += ("text.longest", "text.overlong")
+_MOST_SCORED = 4096  # goals at a refresh of `magellan`, unless the settings say otherwise
+
+
+def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], goals: int) -> RunConfig:
+    """A run's config, of which only the sampler's and the estimator's parts are used."""
+    for name in settings:
+        if not name.replace("-", "_").startswith(_SETTABLE):
+            known = ", ".join(f"{prefix}*" if prefix.endswith(".") else prefix for prefix in _SETTABLE)
+            raise ValueError(f"a GoalSampler has no setting {name}; it has {known}")
+    # A prompt may be hundreds of tokens long, and attention's memory grows with the square of that.
+    defaults: dict[str, Any] = {"agent.micro_batch": 32}
+    if sampler == "magellan" and goals > _MOST_SCORED:
+        defaults["curriculum.pool_size"] = _MOST_SCORED // 2  # a pool is scored twice
+    config = make_config("default", {"sampler": sampler, "model": model, "seed": seed, **defaults, **settings})
+    if isinstance(config.curriculum, EvalALP):
+        raise ValueError(f"{sampler} plays extra episodes, which only your trainer could run; choose another sampler")
+    if config.estimator.adapters in ("shared", "policy"):
+        raise ValueError("a GoalSampler has no policy to share with; set estimator.adapters to separate or frozen")
+    if config.text.overlong == "drop":
+        raise ValueError("a GoalSampler keeps every goal; set text.overlong to cut, or leave the long goals out")
+    return config
+
+
+def stored_settings(config: RunConfig) -> dict[str, Any]:
+    """With every default written out, so that a saved sampler outlasts a change of defaults."""
+    return {name: value for name, value in config.settings().items() if name.startswith(_SETTABLE)}
+
+
+def load_agent(config: RunConfig, texts: Iterable[str]) -> Agent:
+    """The model, with no lexicon yet. A built-in one takes its vocabulary from `texts`."""
+    enable_compilation_cache()
+    backbone: Any
+    if isinstance(config.backbone, BuiltinSettings):
+        backbone, frozen = load_builtin_for_text(config.model, config.backbone, texts)
+    else:
+        backbone, frozen = load_pretrained(config.model, config.backbone)
+    batching = Batching(config.agent.micro_batch, Mesh(jax.devices()[:1], (DATA,)))
+    return Agent(frozen, None, config.agent, backbone, batching)  # type: ignore[arg-type]
+
+
+def checked_texts(texts: Iterable[str], what: str) -> list[str]:
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        raise ValueError(f"{what} must be a list of strings, but got {type(texts).__name__}; put one in [brackets]")
+    listed = list(texts)
+    for number, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise ValueError(f"{what} must be strings, but item {number} is a {type(text).__name__}")
+    return list(map(str, listed))
+
+
+def checked_outcomes(outcomes: Iterable[Any], goals: int) -> list[list[float]]:
+    """For each goal, its one or more outcomes."""
+    try:
+        # `tolist` reads an array of any library, on any device, without our importing that library.
+        rows = [row.tolist() if hasattr(row, "tolist") else row for row in outcomes]
+        numbers = [np.asarray(row).ravel().astype(float, casting="safe").tolist() for row in rows]
+    except (TypeError, ValueError) as error:
+        raise ValueError("outcomes must be a list with a number, or a list of numbers, for each goal") from error
+    if len(numbers) != goals:
+        raise ValueError(f"there are {goals:,} goals and {len(numbers):,} outcomes; give a number or a list for each")
+    for place, row in enumerate(numbers):
+        if bad := [outcome for outcome in row if not 0 <= outcome <= 1]:
+            raise ValueError(f"outcomes must be between 0 and 1, but item {place} has {bad[0]}; rescale your rewards")
+    return numbers
