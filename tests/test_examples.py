@@ -1,0 +1,47 @@
+"""The examples, run as their guides say."""
+
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from magellax.engine.testing import check_curriculum
+from magellax.envs.testing import check_environment
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(*arguments, folder):
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")} | os.environ | {"PYTHONPATH": str(EXAMPLES)}
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def test_the_paint_shop_and_its_sampler_keep_their_contracts(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    paint_shop = importlib.import_module("paint_shop")
+    check_environment(paint_shop.PaintShop(), episodes=64)
+    check_curriculum(paint_shop.Hardest())
+
+
+@pytest.mark.slow
+def test_the_paint_shop_is_learned(tmp_path):
+    command = "train --env paint_shop:PaintShop --sampler paint_shop:Hardest --episodes 20000 --out paint"
+    run("-m", "magellax.experiments", *command.split(), folder=tmp_path)
+    summary = json.loads((tmp_path / "paint" / "summary.json").read_text())
+    assert min(summary["success/train/primary"], summary["success/train/mixed"]) > 0.9
+    assert summary["share/impossible"] > 0.3  # an eighth of the goals, and the hardest
+
+
+@pytest.mark.slow
+def test_the_own_trainer_finds_the_learnable_prompts(tmp_path):
+    output = run(EXAMPLES / "own_trainer.py", folder=tmp_path)
+    assert max(map(int, re.findall(r"(\d+)% of draws", output))) > 25  # they are a tenth of the prompts
+    estimates = re.findall(r"predicted ([\d.]+), true ([\d.]+)", output)
+    assert len(estimates) == 3 and all(abs(float(ours) - float(true)) < 0.25 for ours, true in estimates)
