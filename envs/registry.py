@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from magellax.envs.core import Environment
 from magellax.envs.little_zoo import LittleZoo
+from magellax.envs.simulated import Simulated
 
-_ENVIRONMENTS: dict[str, Callable[[], Environment]] = {"little-zoo": LittleZoo}
+_ENVIRONMENTS: dict[str, Callable[[], Environment]] = {"little-zoo": LittleZoo, "simulated": Simulated.babyai}
 
 
 def make_env(name: str) -> Environment:

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from magellax.experiments.config import RunConfig, branch_config, make_config
+    from magellax.experiments.goal_sampler import GoalSampler
     from magellax.experiments.run.signals import Interrupted
     from magellax.experiments.run.stored import Run, load_run
     from magellax.experiments.run.training import train
 
-__all__ = ["Interrupted", "Run", "RunConfig", "branch_config", "load_run", "make_config", "train"]
+__all__ = ["GoalSampler", "Interrupted", "Run", "RunConfig", "branch_config", "load_run", "make_config", "train"]
 
 _HOMES = {
+    "GoalSampler": "goal_sampler",
     "Interrupted": "run.signals",
     "Run": "run.stored",
     "RunConfig": "config",

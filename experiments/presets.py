@@ -3,6 +3,23 @@
 import math
 from typing import Any
 
+# Uniform draws, so that the estimator and the two watchers all see the same episodes, and none has chosen them.
+_SIMULATED: dict[str, Any] = {
+    "env": "simulated",
+    "learner": "simulated",
+    "model": "tiny",
+    "sampler": "uniform",
+    "watch": ("online-alp", "ek-online-alp"),
+    "text.held_out": 0.1,
+    "rollout.envs": 64,
+    "rollout.steps": 1,
+    "estimator.batch_size": 64,
+    "estimator.memory": 1000,
+    "evaluation.every": 1000,
+    "evaluation.train": 64,
+    "evaluation.held_out": 32,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {
         "model": "small",
@@ -89,6 +106,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.every": 250,
         "evaluation.train": 64,
         "evaluation.held_out": 0,
+    },
+    "simulated-babyai": {**_SIMULATED, "goals": "babyai", "episodes": 50_000},
+    "simulated-maths": {
+        **_SIMULATED,
+        "goals": "reasoning-gym",
+        "episodes": 30_000,
+        "text.groups": ("Algebra", "Geometry", "Number Theory"),
+        "text.longest": 300,
+        "text.overlong": "cut",
     },
 }
 

@@ -2,9 +2,9 @@
 
 import json as json_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.folder import RunFolder
@@ -45,26 +45,31 @@ def evaluate(run: Positional[Path], episodes: int | None = None, seed: int = 0, 
         plain_console().print(f"{run} after {line['episodes']:,} episodes", results_table(line))
 
 
-def predict(run: Positional[Path], goals: Positional[tuple[str, ...]], json: bool = False) -> None:
+def predict(
+    run: Positional[Path],
+    goals: Positional[tuple[str, ...]],
+    column: Annotated[str | None, arg(name="text.column")] = None,
+    json: bool = False,
+) -> None:
     """Give a run's predicted competence and ALP for the goals named.
 
     Args:
         run: The run's folder.
-        goals: Goals such as "Grow cow: water, carrot, cow, door", or text files with one a line; - is standard input.
+        goals: Goals such as "Grow cow: water, carrot, cow, door", or files of them; - is standard input.
+        column: The column of a file that holds the goals. None looks for a usual name, such as text or goal.
         json: Print a JSON list.
     """
     stored = _load(run)
 
-    from magellax.experiments.cli.goal_files import read_goals
-    from magellax.experiments.config.choices import environment
+    from magellax.experiments.cli.goal_files import goals_for
 
-    predictions = stored.predict(read_goals(goals, environment(stored.config.env)))
+    predictions = stored.predict(goals_for(stored.config, goals, column))
     if json:
         print(json_module.dumps([prediction._asdict() for prediction in predictions], indent=2))
     else:
         print("competence    ALP  goal")
         for goal, competence, alp in predictions:
-            print(f"{competence:10.3f}  {alp:.3f}  {goal}")
+            print(f"{competence:10.3f}  {alp:.3f}  {' '.join(goal.splitlines())}")
 
 
 def play(

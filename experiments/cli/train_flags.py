@@ -17,7 +17,7 @@ from magellax.experiments.presets import PRESETS
 _HELP = {
     "out": "The run's folder. The same command resumes it. None is a folder under runs/, named after the settings.",
     "env": "The environment.",
-    "goals": "The name of the training goal set. None is the environment's default.",
+    "goals": "A training goal set's name, or a file for a simulated learner. None is the environment's default.",
     "model": "A built-in size (tiny, small, base, large), a Hugging Face id or a folder.",
     "sampler": f"How goals are chosen: {', '.join(SAMPLERS)}.",
     "learner": f"How the policy learns: {', '.join(LEARNERS)}.",
@@ -60,7 +60,7 @@ class _Parser(argparse.ArgumentParser):
 def _first_pass(arguments: list[str]) -> dict[str, Any]:
     """The flags that decide which others exist, or what their defaults are."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag in ("--model", "--sampler", "--learner"):
+    for flag in ("--env", "--model", "--sampler", "--learner"):
         parser.add_argument(flag)
     parser.add_argument("--goals", type=lambda name: None if name == "None" else name)
     parser.add_argument("--branch-from", "--branch_from")

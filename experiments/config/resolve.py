@@ -16,6 +16,7 @@ from magellax.experiments.config.schema import (
     read_choices,
     setting_types,
 )
+from magellax.experiments.goals.simulation import with_implied
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.suggestions import suggest
@@ -61,6 +62,7 @@ def default_folder(label: str, config: RunConfig) -> Path:
 
 
 def _override(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunConfig:
+    overrides = with_implied(base, overrides)
     before, after = read_choices(base), read_choices({**base, **overrides})
     old, new = group_classes(before), group_classes(after)
 

@@ -13,6 +13,7 @@ from magellax.engine.learners import Learner, Rehearsal
 from magellax.engine.settings import check_settings, static
 from magellax.experiments.config.choices import backbone_class, learner_class, name_of, sampler_class
 from magellax.experiments.config.values import typed_value
+from magellax.experiments.goals import TextSettings
 from magellax.experiments.suggestions import suggest
 from magellax.models.builtin import BuiltinSettings
 from magellax.models.pretrained import PretrainedSettings
@@ -71,6 +72,7 @@ class RunConfig:
     estimator: Estimator = field(default_factory=Estimator)
     curriculum: Curriculum = field(default_factory=Frontier)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    text: TextSettings = field(default_factory=TextSettings)
     watchers: tuple[Curriculum, ...] = ()
 
     def __post_init__(self) -> None:
@@ -145,7 +147,7 @@ class RunConfig:
         return cls.from_settings(settings)
 
 
-GROUPS = ("backbone", "agent", "rollout", "learner", "estimator", "curriculum", "evaluation")
+GROUPS = ("backbone", "agent", "rollout", "learner", "estimator", "curriculum", "evaluation", "text")
 PLAIN = tuple(field.name for field in dataclasses.fields(RunConfig) if field.name not in (*GROUPS, "watchers"))
 CHOICES: dict[str, Any] = {"model": str, "sampler": str, "learner": str, "watch": tuple[str, ...]}
 """The settings that decide which other settings exist, with their types."""
@@ -165,6 +167,7 @@ def group_classes(chosen: Mapping[str, Any]) -> dict[str, Any]:
         "estimator": Estimator,
         "curriculum": sampler_class(chosen["sampler"]),
         "evaluation": EvaluationSettings,
+        "text": TextSettings,
         **{f"watch.{name}": sampler_class(name) for name in chosen["watch"]},
     }
 

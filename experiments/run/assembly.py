@@ -1,5 +1,6 @@
 """From a config to the engine and the goals that it describes."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -8,12 +9,14 @@ import numpy as np
 from magellax.engine import Engine
 from magellax.engine.evaluation import places
 from magellax.envs import Environment, GoalList, GoalSpace
+from magellax.envs.simulated import Simulated
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
+from magellax.experiments.goals.simulation import simulated_environment, simulating
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
-from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin
+from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin, load_builtin_for_text
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 
 
@@ -24,10 +27,10 @@ class Plan(NamedTuple):
     goals: list[GoalSpace]  # at the start, then after each goal change
 
 
-def plan_run(config: RunConfig) -> Plan:
+def plan_run(config: RunConfig, folder: Path | None = None, *, training: bool = True) -> Plan:
     """Start JAX and check everything that can be checked cheaply. `load_weights` makes the engine usable."""
     devices = start_runtime(config.devices, builtin=is_builtin(config.model))
-    env = environment(config.env)
+    env = simulated_environment(config, folder, training=training) or environment(config.env)
     goals = goal_stages(env, config)
     for curriculum in (config.curriculum, *config.watchers):
         curriculum.check(goals[0])
@@ -44,7 +47,7 @@ def plan_run(config: RunConfig) -> Plan:
         watchers=config.watch,
         devices=devices,
     )
-    return Plan(_with_frozen(engine, frozen), goals)
+    return Plan(_with_frozen(simulating(engine), frozen), goals)
 
 
 def load_weights(engine: Engine, config: RunConfig) -> Engine:
@@ -78,6 +81,8 @@ def _listed(env: Environment, name: str | None) -> np.ndarray:
 
 def _describe(config: RunConfig, env: Environment) -> tuple[Backbone, Weights]:
     if isinstance(config.backbone, BuiltinSettings):
+        if isinstance(env, Simulated):
+            return load_builtin_for_text(config.model, config.backbone, env.phrases)
         return load_builtin(config.model, config.backbone, env.phrases, env.longest_text)
     try:
         return describe_pretrained(config.model, config.backbone)

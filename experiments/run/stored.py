@@ -15,8 +15,10 @@ import numpy as np
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
 from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals, summarize
+from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import environment, is_builtin
+from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.goals.simulation import knowing
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.folder import CHECKPOINTS, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import Line, read_lines
@@ -66,8 +68,8 @@ class Run:
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
         """For goals in the environment's notation, whether or not the run trained on them."""
-        rows = self._rows(goals)
-        engine, state = self._loaded
+        engine, state = knowing(self.engine, goals, self.config.text), self.state
+        rows = _rows(engine.env, goals)
         padded = np.resize(rows, (max(16, 1 << (len(rows) - 1).bit_length()), rows.shape[1]))  # few shapes to compile
         estimates = jax.device_get(estimate_goals(engine, state, padded, places(state.goals, padded)))
         return [
@@ -78,7 +80,7 @@ class Run:
     def play(self, goals: Sequence[str], seed: int = 0) -> list[dict[str, Any]]:
         """One episode of the sampled policy on each goal, as text."""
         check_seed(seed)
-        rows = self._rows(goals)
+        rows = _rows(self.engine.env, goals)
         actions = np.asarray(play_goals(self.engine, self.state.policy, rows, np.uint32(seed)).actions)
         return transcripts(self.engine.env, rows, actions, np.arange(len(rows)), seed)
 
@@ -91,15 +93,10 @@ class Run:
             )
         export_peft(self.engine.agent.backbone, self.state.policy.adapters, out)
 
-    def _rows(self, goals: Sequence[str]) -> np.ndarray:
-        if isinstance(goals, str) or not goals:
-            raise ValueError("give a list of one or more goals")
-        env = environment(self.config.env)
-        return np.stack([env.parse_goal(goal) for goal in goals])
-
     @cached_property
     def _loaded(self) -> tuple[Engine, TrainState]:
-        plan = plan_run(dataclasses.replace(self.config, devices=None))  # this machine may have other devices
+        config = dataclasses.replace(self.config, devices=None)  # this machine may have other devices
+        plan = plan_run(config, self.folder, training=False)
         engine = load_weights(plan.engine, self.config)
         restored = Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine)).restore(
             state_template(engine, plan.goals[0]), lambda message: print(f"warning: {message}", file=sys.stderr)
@@ -111,6 +108,12 @@ class Run:
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
     return Run(Path(folder), RunConfig.from_settings(RunFolder(Path(folder)).read_record()["settings"]))
+
+
+def _rows(env: Environment, goals: Sequence[str]) -> np.ndarray:
+    if isinstance(goals, str) or not goals:
+        raise ValueError("give a list of one or more goals")
+    return np.stack([env.parse_goal(goal) for goal in goals])
 
 
 def check_seed(seed: int) -> None:

@@ -13,6 +13,7 @@ from magellax.engine import Engine, TrainState, init_state
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, state_template
 from magellax.experiments.config import RESUMABLE, RunConfig, check_branch, differences
 from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, load_weights, plan_run
@@ -50,7 +51,7 @@ def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False
 
 
 def _train(config: RunConfig, folder: RunFolder, record: dict[str, Any], display: Display) -> Line:
-    plan = plan_run(config)
+    plan = plan_run(config, folder.path)
     started = time.monotonic()
     template = state_template(plan.engine, plan.goals[0])
     tracing = time.monotonic() - started
@@ -74,6 +75,7 @@ def _train(config: RunConfig, folder: RunFolder, record: dict[str, Any], display
 
     devices = list(engine.agent.batching.mesh.devices.flat)
     folder.write_record(record | {"settings": config.settings()} | provenance(devices) | checkpoints.fingerprint)
+    keep_goals(engine.env, folder)
     (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
     log = MetricsLog(folder, progress.lines)
     if log.lines < progress.lines:

@@ -112,7 +112,7 @@ def test_a_curriculum_is_passed_as_an_instance():
         check_curriculum(Uniform)
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name != "simulated"])  # which trains nothing
 def test_every_learner_finds_the_known_q_values(name):
     learner = LEARNERS[name](learning_rate=0.01, gamma=0.8, batch_size=32, replay_size=4096, target_rate=0.1)
     check_learner(learner.replace(initial_alpha=0.01) if name == "sac" else learner, gamma=0.8)
