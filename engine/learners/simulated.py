@@ -1,16 +1,16 @@
 """A learner that trains nothing: its chance of success on each group of goals follows a known curve."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from magellax.engine.agent import NOT_OFFERED, Agent, Judgement, Network
 from magellax.engine.learners.base import Passes
 from magellax.engine.rollout import Rollout
-from magellax.engine.settings import static
+from magellax.engine.settings import Settings, static
 from magellax.envs import Text
 from magellax.envs.simulated import Simulated
 from magellax.models.heads import Head
@@ -19,7 +19,11 @@ ONSET_SPACING = 10_000  # episodes between one group's onset and the next, unles
 _LEARNED = 3  # time constants, after which a group is within 5% of its ceiling
 
 
-class SimulatedLearner(struct.PyTreeNode):
+class Clock(NamedTuple):
+    episodes: jax.Array
+
+
+class SimulatedLearner(Settings):
     """The success curves. Each setting has one value for all groups, or one for each, in the groups' order."""
 
     onset: tuple[int, ...] = static((), low=0)
@@ -51,17 +55,17 @@ class SimulatedLearner(struct.PyTreeNode):
         retained = jnp.exp(-np.array(self.forgetting) / 1000 * jnp.maximum(episodes - decline, 0))
         return jnp.broadcast_to(np.array(self.ceiling) * learned * retained, (groups,))
 
-    def init(self, policy: Network, rollout: Rollout) -> jax.Array:
-        return jnp.int32(0)  # episodes so far
+    def init(self, policy: Network, rollout: Rollout) -> Clock:
+        return Clock(jnp.int32(0))
 
     def q_values(self, critic: jax.Array) -> jax.Array:
         return critic
 
     def update(
-        self, state: jax.Array, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
-    ) -> tuple[jax.Array, Network, dict[str, jax.Array]]:
-        episodes = state + rollout.outcome.done.sum()
-        return episodes, policy._replace(head=self.competence(episodes, len(policy.head))), {}
+        self, state: Clock, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
+    ) -> tuple[Clock, Network, dict[str, jax.Array]]:
+        episodes = state.episodes + rollout.outcome.done.sum()
+        return Clock(episodes), policy._replace(head=self.competence(episodes, len(policy.head))), {}
 
     def passes(self) -> Passes:
         return Passes(0, 0)
@@ -84,7 +88,10 @@ class SimulatedAgent(Agent):
         """float32[batch]"""
         return (policy.head * self.env.reachable)[jax.vmap(self.env.category_shown)(prompt)]
 
-    def judge(self, policy: Network, text: Text) -> Judgement:
+    def log_policy(self, policy: Network, text: Text) -> jax.Array:
         chance = self.true_competence(policy, text.prompt)
-        log_policy = jnp.maximum(jnp.log(jnp.stack([chance, 1 - chance], axis=-1)), NOT_OFFERED)
+        return jnp.maximum(jnp.log(jnp.stack([chance, 1 - chance], axis=-1)), NOT_OFFERED)
+
+    def judge(self, policy: Network, text: Text) -> Judgement:
+        log_policy = self.log_policy(policy, text)
         return Judgement(log_policy, jnp.broadcast_to(jnp.array([1.0, 0.0]), log_policy.shape))

@@ -43,6 +43,8 @@ class GoalSampler:
     Bad input is a ValueError, and changes nothing. Call it from one thread at a time.
     """
 
+    _pending: list[tuple[int, float]]  # goal numbers and outcomes, too few for an update
+
     def __init__(
         self,
         goals: Iterable[str],
@@ -155,7 +157,7 @@ class GoalSampler:
         """The first `fitted` goals are those that the sampler began with, and that gave the model its vocabulary."""
         self._agent = load_agent(self._config, map(self._read, entries[:fitted]))
         self._fitted, self._draws = fitted, 0
-        self._pending: list[tuple[int, float]] = []
+        self._pending = []
         tokens = self._tokenized(entries)
         self._hold(entries, tokens, self._parts_for(entries, tokens))
 

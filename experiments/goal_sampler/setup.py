@@ -17,8 +17,15 @@ from magellax.models.pretrained import load_pretrained
 
 OUTCOMES_AN_UPDATE = 16
 
-_SETTABLE = ("curriculum.", "estimator.", "backbone.", "agent.competence_layers", "agent.micro_batch")
-_SETTABLE += ("text.longest", "text.overlong")
+_SETTABLE = (
+    "curriculum.",
+    "estimator.",
+    "backbone.",
+    "agent.competence_layers",
+    "agent.micro_batch",
+    "text.longest",
+    "text.overlong",
+)
 _MOST_SCORED = 4096  # goals at a refresh of `magellan`, unless the settings say otherwise
 
 

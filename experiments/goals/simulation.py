@@ -104,7 +104,7 @@ def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Eng
 
 def asking(settings: TextSettings, column: str | None = None) -> TextSettings:
     """A run's settings, for goals that it is asked about: they need no groups, and each must get its answer."""
-    overlong = "refuse" if settings.overlong == "refuse" else "cut"
+    overlong = "cut" if settings.overlong == "drop" else settings.overlong
     return TextSettings(column, group_column="", longest=settings.longest, overlong=overlong)
 
 

@@ -38,7 +38,8 @@ class Header(NamedTuple):
 
 def find_header(lines: Sequence[str], settings: TextSettings) -> Header | None:
     """The first line that names a text and a group column, or else the first that names a text column."""
-    found, below_title = [], False
+    found: list[Header] = []
+    below_title = False
     for number, line in islice(_filled(lines), HEADER_WITHIN):
         splits = [_split(number, line, separator) for separator in SEPARATORS]
         naming = [header for header in splits if matching(header.names, settings.column, TEXT_NAMES)]
