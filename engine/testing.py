@@ -184,7 +184,8 @@ def check_learner(learner: Learner, *, updates: int = 400, gamma: float | None =
     the learner's discount as `gamma`, its Q values must come within 0.05 of the true ones.
     """
     _require(isinstance(learner, Learner), "a learner must have init, q_values, update and passes")
-    _require(min(learner.passes()) >= 0 < sum(learner.passes()), "passes must count the states that an update reads")
+    passes = learner.passes(RolloutSettings())
+    _require(min(passes) >= 0 < sum(passes), "passes must count the states that an update reads")
     backbone, frozen = TableBackbone.load(_CHAIN)
     lexicon = Lexicon.build(backbone, _CHAIN, lambda _: (1, 1))
     agent = Agent(frozen, lexicon, AgentSettings(), backbone, Batching(256, Mesh(jax.devices()[:1], (DATA,))))

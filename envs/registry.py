@@ -7,8 +7,13 @@ from typing import Any
 from magellax.envs.babyai_text import BabyAIText
 from magellax.envs.core import Environment
 from magellax.envs.little_zoo import LittleZoo
+from magellax.envs.simulated import Simulated
 
-_ENVIRONMENTS: dict[str, Callable[..., Environment]] = {"little-zoo": LittleZoo, "babyai-text": BabyAIText}
+_ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
+    "little-zoo": LittleZoo,
+    "babyai-text": BabyAIText,
+    "simulated": Simulated.babyai,
+}
 _KINDS = {int: "a whole number", float: "a number", str: "text"}
 
 

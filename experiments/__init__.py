@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from magellax.experiments.config import RunConfig, branch_config, make_config
+    from magellax.experiments.goal_sampler import GoalSampler
     from magellax.experiments.report.table import load_results
     from magellax.experiments.run.hosts import join_hosts
     from magellax.experiments.run.signals import Interrupted
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from magellax.experiments.sweep.status import SweepRun, sweep_runs
 
 __all__ = [
+    "GoalSampler",
     "Interrupted",
     "Run",
     "RunConfig",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "GoalSampler": "goal_sampler",
     "Interrupted": "run.signals",
     "Run": "run.stored",
     "RunConfig": "config",

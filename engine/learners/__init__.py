@@ -4,7 +4,8 @@ from magellax.engine.learners.base import Learner, Passes
 from magellax.engine.learners.ppo import PPO
 from magellax.engine.learners.rehearsal import Rehearsal
 from magellax.engine.learners.sac import SAC
+from magellax.engine.learners.simulated import SimulatedLearner
 
-LEARNERS: dict[str, type[Learner]] = {"rehearsal": Rehearsal, "sac": SAC, "ppo": PPO}
+LEARNERS: dict[str, type[Learner]] = {"rehearsal": Rehearsal, "sac": SAC, "ppo": PPO, "simulated": SimulatedLearner}
 
-__all__ = ["LEARNERS", "PPO", "SAC", "Learner", "Passes", "Rehearsal"]
+__all__ = ["LEARNERS", "PPO", "SAC", "Learner", "Passes", "Rehearsal", "SimulatedLearner"]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import jax
 
 from magellax.engine.agent import Agent, Network
-from magellax.engine.rollout import Rollout
+from magellax.engine.rollout import Rollout, RolloutSettings
 
 
 class Passes(NamedTuple):
@@ -30,5 +30,5 @@ class Learner(Protocol):
     ) -> tuple[Any, Network, dict[str, jax.Array]]:
         """Learn from one rollout, after `updates` earlier ones. The dict holds scalars to log, such as losses."""
 
-    def passes(self) -> Passes:
-        """The model passes of one `update`."""
+    def passes(self, rollout: RolloutSettings) -> Passes:
+        """The model passes of one `update`, on a rollout of this shape."""

@@ -9,7 +9,7 @@ import optax
 from magellax.engine.agent import Agent, Network
 from magellax.engine.learners.base import Passes
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
-from magellax.engine.rollout import Rollout, judge, pick
+from magellax.engine.rollout import Rollout, RolloutSettings, judge, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
@@ -76,10 +76,10 @@ class PPO(Settings):
     def q_values(self, critic: jax.Array) -> jax.Array:
         return critic
 
-    def passes(self, envs: int = 128, steps: int = 2) -> Passes:
-        """They grow with the rollout. The defaults are those of `RolloutSettings`."""
-        minibatches, size = self._minibatches(envs * steps)
-        return Passes(envs * steps if self.bootstrap_at_limit else envs, self.epochs * minibatches * size)
+    def passes(self, rollout: RolloutSettings) -> Passes:
+        played = rollout.envs * rollout.steps
+        minibatches, size = self._minibatches(played)
+        return Passes(played if self.bootstrap_at_limit else rollout.envs, self.epochs * minibatches * size)
 
     def update(
         self, state: AdamState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array

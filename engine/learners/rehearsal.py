@@ -18,7 +18,7 @@ from magellax.engine.learners.returns import (
     n_step_transitions,
 )
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
-from magellax.engine.rollout import Rollout, pick
+from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
@@ -103,7 +103,7 @@ class Rehearsal(Settings):
     def q_values(self, critic: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(critic)
 
-    def passes(self) -> Passes:
+    def passes(self, rollout: RolloutSettings) -> Passes:
         return Passes(forward=self.batch_size, backward=self.batch_size)
 
     def actor_loss(self, log_policy: jax.Array, critic: jax.Array, offered: jax.Array) -> jax.Array:

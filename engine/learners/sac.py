@@ -12,7 +12,7 @@ from magellax.engine.buffers import Ring
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import Transition, blank_steps, example_transition, extend, n_step_transitions
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
-from magellax.engine.rollout import Rollout, pick
+from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 from magellax.models.backbone import Weights
@@ -86,7 +86,7 @@ class SAC(Settings):
     def q_values(self, critic: jax.Array) -> jax.Array:
         return critic
 
-    def passes(self) -> Passes:
+    def passes(self, rollout: RolloutSettings) -> Passes:
         return Passes(forward=2 * self.batch_size, backward=self.batch_size)
 
     def update(

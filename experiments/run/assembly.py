@@ -1,6 +1,7 @@
 """From a config to the engine and the goals that it describes."""
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -10,12 +11,14 @@ from magellax.engine import Engine
 from magellax.engine.batching import MODEL, make_mesh
 from magellax.engine.evaluation import places
 from magellax.envs import Environment, GoalList, GoalSpace
+from magellax.envs.simulated import Simulated
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
+from magellax.experiments.goals.simulation import simulated_environment, simulating
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
-from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin
+from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin, load_builtin_for_text
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 
 
@@ -26,16 +29,17 @@ class Plan(NamedTuple):
     goals: list[GoalSpace]  # at the start, then after each goal change
 
 
-def plan_run(config: RunConfig, batch: int = 1) -> Plan:
+def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, training: bool = True) -> Plan:
     """Start JAX and check everything that can be checked cheaply. `load_weights` makes the engine usable.
 
-    For a `batch` of several runs, devices go first to different runs, which exchange nothing.
+    For a `batch` of several runs, devices go first to different runs, which exchange nothing. A simulation
+    that has begun in `folder` reads its goals from there.
     """
     devices = start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
     shards = config.frozen_shards or 1
     if len(devices) % shards:
         raise ValueError(f"frozen_shards is {shards}, and must divide the {len(devices)} devices; change it or devices")
-    env = environment(config.env)
+    env = simulated_environment(config, folder, training=training) or environment(config.env)
     goals = goal_stages(env, config)
     for curriculum in (config.curriculum, *config.watchers):
         curriculum.check(goals[0])
@@ -52,7 +56,7 @@ def plan_run(config: RunConfig, batch: int = 1) -> Plan:
         watchers=config.watch,
         devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
     )
-    return Plan(_with_frozen(engine, frozen), goals)
+    return Plan(_with_frozen(simulating(engine), frozen), goals)
 
 
 def load_weights(engine: Engine, config: RunConfig) -> Engine:
@@ -96,6 +100,8 @@ def _listed(env: Environment, name: str | None) -> np.ndarray:
 
 def _describe(config: RunConfig, env: Environment) -> tuple[Backbone, Weights]:
     if isinstance(config.backbone, BuiltinSettings):
+        if isinstance(env, Simulated):
+            return load_builtin_for_text(config.model, config.backbone, env.phrases)
         return load_builtin(config.model, config.backbone, env.phrases, env.longest_text)
     try:
         return describe_pretrained(config.model, config.backbone)

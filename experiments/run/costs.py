@@ -85,7 +85,8 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
         return min(batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
     activations = max(
-        held(engine.learner.passes(engine.rollout).backward, policy), held(engine.estimator.batch_size, estimator.backward_bytes)
+        held(engine.learner.passes(engine.rollout).backward, policy),
+        held(engine.estimator.batch_size, estimator.backward_bytes),
     )
     on_cpu = jax.default_backend() == "cpu"
     copies = len(batching.mesh.local_devices) if on_cpu else 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from magellax.engine import Engine, TrainState
@@ -21,21 +22,22 @@ from magellax.experiments.runtime import memory_limit
 class Kit:
     """Each part is made when a run first needs it. With a `batch` above 1, the step is that of so many runs."""
 
-    def __init__(self, config: RunConfig, batch: int = 1) -> None:
-        self.config, self.batch = config, batch
+    def __init__(self, config: RunConfig, batch: int = 1, folder: Path | None = None) -> None:
+        """`config` and `folder` are those of the first run."""
+        self.config, self.batch, self._folder = config, batch, folder
         self._programs: Programs | None = None
         self.unbilled_seconds = 0.0  # of compiling, which no run has counted as its own yet
 
     @cached_property
     def fitted(self) -> tuple[Plan, costs.Memory]:
         """The plan with the fewest shards of the frozen weights that fits, or a ValueError. It reads no weights."""
-        plan = plan_run(self.config, self.batch)
+        plan = plan_run(self.config, self.batch, folder=self._folder)
         mesh, shapes = plan.engine.agent.batching.mesh, costs.state_shapes(plan.engine, plan.goals[0])
         memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, self.batch)
         limit = memory_limit(mesh.local_devices[0])
         for shards in range(2, mesh.size + 1) if self.config.frozen_shards is None else ():
             if mesh.size % shards == 0 and limit is not None and sum(memory) > limit:
-                plan = plan_run(dataclasses.replace(self.config, frozen_shards=shards), self.batch)
+                plan = plan_run(dataclasses.replace(self.config, frozen_shards=shards), self.batch, folder=self._folder)
                 memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, self.batch)
         costs.check_fit(memory, limit, self.config, shapes)
         return plan, memory

@@ -11,6 +11,7 @@ from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints, state_digest
 from magellax.experiments.config import RESUMABLE, RunConfig, check_branch, differences
 from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs, hosts, wandb_log
 from magellax.experiments.run.branching import start_branch
@@ -132,6 +133,7 @@ class Session:
         mesh = self.kit.plan.engine.agent.batching.mesh
         layout = provenance(list(mesh.devices.flat)) | {"mesh": dict(mesh.shape), "batch": self.kit.batch}
         folder.write_record(self._record | {"settings": config.settings()} | layout | self.kit.fingerprint)
+        keep_goals(self.kit.plan.engine.env, folder)
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
         self.log = MetricsLog(folder, lines)
         if self.log.lines < lines:

@@ -22,7 +22,7 @@ def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False
     Bad settings or a wrong folder raise ValueError, a signal `Interrupted`, a diverged loss FloatingPointError and
     a failed write OSError. None of them harms the last checkpoint. After `join_hosts`, every host calls it alike.
     """
-    return train_with(Kit(config), config, Path(out), quiet=quiet)
+    return train_with(Kit(config, folder=Path(out)), config, Path(out), quiet=quiet)
 
 
 def train_with(kit: Kit, config: RunConfig, out: Path, *, quiet: bool = False) -> Line:

@@ -31,7 +31,15 @@ def survey(samples: Mapping[int, Mapping[str, Any]], kind: str) -> Survey:
     needs = {}
     for group, settings in samples.items():
         config = dataclasses.replace(RunConfig.from_settings(settings).anywhere(), devices=1)
-        shared = (config.env, config.goals, config.goal_changes, config.model, config.backbone, config.agent)
+        shared = (
+            config.env,
+            config.goals,
+            config.goal_changes,
+            config.model,
+            config.backbone,
+            config.agent,
+            config.text,
+        )
         if shared not in plans:
             plans[shared] = plan_run(config)
         engine, goals = with_settings(plans[shared].engine, config), plans[shared].goals[0]

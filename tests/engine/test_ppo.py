@@ -144,12 +144,8 @@ def test_every_step_is_trained_on_and_counted(batch_size, minibatches, size):
     adam, after, _ = update(learner, rollout(thrice("")))
     assert adam.count == 2 * minibatches
     assert (after.adapters["hidden"][..., 0][CELLS][:, 1] != Q[:, 1]).all()
-    assert learner.passes(1, 3) == (1, 2 * minibatches * size)
-    assert learner.replace(bootstrap_at_limit=True).passes(1, 3).forward == 3
-
-
-def test_passes_assume_the_default_rollout():
-    assert PPO().passes() == PPO().passes(RolloutSettings().envs, RolloutSettings().steps)
+    assert learner.passes(RolloutSettings(envs=1, steps=3)) == (1, 2 * minibatches * size)
+    assert learner.replace(bootstrap_at_limit=True).passes(RolloutSettings(envs=1, steps=3)).forward == 3
 
 
 def test_it_finds_the_known_q_values():
