@@ -2,7 +2,8 @@
 
 from magellax.engine.agent import AgentSettings
 from magellax.engine.estimator import Estimator
-from magellax.engine.state import Engine, RolloutSettings, TrainState
+from magellax.engine.rollout import RolloutSettings
+from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import advance, check_health, init_state
 
 __all__ = [

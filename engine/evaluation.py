@@ -50,7 +50,7 @@ def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int]) -
 
 def places(goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
     """Each row's index in `goals`, or -1 if it is not there or the goals are not listed."""
-    listed = np.asarray(goals.rows)[: int(goals.size)] if isinstance(goals, GoalList) else []
+    listed = np.asarray(goals.rows)[: int(goals.size)] if isinstance(goals, GoalList) else rows[:0]
     index = {row.tobytes(): place for place, row in enumerate(listed)}
     return np.array([index.get(row.tobytes(), -1) for row in np.asarray(rows, np.int32)], np.int32)
 

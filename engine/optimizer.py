@@ -1,5 +1,7 @@
 """Adam with a traced learning rate."""
 
+from typing import TypeAlias
+
 import jax
 import optax
 
@@ -7,7 +9,7 @@ from magellax.models.backbone import Weights
 
 _ADAM = optax.scale_by_adam()
 
-AdamState = optax.ScaleByAdamState
+AdamState: TypeAlias = optax.ScaleByAdamState
 
 
 def adam_init(weights: Weights) -> AdamState:

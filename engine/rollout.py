@@ -7,12 +7,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from magellax.engine.agent import Agent, Judgement, Network
 from magellax.engine.batching import Batching
 from magellax.engine.curricula import Draws, Episodes
+from magellax.engine.settings import static
 from magellax.envs import Environment, GoalSpace, Outcome, Text
 from magellax.envs.auto_reset import step_and_reset
+
+
+class RolloutSettings(struct.PyTreeNode):
+    """How much is played between updates."""
+
+    envs: int = static(128)
+    """Environments played at once."""
+    steps: int = static(2, high=4096)
+    """Steps of each environment before an update."""
 
 
 class Rollout(NamedTuple):

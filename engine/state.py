@@ -14,22 +14,13 @@ from magellax.engine.curricula import Context, Curriculum, Frontier, Labels
 from magellax.engine.episodes import play
 from magellax.engine.estimator import Estimator, EstimatorState, network_at, predict
 from magellax.engine.learners import Learner, Rehearsal
-from magellax.engine.rollout import Players, goal_prompts
-from magellax.engine.settings import check_settings, static
+from magellax.engine.rollout import Players, RolloutSettings, goal_prompts
+from magellax.engine.settings import check_settings
 from magellax.envs import Environment, GoalSpace
 from magellax.models import Backbone, Lexicon
 from magellax.models.backbone import Weights
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class RolloutSettings(struct.PyTreeNode):
-    """How much is played between updates."""
-
-    envs: int = static(128)
-    """Environments played at once."""
-    steps: int = static(2, high=4096)
-    """Steps of each environment before an update."""
 
 
 class Tally(NamedTuple):

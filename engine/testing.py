@@ -20,7 +20,7 @@ from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import DATA, Batching
 from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, Labels
 from magellax.engine.learners import Learner
-from magellax.engine.rollout import Rollout, pick
+from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.envs import GoalList, GoalProduct, GoalSpace, Outcome, Text
 from magellax.models import PAD, Backbone, Cost, Lexicon, Scored
 from magellax.models.backbone import Weights

@@ -15,7 +15,7 @@ def sample_states(count: int, seed: int = 0) -> Text:
     """States from all five categories. Every other episode is an expert's, where the goal can be reached."""
     env, generator = LittleZoo(), np.random.default_rng(seed)
     goals = env.evaluation_goals(env.goal_space(), {"train": 2 * -(-count // 40)}, seed)["train"]
-    reset, step, render, category = map(jax.jit, (env.reset, env.step, env.render, env.category))
+    reset, step, render, category = jax.jit(env.reset), jax.jit(env.step), jax.jit(env.render), env.category
     key, seen = jax.random.key(seed), []
     for number, goal in enumerate(goals):
         script = _solution(goal) if number % 2 and env.categories[category(goal)] != "impossible" else []
