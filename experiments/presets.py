@@ -35,11 +35,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "wide": {
         "model": "small",
-        "episodes": 400_000,
+        "episodes": 1_000_000,
         "rollout.envs": 4096,
         "rollout.steps": 1,
         "learner.batch_size": 4096,
-        "learner.replay_size": 262_144,
+        "learner.recent_size": 262_144,
         "estimator.batch_size": 1024,
         "estimator.memory": 40_000,
         "evaluation.every": 50_000,
