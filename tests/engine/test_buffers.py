@@ -16,6 +16,7 @@ KEY = jax.random.key(0)
 
 add = jax.jit(Ring.add)
 sample = jax.jit(lambda ring: (ring.sample(KEY, DRAWS), ring.sample_recent(KEY, DRAWS)))
+sample_within = jax.jit(lambda ring, newest: ring.sample_within(KEY, jnp.full(DRAWS, newest)))
 draw = jax.jit(lambda weights: weighted_draw(KEY, weights, DRAWS))
 
 
@@ -38,6 +39,8 @@ def test_a_ring_is_a_deque_drawn_uniformly_or_by_position(masks):
     uniform, recent = sample(ring)
     assert_frequencies(uniform, held, np.ones(len(held)))
     assert_frequencies(recent, held, 1 + np.arange(len(held)))
+    for newest in (2, 99):
+        assert_frequencies(sample_within(ring, newest), held[-newest:], np.ones(len(held[-newest:])))
 
 
 @given(st.lists(st.sampled_from([0, 0, 1e-3, 0.3, 1, 7]), min_size=6, max_size=6), st.sampled_from([1e-20, 1, 1e20]))

@@ -161,7 +161,7 @@ def test_a_goal_file_is_read_however_it_was_saved(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\nGrasp dor: door, water, cow, carrot", "line 2: unknown object"), (b"PK\0\0", "not plain text")],
+    [(b"\nGrasp dor: door, water, cow, carrot", "line 2: unknown object"), (b"PK\3\4\0\0\0\x08", "not plain text")],
 )
 def test_a_bad_goal_file_is_named(tmp_path, content, message):
     (tmp_path / "goals.txt").write_bytes(content)

@@ -81,7 +81,7 @@ def test_a_pretrained_model_lowers_only_what_was_not_chosen_for_it(monkeypatch):
         ({"epsiodes": 1}, "no setting epsiodes; did you mean episodes"),
         ({"sampler": "uniform", "curriculum.epsilon_end": 0.1}, "sampler uniform has no setting"),
         ({"learner": "sac", "learner.gama": 0.1}, "did you mean gamma"),
-        ({"backbone.remat": True}, "model tiny has no setting"),
+        ({"backbone.remat": True}, "model small has no setting"),
         ({"watch.plr.epsilon_end": 0.1}, "no setting watch.plr"),
         ({"sampler": "magelan"}, "did you mean magellan"),
         ({"sampler": "pathlib:Path"}, "is not a sampler"),

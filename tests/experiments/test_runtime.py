@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -64,14 +65,14 @@ def test_a_slurm_job_keeps_to_its_allocation(monkeypatch):
 
 
 def test_frozen_weights_are_split_only_when_they_do_not_fit(monkeypatch):
-    config = doors_config(devices=2)
+    config = doors_config(devices=2, **{"agent.micro_batch": 1})  # so that no split changes the activations
     whole, memory = kit.Kit(config).fitted
     monkeypatch.setattr(kit, "memory_limit", lambda device: sum(memory) - 1)
     split, less = kit.Kit(config).fitted
     assert [plan.engine.agent.batching.size("model") for plan in (whole, split)] == [1, 2]
     assert less.frozen < 0.7 * memory.frozen
     with pytest.raises(ValueError, match="this run needs"):
-        _ = kit.Kit(doors_config(devices=2, frozen_shards=1)).fitted
+        _ = kit.Kit(dataclasses.replace(config, frozen_shards=1)).fitted
     with pytest.raises(ValueError, match="must divide the 2 devices"):
         _ = kit.Kit(doors_config(devices=2, frozen_shards=3)).fitted
 
