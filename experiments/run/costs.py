@@ -13,7 +13,7 @@ from magellax.engine.batching import DATA, RUNS
 from magellax.engine.learners import SAC
 from magellax.engine.rollout import goal_prompts
 from magellax.engine.step import untallied_state
-from magellax.envs import GoalSpace
+from magellax.envs import Environment, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import size_words
 from magellax.models import Cost
@@ -125,15 +125,35 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
 
 
 def estimate_cpu_seconds(engine: Engine, goals: GoalSpace, config: RunConfig) -> float:
-    """A rough time for the whole run, from the rate of a matrix product here and episodes of half the longest."""
+    """A rough time for the whole run, from the rate of a matrix product here and the length of random episodes."""
     prompts = jax.jit(lambda goals: goal_prompts(engine.env, goals.at(jnp.arange(64) % goals.size)))(goals)
     tokens = round(np.asarray(engine.agent.lexicon.lengths)[np.asarray(prompts)].sum(axis=-1).mean())
-    return run_flops(engine, goals, config, tokens) / (_SHARE_OF_PEAK * product_rate())
+    length = random_episode_steps(engine.env, goals)
+    return run_flops(engine, goals, config, tokens, length) / (_SHARE_OF_PEAK * product_rate())
 
 
-def run_flops(engine: Engine, goals: GoalSpace, config: RunConfig, tokens: int | None = None) -> float:
-    """Training and evaluation, with episodes of half the longest and prompts as in `step_flops`."""
-    steps = config.episodes * engine.env.max_steps / 2
+def random_episode_steps(env: Environment, goals: GoalSpace, episodes: int = 256) -> float:
+    """The mean length of an episode under random actions."""
+
+    def length(goals: GoalSpace, key: jax.Array) -> jax.Array:
+        def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+            action_key, step_key = jax.random.split(key)
+            action = jax.random.categorical(action_key, jnp.where(env.render(state).offered, 0.0, -jnp.inf))
+            state, outcome = env.step(state, action, step_key)
+            return state, outcome.done
+
+        keys = jax.random.split(key, env.max_steps + 2)
+        start = env.reset(goals.at(jax.random.randint(keys[0], (), 0, goals.size)), keys[1])
+        return jax.lax.scan(step, start, keys[2:])[1].argmax() + 1
+
+    return float(jax.jit(jax.vmap(length, (None, 0)))(goals, jax.random.split(jax.random.key(0), episodes)).mean())
+
+
+def run_flops(
+    engine: Engine, goals: GoalSpace, config: RunConfig, tokens: int | None = None, episode_steps: float | None = None
+) -> float:
+    """Training and evaluation, with prompts as in `step_flops` and, by default, episodes of half the longest."""
+    steps = config.episodes * (episode_steps or engine.env.max_steps / 2)
     evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
     each_step = step_flops(engine, goals, tokens) / (config.rollout.envs * config.rollout.steps)
     return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)

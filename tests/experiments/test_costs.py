@@ -8,7 +8,7 @@ import pytest
 from magellax.engine.checkpoint import fingerprint
 from magellax.experiments import make_config
 from magellax.experiments.run.assembly import plan_run
-from magellax.experiments.run.costs import check_fit, estimate_memory, step_flops
+from magellax.experiments.run.costs import check_fit, estimate_memory, random_episode_steps, step_flops
 from magellax.models import Cost
 
 SETTINGS = {
@@ -45,6 +45,10 @@ def plan():
 def priced(plan, **agent):
     model = plan.engine.agent
     return plan.engine.replace(agent=model.replace(backbone=Priced(), settings=model.settings.replace(**agent)))
+
+
+def test_a_random_grasp_episode_lasts_two_or_three_steps(plan):
+    assert 2.8 < random_episode_steps(plan.engine.env, plan.goals[0]) < 3  # the limit is 3, and few succeed in 2
 
 
 def test_step_flops_match_a_count_by_hand(plan):
