@@ -35,7 +35,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "wide": {
         "model": "small",
-        "episodes": 1_000_000,
+        "episodes": 400_000,
         "rollout.envs": 4096,
         "rollout.steps": 1,
         "learner.batch_size": 4096,
@@ -113,7 +113,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "tiny",
         "sampler": "uniform",
         "learner": "ppo",
-        "episodes": 20_000,
+        "episodes": 8_000,
         "backbone.lora_rank": None,
         "agent.micro_batch": 32,
         "rollout.envs": 64,
