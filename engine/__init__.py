@@ -1,15 +1,18 @@
 """The compiled training step and its parts."""
 
-from magellax.engine.agent import AgentSettings
+from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.estimator import Estimator
-from magellax.engine.rollout import RolloutSettings
+from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import advance, check_health, init_state
 
 __all__ = [
+    "Agent",
     "AgentSettings",
     "Engine",
     "Estimator",
+    "Network",
+    "Rollout",
     "RolloutSettings",
     "TrainState",
     "advance",

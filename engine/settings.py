@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 import jax
 from flax import struct
 
+__all__ = ["Settings", "static", "traced"]
+
 
 class Settings(struct.PyTreeNode):
     """The base of curricula and learners: a `PyTreeNode` that `jit` never mistakes for one of another class.

@@ -150,7 +150,13 @@ def _practise(engine: Engine, state: TrainState, key: jax.Array) -> tuple[Player
     steps, envs = engine.rollout.steps, engine.rollout.envs
     draws = jax.tree.map(lambda x: x.reshape(steps, envs), _draw(engine, state, draw_key, steps * envs))
     to_q = engine.learner.q_values
-    return roll_out(engine.env, engine.agent, state.policy, to_q, state.players, state.goals, draws, roll_key)
+    players, rollout, episodes = roll_out(
+        engine.env, engine.agent, state.policy, to_q, state.players, state.goals, draws, roll_key
+    )
+    if any(curriculum.reads_advantage for curriculum in (engine.curriculum, *engine.watchers.values())):
+        return players, rollout, episodes
+    # If the learner needs no Q while acting either, the compiler now drops the critic's passes from the rollout.
+    return players._replace(advantage=jnp.zeros(envs)), rollout, episodes._replace(advantage=None)
 
 
 def _count(tally: Tally, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Tally:

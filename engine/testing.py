@@ -102,7 +102,8 @@ def check_curriculum(curriculum: Curriculum) -> None:
     def one_round(state: Any, seen: Context, key: jax.Array) -> tuple[Any, Distribution, Draws, jax.Array]:
         draws = curriculum.draw(state, seen, key, _DRAWS)
         chance, luck = seen.predict(seen.goals.at(draws.index), False), jnp.arange(_DRAWS) * 0.618034 % 1
-        episodes = Episodes(jnp.arange(_DRAWS) % 3 == 0, draws.index, draws.competence, luck < chance, chance * luck)
+        advantage = chance * luck if curriculum.reads_advantage else None
+        episodes = Episodes(jnp.arange(_DRAWS) % 3 == 0, draws.index, draws.competence, luck < chance, advantage)
         after = curriculum.refresh(curriculum.observe(state, seen, episodes), seen, jax.random.fold_in(key, 99))
         # One goal of the space, and one from outside it.
         believed = curriculum.competence(after, seen, jnp.array([[1], [100]]), jnp.array([1, -1]))

@@ -19,10 +19,19 @@ _KINDS = {int: "a whole number", float: "a number", str: "text"}
 
 def make_env(name: str) -> Environment:
     """An environment's name, then any of its settings after commas: "babyai-text,history=1"."""
-    base, *terms = map(str.strip, name.split(","))
+    base = name.partition(",")[0].strip()
     if base not in _ENVIRONMENTS:
         raise ValueError(f"unknown environment {base!r}; choose from {', '.join(_ENVIRONMENTS)}")
-    parameters = inspect.signature(_ENVIRONMENTS[base]).parameters
+    return build_env(_ENVIRONMENTS[base], name)
+
+
+def build_env(factory: Callable[..., Environment], name: str) -> Environment:
+    """Call `factory` with the settings that follow the first comma of `name`. Each takes the type of its default."""
+    base, *terms = map(str.strip, name.split(","))
+    parameters = inspect.signature(factory).parameters
+    for each in parameters.values():
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            raise ValueError(f"the environment {base} needs the argument {each.name}; give that a default")
     kinds = {setting: type(each.default) for setting, each in parameters.items() if type(each.default) in _KINDS}
     settings: dict[str, Any] = {}
     for term in terms:
@@ -38,4 +47,4 @@ def make_env(name: str) -> Environment:
         except ValueError:
             example = f"{base},{setting}={parameters[setting].default}"
             raise ValueError(f"{setting} must be {_KINDS[kinds[setting]]}, as in {example}; got {value!r}") from None
-    return _ENVIRONMENTS[base](**settings)
+    return factory(**settings)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.curricula.shortlist import Shortlisting
+from magellax.engine.curricula import Shortlisting
 from magellax.envs import GoalList, GoalSpace, Outcome, Text
 
 THINGS = ("door", "fence", "boat", "chair", "shed", "gate", "bench", "kite")

@@ -8,9 +8,7 @@ _SIMULATED: dict[str, Any] = {
     "env": "simulated",
     "learner": "simulated",
     "model": "tiny",
-    "sampler": "uniform",
-    "watch": ("online-alp", "ek-online-alp"),
-    "text.held_out": 0.1,
+    "episodes": 50_000,
     "rollout.envs": 64,
     "rollout.steps": 1,
     "estimator.batch_size": 64,
@@ -19,6 +17,7 @@ _SIMULATED: dict[str, Any] = {
     "evaluation.train": 64,
     "evaluation.held_out": 32,
 }
+_COMPARED = {**_SIMULATED, "sampler": "uniform", "watch": ("online-alp", "ek-online-alp"), "text.held_out": 0.1}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {
@@ -129,9 +128,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "estimator.batch_size": 32,
         "evaluation.every": 4_000,
     },
-    "simulated-babyai": {**_SIMULATED, "goals": "babyai", "episodes": 50_000},
+    "simulated": _SIMULATED,
+    "simulated-babyai": {**_COMPARED, "goals": "babyai"},
     "simulated-maths": {
-        **_SIMULATED,
+        **_COMPARED,
         "goals": "reasoning-gym",
         "episodes": 30_000,
         "text.groups": ("Algebra", "Geometry", "Number Theory"),

@@ -1,6 +1,7 @@
 """What must be settled before JAX first touches a device, and facts about the machine."""
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
@@ -70,6 +71,12 @@ def enable_compilation_cache() -> None:
     compilation_cache.reset_cache()  # an earlier compile in this process may have settled on having none
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def return_freed_memory() -> None:
+    """The compiler and Orbax free hundreds of megabytes in small pieces, which glibc would keep for good."""
+    with contextlib.suppress(AttributeError, OSError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores() -> int:

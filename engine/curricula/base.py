@@ -46,7 +46,7 @@ class Episodes(NamedTuple):
     index: jax.Array  # type: ignore[assignment]  # the episode's goal
     expected: jax.Array  # `Draws.competence`, from before the episode
     success: jax.Array
-    advantage: jax.Array  # the mean positive advantage of its steps
+    advantage: jax.Array | None  # the mean positive advantage of its steps, for a curriculum that `reads_advantage`
 
 
 class Distribution(NamedTuple):
@@ -66,6 +66,8 @@ class Curriculum(Settings):
 
     expert_knowledge: ClassVar[bool] = False
     """Whether it is given the category labels."""
+    reads_advantage: ClassVar[bool] = False
+    """Whether it is given `Episodes.advantage`, for which the critic has to judge every step that is played."""
 
     def check(self, goals: GoalSpace) -> None:
         """Raise a ValueError that says why, if it cannot serve this goal space. Runs on the host."""
@@ -105,6 +107,10 @@ class Curriculum(Settings):
     def evaluation_episodes(self, state: Any) -> jax.Array | int:
         """Its cost: how many episodes it has played through `Context.play`. Runs on the host."""
         return jnp.int32(0)
+
+    def evaluation_rate(self, goals: int, categories: int) -> float:
+        """About how many of those it plays for each training episode, for estimating a run's time."""
+        return 0.0
 
     def goals_scored(self, goals: GoalSpace) -> int:
         """How many goals a refresh sends through the estimator, for counting FLOPs."""

@@ -77,6 +77,9 @@ class EvalALP(RecordedALP):
         low, high = map(int, jax.device_get(state.counters.measured))
         return (low + (high << 32)) * self.evaluation_size
 
+    def evaluation_rate(self, goals: int, categories: int) -> float:
+        return (categories if self.expert_knowledge else goals) * self.evaluation_size / self.evaluate_every
+
 
 class EKEvalALP(EvalALP):
     """Eval-ALP for each expert group. The impossible goals are never played."""

@@ -1,6 +1,6 @@
 """Prioritized level replay (arXiv 2010.03934): go back to the goals on which the critic was most surprised."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,8 @@ def ranks(score: jax.Array) -> jax.Array:
 class PLR(Curriculum):
     """A replayed goal's probability is (1 - rho) x normalised rank^(-1 / beta) + rho x normalised staleness."""
 
+    reads_advantage: ClassVar[bool] = True
+
     buffer_size: int = static(1024)
     """Goals kept for replay."""
     replay_share: float = traced(0.5, high=1)
@@ -56,6 +58,7 @@ class PLR(Curriculum):
 
     def observe(self, state: PLRState, context: Context, episodes: Episodes) -> PLRState:
         ended = jnp.cumsum(episodes.ended)
+        assert episodes.advantage is not None
         new = Buffer(jnp.where(episodes.ended, episodes.index, -1), episodes.advantage, state.episodes + ended - 1)
         entries = jax.tree.map(lambda *parts: jnp.concatenate(parts), state.buffer, new)
         return PLRState(best_of(entries, self.buffer_size), state.episodes + ended[-1])

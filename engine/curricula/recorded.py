@@ -38,9 +38,8 @@ class RecordedALP(Exploring):
         return ()
 
     def check(self, goals: GoalSpace) -> None:
-        why = " (its group, so as to draw within one)" if self.expert_knowledge else ""
         mend = "use a smaller goal set, or a sampler that scores a pool, such as frontier"
-        require_records(goals, f"{type(self).__name__}{why}", mend)
+        require_records(goals, type(self).__name__, mend)
 
     def init(self, context: Context, key: jax.Array) -> RecordedState:
         groups = list_groups(context) if self.expert_knowledge else None

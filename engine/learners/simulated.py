@@ -46,9 +46,12 @@ class SimulatedLearner(Settings):
                     f"give one for all, or {len(groups)} in that order"
                 )
 
+    def onsets(self, groups: int) -> np.ndarray:
+        return np.broadcast_to(np.array(self.onset or ONSET_SPACING * np.arange(groups), float), (groups,))
+
     def competence(self, episodes: jax.Array | int, groups: int) -> jax.Array:
         """float32[groups]: the chance of success once that many episodes have ended, whichever goals they drew."""
-        onset = np.array(self.onset or ONSET_SPACING * np.arange(groups), float)
+        onset = self.onsets(groups)
         speed = np.array(self.speed) / 1000
         decline = np.array(self.forgetting_onset or onset + _LEARNED / speed, float)
         learned = -jnp.expm1(-speed * jnp.maximum(episodes - onset, 0))

@@ -27,7 +27,9 @@ def train(arguments: list[str]) -> None:
     training.train(config, out)
 
 
-def evaluate(run: Positional[Path], episodes: int | None = None, seed: int = 0, json: bool = False) -> None:
+def evaluate(
+    run: Positional[Path], episodes: int | None = None, seed: int = 0, json: bool = False, model: str | None = None
+) -> None:
     """Evaluate a run's newest checkpoint on every split.
 
     Args:
@@ -35,10 +37,11 @@ def evaluate(run: Positional[Path], episodes: int | None = None, seed: int = 0, 
         episodes: Episodes for each category of each split. None uses the run's own counts.
         seed: Decides the actions that are sampled. Training evaluates with 0.
         json: Print JSON, under the names of a metrics line.
+        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
     """
     from magellax.experiments.run.display import plain_console, results_table
 
-    line = _load(run).evaluate(episodes, seed)
+    line = _load(run, model).evaluate(episodes, seed)
     if json:
         print(json_module.dumps(line, indent=2))
     else:
@@ -50,6 +53,7 @@ def predict(
     goals: Positional[tuple[str, ...]],
     column: Annotated[str | None, arg(name="text.column")] = None,
     json: bool = False,
+    model: str | None = None,
 ) -> None:
     """Give a run's predicted competence and ALP for the goals named.
 
@@ -58,8 +62,9 @@ def predict(
         goals: Goals such as "Grow cow: water, carrot, cow, door", or files of them; - is standard input.
         column: The column of a file that holds the goals. None looks for a usual name, such as text or goal.
         json: Print a JSON list.
+        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
     """
-    stored = _load(run)
+    stored = _load(run, model)
 
     from magellax.experiments.cli.goal_files import goals_for
 
@@ -73,7 +78,11 @@ def predict(
 
 
 def play(
-    run: Positional[Path | None] = None, env: str | None = None, goal: str | None = None, seed: int | None = None
+    run: Positional[Path | None] = None,
+    env: str | None = None,
+    goal: str | None = None,
+    seed: int | None = None,
+    model: str | None = None,
 ) -> None:
     """Play an episode by hand, or watch a trained agent.
 
@@ -82,10 +91,13 @@ def play(
         env: The environment to play by hand. None is little-zoo.
         goal: Such as "Grow cow: water, carrot, cow, door". None draws one, or one of each category for an agent.
         seed: Decides the goals drawn and the agent's actions. None is a new one each time.
+        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
     """
     if run is not None and env is not None:
         raise ValueError("a run plays in the environment that it trained in; leave --env out")
-    stored = None if run is None else _load(run)
+    if run is None and model is not None:
+        raise ValueError("--model finds the model of a run; give the run's folder, or leave it out")
+    stored = None if run is None else _load(run, model)
 
     from magellax.experiments.cli import playing
 
@@ -95,14 +107,15 @@ def play(
         playing.watch(stored, goal, seed)
 
 
-def export(run: Positional[Path], out: Path) -> None:
+def export(run: Positional[Path], out: Path, model: str | None = None) -> None:
     """Write a pretrained model's trained policy as a PEFT adapter.
 
     Args:
         run: The run's folder.
         out: A new folder for the adapter.
+        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
     """
-    _load(run).export(out)
+    _load(run, model).export(out)
     print(out)
 
 
@@ -161,8 +174,10 @@ def status(sweep: Positional[Path], json: bool = False) -> None:
 
     runs = sweep_runs(sweep)
     if json:
-        plain = [{"variant": run.variant.label, "folder": str(run.folder), "episodes": run.episodes} for run in runs]
-        print(json_module.dumps([run._asdict() | more for run, more in zip(runs, plain, strict=True)], indent=2))
+        plain = [
+            vars(run) | {"variant": run.label, "folder": str(run.folder), "episodes": run.episodes} for run in runs
+        ]
+        print(json_module.dumps(plain, indent=2))
     else:
         print(*status_lines(runs), sep="\n")
 
@@ -191,12 +206,12 @@ def bench(name: Positional[str | None] = None, json: bool = False) -> None:
     run_benchmarks(name, json)
 
 
-def _load(folder: Path) -> "Run":
+def _load(folder: Path, model: str | None) -> "Run":
     RunFolder(folder).read_record()  # a wrong path need not wait for JAX
 
     from magellax.experiments.run.stored import load_run
 
-    return load_run(folder)
+    return load_run(folder, model)
 
 
 def _split_preset(arguments: list[str]) -> tuple[str | None, list[str]]:

@@ -9,7 +9,7 @@ from importlib import metadata
 import tyro
 
 from magellax.experiments.cli import commands
-from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.run.signals import HostLost, Interrupted
 from magellax.experiments.suggestions import suggest
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -36,7 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + stop.signal
     except KeyboardInterrupt:
         print("magellax: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return _at_once(128 + signal.SIGINT, own_process=arguments is None)
+    except HostLost as error:
+        print(f"magellax: error: {error}", file=sys.stderr)
+        return _at_once(1, own_process=arguments is None)
     except BrokenPipeError:  # the reader has what it wanted; keep Python from flushing into the pipe again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
@@ -46,6 +49,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"magellax: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     return 0
+
+
+def _at_once(status: int, *, own_process: bool) -> int:
+    """An orderly exit would wait for a compile to end, or for a host that is gone."""
+    if own_process:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -44,7 +44,7 @@ def read_goals(arguments: Sequence[str], env: Environment | None, settings: Text
 def _entries(arguments: Sequence[str], settings: TextSettings, *, notation: bool) -> Iterator[Entry]:
     for number, argument in enumerate(arguments, 1):
         # Any text is a goal where there is no notation, so a mistyped file's name has to be told by its look.
-        like_a_file = not notation and argument.lower().endswith(SUFFIXES) and " " not in argument
+        like_a_file = not notation and argument.lower().endswith(SUFFIXES)
         if argument == "-":
             content = sys.stdin.buffer.read()
             yield from text_entries("standard input", content, settings, print_warning, notation=notation)

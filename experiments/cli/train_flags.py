@@ -79,7 +79,7 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
         parser.add_argument(flag)
     parser.add_argument("--goals", type=lambda name: None if name == "None" else name)
     parser.add_argument("--branch-from", "--branch_from")
-    parser.add_argument("--watch", nargs="*")
+    parser.add_argument("--watch", nargs="*", action="extend")
     return vars(parser.parse_known_args(arguments)[0])
 
 

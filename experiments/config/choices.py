@@ -2,12 +2,15 @@
 
 import dataclasses
 import importlib
+import traceback
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from magellax.engine.curricula import SAMPLERS, Curriculum
 from magellax.engine.learners import LEARNERS, Learner
 from magellax.envs import Environment, make_env
+from magellax.envs.registry import build_env
 from magellax.experiments.suggestions import suggest
 from magellax.models.builtin import SIZES, BuiltinSettings
 from magellax.models.pretrained import PretrainedSettings
@@ -15,6 +18,13 @@ from magellax.models.pretrained import PretrainedSettings
 
 def is_builtin(model: str) -> bool:
     return model in SIZES
+
+
+def may_be_same_model(old: str, new: str) -> bool:
+    """Whether `new` could be `old` in another folder, or at a pinned revision. Its digest then decides."""
+    if is_builtin(old) or is_builtin(new):
+        return False
+    return Path(old).is_absolute() or Path(new).is_absolute() or old.partition("@")[0] == new.partition("@")[0]
 
 
 def backbone_class(model: str) -> type:
@@ -30,11 +40,15 @@ def learner_class(name: str) -> type:
 
 
 def environment(name: str) -> Environment:
-    if ":" not in name:
+    base = name.partition(",")[0].strip()
+    if ":" not in base:
         return make_env(name)
-    found = _import_class("environment", name)
-    if not hasattr(found, "goal_space") or not isinstance(env := found(), Environment):
-        raise ValueError(f"{name} is not an environment; it needs every member of magellax.envs.Environment")
+    found = _import_class("environment", base)
+    env = build_env(found, name) if hasattr(found, "goal_space") else found
+    if not isinstance(env, Environment):
+        members = (*Environment.__annotations__, *vars(Environment))
+        missing = [member for member in dict.fromkeys(members) if member[0] != "_" and not hasattr(env, member)]
+        raise ValueError(f"{base} is not an environment; of magellax.envs.Environment it lacks {', '.join(missing)}")
     return env
 
 
@@ -58,10 +72,19 @@ def _find(role: str, name: str, known: Mapping[str, type], interface: type) -> t
 
 def _import_class(role: str, name: str) -> type:
     module, _, attribute = name.partition(":")
+    if not all(map(str.isidentifier, [*module.split("."), attribute])) or module.endswith(".py"):
+        raise ValueError(
+            f"the {role} {name} is not module:Class; for a file, put its folder on PYTHONPATH and drop .py"
+        )
     try:
-        found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise ValueError(f"the {role} {name} cannot be imported ({error}); install it or set PYTHONPATH") from error
+        found = getattr(importlib.import_module(module), attribute, None)
+    except Exception as error:  # the user's own code ran, and may have raised anything
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise ValueError(f"the {role} {name} cannot be imported ({error}); install it or set PYTHONPATH") from error
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+        raise ValueError(f"the {role} {name} cannot be imported{place} ({cause}); correct it") from error
     if not isinstance(found, type):
-        raise ValueError(f"the {role} {name} is not a class; give module:Class")
+        raise ValueError(f"the {role} {name} is not a class of {module}; give module:Class")
     return found

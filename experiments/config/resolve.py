@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.choices import is_builtin, may_be_same_model
 from magellax.experiments.config.schema import (
     RESUMABLE,
     RunConfig,
@@ -16,7 +16,7 @@ from magellax.experiments.config.schema import (
     read_choices,
     setting_types,
 )
-from magellax.experiments.goals.simulation import with_implied
+from magellax.experiments.goals.simulation import SIMULATED, with_implied
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.suggestions import suggest
@@ -28,7 +28,10 @@ def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = N
     """A preset with some settings changed, such as `{"sampler": "magellan", "curriculum.epsilon_end": 0.1}`."""
     if preset not in PRESETS:
         raise ValueError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
-    return _override(PRESETS[preset], _normalized(overrides or {}))
+    changed = _normalized(overrides or {})
+    if preset == "default" and with_implied({}, changed).get("env") == SIMULATED:
+        preset = SIMULATED  # the default's sizes are for training a policy
+    return _override(PRESETS[preset], changed)
 
 
 def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> RunConfig:
@@ -42,15 +45,16 @@ def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] |
 
 def check_branch(parent: RunConfig, config: RunConfig) -> None:
     """Refuse to carry a state over to settings that it was not trained under."""
+    free = RESUMABLE | config.traced() | ({"model"} if may_be_same_model(parent.model, config.model) else set())
     fixed = [
         words
         for name, words in differences(parent.settings(), config.settings()).items()
-        if name not in RESUMABLE and name.partition(".")[0] not in _BRANCHABLE
+        if name not in free and name.partition(".")[0] not in _BRANCHABLE
     ]
     if fixed:
         raise ValueError(
             f"a branch keeps its parent's model and learner, and in {config.branch_from} {'; '.join(fixed)}. "
-            "Change only the sampler, the watchers, the goals, the evaluation or the seed"
+            "Change only the sampler, the watchers, the goals, the evaluation, the seed, or a float such as a rate"
         )
 
 

@@ -29,9 +29,9 @@ class EvaluationSettings:
 
     every: int = static(5000)
     """Training episodes between evaluations. Each writes one metrics line."""
-    train: int = static(256)
+    train: int = static(256, high=100_000)
     """Episodes for each category of the training goals. Mastery is only declared with 256 or more."""
-    held_out: int = static(64, low=0)
+    held_out: int = static(64, low=0, high=100_000)
     """Episodes for each category of each held-out split."""
 
     @property
@@ -117,6 +117,16 @@ class RunConfig:
         watchers = {f"watch.{name}": watcher for name, watcher in self.watch.items()}
         return {group: getattr(self, group) for group in GROUPS} | watchers
 
+    def traced(self) -> set[str]:
+        """The settings that reach the compiled step as data."""
+        return {
+            f"{group}.{field.name}"
+            for group, settings in self.groups().items()
+            if group.partition(".")[0] in ("learner", "estimator", "curriculum", "watch")
+            for field in dataclasses.fields(settings)
+            if field.metadata.get("pytree_node", True) and field.type in (float, "float")
+        }
+
     def settings(self) -> dict[str, Any]:
         """Every setting under its dotted name."""
         chosen = {"sampler": self.sampler, "learner": name_of(self.learner), "watch": tuple(self.watch)}
@@ -201,6 +211,8 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     group = name.rpartition(".")[0]
     siblings = [other for other in known if other.rpartition(".")[0] == group]
     role = {"curriculum": "sampler", "learner": "learner", "backbone": "model"}.get(group)
+    if grouped := [other for other in known if other.endswith(f".{name}")]:
+        return f"there is no setting {name}; did you mean {' or '.join(grouped)}?"
     if role is None:
         return f"there is no setting {name}; {suggest(name, siblings or known)}"
     fields = [other.removeprefix(f"{group}.") for other in siblings]

@@ -1,5 +1,7 @@
 """Checking plain values, as JSON and TOML give them, against the types of settings."""
 
+import numbers
+import os
 import types
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -16,7 +18,7 @@ def typed_value(name: str, value: Any, kind: Any) -> Any:
 
 def _convert(value: Any, kind: Any) -> Any:
     origin, parts = get_origin(kind), get_args(kind)
-    number = isinstance(value, int | float) and not isinstance(value, bool)
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if origin in (Union, types.UnionType):
         for part in parts:
             try:
@@ -27,14 +29,16 @@ def _convert(value: Any, kind: Any) -> Any:
         if value in parts:
             return value
     elif origin is tuple:
-        if isinstance(value, list | tuple):
-            return tuple(_convert(item, parts[0]) for item in value)
+        if number or isinstance(value, list | tuple):
+            return tuple(_convert(item, parts[0]) for item in ([value] if number else value))
     elif kind is float and number:
         return float(value)
     elif kind is int and number and float(value).is_integer():  # files often write 5e5
         return int(value)
     elif kind is bool and value in (0, 1):
         return bool(value)
+    elif kind is str and isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
     elif type(value) is kind:
         return value
     raise TypeError

@@ -1,6 +1,8 @@
 """`GoalSampler`: strings and floats in, strings and floats out."""
 
+import inspect
 import os
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -50,7 +52,7 @@ class GoalSampler:
         goals: Iterable[str],
         sampler: str = "magellan",
         *,
-        model: str = "tiny",
+        model: str | os.PathLike[str] = "tiny",
         groups: Iterable[str] | None = None,
         seed: int = 0,
         settings: Mapping[str, Any] | None = None,
@@ -58,10 +60,10 @@ class GoalSampler:
         texts = checked_texts(goals, "goals")
         if not texts:
             raise ValueError("there are no goals; give one or more")
-        self._config = configure(sampler, model, seed, settings or {}, len(texts))
+        self._config = configure(sampler, os.fspath(model), seed, settings or {}, len(texts))
         entries = self._checked(texts, groups, known=())
         self._build(entries, fitted=len(entries))
-        self._state = steps.start(self._parts, np.uint32(seed))
+        self._state = steps.start(self._parts, np.uint32(self._config.seed))
 
     @property
     def goals(self) -> tuple[str, ...]:
@@ -185,6 +187,8 @@ class GoalSampler:
         return clean(entry.text)[: self._config.text.longest].encode(errors="replace").decode()
 
     def _tokenized(self, entries: list[Entry]) -> Tokens:
+        if blank := [entry for entry in entries if not self._read(entry)]:
+            raise ValueError(f"{blank[0].place} has no visible text; fill it in, or remove it")
         return Tokens.of(self._agent.backbone.tokenizer, map(self._read, entries))
 
     def _parts_for(self, entries: list[Entry], tokens: Tokens) -> steps.Parts:
@@ -213,4 +217,8 @@ class GoalSampler:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+    """At the first line outside this package, which is the user's call."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    warnings.warn(
+        message, stacklevel=next((n for n, name in enumerate(modules, 1) if not name.startswith("magellax.")), 1)
+    )

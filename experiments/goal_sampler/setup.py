@@ -1,6 +1,6 @@
 """From a sampler's arguments to checked settings and a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -78,6 +78,8 @@ def checked_texts(texts: Iterable[str], what: str) -> list[str]:
 
 def checked_outcomes(outcomes: Iterable[Any], goals: int) -> list[list[float]]:
     """For each goal, its one or more outcomes."""
+    if isinstance(outcomes, Mapping | Set):
+        raise ValueError(f"outcomes must be a list in the order of the goals, but got a {type(outcomes).__name__}")
     try:
         # `tolist` reads an array of any library, on any device, without our importing that library.
         rows = [row.tolist() if hasattr(row, "tolist") else row for row in outcomes]

@@ -70,7 +70,7 @@ def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> 
             raise ValueError(
                 f"{place}: no column is named {given or ' or '.join(usual[:2])}, among "
                 f"{', '.join(quoted(name) for name in names[:20] if name.strip()) or 'none'}; "
-                f"put a header above the goals, or name the {role}'s column with {flag}"
+                f"name the {role}'s column with {flag} or, in a table, put a header above the goals"
             )
         return found[0] if found else None
 

@@ -43,7 +43,7 @@ def read_goals(
 
 def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) -> Iterator[Entry]:
     """Applies `settings.overlong`. A goal that is cut keeps its whole text, as only the model reads less."""
-    first, count, most = None, 0, 0
+    first, count, most, starts = None, 0, 0, set()
     for entry in entries:
         if not entry.text.strip():
             raise ValueError(f"{entry.place}: the goal's text is empty; fill it in, or remove it")
@@ -51,6 +51,7 @@ def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) 
             first, count, most = first or entry, count + 1, max(most, len(entry.text))
             if settings.overlong == "drop":
                 continue
+            starts.add(hash(entry.text[: settings.longest]))
         yield entry
     if first is None:
         return
@@ -60,7 +61,11 @@ def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) 
     )
     if settings.overlong == "refuse":
         raise ValueError(f"{found}; raise text.longest, or set text.overlong to cut or drop")
-    warn(f"{found}; {'such goals are left out' if settings.overlong == 'drop' else 'the model reads only that many'}")
+    if settings.overlong == "drop":
+        warn(f"{found}; such goals are left out")
+    else:
+        alike = f", and so cannot tell {count - len(starts):,} of them from another" * (len(starts) < count)
+        warn(f"{found}; the model reads only that many{alike}")
 
 
 def distinct(entries: Iterable[Entry], warn: Warn) -> Iterator[Entry]:

@@ -83,9 +83,10 @@ def _json_values(unit: str, content: str) -> Iterator[tuple[int, Any]]:
 
 
 def _text(unit: str, number: int, value: Any) -> str:
-    """A string, a number, or chat messages, whose contents are joined."""
+    """A string, a number, or chat messages, whose contents are joined. A closing answer is no part of a goal."""
     if isinstance(value, list) and all(isinstance(turn, dict) and type(turn.get("content")) is str for turn in value):
-        value = "\n".join(turn["content"] for turn in value)
+        answered = bool(value) and value[-1].get("role") == "assistant"
+        value = "\n".join(turn["content"] for turn in value[: len(value) - answered])
     if isinstance(value, list | dict | bytes):
         raise ValueError(f"{unit} {number}: {quoted(str(value))} is not text; choose another column")
     text = "" if value is None or value != value else clean(str(value))  # pandas writes an empty cell as NaN

@@ -10,7 +10,7 @@ from magellax.engine.learners.simulated import SimulatedAgent, SimulatedLearner
 from magellax.envs import Environment
 from magellax.envs.simulated import Simulated
 from magellax.envs.simulated.env import MOST_GROUPS
-from magellax.experiments.goals.entries import Entry, Warn, quoted
+from magellax.experiments.goals.entries import Entry, Warn, counted, quoted
 from magellax.experiments.goals.reading import print_warning, read_goals, within_length
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.sources import is_local
@@ -60,8 +60,17 @@ def simulated_environment(config: "RunConfig", folder: Path | None, *, training:
         _compare(groups, source, config.text, homes[0], training)
     else:
         groups = _read_groups(source, config.text, print_warning)
-    config.learner.check(tuple(groups))  # type: ignore[attr-defined]
+    assert isinstance(config.learner, SimulatedLearner)
+    config.learner.check(tuple(groups))
+    if training:
+        _warn_of_idle_settings(config, config.learner, groups)
     return Simulated.of(groups, name=source, held_out=config.text.held_out, longest=config.text.longest)
+
+
+def check_copy(config: "RunConfig", home: Path) -> None:
+    """Refuse to train on if the file of goals has changed since the run in `home` stored them."""
+    source = config.goals or _DEFAULT_GOALS
+    _compare(_read_copy(home, source), source, config.text, home, training=True)
 
 
 def keep_goals(env: Environment, folder: RunFolder) -> None:
@@ -106,6 +115,19 @@ def asking(settings: TextSettings, column: str | None = None) -> TextSettings:
     """A run's settings, for goals that it is asked about: they need no groups, and each must get its answer."""
     overlong = "cut" if settings.overlong == "drop" else settings.overlong
     return TextSettings(column, group_column="", longest=settings.longest, overlong=overlong)
+
+
+def _warn_of_idle_settings(config: "RunConfig", learner: SimulatedLearner, groups: Groups) -> None:
+    if late := [
+        name for name, onset in zip(groups, learner.onsets(len(groups)), strict=True) if onset >= config.episodes
+    ]:
+        print_warning(
+            f"the run ends before the onset of {counted(len(late), 'group')}, from {late[0]!r}; see learner.onset"
+        )
+    if config.text.held_out and (small := [name for name in groups if config.text.held_out * len(groups[name]) < 1]):
+        print_warning(
+            f"text.held_out is too small to hold out a goal of {counted(len(small), 'group')}, from {small[0]!r}"
+        )
 
 
 def _read_groups(source: str, settings: TextSettings, warn: Warn) -> Groups:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from magellax.envs.simulated import babyai_goals
@@ -67,7 +68,7 @@ def text_entries(
     if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
         raise ValueError(f"{source} is a Parquet file; give it a name that ends in .parquet")
     lines, name = decode_lines(source, content, warn), source.lower().removesuffix(".gz")
-    opening = next((line for line in lines if line.strip()), "")
+    opening = "".join(islice(filter(str.strip, lines), 3))  # an indented list takes three lines to reach its first key
     if name.endswith(_JSON) or (not name.endswith(_TABLES) and re.match(r'\s*\[?\s*\{\s*"[^"]*"\s*:', opening)):
         return json_entries(source, lines, settings)
     header = find_header(lines, settings)

@@ -23,6 +23,7 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 30  # lines that are not blank
 
 _NO_SEPARATOR = "\0"  # decoding has refused any file that holds it
+_RULE = re.compile(r":?-{3,}:?")  # under the header of a Markdown table
 _HINT = re.compile(r'"?sep=.?"?[,;\t]*', re.IGNORECASE)  # a spreadsheet's note to itself
 
 
@@ -37,14 +38,14 @@ class Header(NamedTuple):
 
 
 def find_header(lines: Sequence[str], settings: TextSettings) -> Header | None:
-    """The first line that names a text and a group column, or else the first that names a text column."""
+    """The first line that names a text column beside others, or else the first that names one at all."""
     found: list[Header] = []
     below_title = False
     for number, line in islice(_filled(lines), HEADER_WITHIN):
         splits = [_split(number, line, separator) for separator in SEPARATORS]
         naming = [header for header in splits if matching(header.names, settings.column, TEXT_NAMES)]
         header = max(naming, key=lambda header: (header.named, len(header.names)), default=None)
-        if header and _names_groups(header, settings):
+        if header and (_names_groups(header, settings) or (header.named > 1 and not _is_prose(header, lines))):
             return header
         if header and below_title and not _is_prose(header, lines):
             found.pop()
@@ -58,7 +59,11 @@ def is_table(header: Header | None, lines: Sequence[str], settings: TextSettings
     """For a file whose name does not say. Spreadsheets save tables as .txt too."""
     if header is None or header.named == 1:
         return False
-    return _names_groups(header, settings) or not _is_prose(header, lines)
+    if not _is_prose(header, lines):
+        return True
+    # "text, group" is a header and "Define set, group, problem" a goal: only the first has rows of its own width.
+    rows = (_split(*row, header.separator) for row in islice(_filled(lines), 3))
+    return _names_groups(header, settings) and {len(row.names) for row in rows} == {len(header.names)}
 
 
 def table_entries(
@@ -79,6 +84,8 @@ def table_entries(
         cells = [*map(clean, cells), *[""] * (len(names) - len(cells))]
         if not any(cells) or (cells[0] == "```" and not any(cells[1:])):  # the end of a block pasted from Markdown
             continue
+        if separator == "|" and all(_RULE.fullmatch(cell) for cell in cells if cell):
+            continue
         if cells[:width] == names[:width]:
             warn(f"{unit} {number} repeats the header, and is skipped")
             continue
@@ -87,6 +94,8 @@ def table_entries(
                 f"{unit} {number}: {quoted(next(filter(None, cells[width:])))} stands beyond the header's "
                 f"{counted(width, 'column')}; put quotes around a goal that contains {separator!r}, or name the column"
             )
+        if _holds_rows(cells[columns.text], separator, width):
+            warn(f"{unit} {number}: this goal runs over lines that look like rows; check for a stray quote")
         yield Entry(unit, number, cells[columns.text], None if columns.group is None else cells[columns.group])
 
 
@@ -102,6 +111,12 @@ def line_entries(source: str, lines: Sequence[str], warn: Warn) -> Iterator[Entr
             yield Entry(unit, number, text)
     if skipped:
         warn(f"{source}: skipped {counted(len(skipped), 'line')} as a heading or a comment, from line {skipped[0]}")
+
+
+def _holds_rows(cell: str, separator: str, width: int) -> bool:
+    if "\n" not in cell or width < 2:
+        return False
+    return all(line.count(separator) == width - 1 and f"{separator} " not in line for line in cell.split("\n")[:-1])
 
 
 def _is_prose(header: Header, lines: Sequence[str]) -> bool:

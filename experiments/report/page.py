@@ -33,7 +33,10 @@ def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Pa
     if lines:
         changes = [int(change.partition(":")[0]) for change in settings["goal_changes"]]
         history = sections.History(lines, record.get("parent", {}).get("episodes", 0), changes)
-        parts += [_tiles(history, settings["evaluation.train"]), sections.success(history)]
+        parts += [
+            _tiles(history, settings["evaluation.train"], settings["evaluation.every"]),
+            sections.success(history),
+        ]
         parts += [sections.curriculum(history), sections.competence(history)]
         if evaluation := folder.read_json(LAST_EVALUATION):
             first = folder.read_json(FIRST_EMBEDDINGS)
@@ -59,10 +62,10 @@ def document(title: str, parts: Iterable[str]) -> str:
 
 
 def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: bool) -> str:
+    shown = {name: settings[name] for name in ("env", "goals", "model", "sampler", "learner", "seed")}
+    shown |= {"goal changes": ", ".join(settings["goal_changes"]) or None, "branch of": settings["branch_from"]}
     chips = "".join(
-        f"<li>{name} <b>{escape(str(settings[name]))}</b></li>"
-        for name in ("env", "goals", "model", "sampler", "learner", "seed")
-        if settings[name] is not None
+        f"<li>{name} <b>{escape(str(value))}</b></li>" for name, value in shown.items() if value is not None
     )
     status = "No evaluation yet."
     if last:
@@ -73,14 +76,15 @@ def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: b
     return f'<header>{name}<p>{status}</p><ul class="chips">{chips}</ul></header>'
 
 
-def _tiles(history: sections.History, episodes_each: int) -> str:
+def _tiles(history: sections.History, episodes_each: int, every: int) -> str:
     last = history.lines[-1]
     categories = [name for name in history.colors if name != IMPOSSIBLE and f"success/train/{name}" in last]
-    unmastered = "not mastered" if episodes_each >= MASTERY_EPISODES else "too few episodes to judge mastery"
+    unmastered = "not mastered" if episodes_each >= MASTERY_EPISODES else "evaluations too small to judge mastery"
     tiles = (
-        f'<div style="border-color:{history.colors[name]}">{escape(name)}<b>{last[f"success/train/{name}"]:.0%}</b>'
+        f'<div style="border-color:{history.colors[name]}">{escape(name)}: success'
+        f"<b>{last[f'success/train/{name}']:.0%}</b>"
         f"<small>{unmastered if episodes is None else f'mastered at {episodes:,} episodes'}</small></div>"
-        for name, episodes in mastered_at(history.lines, categories, episodes_each).items()
+        for name, episodes in mastered_at(history.lines, categories, episodes_each, every).items()
     )
     return f'<div class="tiles">{"".join(tiles)}</div>'
 

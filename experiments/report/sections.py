@@ -62,15 +62,16 @@ def section(title: str, about: str, *parts: str) -> str:
 
 
 def success(history: History) -> str:
+    def reachable(prefix: str) -> list[Series]:
+        return [one for one in history.by_category(prefix) if one.name != IMPOSSIBLE]
+
     figures = (
-        history.chart(
-            words(split), history.by_category(f"success/{split}/"), _SPLITS.get(split, ""), level=MASTERY_SUCCESS
-        )
+        history.chart(words(split), reachable(f"success/{split}/"), _SPLITS.get(split, ""), level=MASTERY_SUCCESS)
         for split in names_under(history.names, "success/")
     )
-    about = "The sampled policy on fixed goals. The level rule is the bar for mastery"
-    about += ", and upright rules mark changes of goals." if history.changes else "."
-    return section("Success", about, charts.legend(history.by_category("")), row(figures))
+    about = f"The sampled policy on fixed goals. The dashed line at {MASTERY_SUCCESS} is the bar for mastery"
+    about += ", and vertical lines mark changes of goals." if history.changes else "."
+    return section("Success", about, charts.legend(reachable("")), row(figures))
 
 
 def competence(history: History) -> str:
@@ -82,7 +83,7 @@ def competence(history: History) -> str:
         }
         truth = ("true", "true_competence") if simulated else ("observed", "success")
         return [Series(truth[0], _INK, history.points(f"{truth[1]}/{group}"))] + [
-            Series(name, PALETTE[number % len(PALETTE)], history.points(f"{prefix}/{group}"), dashed=True)
+            Series(name, PALETTE[-1 - number % len(PALETTE)], history.points(f"{prefix}/{group}"), dashed=True)
             for number, (name, prefix) in enumerate(predictors.items())
         ]
 
@@ -96,8 +97,11 @@ def competence(history: History) -> str:
     return section("Predicted and observed competence", about, charts.legend(series("")), *rows)
 
 
-def mastered_share(lines: Sequence[Line]) -> list[Point]:
-    """The share of each stretch's episodes in categories that were above the bar for mastery at both its ends."""
+def mastered_share(lines: Sequence[Line], *, branch: bool = False) -> list[Point]:
+    """The share of each stretch's episodes in categories that were above the bar for mastery at both its ends.
+
+    A branch starts trained and has no evaluation before its first stretch, which is judged by its end alone.
+    """
 
     def above(line: Line, category: str) -> bool:
         return line.get(f"success/train/{category}", 0) > MASTERY_SUCCESS
@@ -107,27 +111,35 @@ def mastered_share(lines: Sequence[Line]) -> list[Point]:
             line["episodes"],
             sum(line[f"share/{c}"] for c in names_under(line, "share/") if above(before, c) and above(line, c)),
         )
-        for before, line in zip([{}, *lines], lines, strict=False)
+        for before, line in zip([lines[0] if branch else {}, *lines], lines, strict=False)
     ]
 
 
 def curriculum(history: History) -> str:
     shares, alp = history.by_category("share/"), history.by_category("alp/train/")
-    spent = [Series("mastered", _INK, mastered_share(history.lines))]
+    spent = [Series("mastered", _INK, mastered_share(history.lines, branch=history.start > 0))]
     spent += [Series(IMPOSSIBLE, _GREY, history.points(f"share/{IMPOSSIBLE}"))] * (IMPOSSIBLE in history.colors)
     ends = [history.start, *(line["episodes"] for line in history.lines)]
     weights = [(end - begin) / (ends[-1] - ends[0]) for begin, end in pairwise(ends)]
-    totals = (f"{sum(w * y for w, (_, y) in zip(weights, one.points, strict=True)):.0%} {one.name}" for one in spent)
+
+    def in_all(series: Sequence[Series]) -> str:
+        totals = {one.name: sum(w * y for w, (_, y) in zip(weights, one.points, strict=True)) for one in series}
+        return "in all, " + ", ".join(f"{total:.1%} {name}" for name, total in totals.items())
+
     highest = max(y for one in alp for _, y in one.points)
     figures = [
-        charts.figure("Draws by category", history.frame(), charts.stack(history.frame(), shares, history.start)),
-        history.chart("Draws with little to teach", spent, f"in all, {', '.join(totals)}"),
+        charts.figure(
+            "Draws by category", history.frame(), charts.stack(history.frame(), shares, history.start), in_all(shares)
+        ),
+        history.chart("Draws with little to teach", spent, in_all(spent)),
         history.chart("ALP by category", alp, "the estimator's, with no floor", top=max(1.05 * highest, 0.01)),
     ]
     about = (
         "Shares of the training episodes between evaluations. A draw counts as mastered if its category was above "
         f"{MASTERY_SUCCESS} at the evaluations before and after it."
     )
+    if cost := history.lines[-1].get("evaluation_episodes"):
+        about += f" The sampler also played {cost:,} episodes only to measure competence."
     return section("Where the draws went", about, charts.legend([*shares, spent[0]]), row(figures))
 
 
@@ -136,9 +148,7 @@ def reliability(evaluation: Mapping[str, Any]) -> str:
 
     def diagram(split: str, scores: Mapping[str, Any]) -> str:
         bins = scores["bins"]
-        marks = charts.rule(frame, (0, 0), (1, 1)) + charts.lines(
-            frame, [Series(split, PALETTE[0], [b[:2] for b in bins])]
-        )
+        marks = charts.rule(frame, (0, 0), (1, 1))
         for predicted, observed, count in bins:
             radius = 2.5 + 7 * math.sqrt(count / sum(b[2] for b in bins))
             marks += charts.dot(frame, (predicted, observed), PALETTE[0], radius, f"{count:,} episodes")

@@ -11,9 +11,9 @@ from magellax.experiments.report.charts import Frame, Series
 from magellax.experiments.report.page import document
 from magellax.experiments.report.sections import PALETTE, row, section, words
 from magellax.experiments.report.statistics import Interval, interval, iqm, mean_success, median_episodes, paired
-from magellax.experiments.report.table import as_csv, rows
+from magellax.experiments.report.table import as_csv, as_read, rows
 from magellax.experiments.report.variants import Measure, Seeds, by_variant
-from magellax.experiments.run.folder import REPORT
+from magellax.experiments.run.folder import REPORT, RunFolder
 from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep.folder import RESULTS, SweepFolder
@@ -28,7 +28,7 @@ def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path
     labels = [variant.label for variant in plan.variants]
     if baseline is not None and baseline not in labels:
         raise ValueError(f"the sweep has no variant {baseline!r}; {suggest(baseline, labels[:MOST_ROWS])}")
-    runs = read_states(folder, plan, store)
+    runs = list(map(as_read, read_states(folder, plan, store)))
     folder.write(RESULTS, as_csv(rows(plan.axes, runs)))
 
     variants = by_variant(runs)
@@ -36,14 +36,16 @@ def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path
     listed, drawn = _best(variants, MOST_ROWS, reference), _best(variants, len(PALETTE), reference)
     names: Line = {name: None for one in listed for lines in one.lines.values() for line in lines for name in line}
     title = folder.path.resolve().name
-    about = f"{len(variants):,} variants and {len(plan.seeds):,} seeds: {tally(runs)}. {RESULTS} has every number."
+    about = f"{len(variants):,} variants and {len(plan.seeds):,} seeds: {tally(runs)}. {RESULTS} has every evaluation."
     if len(listed) < len(variants):
         about += f" The tables show the baseline and the best variants, {len(listed)} in all."
     parts = [f'<header><p class="brand">magellax sweep</p><h1>{escape(title)}</h1><p>{about}</p></header>']
     if names:
         parts += [_curves(drawn, names, len(variants)), _scores(listed, names), _mastery(listed, names)]
+        parts += [_true_errors(drawn, names)]
         parts += [_comparisons(listed, reference)] * (len(variants) > 1)
-    folder.write(REPORT, document(title, [*parts, _unfinished(runs)]))
+    parts[1:1] = [_mixed(listed)]
+    folder.write(REPORT, document(title, [*parts, _unfinished(runs), _settings(listed, plan.axes)]))
     return folder.path / REPORT
 
 
@@ -102,17 +104,36 @@ def _curves(variants: Sequence[Seeds], names: Line, total: int) -> str:
     return section("Success", about, legend, *map(split_row, names_under(names, "success/")))
 
 
+def _true_errors(variants: Sequence[Seeds], names: Line) -> str:
+    """For simulated learners, whose success no sampler can change."""
+
+    def mean_error(line: Line, split: str) -> float:
+        errors = [value for name, value in line.items() if name.startswith(f"true_error/{split}/")]
+        return sum(errors) / len(errors) if errors else math.nan
+
+    measures = {words(split): partial(mean_error, split=split) for split in names_under(names, "true_error/")}
+    if not measures:
+        return ""
+    figures = row(banded_chart(title, variants, measure) for title, measure in measures.items())
+    body = ([one.variant.label, *(_summary(one.average(each)) for each in measures.values())] for one in variants)
+    about = (
+        "The gap between the sampler's estimate and the truth, as the mean of the groups. The table is over training."
+    )
+    return section("True error", about, figures, table(["variant", *map(str.lower, measures)], body))
+
+
+def _summary(by_seed: Mapping[int, float]) -> str:
+    return _interval(interval(list(by_seed.values()))) if by_seed else "-"
+
+
 def _scores(variants: Sequence[Seeds], names: Line) -> str:
     splits = names_under(names, "success/")
 
-    def summary(by_seed: Mapping[int, float]) -> str:
-        return _interval(interval(list(by_seed.values()))) if by_seed else "-"
-
     def cells(one: Seeds) -> list[str]:
         failed = sum(run.state == "failed" for run in one.runs)
-        finals = [summary(one.final(partial(mean_success, split=split))) for split in splits]
+        finals = [_summary(one.final(partial(mean_success, split=split))) for split in splits]
         count = f"{len(one.done)} of {len(one.runs)}" + f", {failed} failed" * (failed > 0)
-        return [one.variant.label, count, summary(one.average()), *finals]
+        return [one.variant.label, count, _summary(one.average()), *finals]
 
     header = [
         "variant",
@@ -131,14 +152,14 @@ def _mastery(variants: Sequence[Seeds], names: Line) -> str:
         if one.variant.value("evaluation.train") < MASTERY_EPISODES:
             return f"not judged: evaluation.train is under {MASTERY_EPISODES}"
         by_seed = one.mastered().values()
-        if not any(category in mastered for mastered in by_seed):
+        if not by_seed or (any(by_seed) and not any(category in mastered for mastered in by_seed)):
             return "-"
         episodes = [mastered.get(category) for mastered in by_seed]
         reached, median = [count for count in episodes if count is not None], median_episodes(episodes)
         middle = f"not within {one.variant.value('episodes'):,}" if median is None else f"{median:,.0f}"
-        spread = f", {min(reached):,} to {max(reached):,}" if reached else ""
-        never = f"; {len(episodes) - len(reached)} never" * (len(reached) < len(episodes))
-        return f"{middle} ({len(reached)} of {len(episodes)}{spread}{never})"
+        spread = f", {min(reached):,} to {max(reached):,}" if len(reached) > 1 else ""
+        failed = sum(run.state == "failed" for run in one.runs)
+        return f"{middle} ({len(reached)} of {len(episodes)}{spread}{f'; {failed} failed' * (failed > 0)})"
 
     about = (
         "The median over seeds, then how many got there and their range. A run that ended or failed without mastery "
@@ -163,6 +184,35 @@ def _comparisons(variants: Sequence[Seeds], reference: Seeds) -> str:
     )
     header = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead", "p"]
     return section("Paired by seed", about, table(header, (cells(one) for one in variants if one is not reference)))
+
+
+def _mixed(variants: Sequence[Seeds]) -> str:
+    """A model's folder, a file of goals or an environment can change between launches under the same name."""
+
+    def inputs(run: SweepRun) -> tuple[str, int] | None:
+        try:
+            record = RunFolder(run.folder).read_record()
+        except ValueError:
+            return None
+        return record["frozen_weights"], record["environment_version"]
+
+    mixed = [one.variant.label for one in variants if len(set(map(inputs, one.runs)) - {None}) > 1]
+    about = f"The seeds of {', '.join(mixed)} differ in their model's files, their text or their environment's version."
+    return section("Warning: runs that are not alike", about) if mixed else ""
+
+
+def _settings(variants: Sequence[Seeds], axes: Sequence[str]) -> str:
+    each = [one.variant.settings for one in variants]
+    common = {
+        name: value for name, value in each[0].items() if name != "seed" and all(own.get(name) == value for own in each)
+    }
+    varied = (
+        [one.variant.label, one.variant.name, *(str(one.variant.value(name)) for name in axes)] for one in variants
+    )
+    shared = table(["setting", "value"], ([name, str(value)] for name, value in common.items()))
+    about = "A run's folder is its variant's name and its seed. It has the run's own report, versions and hardware."
+    parts = table(["variant", "name", *axes], varied), f"<details><summary>In common</summary>{shared}</details>"
+    return section("Settings", about, *parts)
 
 
 def _unfinished(runs: Sequence[SweepRun]) -> str:

@@ -1,6 +1,7 @@
 """A sweep's results as one tidy table: a row for each metric at each evaluation of each run."""
 
 import csv
+import dataclasses
 import io
 import json
 import os
@@ -8,13 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from magellax.experiments.run.folder import METRICS
 from magellax.experiments.run.metrics import MASTERY_EPISODES, Line, mastered_at, names_under
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.status import SweepRun, read_states
 
 Row = dict[str, Any]
 
-_BY_GROUP = ("success", "competence", "alp")  # these end in /<split>/<category>
+_BY_GROUP = ("success", "competence", "alp", "true_competence", "true_error")  # these end in /<split>/<category>
 _BY_SPLIT = ("brier", "calibration_error")
 _BY_CATEGORY = ("share", "practice_success", "mastered_at")
 
@@ -23,7 +25,7 @@ def load_results(sweep: str | os.PathLike[str]) -> list[Row]:
     """The rows of results.csv, read from the runs as they are now. `pandas.DataFrame` takes them as they are."""
     folder = SweepFolder(Path(sweep))
     plan, store = folder.read_plan()
-    return list(rows(plan.axes, read_states(folder, plan, store)))
+    return list(rows(plan.axes, list(map(as_read, read_states(folder, plan, store)))))
 
 
 def rows(axes: Sequence[str], runs: Iterable[SweepRun]) -> Iterator[Row]:
@@ -53,16 +55,25 @@ def readable_metrics(run: SweepRun) -> list[Line]:
     try:
         return run.metrics()
     except ValueError:
-        if run.state == "done":
-            raise
         return []
+
+
+def as_read(run: SweepRun) -> SweepRun:
+    """A finished run whose metrics are damaged or gone is reported as failed."""
+    if run.state != "done" or readable_metrics(run):
+        return run
+    return dataclasses.replace(
+        run, state="failed", cause=f"its {METRICS} is damaged; restore it, or delete {run.folder}"
+    )
 
 
 def mastery(run: SweepRun, lines: Sequence[Line]) -> dict[str, int | None]:
     """Episodes to mastery for each category that was evaluated, or nothing if the evaluations are too small to tell."""
     each = run.variant.value("evaluation.train")
     categories = names_under({name: None for line in lines for name in line}, "success/train/")
-    return mastered_at(lines, categories, each) if each >= MASTERY_EPISODES else {}
+    return (
+        mastered_at(lines, categories, each, run.variant.value("evaluation.every")) if each >= MASTERY_EPISODES else {}
+    )
 
 
 def as_csv(table: Iterable[Row]) -> Iterator[str]:

@@ -41,8 +41,7 @@ def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, t
         raise ValueError(f"frozen_shards is {shards}, and must divide the {len(devices)} devices; change it or devices")
     env = simulated_environment(config, folder, training=training) or environment(config.env)
     goals = goal_stages(env, config)
-    for curriculum in (config.curriculum, *config.watchers):
-        curriculum.check(goals[0])
+    check_curricula(config, goals[0])
     backbone, frozen = _describe(config, env)
     engine = Engine.build(
         env,
@@ -57,6 +56,15 @@ def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, t
         devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
     )
     return Plan(_with_frozen(simulating(engine), frozen), goals)
+
+
+def check_curricula(config: RunConfig, goals: GoalSpace) -> None:
+    config.curriculum.check(goals)
+    for name, watcher in config.watch.items():
+        try:
+            watcher.check(goals)
+        except ValueError as error:
+            raise ValueError(f"the watcher {name}: {error}".replace("curriculum.", f"watch.{name}.")) from None
 
 
 def load_weights(engine: Engine, config: RunConfig) -> Engine:

@@ -40,4 +40,4 @@ def start_branch(
         state = state.replace(key=jax.random.key_data(key))
     changes = sum(change.episodes <= episodes for change in config.changes)
     state = branch_state(engine, engine.agent.batching.place(state), goals[changes], parent=parent_engine)
-    return state, Progress(evaluated_at=episodes, changes=changes), origin
+    return state, Progress(evaluated_at=episodes, changes=changes, seconds=restored.notes["seconds"]), origin

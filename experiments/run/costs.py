@@ -109,7 +109,7 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
     remat = ", or --backbone.remat True" if pretrained and not pretrained.remat else ""
     state = {
         "a lower --learner.replay-size or --rollout.envs": _bytes((template.learner, template.players)),
-        "a lower --estimator.memory or --estimator.queue-length": _bytes(template.estimator),
+        "a lower --estimator.memory, --estimator.queue-length or --backbone.lora-rank": _bytes(template.estimator),
         "smaller tables in the sampler (--curriculum.*) or fewer watchers": _bytes(
             (template.curriculum, template.watchers)
         ),
@@ -155,6 +155,8 @@ def run_flops(
     """Training and evaluation, with prompts as in `step_flops` and, by default, episodes of half the longest."""
     steps = config.episodes * (episode_steps or engine.env.max_steps / 2)
     evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
+    curricula = (engine.curriculum, *engine.watchers.values())
+    evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in curricula)
     each_step = step_flops(engine, goals, tokens) / (config.rollout.envs * config.rollout.steps)
     return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
 

@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from magellax.experiments.run.metrics import IMPOSSIBLE, Line, names_under
+from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
 
@@ -40,7 +40,7 @@ def size_words(count: float) -> str:
 def results_table(line: Line) -> Table:
     """Success on each split with the predicted competence beside it, and whatever else the line has by category."""
     splits = names_under(line, "success/")
-    extras = {"share/": "draws", "mastered_at/": "mastered at"}
+    extras = {"share/": "recent draws", "mastered_at/": "mastered at"}
     extras = {prefix: title for prefix, title in extras.items() if names_under(line, prefix)}
     table = Table("category", box=box.SIMPLE_HEAD, caption="success (predicted competence)")
     for title in (*splits, *extras.values()):
@@ -100,8 +100,14 @@ class Display:
         else:
             self._print("  ".join([self._status(), *(f"{name} {value:.2f}" for name, value in self._success())]))
 
-    def closing(self, summary: Line, report: str) -> None:
-        self.console.print(results_table(summary))
+    def closing(self, summary: Line, report: str, evaluated: int) -> None:
+        """`evaluated` is the episodes of each category in an evaluation."""
+        judged = evaluated >= MASTERY_EPISODES
+        self.console.print(results_table({k: v for k, v in summary.items() if judged or not k.startswith("mastered")}))
+        if not judged:
+            self.note(f"mastery is judged only with --evaluation.train {MASTERY_EPISODES} or more")
+        if summary["evaluation_episodes"]:
+            self.note(f"the sampler played {summary['evaluation_episodes']:,} more episodes to measure competence")
         self.note(
             f"{summary['episodes']:,} episodes and {summary['env_steps']:,} steps in {duration(summary['seconds'])} "
             f"({summary['env_steps'] / max(summary['seconds'], 1e-3):,.0f} steps/s), "

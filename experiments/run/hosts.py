@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.run.signals import HostLost, Interrupted
 
 _FAILED = -1
 
@@ -72,7 +72,10 @@ def together() -> Iterator[None]:
         yield
     except OtherHostFailed:
         raise
-    except (ValueError, OSError, FloatingPointError, Interrupted):
+    except (ValueError, OSError, FloatingPointError, Interrupted, jax.errors.JaxRuntimeError) as error:
+        if several() and re.search("Gloo|NCCL", str(error)):
+            cause = str(error).partition("\n")[0][:200]
+            raise HostLost(f"another host has died or is out of reach ({cause}); the same command continues") from error
         if several():
             with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # the others may be gone
                 _exchange(_FAILED)

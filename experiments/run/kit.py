@@ -16,14 +16,14 @@ from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, load_weights, plan_run, with_settings
 from magellax.experiments.run.display import duration
 from magellax.experiments.run.trainer import Programs
-from magellax.experiments.runtime import memory_limit
+from magellax.experiments.runtime import memory_limit, return_freed_memory
 
 
 class Kit:
     """Each part is made when a run first needs it. With a `batch` above 1, the step is that of so many runs."""
 
     def __init__(self, config: RunConfig, batch: int = 1, folder: Path | None = None) -> None:
-        """`config` and `folder` are those of the first run."""
+        """`config` is the first run's. A simulation takes its goals from the run in `folder`, if that has begun."""
         self.config, self.batch, self._folder = config, batch, folder
         self._programs: Programs | None = None
         self.unbilled_seconds = 0.0  # of compiling, which no run has counted as its own yet
@@ -68,9 +68,15 @@ class Kit:
             return
         note("compiling")
         engine, template, started = self._engine, self.template, time.monotonic()
-        with ThreadPoolExecutor(1) as compiler:
-            self._programs = Programs(self.config, engine, self.plan.goals, template, compiler, self.batch)
-            yield self._programs
+        compiler = ThreadPoolExecutor(1)
+        try:
+            programs = Programs(self.config, engine, self.plan.goals, template, compiler, self.batch)
+            yield programs
+            compiler.shutdown()
+        finally:
+            compiler.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for minutes of compiling
+        self._programs = programs
+        return_freed_memory()
         self.unbilled_seconds += time.monotonic() - started
         note(f"compiled in {duration(self.unbilled_seconds)}")
 

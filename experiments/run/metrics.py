@@ -32,14 +32,22 @@ def names_under(line: Line, prefix: str) -> list[str]:
     return list(dict.fromkeys(name.removeprefix(prefix).split("/")[0] for name in line if name.startswith(prefix)))
 
 
-def mastered_at(lines: Iterable[Line], categories: Sequence[str], episodes_each: int) -> dict[str, int | None]:
-    """For each category, the episodes at the first of three evaluations in a row above 0.9 on the train split."""
+def mastered_at(
+    lines: Iterable[Line], categories: Sequence[str], episodes_each: int, every: int
+) -> dict[str, int | None]:
+    """For each category, the episodes at the first of three evaluations in a row above 0.9 on the train split.
+
+    A closing line between two scheduled ones does not count, as it may follow the one before by a single update.
+    """
     mastered: dict[str, int | None] = dict.fromkeys(categories)
     if episodes_each < MASTERY_EPISODES:  # with 64 episodes, a true 0.86 passes 0.9 one time in five
         return mastered
     streak: Counter[str] = Counter()
-    began = {}
+    began, period = {}, 0
     for line in lines:
+        period, before = line["episodes"] // every, period
+        if period == before:
+            continue
         for category in categories:
             streak[category] = streak[category] + 1 if line.get(f"success/train/{category}", 0) > MASTERY_SUCCESS else 0
             if streak[category] == 1:

@@ -10,7 +10,7 @@ from magellax.engine import TrainState, init_state
 from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints, state_digest
 from magellax.experiments.config import RESUMABLE, RunConfig, check_branch, differences
-from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.choices import is_builtin, may_be_same_model
 from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs, hosts, wandb_log
@@ -24,6 +24,7 @@ from magellax.experiments.run.metrics import Line, mastered_at, read_lines
 from magellax.experiments.run.signals import Interrupted
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.runtime import describe_devices, provenance
+from magellax.models.pretrained.files import hub_revision
 
 
 class Session:
@@ -55,12 +56,16 @@ class Session:
             with _explained_write_errors(folder):
                 try:
                     yield
-                except (Interrupted, FloatingPointError):
+                except (Interrupted, FloatingPointError) as stop:
                     if hosts.is_first():
                         write_report(folder.path)
-                    raise
+                    if isinstance(stop, Interrupted):
+                        raise
+                    raise FloatingPointError(
+                        f"{stop}, with another --out. --branch-from {folder.path} starts from the last good checkpoint"
+                    ) from stop
                 if hosts.is_first():
-                    self.display.closing(self.summary, str(write_report(folder.path)))
+                    self.display.closing(self.summary, str(write_report(folder.path)), config.evaluation.train)
 
     def prepare(self) -> bool:
         """Restore or start the state, and compile. False if the run has finished already."""
@@ -90,11 +95,14 @@ class Session:
         elif config.branch_from is not None:
             state, self.progress, self._record["parent"] = start_branch(config, engine, goals, display.warn)
             display.note(f"branching from {config.branch_from} at {self.progress.evaluated_at:,} episodes")
-        self._open_files()
+        if not restored:
+            self._open_files()
         hosts.agree()
 
         with kit.compiling(display.note) as programs:
             state = init_state(engine, goals[0], config.seed) if state is None else state
+        if restored:  # only now, so that an extension given up while it compiles leaves the finished run as it was
+            self._open_files()
         seconds, kit.unbilled_seconds = kit.unbilled_seconds, 0.0
         self.progress = self.progress._replace(compile_seconds=self.progress.compile_seconds + seconds)
         self.trainer = Trainer(config, engine, goals, state, programs, self.folder, checkpoints)
@@ -118,7 +126,8 @@ class Session:
             raise ValueError(
                 f"{folder.path / METRICS} has lost its lines; restore it, or extend the run with --episodes"
             )
-        mastered = mastered_at(read_lines(folder), self.kit.plan.engine.env.categories, self.config.evaluation.train)
+        categories, evaluation = self.kit.plan.engine.env.categories, self.config.evaluation
+        mastered = mastered_at(read_lines(folder), categories, evaluation.train, evaluation.every)
         self.summary = last[0] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
         self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "state_digest": state_digest(state)}
         folder.write_json(SUMMARY, self.summary)
@@ -132,6 +141,8 @@ class Session:
             self._record.setdefault("wandb_id", wandb_log.new_id())
         mesh = self.kit.plan.engine.agent.batching.mesh
         layout = provenance(list(mesh.devices.flat)) | {"mesh": dict(mesh.shape), "batch": self.kit.batch}
+        if not is_builtin(config.model):
+            layout["model_revision"] = hub_revision(config.model)
         folder.write_record(self._record | {"settings": config.settings()} | layout | self.kit.fingerprint)
         keep_goals(self.kit.plan.engine.env, folder)
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
@@ -171,9 +182,8 @@ def _check_parent(config: RunConfig, folder: RunFolder) -> None:
 
 
 def _check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:
-    found = [
-        words for name, words in differences(stored.settings(), config.settings()).items() if name not in RESUMABLE
-    ]
+    free = RESUMABLE | {"model"} if may_be_same_model(stored.model, config.model) else RESUMABLE
+    found = [words for name, words in differences(stored.settings(), config.settings()).items() if name not in free]
     if found:
         raise ValueError(
             f"{folder.path} holds a run with other settings: {'; '.join(found)}. "

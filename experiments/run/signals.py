@@ -21,6 +21,10 @@ class Interrupted(Exception):
         return f"stopped by {self.signal.name} and saved{where}; the same command continues"
 
 
+class HostLost(OSError):
+    """Another process of the run has died, so JAX cannot shut down in order."""
+
+
 class _Note:
     """A handler that remembers the first signal."""
 

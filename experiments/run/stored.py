@@ -1,5 +1,6 @@
 """Reading a run back, while it trains or afterwards. Nothing here writes in its folder."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Sequence
@@ -104,8 +105,14 @@ class Run:
         return engine, restored.state
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
-    return Run(Path(folder), RunConfig.from_settings(RunFolder(Path(folder)).read_record()["settings"]))
+def load_run(folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None) -> Run:
+    """`model` says where the run's pretrained model is now: a folder, or `id@commit`. Other weights are refused."""
+    config = RunConfig.from_settings(RunFolder(Path(folder)).read_record()["settings"])
+    if model is not None:
+        if is_builtin(config.model) or is_builtin(os.fspath(model)):
+            raise ValueError(f"--model only finds a pretrained model that has moved, and {folder} has {config.model}")
+        config = dataclasses.replace(config, model=os.fspath(model))
+    return Run(Path(folder), config)
 
 
 def _rows(env: Environment, goals: Sequence[str]) -> np.ndarray:

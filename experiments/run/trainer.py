@@ -18,7 +18,7 @@ from magellax.experiments.run import diagnostics, hosts
 from magellax.experiments.run.folder import LAST_EVALUATION, RunFolder
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line
-from magellax.experiments.runtime import DETERMINISTIC
+from magellax.experiments.runtime import DETERMINISTIC, return_freed_memory
 
 _SEED = np.uint32(0)  # of every evaluation, whatever the run's
 
@@ -37,7 +37,11 @@ class Programs:
     ) -> None:
         def compiled(function: Any, *arguments: Any) -> Future[Any]:
             # XLA compiles one program on `compiler` while Python traces the next.
-            return compiler.submit(function.lower(*arguments).compile, DETERMINISTIC if config.deterministic else None)
+            program = compiler.submit(
+                function.lower(*arguments).compile, DETERMINISTIC if config.deterministic else None
+            )
+            compiler.submit(return_freed_memory)
+            return program
 
         if batch == 1:
             self.advance = compiled(advance, engine, template, 0, 0)
@@ -130,3 +134,4 @@ class Trainer:
     def save(self, progress: Progress) -> None:
         if hosts.is_first():
             self.checkpoints.save(self.state, progress._asdict())
+            return_freed_memory()

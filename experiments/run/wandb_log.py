@@ -1,6 +1,7 @@
 """Mirroring a run's metrics to Weights & Biases. The folder stays the record, so a failure here is only a warning."""
 
 import importlib.util
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -35,6 +36,7 @@ def mirror(
             project=config.wandb,
             id=run_id,
             name=folder.path.resolve().name,
+            group=re.sub(r"-s\d+$", "", folder.path.resolve().name),  # in a sweep, the seeds of one variant
             dir=folder.path,
             config=config.settings(),
             resume="allow",

@@ -15,7 +15,8 @@ from magellax.experiments.suggestions import suggest
 
 MOST_RUNS = 100_000
 _KEYS = ("preset", "seeds", "base", "grid", "zip", "list", "slurm")
-_OUR_OPTIONS = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time")
+_OUR_OPTIONS = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal")
+_OWN_NAMES = {"time": "minutes", "mem": "memory_gb", "cpus-per-task": "cpus"}  # sbatch's, and ours
 
 
 class Point(NamedTuple):
@@ -57,6 +58,8 @@ class SlurmSettings:
         for name, value in self.options.items():
             if not re.fullmatch(r"[a-z][a-z-]*", name) or not isinstance(value, str | int) or value is False:
                 raise ValueError(f"slurm.options takes sbatch's long options with text, a number or true; not {name!r}")
+            if name in _OWN_NAMES:
+                raise ValueError(f"leave {name} out of slurm.options, and set slurm.{_OWN_NAMES[name]}")
             if name in _OUR_OPTIONS:
                 raise ValueError(f"magellax sets sbatch's --{name} itself; leave it out of slurm.options")
             check_script_text(f"slurm.options.{name}", str(value))
@@ -91,7 +94,9 @@ def make_sweep(content: Mapping[str, Any]) -> Sweep:
     """A sweep from what its file would hold, such as `{"seeds": 3, "grid": {"sampler": ["uniform", "magellan"]}}`."""
     for key in content:
         if key not in _KEYS:
-            raise ValueError(f"a sweep has no key {key}; {suggest(key, _KEYS)} Settings go under [base] or on an axis")
+            raise ValueError(
+                f"a sweep has no key {key}, and settings go under [base] or on an axis; {suggest(key, _KEYS)}"
+            )
     base = _settings("base", content.get("base", {}))
     if "preset" in content:
         if "preset" in base:
@@ -195,7 +200,7 @@ def _slurm(table: Any) -> SlurmSettings:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in kinds:
-            raise ValueError(f"there is no setting slurm.{key}; {suggest(name, kinds)}")
+            raise ValueError(f"there is no setting slurm.{key}; {suggest(_OWN_NAMES.get(key, name), kinds)}")
         values[name] = value if name == "options" else typed_value(f"slurm.{name}", value, kinds[name])
     if "signal_seconds" not in values and "minutes" in values:  # a short job cannot spare the usual notice
         values["signal_seconds"] = max(1, min(SlurmSettings.signal_seconds, 15 * values["minutes"]))

@@ -10,7 +10,7 @@ from magellax.experiments.sweep.description import Sweep
 from magellax.experiments.sweep.display import describe_layout, run_lines
 from magellax.experiments.sweep.folder import Plan, SweepFolder, Task
 from magellax.experiments.sweep.launch import Launcher, check_options, missing_tasks, store_of
-from magellax.experiments.sweep.layout import Layout, Survey, lay_out, sample_groups, wanted_kind
+from magellax.experiments.sweep.layout import Layout, Survey, lay_out, survey_request, wanted_kind
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.status import read_states, tally
 from magellax.experiments.sweep.survey import survey
@@ -32,7 +32,7 @@ def dry_run(
     folder.check_usable()
     runs = read_states(folder, plan, store_of(folder, store))
     tasks = missing_tasks(runs)
-    samples = sample_groups({task.group: task.settings for task in tasks})
+    samples = survey_request(tasks)
     found = survey(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto") if tasks else None
 
     groups = plan.groups()
@@ -45,7 +45,7 @@ def dry_run(
         show("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
     if len(runs) > len(shown):
         show(f"and {len(runs) - len(shown):,} more runs")
-    show(f"\n{_counts(plan)}: {tally(runs)}")
+    show("\n".join([f"\n{_counts(plan)}: {tally(runs)}", *plan.notes()]))
     if found is None:
         return
     if launcher == "slurm":

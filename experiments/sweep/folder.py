@@ -1,13 +1,14 @@
 """The files of a sweep. A run's state is read from these and from its own folder, and is stored nowhere else."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from magellax.experiments.run.folder import SUMMARY, Folder
+from magellax.experiments.run.folder import CONFIG, SUMMARY, Folder, RunFolder
+from magellax.experiments.run.metrics import MASTERY_EPISODES, read_lines
 
 FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
@@ -40,10 +41,12 @@ class Task(NamedTuple):
     folder: str
     group: int
     settings: dict[str, Any]
+    peers: int = 0  # the group's runs that are done or elsewhere. Batches are sized as if they were here too
+    home: str | None = None  # a run that has stored its goals
 
     @property
     def is_done(self) -> bool:
-        return is_done(Path(self.folder), self.settings["episodes"])
+        return is_done(Path(self.folder), self.settings.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Plan:
     axes: Sequence[str]  # the settings that vary
     seeds: Sequence[int]
     variants: Sequence[Variant]
+    merged: Sequence[str] = ()  # in words, the points that repeat another
 
     def __len__(self) -> int:
         return len(self.variants) * len(self.seeds)
@@ -59,6 +63,13 @@ class Plan:
         """Each run's name, variant and seed."""
         return ((f"{variant.name}-s{seed}", variant, seed) for variant in self.variants for seed in self.seeds)
 
+    def notes(self) -> list[str]:
+        """What its author may not expect."""
+        notes = [*self.merged[:5], *[f"and so are {len(self.merged) - 5:,} more points"] * (len(self.merged) > 5)]
+        if any(variant.value("evaluation.train") < MASTERY_EPISODES for variant in self.variants):
+            notes.append(f"mastery is judged only where evaluation.train is {MASTERY_EPISODES} or more")
+        return notes
+
     def groups(self) -> list[list[Variant]]:
         groups: dict[int, list[Variant]] = {}
         for variant in self.variants:
@@ -66,10 +77,15 @@ class Plan:
         return list(groups.values())
 
 
-def is_done(run: Path, episodes: int) -> bool:
-    """A run that another sweep has taken further counts too."""
+def is_done(run: Path, setting: Callable[[str], Any]) -> bool:
+    """A run that has been sent further counts too, if it was evaluated where this one would have ended."""
+    folder, wanted = RunFolder(run), setting("episodes")
+    ending = range(wanted, wanted + setting("rollout.envs") * setting("rollout.steps"))  # within one step
     try:
-        return (Folder(run).read_json(SUMMARY) or {})["episodes"] >= episodes
+        if folder.has(SUMMARY) and folder.read_json(SUMMARY)["episodes"] in ending:
+            return True
+        further = folder.read_json(CONFIG)["settings"]["episodes"] > wanted
+        return further and any(line["episodes"] in ending for line in read_lines(folder))
     except (ValueError, KeyError, TypeError):  # training writes a missing or damaged summary again
         return False
 
@@ -110,10 +126,13 @@ class SweepFolder(Folder):
         self.write_versioned(f"{FAILURES}/{run}.json", {"cause": cause})
 
     def failures(self) -> dict[str, str]:
-        records = {
-            path.stem: self.read_versioned(f"{FAILURES}/{path.name}") for path in (self.path / FAILURES).glob("*.json")
-        }
-        return {run: record["cause"] for run, record in records.items() if record}
+        causes = {}
+        for path in (self.path / FAILURES).glob("*.json"):
+            try:
+                causes[path.stem] = self.read_versioned(f"{FAILURES}/{path.name}")["cause"]
+            except (ValueError, KeyError, TypeError):
+                causes[path.stem] = f"the record of its cause is damaged; see {self.log(path.stem)}"
+        return causes
 
     def jobs(self) -> dict[str, str]:
         """The Slurm job that each run was last given to."""
@@ -123,7 +142,7 @@ class SweepFolder(Folder):
         self.write_versioned(_JOBS, {"jobs": self.jobs() | dict(jobs)})
 
     def forget_attempts(self, runs: set[str]) -> None:
-        """These runs are about to be tried again."""
+        """These runs are done, or about to be tried again."""
         for run in runs & self.failures().keys():
             (self.path / FAILURES / f"{run}.json").unlink(missing_ok=True)
         if jobs := self.jobs():

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from magellax.experiments.sweep import slurm
 from magellax.experiments.sweep.description import Sweep
 from magellax.experiments.sweep.display import describe_layout
 from magellax.experiments.sweep.folder import MANIFEST, RUNS, SweepFolder, Task
+from magellax.experiments.sweep.inputs import goal_homes
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import survey_apart, train_tasks
 from magellax.experiments.sweep.planning import plan_sweep
@@ -50,14 +52,14 @@ def run_sweep(
     with folder.claimed():
         runs_at = store_of(folder, store)
         runs = read_states(folder, plan, runs_at)
-        note(f"{folder.path}: {len(runs):,} runs; {tally(runs)}")
+        note("\n".join([f"{folder.path}: {len(runs):,} runs; {tally(runs)}", *plan.notes()]))
         tasks = missing_tasks(runs)
         # The survey also refuses unknown environments, goals and models. A login node may have no accelerator.
         survey = survey_apart(tasks, "cpu" if launcher == "slurm" else None) if tasks else None
         layout = lay_out(survey, tasks, workers, batch) if survey and launcher == "local" else None
 
         folder.write_plan(plan, os.path.relpath(runs_at.resolve(), folder.path.resolve()))
-        folder.forget_attempts({task.name for task in tasks})
+        folder.forget_attempts({task.name for task in tasks} | {run.name for run in runs if run.state == "done"})
         if survey and layout:
             note(describe_layout(survey.machine, layout))
             train_tasks(folder, tasks, survey.machine, layout, note)
@@ -88,11 +90,14 @@ def store_of(folder: SweepFolder, store: str | os.PathLike[str] | None) -> Path:
 
 
 def missing_tasks(runs: Sequence[SweepRun]) -> list[Task]:
-    """The runs that are neither done nor in a Slurm job's hands."""
+    """The runs that are not done, and are in the hands of neither a process nor a Slurm job."""
+    missing = [run for run in runs if run.state not in ("done", "running") and run.job is None]
+    others = Counter(run.variant.group for run in runs) - Counter(run.variant.group for run in missing)
+    homes = {name: str(folder) for name, folder in goal_homes(runs).items()}
     return [
-        Task(run.name, str(run.folder.absolute()), run.variant.group, run.variant.settings | {"seed": run.seed})
-        for run in runs
-        if run.state != "done" and run.job is None
+        Task(run.name, str(run.folder.absolute()), group, run.settings, others[group], homes.get(run.variant.name))
+        for run in missing
+        for group in [run.variant.group]
     ]
 
 

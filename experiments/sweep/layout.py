@@ -59,6 +59,13 @@ def sample_groups(groups: Mapping[int, Mapping[str, Any]]) -> dict[int, Mapping[
     return {number: groups[number] for number in sorted(chosen)}
 
 
+def survey_request(tasks: Sequence[Task]) -> dict[int, tuple[Mapping[str, Any], str | None]]:
+    """For each sampled group, the settings and the home of one of its runs."""
+    members = {task.group: task for task in tasks}
+    sampled = sample_groups({group: task.settings for group, task in members.items()})
+    return {group: (settings, members[group].home) for group, settings in sampled.items()}
+
+
 def wanted_kind(tasks: Sequence[Task]) -> str:
     """The platform to survey: an accelerator if any run names one."""
     kinds = {task.settings["platform"] for task in tasks}
@@ -67,7 +74,9 @@ def wanted_kind(tasks: Sequence[Task]) -> str:
 
 def lay_out(survey: Survey, tasks: Sequence[Task], workers: int | None = None, batch: int | None = None) -> Layout:
     """None chooses by the platform: a process for each core, or for each GPU a process with a batch of runs."""
-    machine, sizes = survey.machine, Counter(task.group for task in tasks)
+    machine, missing = survey.machine, Counter(task.group for task in tasks)
+    # A run resumes exactly only in a batch of the same size, so that size must not follow what is left to do.
+    sizes = missing + Counter({task.group: task.peers for task in tasks})
     width = max(task.settings["devices"] or 1 for task in tasks)
     on_cpu = machine.platform == "cpu"
     if not on_cpu and width > machine.devices:
@@ -91,7 +100,7 @@ def lay_out(survey: Survey, tasks: Sequence[Task], workers: int | None = None, b
         return math.ceil(sizes[group] / math.ceil(sizes[group] / most))  # even batches leave few empty slots
 
     batches = {group: batch_of(group) for group in sizes}
-    return Layout(min(workers, sum(math.ceil(sizes[group] / batches[group]) for group in sizes)), width, batches)
+    return Layout(min(workers, sum(math.ceil(missing[group] / batches[group]) for group in sizes)), width, batches)
 
 
 def worker_environment(machine: Machine, layout: Layout, number: int) -> dict[str, str]:

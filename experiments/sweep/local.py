@@ -22,7 +22,7 @@ from magellax.experiments.sweep.layout import (
     Machine,
     Need,
     Survey,
-    sample_groups,
+    survey_request,
     wanted_kind,
     worker_cores,
     worker_environment,
@@ -34,14 +34,16 @@ _Program = tuple[int, int]  # a group, and the runs of it in one batch
 
 def survey_apart(tasks: Sequence[Task], kind: str | None = None) -> Survey:
     """Survey in a process that then ends, as one that has touched an accelerator keeps hold of it."""
-    samples = sample_groups({task.group: task.settings for task in tasks})
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("wb") as errors:
         with _spawn([], {}, errors) as process:
-            _send(process, {"survey": samples, "kind": kind or wanted_kind(tasks)})
+            _send(process, {"survey": survey_request(tasks), "kind": kind or wanted_kind(tasks)})
             assert process.stdout is not None
             reply = json.loads(process.stdout.readline() or "{}")
-        if not reply:
-            raise OSError(f"a worker process could not start: {last_line(log) or _death(process.returncode)}")
+        printed = log.read_text(errors="replace").splitlines()
+    if not reply:
+        raise OSError("\n".join([f"the runs could not be set up, as {_death(process.returncode)}:", *printed[-12:]]))
+    for warning in dict.fromkeys(line for line in printed if line.startswith("warning: ")):
+        print(warning, file=sys.stderr)
     if "error" in reply:
         raise ValueError(reply["error"])
     machine, needs = reply["survey"]
@@ -162,10 +164,11 @@ class _Pool:
         _send(worker.process, {"tasks": tasks, "batch": batch, "log": str(worker.log)})
 
     def _end(self, task: Task, outcome: str, cause: str) -> None:
-        if outcome == "failed":
-            self.folder.record_failure(task.name, cause)
         self.ended += 1
         self.note(f"[{self.ended}/{self.total}] {outcome} {task.name}{': ' * bool(cause)}{cause}")
+        if outcome == "failed":
+            with contextlib.suppress(OSError):  # a full disk may be the cause, and the other runs must still save
+                self.folder.record_failure(task.name, cause)
 
 
 def _spawn(cores: Sequence[int], variables: Mapping[str, str], errors: IO[bytes]) -> subprocess.Popen[str]:

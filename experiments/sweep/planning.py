@@ -12,21 +12,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from magellax.engine.settings import check_settings
-from magellax.experiments.config import RESUMABLE, RunConfig, branch_config, make_config
+from magellax.experiments.config import RESUMABLE, branch_config, make_config
 from magellax.experiments.config.schema import CHOICES, explain_unknown, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
 
-_DECISIVE = {"preset", "branch_from", "goals", "goal_changes", *CHOICES}
+_DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", *CHOICES}
 _HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
 
 
 def plan_sweep(sweep: Sweep) -> Plan:
     """Points that resolve to the same settings are one variant. A bad setting is a ValueError."""
     axes = axis_names(sweep.axes)
-    # A larger `episodes` in [base] extends the runs. On an axis, each value needs runs of its own.
-    ignored = (RESUMABLE - set(axes)) | {"seed"}
+    merged: list[str] = []
     bases: dict[str, _Base] = {}
     groups: dict[tuple[Any, ...], int] = {}
     variants: dict[str, Variant] = {}
@@ -44,12 +43,18 @@ def plan_sweep(sweep: Sweep) -> Plan:
         except ValueError as error:
             raise ValueError(f"{error} (in the sweep's {label})" if points else str(error)) from error
         settings = base.settings | changes
+        # A larger `episodes` in [base] extends the runs. A point that departs from it needs runs of its own.
+        own = {name for point in points for name in point.settings.keys() & RESUMABLE}
+        own = {name for name in own if settings[name] != sweep.base.get(name, base.unchanged.get(name))}
+        ignored = (RESUMABLE - own) | {"seed"}
         identity = json.dumps([(name, settings[name]) for name in base.names if name not in ignored])
         name = f"{base.slug}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
         if name not in variants:
             group = groups.setdefault(tuple(map(settings.get, base.static)), len(groups))
             variants[name] = Variant(name, label, group, base.preset, base.settings, changes)
-    return Plan(axes, sweep.seeds, list(variants.values()))
+        elif label != variants[name].label:
+            merged.append(f"{label} has the same settings as {variants[name].label}, and is left out")
+    return Plan(axes, sweep.seeds, list(variants.values()), merged)
 
 
 class _Base:
@@ -63,10 +68,11 @@ class _Base:
         self.preset = typed_value("preset", overrides.pop("preset", "default"), str)
         self.config = make_config(self.preset, overrides) if parent is None else branch_config(parent, overrides)
         self.settings, self.groups = self.config.settings(), self.config.groups()
+        self.unchanged = {name: value for name, value in self.settings.items() if name not in decisive}
         self.names = sorted(self.settings)
         self.kinds = setting_types(group_classes(read_choices(self.settings)))
         self.slug = re.sub(r"[^a-z0-9]+", "-", self.config.sampler.rpartition(":")[2].lower())[:32].strip("-") or "run"
-        self.static = sorted(self.settings.keys() - _HOST_ONLY - _traced_names(self.config))
+        self.static = sorted(self.settings.keys() - _HOST_ONLY - self.config.traced())
         self._sound: set[tuple[Any, ...]] = set()
 
     def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,14 +90,3 @@ class _Base:
                 check_settings(group, changed)
                 self._sound.add(key)
         return changes
-
-
-def _traced_names(config: RunConfig) -> set[str]:
-    """The settings that reach the compiled step as data."""
-    return {
-        f"{group}.{field.name}"
-        for group, settings in config.groups().items()
-        if group.partition(".")[0] in ("learner", "estimator", "curriculum", "watch")
-        for field in dataclasses.fields(settings)
-        if field.metadata.get("pytree_node", True) and field.type in (float, "float")
-    }

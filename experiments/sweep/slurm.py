@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 import signal
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,10 @@ def submit(
     """Queue the tasks in job arrays. `options` are the workers and the batch of each job."""
     import submitit
 
-    if settings.gpus:  # a job that finds no GPU must not train on its CPU
+    gpus = any(
+        name.startswith("gpus") or (name == "gres" and "gpu" in str(value)) for name, value in settings.options.items()
+    )
+    if settings.gpus or gpus:  # a job that finds no GPU must not train on its CPU
         tasks = [
             task._replace(settings=task.settings | {"platform": "gpu"}) if task.settings["platform"] == "auto" else task
             for task in tasks
@@ -83,9 +87,12 @@ class Job:
     def __call__(self, sweep: str, name: str) -> None:
         folder = SweepFolder(Path(sweep))
         order, failed = folder.read_versioned(name), folder.failures()
-        tasks = [task for task in map(Task._make, order["tasks"]) if not task.is_done and task.name not in failed]
-        if not tasks:
+        given = list(map(Task._make, order["tasks"]))
+        left = [task for task in given if not task.is_done and task.name not in failed]
+        if not left:
             return
+        others = Counter(task.group for task in given) - Counter(task.group for task in left)
+        tasks = [task._replace(peers=others[task.group]) for task in left]
         try:
             _train(folder, tasks, order)
         except Interrupted as stop:

@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from magellax.experiments.run.folder import METRICS, RunFolder
 from magellax.experiments.run.metrics import Line, read_lines
@@ -16,7 +19,8 @@ State = Literal["done", "running", "failed", "pending"]
 JOB_NAME = "magellax"
 
 
-class SweepRun(NamedTuple):
+@dataclass(frozen=True)
+class SweepRun:
     name: str
     variant: Variant
     seed: int
@@ -24,6 +28,14 @@ class SweepRun(NamedTuple):
     state: State
     cause: str = ""  # why it failed
     job: str | None = None  # the Slurm job that has it now
+
+    @property
+    def label(self) -> str:
+        return self.variant.label
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.variant.settings | {"seed": self.seed}
 
     @property
     def episodes(self) -> int:
@@ -57,27 +69,31 @@ def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
 
     def read(name: str, variant: Variant, seed: int) -> SweepRun:
         run, job = SweepRun(name, variant, seed, store / name, "pending"), jobs.get(name)
-        if name in started and is_done(run.folder, variant.value("episodes")):
-            return run._replace(state="done")
+        if name in started and is_done(run.folder, variant.value):
+            return replace(run, state="done")
         alive = job is not None and (queued is None or job in queued)
         if name in started and RunFolder(run.folder).is_claimed():
-            return run._replace(state="running", job=job if alive else None)
+            return replace(run, state="running", job=job if alive else None)
         if name in failures:
-            return run._replace(state="failed", cause=failures[name])
+            return replace(run, state="failed", cause=failures[name])
         if alive:  # locks do not reach across the hosts of every cluster
             running = name in started and queued is not None and queued[str(job)] == "RUNNING"
-            return run._replace(state="running" if running else "pending", job=job)
+            return replace(run, state="running" if running else "pending", job=job)
         if job is not None:
-            words = last_line(sweep.path / SLURM / f"{job}_0_log.out") or "it never started"
-            return run._replace(state="failed", cause=f"its Slurm job {job} ended first: {words}")
+            words = last_line(sweep.path / SLURM / f"{job}_0_log.out", ("slurmstepd", "srun")) or "it never started"
+            return replace(run, state="failed", cause=f"its Slurm job {job} ended first: {words}")
         return run
 
     return [read(*run) for run in plan.runs()]
 
 
 def slurm_queue() -> dict[str, str] | None:
-    """The state of each of our jobs that has not ended, or None if Slurm cannot be asked."""
+    """The state of each of our jobs that has not ended, or None if Slurm cannot be asked just now."""
+    if shutil.which("squeue") is None:  # the folder has left its cluster
+        return {}
     listing = ask_slurm("squeue", "--noheader", "--array", "--all", f"--name={JOB_NAME}", "--format=%i %T")
+    if listing is None:
+        print("warning: squeue gave no answer, so the recorded jobs are taken to be alive", file=sys.stderr)
     return None if listing is None else dict(line.split() for line in listing.splitlines())
 
 
@@ -93,12 +109,13 @@ def tally(runs: Sequence[SweepRun]) -> str:
     return ", ".join(f"{counts[state]:,} {state}" for state in get_args(State))
 
 
-def last_line(path: Path) -> str:
-    """The last whole line with anything on it, or nothing."""
+def last_line(path: Path, preferred: tuple[str, ...] = ()) -> str:
+    """The last whole line with anything on it, or nothing. One that starts with a `preferred` word comes first."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 2**17))
             whole = file.read().rpartition(b"\n")[0]
     except OSError:
         return ""
-    return whole.rstrip().rpartition(b"\n")[2].decode(errors="replace")
+    lines = whole.rstrip().decode(errors="replace").split("\n")
+    return next((line for line in reversed(lines) if line.startswith(preferred)), lines[-1])

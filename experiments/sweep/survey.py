@@ -3,15 +3,17 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from magellax.engine.curricula import Curriculum
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.choices import is_builtin, name_of
+from magellax.experiments.goals.simulation import SIMULATED
 from magellax.experiments.run import costs
-from magellax.experiments.run.assembly import Plan, plan_run, with_settings
+from magellax.experiments.run.assembly import Plan, check_curricula, plan_run, with_settings
 from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores
 from magellax.experiments.sweep.layout import Machine, Need, Survey
 
@@ -19,8 +21,8 @@ from magellax.experiments.sweep.layout import Machine, Need, Survey
 _SHARE_OF_PEAK = {True: 0.3, False: 0.6}
 
 
-def survey(samples: Mapping[int, Mapping[str, Any]], kind: str) -> Survey:
-    """For the settings of one run of each sampled group. One that could never start is a ValueError."""
+def survey(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: str) -> Survey:
+    """For what `survey_request` gives. A run that could never start is a ValueError."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # runs may be training on this GPU
     device = start_runtime(1, kind=kind)[0]
     machine = Machine(
@@ -29,8 +31,11 @@ def survey(samples: Mapping[int, Mapping[str, Any]], kind: str) -> Survey:
     rate = costs.product_rate(512 if device.platform == "cpu" else 4096)
     plans: dict[Any, Plan] = {}
     needs = {}
-    for group, settings in samples.items():
+    for group, (settings, home) in samples.items():
         config = dataclasses.replace(RunConfig.from_settings(settings).anywhere(), devices=1)
+        simulation = (
+            (config.text, config.learner) if SIMULATED in (config.env, name_of(config.learner)) else config.text
+        )
         shared = (
             config.env,
             config.goals,
@@ -38,14 +43,13 @@ def survey(samples: Mapping[int, Mapping[str, Any]], kind: str) -> Survey:
             config.model,
             config.backbone,
             config.agent,
-            config.text,
+            simulation,
         )
         if shared not in plans:
-            plans[shared] = plan_run(config)
+            plans[shared] = plan_run(config, folder=None if home is None else Path(home))
         engine, goals = with_settings(plans[shared].engine, config), plans[shared].goals[0]
         curricula = (config.curriculum, *config.watchers)
-        for curriculum in curricula:
-            curriculum.check(goals)
+        check_curricula(config, goals)
         memory, builtin = (
             costs.estimate_memory(engine, goals, costs.state_shapes(engine, goals)),
             is_builtin(config.model),

@@ -73,7 +73,8 @@ def _train(request: Any, kits: list["Kit"]) -> Iterator[Any]:
         for folder, task in tasks.items()
     ]
     if not kits:
-        kits.append(Kit(runs[0][0], request["batch"], runs[0][1]))
+        first = next(iter(tasks.values()))
+        kits.append(Kit(runs[0][0], request["batch"], Path(first.home or first.folder)))
     if request["batch"] > 1:  # an error of the batch as a whole ends this process, and its runs are tried alone
         for folder, error in train_batch(kits[0], runs):
             yield _reply(tasks[folder], error)

@@ -26,7 +26,7 @@ def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if backbone.architecture.encoder_layers else "CAUSAL_LM",
-        "base_model_name_or_path": backbone.name,
+        "base_model_name_or_path": backbone.name if Path(backbone.name).is_dir() else backbone.name.partition("@")[0],
         "r": backbone.settings.lora_rank,
         "lora_alpha": backbone.settings.lora_alpha,
         "lora_dropout": 0.0,

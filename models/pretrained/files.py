@@ -19,6 +19,11 @@ def fetch(model: str, name: str) -> Path:
     return path
 
 
+def hub_revision(model: str) -> str | None:
+    """The commit that a Hugging Face id stands for, which `id@commit` asks for again. None for a folder."""
+    return None if Path(model).is_dir() else fetch(model, "config.json").parent.name
+
+
 def read_json(model: str, name: str) -> dict[str, Any]:
     path = fetch(model, name)
     try:
@@ -32,9 +37,10 @@ def read_json(model: str, name: str) -> dict[str, Any]:
 
 def weight_files(model: str) -> list[Path]:
     """The one safetensors file, or all the shards."""
+    repository, _, revision = model.partition("@")
     # Offline, an absent file looks like one not yet downloaded, so a cached index must be tried before giving up.
     index_is_cached = not Path(model).is_dir() and isinstance(
-        huggingface_hub.try_to_load_from_cache(model, _INDEX), str
+        huggingface_hub.try_to_load_from_cache(repository, _INDEX, revision=revision or None), str
     )
     if not index_is_cached and (whole := _find(model, _WEIGHTS)):
         return [whole]
@@ -52,12 +58,13 @@ def _find(model: str, name: str) -> Path | None:
     if Path(model).is_dir():
         path = Path(model, name)
         return path if path.is_file() else None
+    repository, _, revision = model.partition("@")
     try:
-        return Path(huggingface_hub.hf_hub_download(model, name))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None))
     except errors.HFValidationError as error:
         raise ValueError(
-            f"{model!r} is neither a folder nor a Hugging Face id; give a model's folder or an id such as "
-            "google/flan-t5-small"
+            f"{model!r} is neither a folder nor a Hugging Face id; with --model, give a model's folder or an id "
+            "such as google/flan-t5-small"
         ) from error
     except errors.LocalEntryNotFoundError as error:
         raise ValueError(

@@ -51,6 +51,10 @@ def test_flags_and_overrides_agree(parsed):
     assert parsed("smoke", *flags(changes))[0] == make_config("smoke", changes)
 
 
+def test_watch_may_be_repeated(parsed):
+    assert list(parsed("--watch", "plr", "--watch", "online-alp")[0].watch) == ["plr", "online-alp"]
+
+
 def test_the_preset_may_follow_flags_and_is_not_taken_from_one(parsed):
     assert parsed("--seed", "3", "smoke")[0] == make_config("smoke", {"seed": 3})
     config, out = parsed("--out", "smoke")

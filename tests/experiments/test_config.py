@@ -1,7 +1,10 @@
 import dataclasses
 import json
 import math
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from magellax.engine.curricula import SAMPLERS, Curriculum, Magellan
@@ -10,6 +13,7 @@ from magellax.engine.settings import traced
 from magellax.envs import LittleZoo
 from magellax.experiments import RunConfig, branch_config, make_config
 from magellax.experiments.config import check_branch, default_folder
+from magellax.experiments.config.choices import environment
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.folder import RunFolder
@@ -104,6 +108,30 @@ def test_a_pretrained_model_lowers_only_what_was_not_chosen_for_it(monkeypatch):
 def test_a_bad_setting_is_named(overrides, message):
     with pytest.raises(ValueError, match=message):
         make_config("default", overrides)
+
+
+def test_numpy_numbers_and_paths_are_plain_values():
+    config = make_config("default", {"seed": np.int64(3), "learner.gamma": np.float32(0.5), "model": Path("a/b")})
+    assert json.loads(config.to_json()).items() >= {"seed": 3, "learner.gamma": 0.5, "model": "a/b"}.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "message"),
+    [
+        ("absent:Env", "", "install it or set PYTHONPATH"),
+        ("./mine.py:Env", "", "drop .py"),
+        ("mine:Env", "\nimport absent", r"mine.py, line 2 \(ModuleNotFoundError"),
+        ("mine:Env", "class Env:\n    goal_space = version = 1", "it lacks phrases, categories"),
+        ("mine:Env", "class Env:\n    def __init__(self, size): ...\n    goal_space = 1", "needs the argument size"),
+        ("mine:Env,size=2", "from magellax.envs import BabyAIText as Env", "no setting 'size'; it has history"),
+    ],
+)
+def test_a_fault_in_a_users_environment_is_named(tmp_path, monkeypatch, name, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    with pytest.raises(ValueError, match=message):
+        environment(name)
 
 
 def test_json_with_an_unknown_key_is_refused():

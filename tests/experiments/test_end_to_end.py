@@ -13,6 +13,7 @@ import pytest
 from magellax.engine.checkpoint import state_digest
 from magellax.experiments import branch_config, load_run, train
 from magellax.experiments.cli import main
+from magellax.experiments.run import kit
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.trainer import Trainer
@@ -94,6 +95,13 @@ def test_a_finished_run_is_left_as_it_is(run, capsys):
     assert contents(run.folder) == before
 
 
+def test_an_extension_given_up_while_it_compiles_leaves_the_run_as_it_was(run, monkeypatch):
+    before = contents(run.folder)
+    monkeypatch.setattr(kit, "Programs", lambda *arguments: signal.raise_signal(signal.SIGINT))
+    assert main(command(run.folder, episodes=5000)) == 128 + signal.SIGINT
+    assert contents(run.folder) == before
+
+
 def test_a_diverged_state_is_never_saved(tmp_path, capsys):
     assert main(command(tmp_path, checkpoint_seconds=0, **{"estimator.learning_rate": 1e38})) == 1
     assert "stopped being finite" in capsys.readouterr().err
@@ -144,7 +152,8 @@ def test_a_branch_continues_its_parent_and_leaves_it_alone(run, tmp_path, capsys
     branch = ["train", "--branch-from", str(run.folder), "--out", str(tmp_path), "--curriculum.epsilon-end", "0.9"]
     assert main(branch) == 2
     assert "counts its parent's" in capsys.readouterr().err
-    assert main([*branch, "--episodes", "900"]) == 0
+    assert main([*branch, "--episodes", "900", "--learner.learning-rate", "1e-4"]) == 0
+    assert load_run(tmp_path).metrics()[0]["seconds"] > parent["seconds"]  # its steps count the parent's too
     assert [line["episodes"] // 100 for line in load_run(tmp_path).metrics()] == [8, 9]
     origin = json.loads((tmp_path / "config.json").read_text())["parent"]
     assert origin == {"folder": str(run.folder), "episodes": parent["episodes"], "state_digest": parent["state_digest"]}

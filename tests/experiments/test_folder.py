@@ -97,11 +97,16 @@ def test_the_log_reopens_at_a_checkpoints_line_in_both_formats(tmp_path):
 @pytest.mark.parametrize(
     ("successes", "episodes_each", "expected"),
     [
-        ([0.95, 0.95, 0.9, 0.91, 1, 0.92, 0.1, 1, 1, 1], 256, 30),
+        ([0.95, 0.95, 0.9, 0.91, 1, 0.92, 0.1, 1, 1, 1], 256, 40),
         ([0.1, 1, 1], 256, None),
         ([1, 1, 1], 255, None),
     ],
 )
 def test_mastery_is_the_first_of_three_evaluations_in_a_row_above_the_bar(successes, episodes_each, expected):
-    lines = [{"episodes": 10 * number, "success/train/a": value} for number, value in enumerate(successes)]
-    assert mastered_at(lines, ["a", "absent"], episodes_each) == {"a": expected, "absent": None}
+    lines = [{"episodes": 10 * number, "success/train/a": value} for number, value in enumerate(successes, 1)]
+    assert mastered_at(lines, ["a", "absent"], episodes_each, 10) == {"a": expected, "absent": None}
+
+
+def test_a_closing_line_is_not_one_of_the_three():
+    lines = [{"episodes": count, "success/train/a": 1} for count in (4, 10, 21, 22, 30)]
+    assert [mastered_at(lines[:count], ["a"], 256, 10)["a"] for count in (4, 5)] == [None, 10]

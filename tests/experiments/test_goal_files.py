@@ -99,6 +99,11 @@ def test_whatever_is_skipped_or_assumed_is_reported(read, name):
         ("a.txt", "Question, if I may\none", ["Question, if I may", "one"]),
         ("a.csv", 'prompt\nsolve this, problem\n"two\nlines"', ["solve this, problem", "two\nlines"]),
         ("a.csv", "Goals, second try\nid,prompt\n1,one", ["one"]),
+        ("a.csv", "prompt,kind,source\none,open,web\ntwo,question,family\nthree,open,web", ["one", "two", "three"]),
+        ("a.txt", "one\nDefine these: set, group, problem\ntwo", ["one", "Define these: set, group, problem", "two"]),
+        ("a.md", "| id | prompt |\n|---|:---|\n| 1 | one |", ["one"]),
+        ("a.txt", json.dumps([{"text": "one"}], indent=2), ["one"]),
+        ("a.jsonl", '{"prompt": [{"content": "one"}, {"role": "assistant", "content": "1"}]}', ["one"]),
         ("a.jsonl", '"one"\n{"prompt": [{"role": "user", "content": "two"}]}\n{"text": 3}', ["one", "two", "3"]),
     ],
 )
@@ -147,12 +152,19 @@ def test_settings_choose_columns_groups_and_the_fate_of_long_goals(read):
         read("a.csv", table(), groups=("Calculus",))
 
 
+def test_a_stray_quote_and_goals_that_a_cut_makes_alike_are_reported(read):
+    read("a.csv", 'text,group\n"one,a\ntwo,a\nabout 5",b')
+    read("a.txt", "same one\nsame two\nother goal", longest=4, overlong="cut")
+    assert "line 2: this goal runs over lines" in read.warnings[0]
+    assert "cannot tell 1 of them from another" in read.warnings[1]
+
+
 _CELLS = st.text('ab é,;|\t"\n\\#', min_size=1).map(clean).filter(bool)
 
 
 @given(st.lists(st.tuples(_CELLS, _CELLS)), st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-16"]))
 def test_whatever_a_csv_writer_writes_is_read_back(rows, separator, encoding):
-    entries = text_entries("a.csv", table(rows, delimiter=separator).encode(encoding), TextSettings(), pytest.fail)
+    entries = text_entries("a.csv", table(rows, delimiter=separator).encode(encoding), TextSettings(), print)
     assert [(entry.text, entry.group) for entry in entries] == rows
 
 

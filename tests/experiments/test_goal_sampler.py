@@ -7,6 +7,7 @@ import pytest
 
 from magellax.engine.curricula import SAMPLERS
 from magellax.experiments.goal_sampler import GoalSampler
+from magellax.experiments.goal_sampler.setup import checked_outcomes
 
 EASY, HARD = ([f"{verb} {number}" for number in range(10)] for verb in ("count to", "prove lemma"))
 GOALS = [*EASY, *HARD, "  Kept\r\nas given \udcff"]
@@ -93,6 +94,11 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
         np.savez(path, **arrays | {"record": np.frombuffer(record, np.uint8)})
         with pytest.raises(ValueError, match=message):
             GoalSampler.load(path)
+
+
+def test_a_mapping_is_no_list_of_outcomes():
+    with pytest.raises(ValueError, match="but got a dict"):
+        checked_outcomes({0: 0.3, 1: 0.2}, 2)
 
 
 def test_a_bad_call_changes_nothing():

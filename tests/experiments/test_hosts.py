@@ -90,6 +90,15 @@ def test_an_error_or_a_signal_on_one_host_stops_both_and_the_run_continues(start
     assert [line["episodes"] // 100 for line in load_run(out).metrics()] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
+def test_a_host_that_dies_ends_the_other_with_a_message(start, tmp_path):
+    processes = start([tmp_path, tmp_path], {}, DAWDLE="0.2")
+    wait_until(lambda: any(p.poll() is not None for p in processes) or any(read_lines(RunFolder(tmp_path))))
+    processes[1].kill()
+    codes, shown = finish(processes)
+    assert codes[0] == 1 and "another host has died" in shown[0][1], shown
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,7 +1,8 @@
 import json
+import shutil
 
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from magellax.experiments import load_run
 from magellax.experiments.cli import main
@@ -35,3 +36,12 @@ def test_a_model_folder_trains_and_exports_from_any_directory(tmp_path, monkeypa
     assert all(matrix.any() for name, matrix in exported.items() if "lora_B" in name)
     config = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(TINY_LLAMA.resolve())
+
+    shutil.copytree(TINY_LLAMA, "moved")
+    assert main(["export", "run", "--out", "again", "--model", "moved"]) == 0
+    assert main(["train", "--model", "moved", "--out", "run", *flags(SETTINGS)]) == 0
+    assert "has finished" in capsys.readouterr().out
+    weights = load_file("moved/model.safetensors")
+    save_file({name: 2 * array for name, array in weights.items()}, "moved/model.safetensors")
+    assert main(["export", "run", "--out", "other", "--model", "moved"]) == 2
+    assert "was trained with frozen weights" in capsys.readouterr().err

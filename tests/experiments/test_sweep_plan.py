@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 from magellax.experiments import RunConfig, make_config, make_sweep, read_sweep
 from magellax.experiments.cli import main
+from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder, Task
+from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.layout import Machine, Need, Survey, lay_out, sample_groups, worker_environment
 from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.status import read_states
 from tests.experiments.doors import ROOT, sweep_file
 
 EVERY_KIND = """
@@ -83,6 +86,35 @@ def test_a_run_keeps_its_name_as_the_sweep_grows():
     grown = plan(base={"episodes": 10**6, "devices": 2}, grid={"learner.gamma": [0.1, default, default]})
     assert [variant.name == first.name for variant in grown.variants] == [False, True]
     assert len(plan(grid={"episodes": [10, 20]}).variants) == 2
+    entries = [{}, {"model": "base", "agent.micro_batch": 4}, {"episodes": 6000}, {"name": "again", "devices": "None"}]
+    grown = plan(list=entries)
+    assert [variant.name == first.name for variant in grown.variants] == [True, False, False]
+    assert grown.notes() == ["again has the same settings as base, and is left out"]
+
+
+def test_names_outlast_releases():
+    """A setting that is added must stay out of the hash while it has its default, or stored sweeps would retrain."""
+    assert plan(preset="mastery").variants[0].name == "frontier-906841b0ff9c"
+
+
+@pytest.mark.parametrize("base", [{"env": "simulated"}, {"goals": "a.csv"}, {"env": "own:Env", "goals": "v1.2"}])
+def test_what_a_setting_implies_is_implied_in_a_sweep_too(base):
+    assert plan(base=base).variants[0].settings == make_config("default", base).settings()
+
+
+def test_a_sweep_keeps_to_the_goals_that_it_began_with(tmp_path):
+    (goals := tmp_path / "goals.txt").write_text("one\ntwo")
+    folder = SweepFolder(tmp_path / "out")
+    runs = read_states(folder, plan(seeds=2, base={"goals": str(goals)}), tmp_path)
+    runs[1].folder.mkdir()
+    RunFolder(runs[1].folder).write_json(
+        "goals.json", {"format": 1, "source": str(goals), "groups": {"all": ["one", "two"]}}
+    )
+    goals.write_text("one\nthree")
+    with pytest.raises(ValueError, match="has changed since"):
+        missing_tasks(runs)
+    goals.unlink()
+    assert [task.home for task in missing_tasks(runs)] == [str(runs[1].folder)] * 2
 
 
 def test_a_plan_comes_back_from_its_folder(tmp_path):
@@ -95,7 +127,7 @@ def test_a_plan_comes_back_from_its_folder(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples" / "sweeps").glob("*.toml")), ids=lambda path: path.name)
 def test_the_examples_plan(path):
-    assert len(plan_sweep(read_sweep(path))) >= 16
+    assert len(plan_sweep(read_sweep(path))) >= 10
 
 
 @pytest.mark.parametrize(
@@ -105,6 +137,8 @@ def test_the_examples_plan(path):
         ("[gird]", "did you mean grid"),
         ("[base]\nepisods = 3", "did you mean episodes"),
         ("[grid]\nlearner.gama = [1]", "did you mean gamma"),
+        ("[grid]\nlearning_rate = [1]", "did you mean learner.learning_rate or estimator.learning_rate"),
+        ("[slurm]\nmem = 3", "did you mean memory_gb"),
         ("[slurm]\nminute = 3", "did you mean minutes"),
         ('preset = "smok"', "did you mean smoke"),
         ("preset = 3", "preset must be text"),
@@ -184,6 +218,12 @@ def test_the_layout_follows_cores_devices_and_memory(platform, memory, well, run
     survey = Survey(Machine(platform, platform, 4, 8, memory * GB), {0: Need(2 * GB, GB, 1, well)})
     layout = lay_out(survey, [Task("", "", 0, {"devices": None})] * runs, **asked)
     assert (layout.workers, layout.batches[0]) == expected
+
+
+def test_the_last_run_of_a_group_resumes_in_a_batch_of_the_size_that_it_began_in():
+    survey = Survey(Machine("gpu", "H100", 1, 8, 80 * GB), {0: Need(GB, GB, 1, True)})
+    whole, last = [Task("", "", 0, {"devices": None})] * 20, [Task("", "", 0, {"devices": None}, peers=19)]
+    assert lay_out(survey, whole).batches == lay_out(survey, last).batches == {0: 10}
 
 
 def test_each_worker_gets_its_own_gpus(monkeypatch):

@@ -15,7 +15,7 @@ from magellax.experiments.cli import main
 from magellax.experiments.report.statistics import curve, interval, iqm, mean_success, median_episodes, paired
 from magellax.experiments.run.folder import METRICS, SUMMARY, RunFolder
 from magellax.experiments.sweep import status
-from magellax.experiments.sweep.folder import SweepFolder
+from magellax.experiments.sweep.folder import SweepFolder, is_done
 from magellax.experiments.sweep.planning import plan_sweep
 
 HOSTILE = '=cmd|"<blink>",\n'
@@ -88,7 +88,7 @@ def test_status_shows_each_state_without_loading_jax(sweep):
 @pytest.mark.parametrize(("queue", "state"), [({"7_1": "PENDING"}, "pending"), (None, "pending"), ({}, "failed")])
 def test_a_run_fails_only_when_slurm_says_that_its_job_is_gone(sweep, monkeypatch, capsys, queue, state):
     SweepFolder(sweep).record_jobs({run.name: "7_1" for run in sweep_runs(sweep)})
-    (sweep / "slurm" / "7_1_0_log.out").write_text("starting\nslurmstepd: error: oom-kill\n\n")
+    (sweep / "slurm" / "7_1_0_log.out").write_text("starting\nslurmstepd: error: oom-kill\nsubmitit INFO: Exiting\n\n")
     monkeypatch.setattr(status, "slurm_queue", lambda: queue)
     assert main(["status", str(sweep), "--json"]) == 0
     first, *_, last = json.loads(capsys.readouterr().out)
@@ -115,14 +115,48 @@ def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep,
     assert page.count('class="band"') == 4
     for cells in (
         "2 of 3, 1 failed</td><td>0.875 [0.750, 1.000]",
-        "201 (2 of 3, 100 to 201; 1 never)",
-        "not within 400 (0 of 2; 2 never)",
+        "201 (2 of 3, 100 to 201; 1 failed)",
+        "not within 400 (0 of 2)",
         "+0.625 [+0.500, +0.750]</td><td>2 of 2</td><td>0.500",
         "&lt;blink&gt;diverged",
     ):
         assert cells in page
     assert main(["report", str(sweep), "--baseline", "sampler=unifrom"]) == 2
     assert "did you mean sampler=uniform" in capsys.readouterr().err
+
+
+def test_damage_to_one_run_costs_the_others_nothing(sweep):
+    runs = sweep_runs(sweep)
+    (runs[0].folder / METRICS).write_text("{\n")
+    (sweep / "failures" / f"{runs[2].name}.json").write_text("")
+    assert main(["report", str(sweep)]) == 0
+    page = (sweep / "report.html").read_text()
+    assert "metrics.jsonl is damaged" in page and "cause is damaged" in page and "1 of 3, 2 failed" in page
+
+
+@pytest.mark.parametrize(("wanted", "done"), [(300, True), (250, False)])
+def test_a_run_that_was_sent_further_counts_only_if_it_was_evaluated_there(sweep, wanted, done):
+    folder = RunFolder(sweep_runs(sweep)[1].folder)
+    folder.write_json("config.json", {"settings": {"episodes": 9000}})
+    (folder.path / SUMMARY).unlink()
+    assert is_done(folder.path, {"episodes": wanted, "rollout.envs": 8, "rollout.steps": 1}.get) == done
+
+
+def test_seeds_that_had_other_weights_or_text_are_pointed_out(sweep):
+    for digests, warned in (("aa", False), ("ab", True)):
+        for run, digest in zip(sweep_runs(sweep), digests, strict=False):
+            record = {"settings": run.settings, "frozen_weights": digest, "environment_version": 1}
+            RunFolder(run.folder).write_record(record)
+        assert main(["report", str(sweep)]) == 0
+        assert ("not alike" in (sweep / "report.html").read_text()) == warned
+
+
+def test_true_error_is_tidy_and_reported(sweep):
+    folder = RunFolder(sweep_runs(sweep)[0].folder)
+    folder.write_json(METRICS, {"episodes": 400, "true_error/train/a": 0.125}, indent=None)
+    assert [load_results(sweep)[0][name] for name in ("metric", "split", "category")] == ["true_error", "train", "a"]
+    assert main(["report", str(sweep)]) == 0
+    assert "True error" in (sweep / "report.html").read_text()
 
 
 def test_a_large_sweep_with_few_results_has_a_report(tmp_path):
