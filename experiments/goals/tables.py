@@ -120,7 +120,8 @@ def _holds_rows(cell: str, separator: str, width: int) -> bool:
 
 
 def _is_prose(header: Header, lines: Sequence[str]) -> bool:
-    return header.separator != "\t" and f"{header.separator} " in lines[header.line - 1]
+    line = lines[header.line - 1]
+    return header.separator != "\t" and not line.startswith("|") and f"{header.separator} " in line
 
 
 def _filled(lines: Sequence[str]) -> Iterator[tuple[int, str]]:

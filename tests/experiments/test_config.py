@@ -151,7 +151,7 @@ def test_the_default_folder_changes_with_the_run_and_not_with_its_length():
     assert default_folder("a", dataclasses.replace(config, seed=1)) != default_folder("a", config)
 
 
-def test_a_branch_inherits_its_parents_settings_and_may_not_change_the_learner(tmp_path):
+def test_a_branch_inherits_its_parents_settings_and_may_not_reshape_the_learner(tmp_path):
     parent = make_config("smoke", {"learner.gamma": 0.5, "goal_changes": ["100:extend:50k"]})
     RunFolder(tmp_path).write_record({"settings": parent.settings()})
     config = branch_config(tmp_path, {"sampler": "uniform"})
@@ -162,8 +162,9 @@ def test_a_branch_inherits_its_parents_settings_and_may_not_change_the_learner(t
     )
     assert branch_config(tmp_path, {"goals": "grasp"}).goal_changes == ()
     check_branch(parent, config)
-    with pytest.raises(ValueError, match=r"learner\.gamma is 0\.5, not 0\.6"):
-        check_branch(parent, branch_config(tmp_path, {"learner.gamma": 0.6}))
+    check_branch(parent, branch_config(tmp_path, {"learner.gamma": 0.6}))
+    with pytest.raises(ValueError, match=r"learner\.n_step is 3, not 2"):
+        check_branch(parent, branch_config(tmp_path, {"learner.n_step": 2}))
 
 
 def test_goal_stages_share_one_capacity():

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -97,7 +98,7 @@ def test_a_finished_run_is_left_as_it_is(run, capsys):
 
 def test_an_extension_given_up_while_it_compiles_leaves_the_run_as_it_was(run, monkeypatch):
     before = contents(run.folder)
-    monkeypatch.setattr(kit, "Programs", lambda *arguments: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(kit, "Programs", mock.Mock(side_effect=KeyboardInterrupt))
     assert main(command(run.folder, episodes=5000)) == 128 + signal.SIGINT
     assert contents(run.folder) == before
 
