@@ -1,6 +1,7 @@
 """What a sweep saves over separate commands, and what its bookkeeping costs."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -19,13 +20,12 @@ from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.training import train
 
 _RUNS = 16
-_OVERHEAD_EPISODES = 100_000  # of the default run; its first and last saves weigh more here than in the whole
 
 
 def sweep_throughput() -> list[Result]:
     with tempfile.TemporaryDirectory() as scratch:
         # The commands come first, as this process keeps an accelerator once it has trained.
-        return [_against_commands(Path(scratch)), _planning(Path(scratch)), _overhead(Path(scratch))]
+        return [_against_commands(Path(scratch)), _planning(Path(scratch)), *_default_run(Path(scratch))]
 
 
 def _against_commands(scratch: Path) -> Result:
@@ -47,8 +47,8 @@ def _planning(scratch: Path) -> Result:
     return Result("sweep.throughput.plan-10000", _seconds(command, scratch / "our-cache"), "s")
 
 
-def _overhead(scratch: Path) -> Result:
-    """The share of a run's seconds that go to checkpoints, metrics lines, events and diagnostics files."""
+def _default_run(scratch: Path) -> list[Result]:
+    """Its time and memory, and the share of its seconds that go to checkpoints, metrics, events and diagnostics."""
     spent: list[float] = []
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
@@ -62,8 +62,15 @@ def _overhead(scratch: Path) -> Result:
     with ExitStack() as patches:
         for owner, name in ((Trainer, "save"), (MetricsLog, "add"), (Folder, "write_json")):
             patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
-        summary = train(make_config("default", {"episodes": _OVERHEAD_EPISODES}), scratch / "default", quiet=True)
-    return Result("sweep.throughput.overhead", 100 * sum(spent) / summary["seconds"], "%")
+        summary = train(make_config(), scratch / "default", quiet=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    note(", ".join(f"{name} {value:.2f}" for name, value in summary.items() if name.startswith("success/train/")))
+    return [
+        Result("sweep.throughput.overhead", 100 * sum(spent) / summary["seconds"], "%"),
+        Result("train.default", summary["seconds"], "s"),
+        Result("train.default.compile", summary["compile_seconds"], "s"),
+        Result("train.default.memory", peak / 1e9, "GB"),
+    ]
 
 
 def _seconds(arguments: Sequence[Any], cache: Path) -> float:

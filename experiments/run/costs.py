@@ -20,7 +20,7 @@ from magellax.models import Cost
 from magellax.models.heads import Head
 from magellax.models.pretrained import PretrainedSettings
 
-_PROCESS_BYTES = 1.2e9  # Python, JAX and the compiler at its peak
+_PROCESS_BYTES = 1.8e9  # Python, JAX and the compiler at its peak
 _SHARE_OF_PEAK = 0.6  # how much of a large matrix product's rate a pretrained model reaches on a CPU
 
 
