@@ -8,6 +8,8 @@ import numpy as np
 
 from magellax.envs.goals import GoalSpace
 
+SPLITS = ("train", "unseen_scenes", "unseen_objects")
+
 
 class Text(NamedTuple):
     """What the agent reads, as ids into `Environment.phrases`. Id 0 is the empty phrase and may stand anywhere."""
@@ -96,3 +98,12 @@ class Environment(Protocol):
 def spell(phrases: Sequence[str], ids: Iterable[int] | jax.Array) -> str:
     """The exact string for a row of phrase ids."""
     return "".join(phrases[i] for i in np.asarray(ids).tolist())
+
+
+def check_counts(counts: Mapping[str, int]) -> None:
+    """The argument of `Environment.evaluation_goals`."""
+    for split, count in counts.items():
+        if split not in SPLITS:
+            raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
+        if count < 0:
+            raise ValueError(f"the number of {split} goals must be 0 or more, but got {count}")

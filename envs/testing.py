@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.envs.core import Environment, Outcome, Text, spell
+from magellax.envs.core import SPLITS, Environment, Outcome, Text, spell
 from magellax.envs.goals import GoalSpace
 
 __all__ = ["check_environment"]
 
-_SPLITS = ("train", "unseen_scenes", "unseen_objects")
 _GOALS_PER_CATEGORY = 8
 _BATCH = 1024
 
@@ -73,9 +72,9 @@ def _check_splits(
     env: Environment, space: GoalSpace, listed: np.ndarray | None, drawn: np.ndarray, seed: int
 ) -> list[np.ndarray]:
     """`listed` is the whole space, or None if it is too large to list; `drawn` is a sample of it."""
-    counts = dict.fromkeys(_SPLITS, _GOALS_PER_CATEGORY)
+    counts = dict.fromkeys(SPLITS, _GOALS_PER_CATEGORY)
     splits = env.evaluation_goals(space, counts, seed)
-    _require("train" in splits and set(splits) <= set(_SPLITS), f"the splits must be train and any of {_SPLITS[1:]}")
+    _require("train" in splits and set(splits) <= set(SPLITS), f"the splits must be train and any of {SPLITS[1:]}")
     _require(_same(splits, env.evaluation_goals(space, counts, seed)), "evaluation_goals must repeat for one seed")
     known = drawn if listed is None else listed
     training = _as_set(known)

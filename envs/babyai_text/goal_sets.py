@@ -23,10 +23,10 @@ from magellax.envs.babyai_text.things import (
     SLOTS,
     Goal,
 )
+from magellax.envs.core import check_counts
 from magellax.envs.goals import GoalList, GoalSpace
 from magellax.envs.little_zoo.sampling import shuffled, stream
 
-SPLITS = ("train", "unseen_scenes", "unseen_objects")
 MOST_LEVELS = 1_000_000
 
 
@@ -67,11 +67,7 @@ def goal_space(name: str, seed: int) -> GoalList:
 
 def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
     """Rows come family by family. A family with too few goals is gone through again, so each counts alike."""
-    for split, count in counts.items():
-        if split not in SPLITS:
-            raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
-        if count < 0:
-            raise ValueError(f"the number of {split} goals must be 0 or more, but got {count}")
+    check_counts(counts)
     size = int(goals.size)
     rows = np.asarray(goals.rows)[:size] if isinstance(goals, GoalList) else np.asarray(goals.at(jnp.arange(size)))
     check_goals(rows)

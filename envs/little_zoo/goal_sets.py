@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.envs.core import check_counts
 from magellax.envs.goals import GoalList, GoalProduct, GoalSpace
 from magellax.envs.little_zoo.notation import check_goals
 from magellax.envs.little_zoo.rules import CATEGORIES
@@ -19,7 +20,6 @@ from magellax.envs.little_zoo.sampling import (
 )
 
 GOAL_SETS = ("25k", "50k", "100k", "full", "grasp", "unseen-objects")
-SPLITS = ("train", "unseen_scenes", "unseen_objects")
 
 _COUNTS_25K = dict(zip(CATEGORIES, (20_000, 4_000, 800, 160, 32), strict=True))
 _SCALES = {"25k": 1, "50k": 2, "100k": 4}
@@ -42,11 +42,7 @@ def goal_space(name: str, seed: int) -> GoalSpace:
 
 def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
     """Rows come category by category. A category with too few goals is gone through again, so each counts alike."""
-    for split, count in counts.items():
-        if split not in SPLITS:
-            raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
-        if count < 0:
-            raise ValueError(f"the number of {split} goals must be 0 or more, but got {count}")
+    check_counts(counts)
     rows = None if isinstance(goals, GoalProduct) and goals.radices == TRAIN_RADICES else _listed(goals)
     splits = {split: _draw_split(split, rows, count, seed) for split, count in counts.items() if count}
     return {
