@@ -2,6 +2,7 @@
 
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.training import train
 
-_RUNS = 16
+_RUNS, _TIMED = 16, 4  # of the peer's commands, those after the first all do the same work, so only some are timed
 
 
 def sweep_throughput() -> list[Result]:
@@ -32,9 +33,11 @@ def _against_commands(scratch: Path) -> Result:
     """Each side starts with an empty compilation cache, so only the first of the peer's commands compiles."""
     (scratch / "smoke.toml").write_text(f'preset = "smoke"\nseeds = {_RUNS}\n')
     ours = _seconds(["sweep", scratch / "smoke.toml", "--out", scratch / "sweep"], scratch / "our-cache")
-    note(f"the sweep took {ours:.0f} s; now {_RUNS} commands in a row")
-    commands = (["train", "smoke", "--seed", seed, "--out", scratch / f"run-{seed}"] for seed in range(_RUNS))
-    peer = sum(_seconds(command, scratch / "peer-cache") for command in commands)
+    note(f"the sweep took {ours:.0f} s; now {_TIMED} commands in a row")
+    commands = (["train", "smoke", "--seed", seed, "--out", scratch / f"run-{seed}"] for seed in range(_TIMED))
+    first, *later = (_seconds(command, scratch / "peer-cache") for command in commands)
+    note(f"the first command took {first:.0f} s, and the others {statistics.fmean(later):.0f} s each")
+    peer = first + (_RUNS - 1) * statistics.fmean(later)
     return Result("sweep.throughput", 3600 * _RUNS / ours, "runs/h", 3600 * _RUNS / peer)
 
 

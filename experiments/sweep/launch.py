@@ -104,8 +104,9 @@ def missing_tasks(runs: Sequence[SweepRun]) -> list[Task]:
 def _wait(runs: list[SweepRun], read: Callable[[], list[SweepRun]], note: Callable[[str], None]) -> list[SweepRun]:
     shown = ""
     while any(run.job for run in runs):
-        if tally(runs) != shown:
-            note(shown := tally(runs))
+        held = ", ".join(sorted({run.cause for run in runs if run.job and run.cause}))
+        if (now := tally(runs) + f"; Slurm holds jobs back for {held}" * bool(held)) != shown:
+            note(shown := now)
         time.sleep(_POLL_SECONDS)
         runs = read()
     return runs

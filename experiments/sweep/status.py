@@ -17,6 +17,7 @@ from magellax.experiments.sweep.folder import SLURM, Plan, SweepFolder, Variant,
 
 State = Literal["done", "running", "failed", "pending"]
 JOB_NAME = "magellax"
+_ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class SweepRun:
     seed: int
     folder: Path
     state: State
-    cause: str = ""  # why it failed
+    cause: str = ""  # why it failed, or why Slurm holds it back
     job: str | None = None  # the Slurm job that has it now
 
     @property
@@ -77,8 +78,10 @@ def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
         if name in failures:
             return replace(run, state="failed", cause=failures[name])
         if alive:  # locks do not reach across the hosts of every cluster
-            running = name in started and queued is not None and queued[str(job)] == "RUNNING"
-            return replace(run, state="running" if running else "pending", job=job)
+            state, _, reason = (queued or {}).get(str(job), "").partition(" ")
+            if state == "RUNNING" and name in started:
+                return replace(run, state="running", job=job)
+            return replace(run, job=job, cause=reason if state == "PENDING" and reason not in _ORDINARY_WAITS else "")
         if job is not None:
             words = last_line(sweep.path / SLURM / f"{job}_0_log.out", ("slurmstepd", "srun")) or "it never started"
             return replace(run, state="failed", cause=f"its Slurm job {job} ended first: {words}")
@@ -88,13 +91,13 @@ def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
 
 
 def slurm_queue() -> dict[str, str] | None:
-    """The state of each of our jobs that has not ended, or None if Slurm cannot be asked just now."""
+    """The state and reason of each of our jobs that has not ended, or None if Slurm cannot be asked just now."""
     if shutil.which("squeue") is None:  # the folder has left its cluster
         return {}
-    listing = ask_slurm("squeue", "--noheader", "--array", "--all", f"--name={JOB_NAME}", "--format=%i %T")
+    listing = ask_slurm("squeue", "--noheader", "--array", "--all", f"--name={JOB_NAME}", "--format=%i %T %r")
     if listing is None:
         print("warning: squeue gave no answer, so the recorded jobs are taken to be alive", file=sys.stderr)
-    return None if listing is None else dict(line.split() for line in listing.splitlines())
+    return None if listing is None else dict(line.split(" ", 1) for line in listing.splitlines())
 
 
 def ask_slurm(*command: str) -> str | None:

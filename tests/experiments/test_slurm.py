@@ -40,7 +40,7 @@ def test_a_job_that_times_out_is_requeued_and_finishes_as_if_it_had_not(cluster,
 def test_arrays_split_under_the_limit_and_a_cancelled_job_is_submitted_again(cluster, tmp_path, capsys):
     out, marker = tmp_path / "o u't; $(touch injected) #", tmp_path / "injected"
     options = f'options = {{ hold = true, comment = "\'; touch {marker}; $(touch {marker})" }}'
-    text = f'seeds = 5\n[slurm]\npartition = "test"\ncpus = 1\nruns_per_job = 2\nsetup = ["cd {tmp_path}"]\n{options}'
+    text = f'seeds = 5\n[slurm]\nminutes = 9\ncpus = 1\nruns_per_job = 2\nsetup = ["cd {tmp_path}"]\n{options}'
     command = ["sweep", sweep_file(tmp_path / "sweep.toml", text), "--out", str(out), "--launcher", "slurm"]
     assert main(command) == 0
     runs = sweep_runs(out)
@@ -48,7 +48,7 @@ def test_arrays_split_under_the_limit_and_a_cancelled_job_is_submitted_again(clu
     assert [[run.job for run in runs].count(job) for job in jobs] == [2, 2, 1]
     assert len({job.partition("_")[0] for job in jobs}) == 2  # the cluster allows two to an array
     assert main(command) == 0
-    assert sweep_runs(out) == runs  # nothing is queued twice
+    assert [run.job for run in sweep_runs(out)] == [run.job for run in runs]  # nothing is queued twice
 
     subprocess.run(["scancel", jobs[2]], check=True)
     assert main(["status", str(out)]) == 0
@@ -63,7 +63,9 @@ def test_arrays_split_under_the_limit_and_a_cancelled_job_is_submitted_again(clu
 @pytest.mark.slow
 def test_a_preempted_job_saves_and_is_requeued_but_a_cancelled_one_is_not(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("DAWDLE", "0.5")
-    sweep = make_sweep({"seeds": 2, "base": DOORS, "slurm": {"partition": "test", "cpus": 1, "runs_per_job": 1}})
+    sweep = make_sweep(
+        {"seeds": 2, "base": DOORS, "slurm": {"partition": "test", "minutes": 9, "cpus": 1, "runs_per_job": 1}}
+    )
     preempted, cancelled = run_sweep(sweep, tmp_path, launcher="slurm", wait=False, quiet=True)
     for run, options in ((preempted, ["--signal=TERM"]), (cancelled, [])):
         wait_until(lambda run=run: run.episodes)
@@ -71,6 +73,12 @@ def test_a_preempted_job_saves_and_is_requeued_but_a_cancelled_one_is_not(cluste
     wait_until(lambda: [run.state for run in sweep_runs(tmp_path)] == ["done", "failed"])
     assert "saved" in (tmp_path / "slurm" / f"{cancelled.job}_0_log.out").read_text()
     assert "resuming at" in (tmp_path / "logs" / f"{preempted.name}.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_job_that_can_never_start_says_why(cluster, tmp_path):
+    run_sweep(make_sweep({"base": DOORS, "slurm": {"minutes": 61}}), tmp_path, launcher="slurm", wait=False, quiet=True)
+    wait_until(lambda: sweep_runs(tmp_path)[0].cause == "PartitionTimeLimit", 60)
 
 
 @pytest.mark.slow
