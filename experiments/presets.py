@@ -22,7 +22,7 @@ _COMPARED = {**_SIMULATED, "sampler": "uniform", "watch": ("online-alp", "ek-onl
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {
         "model": "small",
-        "episodes": 150_000,
+        "episodes": 100_000,
     },
     "smoke": {
         "model": "tiny",

@@ -19,6 +19,11 @@ from magellax.experiments.run.folder import Folder
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.training import train
+from magellax.experiments.sweep.description import read_sweep
+from magellax.experiments.sweep.folder import RUNS, SweepFolder
+from magellax.experiments.sweep.launch import missing_tasks
+from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.status import read_states
 
 _RUNS, _TIMED = 16, 4  # of the peer's commands, those after the first all do the same work, so only some are timed
 
@@ -26,7 +31,7 @@ _RUNS, _TIMED = 16, 4  # of the peer's commands, those after the first all do th
 def sweep_throughput() -> list[Result]:
     with tempfile.TemporaryDirectory() as scratch:
         # The commands come first, as this process keeps an accelerator once it has trained.
-        return [_against_commands(Path(scratch)), _planning(Path(scratch)), *_default_run(Path(scratch))]
+        return [_against_commands(Path(scratch)), *_planning(Path(scratch)), *_default_run(Path(scratch))]
 
 
 def _against_commands(scratch: Path) -> Result:
@@ -41,13 +46,19 @@ def _against_commands(scratch: Path) -> Result:
     return Result("sweep.throughput", 3600 * _RUNS / ours, "runs/h", 3600 * _RUNS / peer)
 
 
-def _planning(scratch: Path) -> Result:
-    """A whole dry run of 10,000 runs, from the start of Python to the estimates."""
+def _planning(scratch: Path) -> list[Result]:
+    """10,000 runs, from their file to their tasks; and a whole dry run, from the start of Python to the estimates."""
     rates, discounts = [1e-4 * n for n in range(1, 26)], [0.7 + 0.01 * n for n in range(20)]
     grid = f'sampler = ["magellan", "frontier"]\nlearner.learning_rate = {rates}\nlearner.gamma = {discounts}'
     (scratch / "large.toml").write_text(f"seeds = 10\n[grid]\n{grid}\n")
     command = ["sweep", scratch / "large.toml", "--out", scratch / "large", "--dry-run"]
-    return Result("sweep.throughput.plan-10000", _seconds(command, scratch / "our-cache"), "s")
+    started = time.perf_counter()
+    plan = plan_sweep(read_sweep(scratch / "large.toml"))
+    missing_tasks(read_states(SweepFolder(scratch / "large"), plan, scratch / "large" / RUNS))
+    return [
+        Result("sweep.throughput.plan-10000", time.perf_counter() - started, "s"),
+        Result("sweep.throughput.dry-run-10000", _seconds(command, scratch / "our-cache"), "s"),
+    ]
 
 
 def _default_run(scratch: Path) -> list[Result]:

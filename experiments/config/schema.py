@@ -59,7 +59,7 @@ class RunConfig:
     env: str = "little-zoo"
     goals: str | None = None
     model: str = "small"
-    episodes: int = static(150_000, high=2_000_000_000)
+    episodes: int = static(100_000, high=2_000_000_000)
     seed: int = static(0, low=0, high=2**32 - 1)
     goal_changes: tuple[str, ...] = ()
     branch_from: str | None = None

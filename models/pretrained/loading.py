@@ -20,7 +20,7 @@ from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 _DEFAULTS = PretrainedSettings()
 
 # What starting a block of tokens costs, in tokens: a CPU rearranges each kernel, and an accelerator waits for its host.
-_CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 16, 2048
+_CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 64, 2048
 
 # Copies and buffers that some checkpoints carry and no model reads.
 _SPARE = (

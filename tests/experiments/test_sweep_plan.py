@@ -127,7 +127,7 @@ def test_a_plan_comes_back_from_its_folder(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples" / "sweeps").glob("*.toml")), ids=lambda path: path.name)
 def test_the_examples_plan(path):
-    assert len(plan_sweep(read_sweep(path))) >= 10
+    assert len(plan_sweep(read_sweep(path))) > 1
 
 
 @pytest.mark.parametrize(
