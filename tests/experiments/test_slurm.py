@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+import submitit  # noqa: F401  # its first import closes logging's streams, which under capsys would be pytest's own
 
 from magellax.experiments import make_sweep, run_sweep, sweep_runs, train
 from magellax.experiments.cli import main
