@@ -33,6 +33,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def _pace(steps: float, seconds: float) -> str:
+    return f"{steps / seconds:,.{0 if steps > 10 * seconds else 2}f} steps/s"
+
+
 def size_words(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{math.ceil(count / 1e6)} MB"
 
@@ -110,7 +114,7 @@ class Display:
             self.note(f"the sampler played {summary['evaluation_episodes']:,} more episodes to measure competence")
         self.note(
             f"{summary['episodes']:,} episodes and {summary['env_steps']:,} steps in {duration(summary['seconds'])} "
-            f"({summary['env_steps'] / max(summary['seconds'], 1e-3):,.0f} steps/s), "
+            f"({_pace(summary['env_steps'], max(summary['seconds'], 1e-3))}), "
             f"plus {duration(summary['compile_seconds'])} of compiling\nreport: {report}"
         )
 
@@ -128,7 +132,7 @@ class Display:
         status = f"{done:,}/{self.total:,} episodes"
         if episodes and seconds:
             left = max(self.total - done, 0) * seconds / episodes
-            status += f"  {steps / seconds:,.{0 if steps > 10 * seconds else 2}f} steps/s  {duration(left)} left"
+            status += f"  {_pace(steps, seconds)}  {duration(left)} left"
         return status
 
     def _panel(self) -> Group:
