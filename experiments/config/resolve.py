@@ -43,13 +43,20 @@ def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] |
     return _override(inherited, changed)
 
 
+def conflicts(stored: RunConfig, config: RunConfig) -> dict[str, str]:
+    """In words, each setting that keeps `config` from continuing the `stored` run."""
+    free = RESUMABLE | {"model"} if may_be_same_model(stored.model, config.model) else RESUMABLE
+    found = differences(stored.settings(), config.settings())
+    return {name: words for name, words in found.items() if name not in free}
+
+
 def check_branch(parent: RunConfig, config: RunConfig) -> None:
     """Refuse to carry a state over to settings that it was not trained under."""
-    free = RESUMABLE | config.traced() | ({"model"} if may_be_same_model(parent.model, config.model) else set())
+    traced = config.traced()
     fixed = [
         words
-        for name, words in differences(parent.settings(), config.settings()).items()
-        if name not in free and name.partition(".")[0] not in _BRANCHABLE
+        for name, words in conflicts(parent, config).items()
+        if name not in traced and name.partition(".")[0] not in _BRANCHABLE
     ]
     if fixed:
         raise ValueError(

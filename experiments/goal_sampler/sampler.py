@@ -187,9 +187,10 @@ class GoalSampler:
         return clean(entry.text)[: self._config.text.longest].encode(errors="replace").decode()
 
     def _tokenized(self, entries: list[Entry]) -> Tokens:
-        if blank := [entry for entry in entries if not self._read(entry)]:
-            raise ValueError(f"{blank[0].place} has no visible text; fill it in, or remove it")
-        return Tokens.of(self._agent.backbone.tokenizer, map(self._read, entries))
+        texts = list(map(self._read, entries))
+        if "" in texts:
+            raise ValueError(f"{entries[texts.index('')].place} has no visible text; fill it in, or remove it")
+        return Tokens.of(self._agent.backbone.tokenizer, texts)
 
     def _parts_for(self, entries: list[Entry], tokens: Tokens) -> steps.Parts:
         config, capacity = self._config, capacity_for(len(entries))

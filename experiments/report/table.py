@@ -25,7 +25,7 @@ def load_results(sweep: str | os.PathLike[str]) -> list[Row]:
     """The rows of results.csv, read from the runs as they are now. `pandas.DataFrame` takes them as they are."""
     folder = SweepFolder(Path(sweep))
     plan, store = folder.read_plan()
-    return list(rows(plan.axes, list(map(as_read, read_states(folder, plan, store)))))
+    return list(rows(plan.axes, map(as_read, read_states(folder, plan, store))))
 
 
 def rows(axes: Sequence[str], runs: Iterable[SweepRun]) -> Iterator[Row]:

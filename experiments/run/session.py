@@ -9,8 +9,9 @@ from typing import Any
 from magellax.engine import TrainState, init_state
 from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints, state_digest
-from magellax.experiments.config import RESUMABLE, RunConfig, check_branch, differences
-from magellax.experiments.config.choices import is_builtin, may_be_same_model
+from magellax.experiments.config import RunConfig, check_branch
+from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.resolve import conflicts
 from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs, hosts, wandb_log
@@ -182,9 +183,7 @@ def _check_parent(config: RunConfig, folder: RunFolder) -> None:
 
 
 def _check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:
-    free = RESUMABLE | {"model"} if may_be_same_model(stored.model, config.model) else RESUMABLE
-    found = [words for name, words in differences(stored.settings(), config.settings()).items() if name not in free]
-    if found:
+    if found := conflicts(stored, config).values():
         raise ValueError(
             f"{folder.path} holds a run with other settings: {'; '.join(found)}. "
             "Repeat its settings to continue it, or give another --out"
