@@ -24,7 +24,9 @@ def map_rows(stages: Sequence[Stage], rows: Rows, frozen: Any, adapters: Any, *,
     """Apply the stages in turn to the rows in use. The others come out finite, and must not be read."""
     count, block = packing.count, packing.block
     if len(packing.slot) == block:
-        return _chain(stages, frozen, adapters, rows)[0]
+        # No loop is needed. The gradient keeps only the products, about what the loop's does and `estimate_cost` says.
+        lean = partial(jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+        return _chain([lean(stage) for stage in stages], frozen, adapters, rows)[0]
     return _blockwise(tuple(stages), block, _most((count + block - 1) // block), rows, frozen, adapters)
 
 

@@ -96,13 +96,15 @@ def test_cost_counts_the_products_that_are_traced(name, candidates, settings):
     assert cost.backward_flops == pytest.approx(both - forward - (20 - 12) * vocabulary, rel=0.01)
 
 
+@pytest.mark.parametrize("block_overhead", [16, 64, 2048])  # from many blocks to one
 @pytest.mark.parametrize(("name", "remat"), [("t5", False), ("llama", False), ("llama", True)])
-def test_the_gradient_keeps_what_cost_says_and_no_copy_of_the_weights(name, remat, tmp_path):
+def test_the_gradient_keeps_what_cost_says_and_no_copy_of_the_weights(name, remat, block_overhead, tmp_path):
     sizes = {"d_model": 512, "d_kv": 64, "d_ff": 1024, "num_layers": 8, "num_decoder_layers": 8}
     sizes |= {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 16}
     backbone, frozen = describe_pretrained(
         fixtures.edited_copy(name, tmp_path, **sizes), PretrainedSettings(remat=remat)
     )
+    backbone = dataclasses.replace(backbone, block_overhead=block_overhead)
     adapters = jax.eval_shape(backbone.init_adapters, frozen, jax.random.key(0))
     tokens = jnp.zeros((8, 64), jnp.int32), jnp.zeros((8, 5, 6), jnp.int32)
 
@@ -113,4 +115,5 @@ def test_the_gradient_keeps_what_cost_says_and_no_copy_of_the_weights(name, rema
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
     kept = size(jax.eval_shape(pullback, frozen, adapters)) - size(frozen)
-    assert kept < 8 * backbone.cost(64, 5, 6).backward_bytes < (3 if remat else 1.5) * kept
+    slack = 3 if remat else 1.6 if block_overhead == 2048 else 1.5  # a single block has no spare rows
+    assert kept < 8 * backbone.cost(64, 5, 6).backward_bytes < slack * kept
