@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from magellax.experiments.run.signals import Interrupted
     from magellax.experiments.run.stored import Run, load_run
     from magellax.experiments.run.training import train
+    from magellax.experiments.studies.launch import run_study
     from magellax.experiments.sweep.description import Sweep, make_sweep, read_sweep
     from magellax.experiments.sweep.launch import run_sweep
     from magellax.experiments.sweep.status import SweepRun, sweep_runs
@@ -34,6 +35,7 @@ __all__ = [
     "make_config",
     "make_sweep",
     "read_sweep",
+    "run_study",
     "run_sweep",
     "sweep_runs",
     "train",
@@ -53,6 +55,7 @@ _HOMES = {
     "make_config": "config",
     "make_sweep": "sweep.description",
     "read_sweep": "sweep.description",
+    "run_study": "studies.launch",
     "run_sweep": "sweep.launch",
     "sweep_runs": "sweep.status",
     "train": "run.training",

@@ -5,8 +5,10 @@ import ctypes
 import math
 import os
 import platform
+import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from jax.experimental.compilation_cache import compilation_cache
 MOST_AUTOMATIC_DEVICES = 2
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 """Compiler options: no atomic sums, whose order varies, and no choosing of kernels by timing them."""
+_QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 _PACKAGES = ("magellax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -71,6 +74,23 @@ def enable_compilation_cache() -> None:
     compilation_cache.reset_cache()  # an earlier compile in this process may have settled on having none
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@contextlib.contextmanager
+def quick_compiles() -> Iterator[None]:
+    """Processes started within compile in a third of the time, into code that only runs of seconds can afford."""
+    flags = f"{_QUICK_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
+    trial = [sys.executable, "-P", "-c", "import jax; jax.devices('cpu')"]  # XLA aborts on a flag that it has dropped
+    known = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}, capture_output=True)
+    wanted = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "true"} | ({"XLA_FLAGS": flags} if known.returncode == 0 else {})
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def return_freed_memory() -> None:

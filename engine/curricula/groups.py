@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context, Labels
+from magellax.engine.curricula.pool import MOST_RECORDS
+from magellax.envs import GoalSpace
 
 
 class Groups(NamedTuple):
-    of: jax.Array  # int32[capacity]: each goal's group, and one past the last group for spare room
-    members: jax.Array  # int32[capacity]: the goals, sorted by group
+    of: jax.Array  # int32[listed]: each listed goal's group, and one past the last group for spare room
+    members: jax.Array  # int32[listed]: the listed goals, sorted by group
     sizes: jax.Array  # int32[groups]
 
 
@@ -20,12 +22,19 @@ def labels_of(context: Context) -> Labels:
     return context.labels
 
 
+def listed(goals: GoalSpace) -> jax.Array:
+    """Every index or, of a space too large to list, a uniform sample that is always the same."""
+    if goals.capacity <= MOST_RECORDS:
+        return jnp.arange(goals.capacity)
+    return jax.random.randint(jax.random.key(0), (MOST_RECORDS,), 0, goals.size)
+
+
 def list_groups(context: Context) -> Groups:
     labels, goals = labels_of(context), context.goals
-    index, count = jnp.arange(goals.capacity), len(labels.names)
+    index, count = listed(goals), len(labels.names)
     real = index < goals.size
     of = jnp.where(real, labels.of(goals.at(jnp.where(real, index, 0))), count).astype(jnp.int32)
-    return Groups(of, jnp.argsort(of), jnp.zeros(count, jnp.int32).at[of].add(1, mode="drop"))
+    return Groups(of, index[jnp.argsort(of)], jnp.zeros(count, jnp.int32).at[of].add(1, mode="drop"))
 
 
 def feasible(groups: Groups, context: Context) -> jax.Array:

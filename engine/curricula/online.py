@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context, Episodes
+from magellax.engine.curricula.groups import labels_of
 from magellax.engine.curricula.recorded import RecordedALP, RecordedState, Records
 from magellax.engine.settings import static
 
@@ -52,7 +53,7 @@ class OnlineALP(RecordedALP):
 
     def observe(self, state: RecordedState, context: Context, episodes: Episodes) -> RecordedState:
         competence, alp, windows = state.records
-        record = episodes.index if state.groups is None else state.groups.of[episodes.index]
+        record = episodes.index if state.groups is None else labels_of(context).of(context.goals.at(episodes.index))
         record = jnp.where(episodes.ended, record, len(alp))
         windows = append(windows, record, episodes.success)
         # Only the records that changed are read again, unless there are fewer records than entries.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context, Distribution, Draws, normalized, with_uniform_rest
 from magellax.engine.curricula.exploring import Exploring
-from magellax.engine.curricula.groups import Groups, draw_members, feasible, labels_of, list_groups
+from magellax.engine.curricula.groups import Groups, draw_members, feasible, labels_of, list_groups, listed
 from magellax.engine.curricula.pool import require_records
 from magellax.envs import GoalSpace
 
@@ -39,7 +39,8 @@ class RecordedALP(Exploring):
 
     def check(self, goals: GoalSpace) -> None:
         mend = "use a smaller goal set, or a sampler that scores a pool, such as frontier"
-        require_records(goals, type(self).__name__, mend)
+        if not self.expert_knowledge:
+            require_records(goals, type(self).__name__, mend)
 
     def init(self, context: Context, key: jax.Array) -> RecordedState:
         groups = list_groups(context) if self.expert_knowledge else None
@@ -48,14 +49,14 @@ class RecordedALP(Exploring):
 
     def distribution(self, state: RecordedState, context: Context) -> Distribution:
         records, groups, goals = state.records, state.groups, context.goals
-        index = jnp.arange(goals.capacity)
+        index = listed(goals)
         real = index < goals.size
         index = jnp.where(real, index, 0)
         if groups is None:
             chosen = (1 - self.epsilon(context.updates)) * normalized(real * records.alp)
             return with_uniform_rest(index, chosen, records.competence)
         each = self._group_shares(records, groups, context) / jnp.maximum(groups.sizes, 1)
-        group = groups.of[index]
+        group = jnp.where(real, groups.of, 0)
         return Distribution(index, real * each[group], records.competence[group], jnp.zeros(()))
 
     def draw(self, state: RecordedState, context: Context, key: jax.Array, count: int) -> Draws:

@@ -11,7 +11,7 @@ from magellax.engine import Engine, advance, check_health, init_state
 from magellax.experiments.bench.measure import Result, compiled, median_seconds, on_accelerator
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import plan_run
-from magellax.experiments.run.costs import step_flops
+from magellax.experiments.run.costs import step_bytes, step_flops
 
 _NO_LIMIT = 2**31 - 1  # episodes
 
@@ -38,9 +38,7 @@ class Stepper:
 
     @property
     def bytes(self) -> int:
-        """The step's arguments and working memory, on one device."""
-        memory = self.program.memory_analysis()
-        return memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        return step_bytes(self.program)
 
     def advance(self, updates: int) -> None:
         self.state = self.program(self.engine, self.state, _NO_LIMIT, updates)

@@ -162,11 +162,72 @@ def sweep(
     return None
 
 
-def status(sweep: Positional[Path], json: bool = False) -> None:
-    """Show which runs of a sweep are done, running, failed or pending.
+def study(
+    name: Positional[str],
+    out: Path | None = None,
+    quick: bool = False,
+    model: str | None = None,
+    seeds: int | None = None,
+    episodes: int | None = None,
+    preset: str | None = None,
+    first_seed: int = 201,
+    settings: Path | None = None,
+    launcher: Literal["local", "slurm"] = "local",
+    workers: int | None = None,
+    batch: int | None = None,
+    wait: bool = False,
+    store: Path | None = None,
+) -> None:
+    """Run a study, or what it still lacks, and analyse it.
 
     Args:
-        sweep: The sweep's folder.
+        name: estimation, domains, curricula, generalization, adaptation, adapters or scaling.
+        out: The study's folder. None is a folder under runs/studies/, where studies also share their runs.
+        quick: A few short runs, to test the plumbing. Its numbers mean nothing.
+        model: A built-in size, a Hugging Face id or a folder. None is tiny, or the model of --preset.
+        seeds: How many for each arm. None is the study's own: 3, or 5 for the headline samplers.
+        episodes: The length of each run. None is the study's own.
+        preset: The preset under the study's settings, such as paper. None is the study's own.
+        first_seed: The defaults were chosen on seeds under 201 and from 1000 on.
+        settings: A TOML file with a sweep's tables [base], for every run, and [slurm].
+        launcher: Train on this machine, or submit jobs as the [slurm] table says.
+        workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
+        batch: The most runs in one vmap. None is 1 on a CPU, and up to 16 for a built-in model on an accelerator.
+        wait: Stay until the Slurm jobs of every stage have ended.
+        store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
+    """
+    from magellax.experiments.studies.launch import run_study
+    from magellax.experiments.sweep.description import read_toml
+
+    if out is None:
+        out, store = Path("runs", "studies", name + "-quick" * quick), store or Path("runs", "studies", "runs")
+    results = run_study(
+        name,
+        out,
+        model=model,
+        seeds=seeds,
+        episodes=episodes,
+        preset=preset,
+        first_seed=first_seed,
+        quick=quick,
+        settings=None if settings is None else read_toml(settings),
+        launcher=launcher,
+        workers=workers,
+        batch=batch,
+        wait=wait,
+        store=store,
+    )
+    if results["missing_runs"] and launcher == "slurm" and not wait:
+        print(f"`magellax status {out}` follows the jobs; when they have ended, repeat this command")
+    elif results["missing_runs"]:
+        raise OSError(f"the study lacks {results['missing_runs']:,} runs; `magellax status {out}` says why")
+
+
+def status(sweep: Positional[Path], json: bool = False) -> None:
+    """Show which runs of a sweep or a study are done, running, failed or pending.
+
+    Args:
+        sweep: The folder of the sweep or the study.
         json: Print a JSON list of all the runs.
     """
     from magellax.experiments.sweep.display import status_lines
@@ -183,10 +244,10 @@ def status(sweep: Positional[Path], json: bool = False) -> None:
 
 
 def report(run: Positional[Path], baseline: str | None = None) -> None:
-    """Rebuild the report.html of a run or a sweep, and a sweep's results.csv.
+    """Rebuild the report.html of a run, a sweep or a study, and its results file.
 
     Args:
-        run: The folder of the run or the sweep.
+        run: The folder of the run, the sweep or the study.
         baseline: The label of the variant that a sweep's others are compared with. None is its first.
     """
     from magellax.experiments.report import write_report

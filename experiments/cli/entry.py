@@ -19,6 +19,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "play": commands.play,
     "export": commands.export,
     "sweep": commands.sweep,
+    "study": commands.study,
     "status": commands.status,
     "report": commands.report,
     "bench": commands.bench,

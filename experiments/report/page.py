@@ -9,17 +9,24 @@ from typing import Any
 
 from magellax.experiments.report import sections
 from magellax.experiments.run.display import duration
-from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
+from magellax.experiments.run.folder import CONFIG, FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
-from magellax.experiments.sweep.folder import MANIFEST, SweepFolder
+from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder
 
 
 def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Path:
-    """Write report.html in the folder of a run or a sweep, for as much as there is. A sweep also gets results.csv.
+    """Write report.html in the folder of a run, a sweep or a study, for as much as there is.
 
     `baseline` is the label of the variant that a sweep's others are compared with. None is its first.
+    A sweep also gets its results.csv, and a study its results.json.
     """
     folder = RunFolder(Path(run))
+    if folder.has(STUDY_RESULTS) and not folder.has(CONFIG) and not folder.has(MANIFEST):
+        if baseline is not None:
+            raise ValueError(f"{folder.path} is a study, which has its own comparisons; leave --baseline out")
+        from magellax.experiments.studies.launch import write_study_report
+
+        return write_study_report(folder.path)
     if folder.has(MANIFEST):
         from magellax.experiments.report.sweep_page import write_sweep_report  # SciPy's statistics load slowly
 

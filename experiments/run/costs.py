@@ -99,6 +99,12 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
     return Memory(copies * frozen, copies * state, copies * stepped * activations, on_cpu * _PROCESS_BYTES)
 
 
+def step_bytes(program: Any) -> int:
+    """A compiled program's arguments and working memory on one device, as the compiler has laid them out."""
+    memory = program.memory_analysis()
+    return 0 if memory is None else int(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
+
+
 def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: TrainState) -> None:
     """Refuse a run that cannot fit, naming the settings behind its largest parts."""
     if limit is None or sum(memory) <= limit:

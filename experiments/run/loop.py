@@ -24,6 +24,7 @@ class Progress(NamedTuple):
     changes: int = 0  # goal changes made
     seconds: float = 0.0
     compile_seconds: float = 0.0
+    step_bytes: int = 0  # the compiled step's arguments and working memory
 
 
 class Trainee(Protocol):

@@ -105,7 +105,10 @@ class Session:
         if restored:  # only now, so that an extension given up while it compiles leaves the finished run as it was
             self._open_files()
         seconds, kit.unbilled_seconds = kit.unbilled_seconds, 0.0
-        self.progress = self.progress._replace(compile_seconds=self.progress.compile_seconds + seconds)
+        self.progress = self.progress._replace(
+            compile_seconds=self.progress.compile_seconds + seconds,
+            step_bytes=costs.step_bytes(programs.advance.result()),
+        )
         self.trainer = Trainer(config, engine, goals, state, programs, self.folder, checkpoints)
         return True
 
@@ -130,7 +133,8 @@ class Session:
         categories, evaluation = self.kit.plan.engine.env.categories, self.config.evaluation
         mastered = mastered_at(read_lines(folder), categories, evaluation.train, evaluation.every)
         self.summary = last[0] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
-        self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "state_digest": state_digest(state)}
+        self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "step_bytes": progress.step_bytes}
+        self.summary["state_digest"] = state_digest(state)
         folder.write_json(SUMMARY, self.summary)
 
     def _open_files(self) -> None:

@@ -77,17 +77,20 @@ class Sweep:
 
 def read_sweep(path: str | os.PathLike[str]) -> Sweep:
     """The sweep that a TOML file describes."""
+    return make_sweep(read_toml(path))
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        content = tomllib.loads(Path(path).read_bytes().decode("utf-8-sig"))
+        return tomllib.loads(Path(path).read_bytes().decode("utf-8-sig"))
     except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror}); give a sweep's TOML file") from error
+        raise ValueError(f"{path} cannot be read ({error.strerror}); give a TOML file") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as that") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         clash = "overwrite" in str(error) or "mutate" in str(error)
         hint = '; give each key once, and beside learner or watch, quote such names as "learner.gamma"' * clash
         raise ValueError(f"{path} is not valid TOML: {error}{hint}") from error
-    return make_sweep(content)
 
 
 def make_sweep(content: Mapping[str, Any]) -> Sweep:

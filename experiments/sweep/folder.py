@@ -12,6 +12,7 @@ from magellax.experiments.run.metrics import MASTERY_EPISODES, read_lines
 
 FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
+STUDY_RESULTS, STUDY_SWEEP = "results.json", "sweep"  # a study's own file, and the folder of its sweep
 _JOBS = f"{SLURM}/jobs.json"
 
 
@@ -24,10 +25,14 @@ class Variant(NamedTuple):
     preset: str
     base: Mapping[str, Any]  # every setting, and shared by many variants
     changes: Mapping[str, Any]
+    seeds: Sequence[int] | None = None  # its own, in a study; otherwise the plan's
 
     @property
     def settings(self) -> dict[str, Any]:
         return {**self.base, **self.changes}
+
+    def run_name(self, seed: int) -> str:
+        return f"{self.name}-s{seed}"
 
     def value(self, name: str) -> Any:
         """A setting or the preset. None also if the variant's sampler, say, has no such setting."""
@@ -57,11 +62,11 @@ class Plan:
     merged: Sequence[str] = ()  # in words, the points that repeat another
 
     def __len__(self) -> int:
-        return len(self.variants) * len(self.seeds)
+        return sum(len(variant.seeds or self.seeds) for variant in self.variants)
 
     def runs(self) -> Iterator[tuple[str, Variant, int]]:
         """Each run's name, variant and seed."""
-        return ((f"{variant.name}-s{seed}", variant, seed) for variant in self.variants for seed in self.seeds)
+        return ((one.run_name(seed), one, seed) for one in self.variants for seed in one.seeds or self.seeds)
 
     def notes(self) -> list[str]:
         """What its author may not expect."""

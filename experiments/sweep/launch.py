@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -12,9 +13,9 @@ from magellax.experiments.report import write_report
 from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.wandb_log import require_wandb
 from magellax.experiments.sweep import slurm
-from magellax.experiments.sweep.description import Sweep
+from magellax.experiments.sweep.description import SlurmSettings, Sweep
 from magellax.experiments.sweep.display import describe_layout
-from magellax.experiments.sweep.folder import MANIFEST, RUNS, SweepFolder, Task
+from magellax.experiments.sweep.folder import MANIFEST, RUNS, Plan, SweepFolder, Task
 from magellax.experiments.sweep.inputs import goal_homes
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import survey_apart, train_tasks
@@ -23,6 +24,20 @@ from magellax.experiments.sweep.status import SweepRun, read_states, tally
 
 Launcher = Literal["local", "slurm"]
 _POLL_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Where and how runs are trained. None of it changes what they are."""
+
+    launcher: Launcher = "local"
+    workers: int | None = None
+    batch: int | None = None
+    wait: bool = True
+    slurm: SlurmSettings = field(default_factory=SlurmSettings)
+
+    def __post_init__(self) -> None:
+        check_options(self.launcher, self.workers, self.batch)
 
 
 def run_sweep(
@@ -41,9 +56,19 @@ def run_sweep(
     A run that fails is recorded and raises nothing. Without `wait`, Slurm's jobs are left in its queue, and no report
     is written. Sweeps with one `store`, the folder of the runs' folders, share the runs whose settings coincide.
     """
-    check_options(launcher, workers, batch)
+    launch = Launch(launcher, workers, batch, wait, sweep.slurm)
     folder, note = SweepFolder(Path(out)), partial(plain_console(quiet=quiet).print, soft_wrap=True)
-    plan = plan_sweep(sweep)
+    runs = run_plan(plan_sweep(sweep), folder, store, launch, note)
+    if not any(run.job for run in runs):
+        note(f"{tally(runs)}\nreport: {write_report(folder.path)}")
+    return runs
+
+
+def run_plan(
+    plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch, note: Callable[[str], None]
+) -> list[SweepRun]:
+    """Train the runs that are not done, and give every run with its state."""
+    launcher, workers, batch = launch.launcher, launch.workers, launch.batch
     if any(variant.value("wandb") is not None for variant in plan.variants):
         require_wandb()
     if launcher == "slurm":
@@ -64,14 +89,10 @@ def run_sweep(
             note(describe_layout(survey.machine, layout))
             train_tasks(folder, tasks, survey.machine, layout, note)
         elif tasks:
-            slurm.submit(folder, tasks, sweep.slurm, {"workers": workers, "batch": batch}, note)
+            slurm.submit(folder, tasks, launch.slurm, {"workers": workers, "batch": batch}, note)
 
     runs = read_states(folder, plan, runs_at)
-    if wait:
-        runs = _wait(runs, partial(read_states, folder, plan, runs_at), note)
-    if not any(run.job for run in runs):
-        note(f"{tally(runs)}\nreport: {write_report(folder.path)}")
-    return runs
+    return _wait(runs, partial(read_states, folder, plan, runs_at), note) if launch.wait else runs
 
 
 def check_options(launcher: str, workers: int | None, batch: int | None) -> None:

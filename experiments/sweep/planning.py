@@ -8,11 +8,11 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from magellax.engine.settings import check_settings
-from magellax.experiments.config import RESUMABLE, branch_config, make_config
+from magellax.experiments.config import RESUMABLE, RunConfig, branch_config, make_config
 from magellax.experiments.config.schema import CHOICES, explain_unknown, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
@@ -57,6 +57,23 @@ def plan_sweep(sweep: Sweep) -> Plan:
     return Plan(axes, sweep.seeds, list(variants.values()), merged)
 
 
+def regrouped(variants: Iterable[Variant]) -> list[Variant]:
+    """Variants of different sweeps, with their groups numbered anew."""
+    groups: dict[str, int] = {}
+
+    def group(variant: Variant) -> int:
+        settings = variant.settings
+        program = repr([(name, settings[name]) for name in _static(RunConfig.from_settings(settings))])
+        return groups.setdefault(program, len(groups))
+
+    return [variant._replace(group=group(variant)) for variant in variants]
+
+
+def _static(config: RunConfig) -> list[str]:
+    """The settings that shape the compiled programs."""
+    return sorted(config.settings().keys() - _HOST_ONLY - config.traced())
+
+
 class _Base:
     """A preset or a parent run under one choice of model, sampler and so on."""
 
@@ -72,7 +89,7 @@ class _Base:
         self.names = sorted(self.settings)
         self.kinds = setting_types(group_classes(read_choices(self.settings)))
         self.slug = re.sub(r"[^a-z0-9]+", "-", self.config.sampler.rpartition(":")[2].lower())[:32].strip("-") or "run"
-        self.static = sorted(self.settings.keys() - _HOST_ONLY - self.config.traced())
+        self.static = _static(self.config)
         self._sound: set[tuple[Any, ...]] = set()
 
     def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:

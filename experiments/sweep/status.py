@@ -13,7 +13,16 @@ from typing import Any, Literal, get_args
 
 from magellax.experiments.run.folder import METRICS, RunFolder
 from magellax.experiments.run.metrics import Line, read_lines
-from magellax.experiments.sweep.folder import SLURM, Plan, SweepFolder, Variant, is_done
+from magellax.experiments.sweep.folder import (
+    MANIFEST,
+    SLURM,
+    STUDY_RESULTS,
+    STUDY_SWEEP,
+    Plan,
+    SweepFolder,
+    Variant,
+    is_done,
+)
 
 State = Literal["done", "running", "failed", "pending"]
 JOB_NAME = "magellax"
@@ -57,8 +66,12 @@ class SweepRun:
 
 
 def sweep_runs(folder: str | os.PathLike[str]) -> list[SweepRun]:
-    """Every run of the sweep in `folder`, with its state now."""
+    """Every run of the sweep in `folder`, with its state now. Of a study, those of its latest stage."""
     sweep = SweepFolder(Path(folder))
+    if sweep.has(STUDY_RESULTS) and not sweep.has(MANIFEST):
+        if not sweep.has(f"{STUDY_SWEEP}/{MANIFEST}"):
+            raise ValueError(f"the study in {folder} has trained no run there; `magellax report {folder}` shows it")
+        sweep = SweepFolder(sweep.path / STUDY_SWEEP)
     return read_states(sweep, *sweep.read_plan())
 
 

@@ -37,12 +37,16 @@ class Driver:
             return getattr(curriculum, method)(*(() if method == "init" else (state,)), context, *arguments)
 
         self._call = jax.jit(call, static_argnums=0)
+        self._draw = jax.jit(call, static_argnums=(0, 4))
         self.state = None
         self.state = self.ask("init", KEY)
 
-    def ask(self, method, *arguments):
+    def _world(self):
         tables = [np.pad(np.float32(table), (0, 32 - len(table))) for table in (self.now, self.old, self.wins)]
-        return self._call(method, self.state, (self.goals, self.updates, self.due, *tables), *arguments)
+        return self.goals, self.updates, self.due, *tables
+
+    def ask(self, method, *arguments):
+        return self._call(method, self.state, self._world(), *arguments)
 
     def observe(self, index, success=0, ended=1, advantage=0):
         index, success, ended, advantage = np.broadcast_arrays(index, success, ended, advantage)
@@ -56,6 +60,9 @@ class Driver:
     def change(self, goals, kept):
         self.goals = goals
         self.state = self.ask("goals_changed", kept, KEY)
+
+    def draw(self, count):
+        return self._draw("draw", self.state, self._world(), KEY, count).index
 
     def chances(self):
         return probabilities(self.ask("distribution"), self.goals)

@@ -1,0 +1,22 @@
+"""The studies, by name."""
+
+from magellax.experiments.studies import scaling
+from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
+from magellax.experiments.studies.protocol import Study
+from magellax.experiments.suggestions import suggest
+
+STUDIES: dict[str, Study] = {
+    "estimation": estimation.STUDY,
+    "domains": domains.STUDY,
+    "curricula": curricula.STUDY,
+    "generalization": generalization.STUDY,
+    "adaptation": adaptation.STUDY,
+    "adapters": adapters.STUDY,
+    "scaling": scaling.STUDY,
+}
+
+
+def find_study(name: str) -> Study:
+    if name not in STUDIES:
+        raise ValueError(f"unknown study {name!r}; {suggest(name, STUDIES)}")
+    return STUDIES[name]

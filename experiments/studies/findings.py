@@ -1,0 +1,117 @@
+"""What an analysis gives: estimates over seeds, verdicts on claims, tables and figures, all as plain data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+Verdict = Literal["reproduced", "not reproduced", "undecided"]
+LEAST_SEEDS = 3  # for a verdict
+
+
+class Estimate(NamedTuple):
+    """A mean over seeds and its 95% interval. Without enough seeds, either is NaN."""
+
+    mean: float
+    low: float
+    high: float
+    seeds: int
+    style: str = ".3f"
+
+    def __str__(self) -> str:
+        bounds = "" if math.isnan(self.low) else f" [{self.low:{self.style}}, {self.high:{self.style}}]"
+        return f"{self.mean:{self.style}}{bounds}" if self.seeds else "-"
+
+
+def mean_interval(values: ArrayLike) -> tuple[Any, Any, Any]:
+    """The mean over the first axis, and Student's t interval. A bootstrap could not leave the seeds' range."""
+    values = np.asarray(values, float)
+    mean, count = values.mean(axis=0), len(values)
+    half = stats.t.ppf(0.975, count - 1) * values.std(axis=0, ddof=1) / count**0.5 if count > 1 else math.nan
+    return mean, mean - half, mean + half
+
+
+def estimate(by_seed: Mapping[int, float | None], style: str = ".3f") -> Estimate:
+    """Seeds that have no value are left out."""
+    values = [value for value in by_seed.values() if value is not None and math.isfinite(value)]
+    mean, low, high = map(float, mean_interval(values)) if values else [math.nan] * 3
+    return Estimate(mean, low, high, len(values), style)
+
+
+def gap(ours: Mapping[int, float], theirs: Mapping[int, float], style: str = "+.3f") -> Estimate:
+    """Ours minus theirs, paired by seed."""
+    return estimate({seed: ours[seed] - theirs[seed] for seed in ours if seed in theirs}, style)
+
+
+class Test(NamedTuple):
+    """A claim says that this quantity lies strictly between `above` and `below`."""
+
+    quantity: str
+    found: Estimate
+    above: float = -math.inf
+    below: float = math.inf
+
+    @property
+    def verdict(self) -> Verdict:
+        _, low, high, seeds, _ = self.found
+        if seeds >= LEAST_SEEDS and self.above < low and high < self.below:
+            return "reproduced"
+        if seeds >= LEAST_SEEDS and (high <= self.above or low >= self.below):
+            return "not reproduced"
+        return "undecided"
+
+    @property
+    def wanted(self) -> str:
+        bounds = {"over": self.above, "under": self.below}
+        return " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+
+
+class Claim(NamedTuple):
+    text: str
+    source: str  # its figure in the paper, or that it is a target of ours
+    tests: Sequence[Test]
+
+    @property
+    def verdict(self) -> Verdict:
+        """One test that fails refutes it. It takes all of them to confirm it."""
+        verdicts = {test.verdict for test in self.tests}
+        if "not reproduced" in verdicts:
+            return "not reproduced"
+        return "reproduced" if verdicts == {"reproduced"} else "undecided"
+
+
+class Table(NamedTuple):
+    title: str
+    about: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Estimate]]
+
+
+class Series(NamedTuple):
+    label: str
+    x: ArrayLike
+    y: ArrayLike  # [seeds, points], drawn as their mean in its interval
+
+
+class Panel(NamedTuple):
+    title: str
+    series: Sequence[Series]
+    x_label: str = "episodes"
+    y_label: str = ""
+    kind: Literal["shares", "lines", "log-log", "points"] = "shares"  # shares lie between 0 and 1
+
+
+class Figure(NamedTuple):
+    name: str  # of its file
+    title: str
+    about: str
+    panels: Sequence[Panel]
+
+
+class Findings(NamedTuple):
+    claims: Sequence[Claim] = ()
+    tables: Sequence[Table] = ()
+    figures: Sequence[Figure] = ()

@@ -1,0 +1,119 @@
+"""A study's folder. results.json alone suffices to redraw its report, and to go on with the runs that it lacks."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from magellax.experiments.config.schema import differences
+from magellax.experiments.run.folder import Folder
+from magellax.experiments.studies.findings import Estimate, Findings
+from magellax.experiments.studies.protocol import Arm
+from magellax.experiments.studies.records import Record, Results, rounded
+from magellax.experiments.sweep.folder import STUDY_RESULTS, STUDY_SWEEP, SweepFolder
+
+FORMAT = 1
+
+
+@dataclass
+class Stored:
+    """What results.json holds, apart from the findings that follow from it."""
+
+    study: str
+    arms: list[Arm]
+    records: dict[str, dict[int, Record]]
+    machines: list[dict[str, Any]]  # each set of versions and devices that trained a run
+
+    @property
+    def results(self) -> Results:
+        """Seeds that are no longer asked for stay stored, and are not analysed."""
+        wanted = {
+            arm.label: {seed: record for seed, record in self.records.get(arm.label, {}).items() if seed in arm.seeds}
+            for arm in self.arms
+        }
+        return Results({arm.label: arm.settings for arm in self.arms}, wanted)
+
+    @property
+    def missing(self) -> list[tuple[str, int]]:
+        return [(one.label, seed) for one in self.arms for seed in one.seeds if not self.has(one.label, seed)]
+
+    def has(self, label: str, seed: int) -> bool:
+        return seed in self.records.get(label, {})
+
+
+class StudyFolder(Folder):
+    @property
+    def sweep(self) -> SweepFolder:
+        return SweepFolder(self.path / STUDY_SWEEP)
+
+    def read(self) -> Stored:
+        content, path = self.read_json(STUDY_RESULTS), self.path / STUDY_RESULTS
+        if not isinstance(content, dict) or "study" not in content:
+            raise ValueError(f"{self.path} is not a study; give a folder that `magellax study` made")
+        if content.get("format") != FORMAT:
+            raise ValueError(f"{path} is not in format {FORMAT}; use the version of magellax that wrote it")
+        try:
+            records: dict[str, dict[int, Record]] = {}
+            for run in content["runs"]:
+                records.setdefault(run["arm"], {})[int(run["seed"])] = dict(run["record"])
+            arms = [Arm(**arm) for arm in content["arms"]]
+            return Stored(str(content["study"]), arms, records, list(content["machines"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from error
+
+    def continued(self, study: str, arms: Sequence[Arm]) -> Stored:
+        """What is stored, under these arms. Runs that were recorded under other settings are never mixed in."""
+        arms = [Arm(**arm) for arm in json.loads(json.dumps([arm._asdict() for arm in arms]))]  # as they will be read
+        if not self.has(STUDY_RESULTS):
+            if self.path.is_file() or not self.is_blank():
+                raise ValueError(f"{self.path} is not empty and is not a study; give a new or empty folder as --out")
+            return Stored(study, arms, {}, [])
+        stored, mend = self.read(), "Repeat its options to continue it, or give another --out"
+        if stored.study != study:
+            raise ValueError(f"{self.path} holds the study {stored.study}; give another --out")
+        now = {arm.label: arm.settings for arm in arms}
+        for old in stored.arms:
+            new = now.get(old.label, {})
+            if stored.records.get(old.label) and new != old.settings:
+                names = dict.fromkeys([*old.settings, *new])
+                found = differences(names | dict(old.settings), names | dict(new)).values()
+                why = "; ".join(list(found)[:3]) if new else "it is no longer an arm"
+                raise ValueError(f"{self.path} has results for {old.label} under other options: {why}. {mend}")
+        return Stored(study, arms, stored.records, stored.machines)
+
+    def write_results(self, stored: Stored, question: str, findings: Findings) -> None:
+        """One line for each claim, table, arm and run, so that the file stays small and its changes can be read."""
+        claims = [
+            {
+                "claim": claim.text,
+                "source": claim.source,
+                "verdict": claim.verdict,
+                "tests": [
+                    {"quantity": one.quantity, "wanted": one.wanted, **_plain(one.found), "verdict": one.verdict}
+                    for one in claim.tests
+                ],
+            }
+            for claim in findings.claims
+        ]
+        tables = [
+            table._asdict() | {"rows": [list(map(_plain, row)) for row in table.rows]} for table in findings.tables
+        ]
+        runs = [
+            {"arm": arm.label, "seed": seed, "record": record}
+            for arm in stored.arms
+            for seed, record in sorted(stored.records.get(arm.label, {}).items())
+        ]
+        head = {"format": FORMAT, "study": stored.study, "question": question, "missing_runs": len(stored.missing)}
+        lists = {"claims": claims, "tables": tables, "machines": stored.machines}
+        lists |= {"arms": [arm._asdict() for arm in stored.arms], "runs": runs}
+        entries = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]
+        for name, items in lists.items():
+            lines = (json.dumps(item, separators=(",", ":"), allow_nan=False) for item in items)
+            entries.append(f'"{name}": [\n' + ",\n".join(lines) + "\n]")
+        self.write(STUDY_RESULTS, "{\n" + ",\n".join(entries) + "\n}\n")
+
+
+def _plain(cell: str | Estimate) -> Any:
+    if isinstance(cell, str):
+        return cell
+    return rounded({"mean": cell.mean, "low": cell.low, "high": cell.high, "seeds": cell.seeds}, 4)

@@ -1,0 +1,113 @@
+"""`run_study`: train what a study lacks, stage by stage, and keep its results and its report up to date."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from magellax.experiments.run.display import plain_console
+from magellax.experiments.run.folder import REPORT
+from magellax.experiments.runtime import quick_compiles
+from magellax.experiments.studies.catalogue import find_study
+from magellax.experiments.studies.findings import Findings
+from magellax.experiments.studies.folder import Stored, StudyFolder
+from magellax.experiments.studies.page import verdict_lines, write_page
+from magellax.experiments.studies.protocol import FIRST_SEED, Options
+from magellax.experiments.studies.records import Finished, rounded
+from magellax.experiments.studies.staging import Staged, plan_of, stage
+from magellax.experiments.sweep.description import make_sweep
+from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS
+from magellax.experiments.sweep.launch import Launch, Launcher, run_plan, store_of
+from magellax.experiments.sweep.status import SweepRun
+
+
+def run_study(
+    name: str,
+    out: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    seeds: int | None = None,
+    episodes: int | None = None,
+    preset: str | None = None,
+    first_seed: int = FIRST_SEED,
+    quick: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    launcher: Launcher = "local",
+    workers: int | None = None,
+    batch: int | None = None,
+    wait: bool = True,
+    store: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Train the runs that the study in `out` lacks, and give what its results.json then holds.
+
+    `settings` has the tables `base` and `slurm` of a sweep's file. A run that fails raises nothing, and counts in
+    "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue.
+    """
+    study = find_study(name)
+    for key in (settings or {}).keys() - {"base", "slurm"}:
+        raise ValueError(f"a study's settings have only the tables [base] and [slurm]; leave {key} out")
+    given = make_sweep(settings or {})
+    arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base))
+    launch, folder = Launch(launcher, workers, batch, wait, given.slurm), StudyFolder(Path(out))
+    note = partial(plain_console(quiet=quiet).print, soft_wrap=True)
+
+    folder.continued(name, arms)  # a wrong folder is refused before a lock is put in it
+    with folder.locked("running the study", STUDY_RESULTS), quick_compiles() if quick else nullcontext():
+        stored, runs_at = folder.continued(name, arms), store_of(folder.sweep, store)
+        staged = stage(stored, runs_at)
+        _publish(folder, stored, staged)
+        try:
+            _train(folder, stored, runs_at, launch, note)
+        finally:
+            findings = _publish(folder, stored, stage(stored, runs_at))
+    total = sum(len(arm.seeds) for arm in arms)
+    note("\n".join([*verdict_lines(findings), f"{total - len(stored.missing)} of {total} runs are in the results"]))
+    note(f"report: {folder.path / REPORT}")
+    return json.loads((folder.path / STUDY_RESULTS).read_bytes())
+
+
+def write_study_report(path: Path) -> Path:
+    """Take in the runs that have finished since, as in Slurm's jobs, and write the results and the report again."""
+    folder = StudyFolder(path)
+    stored = folder.read()
+    _publish(folder, stored, stage(stored, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else [])
+    return path / REPORT
+
+
+def _train(folder: StudyFolder, stored: Stored, store: Path, launch: Launch, note: Callable[[str], None]) -> None:
+    tried: set[tuple[Path, int]] = set()
+    while True:
+        staged = stage(stored, store)
+        if tried:
+            _publish(folder, stored, staged)
+        wanted = {(run.folder, run.variant.value("episodes")) for run in staged if not run.done}
+        if wanted <= tried:
+            return
+        tried |= wanted
+        if any(run.job for run in run_plan(plan_of(staged), folder.sweep, store, launch, note)):
+            return
+
+
+def _publish(folder: StudyFolder, stored: Stored, staged: list[Staged]) -> Findings:
+    study = find_study(stored.study)
+    for run in staged:
+        label = run.variant.label
+        if run.last and not stored.has(label, run.seed) and run.done:
+            finished = Finished(SweepRun(run.folder.name, run.variant, run.seed, run.folder, "done"))
+            stored.records.setdefault(label, {})[run.seed] = rounded(study.record(finished))
+            record = finished.folder.read_record()
+            if (machine := {"versions": record["versions"], "devices": record["devices"]}) not in stored.machines:
+                stored.machines.append(machine)
+    try:
+        findings = study.analyse(stored.results) if stored.results.labels else Findings()
+    except (KeyError, TypeError, IndexError) as error:
+        if not folder.has(STUDY_RESULTS):
+            raise
+        raise ValueError(f"a record in {folder.path / STUDY_RESULTS} cannot be read ({error!r}); restore it") from error
+    folder.write_results(stored, study.question, findings)
+    write_page(folder, stored, study.question, findings)
+    return findings

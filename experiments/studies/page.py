@@ -1,0 +1,71 @@
+"""A study's report.html, its figures as files, and its verdicts as plain lines."""
+
+from html import escape
+
+from magellax.experiments.report.page import document
+from magellax.experiments.report.sections import section
+from magellax.experiments.report.sweep_page import table
+from magellax.experiments.run.folder import REPORT
+from magellax.experiments.studies.findings import LEAST_SEEDS, Claim, Findings
+from magellax.experiments.studies.folder import Stored, StudyFolder
+from magellax.experiments.studies.plots import as_svg
+
+_RULE = (
+    "A claim is reproduced if every interval lies where it says, and not reproduced if any lies wholly elsewhere. "
+    f"Otherwise, and with under {LEAST_SEEDS} seeds, it is undecided. Differences are paired by seed."
+)
+
+
+def write_page(folder: StudyFolder, stored: Stored, question: str, findings: Findings) -> None:
+    total, missing = sum(len(arm.seeds) for arm in stored.arms), len(stored.missing)
+    status = f"Unfinished: {total - missing} of {total} runs." if missing else f"{total} runs."
+    about = f"{escape(question)} {status} Figures are means over seeds, with 95% Student's t intervals."
+    parts = [f'<header><p class="brand">magellax study</p><h1>{escape(stored.study)}</h1><p>{about}</p></header>']
+    if findings.claims:
+        parts.append(section("Claims", _RULE, *map(_claim, findings.claims)))
+    for figure in findings.figures:
+        if any(panel.series for panel in figure.panels):
+            drawn = as_svg(figure._replace(panels=[panel for panel in figure.panels if panel.series]))
+            folder.write(f"figures/{figure.name}.svg", drawn)
+            parts.append(section(figure.title, figure.about, f'<div class="plot">{drawn}</div>'))
+    for one in findings.tables:
+        if one.rows:
+            parts.append(section(one.title, one.about, table(one.header, (map(str, row) for row in one.rows))))
+    folder.write(REPORT, document(stored.study, [*parts, _arms(stored)]))
+
+
+def verdict_lines(findings: Findings) -> list[str]:
+    return [f"{claim.verdict}: {claim.text}" for claim in findings.claims]
+
+
+def _claim(claim: Claim) -> str:
+    style = {"reproduced": " good", "not reproduced": " bad"}.get(claim.verdict, "")
+    heading = f'<span class="badge wide{style}">{claim.verdict}</span>{escape(claim.text)}'
+    rows = ([test.quantity, str(test.found), str(test.found.seeds), test.wanted, test.verdict] for test in claim.tests)
+    tests = table(["quantity", "ours", "seeds", "the claim needs", ""], rows)
+    summary = f"<summary>{heading}<small>{escape(claim.source)}</small></summary>"
+    return f'<details class="episode" open>{summary}{tests}</details>'
+
+
+def _arms(stored: Stored) -> str:
+    roots = [arm.settings for arm in stored.arms if arm.parent is None]
+    common = {name: value for name, value in roots[0].items() if all(own.get(name) == value for own in roots)}
+
+    def words(settings: dict[str, object]) -> str:
+        return ", ".join(f"{name} = {value}" for name, value in settings.items())
+
+    rows = (
+        [
+            arm.label,
+            f"{sum(stored.has(arm.label, seed) for seed in arm.seeds)} of {len(arm.seeds)}, from {arm.seeds[0]}",
+            words(
+                {"branch of": arm.parent, **arm.settings}
+                if arm.parent
+                else {name: value for name, value in arm.settings.items() if name not in common}
+            ),
+        ]
+        for arm in stored.arms
+    )
+    machines = ([", ".join(one["devices"]), words(one["versions"])] for one in stored.machines)
+    parts = table(["arm", "seeds", "its own settings"], rows), table(["devices", "versions"], machines)
+    return section("Runs", f"In common: {words(common)}.", *parts)

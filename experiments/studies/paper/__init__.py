@@ -1,0 +1,1 @@
+"""The experiments of MAGELLAN (Gaven et al., 2025)."""

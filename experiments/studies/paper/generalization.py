@@ -1,0 +1,112 @@
+"""Q3: whether predicted competence carries over to goals that training never drew."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION
+from magellax.experiments.studies.findings import (
+    Claim,
+    Estimate,
+    Figure,
+    Findings,
+    Panel,
+    Series,
+    Table,
+    Test,
+    estimate,
+    gap,
+)
+from magellax.experiments.studies.paper.curricula import sampler_arms
+from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, category_errors
+from magellax.experiments.studies.protocol import Arm, Options, Study
+from magellax.experiments.studies.records import BySeed, Finished, Record, Results, rounded
+
+SPLITS = {"unseen_objects": "unseen objects", "unseen_scenes": "unseen scenes"}
+_MOMENTS = ("before", "after")
+
+
+def arms(options: Options) -> list[Arm]:
+    return sampler_arms(options, ESTIMATORS[:2] if options.quick else (*ESTIMATORS, "frontier"), 5)
+
+
+def record(run: Finished) -> Record:
+    if not all(map(run.categories, SPLITS)):
+        raise ValueError("the study generalization needs both held-out splits; raise evaluation.held_out above 0")
+    errors = {
+        split: dict(
+            zip(run.categories(split), category_errors(run, "competence", "success", split).mean(1), strict=True)
+        )
+        for split in SPLITS
+    }
+    if run.run.label != "magellan":
+        return {"error": errors}
+    projections = run.folder.read_json(FIRST_EMBEDDINGS), run.folder.read_json(LAST_EVALUATION)["embeddings"]
+    points = {moment: projection["points"] for moment, projection in zip(_MOMENTS, projections, strict=True)}
+    return {
+        "error": errors,
+        "purity": {moment: purity(points[moment]) for moment in points},
+        "points": rounded(points, 2),
+    }
+
+
+def purity(points: Mapping[str, list[list[float]]]) -> float:
+    """The share of points whose nearest neighbour is of their own category. Repeats of a point count once."""
+    distinct = {name: np.unique(own, axis=0) for name, own in points.items()}
+    category, places = (
+        np.repeat(list(distinct), list(map(len, distinct.values()))),
+        np.concatenate([*distinct.values()]),
+    )
+    distance = np.linalg.norm(places[:, None] - places, axis=-1)
+    np.fill_diagonal(distance, np.inf)
+    return float(np.mean(category[distance.argmin(axis=1)] == category))
+
+
+def analyse(results: Results) -> Findings:
+    def error(label: str, split: str, category: str | None = None) -> BySeed:
+        by_category = results.each(label, lambda record: record["error"][split])
+        return {seed: own[category] if category else np.mean([*own.values()]) for seed, own in by_category.items()}
+
+    def against(other: str, split: str, bound: float) -> list[Test]:
+        return [Test(f"error, magellan minus {other}", gap(error("magellan", split), error(other, split)), below=bound)]
+
+    def table(split: str) -> Table:
+        categories = list(results.first()["error"][split])
+        rows: list[list[str | Estimate]] = [
+            [label, *(estimate(error(label, split, name), ".2f") for name in [*categories, None])]
+            for label in results.labels
+        ]
+        about = "The gap between observed and predicted competence in each sampler's own runs, averaged over training."
+        return Table(f"Error on {SPLITS[split]}", about, ["sampler", *categories, "mean"], rows)
+
+    claims = []
+    for split, words in SPLITS.items():
+        source = "paper" if split == "unseen_objects" else "paper, on unseen objects"
+        better, alike = against("online-alp", split, 0), against("ek-online-alp", split, ALIKE)
+        claims.append(Claim(f"On {words}, MAGELLAN predicts better than Online-ALP", f"{source}: .11 and .53", better))
+        claims.append(Claim(f"On {words}, it does as well as EK-Online-ALP", f"{source}: .11 and .09", alike))
+    before, after = (results.each("magellan", lambda record, at=at: record["purity"][at]) for at in _MOMENTS)  # type: ignore[misc]
+    clusters = Test("share of goals nearest to one of their own category, after minus before", gap(after, before), 0)
+    claims.append(Claim("Training gathers the embeddings into categories", "paper: its plots", [clusters]))
+    return Findings(claims, [table(split) for split in SPLITS], _embeddings(results))
+
+
+def _embeddings(results: Results) -> list[Figure]:
+    if "magellan" not in results.labels:
+        return []
+    first = results.first("magellan")
+    panels = [
+        Panel(
+            f"{moment} training: purity {first['purity'][moment]:.2f}",
+            [Series(name, np.array(own)[:, 0], [np.array(own)[:, 1]]) for name, own in first["points"][moment].items()],
+            "first component",
+            "second component",
+            "points",
+        )
+        for moment in _MOMENTS
+    ]
+    about = "The vectors that MAGELLAN's competence head reads, for the same training goals, in the first seed."
+    return [Figure("embeddings", "Goal embeddings", about, panels)]
+
+
+STUDY = Study("Does predicted competence carry over to goals that training never drew?", arms, record, analyse)

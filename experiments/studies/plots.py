@@ -1,0 +1,76 @@
+"""A study's figures as SVG, for its report and for use elsewhere."""
+
+import io
+import math
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from magellax.experiments.report.charts import short
+from magellax.experiments.studies.findings import Figure, Panel, mean_interval
+
+_COLORS = ("#2f6fdb", "#e89a12", "#14a073", "#d6455d", "#8a5cd6", "#19a7c4", "#a3703c", "#d160b4", "#5d6778")
+_COLUMNS = 4
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "magellax",  # the same figure is then the same file
+    "text.parse_math": False,  # a label may hold a user's text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#a3abb8",
+    "grid.color": "#e2e5eb",
+}
+
+
+def as_svg(figure: Figure) -> str:
+    """Panels side by side, over one legend. A label has the same colour in all of them."""
+    labels = list(dict.fromkeys(series.label for panel in figure.panels for series in panel.series))
+    colors = {label: _COLORS[number % len(_COLORS)] for number, label in enumerate(labels)}
+    count = len(figure.panels)
+    columns = count if count <= _COLUMNS else 3 if count % _COLUMNS else _COLUMNS
+    rows = math.ceil(count / columns)
+    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
+        canvas = Canvas((max(2.9 * columns, 5.8), 2.5 * rows + 0.5), layout="constrained")
+        handles = {}
+        for number, panel in enumerate(figure.panels, 1):
+            axes = canvas.add_subplot(rows, columns, number)
+            _draw(axes, panel, colors)
+            handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+        if len(handles) > 1:
+            canvas.legend(handles.values(), handles, loc="outside lower center", ncols=columns + 1, frameon=False)
+        text = io.StringIO()
+        canvas.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _draw(axes: Axes, panel: Panel, colors: dict[str, str]) -> None:
+    logarithmic = panel.kind == "log-log"
+    for label, x, y in panel.series:
+        values, color = np.asarray(y, float), colors[label]
+        if panel.kind == "points":
+            axes.plot(x, values[0], ".", color=color, label=label, markersize=4, alpha=0.8)
+            continue
+        mean, low, high = np.exp(mean_interval(np.log(values))) if logarithmic else mean_interval(values)
+        axes.fill_between(x, low, high, color=color, alpha=0.13, linewidth=0)
+        axes.plot(x, mean, "o-" if len(mean) < 12 else "-", color=color, label=label, linewidth=1.5, markersize=3.5)
+    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+    if panel.kind == "points":
+        axes.set(xticks=[], yticks=[])
+        return
+    if panel.kind == "shares":
+        axes.set_ylim(-0.02, 1.02)
+    if logarithmic:
+        axes.set(xscale="log", yscale="log", xticks=np.asarray(panel.series[0].x))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_minor_formatter(FuncFormatter(_some_minor_ticks))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: short(float(f"{value:.3g}"))))
+    axes.grid(axis="y")
+
+
+def _some_minor_ticks(value: float, _: int) -> str:
+    return short(value) if f"{value:e}"[0] in "235" else ""

@@ -1,0 +1,81 @@
+"""What a study is: arms to train, what to keep of each run, and an analysis of what was kept."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from magellax.experiments.studies.findings import Findings
+from magellax.experiments.studies.records import Finished, Record, Results
+
+FIRST_SEED = 201  # lower seeds served to choose the defaults
+
+QUICK: dict[str, Any] = {
+    "episodes": 120,
+    "rollout.envs": 16,
+    "estimator.batch_size": 8,
+    "estimator.refresh_every": 16,
+    "evaluation.every": 40,
+    "evaluation.train": 8,
+    "evaluation.held_out": 4,
+}
+QUICK_LEARNER: dict[str, Any] = {"learner.batch_size": 16, "learner.replay_size": 1024}
+
+
+class Arm(NamedTuple):
+    """One run for each of its seeds."""
+
+    label: str
+    settings: Mapping[str, Any]  # as in a sweep's [base]
+    seeds: Sequence[int]
+    parent: str | None = None  # the arm whose run, of the same seed, it branches from
+    stretch: int | None = None  # train this many episodes at a time, and stop once every category is mastered
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a user changes of a study. None leaves it to the study."""
+
+    model: str | None = None
+    seeds: int | None = None
+    episodes: int | None = None
+    preset: str | None = None
+    first_seed: int = FIRST_SEED
+    quick: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)  # for every run
+
+    def __post_init__(self) -> None:
+        for name, value in (("seeds", self.seeds), ("episodes", self.episodes)):
+            if value is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, but got {value}")
+        if (self.seeds or 0) > 1000 or not 0 <= self.first_seed < 2**31:
+            raise ValueError("a study takes up to 1,000 seeds, and the first must be between 0 and 2**31 - 1")
+
+    def seed_list(self, usual: int = 3) -> tuple[int, ...]:
+        return tuple(range(self.first_seed, self.first_seed + (self.seeds or (2 if self.quick else usual))))
+
+    def over(self, usual: Mapping[str, Any], quick: Mapping[str, Any] = QUICK | QUICK_LEARNER) -> dict[str, Any]:
+        """A study's usual settings, with the user's over them. A preset that is named brings its own model."""
+        settings = {"preset": "mastery", "model": "tiny", **usual, **(quick if self.quick else {})}
+        if self.preset is not None:
+            del settings["model"]
+        named = {"preset": self.preset, "model": self.model, "episodes": self.episodes}
+        return settings | dict(self.settings) | {name: value for name, value in named.items() if value is not None}
+
+    def arms(
+        self,
+        common: Mapping[str, Any],
+        each: Mapping[str, Mapping[str, Any]],
+        seeds: int = 3,
+        stretch: int | None = None,
+    ) -> list[Arm]:
+        """An arm for each label. What tells the arms apart is the study's to set, and never the user's."""
+        for name in self.settings.keys() & {name for own in each.values() for name in own}:
+            raise ValueError(f"this study sets {name} itself, for each arm; leave it out of [base]")
+        return [Arm(label, {**common, **own}, self.seed_list(seeds), None, stretch) for label, own in each.items()]
+
+
+class Study(NamedTuple):
+    question: str
+    arms: Callable[[Options], list[Arm]]  # a parent comes before its branches
+    record: Callable[[Finished], Record]
+    analyse: Callable[[Results], Findings]

@@ -1,0 +1,101 @@
+"""The little that a study keeps of each run. Its whole analysis works from these, with no run folder."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from magellax.experiments.report.statistics import curve
+from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.metrics import IMPOSSIBLE, Line, mastered_at, names_under
+from magellax.experiments.sweep.status import SweepRun
+
+Record = dict[str, Any]  # plain JSON
+BySeed = dict[int, float]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run that is done, as far as its arm asked for."""
+
+    run: SweepRun
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.run.folder)
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return self.run.metrics()
+
+    @cached_property
+    def episodes(self) -> range:
+        """Its scheduled evaluations. A branch's start after its parent's."""
+        every, wanted = map(self.run.variant.value, ("evaluation.every", "episodes"))
+        start = self.folder.read_record().get("parent", {}).get("episodes", 0)
+        return range((start // every + 1) * every, wanted + 1, every)
+
+    def categories(self, split: str = "train") -> list[str]:
+        """Those that can be reached."""
+        return reachable(self.lines, split)
+
+    def values(self, measure: str | Callable[[Line], float]) -> np.ndarray:
+        return curve(self.lines, measure, self.episodes)
+
+    def curve(self, measure: str | Callable[[Line], float]) -> list[float]:
+        return rounded(self.values(measure))
+
+    def grid(self) -> dict[str, list[int]]:
+        """The entry of a record that `episodes_of` reads."""
+        return {"episodes": [self.episodes.start, self.episodes[-1], self.episodes.step]}
+
+    def mastered(self) -> dict[str, int | None]:
+        each, every = map(self.run.variant.value, ("evaluation.train", "evaluation.every"))
+        found = mastered_at(self.lines, self.categories(), each, every)
+        return {name: None if at is None else at // every * every for name, at in found.items()}
+
+
+@dataclass(frozen=True)
+class Results:
+    """For each arm, its settings and the record of each seed that has finished."""
+
+    settings: Mapping[str, Mapping[str, Any]]
+    records: Mapping[str, Mapping[int, Record]]
+
+    @property
+    def labels(self) -> list[str]:
+        """The arms that have a finished run, in the study's order."""
+        return [label for label in self.settings if self.records.get(label)]
+
+    def each(self, label: str, measure: Callable[[Record], Any]) -> dict[int, Any]:
+        """By seed. It is empty for an arm that has not run, or that the study's quick form leaves out."""
+        return {seed: measure(record) for seed, record in sorted(self.records.get(label, {}).items())}
+
+    def first(self, label: str | None = None) -> Record:
+        """Any one record of an arm, or of the study, for what all have alike."""
+        records = self.records[label or self.labels[0]]
+        return records[min(records)]
+
+
+def reachable(lines: Sequence[Line], split: str = "train") -> list[str]:
+    names = {name: None for line in lines for name in line}
+    return [name for name in names_under(names, f"success/{split}/") if name != IMPOSSIBLE]
+
+
+def episodes_of(record: Record) -> np.ndarray:
+    first, last, step = record["episodes"]
+    return np.arange(first, last + 1, step)
+
+
+def rounded(values: Any, digits: int = 3) -> Any:
+    """Floats in any nesting of lists and dicts, as short JSON. NaN becomes None, which numpy reads back as NaN."""
+    if isinstance(values, Mapping):
+        return {name: rounded(value, digits) for name, value in values.items()}
+    if isinstance(values, list | tuple | np.ndarray):
+        return [rounded(value, digits) for value in values]
+    if isinstance(values, float | np.floating):
+        return round(float(values), digits) if math.isfinite(values) else None
+    return values.item() if isinstance(values, np.generic) else values

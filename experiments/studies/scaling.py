@@ -1,0 +1,115 @@
+"""Throughput, memory and episodes to mastery against the size of the model, of the batch and of the goal space."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from magellax.experiments.run.folder import SUMMARY
+from magellax.experiments.studies.curves import all_mastered, mastery_words
+from magellax.experiments.studies.findings import Estimate, Figure, Findings, Panel, Series, Table, estimate
+from magellax.experiments.studies.paper.curricula import long_runs
+from magellax.experiments.studies.paper.estimation import GOALS
+from magellax.experiments.studies.protocol import Arm, Options, Study
+from magellax.experiments.studies.records import Finished, Record, Results
+from magellax.models.builtin import SIZES
+
+STRETCH = 25_000  # episodes between looks at whether a run has mastered everything
+
+
+def _parameters(size: str) -> int:
+    """In the matrices of the encoder's layers and the reader."""
+    shape = SIZES[size]
+    return (shape.layers + 1) * shape.width * (4 * shape.width + 2 * shape.feed_forward)
+
+
+def _wide(envs: int) -> dict[str, int]:
+    """Batches grow with the environments, so that each step of experience is trained on as often."""
+    return {"rollout.envs": envs, "learner.batch_size": 2 * envs, "estimator.batch_size": envs // 2}
+
+
+AXES: dict[str, dict[str, tuple[int, dict[str, Any]]]] = {
+    "parameters": {f"model {size}": (_parameters(size), {"model": size}) for size in ("tiny", "small", "base")},
+    "environments": {f"{envs} envs": (envs, _wide(envs)) for envs in (32, 128, 512)},
+    "goals": {
+        f"{name} goals": (GOALS[name], {} if name == "25k" else {"goals": name}) for name in ("25k", "100k", "full")
+    },
+}
+"""For each axis and arm, its size and its settings. The default's are the same as `frontier`'s in `curricula`."""
+
+_MEASURES: dict[str, Callable[[Record], float]] = {
+    "env steps/s": lambda record: record["steps_per_second"],
+    "MB in the step": lambda record: record["step_bytes"] / 1e6,
+    "episodes to mastery": lambda record: all_mastered(record) or record["trained"],
+}
+
+
+def arms(options: Options) -> list[Arm]:
+    each = {label: {"sampler": "frontier", **own} for axis in AXES.values() for label, (_, own) in axis.items()}
+    chosen = {label: each[label] for label in ("25k goals", "100k goals")} if options.quick else each
+    return options.arms(long_runs(options), chosen, stretch=STRETCH)
+
+
+def record(run: Finished) -> Record:
+    steps, seconds = (np.diff([0, *(line[name] for line in run.lines)]) for name in ("env_steps", "seconds"))
+    summary = run.folder.read_json(SUMMARY) or {}  # it has none while another study takes it further
+    return {
+        # The fastest tenth of its stretches, as those had the machine to themselves.
+        "steps_per_second": round(float(np.quantile(steps / seconds, 0.9))),
+        "step_bytes": summary.get("step_bytes") or np.nan,
+        "mastered": run.mastered(),
+        "trained": run.episodes[-1],
+    }
+
+
+def exponent(sizes: list[int], values: list[float]) -> float:
+    """b of the least-squares fit of value = a * size^b, in logarithms."""
+    return float(np.polyfit(np.log(sizes), np.log(values), 1)[0])
+
+
+def analyse(results: Results) -> Findings:
+    def measured(label: str, measure: str) -> dict[int, float]:
+        known = results.each(label, lambda record: record["step_bytes"] is not None or measure != "MB in the step")
+        return {seed: _MEASURES[measure](results.records[label][seed]) for seed in known if known[seed]}
+
+    def along(axis: str, measure: str) -> tuple[list[int], dict[int, list[float]]]:
+        """The sizes that have run, and the values there of each seed that has them all."""
+        columns = {size: measured(label, measure) for label, (size, _) in AXES[axis].items() if label in results.labels}
+        seeds = set.intersection(*map(set, columns.values())) if len(columns) > 1 else set()
+        return list(columns), {seed: [column[seed] for column in columns.values()] for seed in sorted(seeds)}
+
+    def trend(axis: str, measure: str) -> Estimate:
+        sizes, by_seed = along(axis, measure)
+        return estimate({seed: exponent(sizes, values) for seed, values in by_seed.items()}, "+.2f")
+
+    def panel(axis: str, measure: str) -> Panel:
+        sizes, by_seed = along(axis, measure)
+        lines = [Series("frontier", sizes, list(by_seed.values()))] if by_seed else []
+        return Panel(f"exponent {trend(axis, measure)}", lines, axis, measure, "log-log")
+
+    def row(label: str, size: int) -> list[str | Estimate]:
+        speed, memory = (estimate(measured(label, measure), ",.0f") for measure in list(_MEASURES)[:2])
+        mastery = mastery_words(list(results.each(label, all_mastered).values()))
+        return [label, f"{size:,}", speed, f"{memory.mean:,.0f}" if memory.seeds else "-", mastery]
+
+    rows = [row(label, size) for axis in AXES.values() for label, (size, _) in axis.items() if label in results.labels]
+    trends: list[list[str | Estimate]] = [[axis, *(trend(axis, measure) for measure in _MEASURES)] for axis in AXES]
+    about = (
+        "Throughput includes evaluations and saves. Memory is the compiled step's arguments and working space. "
+        "Mastery is of all four categories: the median, and how many seeds got there."
+    )
+    fit = (
+        "The exponent b of value = a x size^b, fitted for each seed. A run that never masters counts with its whole "
+        "budget, which makes that trend flatter than the truth."
+    )
+    tables = [
+        Table("Measurements", about, ["arm", "size", *_MEASURES], rows),
+        Table("Trends", fit, ["against", *_MEASURES], trends),
+    ]
+    panels = [panel(axis, measure) for measure in _MEASURES for axis in AXES]
+    return Findings([], tables, [Figure("scaling", "Scaling", "Geometric means over seeds.", panels)])
+
+
+STUDY = Study(
+    "How do speed, memory and learning scale with the model, the environments and the goals?", arms, record, analyse
+)
