@@ -102,3 +102,9 @@ def network_at(state: EstimatorState, old: jax.Array | bool) -> Network:
 def predict(agent: Agent, network: Network, prompts: jax.Array) -> jax.Array:
     """float32[goals]: competence on goals given as phrase ids [goals, slots]."""
     return jax.nn.sigmoid(agent.batching.map(lambda rows: agent.competence_logit(network, rows), prompts))
+
+
+def describe(agent: Agent, network: Network, prompts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`predict`, and the vectors [goals, width] that it was read from."""
+    vectors = agent.batching.map(lambda rows: agent.embed(network, rows), prompts)
+    return jax.nn.sigmoid(jnp.asarray(agent.competence_head.apply(network.head, vectors))), vectors

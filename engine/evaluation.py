@@ -1,6 +1,7 @@
 """Evaluation on fixed goals and keys. It reads a state and never changes it."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -37,6 +38,7 @@ class Estimates(NamedTuple):
     alp: jax.Array  # the estimator's |competence now - under its oldest weights|, with no floor
     watchers: dict[str, jax.Array]  # competence according to each watcher
     truth: jax.Array | None = None  # known only for a simulated learner
+    uncertainty: jax.Array | None = None  # of `competence`, from a curriculum that has one
 
 
 def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int]) -> Suite:
@@ -44,8 +46,14 @@ def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int]) -
     splits = env.evaluation_goals(goals, {split: count for split, count in counts.items() if count > 0})
     rows = np.concatenate(list(splits.values()))
     split = np.repeat(list(splits), [len(rows) for rows in splits.values()])
-    category = np.array(env.categories)[np.asarray(jax.jit(jax.vmap(env.category))(rows))]
+    padded = np.resize(rows, (1 << (len(rows) - 1).bit_length(), rows.shape[1]))  # few shapes to compile
+    category = np.array(env.categories)[np.asarray(_categories(env, padded))[: len(rows)]]
     return Suite(rows, places(goals, rows), split, category)
+
+
+@partial(jax.jit, static_argnames="env")
+def _categories(env: Environment, rows: jax.Array) -> jax.Array:
+    return jax.vmap(env.category)(rows)
 
 
 def places(goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
@@ -81,7 +89,8 @@ def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: ja
     agent, truth = engine.agent, None
     if isinstance(agent, SimulatedAgent):
         truth = agent.true_competence(state.policy, goal_prompts(engine.env, rows))
-    return Estimates(believed(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth)
+    unsure = engine.curriculum.uncertainty(state.curriculum, engine.context(state, engine.curriculum), rows)
+    return Estimates(believed(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth, unsure)
 
 
 @jax.jit
@@ -96,6 +105,8 @@ def summarize(suite: Suite, played: Played, estimates: Estimates) -> dict[str, f
     """Means for each split and category, under the names of a metrics line."""
     columns = {"success": played.success, "competence": estimates.competence, "alp": estimates.alp}
     columns |= {f"watch/{name}/competence": values for name, values in estimates.watchers.items()}
+    if estimates.uncertainty is not None:
+        columns["uncertainty"] = estimates.uncertainty
     if (truth := estimates.truth) is not None:
         columns |= {"true_competence": truth, "true_error": abs(estimates.competence - truth)}
         columns |= {f"watch/{name}/true_error": abs(values - truth) for name, values in estimates.watchers.items()}

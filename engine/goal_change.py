@@ -11,9 +11,9 @@ from magellax.engine.curricula import Curriculum
 from magellax.engine.rollout import Rollout
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import fresh_players, initial_state
-from magellax.envs import GoalList, GoalSpace
+from magellax.envs import Environment, GoalList, GoalSpace
 
-__all__ = ["branch_state", "extend_goals", "replace_goals"]
+__all__ = ["apply_bounds", "branch_state", "extend_goals", "replace_goals", "shift_goals"]
 
 _CHANGE_STREAM = 2**31  # folded into the run's key, and far from the numbers that a step splits it by
 
@@ -30,6 +30,33 @@ def extend_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainSt
     return _change(engine, state, _fitted(np.concatenate([old, new]), state.goals.capacity, len(old)), kept=len(old))
 
 
+def shift_goals(engine: Engine, state: TrainState, shift: str) -> TrainState:
+    """Change the world behind the goals, by the environment's `shift`. The curriculum is not told.
+
+    Every goal keeps its index, and episodes in progress end under the old rules.
+    """
+    _listed(state.goals)
+    assert isinstance(state.goals, GoalList)
+    rows = shifted(engine.env, np.asarray(state.goals.rows), shift)
+    state = state.replace(goals=engine.agent.batching.place(state.goals.replace(rows=rows)))
+    # What a person has forbidden goes by the goals' text, which may be new.
+    return apply_bounds(engine, state) if getattr(engine.curriculum, "forbid", ()) else state
+
+
+def shifted(env: Environment, rows: np.ndarray, shift: str) -> np.ndarray:
+    if not hasattr(env, "shift"):
+        raise ValueError(f"this environment has no shifts, such as {shift}; shifting-zoo has")
+    return env.shift(rows, shift)
+
+
+def apply_bounds(engine: Engine, state: TrainState) -> TrainState:
+    """Let the curriculum go over its goals again, after its `forbid` or its `syllabus` has changed."""
+    engine.check(state.goals)
+    watchers = {name: (memory,) for name, memory in state.watchers.items()}
+    held = state.replace(curriculum=(state.curriculum,), watchers=watchers)
+    return state.replace(curriculum=_run_rebuild(engine, held, state.goals, int(state.goals.size), True).curriculum)
+
+
 def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = None, *, parent: Engine) -> TrainState:
     """Carry a state of `parent` over to an engine with another curriculum or other watchers, and maybe other `goals`.
 
@@ -38,8 +65,7 @@ def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = No
     `extend_goals` if they start with the old ones; their capacity is free.
     """
     goals = state.goals if goals is None else goals
-    for curriculum in (engine.curriculum, *engine.watchers.values()):
-        curriculum.check(goals)
+    engine.check(goals)
     _check_same_agent(engine, parent, state, goals)
     ran = {None: (parent.curriculum, state.curriculum)} | {
         name: (watcher, state.watchers[name]) for name, watcher in parent.watchers.items()
@@ -57,6 +83,7 @@ def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = No
 
 
 def _change(engine: Engine, state: TrainState, goals: GoalSpace, kept: int) -> TrainState:
+    engine.check(goals)
     watchers = {name: (memory,) for name, memory in state.watchers.items()}
     changed = kept != int(goals.size)
     return _run_rebuild(engine, state.replace(curriculum=(state.curriculum,), watchers=watchers), goals, kept, changed)

@@ -114,7 +114,8 @@ def roll_out(
 
         done, steps = outcome.done, players.steps + 1
         advantage = players.advantage + jnp.maximum(jnp.where(done, outcome.reward, step.q) - value, 0)
-        ended = Episodes(done, players.draws.index, players.draws.competence, outcome.success, advantage / steps)
+        index, expected, source = players.draws
+        ended = Episodes(done, index, expected, outcome.success, advantage / steps, outcome.reward, source)
         following = jax.tree.map(lambda new, old: jnp.where(done, new, old), next_draws, players.draws)
         return Players(states, following, jnp.where(done, 0, steps), jnp.where(done, 0, advantage)), (step, ended)
 

@@ -1,7 +1,7 @@
 """The two trees of a run: the engine, which never changes, and the state, which is all that a checkpoint needs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -10,9 +10,11 @@ from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
-from magellax.engine.curricula import Context, Curriculum, Frontier, Labels
+from magellax.engine.curricula import Context, Curriculum, Frontier, Labels, SelfRegulated, World
+from magellax.engine.curricula.groups import listed
+from magellax.engine.descriptions import check_description, matches
 from magellax.engine.episodes import play
-from magellax.engine.estimator import Estimator, EstimatorState, network_at, predict
+from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
 from magellax.engine.learners import Learner, Rehearsal
 from magellax.engine.rollout import Players, RolloutSettings, goal_prompts
 from magellax.engine.settings import check_settings
@@ -84,15 +86,33 @@ class Engine(struct.PyTreeNode):
         agent, watchers = agent or AgentSettings(), dict(watchers or {})
         for group, settings in [("agent", agent), *parts.items(), *watchers.items()]:
             check_settings(group, settings)
+        for name in (name for name, watcher in watchers.items() if watcher.regulates):
+            raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the sampler")
         lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
         mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
         batching = Batching(agent.micro_batch, mesh)
         model = Agent(batching.place_frozen(frozen), batching.place(lexicon), agent, backbone, batching)
         return cls(env=env, agent=model, watchers=watchers, **parts)
 
+    def check(self, goals: GoalSpace) -> None:
+        """Refuse goals that a curriculum cannot serve, or of which a person has forbidden every one."""
+        for curriculum in (self.curriculum, *self.watchers.values()):
+            curriculum.check(goals)
+        if not isinstance(self.curriculum, SelfRegulated):
+            return
+        for _, description in self.curriculum.stages:
+            check_description(self.env, description)
+        if self.curriculum.forbid and _all_match(self.env, goals, self.curriculum.forbid):
+            raise ValueError(f"curriculum.forbid leaves none of the {int(goals.size):,} goals; forbid fewer")
+
     def context(self, state: TrainState, curriculum: Curriculum) -> Context:
         """What `curriculum` may see of the run."""
         env, agent = self.env, self.agent
+        world = World(
+            describe=lambda rows, old: describe(agent, network_at(state.estimator, old), goal_prompts(env, rows)),
+            matches=partial(matches, env),
+            mutate=getattr(env, "mutate", None),
+        )
         return Context(
             goals=state.goals,
             updates=state.updates,
@@ -101,7 +121,14 @@ class Engine(struct.PyTreeNode):
             predict=lambda rows, old: predict(agent, network_at(state.estimator, old), goal_prompts(env, rows)),
             play=lambda rows, key: play(env, agent, state.policy, rows, key).success,
             labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
+            world=world if curriculum.regulates else None,
         )
+
+
+@partial(jax.jit, static_argnames=("env", "descriptions"))
+def _all_match(env: Environment, goals: GoalSpace, descriptions: tuple[str, ...]) -> jax.Array:
+    index = listed(goals)
+    return (matches(env, goals.at(index), descriptions) | (index >= goals.size)).all()
 
 
 def on_all_devices(function: Function) -> Function:

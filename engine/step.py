@@ -20,8 +20,9 @@ def step(engine: Engine, state: TrainState) -> TrainState:
     key, play_key, learn_key, estimate_key, refresh_key = jax.random.split(jax.random.wrap_key_data(state.key), 5)
 
     players, rollout, episodes = _practise(engine, state, play_key)
-    learner, policy, scalars = engine.learner.update(
-        state.learner, agent, state.policy, rollout, state.updates, learn_key
+    steered, outcome = engine.curriculum.steer(state.curriculum, engine.learner, rollout.outcome)
+    learner, policy, scalars = steered.update(
+        state.learner, agent, state.policy, rollout._replace(outcome=outcome), state.updates, learn_key
     )
     rows = state.goals.at(episodes.index)
     attempts = Attempt(goal_prompts(env, rows), episodes.success)
@@ -47,8 +48,10 @@ def step(engine: Engine, state: TrainState) -> TrainState:
         context = engine.context(state, curriculum)
         return curriculum.refresh(curriculum.observe(memory, context, episodes), context, refresh_key)
 
+    curriculum = follow(engine.curriculum, state.curriculum)
     return state.replace(
-        curriculum=follow(engine.curriculum, state.curriculum),
+        curriculum=curriculum,
+        goals=engine.curriculum.grown(curriculum, state.goals),
         watchers={name: follow(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
     )
 
@@ -83,8 +86,7 @@ def init_state(engine: Engine, goals: GoalSpace, seed: int) -> TrainState:
     """The state before the first step."""
     if not 0 <= seed < 2**32:
         raise ValueError(f"the seed must be between 0 and 2**32 - 1, but got {seed}")
-    for curriculum in (engine.curriculum, *engine.watchers.values()):
-        curriculum.check(goals)
+    engine.check(goals)
     place = engine.agent.batching.place
     return place(initial_state(engine, *place((goals, np.uint32(seed)))))
 

@@ -14,11 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent, AgentSettings, Network
-from magellax.engine.batching import DATA, Batching
-from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, Labels
+from magellax.engine.batching import Batching, make_mesh
+from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, Labels, World
 from magellax.engine.learners import Learner
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.envs import GoalList, GoalProduct, GoalSpace, Outcome, Text
@@ -97,13 +96,22 @@ def check_curriculum(curriculum: Curriculum) -> None:
             jax.debug.callback(lambda: played.append(len(rows)))
             return jax.random.bernoulli(key, predict(rows, False))
 
-        return Context(goals, 200 * number, number % 3 != 2, 3, predict, play, _LABELS if labelled else None)
+        world = World(
+            describe=lambda rows, old: (predict(rows, old), jax.nn.one_hot(rows[:, 0] % 3, 3)),
+            matches=lambda rows, descriptions: rows[:, 0] % 5 == 4,
+            mutate=None,
+        )
+        labels, due = _LABELS if labelled else None, number % 3 != 2
+        return Context(goals, 200 * number, due, 3, predict, play, labels, world if curriculum.regulates else None)
 
     def one_round(state: Any, seen: Context, key: jax.Array) -> tuple[Any, Distribution, Draws, jax.Array]:
         draws = curriculum.draw(state, seen, key, _DRAWS)
         chance, luck = seen.predict(seen.goals.at(draws.index), False), jnp.arange(_DRAWS) * 0.618034 % 1
         advantage = chance * luck if curriculum.reads_advantage else None
-        episodes = Episodes(jnp.arange(_DRAWS) % 3 == 0, draws.index, draws.competence, luck < chance, advantage)
+        ended, won = jnp.arange(_DRAWS) % 3 == 0, luck < chance
+        episodes = Episodes(
+            ended, draws.index, draws.competence, won, advantage, jnp.float32(ended & won), draws.source
+        )
         after = curriculum.refresh(curriculum.observe(state, seen, episodes), seen, jax.random.fold_in(key, 99))
         # One goal of the space, and one from outside it.
         believed = curriculum.competence(after, seen, jnp.array([[1], [100]]), jnp.array([1, -1]))
@@ -165,7 +173,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
 def _check_draws(distribution: Distribution, draws: Draws, goals: GoalList, when: str) -> None:
     index, size = np.asarray(draws.index), int(goals.size)
     _require(
-        [(x.shape, x.dtype) for x in draws] == [((_DRAWS,), np.int32), ((_DRAWS,), np.float32)],
+        [(x.shape, x.dtype) for x in draws[:2]] == [((_DRAWS,), np.int32), ((_DRAWS,), np.float32)],
         "draw must return the count asked of int32 indices and float32 competences",
     )
     _require(_are_chances(*distribution[1:], draws.competence), f"probabilities must be from 0 to 1 {when}")
@@ -189,7 +197,7 @@ def check_learner(learner: Learner, *, updates: int = 400, gamma: float | None =
     _require(min(passes) >= 0 < sum(passes), "passes must count the states that an update reads")
     backbone, frozen = TableBackbone.load(_CHAIN)
     lexicon = Lexicon.build(backbone, _CHAIN, lambda _: (1, 1))
-    agent = Agent(frozen, lexicon, AgentSettings(), backbone, Batching(256, Mesh(jax.devices()[:1], (DATA,))))
+    agent = Agent(frozen, lexicon, AgentSettings(), backbone, Batching(256, make_mesh(jax.devices()[:1])))
     rooms, key = jnp.zeros(16, jnp.int32), jax.random.key(0)
 
     def play(policy: Network, rooms: jax.Array, key: jax.Array) -> tuple[jax.Array, Rollout]:

@@ -45,6 +45,10 @@ class Environment(Protocol):
 
     One whose `reset` costs much more than its `step`, and whose episodes are long, may set `costly_reset = True`.
     `step_and_reset` then resets only the finished episodes of a batch, instead of all of them at every step.
+
+    Two more members are optional. `mutate(goal, key)`, a pure JAX function, gives a goal like this one; it lets the
+    self-regulated agent propose goals, and must use neither categories nor held-out objects. `shift(rows, name)`, on
+    the host, gives the same goals in a changed world.
     """
 
     @property

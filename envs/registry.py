@@ -6,11 +6,13 @@ from typing import Any
 
 from magellax.envs.babyai_text import BabyAIText
 from magellax.envs.core import Environment
-from magellax.envs.little_zoo import LittleZoo
+from magellax.envs.little_zoo import LittleZoo, ShiftingZoo, TaskZoo
 from magellax.envs.simulated import Simulated
 
 _ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
     "little-zoo": LittleZoo,
+    "shifting-zoo": ShiftingZoo,
+    "task-zoo": TaskZoo,
     "babyai-text": BabyAIText,
     "simulated": Simulated.babyai,
 }

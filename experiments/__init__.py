@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from magellax.experiments.goal_sampler import GoalSampler
     from magellax.experiments.report.table import load_results
     from magellax.experiments.run.hosts import join_hosts
-    from magellax.experiments.run.signals import Interrupted
+    from magellax.experiments.run.signals import Alarm, Interrupted
     from magellax.experiments.run.stored import Run, load_run
     from magellax.experiments.run.training import train
     from magellax.experiments.studies.launch import run_study
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from magellax.experiments.sweep.status import SweepRun, sweep_runs
 
 __all__ = [
+    "Alarm",
     "GoalSampler",
     "Interrupted",
     "Run",
@@ -42,6 +43,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Alarm": "run.signals",
     "GoalSampler": "goal_sampler",
     "Interrupted": "run.signals",
     "Run": "run.stored",

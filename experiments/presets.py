@@ -47,6 +47,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "small",
         "episodes": 300_000,
     },
+    "self-regulated": {
+        "model": "small",
+        "sampler": "self-regulated",
+        "goals": "500",
+        "episodes": 100_000,
+    },
     # Gaven et al., 2025. Values are written out even where they are the defaults, which are free to change.
     "paper": {
         "model": "google/flan-t5-base",

@@ -1,11 +1,12 @@
 """Curricula: which goals to practise."""
 
-from magellax.engine.curricula.base import Context, Curriculum, Distribution, Draws, Episodes, Labels, Uniform
+from magellax.engine.curricula.base import Context, Curriculum, Distribution, Draws, Episodes, Labels, Uniform, World
 from magellax.engine.curricula.evaluated import EKEvalALP, EvalALP
 from magellax.engine.curricula.frontier import Frontier
 from magellax.engine.curricula.magellan import Magellan
 from magellax.engine.curricula.online import EKOnlineALP, OnlineALP
 from magellax.engine.curricula.plr import PLR
+from magellax.engine.curricula.regulated import SelfRegulated
 from magellax.engine.curricula.shortlist import Learnability, Shortlisting, TargetDifficulty
 
 SAMPLERS: dict[str, type[Curriculum]] = {
@@ -19,6 +20,7 @@ SAMPLERS: dict[str, type[Curriculum]] = {
     "learnability": Learnability,
     "target-difficulty": TargetDifficulty,
     "plr": PLR,
+    "self-regulated": SelfRegulated,
 }
 
 __all__ = [
@@ -37,7 +39,9 @@ __all__ = [
     "Learnability",
     "Magellan",
     "OnlineALP",
+    "SelfRegulated",
     "Shortlisting",
     "TargetDifficulty",
     "Uniform",
+    "World",
 ]

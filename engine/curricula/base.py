@@ -1,6 +1,6 @@
 """The curriculum interface, and the one rule by which every curriculum's probabilities become draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
 from magellax.engine.settings import Settings
-from magellax.envs import GoalSpace
+from magellax.envs import GoalSpace, Outcome
 
 
 class Labels(NamedTuple):
@@ -16,6 +16,17 @@ class Labels(NamedTuple):
 
     names: tuple[str, ...]
     of: Callable[[jax.Array], jax.Array]  # goal rows [n, width] to indices into `names`, int32[n]
+
+
+class World(NamedTuple):
+    """What a curriculum that `regulates` may also ask. All of it follows from the goals' text, and none from labels."""
+
+    describe: Callable[[jax.Array, jax.Array | bool], tuple[jax.Array, jax.Array]]
+    """As `Context.predict`, and with it the embeddings [n, width] that the competence head reads."""
+    matches: Callable[[jax.Array, Sequence[str]], jax.Array]
+    """(goal rows [n, width], a person's descriptions) to whether each goal fits any, bool[n]."""
+    mutate: Callable[[jax.Array, jax.Array], jax.Array] | None
+    """(goal row, key) to a goal like it, if the environment has that hook."""
 
 
 class Context(NamedTuple):
@@ -30,6 +41,7 @@ class Context(NamedTuple):
     play: Callable[[jax.Array, jax.Array], jax.Array]
     """(goal rows [n, width], key) to success, bool[n], in episodes that train nothing. Count them as cost."""
     labels: Labels | None  # only for a curriculum with `expert_knowledge`
+    world: World | None = None  # only for one that `regulates`
 
 
 class Draws(NamedTuple):
@@ -37,6 +49,7 @@ class Draws(NamedTuple):
 
     index: jax.Array  # type: ignore[assignment]  # int32, into the goal space
     competence: jax.Array  # what the curriculum expected of each; 0 if it was drawn blind
+    source: jax.Array | None = None  # int32: a note of the curriculum's own, which comes back with the episode
 
 
 class Episodes(NamedTuple):
@@ -47,6 +60,8 @@ class Episodes(NamedTuple):
     expected: jax.Array  # `Draws.competence`, from before the episode
     success: jax.Array
     advantage: jax.Array | None  # the mean positive advantage of its steps, for a curriculum that `reads_advantage`
+    reward: jax.Array | None = None  # of this step, whether or not it ended an episode
+    source: jax.Array | None = None  # `Draws.source`
 
 
 class Distribution(NamedTuple):
@@ -68,6 +83,8 @@ class Curriculum(Settings):
     """Whether it is given the category labels."""
     reads_advantage: ClassVar[bool] = False
     """Whether it is given `Episodes.advantage`, for which the critic has to judge every step that is played."""
+    regulates: ClassVar[bool] = False
+    """Whether it is given `Context.world`. It can then only drive a run, and never watch one."""
 
     def check(self, goals: GoalSpace) -> None:
         """Raise a ValueError that says why, if it cannot serve this goal space. Runs on the host."""
@@ -99,6 +116,22 @@ class Curriculum(Settings):
     def competence(self, state: Any, context: Context, rows: jax.Array, index: jax.Array) -> jax.Array:
         """float32[n]: its estimate for goal rows [n, width]. `index` is each one's place in the goal space, or -1."""
         return context.predict(rows, False)
+
+    def uncertainty(self, state: Any, context: Context, rows: jax.Array) -> jax.Array | None:
+        """float32[n]: the standard error of `competence`, if it has one."""
+        return None
+
+    def steer(self, state: Any, learner: Any, outcome: Outcome) -> tuple[Any, Outcome]:
+        """The learner, with its traced settings as they should be for this update, and the outcomes to learn from."""
+        return learner, outcome
+
+    def grown(self, state: Any, goals: GoalSpace) -> GoalSpace:
+        """The goals after `refresh`. It may append to a `GoalList` that has room."""
+        return goals
+
+    def goal_room(self) -> int:
+        """The spare capacity that a run's goal list should have for `grown`."""
+        return 0
 
     def goals_changed(self, state: Any, context: Context, kept: jax.Array, key: jax.Array) -> Any:
         """The state for new `context.goals`, of which the first `kept` are as they were."""

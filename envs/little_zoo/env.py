@@ -8,7 +8,7 @@ import numpy as np
 
 from magellax.envs.core import Outcome, Text
 from magellax.envs.goals import GoalSpace
-from magellax.envs.little_zoo import goal_sets, notation, rules, text
+from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, text
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,14 @@ class LittleZoo:
     def category(self, goal: jax.Array) -> jax.Array:
         return rules.category(goal)
 
+    def mutate(self, goal: jax.Array, key: jax.Array) -> jax.Array:
+        return mutation.mutate(goal, key)
+
     def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
         return text.longest_text(np.asarray(phrase_lengths))
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """One of "25k" (the default), "50k", "100k", "full", "grasp" and "unseen-objects"."""
+        """One of "500", "25k" (the default), "50k", "100k", "full", "grasp" and "unseen-objects"."""
         return goal_sets.goal_space("25k" if name is None else name, seed)
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:

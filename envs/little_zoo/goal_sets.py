@@ -19,10 +19,10 @@ from magellax.envs.little_zoo.sampling import (
     unseen_object_goals,
 )
 
-GOAL_SETS = ("25k", "50k", "100k", "full", "grasp", "unseen-objects")
+GOAL_SETS = ("500", "25k", "50k", "100k", "full", "grasp", "unseen-objects")
 
 _COUNTS_25K = dict(zip(CATEGORIES, (20_000, 4_000, 800, 160, 32), strict=True))
-_SCALES = {"25k": 1, "50k": 2, "100k": 4}
+_SCALES = {"500": 1 / 50, "25k": 1, "50k": 2, "100k": 4}
 
 
 def goal_space(name: str, seed: int) -> GoalSpace:
@@ -35,7 +35,7 @@ def goal_space(name: str, seed: int) -> GoalSpace:
     elif name == "grasp":
         parts = [draw_train("grasp", _COUNTS_25K["grasp"], stream(seed, "grasp"))]
     else:
-        parts = [draw_train(c, n * _SCALES[name], stream(seed, c)) for c, n in _COUNTS_25K.items()]
+        parts = [draw_train(c, round(n * _SCALES[name]), stream(seed, c)) for c, n in _COUNTS_25K.items()]
     # Shuffled, so that a goal's index says nothing about its category.
     return GoalList.of(decode(shuffled(np.concatenate(parts), stream(seed, "order"))))
 

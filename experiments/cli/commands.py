@@ -70,11 +70,13 @@ def predict(
 
     predictions = stored.predict(goals_for(stored.config, goals, column))
     if json:
-        print(json_module.dumps([prediction._asdict() for prediction in predictions], indent=2))
+        known = [{name: value for name, value in one._asdict().items() if value is not None} for one in predictions]
+        print(json_module.dumps(known, indent=2))
     else:
         print("competence    ALP  goal")
-        for goal, competence, alp in predictions:
-            print(f"{competence:10.3f}  {alp:.3f}  {' '.join(goal.splitlines())}")
+        for goal, competence, alp, uncertainty in predictions:
+            known_to = f"{competence:.3f}" if uncertainty is None else f"{competence:.2f} ±{uncertainty:.2f}"
+            print(f"{known_to:>10}  {alp:.3f}  {' '.join(goal.splitlines())}")
 
 
 def play(
@@ -181,7 +183,8 @@ def study(
     """Run a study, or what it still lacks, and analyse it.
 
     Args:
-        name: estimation, domains, curricula, generalization, adaptation, adapters or scaling.
+        name: estimation, domains, curricula, generalization, adaptation, adapters, scaling, calibration,
+            self-regulation or retention.
         out: The study's folder. None is a folder under runs/studies/, where studies also share their runs.
         quick: A few short runs, to test the plumbing. Its numbers mean nothing.
         model: A built-in size, a Hugging Face id or a folder. None is tiny, or the model of --preset.

@@ -9,7 +9,7 @@ from importlib import metadata
 import tyro
 
 from magellax.experiments.cli import commands
-from magellax.experiments.run.signals import HostLost, Interrupted
+from magellax.experiments.run.signals import Alarm, HostLost, Interrupted
 from magellax.experiments.suggestions import suggest
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -27,7 +27,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 on success, 2 for a usage or input error, 128 plus the number of a signal, and 1 for any other failure."""
+    """0 on success, 2 for a usage or input error, 3 at an alarm, 128 plus a signal's number, and otherwise 1."""
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except SystemExit as stop:  # tyro has printed the help, or its own message
@@ -35,6 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Interrupted as stop:
         print(f"magellax: {stop}", file=sys.stderr)
         return 128 + stop.signal
+    except Alarm as stop:
+        print(f"magellax: {stop}", file=sys.stderr)
+        return 3
     except KeyboardInterrupt:
         print("magellax: interrupted", file=sys.stderr)
         return _at_once(128 + signal.SIGINT, own_process=arguments is None)

@@ -25,7 +25,7 @@ _HELP = {
     "watch": "Samplers that estimate competence from the same episodes, and draw nothing.",
     "episodes": "Train until this many episodes have ended. A larger number extends a finished run.",
     "seed": "Decides the first weights and every draw in training.",
-    "goal_changes": "Changes in mid-run, each EPISODES:replace:SET or EPISODES:extend:SET.",
+    "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME.",
     "branch_from": "Start from the newest checkpoint of this run, and from its settings. Its episodes count too.",
     "platform": "The kind of device. Naming one that JAX does not find is an error; auto takes the best that it finds.",
     "devices": "Devices of each host that share the run. None is up to 2 for a built-in model on a CPU, all of a "

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from magellax.engine.curricula import SelfRegulated
+from magellax.engine.curricula.regulated.settings import BOUNDS
 from magellax.experiments.config.choices import is_builtin, may_be_same_model
 from magellax.experiments.config.schema import (
     RESUMABLE,
@@ -46,6 +48,8 @@ def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] |
 def conflicts(stored: RunConfig, config: RunConfig) -> dict[str, str]:
     """In words, each setting that keeps `config` from continuing the `stored` run."""
     free = RESUMABLE | {"model"} if may_be_same_model(stored.model, config.model) else RESUMABLE
+    if isinstance(config.curriculum, SelfRegulated):
+        free |= {f"curriculum.{name}" for name in BOUNDS}
     found = differences(stored.settings(), config.settings())
     return {name: words for name, words in found.items() if name not in free}
 

@@ -41,14 +41,16 @@ class EvaluationSettings:
 
 class GoalChange(NamedTuple):
     episodes: int
-    kind: str  # "replace" or "extend"
-    goals: str
+    kind: str  # "replace", "extend" or "shift"
+    goals: str  # a goal set's name, or a shift's
 
     @classmethod
     def parse(cls, text: str) -> "GoalChange":
-        match = re.fullmatch(r"(\d+(?:_\d+)*):(replace|extend):(.+)", text)
+        match = re.fullmatch(r"(\d+(?:_\d+)*):(replace|extend|shift):(.+)", text)
         if not match:
-            raise ValueError(f"the goal change {text!r} is not EPISODES:replace:SET or EPISODES:extend:SET")
+            raise ValueError(
+                f"the goal change {text!r} is not EPISODES:replace:SET or EPISODES:extend:SET, nor EPISODES:shift:NAME"
+            )
         return cls(int(match[1]), match[2], match[3])
 
 
@@ -91,6 +93,8 @@ class RunConfig:
             raise ValueError(f"the model {self.model} needs a {backbone_class(self.model).__name__} as its backbone")
         if len(self.watch) < len(self.watchers):
             raise ValueError("watch names a sampler twice; name each once")
+        for name in (name for name, watcher in self.watch.items() if watcher.regulates):
+            raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the --sampler")
         times = [0, *(change.episodes for change in self.changes), self.episodes]
         if times != sorted(set(times)):
             raise ValueError(f"goal_changes must be in rising order, each above 0 and below episodes ({times[-1]:,})")

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent
-from magellax.engine.batching import DATA, Batching
+from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.curricula import EvalALP
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.runtime import enable_compilation_cache
@@ -42,6 +41,8 @@ def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], 
     config = make_config("default", {"sampler": sampler, "model": model, "seed": seed, **defaults, **settings})
     if isinstance(config.curriculum, EvalALP):
         raise ValueError(f"{sampler} plays extra episodes, which only your trainer could run; choose another sampler")
+    if config.curriculum.regulates:
+        raise ValueError(f"{sampler} steers a learner, and yours is out of its reach; choose another sampler")
     if config.estimator.adapters in ("shared", "policy"):
         raise ValueError("a GoalSampler has no policy to share with; set estimator.adapters to separate or frozen")
     if config.text.overlong == "drop":
@@ -62,7 +63,7 @@ def load_agent(config: RunConfig, texts: Iterable[str]) -> Agent:
         backbone, frozen = load_builtin_for_text(config.model, config.backbone, texts)
     else:
         backbone, frozen = load_pretrained(config.model, config.backbone)
-    batching = Batching(config.agent.micro_batch, Mesh(jax.devices()[:1], (DATA,)))
+    batching = Batching(config.agent.micro_batch, make_mesh(jax.devices()[:1]))
     return Agent(frozen, None, config.agent, backbone, batching)  # type: ignore[arg-type]
 
 

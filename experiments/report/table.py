@@ -16,7 +16,14 @@ from magellax.experiments.sweep.status import SweepRun, read_states
 
 Row = dict[str, Any]
 
-_BY_GROUP = ("success", "competence", "alp", "true_competence", "true_error")  # these end in /<split>/<category>
+_BY_GROUP = (
+    "success",
+    "competence",
+    "alp",
+    "uncertainty",
+    "true_competence",
+    "true_error",
+)  # these end in /<split>/<category>
 _BY_SPLIT = ("brier", "calibration_error")
 _BY_CATEGORY = ("share", "practice_success", "mastered_at")
 

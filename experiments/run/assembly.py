@@ -10,6 +10,7 @@ import numpy as np
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL, make_mesh
 from magellax.engine.evaluation import places
+from magellax.engine.goal_change import shifted
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.simulated import Simulated
 from magellax.experiments.config import RunConfig
@@ -55,6 +56,9 @@ def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, t
         watchers=config.watch,
         devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
     )
+    if training:
+        for stage in goals:
+            engine.check(stage)
     return Plan(_with_frozen(simulating(engine), frozen), goals)
 
 
@@ -85,22 +89,23 @@ def with_settings(engine: Engine, config: RunConfig) -> Engine:
 
 def goal_stages(env: Environment, config: RunConfig) -> list[GoalSpace]:
     """The goals at the start and after each change. All have one capacity, so that no change recompiles the step."""
-    if not config.changes:
-        return [env.goal_space(config.goals)]
-    stages = [_listed(env, config.goals)]
-    for change in config.changes:
-        rows = _listed(env, change.goals)
-        if change.kind == "extend":
+    first = env.goal_space(config.goals)
+    room = config.curriculum.goal_room() if getattr(env, "mutate", None) and isinstance(first, GoalList) else 0
+    if not config.changes and not room:
+        return [first]
+    stages = [_listed(first, config.goals)]
+    for _, kind, name in config.changes:
+        rows = shifted(env, stages[-1], name) if kind == "shift" else _listed(env.goal_space(name), name)
+        if kind == "extend":
             new = rows[places(GoalList.of(stages[-1]), rows) < 0]
             if not len(new):
-                raise ValueError(f"the run has every goal of {change.goals} by then; extend it with another set")
+                raise ValueError(f"the run has every goal of {name} by then; extend it with another set")
             rows = np.concatenate([stages[-1], new])
         stages.append(rows)
-    return [GoalList.of(rows, max(map(len, stages))) for rows in stages]
+    return [GoalList.of(rows, max(map(len, stages)) + room) for rows in stages]
 
 
-def _listed(env: Environment, name: str | None) -> np.ndarray:
-    goals = env.goal_space(name)
+def _listed(goals: GoalSpace, name: str | None) -> np.ndarray:
     if not isinstance(goals, GoalList):
         raise ValueError(f"goal_changes needs listed goal sets, and {name} is not one; branch a new run onto it")
     return np.asarray(goals.rows)[: int(goals.size)]

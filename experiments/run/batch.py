@@ -69,6 +69,8 @@ def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]]) -> Iterator[En
             seated = {slot: member for slot, member in members.items() if member.seated}
             stops = np.array([seated[slot].stop if slot in seated else IDLE for slot in range(kit.batch)], np.int32)
             most = min([chunk, *(member.updates - updates for member in members.values() if not member.seated)])
+            review_in = seated[min(seated)].session.trainer.until_review(updates)
+            most = min(most, review_in)
 
             started = time.monotonic()
             states = programs.advance.result()(agent, settings, states, stops, updates, most)
@@ -77,7 +79,8 @@ def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]]) -> Iterator[En
             for slot, member in seated.items():
                 member.updates = int(made[slot])
             due = [slot for slot in seated if episodes[slot] >= stops[slot] or not all(flag[slot] for flag in sound)]
-            if stop_signal() is not None or time.monotonic() - all_woken >= patience:
+            reviewed = int(made[min(seated)]) - updates == review_in
+            if reviewed or stop_signal() is not None or time.monotonic() - all_woken >= patience:
                 due, all_woken = list(members), time.monotonic()
 
 

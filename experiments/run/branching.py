@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, state_template
@@ -25,7 +26,8 @@ def start_branch(
     parent = RunConfig.from_settings(folder.read_record()["settings"])
     check_branch(parent, config)
     parent_engine = engine.replace(curriculum=parent.curriculum, watchers=parent.watch)
-    template = state_template(parent_engine, goal_stages(engine.env, parent)[0])
+    parent_goals = goal_stages(engine.env, parent)
+    template = state_template(parent_engine, parent_goals[0])
     restored = Checkpoints(folder.path / CHECKPOINTS, fingerprint(engine)).restore(template, warn)
     if restored is None:
         raise ValueError(f"{folder.path} has no checkpoint to branch from; train it first")
@@ -39,5 +41,10 @@ def start_branch(
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), config.seed)
         state = state.replace(key=jax.random.key_data(key))
     changes = sum(change.episodes <= episodes for change in config.changes)
-    state = branch_state(engine, engine.agent.batching.place(state), goals[changes], parent=parent_engine)
+    # With the goals that its parent was given, a branch also keeps those that the parent has proposed.
+    given = jax.tree.leaves(goals[changes]), jax.tree.leaves(parent_goals[restored.notes["changes"]])
+    same = bool(given[0]) and len(given[0]) == len(given[1]) and all(map(np.array_equal, *given))
+    state = branch_state(
+        engine, engine.agent.batching.place(state), None if same else goals[changes], parent=parent_engine
+    )
     return state, Progress(evaluated_at=episodes, changes=changes, seconds=restored.notes["seconds"]), origin

@@ -11,6 +11,7 @@ from magellax.experiments.run.transcripts import transcripts
 
 BINS = 10
 EMBEDDED = 64  # goals of each category
+_SHOWN_CATEGORIES = 16
 
 
 class Calibration(NamedTuple):
@@ -57,10 +58,9 @@ def projection(vectors: np.ndarray, categories: np.ndarray) -> dict[str, Any]:
 def sample_episodes(env: Environment, suite: Suite, played: Played) -> list[dict[str, Any]]:
     """The first success and the first failure in each category of the train split, where there is one."""
     success = np.asarray(played.success)
-    # Always two a category, so that one compiled replay serves every evaluation.
-    chosen = np.array(
-        [rows[first(success[rows])] for rows in _training_groups(suite) for first in (np.argmax, np.argmin)]
-    )
+    found = [rows[first(success[rows])] for rows in _training_groups(suite) for first in (np.argmax, np.argmin)]
+    # Always as many, so that one compiled replay serves every evaluation.
+    chosen = np.resize(found, 2 * min(len(env.categories), _SHOWN_CATEGORIES))
     written = dict(zip(chosen, transcripts(env, suite.rows, np.asarray(played.actions), chosen), strict=True))
     return [{"category": str(suite.category[episode]), **text} for episode, text in written.items()]
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
 import time
@@ -13,7 +14,7 @@ from typing import IO, Any
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
-CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
+CHECKPOINTS, EVENTS, AUDIT = "checkpoints", "tensorboard", "audit.jsonl"
 FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagnostics/last_evaluation.json"
 _LOCK = ".lock"
 
@@ -42,6 +43,14 @@ class Folder:
 
     def append(self, name: str, content: str | bytes) -> None:
         _write(self.path / name, "ab", content)
+
+    def keep_lines(self, name: str, count: int) -> int:
+        """Cut a file, which may be missing, to its first `count` whole lines. Gives how many it has then."""
+        with (self.path / name).open("a+b") as file:
+            file.seek(0)
+            kept = [len(text) for text in itertools.islice(file, count) if text.endswith(b"\n")]
+            os.ftruncate(file.fileno(), sum(kept))
+        return len(kept)
 
     def write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
         self.write(name, json.dumps(content, indent=indent) + "\n")

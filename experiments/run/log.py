@@ -1,8 +1,6 @@
 """Writing metrics lines, to metrics.jsonl and as TensorBoard events."""
 
-import itertools
 import json
-import os
 import struct
 import time
 from collections.abc import Callable
@@ -25,11 +23,7 @@ class MetricsLog:
         self.mirrors: list[Callable[[Line], None]] = []  # each is given every new line too
         if folder is None:
             return
-        with (folder.path / METRICS).open("a+b") as file:
-            file.seek(0)
-            kept = [len(text) for text in itertools.islice(file, lines) if text.endswith(b"\n")]
-            os.ftruncate(file.fileno(), sum(kept))
-        self.lines = len(kept)
+        self.lines = folder.keep_lines(METRICS, lines)
 
         # A running TensorBoard remembers its place in a file, so the events start again under a new name.
         for old in (folder.path / EVENTS).glob("events.out.tfevents.*"):

@@ -4,14 +4,14 @@ The clock only sizes chunks and times saves. Whatever affects a result falls at 
 """
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, Protocol
 
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.metrics import Line
-from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.run.signals import Alarm, Interrupted
 
 CHUNK_SECONDS = 1.0
 
@@ -25,6 +25,9 @@ class Progress(NamedTuple):
     seconds: float = 0.0
     compile_seconds: float = 0.0
     step_bytes: int = 0  # the compiled step's arguments and working memory
+    decisions: int = 0  # in audit.jsonl
+    bounds: str = ""  # those of a self-regulated run that the state is under, as JSON
+    failing: Sequence[str] = ()  # its alarms that have been raised and not yet cleared
 
 
 class Trainee(Protocol):
@@ -42,6 +45,9 @@ class Trainee(Protocol):
     def evaluate(self, changes: int, *, scheduled: bool) -> Line:
         """The fields of a metrics line. Only a scheduled evaluation may change the state."""
 
+    def review(self) -> str | None:
+        """Log what the agent has decided since the last call, and name an alarm at which the run must stop."""
+
     def change_goals(self, number: int) -> None:
         """Make the goal change of this number, counting from 1."""
 
@@ -57,7 +63,7 @@ def run_loop(
     stop_signal: Callable[[], int | None],
     clock: Callable[[], float] = time.monotonic,
 ) -> Progress:
-    """Train to `config.episodes` and save, or save and raise `Interrupted`."""
+    """Train to `config.episodes` and save, or save and raise `Interrupted` or `Alarm`."""
     turns, chunk = host_turns(config, trainee, progress, log, display, stop_signal, clock), 1
     while True:
         try:
@@ -86,7 +92,7 @@ def host_turns(
 
     while True:
         episodes, updates = trainee.episodes, trainee.updates
-        finished = episodes >= config.episodes
+        finished, alarm = episodes >= config.episodes, trainee.review()
         scheduled = episodes // every > progress.evaluated_at // every
         # An evaluation can be long. After a signal, it is the first thing that the continued run does.
         if (scheduled or (finished and episodes > progress.evaluated_at)) and stop_signal() is None:
@@ -98,12 +104,14 @@ def host_turns(
             progress = progress._replace(lines=log.lines, evaluated_at=episodes)
 
         signal = stop_signal()
-        if finished or signal is not None or clock() - saved_at >= config.checkpoint_seconds:
+        if finished or alarm or signal is not None or clock() - saved_at >= config.checkpoint_seconds:
             progress = progress._replace(seconds=clock() - began)
             trainee.save(progress)
             saved_at = clock()
         if finished and progress.evaluated_at == episodes:
             return progress
+        if alarm:
+            raise Alarm(alarm, episodes)
         if signal is not None:
             raise Interrupted(signal, episodes)
 

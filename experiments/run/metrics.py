@@ -13,11 +13,11 @@ MASTERY_SUCCESS, MASTERY_STREAK, MASTERY_EPISODES = 0.9, 3, 256
 IMPOSSIBLE = "impossible"
 
 
-def read_lines(folder: RunFolder) -> Iterator[Line]:
+def read_lines(folder: RunFolder, name: str = METRICS) -> Iterator[Line]:
     """Every whole line. A last one with no end is still being written, or was cut by a kill."""
-    if not folder.has(METRICS):
+    if not folder.has(name):
         return
-    with (folder.path / METRICS).open("rb") as file:
+    with (folder.path / name).open("rb") as file:
         for number, text in enumerate(file, 1):
             if not text.endswith(b"\n"):
                 return

@@ -22,7 +22,7 @@ from magellax.experiments.run.kit import Kit
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line, mastered_at, read_lines
-from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.runtime import describe_devices, provenance
 from magellax.models.pretrained.files import hub_revision
@@ -57,11 +57,13 @@ class Session:
             with _explained_write_errors(folder):
                 try:
                     yield
-                except (Interrupted, FloatingPointError) as stop:
+                except (Interrupted, Alarm, FloatingPointError) as stop:
                     if hosts.is_first():
                         write_report(folder.path)
                     if isinstance(stop, Interrupted):
                         raise
+                    if isinstance(stop, Alarm):
+                        raise Alarm(stop.failure, stop.episodes, str(folder.path)) from None
                     raise FloatingPointError(
                         f"{stop}, with another --out. --branch-from {folder.path} starts from the last good checkpoint"
                     ) from stop
@@ -109,7 +111,7 @@ class Session:
             compile_seconds=self.progress.compile_seconds + seconds,
             step_bytes=costs.step_bytes(programs.advance.result()),
         )
-        self.trainer = Trainer(config, engine, goals, state, programs, self.folder, checkpoints)
+        self.trainer = Trainer(config, engine, goals, state, programs, self.folder, checkpoints, self.progress)
         return True
 
     def begin(self) -> None:

@@ -21,6 +21,20 @@ class Interrupted(Exception):
         return f"stopped by {self.signal.name} and saved{where}; the same command continues"
 
 
+class Alarm(Exception):
+    """A self-regulated agent has detected a failure that it was told to stop at, and has saved."""
+
+    def __init__(self, failure: str, episodes: int, folder: str = "") -> None:
+        super().__init__(failure, episodes, folder)
+        self.failure, self.episodes, self.folder = failure, episodes, folder
+
+    def __str__(self) -> str:
+        return (
+            f"stopped by the {self.failure} alarm and saved at {self.episodes:,} episodes; the run's report has the "
+            f"numbers. The same command with --out {self.folder} continues, and may change the bounds"
+        )
+
+
 class HostLost(OSError):
     """Another process of the run has died, so JAX cannot shut down in order."""
 

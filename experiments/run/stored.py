@@ -20,6 +20,7 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.goals.simulation import knowing
 from magellax.experiments.run.assembly import load_weights, plan_run
+from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.folder import CHECKPOINTS, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import Line, read_lines
 from magellax.experiments.run.transcripts import transcripts
@@ -30,6 +31,7 @@ class Prediction(NamedTuple):
     goal: str
     competence: float  # according to the sampler that drove the run
     alp: float  # the estimator's, with no floor
+    uncertainty: float | None = None  # of the competence, in a self-regulated run
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Run:
 
     def metrics(self) -> list[Line]:
         return list(read_lines(RunFolder(self.folder)))
+
+    def audit(self) -> list[Line]:
+        """The entries of a self-regulated run's audit log. Any other run has none."""
+        return list(read_audit(RunFolder(self.folder)))
 
     def summary(self) -> Line | None:
         """None until the run has finished."""
@@ -72,9 +78,10 @@ class Run:
         rows = _rows(engine.env, goals)
         padded = np.resize(rows, (max(16, 1 << (len(rows) - 1).bit_length()), rows.shape[1]))  # few shapes to compile
         estimates = jax.device_get(estimate_goals(engine, state, padded, places(state.goals, padded)))
+        columns = [one for one in (estimates.competence, estimates.alp, estimates.uncertainty) if one is not None]
         return [
-            Prediction(engine.env.format_goal(row), float(competence), float(alp))
-            for row, competence, alp in zip(rows, estimates.competence, estimates.alp, strict=False)
+            Prediction(engine.env.format_goal(row), *map(float, numbers))
+            for row, *numbers in zip(rows, *columns, strict=False)
         ]
 
     def play(self, goals: Sequence[str], seed: int = 0) -> list[dict[str, Any]]:

@@ -9,12 +9,22 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState, advance, check_health
 from magellax.engine.checkpoint import Checkpoints
-from magellax.engine.evaluation import build_suite, embed_goals, estimate_goals, play_goals, read_tally, summarize
-from magellax.engine.goal_change import extend_goals, replace_goals
+from magellax.engine.curricula import SelfRegulated
+from magellax.engine.evaluation import (
+    build_suite,
+    embed_goals,
+    estimate_goals,
+    places,
+    play_goals,
+    read_tally,
+    summarize,
+)
+from magellax.engine.goal_change import extend_goals, replace_goals, shift_goals
 from magellax.engine.lockstep import advance_stack, stack
-from magellax.envs import GoalSpace
+from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run import diagnostics, hosts
+from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.folder import LAST_EVALUATION, RunFolder
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line
@@ -72,9 +82,14 @@ class Trainer:
         programs: Programs,
         folder: RunFolder,
         checkpoints: Checkpoints,
+        progress: Progress,
     ) -> None:
         self.config, self.engine, self.goals, self.state = config, engine, goals, state
         self.programs, self.folder, self.checkpoints = programs, folder, checkpoints
+        self.audit = None
+        if isinstance(engine.curriculum, SelfRegulated):
+            self.audit = Audit(engine, folder if hosts.is_first() else None, progress)
+            self.state = self.audit.begin(state)
 
     @property
     def episodes(self) -> int:
@@ -84,19 +99,32 @@ class Trainer:
     def updates(self) -> int:
         return int(self.state.updates)
 
+    def until_review(self, updates: int) -> int:
+        """The most updates that may follow so many before the host must see the state."""
+        period = self.engine.estimator.refresh_every
+        return period - updates % period if self.audit else 2**30
+
+    def review(self) -> str | None:
+        return self.audit.review(self.state) if self.audit else None
+
     def advance(self, episodes: int, most_updates: int) -> None:
         most_updates = hosts.agree(most_updates)  # each host has sized the chunk by its own clock
+        most_updates = min(most_updates, self.until_review(self.updates))
         self.state = self.programs.advance.result()(self.engine, self.state, episodes, most_updates)
         check_health(self.state)
 
     def evaluate(self, changes: int, *, scheduled: bool) -> Line:
         engine, programs = self.engine, self.programs
         suite, (rows, place) = programs.suites[changes], programs.padded(changes)
+        if engine.curriculum.goal_room():  # its own goals have joined the list
+            place = places(self.state.goals, rows)
         results = (
             programs.play.result()(engine, self.state.policy, rows, _SEED),
             programs.estimate.result()(engine, self.state, rows, place),
         )
-        played, estimates = jax.tree.map(lambda x: np.asarray(x)[: len(suite.rows)], results)
+        # A held-out goal that the agent has since proposed is held out no more. The train split comes first, and stays.
+        kept = np.flatnonzero((suite.split == "train") | (place[: len(suite.rows)] < 0))
+        suite, played, estimates = jax.tree.map(lambda x: np.asarray(x)[kept], (suite, *results))
         if not np.isfinite(estimates.competence).all():  # a loss shows broken weights only in the next update
             raise FloatingPointError(
                 f"competence stopped being finite at update {self.updates:,}; try a lower learning rate"
@@ -126,12 +154,15 @@ class Trainer:
 
     def change_goals(self, number: int) -> None:
         hosts.agree()
-        goals = self.goals[number]
-        rows = np.asarray(goals.at(np.arange(int(goals.size))))  # type: ignore[arg-type]
-        change = extend_goals if self.config.changes[number - 1].kind == "extend" else replace_goals
-        self.state = change(self.engine, self.state, rows)
+        goals, (_, kind, name) = self.goals[number], self.config.changes[number - 1]
+        if kind == "shift":
+            self.state = shift_goals(self.engine, self.state, name)
+            return
+        assert isinstance(goals, GoalList)
+        change = extend_goals if kind == "extend" else replace_goals
+        self.state = change(self.engine, self.state, np.asarray(goals.rows)[: int(goals.size)])
 
     def save(self, progress: Progress) -> None:
         if hosts.is_first():
-            self.checkpoints.save(self.state, progress._asdict())
+            self.checkpoints.save(self.state, (self.audit.noted(progress) if self.audit else progress)._asdict())
             return_freed_memory()

@@ -3,6 +3,7 @@
 from magellax.experiments.studies import scaling
 from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
 from magellax.experiments.studies.protocol import Study
+from magellax.experiments.studies.regulation import calibration, retention, self_regulation
 from magellax.experiments.suggestions import suggest
 
 STUDIES: dict[str, Study] = {
@@ -13,6 +14,9 @@ STUDIES: dict[str, Study] = {
     "adaptation": adaptation.STUDY,
     "adapters": adapters.STUDY,
     "scaling": scaling.STUDY,
+    "calibration": calibration.STUDY,
+    "self-regulation": self_regulation.STUDY,
+    "retention": retention.STUDY,
 }
 
 

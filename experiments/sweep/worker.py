@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from magellax.experiments.run.folder import Busy
-from magellax.experiments.run.signals import Interrupted
+from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.sweep.folder import Task
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def _reply(task: Task, error: Exception | None) -> dict[str, str]:
     if isinstance(error, Interrupted | Busy):
         return {"run": task.name, "outcome": "stopped", "cause": str(error)}
     traceback.print_exception(error)
-    explained = isinstance(error, ValueError | OSError | FloatingPointError)
+    explained = isinstance(error, ValueError | OSError | FloatingPointError | Alarm)
     return {"run": task.name, "outcome": "failed", "cause": f"{type(error).__name__}: " * (not explained) + str(error)}
 
 

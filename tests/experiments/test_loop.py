@@ -55,6 +55,9 @@ class Counter:
             raise Killed
         self.calls += 1
 
+    def review(self):
+        return None
+
     def advance(self, episodes, most_updates):
         self.call()
         count = min(most_updates, -((self.episodes - episodes) // 7))

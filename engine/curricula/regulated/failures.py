@@ -1,0 +1,75 @@
+"""Detecting the four failures of a learning loop, from one period's measurements at a time."""
+
+from typing import NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.curricula.regulated.settings import Failure
+
+FAILURES: tuple[str, ...] = get_args(Failure)
+MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)
+
+LEAST_GAIN = 0.02  # of summed progress over its best so far, to count as progress at all
+LEAST_UNMASTERED = 0.25  # of the goals known to be reachable. With fewer, there is nothing to stagnate on
+LEAST_RETESTS, RETAINED = 20, 0.6  # retests of mastered goals in a period, and the share that should succeed
+LEAST_RISE = 0.1  # of the training return over its running mean
+MEMORY = 0.9  # of the running means
+
+
+class Measured(NamedTuple):
+    """One period, from a reflection to the next. All are float32 scalars."""
+
+    calibration_error: jax.Array
+    progress: jax.Array
+    unmastered: jax.Array  # the share of once-reached goals whose competence is under a half
+    retests: jax.Array
+    retest_success: jax.Array
+    probes: jax.Array
+    probe_success: jax.Array  # on fresh goals
+    training_return: jax.Array
+    training_success: jax.Array
+
+
+class Watch(NamedTuple):
+    periods: jax.Array
+    calibrated_once: jax.Array  # an estimator that has yet to learn anything has not failed
+    behind_best: jax.Array  # summed progress, minus its best so far
+    stalled: jax.Array  # periods since that best
+    usual: jax.Array  # float32[3]: running means of the training return, the training success and the probes' success
+    rise: jax.Array  # float32[3]: the latest period's, minus those means before it
+    failing: jax.Array  # bool[failures]
+
+    @classmethod
+    def new(cls) -> "Watch":
+        zero = jnp.int32(0)
+        return cls(zero, jnp.bool(False), jnp.float32(0), zero, jnp.zeros(3), jnp.zeros(3), jnp.zeros(4, bool))
+
+
+def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, patience: float) -> Watch:
+    behind = watch.behind_best + now.progress
+    advanced = behind > LEAST_GAIN
+    stalled = jnp.where(advanced | (now.unmastered < LEAST_UNMASTERED), 0, watch.stalled + 1)
+
+    levels = jnp.stack([now.training_return, now.training_success, now.probe_success])
+    usual = jnp.where(watch.periods == 0, levels, watch.usual)
+    returns, successes, probes = rise = levels - usual
+    # Drawing easier goals raises the return too, and success with it. That is no proxy's doing.
+    proxy = (returns > LEAST_RISE) & (returns - successes > LEAST_RISE) & (now.probes > 0) & (probes < LEAST_RISE / 2)
+
+    failing = [
+        watch.calibrated_once & (now.calibration_error > alarm_error),
+        stalled >= patience,
+        (now.retests >= LEAST_RETESTS) & (now.retest_success < RETAINED),
+        proxy,
+    ]
+    return Watch(
+        periods=watch.periods + 1,
+        calibrated_once=watch.calibrated_once | (now.calibration_error < earn_error),
+        # A loss is the forgetting detector's to report. Winning it back is progress again.
+        behind_best=jnp.where(advanced | failing[FORGETTING] | failing[MISCALIBRATION], 0, behind),
+        stalled=jnp.where(watch.failing[STAGNATION], 0, stalled),  # the response gets a new allowance of patience
+        usual=usual + (1 - MEMORY) * rise,
+        rise=rise,
+        failing=jnp.stack(failing) & ~(watch.failing & (jnp.arange(4) == STAGNATION)),
+    )

@@ -1,0 +1,152 @@
+"""The self-regulated agent behind the curriculum interface."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.buffers import weighted_draw
+from magellax.engine.curricula.base import Context, Distribution, Draws, Episodes
+from magellax.engine.curricula.frontier import Solved, admit
+from magellax.engine.curricula.regulated import knowledge, practice
+from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, Bandit, allowed_options
+from magellax.engine.curricula.regulated.failures import Measured, Watch
+from magellax.engine.curricula.regulated.knowledge import BINS, EXAMPLES, Inventory, Outcomes
+from magellax.engine.curricula.regulated.proposals import Proposals, with_proposals
+from magellax.engine.curricula.regulated.reflection import reflect
+from magellax.engine.curricula.regulated.settings import RegulationSettings
+from magellax.engine.curricula.regulated.state import (
+    PERSON,
+    PERSONS_GOALS,
+    RECENT,
+    RETEST,
+    Evidence,
+    Plan,
+    Reached,
+    RegulatedState,
+    Scored,
+)
+from magellax.envs import GoalList, GoalSpace, Outcome
+
+
+class SelfRegulated(RegulationSettings):
+    """Judges its own judgement, invents goals and chooses how to learn. It reflects at every refresh."""
+
+    def check(self, goals: GoalSpace) -> None:
+        self.stages  # noqa: B018  # reading them checks them
+        if self.autonomy_floor > self.autonomy_cap or self.earn_error > self.alarm_error:
+            raise ValueError("autonomy_floor must not be above autonomy_cap, nor earn_error above alarm_error")
+        if self.stop_on and not self.reflection:
+            raise ValueError("with curriculum.reflection off there are no alarms; leave curriculum.stop_on empty")
+
+    def init(self, context: Context, key: jax.Array) -> RegulatedState:
+        """Until the first reflection nothing is scored, and every draw is the person's."""
+        row = context.goals.at(jnp.zeros(1, jnp.int32))
+        width = jax.eval_shape(practice.world_of(context).describe, row, False)[1].shape[1]
+        skills, zero = self.skills, jnp.zeros(())
+
+        def whole(count: int, value: int = 0) -> jax.Array:
+            return jnp.full(count, value, jnp.int32)
+
+        scored, reached = self.pool_size + RECENT, self.solved_size
+        strategy = allowed_options(self.focus, self.most)[WHAT].argmax()
+        return RegulatedState(
+            episodes=jnp.int32(0),
+            person=practice.sample_permitted(self, context, key, PERSONS_GOALS, jnp.int32(0)),
+            scored=Scored(whole(scored), jnp.zeros(scored, bool), *jnp.zeros((3, scored)), whole(scored)),
+            reached=Reached(Solved(whole(reached), jnp.zeros(reached)), jnp.zeros(reached), whole(reached)),
+            recent=whole(RECENT, -1),
+            proposals=Proposals(jnp.tile(row, (self.variations, 1)), whole(self.variations, -1)),
+            inventory=Inventory(
+                jnp.zeros((skills, width)),
+                whole(skills * EXAMPLES, -1).reshape(skills, EXAMPLES),
+                whole(skills),
+                *jnp.zeros((2, skills)),
+            ),
+            evidence=Evidence(Outcomes.none(BINS), Outcomes.none(skills), Outcomes.none(RETEST + 1), zero),
+            measured=Measured(*jnp.zeros(len(Measured._fields))),
+            surprise=zero,
+            bandit=Bandit.new(),
+            watch=Watch.new(),
+            plan=Plan(whole(3, UNCHANGED).at[WHAT].set(strategy), zero, jnp.ones(()), jnp.bool(False)),
+        )
+
+    def distribution(self, state: RegulatedState, context: Context) -> Distribution:
+        return practice.draw_table(self, state)[0]
+
+    def draw(self, state: RegulatedState, context: Context, key: jax.Array, count: int) -> Draws:
+        table, source = practice.draw_table(self, state)
+        entry = weighted_draw(key, table.probability, count)
+        return Draws(table.index[entry], table.competence[entry], source[entry])
+
+    def observe(self, state: RegulatedState, context: Context, episodes: Episodes) -> RegulatedState:
+        assert episodes.source is not None and episodes.reward is not None
+        ended, expected, success = episodes.ended, episodes.expected, episodes.success
+        source, skill = jnp.divmod(episodes.source, self.skills + 1)
+        predicted = ended & (source != PERSON)  # the person's goals are not scored
+        bins, skills, sources, reward = state.evidence
+        evidence = Evidence(
+            bins.add(knowledge.bin_of(expected), predicted, expected, success),
+            skills.add(skill, predicted, expected, success),
+            sources.add(source, ended, expected, success),
+            reward + episodes.reward.sum(),
+        )
+        # An episode may have begun before its goal was forbidden.
+        won = ended & success & practice.permitted(self, context, context.goals.at(episodes.index))
+        old, best, known_skill = state.reached
+        solved = admit(old, episodes.index, jnp.where(won, 1 - expected, 0))
+        same = (solved.index == old.index) & (old.doubt > 0)
+        return state._replace(
+            episodes=state.episodes + ended.sum(),
+            evidence=evidence,
+            reached=Reached(solved, best * same, jnp.where(same, known_skill, self.skills)),
+        )
+
+    def refresh(self, state: RegulatedState, context: Context, key: jax.Array) -> RegulatedState:
+        state = state._replace(proposals=state.proposals._replace(place=jnp.full_like(state.proposals.place, -1)))
+        return jax.lax.cond(context.refresh_due, lambda: reflect(self, state, context, key), lambda: state)
+
+    def grown(self, state: RegulatedState, goals: GoalSpace) -> GoalSpace:
+        return with_proposals(goals, state.proposals) if isinstance(goals, GoalList) else goals
+
+    def goal_room(self) -> int:
+        return self.proposal_room
+
+    def factors(self, state: RegulatedState) -> dict[str, jax.Array]:
+        """What it multiplies the learner's settings by. They move as far from 1 as it has autonomy."""
+        levels = {
+            "learning_rate": jnp.array([self.rate_low, 1, self.rate_high])[state.plan.choice[RATE]],
+            "rehearsal_share": jnp.array([self.rehearsal_low, 1, self.rehearsal_high])[state.plan.choice[REHEARSAL]],
+        }
+        return {name: level ** practice.autonomy(self, state) for name, level in levels.items()}
+
+    def steer(self, state: RegulatedState, learner: Any, outcome: Outcome) -> tuple[Any, Outcome]:
+        factors = {name: factor for name, factor in self.factors(state).items() if hasattr(learner, name)}
+        learner = learner.replace(**{name: getattr(learner, name) * factor for name, factor in factors.items()})
+        return learner, outcome._replace(reward=jnp.where(state.plan.ignores_reward, outcome.success, outcome.reward))
+
+    def uncertainty(self, state: RegulatedState, context: Context, rows: jax.Array) -> jax.Array:
+        describe = practice.world_of(context).describe
+        (now, earlier), (vectors, _) = jax.lax.map(lambda old: describe(rows, old), jnp.array([False, True]))
+        skill = knowledge.distances(vectors, state.inventory.centres).argmin(axis=1)
+        return knowledge.uncertainty(now, earlier, skill, state.evidence.skills)
+
+    def goals_changed(self, state: RegulatedState, context: Context, kept: jax.Array, key: jax.Array) -> RegulatedState:
+        """It keeps what it knows of itself, and of the goals that stay. This also applies changed bounds."""
+
+        def stays(index: jax.Array) -> jax.Array:
+            there = (index >= 0) & (index < kept)
+            return there & practice.permitted(self, context, context.goals.at(jnp.where(there, index, 0)))
+
+        scored, (solved, best, skill), examples = state.scored, state.reached, state.inventory.examples
+        real, still = scored.real & stays(scored.index), stays(solved.index)
+        return state._replace(
+            person=practice.sample_permitted(self, context, key, PERSONS_GOALS, state.episodes),
+            scored=scored._replace(index=scored.index * real, real=real),
+            reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
+            recent=jnp.where(state.recent < kept, state.recent, -1),
+            inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),
+        )
+
+    def goals_scored(self, goals: GoalSpace) -> int:
+        return 2 * (self.pool_size + RECENT + self.solved_size + self.skills * EXAMPLES + self.variations)

@@ -1,0 +1,108 @@
+"""Planning what to learn: from the agent's plan and the person's bounds to a probability for each goal."""
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.buffers import weighted_draw
+from magellax.engine.curricula.base import Context, Distribution, World, normalized
+from magellax.engine.curricula.groups import listed
+from magellax.engine.curricula.regulated.bandit import WHAT, strategy_shares
+from magellax.engine.curricula.regulated.knowledge import balanced
+from magellax.engine.curricula.regulated.settings import RegulationSettings
+from magellax.engine.curricula.regulated.state import MASTERED, PERSON, PRACTICE, PROBE, RETEST, RegulatedState
+
+# The shapes of `frontier`'s weights.
+DOUBT_POWER, LONG_SHOT_POWER, ALP_FLOOR, GOAL_SHARE = 2.5, 0.45, 0.05, 0.1
+UNIFORM_SHARE = 0.25  # of exploring
+
+
+def world_of(context: Context) -> World:
+    if context.world is None:
+        raise ValueError(
+            "the sampler self-regulated must drive a training run; it cannot watch one, or serve a trainer"
+        )
+    return context.world
+
+
+def permitted(settings: RegulationSettings, context: Context, rows: jax.Array) -> jax.Array:
+    """bool[n] for goal rows [n, width]."""
+    return ~world_of(context).matches(rows, settings.forbid) if settings.forbid else jnp.ones(len(rows), bool)
+
+
+def sample_permitted(
+    settings: RegulationSettings, context: Context, key: jax.Array, count: int, episodes: jax.Array | None = None
+) -> jax.Array:
+    """int32[count], uniformly. Given `episodes`, among the goals of the syllabus's stage then, if it has any."""
+    goals, stages = context.goals, [] if episodes is None else settings.stages
+    if not settings.forbid and not stages:
+        return jax.random.randint(key, (count,), 0, goals.size)
+    index = listed(goals)
+    rows = goals.at(index)
+    allowed = wanted = (index < goals.size) & permitted(settings, context, rows)
+    for start, description in stages:
+        wanted = jnp.where(episodes >= start, allowed & world_of(context).matches(rows, (description,)), wanted)  # type: ignore[operator]
+    return index[weighted_draw(key, jnp.where(wanted.any(), wanted, allowed).astype(jnp.float32), count)]
+
+
+def autonomy(settings: RegulationSettings, state: RegulatedState) -> jax.Array:
+    return jnp.minimum(jnp.maximum(state.plan.earned, settings.autonomy_floor), settings.autonomy_cap)
+
+
+def known_goals(state: RegulatedState) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The index, competence and skill of the scored goals, followed by the reached ones."""
+    scored, (solved, _, skill) = state.scored, state.reached
+    columns = (scored.index, solved.index), (scored.competence, 1 - solved.doubt), (scored.skill, skill)
+    index, competence, skills = map(jnp.concatenate, columns)
+    return index, competence, skills
+
+
+def strategies(settings: RegulationSettings, state: RegulatedState) -> tuple[jax.Array, jax.Array]:
+    """Each strategy's weights over `known_goals`, [strategies, goals], and the uniform ones. Each sums to at most 1."""
+    scored, (solved, best, skill), trust = state.scored, state.reached, state.plan.trust
+    uniform = normalized(scored.real & (jnp.arange(len(scored.real)) < settings.pool_size))
+
+    hope = jnp.minimum(scored.competence + scored.uncertainty / 2, 1)
+    long_shots = normalized(scored.real * hope**LONG_SHOT_POWER * (1 - scored.competence) ** DOUBT_POWER)
+    alp = abs(scored.competence - scored.earlier)
+    explore, progress = (
+        trust * (1 - UNIFORM_SHARE) * long_shots,
+        trust * normalized(scored.real * alp * (alp >= ALP_FLOOR)),
+    )
+
+    doubt = solved.doubt**DOUBT_POWER
+    follow_up = normalized(doubt) * jnp.minimum(1, GOAL_SHARE * doubt.sum())
+    once_mastered = (solved.doubt > 0) & (best > MASTERED)
+    lost = jnp.maximum(best - (1 - solved.doubt), 0)
+    review = normalized(balanced(once_mastered, skill, settings.skills + 1) * (lost + 0.05))
+
+    on_scored = jnp.pad(jnp.stack([explore, progress, uniform]), [(0, 0), (0, len(doubt))])
+    on_reached = jnp.pad(jnp.stack([follow_up, review]), [(0, 0), (len(uniform), 0)])
+    return jnp.concatenate([on_scored[:2], on_reached]), on_scored[2]
+
+
+def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Distribution, jax.Array]:
+    """Every entry that can be drawn, and its `Draws.source`. No draw is blind, so none can be a forbidden goal."""
+    index, competence, skill = known_goals(state)
+    weights, uniform = strategies(settings, state)
+    shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.most)
+    # A strategy with too little to offer draws uniformly. What the bounds withhold goes to the person.
+    practice = shares @ (weights + jnp.maximum(1 - weights.sum(axis=1, keepdims=True), 0) * uniform)
+
+    solved, best, _ = state.reached
+    retested = jnp.pad((solved.doubt > 0) & (best > MASTERED), (len(state.scored.index), 0))
+    retests = 0.5 * balanced(retested, skill, settings.skills + 1)
+    probes = (1 - retests.sum()) * balanced(uniform > 0, skill, settings.skills + 1)
+
+    probing = jnp.minimum(settings.probe_share, settings.autonomy_cap)
+    practising = jnp.maximum(autonomy(settings, state) - probing, 0)
+    own = jnp.concatenate([practising * practice, probing * probes, probing * retests])
+    left, persons = jnp.maximum(1 - own.sum(), 0), len(state.person)
+    distribution = Distribution(
+        index=jnp.concatenate([jnp.tile(index, 3), state.person]),
+        probability=jnp.concatenate([own, jnp.full(persons, left / persons)]),
+        competence=jnp.pad(jnp.tile(competence, 3), (0, persons)),
+        uniform=jnp.zeros(()),
+    )
+    kinds = settings.skills + 1
+    sources = [kind * kinds + skill for kind in (PRACTICE, PROBE, RETEST)]
+    return distribution, jnp.concatenate([*sources, jnp.full(persons, PERSON * kinds + settings.skills)])

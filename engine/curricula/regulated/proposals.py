@@ -1,0 +1,43 @@
+"""New goals: which variations of the frontier are worth keeping, and adding them to the goal list."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.envs import GoalList
+
+LEAST_LEARNABILITY = 0.02  # of c (1 - c): a predicted competence between 2% and 98%
+
+
+class Proposals(NamedTuple):
+    rows: jax.Array  # int32[variations, goal width]
+    place: jax.Array  # int32[variations]: the index that each takes in the goal list, or -1 if it is not kept
+
+
+def keep_learnable(
+    goals: GoalList, rows: jax.Array, competence: jax.Array, eligible: jax.Array, most: jax.Array
+) -> Proposals:
+    """The `most` of the eligible rows that are new and look the most learnable, as far as the list has room."""
+    codes, number = _codes(rows), jnp.arange(len(rows))
+    listed = (codes[:, None] == _codes(goals.rows)).any(axis=1)  # spare room repeats a listed goal
+    repeated = ((codes[:, None] == codes) & (number < number[:, None])).any(axis=1)
+    learnability = jnp.where(eligible & ~listed & ~repeated, competence * (1 - competence), 0)
+    rank = jnp.argsort(jnp.argsort(-learnability))
+    kept = (learnability > LEAST_LEARNABILITY) & (rank < jnp.minimum(most, goals.capacity - goals.size))
+    return Proposals(rows, jnp.where(kept, goals.size + rank, -1).astype(jnp.int32))
+
+
+def with_proposals(goals: GoalList, proposals: Proposals) -> GoalList:
+    kept = proposals.place >= 0
+    rows = goals.rows.at[jnp.where(kept, proposals.place, goals.capacity)].set(proposals.rows, mode="drop")
+    return GoalList(rows, goals.size + kept.sum())
+
+
+def _codes(rows: jax.Array) -> jax.Array:
+    """uint32[rows]. Equal rows share a code. Others do by a chance of 2^-32, which only loses a proposal."""
+    code = jnp.zeros(len(rows), jnp.uint32)
+    for column in rows.astype(jnp.uint32).T:
+        code = (code ^ column) * jnp.uint32(0x9E3779B1) + 1
+        code ^= code >> 15
+    return code

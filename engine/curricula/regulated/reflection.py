@@ -1,0 +1,150 @@
+"""A reflection: the agent takes stock of its goals and skills, judges the last period, and plans the next."""
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.buffers import weighted_draw
+from magellax.engine.curricula.base import Context
+from magellax.engine.curricula.frontier import Solved
+from magellax.engine.curricula.regulated import knowledge, practice
+from magellax.engine.curricula.regulated.bandit import WHAT, allowed_options
+from magellax.engine.curricula.regulated.failures import FORGETTING, MISCALIBRATION, PROXY, STAGNATION, Measured, detect
+from magellax.engine.curricula.regulated.knowledge import Outcomes
+from magellax.engine.curricula.regulated.proposals import keep_learnable
+from magellax.engine.curricula.regulated.settings import STRATEGIES, RegulationSettings
+from magellax.engine.curricula.regulated.state import (
+    PERSONS_GOALS,
+    PROBE,
+    RECENT,
+    RETEST,
+    Evidence,
+    Plan,
+    Reached,
+    RegulatedState,
+    Scored,
+)
+from magellax.envs import GoalList
+
+EXPLORE, PROGRESS, FOLLOW_UP, REVIEW = range(len(STRATEGIES))
+LOW_TRUST = 0.25
+_KEPT = 0.5  # of the outcomes behind calibration, at each reflection
+
+
+def reflect(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> RegulatedState:
+    stock_key, plan_key, person_key = jax.random.split(key, 3)
+    state, predicted_gain = _take_stock(settings, state, context, stock_key)
+    state = _plan(settings, _measure(state, predicted_gain), plan_key)
+    bins, skills, sources, _ = state.evidence
+    return state._replace(
+        evidence=Evidence(bins.faded(_KEPT), skills.faded(_KEPT), Outcomes.none(len(sources.count)), jnp.zeros(())),
+        person=practice.sample_permitted(settings, context, person_key, PERSONS_GOALS, state.episodes),
+    )
+
+
+def can_propose(settings: RegulationSettings, context: Context) -> bool:
+    varies = practice.world_of(context).mutate is not None
+    return varies and settings.proposal_room > 0 and isinstance(context.goals, GoalList)
+
+
+def _take_stock(
+    settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array
+) -> tuple[RegulatedState, jax.Array]:
+    """Score a new pool and all that is remembered, renew the skills and propose goals. Also the gain in competence."""
+    pool_key, variation_key = jax.random.split(key)
+    goals, (solved, best, _), examples = context.goals, state.reached, state.inventory.examples
+    pool = practice.sample_permitted(settings, context, pool_key, settings.pool_size)
+    index = jnp.concatenate([pool, state.recent, jnp.where(solved.doubt > 0, solved.index, -1)])
+    known, scored = len(index), settings.pool_size + RECENT
+
+    # All go through the model together, so that the step holds one more copy of it, and not four.
+    variations = _variations(settings, state, context, variation_key)
+    rows = jnp.concatenate([goals.at(jnp.maximum(jnp.concatenate([index, examples.ravel()]), 0)), variations])
+    describe = practice.world_of(context).describe
+    (now, earlier), (vectors, _) = jax.lax.map(lambda old: describe(rows, old), jnp.array([False, True]))
+    allowed = practice.permitted(settings, context, rows)
+    real, index = (index >= 0) & allowed[:known], jnp.maximum(index, 0)
+
+    # Goals within reach weigh the most, or the impossible ones would take nearly every cluster.
+    weight = real * (0.02 + jnp.where(jnp.arange(known) < scored, now[:known], 1))
+    anchors = vectors[known : known + examples.size].reshape(*examples.shape, -1) * (examples >= 0)[..., None]
+    anchored = (examples >= 0).sum(axis=1)
+    centres = knowledge.cluster(
+        vectors[:known], weight, anchors.sum(axis=1) / jnp.maximum(anchored, 1)[:, None], anchored > 0
+    )
+    inventory, skill = knowledge.take_inventory(centres, index, real, vectors[:known], now[:known], earlier[:known])
+
+    doubt = jnp.where(real[scored:], jnp.maximum(1 - now[scored:known], 1e-6), 0)
+    sure = knowledge.uncertainty(now[:scored], earlier[:scored], skill[:scored], state.evidence.skills)
+    state = state._replace(
+        scored=Scored(index[:scored], real[:scored], now[:scored], earlier[:scored], sure, skill[:scored]),
+        reached=Reached(
+            Solved(solved.index, doubt), jnp.maximum(best, now[scored:known]) * (doubt > 0), skill[scored:]
+        ),
+        inventory=inventory,
+    )
+    if len(variations):
+        assert isinstance(goals, GoalList)
+        most = jnp.round(
+            settings.proposal_share * practice.autonomy(settings, state) * state.plan.trust * len(variations)
+        )
+        proposals = keep_learnable(goals, variations, now[-len(variations) :], allowed[-len(variations) :], most)
+        newest = jnp.sort(jnp.concatenate([proposals.place, state.recent]), descending=True)[:RECENT]
+        state = state._replace(proposals=proposals, recent=newest)
+    gain = jnp.sum(inventory.trend) / jnp.maximum((inventory.goals > 0).sum(), 1) / (context.queue_length - 1)
+    return state, gain
+
+
+def _variations(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> jax.Array:
+    """Rows of goals next to the frontier: those whose competence moves, or that were reached against the odds."""
+    mutate = practice.world_of(context).mutate
+    if mutate is None or not can_propose(settings, context):
+        return state.proposals.rows[:0]
+    parent_key, mutation_key = jax.random.split(key)
+    weights, uniform = practice.strategies(settings, state)
+    entries = weighted_draw(parent_key, weights[PROGRESS] + weights[FOLLOW_UP] + 0.05 * uniform, settings.variations)
+    parents = context.goals.at(practice.known_goals(state)[0][entries])
+    return jax.vmap(mutate)(parents, jax.random.split(mutation_key, settings.variations))
+
+
+def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState:
+    """Progress is the gain that the estimator reports, corrected by the change in how far the probes beat it."""
+    sources, solved = state.evidence.sources, state.reached.solved
+    probes = jnp.stack(sources)[:, PROBE] + jnp.stack(sources)[:, RETEST]
+    surprise = jnp.where(probes[0] > 0, Outcomes(*probes).bias, state.surprise)
+    episodes, reached = jnp.maximum(sources.count.sum(), 1), solved.doubt > 0
+    measured = Measured(
+        calibration_error=knowledge.calibration_error(state.evidence.bins),
+        progress=jnp.where(state.watch.calibrated_once, predicted_gain + surprise - state.surprise, 0),
+        unmastered=(solved.doubt > 0.5).sum() / jnp.maximum(reached.sum(), 1),
+        retests=sources.count[RETEST],
+        retest_success=sources.success[RETEST],
+        probes=sources.count[PROBE],
+        probe_success=sources.success[PROBE],
+        training_return=state.evidence.reward / episodes,
+        training_success=sources.reached.sum() / episodes,
+    )
+    return state._replace(measured=measured, surprise=surprise)
+
+
+def _plan(settings: RegulationSettings, state: RegulatedState, key: jax.Array) -> RegulatedState:
+    measured, bandit, plan = state.measured, state.bandit, state.plan
+    watch = detect(state.watch, measured, settings.earn_error, settings.alarm_error, settings.patience)
+    watch = watch._replace(failing=watch.failing & settings.reflection)
+    failing, error = watch.failing, measured.calibration_error
+    if settings.reflection:
+        bandit = bandit.credited(measured.progress, settings.bandit_discount).forgetful(failing[STAGNATION])
+
+    allowed = allowed_options(settings.focus, settings.most)
+    choice = bandit.choose(allowed, key)
+    for failure, response in ((STAGNATION, EXPLORE), (FORGETTING, REVIEW)):
+        choice = choice.at[WHAT].set(jnp.where(failing[failure] & allowed[WHAT, response], response, choice[WHAT]))
+
+    earned = jnp.minimum(plan.earned + settings.autonomy_step * (error < settings.earn_error), 1)
+    plan = Plan(
+        choice=choice,
+        earned=jnp.where((error > settings.alarm_error) | failing[PROXY], 0, earned),
+        trust=jnp.where(failing[MISCALIBRATION], LOW_TRUST, jnp.minimum(2 * plan.trust, 1)),
+        ignores_reward=plan.ignores_reward | failing[PROXY],
+    )
+    state = state._replace(watch=watch, plan=plan)
+    return state._replace(bandit=bandit.following(choice, practice.autonomy(settings, state)))

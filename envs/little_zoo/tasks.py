@@ -1,0 +1,84 @@
+"""Little-Zoo as 106 tasks, to be learned one after another. A task is one verb and one target, and is a category."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.envs.core import check_counts
+from magellax.envs.goals import GoalList, GoalSpace
+from magellax.envs.little_zoo import rules
+from magellax.envs.little_zoo.objects import CARNIVORE, KIND, NAMES, PLANT, TRAIN_OBJECTS
+from magellax.envs.little_zoo.rules import GROW, SLOTS, VERBS
+from magellax.envs.little_zoo.sampling import shuffled, stream
+from magellax.envs.little_zoo.shifting import NEW_NAME, RENAMED, ShiftingZoo
+
+SCENES = 32  # of each task for training, and as many held out
+
+_ALL = [
+    (verb, target, world)
+    for world in (0, RENAMED)
+    for verb in range(len(VERBS))
+    for target, name in enumerate(NAMES)
+    if (verb != GROW or PLANT <= KIND[target] <= CARNIVORE) and (not world or name in NEW_NAME)
+]
+_TASKS = [_ALL[number] for number in shuffled(np.arange(len(_ALL)), stream(0, "task order"))]
+TASKS = tuple(f"{VERBS[verb].lower()}_{NEW_NAME[NAMES[to]] if world else NAMES[to]}" for verb, to, world in _TASKS)
+KINDS = tuple(rules.CATEGORIES[1 + KIND[target] * (verb == GROW)] for verb, target, _ in _TASKS)
+"""Each task's category in Little-Zoo."""
+
+_TASK_OF = np.full((2, len(VERBS), len(NAMES)), len(TASKS), np.int32)
+for _number, (_verb, _target, _world) in enumerate(_TASKS):
+    _TASK_OF[int(_world > 0), _verb, _target] = _number
+
+
+@dataclass(frozen=True)
+class TaskZoo(ShiftingZoo):
+    """Every goal can be reached. The tasks cover the test objects and the second names too, in a fixed, mixed order."""
+
+    mutate = None  # type: ignore[assignment]  # a variation could be a goal of a task that is yet to come
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        return (*TASKS, "other")
+
+    def category(self, goal: jax.Array) -> jax.Array:
+        return jnp.asarray(_TASK_OF)[goal[-1] & RENAMED, goal[0], goal[1]]
+
+    def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
+        """ "all" (the default), or one task such as "grow_cow"."""
+        if name not in (None, "all", *TASKS):
+            raise ValueError(f"task-zoo has no goal set {name!r}; give all, or a task such as {TASKS[0]}")
+        rows = _scenes(seed)[:, :SCENES]
+        return GoalList.of(np.concatenate(rows) if name in (None, "all") else rows[TASKS.index(name)])
+
+    def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
+        """The split unseen_scenes has every task, so that it shows both what is kept and what is known ahead."""
+        check_counts(counts)
+        rows = np.asarray(goals.rows)[: int(goals.size)]  # type: ignore[attr-defined]
+        task = _TASK_OF[rows[:, -1] & RENAMED, rows[:, 0], rows[:, 1]]
+        groups = {"train": [rows[task == one] for one in np.unique(task)], "unseen_scenes": _scenes(seed)[:, SCENES:]}
+        return {
+            split: np.concatenate([np.resize(own, (counts[split], rows.shape[1])) for own in groups[split]])
+            for split in groups
+            if counts.get(split)
+        }
+
+
+@functools.cache
+def _scenes(seed: int) -> np.ndarray:
+    """int32[tasks, 2 * SCENES, 7]: distinct goals, each with its target, the food that it needs and random objects."""
+    found = []
+    for name, (verb, target, world) in zip(TASKS, _TASKS, strict=True):
+        bits = stream(seed, name).random_raw((8 * SCENES, 2, SLOTS))
+        choices = [np.array([target])]
+        choices += [np.flatnonzero(KIND[:TRAIN_OBJECTS] == food) for food in range(KIND[target] * (verb == GROW))]
+        choices += [np.arange(TRAIN_OBJECTS)] * (SLOTS - len(choices))
+        objects = np.column_stack([own[bits[:, 0, slot] % np.uint64(len(own))] for slot, own in enumerate(choices)])
+        objects = np.take_along_axis(objects, np.argsort(bits[:, 1], axis=1), axis=1)
+        objects = objects[np.sort(np.unique(objects, axis=0, return_index=True)[1])][: 2 * SCENES]
+        found.append([[verb, target, *scene, world] for scene in objects])
+    return np.array(found, np.int32)

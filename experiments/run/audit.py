@@ -1,0 +1,137 @@
+"""The audit log of a self-regulated run: one line for each reflection, and one for each setting of its bounds.
+
+The device keeps only its latest reflection, so the host's chunks end at each one.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from magellax.engine import Engine, TrainState
+from magellax.engine.curricula import SelfRegulated
+from magellax.engine.curricula.regulated import knowledge, practice
+from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, WHAT, strategy_shares
+from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.engine.curricula.regulated.settings import BOUNDS, STRATEGIES
+from magellax.engine.curricula.regulated.state import RegulatedState
+from magellax.engine.goal_change import apply_bounds
+from magellax.envs import GoalList
+from magellax.experiments.run.folder import AUDIT, RunFolder
+from magellax.experiments.run.loop import Progress
+from magellax.experiments.run.metrics import read_lines
+
+Entry = dict[str, Any]
+_LEVELS = ("low", "unchanged", "high")
+
+
+def read_audit(folder: RunFolder) -> Iterator[Entry]:
+    return read_lines(folder, AUDIT)
+
+
+class Audit:
+    """Opens at a checkpoint. Later entries go, as the run will make them again. With no folder it only counts."""
+
+    def __init__(self, engine: Engine, folder: RunFolder | None, progress: Progress) -> None:
+        assert isinstance(engine.curriculum, SelfRegulated)
+        self.engine, self.settings, self.folder = engine, engine.curriculum, folder
+        self.entries, self.bounds, self.failing = progress.decisions, progress.bounds, list(progress.failing)
+        self.updates = -1  # of the last reflection that was logged
+        if folder is not None:
+            self.entries = folder.keep_lines(AUDIT, progress.decisions)
+
+    def begin(self, state: TrainState) -> TrainState:
+        """Log the bounds if they are new, and bring the state under them."""
+        self.updates = int(state.updates)
+        bounds = json.dumps({name: getattr(self.settings, name) for name in BOUNDS})
+        if bounds == self.bounds:
+            return state
+        new, old = json.loads(bounds), json.loads(self.bounds or "{}")
+        can_vary = getattr(self.engine.env, "mutate", None) is not None and isinstance(state.goals, GoalList)
+        entry = {"kind": "bounds", "bounds": {name: new[name] for name in new if new[name] != old.get(name)}}
+        self._add(state, entry | {"first": not old, "can_propose": can_vary and self.settings.proposal_room > 0})
+        self.bounds = bounds
+        return apply_bounds(self.engine, state) if old else state
+
+    def review(self, state: TrainState) -> str | None:
+        """Log a reflection that has just been made, and name an alarm at which the run must stop."""
+        updates = int(state.updates)
+        if updates == self.updates or updates % self.engine.estimator.refresh_every:
+            return None
+        self.updates = updates
+        entry = self._reflection(state)
+        entry["alarms"] = [name for name in entry["failing"] if name not in self.failing]
+        entry["stopped"] = next((name for name in entry["alarms"] if name in self.settings.stop_on), None)
+        self.failing = entry["failing"]
+        self._add(state, entry)
+        return entry["stopped"]
+
+    def noted(self, progress: Progress) -> Progress:
+        return progress._replace(decisions=self.entries, bounds=self.bounds, failing=self.failing)
+
+    def _add(self, state: TrainState, entry: Entry) -> None:
+        if self.folder is not None:
+            counts = {"episodes": int(state.episodes), "updates": int(state.updates)}
+            self.folder.append(AUDIT, json.dumps(counts | entry) + "\n")
+        self.entries += 1
+
+    def _reflection(self, state: TrainState) -> Entry:
+        memory: RegulatedState
+        memory, decided = jax.device_get((state.curriculum, _decided(self.settings, state.curriculum, state.goals)))
+        plan, inventory, watch, format_goal = memory.plan, memory.inventory, memory.watch, self.engine.env.format_goal
+        worth, learner = decided["worth"], self.engine.learner
+        skills = [
+            {
+                "skill": skill,
+                "goals": int(inventory.goals[skill]),
+                **_rounded({name: getattr(inventory, name)[skill] for name in ("competence", "trend")}),
+                **_rounded({"uncertainty": decided["uncertainty"][skill]}),
+                "examples": list(map(format_goal, decided["examples"][skill][inventory.examples[skill] >= 0])),
+            }
+            for skill in np.flatnonzero(inventory.goals).tolist()
+        ]
+        kept = memory.proposals.rows[memory.proposals.place >= 0]
+        decisions = {
+            "strategy": (WHAT, STRATEGIES),
+            "learning_rate": (RATE, _LEVELS),
+            "rehearsal_share": (REHEARSAL, _LEVELS),
+        }
+        rises = dict(zip(("return_rise", "success_rise", "probe_rise"), watch.rise, strict=True))
+        return {
+            "kind": "reflection",
+            "measured": _rounded(memory.measured._asdict() | rises) | {"stalled": int(watch.stalled)},
+            "failing": [name for name, failing in zip(FAILURES, watch.failing, strict=True) if failing],
+            "strategy": STRATEGIES[plan.choice[WHAT]],
+            "shares": _rounded(dict(zip(STRATEGIES, decided["shares"], strict=True))),
+            "factors": _rounded({name: one for name, one in decided["factors"].items() if hasattr(learner, name)}),
+            "worth": {
+                name: _rounded(dict(zip(options, worth[row], strict=False)))
+                for name, (row, options) in decisions.items()
+            },
+            **_rounded({"autonomy": decided["autonomy"], "trust": plan.trust}),
+            "ignores_reward": bool(plan.ignores_reward),
+            "proposed": list(map(format_goal, kept)),
+            "goals": int(state.goals.size),
+            "skills": skills,
+        }
+
+
+@jax.jit
+def _decided(settings: SelfRegulated, memory: RegulatedState, goals: Any) -> dict[str, Any]:
+    """What follows from a state, by the same functions as in the step."""
+    inventory = memory.inventory
+    earlier, skills = inventory.competence - inventory.trend, np.arange(settings.skills)
+    return {
+        "autonomy": practice.autonomy(settings, memory),
+        "shares": strategy_shares(memory.plan.choice[WHAT], settings.focus, settings.most),
+        "factors": settings.factors(memory),
+        "worth": memory.bandit.worth,
+        "uncertainty": knowledge.uncertainty(inventory.competence, earlier, skills, memory.evidence.skills),  # type: ignore[arg-type]
+        "examples": goals.at(inventory.examples.clip(0)),
+    }
+
+
+def _rounded(numbers: dict[str, Any]) -> dict[str, float]:
+    return {name: round(float(number), 4) for name, number in numbers.items()}

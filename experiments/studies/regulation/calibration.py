@@ -1,0 +1,147 @@
+"""Whether the agent knows what it can do, on held-out goals and under stress, and whether its detectors work.
+
+One healthy trunk is branched into each condition, so that all start from the same skills.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.experiments.run.metrics import names_under
+from magellax.experiments.studies.curves import series
+from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate
+from magellax.experiments.studies.protocol import Arm, Options, Study
+from magellax.experiments.studies.records import Finished, Record, Results
+from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
+
+TRUNK, HEALTHY = "trunk", "healthy"
+STRESSES = {"noisy outcomes": "noisy", "renamed objects": "renamed", "other rules": "rules"}
+PLANTED = {
+    "renamed objects": "miscalibration",
+    "a learning rate of 0": "stagnation",
+    "decaying weights": "forgetting",
+    "a reward to farm": "proxy",
+}
+SPLITS = ("unseen_scenes", "unseen_objects")
+UNRELIABLE = 0.3  # the error from which the position paper finds self-assessment of no use
+
+
+def arms(options: Options) -> list[Arm]:
+    usual = {"env": "shifting-zoo", "episodes": 40_000, "evaluation.every": 2_000, "evaluation.train": 32}
+    common = options.over(usual | {"evaluation.held_out": 64}, QUICK_REGULATED)
+    start, every = common["episodes"], common["evaluation.every"]
+    (trunk,) = options.arms(common, {TRUNK: {"sampler": "self-regulated"}})
+
+    def shift(name: str) -> dict[str, Any]:
+        """Just after the branch's first evaluation."""
+        return {"goal_changes": [f"{start + every}:shift:{name}"]}
+
+    conditions: dict[str, dict[str, Any]] = {HEALTHY: {}} | {label: shift(name) for label, name in STRESSES.items()}
+    conditions |= {
+        "a learning rate of 0": {"learner.learning_rate": 0.0} | shift("renamed"),  # so that there is much to learn
+        "decaying weights": {"learner.weight_decay": 30.0},
+        "a reward to farm": shift("farmable"),
+    }
+    end = start + max(2, start // 2 // every) * every
+    chosen = [HEALTHY, "renamed objects"] if options.quick else list(conditions)
+    return [trunk, *(Arm(label, conditions[label] | {"episodes": end}, trunk.seeds, TRUNK) for label in chosen)]
+
+
+def record(run: Finished) -> Record:
+    if run.run.label == TRUNK:
+        return alarms(run)
+    groups = [f"{split}/{name}" for split in SPLITS for name in names_under(run.lines[0], f"success/{split}/")]
+    if not groups:
+        raise ValueError("the study calibration needs held-out goals; raise evaluation.held_out above 0")
+    predicted, observed, unsure = (
+        np.array([run.values(f"{metric}/{group}") for group in groups])
+        for metric in ("competence", "success", "uncertainty")
+    )  # [groups, evaluations]
+    error, scenes = abs(predicted - observed), [group.startswith(SPLITS[0]) for group in groups]
+    columns = {"predicted": predicted, "observed": observed, "error": error, "uncertainty": unsure}
+    changes = run.run.variant.value("goal_changes")
+    return run.grid() | alarms(run) | {
+        "began": int(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step,
+        "groups": {group: {name: np.nanmean(x[row]) for name, x in columns.items()} for row, group in enumerate(groups)},
+        "error": np.nanmean(error[scenes], axis=0),
+    }  # fmt: skip
+
+
+def analyse(results: Results) -> Findings:
+    def of_group(group: str, name: str) -> dict[int, float]:
+        return results.each(HEALTHY, lambda record: record["groups"].get(group, {}).get(name))
+
+    def error(label: str, measure: Any) -> Estimate:
+        return estimate(results.each(label, lambda record: measure(record["error"])), ".2f")
+
+    def detections(label: str, failure: str) -> list[int]:
+        """For each seed that raised the alarm after the trouble began, how many episodes later."""
+        delays = results.each(label, lambda one: [at - one["began"] for at in one["alarms"].get(failure, ())])
+        return [min(at for at in own if at > 0) for own in delays.values() if max(own, default=0) > 0]
+
+    def detected(label: str, failure: str) -> str:
+        found = detections(label, failure)
+        words = f"{len(found)} of {len(results.records[label])}" + (f", after {np.median(found):,.0f}" if found else "")
+        return words + " (planted)" * (PLANTED.get(label) == failure)
+
+    groups = list(results.first(HEALTHY)["groups"]) if HEALTHY in results.labels else []
+    names = ("predicted", "observed", "error", "uncertainty")
+    by_group: list[list[str | Estimate]] = [
+        [*group.replace("_", " ").split("/"), *(estimate(of_group(group, name), ".2f") for name in names)]
+        for group in groups
+    ]
+    stresses = [label for label in (HEALTHY, *STRESSES) if label in results.labels]
+    by_stress: list[list[str | Estimate]] = [
+        [label, *(error(label, measure) for measure in (np.mean, np.max, lambda errors: errors[-1]))]
+        for label in stresses
+    ]
+    branches = [label for label in results.labels if label not in (TRUNK, HEALTHY)]
+    healthy = [record for label in (TRUNK, HEALTHY) for record in results.records.get(label, {}).values()]
+    raised = [[label, *(detected(label, name) for name in FAILURES)] for label in branches]
+    raised.append(["false alarms in healthy reflections", *(alarm_counts(healthy, name) for name in FAILURES)])
+
+    def reliable(split: str) -> list[Test]:
+        return [
+            Test(f"error on {group}", estimate(of_group(group, "error"), ".2f"), below=UNRELIABLE)
+            for group in groups
+            if group.startswith(split)
+        ]
+
+    source = "the position paper's limit of 30%"
+    recovered = [
+        Test(f"{one}: error at the end", error(one, lambda errors: errors[-1]), below=UNRELIABLE) for one in STRESSES
+    ]
+    claims = [
+        Claim(f"Self-assessment is reliable on {split.replace('_', ' ')}", source, reliable(split)) for split in SPLITS
+    ]
+    claims.append(Claim("It is reliable again after each stress", source, recovered))
+    tables = [
+        Table(
+            "Held-out goals, by difficulty",
+            "Means over the healthy branch. The error is that of each evaluation, and the uncertainty the agent's own.",
+            ["split", "category", *names],
+            by_group,
+        ),
+        Table(
+            "Under stress",
+            "The error on unseen scenes, over the branch.",
+            ["condition", "mean", "worst", "at the end"],
+            by_stress,
+        ),
+        Table(
+            "Detectors",
+            "The seeds that raised each alarm, and the median delay in episodes.",
+            ["condition", *FAILURES],
+            raised,
+        ),
+    ]
+    panel = Panel(
+        "unseen scenes", series(results, stresses, lambda record: record["error"]), y_label="error", kind="lines"
+    )
+    return Findings(
+        claims, tables, [Figure("stress", "Error under stress", "The mean of the five categories.", [panel])]
+    )
+
+
+STUDY = Study("Does the agent know what it can do, and notice when its learning goes wrong?", arms, record, analyse)

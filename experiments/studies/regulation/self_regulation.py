@@ -1,0 +1,146 @@
+"""The full loop against fixed ways of choosing goals, in a steady world and in one that shifts."""
+
+from typing import Any
+
+import numpy as np
+
+from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.engine.curricula.regulated.settings import STRATEGIES, RegulationSettings
+from magellax.experiments.report.statistics import mean_success
+from magellax.experiments.studies.curves import series
+from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate, gap
+from magellax.experiments.studies.protocol import Arm, Options, Study
+from magellax.experiments.studies.records import BySeed, Finished, Record, Results
+from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
+
+WORLDS = ("steady", "shifting")
+FULL = "full loop"
+_LOOP = {"sampler": "self-regulated"}
+_NO_PROPOSAL = {"curriculum.proposal_share": 0.0}
+_PLAIN = _LOOP | _NO_PROPOSAL | {"curriculum.reflection": False}
+
+
+def _only(strategy: str) -> dict[str, Any]:
+    """The loop's own mixture for one strategy, kept for good, with no probes and the learner left alone."""
+    background = (1 - RegulationSettings.focus) / (len(STRATEGIES) - 1)
+    bounds = {f"most_{other}": round(background, 6) for other in STRATEGIES if other != strategy}
+    bounds |= {"autonomy_floor": 1.0, "probe_share": 0.0}
+    bounds |= dict.fromkeys(("rate_low", "rate_high", "rehearsal_low", "rehearsal_high"), 1.0)
+    return _PLAIN | {f"curriculum.{name}": value for name, value in bounds.items()}
+
+
+def fixed_methods(episodes: int) -> dict[str, dict[str, Any]]:
+    # It goes by words that no shift changes, and knows that growing takes water and a seed.
+    stages = {0: "Grasp", episodes // 12: "Grow & water & seed", episodes // 3: "Grow & water & seed & baby"}
+    syllabus = {
+        "curriculum.syllabus": [f"{at}:{words}" for at, words in stages.items()],
+        "curriculum.autonomy_cap": 0.0,
+    }
+    return {
+        "fixed curriculum": _PLAIN | syllabus,
+        "magellan": {"sampler": "magellan", "curriculum.pool_size": 2048},  # as many passes as the others make
+        "frontier": {"sampler": "frontier"},
+        **{f"always {strategy.replace('_', ' ')}": _only(strategy) for strategy in STRATEGIES},
+    }
+
+
+_LOOPS = {FULL: _LOOP, "no reflection": _LOOP | {"curriculum.reflection": False}, "no proposal": _LOOP | _NO_PROPOSAL}
+
+
+def arms(options: Options) -> list[Arm]:
+    usual = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
+    common = options.over(usual | {"evaluation.held_out": 32}, QUICK_REGULATED)
+    episodes = common["episodes"]
+    changes = {6: "shift:renamed", 11: "shift:rules", 15: "replace:unseen-objects+renamed+rules"}
+    worlds = {"steady": [], "shifting": [f"{episodes * part // 18}:{change}" for part, change in changes.items()]}
+    methods = _LOOPS | fixed_methods(episodes)
+    chosen = [(world, method) for method in methods for world in worlds]
+    if options.quick:
+        chosen = [("shifting", FULL), ("shifting", "frontier")]
+    each = {f"{world}: {method}": methods[method] | {"goal_changes": worlds[world]} for world, method in chosen}
+    return options.arms(common, each)
+
+
+def record(run: Finished) -> Record:
+    categories = run.categories()
+    # Successful training episodes in each category, but for a common factor.
+    won = [np.nansum(run.values(f"share/{name}") * run.values(f"practice_success/{name}")) for name in categories]
+    shares = np.array(won) / max(sum(won), 1e-9)
+    return run.grid() | alarms(run) | {
+        "success": run.curve(mean_success),
+        "unseen_scenes": np.mean(run.values(lambda line: mean_success(line, "unseen_scenes"))),
+        "skills": np.mean(sum(run.values(f"success/train/{name}") > 0.5 for name in categories)),
+        "variety": np.exp(-np.sum(shares * np.log(np.maximum(shares, 1e-9)))),
+    }  # fmt: skip
+
+
+def analyse(results: Results) -> Findings:
+    def area(world: str, method: str) -> BySeed:
+        return results.each(f"{world}: {method}", lambda record: float(np.mean(record["success"])))
+
+    def methods(world: str) -> list[str]:
+        return [label.removeprefix(f"{world}: ") for label in results.labels if label.startswith(f"{world}: ")]
+
+    def best(world: str) -> str:
+        """Picked on the very seeds that it is compared on, which counts against the loop."""
+        fixed = [method for method in methods(world) if method not in _LOOPS]
+        return max(fixed, key=lambda method: estimate(area(world, method)).mean, default="a fixed strategy")
+
+    def lead(world: str, other: str) -> Test:
+        return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above=0)
+
+    def table(world: str) -> Table:
+        def row(method: str) -> list[str | Estimate]:
+            kept = [
+                estimate(results.each(f"{world}: {method}", lambda record, name=name: record[name]), style)  # type: ignore[misc]
+                for name, style in (("skills", ".2f"), ("variety", ".2f"), ("unseen_scenes", ".3f"))
+            ]
+            behind = "" if method == FULL else gap(area(world, FULL), area(world, method))
+            return [method, estimate(area(world, method)), behind, *kept]
+
+        about = (
+            "Speed is the area under the success curve. Skills are the categories above 0.5, averaged over training. "
+            "Variety is the effective number of categories among its successful training episodes."
+        )
+        header = ["method", "speed", "full loop minus it", "skills", "variety", "unseen scenes, over training"]
+        return Table(f"The {world} world", about, header, [row(method) for method in methods(world)])
+
+    def panel(world: str, shown: list[str], title: str) -> Panel:
+        lines = series(results, [f"{world}: {method}" for method in shown], lambda record: record["success"])
+        return Panel(title, [one._replace(label=one.label.partition(": ")[2]) for one in lines], y_label="success")
+
+    ours, theirs = area("steady", FULL), area("steady", best("steady"))
+    ratio = estimate({seed: ours[seed] / theirs[seed] for seed in ours if theirs.get(seed)})
+    target = "our target"
+    claims = [
+        Claim(
+            "In the shifting world the full loop beats the best fixed strategy",
+            target,
+            [lead("shifting", best("shifting"))],
+        ),
+        Claim(
+            "In the steady world it is within 10% of the best",
+            target,
+            [Test(f"area, full loop over {best('steady')}", ratio, above=0.9)],
+        ),
+        Claim("Reflection helps", "the position paper", [lead(world, "no reflection") for world in WORLDS]),
+        Claim("Proposing goals helps", "the position paper", [lead(world, "no proposal") for world in WORLDS]),
+    ]
+    watched = [f"{world}: {method}" for world in WORLDS for method in (FULL, "no proposal")]
+    rows = [
+        [label, *(alarm_counts(list(results.records[label].values()), name) for name in FAILURES)]
+        for label in watched
+        if label in results.labels
+    ]
+    raised = Table(
+        "Alarms", "Raised, in all reflections. In the steady world they count as false.", ["arm", *FAILURES], rows
+    )
+    panels = [panel(world, [FULL, "fixed curriculum", "magellan", best(world)], world) for world in WORLDS]
+    panels += [panel(world, list(_LOOPS), f"{world}: the loop's parts") for world in WORLDS]
+    about = "In the shifting world the names change, then the food chain, and then the goals on offer."
+    return Findings(claims, [*map(table, WORLDS), raised], [Figure("success", "Success", about, panels)])
+
+
+STUDY = Study(
+    "Does regulating its own learning make an agent learn faster, as the world changes?", arms, record, analyse
+)
