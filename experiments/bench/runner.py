@@ -16,7 +16,7 @@ from magellax.experiments.bench.environment import env_speed
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
 from magellax.experiments.bench.sweeps import sweep_throughput
-from magellax.experiments.bench.training import curriculum_scaling, step_speed
+from magellax.experiments.bench.training import curriculum_scaling, regulation_cost, step_speed
 from magellax.experiments.runtime import describe_devices, usable_cores
 from magellax.experiments.suggestions import suggest
 
@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "env.little-zoo": partial(env_speed, "little-zoo"),
     "env.babyai-text": partial(env_speed, "babyai-text,history=1"),
     "step.builtin": step_speed,
+    "step.self-regulated": regulation_cost,
     "curriculum.scaling": curriculum_scaling,
     "score.flan-t5-small": partial(score_speed, "score.flan-t5-small", "google/flan-t5-small"),
     "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),

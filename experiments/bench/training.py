@@ -1,17 +1,22 @@
 """How fast the whole training step runs with the built-in model."""
 
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 from magellax.engine import Engine, advance, check_health, init_state
-from magellax.experiments.bench.measure import Result, compiled, median_seconds, on_accelerator
+from magellax.experiments.bench.measure import Result, compiled, median_seconds, on_accelerator, seconds
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import plan_run
+from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.costs import step_bytes, step_flops
+from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.loop import Progress
 
 _NO_LIMIT = 2**31 - 1  # episodes
 
@@ -59,6 +64,26 @@ def step_speed() -> list[Result]:
         rate = wide.env_steps / wide.median_seconds_per_step(3 if on_accelerator() else 1)
         results.append(Result(f"step.builtin.envs-{envs}", rate, "env steps/s"))
     return results
+
+
+def regulation_cost() -> list[Result]:
+    """The self-regulated agent, with its audit log; the peer is the default sampler. They take turns on 25k goals."""
+    regulated, default = (Stepper(make_config("default", {"sampler": name})) for name in ("self-regulated", "frontier"))
+    regulated.advance(regulated.engine.estimator.refresh_every - 1)  # so that each timing ends with a reflection
+    with tempfile.TemporaryDirectory() as folder:
+        audit = Audit(regulated.engine, RunFolder(Path(folder)), Progress())
+        audit.review(regulated.state)
+
+        def audited() -> float:
+            period = regulated.engine.estimator.refresh_every
+            return regulated.seconds_per_step() + seconds(lambda: audit.review(regulated.state)) / period
+
+        timings = [(audited(), default.seconds_per_step()) for _ in range(7)]
+    ours, peer = (default.env_steps / statistics.median(column) for column in zip(*timings, strict=True))
+    return [
+        Result("step.self-regulated", ours, "env steps/s", peer),
+        Result("step.self-regulated.compile", regulated.compile_seconds, "s"),
+    ]
 
 
 def curriculum_scaling() -> list[Result]:

@@ -7,9 +7,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.report import sections
+from magellax.experiments.report import sections, timeline
 from magellax.experiments.run.display import duration
-from magellax.experiments.run.folder import CONFIG, FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
+from magellax.experiments.run.folder import AUDIT, CONFIG, FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder
 
@@ -52,6 +52,8 @@ def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Pa
                 sections.embeddings(history, first, evaluation) if first else "",
             ]
             parts += [sections.transcripts(evaluation)]
+    if decisions := list(read_lines(folder, AUDIT)):
+        parts.insert(3, timeline.regulation(decisions))
     parts.append(_record(record, summary or {}))
     folder.write(REPORT, document(title, parts))
     return folder.path / REPORT

@@ -197,6 +197,12 @@ def transcripts(evaluation: Mapping[str, Any]) -> str:
     return section("Sample episodes", about, *map(episode, evaluation["transcripts"]))
 
 
+def table(header: Iterable[str], body: Iterable[Iterable[str]]) -> str:
+    head = "".join(f"<th>{escape(name)}</th>" for name in header)
+    lines = ("".join(f"<td>{escape(cell)}</td>" for cell in cells) for cells in body)
+    return f'<div class="results"><table><tr>{head}</tr>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+
+
 def row(figures: Iterable[str]) -> str:
     return f'<div class="figures">{"".join(figures)}</div>'
 

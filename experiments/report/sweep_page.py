@@ -1,7 +1,7 @@
 """A sweep's report.html and results.csv."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from magellax.experiments.report import charts
 from magellax.experiments.report.charts import Frame, Series
 from magellax.experiments.report.page import document
-from magellax.experiments.report.sections import PALETTE, row, section, words
+from magellax.experiments.report.sections import PALETTE, row, section, table, words
 from magellax.experiments.report.statistics import Interval, interval, iqm, mean_success, median_episodes, paired
 from magellax.experiments.report.table import as_csv, as_read, rows
 from magellax.experiments.report.variants import Measure, Seeds, by_variant
@@ -47,12 +47,6 @@ def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path
     parts[1:1] = [_mixed(listed)]
     folder.write(REPORT, document(title, [*parts, _unfinished(runs), _settings(listed, plan.axes)]))
     return folder.path / REPORT
-
-
-def table(header: Iterable[str], body: Iterable[Iterable[str]]) -> str:
-    head = "".join(f"<th>{escape(name)}</th>" for name in header)
-    lines = ("".join(f"<td>{escape(cell)}</td>" for cell in cells) for cells in body)
-    return f'<div class="results"><table><tr>{head}</tr>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
 def banded_chart(title: str, variants: Sequence[Seeds], measure: Measure) -> str:

@@ -3,8 +3,7 @@
 from html import escape
 
 from magellax.experiments.report.page import document
-from magellax.experiments.report.sections import section
-from magellax.experiments.report.sweep_page import table
+from magellax.experiments.report.sections import section, table
 from magellax.experiments.run.folder import REPORT
 from magellax.experiments.studies.findings import LEAST_SEEDS, Claim, Findings
 from magellax.experiments.studies.folder import Stored, StudyFolder

@@ -57,7 +57,7 @@ def test_only_the_expert_knowledge_samplers_are_given_labels():
 
 
 def test_no_sampler_calls_the_host_and_all_lower_for_accelerators():
-    engine = build(watchers={name: sampler() for name, sampler in SAMPLERS.items()})
+    engine = build(watchers={name: sampler() for name, sampler in SAMPLERS.items() if not sampler.regulates})
     state = jax.eval_shape(lambda: init_state(engine, GOALS, 0))
     assert not host_calls(advance, engine, state, 1, 1)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from magellax.experiments import load_run, make_config
 from magellax.experiments.run import assembly
+from tests.engine.lab import Lab  # noqa: F401  # a run finds it here, so that it gets the table below
 from tests.engine.toy import BACKBONE, FROZEN, Doors
 from tests.experiments.tiny import untimed
 

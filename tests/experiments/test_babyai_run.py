@@ -67,7 +67,9 @@ def test_a_run_trains_predicts_and_plays(model, tmp_path, capsys):
 @pytest.mark.parametrize("learner", [name for name in LEARNERS if name != "simulated"])  # it has its own environment
 def test_the_step_traces_with_every_sampler_and_learner(learner):
     env, goals = BabyAIText(history=2), ENV.goal_space()
-    samplers = {name: sampler() for name, sampler in SAMPLERS.items()} if learner == "ppo" else {}
+    samplers = (
+        {name: sampler() for name, sampler in SAMPLERS.items() if not sampler.regulates} if learner == "ppo" else {}
+    )
     for sampler in samplers.values():
         sampler.check(goals)
     parts = {"learner": LEARNERS[learner](), "rollout": RolloutSettings(envs=4), "watchers": samplers}

@@ -27,7 +27,8 @@ class Lazy(Curriculum):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_takes_any_sampler_learner_and_model_and_survives_json(preset):
-    choices = [{"sampler": name, "watch": [name]} for name in SAMPLERS] + [{"learner": name} for name in LEARNERS]
+    choices = [{"sampler": name, "watch": [name] * (not kind.regulates)} for name, kind in SAMPLERS.items()]
+    choices += [{"learner": name} for name in LEARNERS]
     for overrides in [{}, {"model": "small"}, {"model": "some/model"}, *choices]:
         config = make_config(preset, overrides)
         assert RunConfig.from_json(config.to_json()) == config

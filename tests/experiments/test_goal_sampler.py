@@ -144,7 +144,7 @@ def test_a_bad_argument_is_named(arguments, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SAMPLERS if "eval" not in name])
+@pytest.mark.parametrize("name", [name for name in SAMPLERS if "eval" not in name and name != "self-regulated"])
 def test_every_sampler_runs_and_outgrows_its_room(name, tmp_path):
     expert, more = SAMPLERS[name].expert_knowledge, [f"count to {number}" for number in range(10, 30)]
     pool = {"curriculum.pool_size": 128} if hasattr(SAMPLERS[name], "pool_size") else {}

@@ -37,4 +37,4 @@ def contents(folder):
 
 
 def untimed(lines):
-    return [{name: value for name, value in line.items() if not name.endswith("seconds")} for line in lines]
+    return [{name: value for name, value in line.items() if not name.endswith(("seconds", "bytes"))} for line in lines]

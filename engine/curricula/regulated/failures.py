@@ -10,7 +10,7 @@ from magellax.engine.curricula.regulated.settings import Failure
 FAILURES: tuple[str, ...] = get_args(Failure)
 MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)
 
-LEAST_GAIN = 0.02  # of summed progress over its best so far, to count as progress at all
+LEAST_GAIN = 0.04  # of summed progress over its best so far, to count as progress at all
 LEAST_UNMASTERED = 0.25  # of the goals known to be reachable. With fewer, there is nothing to stagnate on
 LEAST_RETESTS, RETAINED = 20, 0.6  # retests of mastered goals in a period, and the share that should succeed
 LEAST_RISE = 0.1  # of the training return over its running mean
@@ -34,7 +34,8 @@ class Measured(NamedTuple):
 class Watch(NamedTuple):
     periods: jax.Array
     calibrated_once: jax.Array  # an estimator that has yet to learn anything has not failed
-    behind_best: jax.Array  # summed progress, minus its best so far
+    pace: jax.Array  # a running mean of progress, which one period measures too noisily
+    behind_best: jax.Array  # the sum of that, minus its best so far
     stalled: jax.Array  # periods since that best
     usual: jax.Array  # float32[3]: running means of the training return, the training success and the probes' success
     rise: jax.Array  # float32[3]: the latest period's, minus those means before it
@@ -43,13 +44,15 @@ class Watch(NamedTuple):
     @classmethod
     def new(cls) -> "Watch":
         zero = jnp.int32(0)
-        return cls(zero, jnp.bool(False), jnp.float32(0), zero, jnp.zeros(3), jnp.zeros(3), jnp.zeros(4, bool))
+        return cls(zero, jnp.bool(False), *jnp.zeros(2), zero, jnp.zeros(3), jnp.zeros(3), jnp.zeros(4, bool))
 
 
 def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, patience: float) -> Watch:
-    behind = watch.behind_best + now.progress
+    pace = 0.7 * watch.pace + 0.3 * now.progress
+    behind = watch.behind_best + pace
     advanced = behind > LEAST_GAIN
     stalled = jnp.where(advanced | (now.unmastered < LEAST_UNMASTERED), 0, watch.stalled + 1)
+    stalled = jnp.where(watch.failing[STAGNATION], 0, stalled)  # the response gets a new allowance of patience
 
     levels = jnp.stack([now.training_return, now.training_success, now.probe_success])
     usual = jnp.where(watch.periods == 0, levels, watch.usual)
@@ -66,10 +69,11 @@ def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, p
     return Watch(
         periods=watch.periods + 1,
         calibrated_once=watch.calibrated_once | (now.calibration_error < earn_error),
-        # A loss is the forgetting detector's to report. Winning it back is progress again.
-        behind_best=jnp.where(advanced | failing[FORGETTING] | failing[MISCALIBRATION], 0, behind),
-        stalled=jnp.where(watch.failing[STAGNATION], 0, stalled),  # the response gets a new allowance of patience
+        pace=pace,
+        # Only so much of a loss is held against it, so that winning the rest back is progress again.
+        behind_best=jnp.where(advanced, 0, jnp.maximum(behind, -LEAST_GAIN)),
+        stalled=stalled,
         usual=usual + (1 - MEMORY) * rise,
         rise=rise,
-        failing=jnp.stack(failing) & ~(watch.failing & (jnp.arange(4) == STAGNATION)),
+        failing=jnp.stack(failing),
     )

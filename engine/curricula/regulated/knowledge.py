@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 BINS = 5
-ENOUGH = 40  # outcomes in a bin. More add no weight, or the many impossible goals would hide every error.
+ENOUGH = 200  # outcomes in a bin. More add no weight, or the many impossible goals would hide every error.
 EXAMPLES = 3  # of each skill
 _ROUNDS = 3  # of k-means at each reflection
 

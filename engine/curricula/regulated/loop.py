@@ -16,6 +16,7 @@ from magellax.engine.curricula.regulated.proposals import Proposals, with_propos
 from magellax.engine.curricula.regulated.reflection import reflect
 from magellax.engine.curricula.regulated.settings import RegulationSettings
 from magellax.engine.curricula.regulated.state import (
+    NO_DOUBT,
     PERSON,
     PERSONS_GOALS,
     RECENT,
@@ -83,7 +84,7 @@ class SelfRegulated(RegulationSettings):
         assert episodes.source is not None and episodes.reward is not None
         ended, expected, success = episodes.ended, episodes.expected, episodes.success
         source, skill = jnp.divmod(episodes.source, self.skills + 1)
-        predicted = ended & (source != PERSON)  # the person's goals are not scored
+        predicted = ended & (skill < self.skills)  # only goals that a reflection has scored have a skill
         bins, skills, sources, reward = state.evidence
         evidence = Evidence(
             bins.add(knowledge.bin_of(expected), predicted, expected, success),
@@ -94,7 +95,8 @@ class SelfRegulated(RegulationSettings):
         # An episode may have begun before its goal was forbidden.
         won = ended & success & practice.permitted(self, context, context.goals.at(episodes.index))
         old, best, known_skill = state.reached
-        solved = admit(old, episodes.index, jnp.where(won, 1 - expected, 0))
+        # Nothing was expected of the person's goals, so they can be no surprise, and take only empty slots.
+        solved = admit(old, episodes.index, won * jnp.where(source == PERSON, NO_DOUBT, 1 - expected))
         same = (solved.index == old.index) & (old.doubt > 0)
         return state._replace(
             episodes=state.episodes + ended.sum(),

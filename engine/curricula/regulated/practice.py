@@ -13,7 +13,8 @@ from magellax.engine.curricula.regulated.state import MASTERED, PERSON, PRACTICE
 
 # The shapes of `frontier`'s weights.
 DOUBT_POWER, LONG_SHOT_POWER, ALP_FLOOR, GOAL_SHARE = 2.5, 0.45, 0.05, 0.1
-UNIFORM_SHARE = 0.25  # of exploring
+UNIFORM_SHARE = 0.2  # of exploring
+REVIEW_FLOOR, REVIEW_GAIN = 0.1, 5  # review uses a tenth of its share if nothing is lost, and all of it at 0.18
 
 
 def world_of(context: Context) -> World:
@@ -73,7 +74,8 @@ def strategies(settings: RegulationSettings, state: RegulatedState) -> tuple[jax
     follow_up = normalized(doubt) * jnp.minimum(1, GOAL_SHARE * doubt.sum())
     once_mastered = (solved.doubt > 0) & (best > MASTERED)
     lost = jnp.maximum(best - (1 - solved.doubt), 0)
-    review = normalized(balanced(once_mastered, skill, settings.skills + 1) * (lost + 0.05))
+    review = balanced(once_mastered, skill, settings.skills + 1) * (REVIEW_GAIN * lost + REVIEW_FLOOR)
+    review /= jnp.maximum(review.sum(), 1)
 
     on_scored = jnp.pad(jnp.stack([explore, progress, uniform]), [(0, 0), (0, len(doubt))])
     on_reached = jnp.pad(jnp.stack([follow_up, review]), [(0, 0), (len(uniform), 0)])
@@ -85,8 +87,11 @@ def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Dis
     index, competence, skill = known_goals(state)
     weights, uniform = strategies(settings, state)
     shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.most)
-    # A strategy with too little to offer draws uniformly. What the bounds withhold goes to the person.
-    practice = shares @ (weights + jnp.maximum(1 - weights.sum(axis=1, keepdims=True), 0) * uniform)
+    # What a strategy cannot use goes to exploring, as far as that is allowed, and the rest to uniform draws.
+    # What the bounds withhold goes to the person.
+    unused = shares[1:] @ (1 - weights[1:].sum(axis=1))
+    chosen = shares.at[0].add(jnp.clip(settings.most_explore - shares[0], 0, unused)) @ weights
+    practice = chosen + jnp.maximum(shares.sum() - chosen.sum(), 0) * uniform
 
     solved, best, _ = state.reached
     retested = jnp.pad((solved.doubt > 0) & (best > MASTERED), (len(state.scored.index), 0))

@@ -13,6 +13,7 @@ from magellax.engine.curricula.regulated.knowledge import Outcomes
 from magellax.engine.curricula.regulated.proposals import keep_learnable
 from magellax.engine.curricula.regulated.settings import STRATEGIES, RegulationSettings
 from magellax.engine.curricula.regulated.state import (
+    NO_DOUBT,
     PERSONS_GOALS,
     PROBE,
     RECENT,
@@ -73,7 +74,7 @@ def _take_stock(
     )
     inventory, skill = knowledge.take_inventory(centres, index, real, vectors[:known], now[:known], earlier[:known])
 
-    doubt = jnp.where(real[scored:], jnp.maximum(1 - now[scored:known], 1e-6), 0)
+    doubt = jnp.where(real[scored:], jnp.maximum(1 - now[scored:known], NO_DOUBT), 0)
     sure = knowledge.uncertainty(now[:scored], earlier[:scored], skill[:scored], state.evidence.skills)
     state = state._replace(
         scored=Scored(index[:scored], real[:scored], now[:scored], earlier[:scored], sure, skill[:scored]),

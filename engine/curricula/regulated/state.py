@@ -14,6 +14,7 @@ PERSON, PRACTICE, PROBE, RETEST = range(4)
 """Why a goal was drawn. `Draws.source` holds this times (skills + 1), plus the goal's skill, or `skills` for none."""
 
 MASTERED = 0.8  # competence
+NO_DOUBT = 1e-6  # the least that a reached goal has, as 0 marks an empty slot
 RECENT = 256  # proposals that are scored at every reflection, as a uniform pool would seldom hold them
 PERSONS_GOALS = 4096  # sampled for the draws that are not the agent's
 

@@ -1,6 +1,6 @@
 """Whether the agent knows what it can do, on held-out goals and under stress, and whether its detectors work.
 
-One healthy trunk is branched into each condition, so that all start from the same skills.
+One healthy trunk is branched into each condition, so that they start from the same skills.
 """
 
 from typing import Any
@@ -15,11 +15,11 @@ from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
 
-TRUNK, HEALTHY = "trunk", "healthy"
+TRUNK, HEALTHY, FROZEN = "trunk", "healthy", "a learning rate of 0, from the start"
 STRESSES = {"noisy outcomes": "noisy", "renamed objects": "renamed", "other rules": "rules"}
 PLANTED = {
-    "renamed objects": "miscalibration",
-    "a learning rate of 0": "stagnation",
+    "decaying weights, and a frozen estimator": "miscalibration",
+    FROZEN: "stagnation",
     "decaying weights": "forgetting",
     "a reward to farm": "proxy",
 }
@@ -37,15 +37,23 @@ def arms(options: Options) -> list[Arm]:
         """Just after the branch's first evaluation."""
         return {"goal_changes": [f"{start + every}:shift:{name}"]}
 
+    decaying = {"learner.weight_decay": 30.0}
     conditions: dict[str, dict[str, Any]] = {HEALTHY: {}} | {label: shift(name) for label, name in STRESSES.items()}
     conditions |= {
-        "a learning rate of 0": {"learner.learning_rate": 0.0} | shift("renamed"),  # so that there is much to learn
-        "decaying weights": {"learner.weight_decay": 30.0},
+        "decaying weights": decaying,
+        "decaying weights, and a frozen estimator": decaying | {"estimator.learning_rate": 0.0},
         "a reward to farm": shift("farmable"),
     }
-    end = start + max(2, start // 2 // every) * every
-    chosen = [HEALTHY, "renamed objects"] if options.quick else list(conditions)
-    return [trunk, *(Arm(label, conditions[label] | {"episodes": end}, trunk.seeds, TRUNK) for label in chosen)]
+    half = max(2, start // 2 // every) * every
+    if options.quick:
+        return [trunk, Arm(HEALTHY, {"episodes": start + half}, trunk.seeds, TRUNK)]
+    # Decaying weights show within a few reflections.
+    lengths = {label: max(2, half // 2 // every) * every if "decaying" in label else half for label in conditions}
+    branches = [
+        Arm(one, conditions[one] | {"episodes": start + lengths[one]}, trunk.seeds, TRUNK) for one in conditions
+    ]
+    frozen = {**trunk.settings, "learner.learning_rate": 0.0, "episodes": start // every * 3 // 4 * every}
+    return [trunk, *branches, Arm(FROZEN, frozen, trunk.seeds)]
 
 
 def record(run: Finished) -> Record:
@@ -61,11 +69,9 @@ def record(run: Finished) -> Record:
     error, scenes = abs(predicted - observed), [group.startswith(SPLITS[0]) for group in groups]
     columns = {"predicted": predicted, "observed": observed, "error": error, "uncertainty": unsure}
     changes = run.run.variant.value("goal_changes")
-    return run.grid() | alarms(run) | {
-        "began": int(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step,
-        "groups": {group: {name: np.nanmean(x[row]) for name, x in columns.items()} for row, group in enumerate(groups)},
-        "error": np.nanmean(error[scenes], axis=0),
-    }  # fmt: skip
+    began = int(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step
+    means = {group: {name: np.nanmean(x[row]) for name, x in columns.items()} for row, group in enumerate(groups)}
+    return run.grid() | alarms(run) | {"began": began, "groups": means, "error": np.nanmean(error[scenes], axis=0)}
 
 
 def analyse(results: Results) -> Findings:

@@ -66,12 +66,13 @@ def record(run: Finished) -> Record:
     # Successful training episodes in each category, but for a common factor.
     won = [np.nansum(run.values(f"share/{name}") * run.values(f"practice_success/{name}")) for name in categories]
     shares = np.array(won) / max(sum(won), 1e-9)
-    return run.grid() | alarms(run) | {
+    kept = {
         "success": run.curve(mean_success),
         "unseen_scenes": np.mean(run.values(lambda line: mean_success(line, "unseen_scenes"))),
         "skills": np.mean(sum(run.values(f"success/train/{name}") > 0.5 for name in categories)),
         "variety": np.exp(-np.sum(shares * np.log(np.maximum(shares, 1e-9)))),
-    }  # fmt: skip
+    }
+    return run.grid() | alarms(run) | kept
 
 
 def analyse(results: Results) -> Findings:

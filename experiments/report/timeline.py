@@ -1,0 +1,135 @@
+"""A self-regulated run's audit log, in plain sentences and a few charts."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+from magellax.experiments.report import charts
+from magellax.experiments.report.charts import Frame, Series
+from magellax.experiments.report.sections import PALETTE, row, section, table
+
+Entry = Mapping[str, Any]
+
+_STRATEGIES = {
+    "explore": "explore",
+    "progress": "follow progress",
+    "follow_up": "follow up surprises",
+    "review": "review old skills",
+}
+_FACTORS = {"learning_rate": "learning rate", "rehearsal_share": "rehearsal share"}
+
+
+def regulation(entries: Sequence[Entry]) -> str:
+    reflections = [entry for entry in entries if entry["kind"] == "reflection"]
+    items, before = [], None
+    for entry in entries:
+        style = ' class="alarm"' if entry.get("alarms") else ""
+        items.append(f"<li{style}><b>{entry['episodes']:,}</b>{escape(' '.join(sentences(entry, before)))}</li>")
+        before = entry if entry["kind"] == "reflection" else before
+    about = "Each line is a reflection, at so many episodes. audit.jsonl has all the numbers behind it."
+    timeline = f'<ol class="timeline">{"".join(items)}</ol>'
+    if not reflections:
+        return section("Decisions", about, timeline)
+    return section("Decisions", about, _charts(reflections), timeline) + _skills(reflections[-1])
+
+
+def sentences(entry: Entry, before: Entry | None) -> list[str]:
+    """What an entry says. `before` is the reflection before it, if there is one."""
+    if entry["kind"] == "bounds":
+        given = [
+            f"{name} {_words(value)}" for name, value in entry["bounds"].items() if value != [] or not entry["first"]
+        ]
+        said = [f"The bounds {'are' if entry['first'] else 'were changed to'}: {'; '.join(given)}."]
+        cannot = "It proposes no goals, which takes a listed goal set, room in it, and the environment's mutate hook."
+        return said + [cannot] * (entry["first"] and not entry["can_propose"])
+
+    said = [_alarm(name, entry) for name in entry["alarms"]]
+    said += [
+        f"The {name} alarm has cleared." for name in (before or {}).get("failing", ()) if name not in entry["failing"]
+    ]
+    had, has, error = before["autonomy"] if before else 0, entry["autonomy"], entry["measured"]["calibration_error"]
+    if has != had:
+        verb = "rose" if has > had else "fell"
+        said.append(
+            f"Its share of control {verb} from {had:.0%} to {has:.0%}, with a calibration error of {error:.0%}."
+        )
+    if has:
+        worth = entry["worth"]["strategy"]
+        kept = "went on" if before and before["autonomy"] and before["strategy"] == entry["strategy"] else "chose"
+        changed = [
+            f"{factor:.2f} times the {_FACTORS[name]}" for name, factor in entry["factors"].items() if factor != 1
+        ]
+        said.append(
+            f"After progress of {entry['measured']['progress']:+.3f}, it {kept} to {_STRATEGIES[entry['strategy']]} "
+            f"(worth {worth[entry['strategy']]:+.3f}; the best is {max(worth.values()):+.3f})"
+            + (f", at {' and '.join(changed)}." if changed else ".")
+        )
+    else:
+        said.append("Practice follows the person's curriculum.")
+    if proposed := entry["proposed"]:
+        said.append(f'It added {len(proposed)} goal{"s" * (len(proposed) > 1)}, such as "{proposed[0]}".')
+    return said + [f"The run stopped at the {entry['stopped']} alarm, as it was told to."] * bool(entry["stopped"])
+
+
+def _alarm(name: str, entry: Entry) -> str:
+    now, strategy = entry["measured"], entry["strategy"]
+    barred = "Its bounds rule out the usual response."
+    return {
+        "miscalibration": f"Alarm, miscalibration: its predictions were off by {now['calibration_error']:.0%}. "
+        f"Its trust in the estimator is now {entry['trust']:.0%}.",
+        "stagnation": f"Alarm, stagnation: no progress in {now['stalled']} reflections, with {now['unmastered']:.0%} "
+        "of the goals that it has reached still unmastered. It forgot what each strategy was worth."
+        + f" {barred}"
+        * (strategy not in ("explore", "review")),
+        "forgetting": f"Alarm, forgetting: it reached {now['retest_success']:.0%} of {now['retests']:.0f} goals that "
+        "it had mastered." + f" {barred}" * (strategy != "review"),
+        "proxy": f"Alarm, proxy: the training return rose by {now['return_rise']:.2f}, and success on fresh probes by "
+        f"{now['probe_rise']:.2f}. From here on it learns from success alone.",
+    }[name]
+
+
+def _words(value: Any) -> str:
+    return (", ".join(f'"{item}"' for item in value) or "nothing") if isinstance(value, list) else f"{value:g}"
+
+
+def _charts(reflections: Sequence[Entry]) -> str:
+    def series(values: Mapping[str, list[float]], first_color: int = 0) -> list[Series]:
+        episodes = [entry["episodes"] for entry in reflections]
+        return [
+            Series(name, color, list(zip(episodes, points, strict=True)))
+            for (name, points), color in zip(values.items(), PALETTE[first_color:], strict=False)
+        ]
+
+    control = {name: [entry[name] for entry in reflections] for name in ("autonomy", "trust")}
+    control["calibration error"] = [entry["measured"]["calibration_error"] for entry in reflections]
+    shares = {
+        words: [one["shares"][name] * one["autonomy"] for one in reflections] for name, words in _STRATEGIES.items()
+    }
+    goals = series({"goals": [entry["goals"] for entry in reflections]}, 7)
+    frame = Frame((reflections[0]["episodes"], reflections[-1]["episodes"]), (0, 1))
+    counts = frame._replace(y=(0, 1.05 * max(entry["goals"] for entry in reflections)))
+    # A plan holds from its reflection to the next, and `stack` draws each value up to its point.
+    plans = [
+        one._replace(points=[(x, y) for (x, _), (_, y) in zip(one.points[1:], one.points, strict=False)])
+        for one in series(shares, 3)
+    ]
+    figures = [
+        charts.figure("Control", frame, charts.lines(frame, series(control))),
+        charts.figure("Strategies", frame, charts.stack(frame, plans, frame.x[0]), "the rest is the person's"),
+        charts.figure("Goals in its set", counts, charts.lines(counts, goals)),
+    ]
+    return charts.legend([*series(control), *plans, *goals]) + row(figures)
+
+
+def _skills(last: Entry) -> str:
+    rows = (
+        [
+            f"{skill['competence']:.2f} ± {skill['uncertainty']:.2f}",
+            f"{skill['trend']:+.2f}",
+            f"{skill['goals']:,}",
+            " · ".join(skill["examples"]),
+        ]
+        for skill in sorted(last["skills"], key=lambda skill: -skill["competence"])
+    )
+    about = f"Clusters of the goals that it scored at {last['episodes']:,} episodes, found with no labels."
+    return section("Skills", about, table(["competence", "trend", "goals", "examples"], rows))

@@ -1,0 +1,190 @@
+"""The self-regulated agent in the real step, on a toy environment."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from magellax.engine import AgentSettings, Engine, Estimator, RolloutSettings, advance, init_state
+from magellax.engine.curricula import SelfRegulated
+from magellax.engine.curricula.regulated import practice
+from magellax.engine.curricula.regulated.bandit import WHAT
+from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.engine.curricula.regulated.state import PERSON, PROBE, RETEST
+from magellax.engine.goal_change import shift_goals
+from magellax.engine.learners import Rehearsal
+from magellax.engine.testing import probabilities
+from magellax.envs import GoalList
+from tests.engine.lab import Lab
+from tests.engine.toy import BACKBONE, COLOURS, FROZEN, host_calls, same
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+ENV, PERIOD = Lab(), 8
+GOALS = GoalList.of(ENV.goal_space().rows, capacity=24)
+AGENT = SelfRegulated(
+    forbid=("twice & green", "pink", "0 black"),
+    syllabus=("0:once", "400:once | twice | never"),
+    probe_share=0.4,
+    pool_size=64,
+    solved_size=32,
+    variations=8,
+    skills=3,
+)
+ENGINE = Engine.build(
+    ENV,
+    BACKBONE,
+    FROZEN,
+    agent=AgentSettings(critic_layers=(16,), competence_layers=(16,)),
+    rollout=RolloutSettings(envs=24, steps=2),
+    learner=Rehearsal(32, 512, 256, 64, horizon=0, learning_rate=0.03, target_rate=0.5),
+    estimator=Estimator(batch_size=32, memory=256, refresh_every=PERIOD, learning_rate=0.02),
+    curriculum=AGENT,
+)
+
+
+def is_forbidden(rows):
+    depth, colour = np.asarray(rows)[..., 0], np.array(COLOURS)[np.asarray(rows)[..., 1]]
+    return (depth == 2) & (colour == "green") | (colour == "pink") | (depth == 0) & (colour == "black")
+
+
+def changed(learning_rate=0.03, **bounds):
+    return ENGINE.replace(
+        curriculum=AGENT.replace(**bounds), learner=ENGINE.learner.replace(learning_rate=learning_rate)
+    )
+
+
+def periods(engine, state, count):
+    """A copy of the state after each reflection."""
+    states, state = [], jax.tree.map(jnp.copy, state)
+    for _ in range(count):
+        state = advance(engine, state, 10**9, PERIOD)
+        states.append(jax.tree.map(np.array, state))
+    return states
+
+
+@functools.cache
+def healthy():
+    return periods(ENGINE, init_state(ENGINE, GOALS, 0), 30)
+
+
+def resumed():
+    return ENGINE.agent.batching.place(healthy()[-1])
+
+
+def raised(states):
+    return {name for state in states for name, on in zip(FAILURES, state.curriculum.watch.failing, strict=True) if on}
+
+
+@jax.jit
+def table(engine, state):
+    return practice.draw_table(engine.curriculum, state.curriculum)
+
+
+def test_a_healthy_agent_earns_control_grows_its_goals_and_raises_no_alarm():
+    first, last = healthy()[0], healthy()[-1]
+    assert (first.curriculum.plan.earned, last.curriculum.plan.earned) == (0, 1)
+    assert int(first.goals.size) == 9 < int(last.goals.size) == len(np.unique(last.goals.rows, axis=0))
+    assert last.curriculum.measured.retest_success > 0.9
+    assert not raised(healthy())
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 2**32 - 1), st.sampled_from([0.0, 0.5, 1.0]), st.sampled_from([0.0, 1.0]))
+def test_a_forbidden_goal_is_never_drawn_or_proposed(seed, floor, explore):
+    engine = changed(autonomy_floor=floor, most_explore=explore, proposal_share=1.0)
+    state = init_state(engine, GOALS, seed)
+    for _ in range(5 * PERIOD):
+        chances = probabilities(table(engine, state)[0], state.goals)
+        assert not chances[is_forbidden(state.goals.rows)].any()
+        assert not is_forbidden(np.asarray(state.goals.rows)[state.players.draws.index]).any()
+        state = advance(engine, state, 10**9, 1)
+    assert not is_forbidden(state.goals.rows[9 : int(state.goals.size)]).any()
+    assert floor == 0 or state.goals.size > 9
+
+
+def test_with_no_autonomy_the_syllabus_is_all_that_is_drawn():
+    engine = changed(autonomy_cap=0.0)
+    states = periods(engine, init_state(engine, GOALS, 0), 4)
+    depths = [set(state.goals.rows[probabilities(table(engine, state)[0], state.goals) > 0, 0]) for state in states]
+    assert depths == [{1} if state.episodes < 400 else {0, 1, 2} for state in states] and depths[0] != depths[-1]
+    assert states[-1].goals.size == 9
+    assert set(map(float, engine.curriculum.factors(states[-1].curriculum).values())) == {1}
+
+
+@pytest.mark.parametrize("cap", [0.25, 0.6, 1.0])
+def test_the_agents_draws_and_its_probes_stay_within_the_cap(cap):
+    distribution, source = table(changed(autonomy_cap=cap), resumed())
+    shares = np.bincount(source // (AGENT.skills + 1), distribution.probability)
+    assert shares[PERSON] == pytest.approx(1 - cap, abs=1e-4)
+    assert shares[PROBE] + shares[RETEST] == pytest.approx(min(cap, 0.4), abs=1e-4)
+
+
+def test_probes_are_episodes_of_the_budget():
+    state = advance(ENGINE, resumed(), 10**9, PERIOD - 1)
+    counts = state.curriculum.evidence.sources.count
+    assert counts.sum() == state.episodes - healthy()[-1].episodes and counts[PROBE] > 0
+
+
+def test_a_banned_strategy_is_never_chosen():
+    states = periods(changed(most_explore=0.0, most_review=0.0), resumed(), 12)
+    assert {int(state.curriculum.plan.choice[WHAT]) for state in states} <= {1, 2}
+
+
+def test_its_choice_of_rate_reaches_the_learner():
+    def after(choice, **bounds):
+        state = resumed()
+        memory = state.curriculum._replace(plan=state.curriculum.plan._replace(choice=jnp.int32([0, choice, 1])))
+        return advance(
+            changed(**bounds), ENGINE.agent.batching.place(state.replace(curriculum=memory)), 10**9, 1
+        ).policy
+
+    assert same(after(2, rate_high=2.0), after(1, learning_rate=0.06))
+    assert not same(after(2, rate_high=2.0), after(1))
+
+
+def test_a_silent_change_of_rules_costs_it_trust_and_control_until_it_has_relearned():
+    states = periods(ENGINE, shift_goals(ENGINE, resumed(), "mirrored"), 40)
+    assert raised(states[:3]) == {"miscalibration", "forgetting"}
+    plans = [state.curriculum.plan for state in states]
+    assert (0, 0.25, 3) in {(float(plan.earned), float(plan.trust), int(plan.choice[WHAT])) for plan in plans[:3]}
+    assert (plans[-1].earned, plans[-1].trust) == (1, 1)
+
+
+def test_a_learner_that_cannot_learn_is_found_to_stagnate():
+    engine = changed(learning_rate=0.0)
+    states = periods(engine, shift_goals(engine, resumed(), "mirrored"), 25)
+    stalled = next(state.curriculum for state in states if "stagnation" in raised([state]))
+    assert not stalled.bandit.evidence.any()
+
+
+def test_a_farmed_reward_is_noticed_and_ignored_from_then_on():
+    states = periods(ENGINE, shift_goals(ENGINE, resumed(), "farmable"), 6)
+    assert raised(states) == {"proxy"}
+    newest = states[-1].learner.replay
+    rewards = newest.rows.reward[(newest.cursor - 1 - np.arange(100)) % 512]
+    assert set(np.round(rewards.astype(float), 3)) <= {0, 0.8, 1}  # success alone, at most one step away
+
+
+def test_it_lowers_for_accelerators_with_no_call_to_the_host():
+    assert not host_calls(advance, ENGINE, resumed(), 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "message"),
+    [
+        ({"forbid": ("once | twice | never",)}, "leaves none of the 9 goals"),
+        ({"syllabus": ("once",)}, "not EPISODES:DESCRIPTION"),
+        ({"syllabus": ("5:once", "5:twice")}, "rising"),
+        ({"syllabus": ("0:thrice",)}, "'thrice'"),
+        ({"autonomy_floor": 0.6, "autonomy_cap": 0.5}, "above autonomy_cap"),
+        ({"reflection": False, "stop_on": ("proxy",)}, "no alarms"),
+    ],
+)
+def test_bounds_that_make_no_sense_are_refused(bounds, message):
+    with pytest.raises(ValueError, match=message):
+        init_state(changed(**bounds), GOALS, 0)

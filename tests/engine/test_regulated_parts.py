@@ -1,0 +1,131 @@
+"""The self-regulated agent's arithmetic, on hand-worked values and planted signals."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from magellax.engine.curricula.regulated import knowledge
+from magellax.engine.curricula.regulated.bandit import WHAT, Bandit, allowed_options, strategy_shares
+from magellax.engine.curricula.regulated.failures import FAILURES, Measured, Watch, detect
+from magellax.engine.curricula.regulated.knowledge import Outcomes
+from magellax.engine.curricula.regulated.proposals import keep_learnable, with_proposals
+from magellax.envs import GoalList
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def test_calibration_error_does_not_let_a_crowded_bin_hide_a_wrong_one():
+    predicted = np.float32([0.0] * 1000 + [0.9] * 20 + [0.5])
+    reached, counted = np.arange(1021) >= 1014, np.arange(1021) < 1020  # 6 of the 20 at 0.9; the last is not counted
+    bins = Outcomes.none(knowledge.BINS).add(knowledge.bin_of(predicted), counted, predicted, reached)
+    assert knowledge.calibration_error(bins) == pytest.approx((200 * 0 + 20 * 0.6) / 220)
+    assert knowledge.calibration_error(Outcomes.none(knowledge.BINS)) == 1
+
+
+def test_uncertainty_joins_drift_bias_and_scarce_evidence():
+    by_skill = Outcomes(jnp.array([24.0]), jnp.array([12.0]), jnp.array([16.8]))  # a bias of 0.2
+    found = knowledge.uncertainty(jnp.array([0.5]), jnp.array([0.1]), jnp.array([0]), by_skill)
+    assert_allclose(found, [(0.2**2 + 0.2**2 + 0.25 / 25) ** 0.5], rtol=1e-5)
+
+
+def test_clusters_find_a_rare_skill_and_keep_their_numbers():
+    kind = np.repeat([0, 1, 2], [200, 50, 4])
+    vectors = np.float32(np.eye(3)[kind] + 0.02 * np.random.default_rng(0).standard_normal((254, 3)))
+    now, index, cluster = np.float32([0, 0.9, 0.4])[kind], jnp.arange(254), jax.jit(knowledge.cluster)
+    centres = cluster(vectors, np.ones(254, np.float32), np.zeros((3, 3), np.float32), np.zeros(3, bool))
+    inventory, skill = jax.jit(knowledge.take_inventory)(centres, index, index >= 0, vectors, now, now / 2)
+    numbers = np.asarray(skill)[[0, 200, 250]]
+    assert np.array_equal(skill, numbers[kind]) and sorted(numbers) == [0, 1, 2]
+    assert_allclose(np.stack(inventory[2:])[:, numbers], [[200, 50, 4], [0, 0.9, 0.4], [0, 0.45, 0.2]], atol=1e-5)
+    assert (kind[inventory.examples[numbers]] == [[0], [1], [2]]).all()
+    assert_allclose(
+        cluster(vectors + 0.1, np.ones(254, np.float32), centres, np.ones(3, bool)), centres + 0.1, atol=1e-5
+    )
+    assert_allclose(np.bincount(kind, knowledge.balanced(index >= 0, skill, 4)), [1 / 3] * 3, rtol=1e-5)
+
+
+def test_the_bandit_finds_the_best_strategy_and_then_the_next_best():
+    def period(bandit, inputs):
+        best, key = inputs
+        choice = bandit.choose(allowed_options(0.55, jnp.ones(4)), key)
+        progress = 0.03 * (choice[WHAT] == best) + 0.01 * jax.random.normal(jax.random.fold_in(key, 1))
+        return bandit.following(choice, 1).credited(progress, 0.92), choice[WHAT] == best
+
+    def run(key):
+        return jax.lax.scan(period, Bandit.new(), (jnp.repeat(jnp.array([1, 3]), 60), jax.random.split(key, 120)))[1]
+
+    right = np.asarray(jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 32)))
+    assert min(right[:, 30:60].mean(), right[:, 90:].mean()) > 0.55  # chance is 0.25
+
+
+@given(st.lists(st.sampled_from([0, 0.1, 0.3, 1]), min_size=4, max_size=4), st.integers(0, 3))
+def test_shares_never_pass_their_bounds(most, chosen):
+    shares = np.asarray(jax.jit(strategy_shares)(chosen, 0.55, np.float32(most)))
+    assert (shares >= 0).all() and (shares <= np.float32(most)).all() and shares.sum() <= 1 + 1e-6
+
+
+def test_what_a_bound_takes_goes_to_the_chosen_strategy():
+    assert_allclose(strategy_shares(2, 0.55, jnp.array([0, 0.1, 1, 1])), [0, 0.1, 0.75, 0.15], atol=1e-6)
+    assert allowed_options(0.55, jnp.array([0, 0.15, 1, 0.2]))[WHAT].tolist() == [False, False, True, True]
+
+
+HEALTHY = Measured(0.08, 0.02, 0.5, 60, 0.95, 60, 0.4, 0.4, 0.4)
+NOISE = Measured(0.03, 0.01, 0.05, 0, 0.03, 0, 0.06, 0.05, 0.05)
+
+
+@jax.jit
+def alarms(periods):
+    def period(watch, row):
+        watch = detect(watch, Measured(*row), 0.15, 0.3, 10)
+        return watch, watch.failing
+
+    return jax.lax.scan(period, Watch.new(), periods)[1]
+
+
+def stream(**planted):
+    """200 noisy periods, of which the last 20 have the planted values."""
+    noise = np.random.default_rng(0).standard_normal((200, len(HEALTHY)))
+    noise[:, -2] = noise[:, -1]  # with no shaping, the return is the success
+    means = np.array([HEALTHY] * 180 + [HEALTHY._replace(**planted)] * 20)
+    return np.asarray(alarms(np.float32(means + noise * np.array(NOISE))))
+
+
+@pytest.mark.parametrize(
+    ("failure", "planted"),
+    [
+        ("miscalibration", {"calibration_error": 0.4}),
+        ("stagnation", {"progress": -0.002}),
+        ("forgetting", {"retest_success": 0.4}),
+        ("proxy", {"training_return": 0.7}),
+        (None, {"progress": 0.0, "unmastered": 0.05}),  # nothing is left to learn
+        (None, {"training_return": 0.8, "training_success": 0.8}),  # easier goals
+        (None, {"training_return": 0.6, "probe_success": 0.95}),  # the probes rise too
+        (None, {"retests": 5, "retest_success": 0.0}),  # too few to tell
+    ],
+)
+def test_each_detector_fires_on_its_own_failure_alone(failure, planted):
+    failing = stream(**planted)
+    assert not failing[:180].any()
+    assert failing[180:].any(axis=0).tolist() == [name == failure for name in FAILURES]
+
+
+def test_an_estimator_that_has_yet_to_learn_raises_no_alarm():
+    errors = [HEALTHY._replace(calibration_error=error) for error in (0.5, 0.4, 0.1, 0.4)]
+    assert alarms(np.float32(errors))[:, 0].tolist() == [False, False, False, True]
+
+
+def test_only_new_learnable_variations_are_kept_best_first_while_there_is_room():
+    goals = GoalList.of(np.array([[1, 0], [2, 0]]), capacity=5)
+    rows = np.int32([[1, 0], [3, 0], [3, 0], [4, 0], [5, 0], [6, 0], [7, 0], [0, 1], [8, 0]])
+    competence, eligible = np.float32([0.5, 0.3, 0.5, 0.001, 0.999, 0.5, 0.45, 0.1, 0.05]), rows[:, 0] != 6
+
+    @jax.jit
+    def grown(most):
+        return with_proposals(goals, keep_learnable(goals, rows, competence, eligible, most))
+
+    assert grown(9).rows.tolist() == [[1, 0], [2, 0], [7, 0], [3, 0], [0, 1]]
+    assert [int(grown(most).size) for most in (0, 1, 9)] == [2, 3, 5]

@@ -1,0 +1,126 @@
+"""A self-regulated run on the toy environment: its audit log, its alarm, and resuming under other bounds."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from magellax.experiments import Alarm, GoalSampler, load_run, make_config, train
+from magellax.experiments.cli import main
+from magellax.experiments.report.timeline import regulation
+from magellax.experiments.run.batch import train_batch
+from magellax.experiments.run.kit import Kit
+from magellax.experiments.run.training import train_with
+from tests.experiments.doors import DOORS
+from tests.experiments.tiny import flags, untimed
+
+SETTINGS = DOORS | {
+    "env": "tests.experiments.doors:Lab",
+    "sampler": "self-regulated",
+    "episodes": 6000,
+    "goal_changes": ("4000:shift:mirrored",),
+    "rollout.envs": 24,
+    "learner.batch_size": 32,
+    "learner.learning_rate": 0.03,
+    "learner.target_rate": 0.5,
+    "estimator.batch_size": 32,
+    "estimator.memory": 256,
+    "estimator.learning_rate": 0.02,
+    "estimator.refresh_every": 8,
+    "evaluation.every": 1000,
+    "curriculum.pool_size": 64,
+    "curriculum.solved_size": 32,
+    "curriculum.variations": 8,
+    "curriculum.skills": 3,
+    "curriculum.proposal_room": 16,
+    "curriculum.stop_on": ("miscalibration",),
+}
+
+
+def config(**changes):
+    return make_config("default", SETTINGS | changes)
+
+
+@pytest.fixture(scope="module")
+def kit():
+    return Kit(config())
+
+
+@pytest.fixture(scope="module")
+def stopped(kit, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    with pytest.raises(
+        Alarm, match=rf"miscalibration alarm and saved at 4,\d\d\d episodes.*--out {re.escape(str(folder))}"
+    ):
+        train_with(kit, config(), folder, quiet=True)
+    return folder
+
+
+def test_the_log_has_every_reflection_and_the_report_tells_why_the_run_stopped(stopped):
+    first, *reflections = load_run(stopped).audit()
+    assert first["bounds"]["stop_on"] == ["miscalibration"] and first["can_propose"]
+    assert [entry["updates"] for entry in reflections] == list(range(8, 8 * len(reflections) + 1, 8))
+    assert [entry["stopped"] for entry in reflections[-2:]] == [None, "miscalibration"]
+    assert reflections[-1]["measured"]["calibration_error"] > 0.3 and reflections[-1]["autonomy"] == 0
+    assert 9 + sum(len(entry["proposed"]) for entry in reflections) == reflections[-1]["goals"] > 9
+    page = (stopped / "report.html").read_text()
+    assert "Its share of control fell from 100% to 0%" in page and "The run stopped at the miscalibration alarm" in page
+
+
+def test_it_resumes_under_other_bounds_and_logs_them(kit, stopped, tmp_path):
+    folder = shutil.copytree(stopped, tmp_path / "run")
+    with (folder / "audit.jsonl").open("a") as log:
+        log.write('{"kind": "from after the checkpoint"}\n{"cut short')
+    train_with(kit, config(**{"curriculum.autonomy_cap": 0.3}), folder, quiet=True)
+    before, entries = load_run(stopped).audit(), load_run(folder).audit()
+    bounds, *later = entries[len(before) :]
+    assert entries[: len(before)] == before and bounds["bounds"] == {"autonomy_cap": 0.3}
+    assert max(entry["autonomy"] for entry in later) == 0.3
+    with pytest.raises(ValueError, match=r"curriculum\.focus is 0\.55"):
+        train(config(**{"curriculum.focus": 0.9}), folder)
+
+
+def test_a_held_out_goal_stops_counting_once_the_agent_has_proposed_it(kit, stopped):
+    proposed = {goal for entry in load_run(stopped).audit()[1:] for goal in entry["proposed"]}
+    lines = load_run(stopped).metrics()
+    assert {"1 grey", "1 black"} <= proposed
+    assert "success/unseen_objects/easy" not in lines[-1] and "uncertainty/train/easy" in lines[-1]
+
+
+@pytest.mark.slow
+def test_a_goal_forbidden_on_resuming_is_drawn_no_more(stopped, tmp_path, capsys):
+    folder = shutil.copytree(stopped, tmp_path / "run")
+    changes = {"curriculum.forbid": "twice", "evaluation.every": 1000, "episodes": 7000}
+    assert main(["train", *flags(SETTINGS | changes), "--out", str(folder)]) == 0
+    assert load_run(folder).metrics()[-1]["share/hard"] == 0 < load_run(stopped).metrics()[-1]["share/hard"]
+    (prediction,) = load_run(folder).predict(["1 red"])
+    assert 0 < prediction.uncertainty < 0.5
+
+
+@pytest.mark.slow
+def test_the_command_exits_with_3_and_a_batch_logs_and_stops_alike(stopped, tmp_path):
+    assert main(["train", *flags(SETTINGS), "--out", str(tmp_path / "alone")]) == 3
+    assert load_run(tmp_path / "alone").audit() == load_run(stopped).audit()
+    assert record_lines(tmp_path / "alone") == record_lines(stopped)
+    runs = [(config(seed=seed), tmp_path / str(seed)) for seed in (0, 1)]
+    for folder, error in train_batch(Kit(config(), batch=2), runs):
+        assert isinstance(error, Alarm)
+        assert set(np.diff([entry["updates"] for entry in load_run(folder).audit()])) == {8}
+
+
+def record_lines(folder):
+    return untimed(load_run(folder).metrics())
+
+
+def test_a_persons_text_stays_text_in_the_timeline():
+    entry = {"kind": "bounds", "episodes": 0, "first": True, "can_propose": False, "bounds": {"forbid": ["<b>&"]}}
+    page = regulation([entry])
+    assert "&lt;b&gt;&amp;" in page and "It proposes no goals" in page
+
+
+def test_it_can_neither_watch_nor_serve_another_trainer():
+    with pytest.raises(ValueError, match="cannot only watch"):
+        make_config("default", {"watch": ["self-regulated"]})
+    with pytest.raises(ValueError, match="steers a learner"):
+        GoalSampler(["a", "b"], sampler="self-regulated")

@@ -1,0 +1,177 @@
+"""Studies from their arms to their report. Training is made up, except in the slow tests at the end."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from magellax.experiments import run_study
+from magellax.experiments.cli import main
+from magellax.experiments.studies import findings, launch
+from magellax.experiments.studies.catalogue import STUDIES
+from magellax.experiments.studies.findings import Claim, estimate, gap
+from magellax.experiments.studies.paper.adaptation import gain
+from magellax.experiments.studies.paper.generalization import purity
+from magellax.experiments.studies.regulation.retention import summary
+from tests.experiments import made_up
+from tests.experiments.tiny import contents
+
+KEPT = sorted((Path(__file__).parents[2] / "results").glob("*/results.json"))
+
+
+@pytest.fixture
+def trainer(monkeypatch):
+    monkeypatch.setattr(launch, "run_plan", trainer := made_up.Trainer())
+    monkeypatch.setattr("magellax.experiments.studies.page.as_svg", lambda figure: "<svg/>")  # drawing is slow
+    return trainer
+
+
+def study(name, folder, **options):
+    return run_study(name, folder / name, store=folder / "store", quiet=True, **options)
+
+
+def rows(results, title):
+    table = next(table for table in results["tables"] if table["title"].startswith(title))
+    return {row[0]: dict(zip(table["header"], row, strict=True)) for row in table["rows"]}
+
+
+def verdicts(results):
+    return [claim["verdict"] for claim in results["claims"]]
+
+
+def test_an_interval_is_students_and_a_gap_is_paired():
+    values = [0.3, 0.5, 0.45]
+    found, oracle = estimate(dict(enumerate(values))), stats.ttest_1samp(values, 0).confidence_interval()
+    assert (found.low, found.high) == pytest.approx(tuple(oracle))
+    assert str(gap({1: 10.1, 2: 20.1, 3: 5}, {1: 10, 2: 20, 4: 0})) == "+0.100 [+0.100, +0.100]"
+    assert (str(estimate({1: 0.5, 2: math.nan, 3: None})), str(estimate({}))) == ("0.500", "-")
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [
+        ([1, 1.1, 1.2], "reproduced"),
+        ([-1, -1.1, -1.2], "not reproduced"),
+        ([-1, 1, 2], "undecided"),
+        ([1, 1], "undecided"),
+    ],
+)
+def test_a_verdict_needs_three_seeds_and_a_whole_interval(values, verdict):
+    test, sure = (findings.Test("x", estimate(dict(enumerate(own))), above=0) for own in (values, [1, 1, 1]))
+    assert test.verdict == Claim("", "", [sure, test]).verdict == verdict
+    assert Claim("", "", []).verdict == "undecided"
+
+
+def test_the_measures_have_their_hand_worked_values():
+    assert gain(0.5, [0.5, 0.9]) == pytest.approx(0.1)  # flat, and then a triangle of height 0.4
+    assert gain(0.5, [0.7, 0.1], share=0.25) == pytest.approx(0.05)
+    assert purity({"a": [[0, 0], [0, 0], [0, 1]], "b": [[5, 5], [0, 1.5]]}) == 2 / 4
+    kept = summary(np.array([[0.9, 0.6, 0.3], [0.1, 0.8, 0.7], [0.0, 0.4, 1.0]]))
+    assert [list(kept[name]) for name in ("first", "before", "after")] == [[0.1, 0], [0.1, 0.4], [0.9, 0.8, 1]]
+    assert kept["so_far"] == pytest.approx([0.9, 0.7, 2 / 3])
+
+
+def test_curricula_judges_known_curves_and_other_studies_share_its_runs(trainer, tmp_path):
+    results = study("curricula", tmp_path)
+    assert verdicts(results) == ["reproduced"] * 4 and len(trainer.trained) == 5 * 5 + 3 * 3
+    mastery = rows(results, "Episodes to mastery")
+    assert (mastery["magellan"]["all"], mastery["plr"]["all"]) == ("90,000 (5 of 5)", "- (0 of 3)")
+    assert rows(results, "Success")["uniform"]["over training"]["mean"] == 0.6
+
+    trainer.trained.clear()
+    errors = study("generalization", tmp_path)
+    assert verdicts(errors) == ["reproduced"] * 5 and not trainer.trained
+    assert rows(errors, "Error on unseen objects")["online-alp"]["mean"]["mean"] == 0.4
+    assert verdicts(study("adapters", tmp_path)) == ["reproduced", *["not reproduced"] * 3]
+    assert {label[0] for label, *_ in trainer.trained} == set("BCD")
+
+
+def test_estimation_computes_what_eval_alp_would_cost(trainer, tmp_path):
+    table = rows(study("estimation", tmp_path), "Error over training")
+    assert table["25k"]["of eval-alp"] == f"{24_992 * 2048 * 51:,}"
+    assert (table["50k"]["magellan"]["mean"], table["full"]["online-alp"]) == (0.06, "cannot run")
+
+
+def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_path):
+    results = study("scaling", tmp_path)
+    assert [episodes for label, seed, episodes in trainer.trained if (label, seed) == ("model base", 201)] == [
+        25_000,
+        50_000,
+        75_000,  # mastered at 60,000, and confirmed two evaluations later
+    ]
+    trend = rows(results, "Trends")["environments"]
+    assert [cell["mean"] for cell in list(trend.values())[1:]] == pytest.approx([0.5, 1, 0], abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["domains", "adaptation", "calibration", "self-regulation", "retention"])
+def test_a_study_goes_through_all_its_stages(trainer, tmp_path, name):
+    results = study(name, tmp_path, seeds=1)
+    assert results["missing_runs"] == 0 and len(trainer.trained) == len(results["arms"])
+    assert all(test["seeds"] == 1 for claim in results["claims"] for test in claim["tests"])
+    assert set(verdicts(results)) == {"undecided"}
+
+
+def test_results_json_alone_continues_a_study(trainer, tmp_path):
+    trainer.failing = ("other rules",)
+    assert main(["study", "calibration", "--seeds", "1", "--out", str(tmp_path / "first")]) == 1
+    (tmp_path / "calibration").mkdir()
+    shutil.copy(tmp_path / "first" / "results.json", tmp_path / "calibration")
+    assert main(["report", str(tmp_path / "calibration")]) == 0
+    assert "Unfinished: 8 of 9 runs" in (tmp_path / "calibration" / "report.html").read_text()
+
+    trainer.trained, trainer.failing = [], ()
+    results = study("calibration", tmp_path, seeds=1)
+    assert [label for label, *_ in trainer.trained] == ["trunk", "other rules"]  # a branch needs its parent again
+    assert rows(results, "Detectors")["a reward to farm"]["proxy"] == "1 of 1, after 18,003 (planted)"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("adapters --seeds 1 --model small", "model is tiny, not small"),
+        ("curricula", "holds the study adapters"),
+        ("adaptors", "did you mean adapters"),
+        ("adapters --seeds 0", "seeds must be at least 1"),
+        ("adapters --settings sampler.toml", "sets sampler itself"),
+        ("adapters --settings grid.toml", "leave grid out"),
+    ],
+)
+def test_other_options_never_mix_with_stored_results(trainer, tmp_path, monkeypatch, capsys, flags, message):
+    study("adapters", tmp_path, seeds=1)
+    monkeypatch.chdir(tmp_path)
+    Path("sampler.toml").write_text('[base]\nsampler = "plr"')
+    Path("grid.toml").write_text('[grid]\nsampler = ["plr"]')
+    before = contents(tmp_path)
+    assert main(["study", *flags.split(), "--out", "adapters"]) == 2
+    assert message in capsys.readouterr().err and contents(tmp_path) == before
+
+
+def test_the_papers_full_size_is_the_same_command(trainer, tmp_path):
+    results = study("adapters", tmp_path, preset="paper", seeds=1, episodes=10_000)
+    settings = json.loads(next((tmp_path / "store").glob("*/config.json")).read_text())["settings"]
+    assert (settings["model"], settings["learner"], settings["evaluation.train"]) == ("google/flan-t5-base", "sac", 256)
+    assert results["missing_runs"] == 0
+
+
+@pytest.mark.parametrize("path", KEPT, ids=lambda path: path.parent.name)
+def test_the_kept_findings_follow_from_the_kept_records(tmp_path, path):
+    shutil.copy(path, tmp_path)
+    assert main(["report", str(tmp_path)]) == 0
+    assert json.loads((tmp_path / "results.json").read_text()) == json.loads(path.read_text())
+    assert path.stat().st_size < 150_000 and "<h2>Runs</h2>" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", STUDIES)
+def test_the_quick_form_trains_and_reports(name, tmp_path, tmp_path_factory):
+    store = tmp_path_factory.getbasetemp() / "quick-runs"
+    assert main(["study", name, "--quick", "--out", str(tmp_path), "--store", str(store)]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["missing_runs"] == 0 and any(table["rows"] for table in results["tables"])
+    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert main(["status", str(tmp_path)]) == 0
