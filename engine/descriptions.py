@@ -44,7 +44,10 @@ def matches(env: Environment, rows: jax.Array, descriptions: Sequence[str]) -> j
         ]
         return functools.reduce(jnp.logical_and, each).any(axis=1)
 
-    return jax.lax.scan(lambda found, runs: (found | jax.vmap(has)(runs).all(axis=0), None), found, wanted)[0]
+    def or_all(found: jax.Array, runs: jax.Array) -> tuple[jax.Array, None]:
+        return found | jax.vmap(has)(runs).all(axis=0), None
+
+    return jax.lax.scan(or_all, found, jnp.asarray(wanted))[0]
 
 
 def check_description(env: Environment, description: str) -> None:
@@ -56,9 +59,9 @@ def _split(text: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=8)
-def _vocabulary(env: Environment) -> tuple[dict[str, int], np.ndarray]:
+def _vocabulary(texts: tuple[str, ...]) -> tuple[dict[str, int], np.ndarray]:
     """A number for each word, and each phrase's words as int32[phrases, most words]."""
-    phrases = list(map(_split, env.phrases))
+    phrases = list(map(_split, texts))
     numbers = {word: number for number, word in enumerate(dict.fromkeys(word for one in phrases for word in one))}
     table = np.full((len(phrases), max(map(len, phrases))), _NO_WORD, np.int32)
     for row, words in zip(table, phrases, strict=True):
@@ -68,7 +71,7 @@ def _vocabulary(env: Environment) -> tuple[dict[str, int], np.ndarray]:
 
 def _words(env: Environment, prompts: jax.Array, spare: int) -> jax.Array:
     """int32[n, room]: each prompt's words with no gaps, then at least `spare` of _NO_WORD."""
-    table = _vocabulary(env)[1]
+    table = _vocabulary(env.phrases)[1]
     room = int(env.longest_text((table != _NO_WORD).sum(axis=1))[0]) + spare
     spread = jnp.asarray(table)[prompts].reshape(len(prompts), -1)
     place = jnp.where(spread != _NO_WORD, jnp.cumsum(spread != _NO_WORD, axis=1) - 1, room)
@@ -83,7 +86,7 @@ def _parse(env: Environment, description: str) -> np.ndarray | list[list[list[in
     except ValueError as error:
         if ":" in description and "," in description:  # surely meant as a goal, and as words it would match none
             raise ValueError(f"the description {description!r} is not a goal: {error}") from None
-    numbers = _vocabulary(env)[0]
+    numbers = _vocabulary(env.phrases)[0]
     alternatives = [[_split(run) for run in alternative.split("&")] for alternative in description.split("|")]
     for run in (run for runs in alternatives for run in runs):
         if not run:

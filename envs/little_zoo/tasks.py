@@ -60,7 +60,8 @@ class TaskZoo(ShiftingZoo):
         check_counts(counts)
         rows = np.asarray(goals.rows)[: int(goals.size)]  # type: ignore[attr-defined]
         task = _TASK_OF[rows[:, -1] & RENAMED, rows[:, 0], rows[:, 1]]
-        groups = {"train": [rows[task == one] for one in np.unique(task)], "unseen_scenes": _scenes(seed)[:, SCENES:]}
+        trained = [rows[task == one] for one in np.unique(task)]
+        groups = {"train": trained, "unseen_scenes": list(_scenes(seed)[:, SCENES:])}
         return {
             split: np.concatenate([np.resize(own, (counts[split], rows.shape[1])) for own in groups[split]])
             for split in groups

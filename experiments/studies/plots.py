@@ -5,6 +5,7 @@ import math
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, NullLocator
@@ -35,13 +36,14 @@ def as_svg(figure: Figure) -> str:
     rows = math.ceil(count / columns)
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
         canvas = Canvas((max(2.9 * columns, 5.8), 2.5 * rows + 0.5), layout="constrained")
-        handles = {}
+        handles: dict[str, Artist] = {}
         for number, panel in enumerate(figure.panels, 1):
             axes = canvas.add_subplot(rows, columns, number)
             _draw(axes, panel, colors)
             handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
         if len(handles) > 1:
-            canvas.legend(handles.values(), handles, loc="outside lower center", ncols=columns + 1, frameon=False)
+            shown = list(handles.values()), list(handles)
+            canvas.legend(*shown, loc="outside lower center", ncols=columns + 1, frameon=False)
         text = io.StringIO()
         canvas.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]

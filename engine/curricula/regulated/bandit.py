@@ -21,7 +21,8 @@ class Bandit(NamedTuple):
 
     @classmethod
     def new(cls) -> "Bandit":
-        return cls(*jnp.zeros((3, 3, OPTIONS)), jnp.float32(0.02**2))
+        claim, evidence, credit = jnp.zeros((3, 3, OPTIONS))
+        return cls(claim, evidence, credit, jnp.float32(0.02**2))
 
     @property
     def worth(self) -> jax.Array:

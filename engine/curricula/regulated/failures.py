@@ -43,8 +43,8 @@ class Watch(NamedTuple):
 
     @classmethod
     def new(cls) -> "Watch":
-        zero = jnp.int32(0)
-        return cls(zero, jnp.bool(False), *jnp.zeros(2), zero, jnp.zeros(3), jnp.zeros(3), jnp.zeros(4, bool))
+        never, (pace, behind) = jnp.int32(0), jnp.zeros(2)
+        return cls(never, jnp.bool(False), pace, behind, never, jnp.zeros(3), jnp.zeros(3), jnp.zeros(4, bool))
 
 
 def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, patience: float) -> Watch:

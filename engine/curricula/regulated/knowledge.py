@@ -14,7 +14,7 @@ _ROUNDS = 3  # of k-means at each reflection
 class Outcomes(NamedTuple):
     """Sums over episodes, in groups. Each prediction was made before its episode began."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     predicted: jax.Array
     reached: jax.Array
 

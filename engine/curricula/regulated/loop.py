@@ -50,11 +50,12 @@ class SelfRegulated(RegulationSettings):
             return jnp.full(count, value, jnp.int32)
 
         scored, reached = self.pool_size + RECENT, self.solved_size
+        now, earlier, unsure = jnp.zeros((3, scored))
         strategy = allowed_options(self.focus, self.most)[WHAT].argmax()
         return RegulatedState(
             episodes=jnp.int32(0),
             person=practice.sample_permitted(self, context, key, PERSONS_GOALS, jnp.int32(0)),
-            scored=Scored(whole(scored), jnp.zeros(scored, bool), *jnp.zeros((3, scored)), whole(scored)),
+            scored=Scored(whole(scored), jnp.zeros(scored, bool), now, earlier, unsure, whole(scored)),
             reached=Reached(Solved(whole(reached), jnp.zeros(reached)), jnp.zeros(reached), whole(reached)),
             recent=whole(RECENT, -1),
             proposals=Proposals(jnp.tile(row, (self.variations, 1)), whole(self.variations, -1)),

@@ -15,7 +15,7 @@ from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alar
 
 WORLDS = ("steady", "shifting")
 FULL = "full loop"
-_LOOP = {"sampler": "self-regulated"}
+_LOOP: dict[str, Any] = {"sampler": "self-regulated"}
 _NO_PROPOSAL = {"curriculum.proposal_share": 0.0}
 _PLAIN = _LOOP | _NO_PROPOSAL | {"curriculum.reflection": False}
 
