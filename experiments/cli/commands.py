@@ -223,7 +223,7 @@ def study(
     if results["missing_runs"] and launcher == "slurm" and not wait:
         print(f"`magellax status {out}` follows the jobs; when they have ended, repeat this command")
     elif results["missing_runs"]:
-        raise OSError(f"the study lacks {results['missing_runs']:,} runs; `magellax status {out}` says why")
+        raise OSError(f"the study lacks {results['missing_runs']:,} of its runs; `magellax status {out}` says why")
 
 
 def status(sweep: Positional[Path], json: bool = False) -> None:

@@ -51,7 +51,7 @@ def test_clusters_find_a_rare_skill_and_keep_their_numbers():
 def test_the_bandit_finds_the_best_strategy_and_then_the_next_best():
     def period(bandit, inputs):
         best, key = inputs
-        choice = bandit.choose(allowed_options(0.55, jnp.ones(4)), key)
+        choice = bandit.choose(allowed_options(0.55, jnp.ones(4), jnp.ones(4, bool)), key)
         progress = 0.03 * (choice[WHAT] == best) + 0.01 * jax.random.normal(jax.random.fold_in(key, 1))
         return bandit.following(choice, 1).credited(progress, 0.92), choice[WHAT] == best
 
@@ -70,7 +70,9 @@ def test_shares_never_pass_their_bounds(most, chosen):
 
 def test_what_a_bound_takes_goes_to_the_chosen_strategy():
     assert_allclose(strategy_shares(2, 0.55, jnp.array([0, 0.1, 1, 1])), [0, 0.1, 0.75, 0.15], atol=1e-6)
-    assert allowed_options(0.55, jnp.array([0, 0.15, 1, 0.2]))[WHAT].tolist() == [False, False, True, True]
+    most = jnp.array([0, 0.15, 1, 0.2])
+    assert allowed_options(0.55, most, jnp.ones(4, bool))[WHAT].tolist() == [False, False, True, True]
+    assert allowed_options(0.55, most, jnp.arange(4) != 2)[WHAT].tolist() == [False, False, False, True]
 
 
 HEALTHY = Measured(0.08, 0.02, 0.5, 60, 0.95, 60, 0.4, 0.4, 0.4)

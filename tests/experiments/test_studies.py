@@ -121,12 +121,12 @@ def test_results_json_alone_continues_a_study(trainer, tmp_path):
     (tmp_path / "calibration").mkdir()
     shutil.copy(tmp_path / "first" / "results.json", tmp_path / "calibration")
     assert main(["report", str(tmp_path / "calibration")]) == 0
-    assert "Unfinished: 8 of 9 runs" in (tmp_path / "calibration" / "report.html").read_text()
+    assert "Unfinished: 9 of 10 runs" in (tmp_path / "calibration" / "report.html").read_text()
 
     trainer.trained, trainer.failing = [], ()
     results = study("calibration", tmp_path, seeds=1)
     assert [label for label, *_ in trainer.trained] == ["trunk", "other rules"]  # a branch needs its parent again
-    assert rows(results, "Detectors")["a reward to farm"]["proxy"] == "1 of 1, after 18,003 (planted)"
+    assert rows(results, "Detectors")["a reward to farm"]["proxy"] == "1 of 1, after 18,253 (planted)"
 
 
 @pytest.mark.parametrize(

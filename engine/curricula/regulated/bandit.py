@@ -57,8 +57,9 @@ def strategy_shares(chosen: jax.Array, focus: jax.Array | float, most: jax.Array
     return others + is_chosen * jnp.minimum(1 - others.sum(), most)
 
 
-def allowed_options(focus: jax.Array | float, most: jax.Array) -> jax.Array:
+def allowed_options(focus: jax.Array | float, most: jax.Array, choosable: jax.Array) -> jax.Array:
     """bool[decisions, options]. Choosing a strategy must be able to raise its share, unless that holds for none."""
+    most = jnp.where(choosable, most, -1)
     roomy = most > (1 - focus) / (len(most) - 1) + 1e-6
     levels = jnp.arange(OPTIONS) < 3
     return jnp.stack([jnp.where(roomy.any(), roomy, most == most.max()), levels, levels])

@@ -51,7 +51,8 @@ def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, p
     pace = 0.7 * watch.pace + 0.3 * now.progress
     behind = watch.behind_best + pace
     advanced = behind > LEAST_GAIN
-    stalled = jnp.where(advanced | (now.unmastered < LEAST_UNMASTERED), 0, watch.stalled + 1)
+    excused = (now.unmastered < LEAST_UNMASTERED) | ~watch.calibrated_once  # progress is not measured before that
+    stalled = jnp.where(advanced | excused, 0, watch.stalled + 1)
     stalled = jnp.where(watch.failing[STAGNATION], 0, stalled)  # the response gets a new allowance of patience
 
     levels = jnp.stack([now.training_return, now.training_success, now.probe_success])

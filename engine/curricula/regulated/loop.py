@@ -9,7 +9,7 @@ from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context, Distribution, Draws, Episodes
 from magellax.engine.curricula.frontier import Solved, admit
 from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, Bandit, allowed_options
+from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, Bandit
 from magellax.engine.curricula.regulated.failures import Measured, Watch
 from magellax.engine.curricula.regulated.knowledge import BINS, EXAMPLES, Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals, with_proposals
@@ -39,6 +39,10 @@ class SelfRegulated(RegulationSettings):
             raise ValueError("autonomy_floor must not be above autonomy_cap, nor earn_error above alarm_error")
         if self.stop_on and not self.reflection:
             raise ValueError("with curriculum.reflection off there are no alarms; leave curriculum.stop_on empty")
+        if self.stop_on and min(self.probe_share, self.autonomy_cap) == 0:
+            raise ValueError("alarms rest on probes; for stop_on, raise probe_share and autonomy_cap above 0")
+        if not self.may_choose:
+            raise ValueError("curriculum.may_choose names no strategy; name one, or set autonomy_cap to 0")
 
     def init(self, context: Context, key: jax.Array) -> RegulatedState:
         """Until the first reflection nothing is scored, and every draw is the person's."""
@@ -51,13 +55,14 @@ class SelfRegulated(RegulationSettings):
 
         scored, reached = self.pool_size + RECENT, self.solved_size
         now, earlier, unsure = jnp.zeros((3, scored))
-        strategy = allowed_options(self.focus, self.most)[WHAT].argmax()
+        strategy = self.options[WHAT].argmax()
         return RegulatedState(
             episodes=jnp.int32(0),
             person=practice.sample_permitted(self, context, key, PERSONS_GOALS, jnp.int32(0)),
             scored=Scored(whole(scored), jnp.zeros(scored, bool), now, earlier, unsure, whole(scored)),
             reached=Reached(Solved(whole(reached), jnp.zeros(reached)), jnp.zeros(reached), whole(reached)),
             recent=whole(RECENT, -1),
+            added=jnp.int32(0),
             proposals=Proposals(jnp.tile(row, (self.variations, 1)), whole(self.variations, -1)),
             inventory=Inventory(
                 jnp.zeros((skills, width)),
@@ -148,6 +153,7 @@ class SelfRegulated(RegulationSettings):
             scored=scored._replace(index=scored.index * real, real=real),
             reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
             recent=jnp.where(state.recent < kept, state.recent, -1),
+            added=state.added * (kept > 0),
             inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),
         )
 

@@ -7,7 +7,7 @@ from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context
 from magellax.engine.curricula.frontier import Solved
 from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.bandit import WHAT, allowed_options
+from magellax.engine.curricula.regulated.bandit import WHAT
 from magellax.engine.curricula.regulated.failures import FORGETTING, MISCALIBRATION, PROXY, STAGNATION, Measured, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
 from magellax.engine.curricula.regulated.proposals import keep_learnable
@@ -85,12 +85,11 @@ def _take_stock(
     )
     if len(variations):
         assert isinstance(goals, GoalList)
-        most = jnp.round(
-            settings.proposal_share * practice.autonomy(settings, state) * state.plan.trust * len(variations)
-        )
+        share = settings.proposal_share * practice.autonomy(settings, state) * state.plan.trust
+        most = jnp.minimum(jnp.round(share * len(variations)), settings.proposal_room - state.added)
         proposals = keep_learnable(goals, variations, now[-len(variations) :], allowed[-len(variations) :], most)
         newest = jnp.sort(jnp.concatenate([proposals.place, state.recent]), descending=True)[:RECENT]
-        state = state._replace(proposals=proposals, recent=newest)
+        state = state._replace(proposals=proposals, recent=newest, added=state.added + (proposals.place >= 0).sum())
     gain = jnp.sum(inventory.trend) / jnp.maximum((inventory.goals > 0).sum(), 1) / (context.queue_length - 1)
     return state, gain
 
@@ -135,7 +134,7 @@ def _plan(settings: RegulationSettings, state: RegulatedState, key: jax.Array) -
     if settings.reflection:
         bandit = bandit.credited(measured.progress, settings.bandit_discount).forgetful(failing[STAGNATION])
 
-    allowed = allowed_options(settings.focus, settings.most)
+    allowed = settings.options
     choice = bandit.choose(allowed, key)
     for failure, response in ((STAGNATION, EXPLORE), (FORGETTING, REVIEW)):
         choice = choice.at[WHAT].set(jnp.where(failing[failure] & allowed[WHAT, response], response, choice[WHAT]))

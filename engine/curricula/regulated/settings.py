@@ -1,22 +1,25 @@
 """The self-regulated agent's settings: how it works, and the bounds that a person puts on it."""
 
 import re
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Curriculum
+from magellax.engine.curricula.regulated.bandit import allowed_options
 from magellax.engine.settings import static, traced
 
 Failure = Literal["miscalibration", "stagnation", "forgetting", "proxy"]
-STRATEGIES = ("explore", "progress", "follow_up", "review")
+Strategy = Literal["explore", "progress", "follow_up", "review"]
+STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 BOUNDS = (
     "syllabus",
     "forbid",
     "autonomy_cap",
     "autonomy_floor",
+    "may_choose",
     *(f"most_{name}" for name in STRATEGIES),
     "rate_low",
     "rate_high",
@@ -38,6 +41,8 @@ class RegulationSettings(Curriculum):
     """The largest share of the draws, probes included, that the agent may choose."""
     autonomy_floor: float = traced(0.0, high=1)
     """The share that it has without earning it."""
+    may_choose: tuple[Strategy, ...] = static(STRATEGIES)
+    """The strategies that it may focus on. The others keep their background share."""
     most_explore: float = traced(1.0, high=1)
     """The largest share of the agent's practice that goes to long shots. 0 bans the strategy."""
     most_progress: float = traced(1.0, high=1)
@@ -105,3 +110,8 @@ class RegulationSettings(Curriculum):
     def most(self) -> jax.Array:
         """float32[strategies]"""
         return jnp.array([getattr(self, f"most_{name}") for name in STRATEGIES])
+
+    @property
+    def options(self) -> jax.Array:
+        """bool[decisions, options]: what the bounds leave it to choose from."""
+        return allowed_options(self.focus, self.most, jnp.array([name in self.may_choose for name in STRATEGIES]))

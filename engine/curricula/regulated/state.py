@@ -62,6 +62,7 @@ class RegulatedState(NamedTuple):
     scored: Scored
     reached: Reached
     recent: jax.Array  # int32[RECENT]: the latest proposals, newest first, or -1
+    added: jax.Array  # how many of the listed goals are its own
     proposals: Proposals  # of the last reflection
     inventory: Inventory
     evidence: Evidence

@@ -16,12 +16,14 @@ from magellax.experiments.studies.records import Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
 
 TRUNK, HEALTHY, FROZEN = "trunk", "healthy", "a learning rate of 0, from the start"
+FARMED = "a reward to farm, from the start"
 STRESSES = {"noisy outcomes": "noisy", "renamed objects": "renamed", "other rules": "rules"}
 PLANTED = {
     "decaying weights, and a frozen estimator": "miscalibration",
     FROZEN: "stagnation",
     "decaying weights": "forgetting",
     "a reward to farm": "proxy",
+    FARMED: "proxy",
 }
 SPLITS = ("unseen_scenes", "unseen_objects")
 UNRELIABLE = 0.3  # the error from which the position paper finds self-assessment of no use
@@ -34,8 +36,8 @@ def arms(options: Options) -> list[Arm]:
     (trunk,) = options.arms(common, {TRUNK: {"sampler": "self-regulated"}})
 
     def shift(name: str) -> dict[str, Any]:
-        """Just after the branch's first evaluation."""
-        return {"goal_changes": [f"{start + every}:shift:{name}"]}
+        """Shortly before the branch's first evaluation, which then shows the worst of it."""
+        return {"goal_changes": [f"{start + every * 7 // 8}:shift:{name}"]}
 
     decaying = {"learner.weight_decay": 30.0}
     conditions: dict[str, dict[str, Any]] = {HEALTHY: {}} | {label: shift(name) for label, name in STRESSES.items()}
@@ -52,8 +54,9 @@ def arms(options: Options) -> list[Arm]:
     branches = [
         Arm(one, conditions[one] | {"episodes": start + lengths[one]}, trunk.seeds, TRUNK) for one in conditions
     ]
-    frozen = {**trunk.settings, "learner.learning_rate": 0.0, "episodes": start // every * 3 // 4 * every}
-    return [trunk, *branches, Arm(FROZEN, frozen, trunk.seeds)]
+    anew = {**trunk.settings, "episodes": start // every * 3 // 4 * every}
+    roots = {FROZEN: {"learner.learning_rate": 0.0}, FARMED: {"goals": "25k+farmable"}}
+    return [trunk, *branches, *(Arm(label, anew | own, trunk.seeds) for label, own in roots.items())]
 
 
 def record(run: Finished) -> Record:
@@ -71,7 +74,7 @@ def record(run: Finished) -> Record:
     changes = run.run.variant.value("goal_changes")
     began = int(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step
     means = {group: {name: np.nanmean(x[row]) for name, x in columns.items()} for row, group in enumerate(groups)}
-    return run.grid() | alarms(run) | {"began": began, "groups": means, "error": np.nanmean(error[scenes], axis=0)}
+    return run.grid() | alarms(run) | {"began": began, "groups": means, "error": np.nanmax(error[scenes], axis=0)}
 
 
 def analyse(results: Results) -> Findings:
@@ -102,7 +105,7 @@ def analyse(results: Results) -> Findings:
         [label, *(error(label, measure) for measure in (np.mean, np.max, lambda errors: errors[-1]))]
         for label in stresses
     ]
-    branches = [label for label in results.labels if label not in (TRUNK, HEALTHY)]
+    branches = [label for label in results.labels if label != TRUNK]
     healthy = [record for label in (TRUNK, HEALTHY) for record in results.records.get(label, {}).values()]
     raised = [[label, *(detected(label, name) for name in FAILURES)] for label in branches]
     raised.append(["false alarms in healthy reflections", *(alarm_counts(healthy, name) for name in FAILURES)])
@@ -131,7 +134,7 @@ def analyse(results: Results) -> Findings:
         ),
         Table(
             "Under stress",
-            "The error on unseen scenes, over the branch.",
+            "The error on the worst category of unseen scenes at each evaluation, over the branch.",
             ["condition", "mean", "worst", "at the end"],
             by_stress,
         ),
@@ -146,7 +149,7 @@ def analyse(results: Results) -> Findings:
         "unseen scenes", series(results, stresses, lambda record: record["error"]), y_label="error", kind="lines"
     )
     return Findings(
-        claims, tables, [Figure("stress", "Error under stress", "The mean of the five categories.", [panel])]
+        claims, tables, [Figure("stress", "Error under stress", "On the worst category at each evaluation.", [panel])]
     )
 
 

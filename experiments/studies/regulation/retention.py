@@ -86,8 +86,14 @@ def analyse(results: Results) -> Findings:
     transfer = [Test(f"transfer: {one}", estimate(found(one, "transfer"), "+.3f"), 0) for one in results.settings]
     claims = [
         Claim("Earlier tasks transfer to later ones", "our question", transfer),
-        Claim("A long replay keeps more than a short one", "our question", more(NEWEST, NO_REPLAY)),
-        Claim("The self-regulated agent keeps more than uniform practice", "our question", more(LOOP, UNIFORM)),
+        Claim(
+            "With a long replay it ends up knowing more than with a short one", "our question", more(NEWEST, NO_REPLAY)
+        ),
+        Claim(
+            "With self-regulation it ends up knowing more than with uniform practice",
+            "our question",
+            more(LOOP, UNIFORM),
+        ),
     ]
     about = (
         "Success on held-out scenes, as the mean over tasks. Learned is at the end of a task's turn, and retained at "

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from magellax.engine.curricula.regulated.failures import FAILURES
-from magellax.engine.curricula.regulated.settings import STRATEGIES, RegulationSettings
+from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.report.statistics import mean_success
 from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate, gap
@@ -14,6 +14,7 @@ from magellax.experiments.studies.records import BySeed, Finished, Record, Resul
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
 
 WORLDS = ("steady", "shifting")
+SCARCE = "500-goal"  # steady, but with few goals to start from
 FULL = "full loop"
 _LOOP: dict[str, Any] = {"sampler": "self-regulated"}
 _NO_PROPOSAL = {"curriculum.proposal_share": 0.0}
@@ -22,16 +23,15 @@ _PLAIN = _LOOP | _NO_PROPOSAL | {"curriculum.reflection": False}
 
 def _only(strategy: str) -> dict[str, Any]:
     """The loop's own mixture for one strategy, kept for good, with no probes and the learner left alone."""
-    background = (1 - RegulationSettings.focus) / (len(STRATEGIES) - 1)
-    bounds = {f"most_{other}": round(background, 6) for other in STRATEGIES if other != strategy}
-    bounds |= {"autonomy_floor": 1.0, "probe_share": 0.0}
+    bounds: dict[str, Any] = {"may_choose": [strategy], "autonomy_floor": 1.0, "probe_share": 0.0}
     bounds |= dict.fromkeys(("rate_low", "rate_high", "rehearsal_low", "rehearsal_high"), 1.0)
     return _PLAIN | {f"curriculum.{name}": value for name, value in bounds.items()}
 
 
 def fixed_methods(episodes: int) -> dict[str, dict[str, Any]]:
-    # It goes by words that no shift changes, and knows that growing takes water and a seed.
-    stages = {0: "Grasp", episodes // 12: "Grow & water & seed", episodes // 3: "Grow & water & seed & baby"}
+    # It goes by words that no shift changes, knows that growing takes water and a seed, and comes round three times.
+    turn = {0: "Grasp", 1: "Grow & water & seed", 3: "Grow & water & seed & baby"}
+    stages = {episodes * (7 * lap + start) // 21: words for lap in range(3) for start, words in turn.items()}
     syllabus = {
         "curriculum.syllabus": [f"{at}:{words}" for at, words in stages.items()],
         "curriculum.autonomy_cap": 0.0,
@@ -51,13 +51,16 @@ def arms(options: Options) -> list[Arm]:
     usual = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
     common = options.over(usual | {"evaluation.held_out": 32}, QUICK_REGULATED)
     episodes = common["episodes"]
-    changes = {6: "shift:renamed", 11: "shift:rules", 15: "replace:unseen-objects+renamed+rules"}
-    worlds = {"steady": [], "shifting": [f"{episodes * part // 18}:{change}" for part, change in changes.items()]}
+    # Each falls midway between two evaluations, so that the area under the curve counts its dip fairly.
+    changes = {11: "shift:renamed", 21: "shift:rules", 29: "replace:unseen-objects+renamed+rules"}
+    worlds = {"steady": [], "shifting": [f"{episodes * part // 36}:{change}" for part, change in changes.items()]}
     methods = _LOOPS | fixed_methods(episodes)
     chosen = [(world, method) for method in methods for world in worlds]
     if options.quick:
         chosen = [("shifting", FULL), ("shifting", "frontier")]
     each = {f"{world}: {method}": methods[method] | {"goal_changes": worlds[world]} for world, method in chosen}
+    if not options.quick:
+        each |= {f"{SCARCE}: {method}": _LOOPS[method] | {"goals": "500"} for method in (FULL, "no proposal")}
     return options.arms(common, each)
 
 
@@ -78,6 +81,9 @@ def record(run: Finished) -> Record:
 def analyse(results: Results) -> Findings:
     def area(world: str, method: str) -> BySeed:
         return results.each(f"{world}: {method}", lambda record: float(np.mean(record["success"])))
+
+    def held_out(label: str) -> BySeed:
+        return results.each(label, lambda record: record["unseen_scenes"])
 
     def methods(world: str) -> list[str]:
         return [label.removeprefix(f"{world}: ") for label in results.labels if label.startswith(f"{world}: ")]
@@ -112,7 +118,7 @@ def analyse(results: Results) -> Findings:
 
     ours, theirs = area("steady", FULL), area("steady", best("steady"))
     ratio = estimate({seed: ours[seed] / theirs[seed] for seed in ours if theirs.get(seed)})
-    target = "our target"
+    target, proposing = "our target", (f"{SCARCE}: {method}" for method in (FULL, "no proposal"))
     claims = [
         Claim(
             "In the shifting world the full loop beats the best fixed strategy",
@@ -126,6 +132,11 @@ def analyse(results: Results) -> Findings:
         ),
         Claim("Reflection helps", "the position paper", [lead(world, "no reflection") for world in WORLDS]),
         Claim("Proposing goals helps", "the position paper", [lead(world, "no proposal") for world in WORLDS]),
+        Claim(
+            "From 500 goals, proposing helps on unseen scenes",
+            "our question",
+            [Test("success there over training, full loop minus no proposal", gap(*map(held_out, proposing)), 0)],
+        ),
     ]
     watched = [f"{world}: {method}" for world in WORLDS for method in (FULL, "no proposal")]
     rows = [
@@ -139,7 +150,8 @@ def analyse(results: Results) -> Findings:
     panels = [panel(world, [FULL, "fixed curriculum", "magellan", best(world)], world) for world in WORLDS]
     panels += [panel(world, list(_LOOPS), f"{world}: the loop's parts") for world in WORLDS]
     about = "In the shifting world the names change, then the food chain, and then the goals on offer."
-    return Findings(claims, [*map(table, WORLDS), raised], [Figure("success", "Success", about, panels)])
+    tables = [*(table(world) for world in (*WORLDS, SCARCE) if methods(world)), raised]
+    return Findings(claims, tables, [Figure("success", "Success", about, panels)])
 
 
 STUDY = Study(
