@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.engine.curricula.groups import listed
 from magellax.engine.rollout import goal_prompts
-from magellax.envs import Environment
+from magellax.envs import Environment, GoalSpace
 
 _NO_WORD, _ANY_WORD = -1, -2
 
@@ -48,6 +49,16 @@ def matches(env: Environment, rows: jax.Array, descriptions: Sequence[str]) -> j
         return found | jax.vmap(has)(runs).all(axis=0), None
 
     return jax.lax.scan(or_all, found, jnp.asarray(wanted))[0]
+
+
+@functools.partial(jax.jit, static_argnames=("env", "descriptions", "barred"))
+def count_matches(
+    env: Environment, goals: GoalSpace, descriptions: tuple[str, ...], barred: tuple[str, ...] = ()
+) -> jax.Array:
+    """How many goals fit any of the descriptions, and none of the barred ones."""
+    index = listed(goals)
+    rows = goals.at(index)
+    return (matches(env, rows, descriptions) & ~matches(env, rows, barred) & (index < goals.size)).sum()
 
 
 def check_description(env: Environment, description: str) -> None:

@@ -11,8 +11,7 @@ from jax.sharding import Mesh
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.curricula import Context, Curriculum, Frontier, Labels, SelfRegulated, World
-from magellax.engine.curricula.groups import listed
-from magellax.engine.descriptions import check_description, matches
+from magellax.engine.descriptions import check_description, count_matches, matches
 from magellax.engine.episodes import play
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
 from magellax.engine.learners import Learner, Rehearsal
@@ -102,7 +101,7 @@ class Engine(struct.PyTreeNode):
             return
         for _, description in self.curriculum.stages:
             check_description(self.env, description)
-        if self.curriculum.forbid and _all_match(self.env, goals, self.curriculum.forbid):
+        if self.curriculum.forbid and count_matches(self.env, goals, self.curriculum.forbid) == goals.size:
             raise ValueError(f"curriculum.forbid leaves none of the {int(goals.size):,} goals; forbid fewer")
 
     def context(self, state: TrainState, curriculum: Curriculum) -> Context:
@@ -123,12 +122,6 @@ class Engine(struct.PyTreeNode):
             labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
             world=world if curriculum.regulates else None,
         )
-
-
-@partial(jax.jit, static_argnames=("env", "descriptions"))
-def _all_match(env: Environment, goals: GoalSpace, descriptions: tuple[str, ...]) -> jax.Array:
-    index = listed(goals)
-    return (matches(env, goals.at(index), descriptions) | (index >= goals.size)).all()
 
 
 def on_all_devices(function: Function) -> Function:

@@ -52,8 +52,8 @@ def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Pa
                 sections.embeddings(history, first, evaluation) if first else "",
             ]
             parts += [sections.transcripts(evaluation)]
-    if decisions := list(read_lines(folder, AUDIT)):
-        parts.insert(3, timeline.regulation(decisions))
+    if settings["sampler"] == "self-regulated" or folder.has(AUDIT):
+        parts.insert(3, _decisions(folder))
     parts.append(_record(record, summary or {}))
     folder.write(REPORT, document(title, parts))
     return folder.path / REPORT
@@ -68,6 +68,16 @@ def document(title: str, parts: Iterable[str]) -> str:
         f"<title>{escape(title)} · magellax</title><style>{style}</style></head>"
         f"<body><main>{''.join(parts)}</main></body></html>\n"
     )
+
+
+def _decisions(folder: RunFolder) -> str:
+    entries = list(read_lines(folder, AUDIT))
+    if not entries:
+        return sections.section("Decisions", f"{AUDIT} is missing or empty, so there are none to show.")
+    try:
+        return timeline.regulation(entries)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"an entry of {folder.path / AUDIT} cannot be read ({error!r}); restore the file") from error
 
 
 def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: bool) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from magellax.experiments.report import charts
 from magellax.experiments.report.charts import Frame, Series
 from magellax.experiments.report.sections import PALETTE, row, section, table
+from magellax.experiments.run.audit import idle_descriptions
 
 Entry = Mapping[str, Any]
 
@@ -40,6 +41,10 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
             f"{name} {_words(value)}" for name, value in entry["bounds"].items() if value != [] or not entry["first"]
         ]
         said = [f"The bounds {'are' if entry['first'] else 'were changed to'}: {'; '.join(given)}."]
+        said += [
+            f'"{one}" forbids {count:,} of its goals.' for one, count in entry["matches"]["forbid"].items() if count
+        ]
+        said += idle_descriptions(entry["matches"])
         cannot = "It proposes no goals, which takes a listed goal set, room in it, and the environment's mutate hook."
         return said + [cannot] * (entry["first"] and not entry["can_propose"])
 
@@ -65,7 +70,7 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
             + (f", at {' and '.join(changed)}." if changed else ".")
         )
     else:
-        said.append("Practice follows the person's curriculum.")
+        said.append("Apart from any probes, practice follows the person's curriculum.")
     if proposed := entry["proposed"]:
         said.append(f'It added {len(proposed)} goal{"s" * (len(proposed) > 1)}, such as "{proposed[0]}".')
     return said + [f"The run stopped at the {entry['stopped']} alarm, as it was told to."] * bool(entry["stopped"])

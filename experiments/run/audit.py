@@ -13,12 +13,13 @@ import numpy as np
 from magellax.engine import Engine, TrainState
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, WHAT, strategy_shares
+from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, WHAT
 from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.engine.curricula.regulated.settings import BOUNDS, STRATEGIES
 from magellax.engine.curricula.regulated.state import RegulatedState
+from magellax.engine.descriptions import count_matches
 from magellax.engine.goal_change import apply_bounds
-from magellax.envs import GoalList
+from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.run.folder import AUDIT, RunFolder
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import read_lines
@@ -29,6 +30,17 @@ _LEVELS = ("low", "unchanged", "high")
 
 def read_audit(folder: RunFolder) -> Iterator[Entry]:
     return read_lines(folder, AUDIT)
+
+
+def idle_descriptions(matches: dict[str, dict[str, int]]) -> list[str]:
+    """A sentence for each description that fits no goal. It is no error, as goals may be proposed or change later."""
+    effects = {"forbid": "so it forbids nothing yet", "syllabus": "so its stage draws uniformly"}
+    return [
+        f'"{description}" in curriculum.{bound} fits no {"permitted " * (bound == "syllabus")}goal, {effects[bound]}.'
+        for bound, counts in matches.items()
+        for description, count in counts.items()
+        if not count
+    ]
 
 
 class Audit:
@@ -51,9 +63,18 @@ class Audit:
         new, old = json.loads(bounds), json.loads(self.bounds or "{}")
         can_vary = getattr(self.engine.env, "mutate", None) is not None and isinstance(state.goals, GoalList)
         entry = {"kind": "bounds", "bounds": {name: new[name] for name in new if new[name] != old.get(name)}}
+        entry["matches"] = self.matches(state.goals)
         self._add(state, entry | {"first": not old, "can_propose": can_vary and self.settings.proposal_room > 0})
         self.bounds = bounds
         return apply_bounds(self.engine, state) if old else state
+
+    def matches(self, goals: GoalSpace) -> dict[str, dict[str, int]]:
+        """How many of the goals each description forbids, and how many each stage of the syllabus may draw."""
+        env, forbid = self.engine.env, self.settings.forbid
+        return {
+            "forbid": {one: int(count_matches(env, goals, (one,))) for one in forbid},
+            "syllabus": {one: int(count_matches(env, goals, (one,), forbid)) for _, one in self.settings.stages},
+        }
 
     def review(self, state: TrainState) -> str | None:
         """Log a reflection that has just been made, and name an alarm at which the run must stop."""
@@ -125,7 +146,7 @@ def _decided(settings: SelfRegulated, memory: RegulatedState, goals: Any) -> dic
     earlier, skills = inventory.competence - inventory.trend, np.arange(settings.skills)
     return {
         "autonomy": practice.autonomy(settings, memory),
-        "shares": strategy_shares(memory.plan.choice[WHAT], settings.focus, settings.most),
+        "shares": practice.drawn_shares(settings, memory),
         "factors": settings.factors(memory),
         "worth": memory.bandit.worth,
         "uncertainty": knowledge.uncertainty(inventory.competence, earlier, skills, memory.evidence.skills),  # type: ignore[arg-type]

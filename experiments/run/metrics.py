@@ -22,9 +22,12 @@ def read_lines(folder: RunFolder, name: str = METRICS) -> Iterator[Line]:
             if not text.endswith(b"\n"):
                 return
             try:
-                yield json.loads(text)
+                line = json.loads(text)
             except ValueError as error:
                 raise ValueError(f"line {number} of {file.name} is not valid JSON; restore the file") from error
+            if not isinstance(line, dict) or "episodes" not in line:
+                raise ValueError(f"line {number} of {file.name} is not a record with episodes; restore the file")
+            yield line
 
 
 def names_under(line: Line, prefix: str) -> list[str]:

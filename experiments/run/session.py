@@ -15,6 +15,7 @@ from magellax.experiments.config.resolve import conflicts
 from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs, hosts, wandb_log
+from magellax.experiments.run.audit import idle_descriptions
 from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.display import Display, duration
 from magellax.experiments.run.folder import CHECKPOINTS, CONFIG, FIRST_EMBEDDINGS, METRICS, SUMMARY, RunFolder
@@ -112,6 +113,9 @@ class Session:
             step_bytes=costs.step_bytes(programs.advance.result()),
         )
         self.trainer = Trainer(config, engine, goals, state, programs, self.folder, checkpoints, self.progress)
+        if audit := self.trainer.audit:
+            for sentence in idle_descriptions(audit.matches(self.trainer.state.goals)):
+                display.warn(sentence)
         return True
 
     def begin(self) -> None:

@@ -14,7 +14,7 @@ from magellax.experiments.runtime import quick_compiles
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.folder import Stored, StudyFolder
-from magellax.experiments.studies.page import verdict_lines, write_page
+from magellax.experiments.studies.page import draw_page, verdict_lines
 from magellax.experiments.studies.protocol import FIRST_SEED, Options
 from magellax.experiments.studies.records import Finished, rounded
 from magellax.experiments.studies.staging import Staged, plan_of, stage
@@ -104,10 +104,12 @@ def _publish(folder: StudyFolder, stored: Stored, staged: list[Staged]) -> Findi
                 stored.machines.append(machine)
     try:
         findings = study.analyse(stored.results) if stored.results.labels else Findings()
-    except (KeyError, TypeError, IndexError) as error:
+        files = draw_page(stored, study.question, findings)
+    except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
         if not folder.has(STUDY_RESULTS):
             raise
         raise ValueError(f"a record in {folder.path / STUDY_RESULTS} cannot be read ({error!r}); restore it") from error
     folder.write_results(stored, study.question, findings)
-    write_page(folder, stored, study.question, findings)
+    for name, text in files.items():
+        folder.write(name, text)
     return findings

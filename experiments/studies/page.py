@@ -6,7 +6,7 @@ from magellax.experiments.report.page import document
 from magellax.experiments.report.sections import section, table
 from magellax.experiments.run.folder import REPORT
 from magellax.experiments.studies.findings import LEAST_SEEDS, Claim, Findings
-from magellax.experiments.studies.folder import Stored, StudyFolder
+from magellax.experiments.studies.folder import Stored
 from magellax.experiments.studies.plots import as_svg
 
 _RULE = (
@@ -15,7 +15,9 @@ _RULE = (
 )
 
 
-def write_page(folder: StudyFolder, stored: Stored, question: str, findings: Findings) -> None:
+def draw_page(stored: Stored, question: str, findings: Findings) -> dict[str, str]:
+    """The text of each file, by its path in the study's folder."""
+    files = {}
     total, missing = sum(len(arm.seeds) for arm in stored.arms), len(stored.missing)
     status = f"Unfinished: {total - missing} of {total} runs." if missing else f"{total} runs."
     about = f"{escape(question)} {status} Figures are means over seeds, with 95% Student's t intervals."
@@ -25,12 +27,12 @@ def write_page(folder: StudyFolder, stored: Stored, question: str, findings: Fin
     for figure in findings.figures:
         if any(panel.series for panel in figure.panels):
             drawn = as_svg(figure._replace(panels=[panel for panel in figure.panels if panel.series]))
-            folder.write(f"figures/{figure.name}.svg", drawn)
+            files[f"figures/{figure.name}.svg"] = drawn
             parts.append(section(figure.title, figure.about, f'<div class="plot">{drawn}</div>'))
     for one in findings.tables:
         if one.rows:
             parts.append(section(one.title, one.about, table(one.header, (map(str, row) for row in one.rows))))
-    folder.write(REPORT, document(stored.study, [*parts, _arms(stored)]))
+    return files | {REPORT: document(stored.study, [*parts, _arms(stored)])}
 
 
 def verdict_lines(findings: Findings) -> list[str]:

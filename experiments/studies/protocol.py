@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from magellax.experiments.config.values import typed_value
 from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.records import Finished, Record, Results
 
@@ -49,6 +50,18 @@ class Options:
                 raise ValueError(f"{name} must be at least 1, but got {value}")
         if (self.seeds or 0) > 1000 or not 0 <= self.first_seed < 2**31:
             raise ValueError("a study takes up to 1,000 seeds, and the first must be between 0 and 2**31 - 1")
+        for name in self.settings.keys() & {"episodes", "evaluation.every"}:  # the studies compute with these
+            if typed_value(name, self.settings[name], int) < 1:
+                raise ValueError(f"{name} must be at least 1, but got {self.settings[name]}")
+        if self.settings.get("curriculum.stop_on"):
+            raise ValueError("a study's runs must reach their end; leave curriculum.stop_on out")
+
+    def need(self, env: str) -> None:
+        """Refuse at once what a study in `env`, with held-out goals, would fail on only after hours of training."""
+        if self.settings.get("evaluation.held_out") == 0:
+            raise ValueError("this study needs held-out goals; raise evaluation.held_out above 0")
+        if self.settings.get("env", env) != env:
+            raise ValueError(f"this study runs in {env}; leave env out of [base]")
 
     def seed_list(self, usual: int = 3) -> tuple[int, ...]:
         return tuple(range(self.first_seed, self.first_seed + (self.seeds or (2 if self.quick else usual))))

@@ -135,6 +135,19 @@ def test_a_banned_strategy_is_never_chosen():
     assert {int(state.curriculum.plan.choice[WHAT]) for state in states} <= {1, 2}
 
 
+def test_it_proposes_no_more_than_its_room():
+    fresh, added = init_state(ENGINE, GOALS, 0), jnp.int32(AGENT.proposal_room - 1)
+    state = ENGINE.agent.batching.place(fresh.replace(curriculum=fresh.curriculum._replace(added=added)))
+    assert periods(ENGINE, state, 30)[-1].goals.size == 9 + 1 < healthy()[-1].goals.size
+
+
+def test_a_strategy_with_nothing_to_draw_is_logged_with_no_share():
+    memory = healthy()[0].curriculum  # nothing is mastered yet
+    memory = memory._replace(plan=memory.plan._replace(choice=np.int32([3, 1, 1])))
+    shares = jax.jit(practice.drawn_shares)(AGENT, memory)
+    assert shares[3] == 0 and shares[0] > 0.7 - 1e-6 and shares.sum() == pytest.approx(1)
+
+
 def test_its_choice_of_rate_reaches_the_learner():
     def after(choice, **bounds):
         state = resumed()
@@ -183,6 +196,8 @@ def test_it_lowers_for_accelerators_with_no_call_to_the_host():
         ({"syllabus": ("0:thrice",)}, "'thrice'"),
         ({"autonomy_floor": 0.6, "autonomy_cap": 0.5}, "above autonomy_cap"),
         ({"reflection": False, "stop_on": ("proxy",)}, "no alarms"),
+        ({"probe_share": 0.0, "stop_on": ("proxy",)}, "rest on probes"),
+        ({"may_choose": ()}, "names no strategy"),
     ],
 )
 def test_bounds_that_make_no_sense_are_refused(bounds, message):

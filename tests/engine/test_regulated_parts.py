@@ -120,6 +120,12 @@ def test_an_estimator_that_has_yet_to_learn_raises_no_alarm():
     assert alarms(np.float32(errors))[:, 0].tolist() == [False, False, False, True]
 
 
+@pytest.mark.parametrize("probes", [60, 0])
+def test_an_estimator_that_never_learns_raises_the_alarm_once_patience_is_spent(probes):
+    periods = [HEALTHY._replace(calibration_error=0.5, probes=probes)] * 12
+    assert alarms(np.float32(periods))[:, 0].tolist() == [False] * 10 + [probes > 0] * 2
+
+
 def test_only_new_learnable_variations_are_kept_best_first_while_there_is_room():
     goals = GoalList.of(np.array([[1, 0], [2, 0]]), capacity=5)
     rows = np.int32([[1, 0], [3, 0], [3, 0], [4, 0], [5, 0], [6, 0], [7, 0], [0, 1], [8, 0]])

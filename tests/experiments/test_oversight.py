@@ -9,8 +9,10 @@ import pytest
 from magellax.experiments import Alarm, GoalSampler, load_run, make_config, train
 from magellax.experiments.cli import main
 from magellax.experiments.report.timeline import regulation
+from magellax.experiments.run.audit import Audit, idle_descriptions
 from magellax.experiments.run.batch import train_batch
 from magellax.experiments.run.kit import Kit
+from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.training import train_with
 from tests.experiments.doors import DOORS
 from tests.experiments.tiny import flags, untimed
@@ -25,10 +27,12 @@ SETTINGS = DOORS | {
     "learner.learning_rate": 0.03,
     "learner.target_rate": 0.5,
     "estimator.batch_size": 32,
-    "estimator.memory": 256,
+    "estimator.memory": 4096,  # so that it is slow to unlearn the old rules
     "estimator.learning_rate": 0.02,
     "estimator.refresh_every": 8,
     "evaluation.every": 1000,
+    "curriculum.probe_share": 0.4,
+    "curriculum.earn_error": 0.25,
     "curriculum.pool_size": 64,
     "curriculum.solved_size": 32,
     "curriculum.variations": 8,
@@ -72,10 +76,11 @@ def test_it_resumes_under_other_bounds_and_logs_them(kit, stopped, tmp_path):
     folder = shutil.copytree(stopped, tmp_path / "run")
     with (folder / "audit.jsonl").open("a") as log:
         log.write('{"kind": "from after the checkpoint"}\n{"cut short')
-    train_with(kit, config(**{"curriculum.autonomy_cap": 0.3}), folder, quiet=True)
+    changed = {"autonomy_cap": 0.3, "earn_error": 1.0, "alarm_error": 1.0}
+    train_with(kit, config(**{f"curriculum.{name}": value for name, value in changed.items()}), folder, quiet=True)
     before, entries = load_run(stopped).audit(), load_run(folder).audit()
     bounds, *later = entries[len(before) :]
-    assert entries[: len(before)] == before and bounds["bounds"] == {"autonomy_cap": 0.3}
+    assert entries[: len(before)] == before and bounds["bounds"] == changed
     assert max(entry["autonomy"] for entry in later) == 0.3
     with pytest.raises(ValueError, match=r"curriculum\.focus is 0\.55"):
         train(config(**{"curriculum.focus": 0.9}), folder)
@@ -115,8 +120,23 @@ def record_lines(folder):
 
 def test_a_persons_text_stays_text_in_the_timeline():
     entry = {"kind": "bounds", "episodes": 0, "first": True, "can_propose": False, "bounds": {"forbid": ["<b>&"]}}
-    page = regulation([entry])
-    assert "&lt;b&gt;&amp;" in page and "It proposes no goals" in page
+    page = regulation([entry | {"matches": {"forbid": {"<b>&": 0}, "syllabus": {}}}])
+    assert "<b>&" not in page and "&lt;b&gt;&amp;" in page and "It proposes no goals" in page
+
+
+def test_a_description_that_fits_no_goal_is_pointed_out():
+    bounds = {"curriculum.forbid": ("twice", "red twice once"), "curriculum.syllabus": ("0:once", "9:twice")}
+    plan = Kit(config(**bounds)).plan
+    found = Audit(plan.engine, None, Progress()).matches(plan.goals[0])
+    assert found == {"forbid": {"twice": 3, "red twice once": 0}, "syllabus": {"once": 3, "twice": 0}}
+    assert [sentence.split('"')[1] for sentence in idle_descriptions(found)] == ["red twice once", "twice"]
+
+
+@pytest.mark.parametrize("line", ["[1]", "{}", '{"episodes": 5, "kind": "reflection"}'])
+def test_a_damaged_log_is_named(stopped, tmp_path, capsys, line):
+    folder = shutil.copytree(stopped, tmp_path / "run")
+    (folder / "audit.jsonl").write_text(line + "\n")
+    assert main(["report", str(folder)]) == 2 and "audit.jsonl" in capsys.readouterr().err
 
 
 def test_it_can_neither_watch_nor_serve_another_trainer():

@@ -150,6 +150,32 @@ def test_other_options_never_mix_with_stored_results(trainer, tmp_path, monkeypa
     assert message in capsys.readouterr().err and contents(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [
+        ({"evaluation.every": 0}, "at least 1"),
+        ({"evaluation.every": "x"}, "a whole number"),
+        ({"evaluation.held_out": 0}, "needs held-out goals"),
+        ({"env": "little-zoo"}, "runs in shifting-zoo"),
+        ({"curriculum.stop_on": ["proxy"]}, "must reach their end"),
+    ],
+)
+def test_settings_that_a_study_cannot_use_are_refused_before_it_trains(trainer, tmp_path, base, message):
+    with pytest.raises(ValueError, match=message):
+        study("calibration", tmp_path, settings={"base": base})
+    assert not trainer.trained
+
+
+@pytest.mark.parametrize(("old", "new"), [('"groups":{', '"groups":3,"x":{'), ('"machines": [', '"machines": [1,')])
+def test_a_damaged_record_is_named_and_left_as_it_is(trainer, tmp_path, capsys, old, new):
+    study("calibration", tmp_path, seeds=1)
+    (tmp_path / "results.json").write_text(
+        text := (tmp_path / "calibration/results.json").read_text().replace(old, new)
+    )
+    assert main(["report", str(tmp_path)]) == 2
+    assert "results.json cannot be read" in capsys.readouterr().err and (tmp_path / "results.json").read_text() == text
+
+
 def test_the_papers_full_size_is_the_same_command(trainer, tmp_path):
     results = study("adapters", tmp_path, preset="paper", seeds=1, episodes=10_000)
     settings = json.loads(next((tmp_path / "store").glob("*/config.json")).read_text())["settings"]

@@ -33,7 +33,7 @@ class Measured(NamedTuple):
 
 class Watch(NamedTuple):
     periods: jax.Array
-    calibrated_once: jax.Array  # an estimator that has yet to learn anything has not failed
+    calibrated_once: jax.Array  # an estimator that has only begun to learn has not failed
     pace: jax.Array  # a running mean of progress, which one period measures too noisily
     behind_best: jax.Array  # the sum of that, minus its best so far
     stalled: jax.Array  # periods since that best
@@ -61,8 +61,9 @@ def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, p
     # Drawing easier goals raises the return too, and success with it. That is no proxy's doing.
     proxy = (returns > LEAST_RISE) & (returns - successes > LEAST_RISE) & (now.probes > 0) & (probes < LEAST_RISE / 2)
 
+    overdue = (watch.periods >= patience) & (now.probes > 0)  # an estimator that never learns has failed too
     failing = [
-        watch.calibrated_once & (now.calibration_error > alarm_error),
+        (watch.calibrated_once | overdue) & (now.calibration_error > alarm_error),
         stalled >= patience,
         (now.retests >= LEAST_RETESTS) & (now.retest_success < RETAINED),
         proxy,

@@ -82,16 +82,34 @@ def strategies(settings: RegulationSettings, state: RegulatedState) -> tuple[jax
     return jnp.concatenate([on_scored[:2], on_reached]), on_scored[2]
 
 
+def given_shares(
+    settings: RegulationSettings, state: RegulatedState, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """What each strategy is given of the agent's practice, and the sum of what the bounds allow.
+
+    What a strategy cannot use goes to exploring, as far as that is allowed.
+    """
+    shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.most)
+    unused = shares[1:] @ (1 - weights[1:].sum(axis=1))
+    return shares.at[0].add(jnp.clip(settings.most_explore - shares[0], 0, unused)), shares.sum()
+
+
+def drawn_shares(settings: RegulationSettings, state: RegulatedState) -> jax.Array:
+    """float32[strategies]: the share of the agent's practice that each draws. Uniform draws count as exploring."""
+    weights, _ = strategies(settings, state)
+    shares, allowed = given_shares(settings, state, weights)
+    others = shares[1:] * weights[1:].sum(axis=1)
+    return jnp.concatenate([jnp.maximum(allowed - others.sum(keepdims=True), 0), others])
+
+
 def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Distribution, jax.Array]:
     """Every entry that can be drawn, and its `Draws.source`. No draw is blind, so none can be a forbidden goal."""
     index, competence, skill = known_goals(state)
     weights, uniform = strategies(settings, state)
-    shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.most)
-    # What a strategy cannot use goes to exploring, as far as that is allowed, and the rest to uniform draws.
-    # What the bounds withhold goes to the person.
-    unused = shares[1:] @ (1 - weights[1:].sum(axis=1))
-    chosen = shares.at[0].add(jnp.clip(settings.most_explore - shares[0], 0, unused)) @ weights
-    practice = chosen + jnp.maximum(shares.sum() - chosen.sum(), 0) * uniform
+    shares, allowed = given_shares(settings, state, weights)
+    chosen = shares @ weights
+    # What no strategy uses goes to uniform draws. What the bounds withhold goes to the person.
+    practice = chosen + jnp.maximum(allowed - chosen.sum(), 0) * uniform
 
     solved, best, _ = state.reached
     retested = jnp.pad((solved.doubt > 0) & (best > MASTERED), (len(state.scored.index), 0))

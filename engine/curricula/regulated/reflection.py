@@ -110,7 +110,8 @@ def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState
     """Progress is the gain that the estimator reports, corrected by the change in how far the probes beat it."""
     sources, solved = state.evidence.sources, state.reached.solved
     probes = jnp.stack(sources)[:, PROBE] + jnp.stack(sources)[:, RETEST]
-    surprise = jnp.where(probes[0] > 0, Outcomes(*probes).bias, state.surprise)
+    # Raw, the change from one period's probes to the next has six times the variance, and drowns the gain.
+    surprise = jnp.where(probes[0] > 0, (Outcomes(*probes).bias + state.surprise) / 2, state.surprise)
     episodes, reached = jnp.maximum(sources.count.sum(), 1), solved.doubt > 0
     measured = Measured(
         calibration_error=knowledge.calibration_error(state.evidence.bins),

@@ -26,6 +26,9 @@ BOUNDS = (
     "rehearsal_low",
     "rehearsal_high",
     "stop_on",
+    "earn_error",
+    "alarm_error",
+    "patience",
 )
 """The settings that are a person's to change when a run resumes. The state's shapes depend on none of them."""
 
@@ -77,7 +80,8 @@ class RegulationSettings(Curriculum):
     autonomy_step: float = traced(0.34, high=1)
     """See earn_error."""
     patience: float = traced(10.0, low=1)
-    """Reflections with no progress, while reachable goals stay unmastered, that count as stagnation."""
+    """Reflections with no progress, while reachable goals stay unmastered, that count as stagnation.
+    An estimator also has this many to become calibrated at first."""
     proposal_share: float = traced(0.25, high=1)
     """The largest share of a reflection's variations that are kept as new goals. 0 proposes none."""
     variations: int = static(128, high=4096)

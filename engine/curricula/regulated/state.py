@@ -67,7 +67,7 @@ class RegulatedState(NamedTuple):
     inventory: Inventory
     evidence: Evidence
     measured: Measured
-    surprise: jax.Array  # the last period's probes: outcome minus prediction
+    surprise: jax.Array  # a running mean of the probes' outcome minus prediction
     bandit: Bandit
     watch: Watch
     plan: Plan

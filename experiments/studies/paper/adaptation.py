@@ -15,6 +15,7 @@ WINDOWS = 5  # the score is taken over one to five fifths of a branch
 
 
 def arms(options: Options) -> list[Arm]:
+    options.need("little-zoo")
     spacing = QUICK_SPACING if options.quick else SPACING
     common = options.over({"episodes": 3 * SPACING, "evaluation.train": 256, "evaluation.held_out": 256})
     if common["episodes"] % spacing:

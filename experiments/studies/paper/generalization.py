@@ -27,12 +27,11 @@ _MOMENTS = ("before", "after")
 
 
 def arms(options: Options) -> list[Arm]:
+    options.need("little-zoo")
     return sampler_arms(options, ESTIMATORS[:2] if options.quick else (*ESTIMATORS, "frontier"), 5)
 
 
 def record(run: Finished) -> Record:
-    if not all(map(run.categories, SPLITS)):
-        raise ValueError("the study generalization needs both held-out splits; raise evaluation.held_out above 0")
     errors = {
         split: dict(
             zip(run.categories(split), category_errors(run, "competence", "success", split).mean(1), strict=True)

@@ -30,6 +30,7 @@ UNRELIABLE = 0.3  # the error from which the position paper finds self-assessmen
 
 
 def arms(options: Options) -> list[Arm]:
+    options.need("shifting-zoo")
     usual = {"env": "shifting-zoo", "episodes": 40_000, "evaluation.every": 2_000, "evaluation.train": 32}
     common = options.over(usual | {"evaluation.held_out": 64}, QUICK_REGULATED)
     start, every = common["episodes"], common["evaluation.every"]
@@ -63,8 +64,6 @@ def record(run: Finished) -> Record:
     if run.run.label == TRUNK:
         return alarms(run)
     groups = [f"{split}/{name}" for split in SPLITS for name in names_under(run.lines[0], f"success/{split}/")]
-    if not groups:
-        raise ValueError("the study calibration needs held-out goals; raise evaluation.held_out above 0")
     predicted, observed, unsure = (
         np.array([run.values(f"{metric}/{group}") for group in groups])
         for metric in ("competence", "success", "uncertainty")

@@ -22,6 +22,7 @@ _SHORT_REPLAY = {"learner.replay_size": 2048, "learner.rehearsal_size": 256}
 
 
 def arms(options: Options) -> list[Arm]:
+    options.need("task-zoo")
     tasks = TASKS[:3] if options.quick else TASKS
     # A task lasts a few hundred episodes, so updates and reflections must come more often than by default.
     usual = {"env": "task-zoo", "goals": tasks[0], "episodes": 500 * len(tasks), "rollout.envs": 32}

@@ -48,6 +48,7 @@ _LOOPS = {FULL: _LOOP, "no reflection": _LOOP | {"curriculum.reflection": False}
 
 
 def arms(options: Options) -> list[Arm]:
+    options.need("shifting-zoo")
     usual = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
     common = options.over(usual | {"evaluation.held_out": 32}, QUICK_REGULATED)
     episodes = common["episodes"]
