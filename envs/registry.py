@@ -8,12 +8,15 @@ from magellax.envs.babyai_text import BabyAIText
 from magellax.envs.core import Environment
 from magellax.envs.little_zoo import LittleZoo, ShiftingZoo, TaskZoo
 from magellax.envs.simulated import Simulated
+from magellax.envs.town import Party, Zombies
 
 _ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
     "little-zoo": LittleZoo,
     "shifting-zoo": ShiftingZoo,
     "task-zoo": TaskZoo,
     "babyai-text": BabyAIText,
+    "zombies": Zombies,
+    "party": Party,
     "simulated": Simulated.babyai,
 }
 _KINDS = {int: "a whole number", float: "a number", str: "text"}

@@ -6,10 +6,13 @@ import pytest
 
 from magellax.envs import GoalList, LittleZoo
 from magellax.envs.testing import check_environment
+from magellax.envs.town import Party
 from tests.envs.corridor import Corridor
 
 
-@pytest.mark.parametrize("env", [LittleZoo(), Corridor()], ids=["little-zoo", "corridor"])
+@pytest.mark.parametrize(
+    "env", [LittleZoo(), Corridor(), Party(steps=8, zombies=1)], ids=lambda env: type(env).__name__
+)
 def test_sound_environments_pass(env):
     check_environment(env)
 

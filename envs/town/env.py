@@ -1,0 +1,243 @@
+"""The town's two scenarios. As an `Environment`, each is the first person's view, among scripted others."""
+
+import functools
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.envs.core import Outcome, Text, check_counts
+from magellax.envs.goals import GoalList, GoalSpace
+from magellax.envs.town import rules, scripted
+from magellax.envs.town.maps import FAR, MAPS, Layout, parse_map, read_map
+from magellax.envs.town.rules import View, World, look_up
+from magellax.envs.town.words import PHASES, Words
+
+_RULES_VERSION = 1
+MOST_PEOPLE = 64
+_LIMITS = {"people": (1, MOST_PEOPLE), "zombies": (0, 64), "steps": (4, 4096), "recalled": (1, 64)}
+PARTY_SHARE = 4  # the party takes the last quarter of the steps
+
+
+class State(NamedTuple):
+    world: World
+    notes: scripted.Notes
+
+
+@dataclass(frozen=True)
+class Town:
+    """Methods that take a `World` serve all its people at once, and their results start with [people]."""
+
+    map: str = "town"  # a built-in map's name, or a file
+    people: int = 6
+    zombies: int = 5
+    steps: int = 100
+    recalled: int = 8  # memories that a prompt has room for
+
+    goal: ClassVar[str]
+    questions: ClassVar[tuple[str, ...]]
+    hosted: ClassVar[bool]  # the first person gives a party in the haven, and is the only one to know where
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _LIMITS.items():
+            if not low <= getattr(self, name) <= high:
+                raise ValueError(f"{name} must be between {low} and {high:,}, but got {getattr(self, name)}")
+        self.layout  # noqa: B018  # reading it checks it
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return parse_map(read_map(self.map))
+
+    @functools.cached_property
+    def words(self) -> Words:
+        return Words(self.layout.places, self.goal, self.questions)
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Town) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple[object, ...]:
+        """A map counts by its contents, as a file may change under one name."""
+        return type(self), self.layout.rows, self.layout.places, self.people, self.zombies, self.steps, self.recalled
+
+    def begin(self, key: jax.Array) -> World:
+        return rules.begin(self.layout, self.people, self.zombies, key)
+
+    def perceive(self, world: World) -> View:
+        return rules.perceive(self.layout, world)
+
+    def hosting(self, world: World) -> jax.Array:
+        """Where each person gives a party, or the number of places."""
+        return jnp.where(self.hosted & (jnp.arange(self.people) == 0), world.haven, len(self.layout.places))
+
+    def advance(self, world: World, actions: jax.Array, says: jax.Array, key: jax.Array) -> tuple[World, Outcome]:
+        """A life ends at death or with the world. Those who were dead already get an ending with no reward."""
+        invitation = look_up(self.words.invitation, self.hosting(world))
+        world = rules.advance(self.layout, world, actions, jnp.where(invitation != 0, invitation, says), key)
+        well, over = world.alive, world.steps >= self.steps
+        reward = well / self.steps
+        if self.hosted:  # a party is as good as it is full, which gives everyone a reason to spread the word
+            well &= look_up(self.layout.place, world.people) == world.haven
+            length = self.steps // PARTY_SHARE
+            reward = world.alive * (world.steps > self.steps - length) * (well + well.mean()) / (2 * length)
+        return world, Outcome(reward.astype(jnp.float32), well & over, over | ~world.alive, jnp.zeros_like(well))
+
+    def events(self, view: View, before: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """Phrases worth remembering, or 0: a quiet place, a new heading since `before`, a sighting, and hearsay."""
+        words = self.words
+        quiet = look_up(words.quiet, view.place) * (view.infested != view.place)
+        set_off = look_up(words.set_off, view.heading) * (view.heading != before)
+        return quiet, set_off, look_up(words.infested, view.infested), view.heard
+
+    def prompt(
+        self, world: World, memories: jax.Array, question: jax.Array, strategy: jax.Array, cue: int
+    ) -> jax.Array:
+        """int32[people, slots], around three texts [people, any slots]. A line with nothing to say is left out."""
+        words, view = self.words, self.perceive(world)
+        nearness = (view.zombie_distance > 1).astype(int) + (view.zombie_distance > 3) + (view.zombie_distance == FAR)
+        phase = jnp.minimum(world.steps * len(PHASES) // self.steps, len(PHASES) - 1)
+
+        def each(*ids: jax.Array | int) -> jax.Array:
+            return jnp.column_stack([jnp.broadcast_to(one, self.people) for one in ids])
+
+        lines = {
+            words.goal_label: each(words.goal, look_up(words.hosting, self.hosting(world))),
+            words.in_label: each(look_up(words.place, view.place)),
+            words.heading_label: each(look_up(words.heading, view.heading)),
+            words.see_label: each(
+                look_up(words.zombie, nearness),
+                look_up(words.infested, view.infested),
+                look_up(words.company, jnp.minimum(view.company, 1)),
+            ),
+            words.hear_label: each(view.heard),
+            words.time_label: each(look_up(words.time, phase)),
+            words.memory_label: memories,
+            words.question_label: question,
+            words.strategy_label: strategy,
+        }
+        parts = [part for label, text in lines.items() for part in (label * text.any(axis=1, keepdims=True), text)]
+        return jnp.concatenate([*parts, each(cue)], axis=1).astype(jnp.int32)
+
+    def scripted_step(
+        self, state: State, policy: str, key: jax.Array, first: jax.Array | None = None
+    ) -> tuple[State, Outcome]:
+        """Everyone follows one of `scripted.POLICIES`, but for the first person if its action is given."""
+        world, notes = state
+        view, (notes_key, world_key) = self.perceive(world), jax.random.split(key)
+        if policy in ("adaptive", "oracle"):
+            told = jnp.full(self.people, world.haven) if policy == "oracle" else self.hosting(world)
+            notes = scripted.revise(self.words, notes, view, told, self.hosted, notes_key)
+        actions = scripted.idle(view) if policy == "idle" else scripted.act(notes, view, world.steps)
+        world, outcome = self.advance(
+            world, actions if first is None else actions.at[0].set(first), notes.news, world_key
+        )
+        return State(world, notes), outcome
+
+    def scripted_success(self, policy: str, worlds: int = 1024, seed: int = 0) -> float:
+        """The share of people who reach the goal when all follow the script idle, stubborn, adaptive or oracle."""
+        if policy not in scripted.POLICIES:
+            raise ValueError(f"unknown policy {policy!r}; choose from {', '.join(scripted.POLICIES)}")
+
+        def play(key: jax.Array) -> jax.Array:
+            keys = jax.random.split(key, self.steps + 1)
+            start = self.reset(jnp.zeros(1, jnp.int32), keys[0])
+            return jax.lax.scan(lambda state, key: self.scripted_step(state, policy, key), start, keys[1:])[1].success[
+                -1
+            ]
+
+        return float(jax.jit(jax.vmap(play))(jax.random.split(jax.random.key(seed), worlds)).mean())
+
+    @property
+    def version(self) -> int:
+        """A map from a file counts too, so that a run refuses to continue on another."""
+        drawn = zlib.crc32(repr((self.layout.rows, self.layout.places)).encode())
+        return _RULES_VERSION + (0 if self.map in MAPS else 1000 * drawn)
+
+    @property
+    def phrases(self) -> tuple[str, ...]:
+        return self.words.phrases
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        return (self.goal.partition(" ")[0],)
+
+    @property
+    def max_steps(self) -> int:
+        return self.steps
+
+    def reset(self, goal: jax.Array, key: jax.Array) -> State:
+        world_key, notes_key = jax.random.split(key)
+        return State(self.begin(world_key), scripted.first_notes(self.people, len(self.layout.places), notes_key))
+
+    def step(self, state: State, action: jax.Array, key: jax.Array) -> tuple[State, Outcome]:
+        state, outcome = self.scripted_step(state, "adaptive", key, action)
+        return state, jax.tree.map(lambda x: x[0], outcome)
+
+    def render(self, state: State) -> Text:
+        nothing = jnp.zeros((self.people, 0), jnp.int32)
+        prompts = self.prompt(state.world, nothing, nothing, nothing, self.words.action_cue)
+        return Text(prompts[0], jnp.asarray(self.words.actions))
+
+    def category(self, goal: jax.Array) -> jax.Array:
+        return jnp.int32(0)
+
+    def longest_text(self, phrase_lengths: np.ndarray, thought: int = 0) -> tuple[int, int]:
+        """With room for memories, a question and a strategy: composed ones, or free ones of `thought` tokens."""
+        words, lengths = self.words, np.asarray(phrase_lengths)
+        thoughts = words.scores, words.questions, words.answers, words.insights
+        news = np.concatenate([words.infested, words.invitation])
+        remembered = np.concatenate([news, words.quiet, words.set_off, *(one.sentences for one in thoughts)])
+        labels = [value for name, value in vars(words).items() if name.endswith("_label")]
+        cues = [value for name, value in vars(words).items() if name.endswith("_cue")]
+        seen = [words.hosting * self.hosted, words.place, words.heading, words.zombie, words.infested, words.company]
+        fixed = lengths[[*labels, words.goal]].sum() + sum(
+            lengths[ids].max() for ids in (*seen, news, words.time, cues)
+        )
+        candidates = np.concatenate([words.actions, *(one.candidates for one in thoughts)])
+        longest = max(thought, lengths[remembered].max())
+        return int(fixed + (self.recalled + 2) * longest), int(lengths[candidates].sum(axis=1).max())
+
+    def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
+        if name is not None:
+            raise ValueError(f"this scenario has one goal, {self.goal}, and no set {name!r}; leave goals out")
+        return GoalList.of(np.zeros((1, 1), np.int32))
+
+    def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
+        """Every world is new, so no split is held out."""
+        check_counts(counts)
+        return {"train": np.zeros((counts["train"], 1), np.int32)} if counts.get("train") else {}
+
+    def parse_goal(self, text: str) -> np.ndarray:
+        if text.casefold().split() not in (self.goal.split(), list(self.categories)):
+            raise ValueError(f"this scenario's only goal is {self.goal!r}, not {text!r}")
+        return np.zeros(1, np.int32)
+
+    def format_goal(self, goal: np.ndarray) -> str:
+        return self.goal
+
+
+@dataclass(frozen=True, eq=False)
+class Zombies(Town):
+    """Be alive at the end."""
+
+    goal = "survive"
+    questions = ("Where is it safe?", "Where are the zombies?", "Whom can I warn?")
+    hosted = False
+
+
+@dataclass(frozen=True, eq=False)
+class Party(Town):
+    """Be at the party at the end."""
+
+    people: int = 5
+    zombies: int = 0
+
+    goal = "attend the party"
+    questions = ("Where is the party?", "Who has not heard?", "Where is everybody?")
+    hosted = True
