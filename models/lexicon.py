@@ -47,11 +47,19 @@ class Lexicon(struct.PyTreeNode):
 
     @classmethod
     def build(
-        cls, tokenizer: Tokenizer, phrases: Sequence[str], longest_text: Callable[[np.ndarray], tuple[int, int]]
+        cls,
+        tokenizer: Tokenizer,
+        phrases: Sequence[str],
+        longest_text: Callable[[np.ndarray], tuple[int, int]],
+        vocabulary: int = 0,
     ) -> "Lexicon":
-        """`longest_text` turns each phrase's token count into bounds on a prompt's and on a candidate's."""
-        tokens, lengths = join_rows(chain(map(tokenizer.encode, phrases), [tokenizer.prefix, tokenizer.suffix]))
-        prompt, candidate = longest_text(lengths[:-2])
+        """`longest_text` turns each phrase's token count into bounds on a prompt's and on a candidate's.
+
+        The ids after the phrases stand for the first `vocabulary` tokens, so that a prompt can hold generated text.
+        """
+        alone = ([token] for token in range(vocabulary))
+        tokens, lengths = join_rows(chain(map(tokenizer.encode, phrases), alone, [tokenizer.prefix, tokenizer.suffix]))
+        prompt, candidate = longest_text(lengths[: len(phrases)])
         bounds, width = (int(prompt + lengths[-2:].sum()), int(candidate)), max(int(lengths.max()), 1)
         if len(lengths) * width > _MOST_PADDED:
             return cls.flat(tokens, lengths, *bounds)

@@ -157,15 +157,20 @@ def save_model(
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def save_expected(name: str, model_name: str, tokenizer: tokenizers.Tokenizer) -> None:
-    """Outputs under random adapters, and the adapters' gradient for a random weighting of those outputs."""
+def adapted_model(model_name: str) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """The model under random adapters, and those by name."""
     model = load_model(model_name)
     targets = ["q", "v"] if model.config.is_encoder_decoder else ["q_proj", "v_proj"]
     model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets)).eval()
     lora = {key.replace(".default", ""): weight for key, weight in model.named_parameters() if weight.requires_grad}
     for key, weight in lora.items():
         weight.data = noise(key, weight.shape) * 0.2 * max(weight.shape) ** -0.5
+    return model, lora
 
+
+def save_expected(name: str, model_name: str, tokenizer: tokenizers.Tokenizer) -> None:
+    """Outputs under random adapters, and the adapters' gradient for a random weighting of those outputs."""
+    model, lora = adapted_model(model_name)
     prompts = [tokenizer.encode(state["prompt"]).ids for state in STATES]
     # A candidate's tokens are whatever it adds to the whole text.
     candidates, outputs = [], []

@@ -1,6 +1,7 @@
 """Hugging Face language models as backbones: T5 and the Llama family, with LoRA adapters and no PyTorch."""
 
 from magellax.models.pretrained.export import export_peft
+from magellax.models.pretrained.generation import generate
 from magellax.models.pretrained.loading import describe_pretrained, load_pretrained, random_weights
 from magellax.models.pretrained.model import Pretrained
 from magellax.models.pretrained.settings import PretrainedSettings
@@ -10,6 +11,7 @@ __all__ = [
     "PretrainedSettings",
     "describe_pretrained",
     "export_peft",
+    "generate",
     "load_pretrained",
     "random_weights",
 ]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.models.backbone import Cost, Scored, Weights
-from magellax.models.lexicon import PAD, Tokenizer
+from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.blocks import map_rows
 from magellax.models.pretrained.cost import estimate_cost
@@ -16,6 +16,7 @@ from magellax.models.pretrained.layers import Frozen, product
 from magellax.models.pretrained.layout import Source, adapted, layout
 from magellax.models.pretrained.packing import Packing, pack, prefix_owners, take
 from magellax.models.pretrained.settings import PretrainedSettings
+from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 from magellax.models.pretrained.transformer import Order, States, Transformer
 
 
@@ -32,7 +33,7 @@ class Pretrained:
     settings: PretrainedSettings
     dtype: str  # the setting, with "auto" resolved
     block_overhead: int  # what it costs this device to start on a block of tokens, in tokens
-    tokenizer: Tokenizer = field(compare=False, repr=False)
+    tokenizer: PretrainedTokenizer = field(compare=False, repr=False)
 
     @property
     def width(self) -> int:
@@ -73,6 +74,18 @@ class Pretrained:
         itemsize = jnp.dtype(self.dtype).itemsize
         return estimate_cost(self.architecture, self.settings, itemsize, prompt_tokens, candidates, candidate_tokens)
 
+    def _scaled(self, adapters: Weights) -> Weights:
+        """With alpha / rank multiplied in, as the layers take them."""
+        scale = self.settings.lora_alpha / self.settings.lora_rank
+        return jax.tree.map_with_path(lambda path, x: x * scale if path[-1].key == "b" else x, adapters)
+
+    def _encode(self, frozen: Frozen, scaled: Weights, prompt: jax.Array) -> States:
+        """T5's encoder."""
+        assert frozen.encoder is not None
+        inputs = _embedded(frozen, prompt, pack(prompt != PAD, self.block_overhead))
+        order = Order(np.arange(prompt.shape[1]), None)
+        return Transformer(self.architecture, self.settings.remat)(frozen.encoder, scaled["encoder"], inputs, order)
+
     def _paths(
         self, frozen: Frozen, adapters: Weights, prompt: jax.Array, candidates: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
@@ -102,17 +115,11 @@ class Pretrained:
     ) -> tuple[States, jax.Array]:
         """The decoder's final states, and the row[batch] of each stem's last token."""
         transformer = Transformer(self.architecture, self.settings.remat)
-        scale = self.settings.lora_alpha / self.settings.lora_rank
-        adapters = jax.tree.map_with_path(lambda path, x: x * scale if path[-1].key == "b" else x, adapters)
-
-        def embedded(tokens: jax.Array, packing: Packing) -> States:
-            return States(frozen.embedding[packing.to_rows(tokens)].astype(jnp.float32), packing)
-
+        adapters = self._scaled(adapters)
         if frozen.encoder is None:
             stem, stem_owners, memory = prompt, prefix_owners(prompt), None
         else:
-            inputs = embedded(prompt, pack(prompt != PAD, self.block_overhead))
-            memory = transformer(frozen.encoder, adapters["encoder"], inputs, Order(np.arange(prompt.shape[1]), None))
+            memory = self._encode(frozen, adapters, prompt)
             # Start tokens read different prompts, so no two share a row.
             stem = jnp.where(prompt[:, :1] == PAD, PAD, self.architecture.start_token)
             stem_owners = jnp.arange(len(prompt))[:, None]
@@ -124,7 +131,7 @@ class Pretrained:
         if memory is None:  # a branch goes on from the prompt's last token, not from its padding
             in_branch = np.arange(tokens.shape[1]) >= stem.shape[1]
             order = order._replace(positions=order.positions + in_branch * (stem_lengths - stem.shape[1]))
-        states = transformer(frozen.decoder, adapters["decoder"], embedded(tokens, packing), order, memory)
+        states = transformer(frozen.decoder, adapters["decoder"], _embedded(frozen, tokens, packing), order, memory)
         return states, jnp.take_along_axis(packing.row, jnp.maximum(stem_lengths - 1, 0), axis=1)[:, 0]
 
     def _log_normalisers(self, head: jax.Array, rows: jax.Array, wanted: jax.Array) -> jax.Array:
@@ -132,6 +139,10 @@ class Pretrained:
         packing = pack(jnp.zeros(len(rows), bool).at[wanted].set(True, mode="drop")[None], self.block_overhead)
         values = map_rows([_log_normaliser], packing.to_rows(rows[None]), head, None, packing=packing)
         return take(packing.to_slots(values)[0], wanted)
+
+
+def _embedded(frozen: Frozen, tokens: jax.Array, packing: Packing) -> States:
+    return States(frozen.embedding[packing.to_rows(tokens)].astype(jnp.float32), packing)
 
 
 def _log_normaliser(rows: jax.Array, head: jax.Array, _: Any) -> jax.Array:

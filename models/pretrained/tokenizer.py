@@ -1,5 +1,7 @@
 """A model's tokenizer.json behind the `Tokenizer` protocol."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -34,3 +36,13 @@ class PretrainedTokenizer:
             # SentencePiece marks the start of a text with a space of its own, which a later phrase must not get.
             return self._tokenizer.encode(_WORD + text, add_special_tokens=False).ids[self._word_length :]
         return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens))
+
+    @cached_property
+    def line_ends(self) -> tuple[int, ...]:
+        """The tokens with a line break, and the special ones, among which is the end of a text."""
+        texts = self._tokenizer.decode_batch([[token] for token in range(self.size)])
+        special = {token for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special}
+        return tuple(token for token, text in enumerate(texts) if "\n" in text or token in special)
