@@ -2,6 +2,7 @@
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.estimator import Estimator
+from magellax.engine.minds.settings import MindSettings
 from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import advance, check_health, init_state
@@ -11,6 +12,7 @@ __all__ = [
     "AgentSettings",
     "Engine",
     "Estimator",
+    "MindSettings",
     "Network",
     "Rollout",
     "RolloutSettings",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -86,10 +87,13 @@ class Batching:
             return found
         return jax.lax.with_sharding_constraint(found, NamedSharding(self.mesh, result))
 
-    def share(self, function: Callable[["Batching", Any], Result], envs: Any) -> Result:
-        """`function(batching, envs)`, for one that steps each environment by itself. Many are split over DATA."""
+    def share(self, function: Callable[["Batching", Any], Result], envs: Any, least: int = LEAST_ENVS) -> Result:
+        """`function(batching, envs)`, for one that steps each environment by itself.
+
+        They are split over DATA if that gives each device at least `least`.
+        """
         rows, devices = _rows(envs), self._devices()
-        if devices == 1 or rows < LEAST_ENVS * devices:
+        if devices == 1 or rows < least * devices:
             return function(self, envs)
         own = jax.tree.map(lambda x: x[0], replace(self, micro_batch=rows)._cut(envs))
         return self._join(jax.tree.map(lambda x: x[None], function(replace(self, divided=True), own)), rows)
@@ -97,6 +101,29 @@ class Batching:
     def map(self, function: Callable[[Any], Result], batch: Any) -> Result:
         """`function(batch)`, for a function that treats each row by itself."""
         return self._join(jax.lax.map(function, self._cut(batch)), _rows(batch))
+
+    def map_some(self, function: Callable[[Any], Result], batch: Any, wanted: jax.Array) -> Result:
+        """`function(batch)` in the rows that are `wanted`, and zeros elsewhere. Each device does all of its own.
+
+        It runs only as many micro-batches as those rows fill, so it cannot be differentiated.
+        """
+        rows = len(wanted)
+        size = min(self.micro_batch, rows)
+        room = rows + -rows % size
+        rank = jnp.where(wanted, jnp.cumsum(wanted) - 1, room)
+        order = jnp.zeros(room, jnp.int32).at[rank].set(jnp.arange(rows), mode="drop")
+
+        @partial(jax.jit, inline=True)  # traced once, for the shapes and for the loop
+        def piece(number: jax.Array) -> Result:
+            return function(jax.tree.map(lambda x: x[jax.lax.dynamic_slice_in_dim(order, number * size, size)], batch))
+
+        def add_piece(number: jax.Array, found: Any) -> Any:
+            return jax.tree.map(lambda whole, part: whole.at[number].set(part), found, piece(number))
+
+        zero = jnp.int32(0)
+        blank = jax.tree.map(lambda x: jnp.zeros((room // size, *x.shape), x.dtype), jax.eval_shape(piece, zero))
+        found = jax.lax.fori_loop(zero, -(-wanted.sum() // size), add_piece, blank)
+        return jax.tree.map(lambda x: x.reshape(room, *x.shape[2:]).at[rank].get(mode="fill", fill_value=0), found)
 
     def mean_gradient(
         self, loss: Callable[[Weights, Any], tuple[jax.Array, Any]], weights: Weights, batch: Any

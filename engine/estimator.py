@@ -1,6 +1,6 @@
 """MAGELLAN's competence estimator: the model's own prediction of its success on a goal, now and a while ago."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +76,19 @@ class Estimator(struct.PyTreeNode):
         if self.adapters == "shared":
             policy = policy._replace(adapters=trained.adapters)
         return EstimatorState(whole(trained), adam, stored, state.queue), policy, value
+
+    def update_often(
+        self, state: EstimatorState, agent: Agent, policy: Network, attempts: Attempt, ended: jax.Array, key: jax.Array
+    ) -> tuple[EstimatorState, Network, jax.Array]:
+        """One `update` for each row of attempts[updates, ...], and their mean loss."""
+
+        def once(carry: tuple[EstimatorState, Network], row: Any) -> tuple[tuple[EstimatorState, Network], jax.Array]:
+            state, policy, loss = self.update(carry[0], agent, carry[1], *row)
+            return (state, policy), loss
+
+        rows = attempts, ended, jax.random.split(key, len(ended))
+        (state, policy), losses = jax.lax.scan(once, (state, policy), rows)
+        return state, policy, losses.mean()
 
     def enqueue(self, state: EstimatorState, due: jax.Array) -> EstimatorState:
         """When a refresh is due, the present weights join the queue and the oldest leave it."""

@@ -12,9 +12,12 @@ from magellax.engine.agent import Network
 from magellax.engine.curricula import Curriculum
 from magellax.engine.episodes import Played, play
 from magellax.engine.learners.simulated import SimulatedAgent
+from magellax.engine.minds.census import Census, take_census
+from magellax.engine.minds.faculties import Faculties
 from magellax.engine.rollout import goal_prompts
 from magellax.engine.state import Engine, TrainState, on_all_devices
 from magellax.envs import Environment, GoalList, GoalSpace
+from magellax.envs.town import Town
 
 
 class Suite(NamedTuple):
@@ -68,6 +71,19 @@ def places(goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
 def play_goals(engine: Engine, policy: Network, rows: jax.Array, seed: int = 0) -> Played:
     """One episode of the sampled policy on each goal. The keys come from `seed` alone, never from training."""
     return play(engine.env, engine.agent, policy, rows, jax.random.key(seed))
+
+
+@partial(jax.jit, static_argnames="worlds")
+def census_of(engine: Engine, policy: Network, estimator: Network, seed: int = 0, *, worlds: int) -> Census:
+    """`play_goals` for a town. A seed gives every run the same worlds."""
+
+    @on_all_devices
+    def take(engine: Engine, policy: Network, estimator: Network, seed: int) -> Census:
+        assert isinstance(engine.env, Town) and engine.mind is not None
+        faculties = Faculties(engine.agent, policy, estimator, engine.learner.q_values)
+        return take_census(engine.env, engine.mind, faculties, worlds, jax.random.key(seed))
+
+    return take(engine, policy, estimator, seed)
 
 
 @jax.jit

@@ -13,7 +13,7 @@ from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import fresh_players, initial_state
 from magellax.envs import Environment, GoalList, GoalSpace
 
-__all__ = ["apply_bounds", "branch_state", "extend_goals", "replace_goals", "shift_goals"]
+__all__ = ["branch_state", "extend_goals", "replace_goals", "shift_goals"]
 
 _CHANGE_STREAM = 2**31  # folded into the run's key, and far from the numbers that a step splits it by
 

@@ -14,8 +14,6 @@ from magellax.engine.batching import RUNS, Batching
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import step
 
-__all__ = ["IDLE", "Stack", "advance_stack", "put", "stack", "take"]
-
 IDLE = -1
 """In place of a run's episodes to reach: its slot is stepped like the others, but never stops them."""
 

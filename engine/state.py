@@ -10,14 +10,17 @@ from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
-from magellax.engine.curricula import Context, Curriculum, Frontier, Labels, SelfRegulated, World
+from magellax.engine.curricula import Context, Curriculum, Frontier, Labels, SelfRegulated, Uniform, World
 from magellax.engine.descriptions import check_description, count_matches, matches
 from magellax.engine.episodes import play
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
-from magellax.engine.learners import Learner, Rehearsal
+from magellax.engine.learners import PPO, Learner, Rehearsal
+from magellax.engine.minds.settings import MindSettings
+from magellax.engine.minds.setup import check_town, town_lexicon
 from magellax.engine.rollout import Players, RolloutSettings, goal_prompts
 from magellax.engine.settings import check_settings
 from magellax.envs import Environment, GoalSpace
+from magellax.envs.town import Town
 from magellax.models import Backbone, Lexicon
 from magellax.models.backbone import Weights
 
@@ -59,6 +62,7 @@ class Engine(struct.PyTreeNode):
     estimator: Estimator
     curriculum: Curriculum
     watchers: dict[str, Curriculum]  # they see the same episodes as `curriculum`, and draw nothing
+    mind: MindSettings | None = None  # in a town, and only there
 
     @classmethod
     def build(
@@ -73,25 +77,32 @@ class Engine(struct.PyTreeNode):
         estimator: Estimator | None = None,
         curriculum: Curriculum | None = None,
         watchers: Mapping[str, Curriculum] | None = None,
+        mind: MindSettings | None = None,
         devices: Sequence[jax.Device] | Mesh | None = None,
     ) -> "Engine":
         """Check the settings and join the parts. Several `devices` share every batch, as does a `make_mesh`."""
+        if isinstance(env, Town):
+            mind, rollout = mind or MindSettings(), rollout or RolloutSettings(steps=env.steps)
         parts: dict[str, Any] = {
             "rollout": rollout or RolloutSettings(),
-            "learner": learner or Rehearsal(),
+            "learner": learner or (PPO() if mind else Rehearsal()),
             "estimator": estimator or Estimator(),
-            "curriculum": curriculum or Frontier(),
+            "curriculum": curriculum or (Uniform() if mind else Frontier()),
         }
         agent, watchers = agent or AgentSettings(), dict(watchers or {})
         for group, settings in [("agent", agent), *parts.items(), *watchers.items()]:
             check_settings(group, settings)
         for name in (name for name, watcher in watchers.items() if watcher.regulates):
             raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the sampler")
-        lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+        if mind is None:
+            lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+        else:
+            check_town(env, mind, parts["rollout"], [parts["curriculum"], *watchers.values()])
+            lexicon = town_lexicon(env, mind, backbone)
         mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
         batching = Batching(agent.micro_batch, mesh)
         model = Agent(batching.place_frozen(frozen), batching.place(lexicon), agent, backbone, batching)
-        return cls(env=env, agent=model, watchers=watchers, **parts)
+        return cls(env=env, agent=model, watchers=watchers, mind=mind, **parts)
 
     def check(self, goals: GoalSpace) -> None:
         """Refuse goals that a curriculum cannot serve, or of which a person has forbidden every one."""

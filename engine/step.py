@@ -1,7 +1,7 @@
 """The training step, and the compiled loop around it."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,20 @@ import numpy as np
 
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
+from magellax.engine.minds import practice as town
+from magellax.engine.minds.faculties import Faculties
+from magellax.engine.minds.lives import Lived, live, world_keys
 from magellax.engine.rollout import Players, Rollout, blank_rollout, goal_prompts, roll_out, start_players
 from magellax.engine.state import Engine, Tally, TrainState, on_all_devices
 from magellax.envs import GoalSpace
+from magellax.envs.town import Town
+
+
+class _Practice(NamedTuple):
+    players: Players
+    rollout: Rollout
+    episodes: Episodes
+    lived: Lived | None = None  # in a town
 
 
 def step(engine: Engine, state: TrainState) -> TrainState:
@@ -19,16 +30,17 @@ def step(engine: Engine, state: TrainState) -> TrainState:
     env, agent = engine.env, engine.agent
     key, play_key, learn_key, estimate_key, refresh_key = jax.random.split(jax.random.wrap_key_data(state.key), 5)
 
-    players, rollout, episodes = _practise(engine, state, play_key)
+    players, rollout, episodes, lived = (_practise if engine.mind is None else _live)(engine, state, play_key)
     steered, outcome = engine.curriculum.steer(state.curriculum, engine.learner, rollout.outcome)
     learner, policy, scalars = steered.update(
         state.learner, agent, state.policy, rollout._replace(outcome=outcome), state.updates, learn_key
     )
     rows = state.goals.at(episodes.index)
-    attempts = Attempt(goal_prompts(env, rows), episodes.success)
-    estimator, policy, loss = engine.estimator.update(
-        state.estimator, agent, policy, attempts, episodes.ended, estimate_key
-    )
+    if lived is None:
+        learn, attempts = engine.estimator.update, (Attempt(goal_prompts(env, rows), episodes.success), episodes.ended)
+    else:
+        learn, attempts = engine.estimator.update_often, town.as_attempts(lived, refresh_key)
+    estimator, policy, loss = learn(state.estimator, agent, policy, *attempts, estimate_key)
     scalars = {**scalars, "loss/competence": loss}
     updates = state.updates + 1
     state = state.replace(
@@ -95,7 +107,7 @@ def init_state(engine: Engine, goals: GoalSpace, seed: int) -> TrainState:
 def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
     """`init_state` without its checks, for a traced seed."""
     state = untallied_state(engine, goals, seed)
-    rollout = blank_rollout(engine.env, state.players, engine.rollout.steps)
+    rollout = _blank_rollout(engine, state)
     logged = jax.eval_shape(
         engine.learner.update, state.learner, engine.agent, state.policy, rollout, state.updates, jax.random.key(0)
     )[2]
@@ -109,6 +121,8 @@ def untallied_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainS
     key, policy_key, estimator_key, curriculum_key, play_key = jax.random.split(jax.random.key(seed), 5)
     policy = agent.init_network(agent.critic_head, policy_key)
     prompt = goal_prompts(env, goals.at(jnp.zeros(1, jnp.int32)))[0]
+    if engine.mind is not None:
+        prompt = town.blank_prompt(cast(Town, env), engine.mind, agent)
     counts = jnp.zeros(len(env.categories), jnp.int32)
     state = TrainState(
         policy=policy,
@@ -134,20 +148,28 @@ def untallied_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainS
         watchers={name: start(watcher) for name, watcher in engine.watchers.items()},
     )
     state = state.replace(players=fresh_players(engine, state, play_key))
-    return state.replace(learner=engine.learner.init(policy, blank_rollout(env, state.players, engine.rollout.steps)))
+    return state.replace(learner=engine.learner.init(policy, _blank_rollout(engine, state)))
 
 
 def fresh_players(engine: Engine, state: TrainState, key: jax.Array) -> Players:
-    """A new episode in every environment."""
+    """A new episode in every environment. A town has none, as its worlds begin and end within one step."""
+    if engine.mind is not None:
+        return Players(None, Draws(none := jnp.zeros(0), none), none, none)
     draw_key, reset_key = jax.random.split(key)
     return start_players(engine.env, state.goals, _draw(engine, state, draw_key, engine.rollout.envs), reset_key)
+
+
+def _blank_rollout(engine: Engine, state: TrainState) -> Rollout:
+    if engine.mind is None:
+        return blank_rollout(engine.env, state.players, engine.rollout.steps)
+    return town.blank_rollout(cast(Town, engine.env), engine.mind, engine.agent, engine.rollout.envs)
 
 
 def _draw(engine: Engine, state: TrainState, key: jax.Array, count: int) -> Draws:
     return engine.curriculum.draw(state.curriculum, engine.context(state, engine.curriculum), key, count)
 
 
-def _practise(engine: Engine, state: TrainState, key: jax.Array) -> tuple[Players, Rollout, Episodes]:
+def _practise(engine: Engine, state: TrainState, key: jax.Array) -> _Practice:
     draw_key, roll_key = jax.random.split(key)
     steps, envs = engine.rollout.steps, engine.rollout.envs
     draws = jax.tree.map(lambda x: x.reshape(steps, envs), _draw(engine, state, draw_key, steps * envs))
@@ -156,9 +178,19 @@ def _practise(engine: Engine, state: TrainState, key: jax.Array) -> tuple[Player
         engine.env, engine.agent, state.policy, to_q, state.players, state.goals, draws, roll_key
     )
     if any(curriculum.reads_advantage for curriculum in (engine.curriculum, *engine.watchers.values())):
-        return players, rollout, episodes
+        return _Practice(players, rollout, episodes)
     # If the learner needs no Q while acting either, the compiler now drops the critic's passes from the rollout.
-    return players._replace(advantage=jnp.zeros(envs)), rollout, episodes._replace(advantage=None)
+    return _Practice(players._replace(advantage=jnp.zeros(envs)), rollout, episodes._replace(advantage=None))
+
+
+def _live(engine: Engine, state: TrainState, key: jax.Array) -> _Practice:
+    """`_practise` in a town: each environment is a whole world, and each life in it an episode."""
+    assert isinstance(engine.env, Town) and engine.mind is not None
+    faculties = Faculties(engine.agent, state.policy, state.estimator.network, engine.learner.q_values)
+    lived = live(engine.env, engine.mind, faculties, world_keys(key, jnp.arange(engine.rollout.envs)))
+    success = lived.story.success.ravel()
+    episodes = Episodes(jnp.ones_like(success), jnp.zeros(len(success), int), jnp.zeros(len(success)), success, None)
+    return _Practice(state.players, town.as_rollout(lived), episodes, lived)
 
 
 def _count(tally: Tally, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Tally:

@@ -6,7 +6,7 @@ from magellax.engine.curricula.frontier import Frontier
 from magellax.engine.curricula.magellan import Magellan
 from magellax.engine.curricula.online import EKOnlineALP, OnlineALP
 from magellax.engine.curricula.plr import PLR
-from magellax.engine.curricula.regulated import SelfRegulated
+from magellax.engine.curricula.regulated.loop import SelfRegulated
 from magellax.engine.curricula.shortlist import Learnability, Shortlisting, TargetDifficulty
 
 SAMPLERS: dict[str, type[Curriculum]] = {

@@ -13,6 +13,8 @@ from magellax.engine.rollout import Rollout, RolloutSettings, judge, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
+_LOGGED = ("loss/actor", "loss/critic", "entropy", "approximate_kl", "clipped_share")
+
 
 def generalized_advantage(
     *, reward: jax.Array, value: jax.Array, next_value: jax.Array, done: jax.Array, gamma: float, gae_lambda: float
@@ -85,23 +87,30 @@ class PPO(Settings):
         self, state: AdamState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
     ) -> tuple[AdamState, Network, dict[str, jax.Array]]:
         samples = self.samples(agent, policy, rollout)
-        count = len(samples.action)
-        minibatches, size = self._minibatches(count)
-        shuffles = jax.vmap(lambda key: jax.random.permutation(key, count))(jax.random.split(key, self.epochs))
-        # Where the minibatches do not come out even, an epoch's first steps also fill its last minibatch.
-        order = shuffles[:, jnp.arange(minibatches * size) % count].reshape(-1, size)
+        real = samples.text.offered.any(axis=-1)  # a town's rollout has blank steps, which cost nothing here
+        count, (_, size) = real.sum(), self._minibatches(len(real))
+        minibatches = -(-count // size)
+        shuffles = jax.vmap(lambda key: jax.random.permutation(key, len(real)))(jax.random.split(key, self.epochs))
+        shuffles = jnp.take_along_axis(shuffles, jnp.argsort(~real[shuffles], axis=1, stable=True), axis=1)
+
+        def minibatch(number: jax.Array | int) -> Sample:
+            # Where the minibatches do not come out even, an epoch's first steps also fill its last minibatch.
+            rows = shuffles[number // minibatches, (number % minibatches * size + jnp.arange(size)) % count]
+            return jax.tree.map(lambda x: x[rows], samples)
 
         def loss(policy: Network, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
             return self.loss(*agent.judge(policy, batch.text), batch)
 
-        def descend(carry: tuple[Network, AdamState], rows: jax.Array) -> tuple[tuple[Network, AdamState], dict]:
-            policy, adam = carry
-            _, gradient, logged = agent.batching.mean_gradient(loss, policy, jax.tree.map(lambda x: x[rows], samples))
+        def descend(number: jax.Array, carry: tuple[Network, AdamState, dict]) -> tuple[Network, AdamState, dict]:
+            policy, adam, sums = carry
+            _, gradient, logged = agent.batching.mean_gradient(loss, policy, minibatch(number))
             gradient, _ = optax.clip_by_global_norm(self.max_gradient_norm).update(gradient, optax.EmptyState())
-            return adam_step(policy, adam, gradient, self.learning_rate), logged
+            policy, adam = adam_step(policy, adam, gradient, self.learning_rate)
+            return policy, adam, {name: sums[name] + logged[name].mean() for name in sums}
 
-        (policy, state), logged = jax.lax.scan(descend, (policy, state), order)
-        return state, policy, jax.tree.map(jnp.mean, logged)
+        steps = self.epochs * minibatches
+        policy, state, sums = jax.lax.fori_loop(0, steps, descend, (policy, state, dict.fromkeys(_LOGGED, 0.0)))
+        return state, policy, {name: total / steps for name, total in sums.items()}
 
     def samples(self, agent: Agent, policy: Network, rollout: Rollout) -> Sample:
         """The rollout's steps [time * envs], with their advantages."""
@@ -126,7 +135,8 @@ class PPO(Settings):
         )
         target = advantage + rollout.value
         if self.normalize_advantages:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            real = rollout.text.offered.any(axis=-1)
+            advantage = (advantage - advantage.mean(where=real)) / (advantage.std(where=real) + 1e-8)
         return jax.tree.map(_flatten, Sample(rollout.text, rollout.action, rollout.log_probability, advantage, target))
 
     def loss(self, log_policy: jax.Array, q: jax.Array, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -136,13 +146,8 @@ class PPO(Settings):
         actor = clipped_loss(ratio, batch.advantage, self.clip)
         critic = (pick(q, batch.action) - batch.target) ** 2
         entropy = -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
-        logged = {
-            "loss/actor": actor,
-            "loss/critic": critic,
-            "entropy": entropy,
-            "approximate_kl": ratio - 1 - log_ratio,
-            "clipped_share": (jnp.abs(ratio - 1) > self.clip).astype(jnp.float32),
-        }
+        clipped = (jnp.abs(ratio - 1) > self.clip).astype(jnp.float32)
+        logged = dict(zip(_LOGGED, (actor, critic, entropy, ratio - 1 - log_ratio, clipped), strict=True))
         return actor + self.critic_weight * critic - self.entropy_weight * entropy, logged
 
     def _minibatches(self, steps: int) -> tuple[int, int]:

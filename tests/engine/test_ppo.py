@@ -148,6 +148,13 @@ def test_every_step_is_trained_on_and_counted(batch_size, minibatches, size):
     assert learner.replace(bootstrap_at_limit=True).passes(RolloutSettings(envs=1, steps=3)).forward == 3
 
 
+def test_blank_steps_cost_nothing_and_change_nothing():
+    learner, alone = PPO(batch_size=3, epochs=2), rollout(thrice("end", 1.0))
+    padded = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x), x], axis=1), alone)
+    (adam, _, logged), (_, _, wanted) = update(learner, padded), update(learner, alone)
+    assert adam.count == 2 and jax.device_get(logged) == approx(jax.device_get(wanted), abs=1e-5)
+
+
 def test_it_finds_the_known_q_values():
     check_learner(PPO(learning_rate=0.01, gamma=0.8, batch_size=16, epochs=2), gamma=0.8)
 

@@ -1,5 +1,1 @@
 """An agent that regulates its own learning (after Liu and van der Schaar, arXiv 2506.05109), within set bounds."""
-
-from magellax.engine.curricula.regulated.loop import SelfRegulated
-
-__all__ = ["SelfRegulated"]

@@ -1,0 +1,77 @@
+"""What the model does for a crowd of agents: choose among candidates, judge a prospect, embed, and write.
+
+Every array starts with [lives]. A blank prompt, as of someone dead or not thinking just now, costs no pass.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.agent import Agent, Network
+from magellax.engine.rollout import pick
+from magellax.envs import Text
+from magellax.models import PAD
+from magellax.models.pretrained import Pretrained, generate
+
+
+class Decision(NamedTuple):
+    """What a learner needs of one choice. With no candidate on offer, none was made."""
+
+    text: Text
+    action: jax.Array
+    log_probability: jax.Array
+    q: jax.Array
+    value: jax.Array
+
+    @classmethod
+    def none(cls, prompt: jax.Array, candidates: np.ndarray) -> "Decision":
+        nothing = jnp.zeros(len(prompt))
+        text = Text(jnp.zeros_like(prompt), jnp.zeros((len(prompt), *candidates.shape), jnp.int32))
+        return cls(text, nothing.astype(jnp.int32), nothing, nothing, nothing)
+
+
+class Faculties(NamedTuple):
+    agent: Agent
+    policy: Network
+    estimator: Network
+    to_q: Callable[[jax.Array], jax.Array]
+
+    def choose(self, prompt: jax.Array, candidates: jax.Array, noise: jax.Array) -> Decision:
+        """Sample one of candidates[count, slots], by Gumbel noise[lives, count or more]."""
+        wanted = prompt.any(axis=-1)
+        text = Text(prompt, candidates * wanted[:, None, None])
+        log_policy, critic = self.agent.batching.map_some(
+            lambda rows: self.agent.judge(self.policy, rows), text, wanted
+        )
+        action, q = jnp.argmax(log_policy + noise[:, : len(candidates)], axis=-1), self.to_q(critic) * wanted[:, None]
+        return Decision(text, action, pick(log_policy, action), pick(q, action), jnp.sum(jnp.exp(log_policy) * q, -1))
+
+    def prospect(self, prompt: jax.Array) -> jax.Array:
+        """The competence head's chance that a life that has come to this ends well."""
+        agent = self.agent
+        logit = agent.batching.map_some(
+            lambda rows: agent.competence_logit(self.estimator, rows), prompt, prompt.any(-1)
+        )
+        return jax.nn.sigmoid(logit)
+
+    def embed(self, text: jax.Array) -> jax.Array:
+        """Vectors of length 1, or 0 for a blank text."""
+        vectors = self.agent.batching.map_some(
+            lambda rows: self.agent.embed(self.policy, rows), text, text.any(axis=-1)
+        )
+        return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
+
+    def write(self, prompt: jax.Array, tokens: int, first_id: int) -> jax.Array:
+        """The greedy continuation up to a line's end, as ids: token 0 has `first_id`, and 0 fills the rest."""
+        agent, backbone = self.agent, self.agent.backbone
+        assert isinstance(backbone, Pretrained)
+
+        def continued(rows: jax.Array) -> jax.Array:
+            prompts, stops = agent.lexicon.prompt(rows), backbone.tokenizer.line_ends
+            written = generate(backbone, agent.frozen, self.policy.adapters, prompts, tokens, stops)
+            return jnp.where(written == PAD, 0, first_id + written)
+
+        return agent.batching.map_some(continued, prompt, prompt.any(axis=-1))

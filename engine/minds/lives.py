@@ -1,0 +1,150 @@
+"""Whole worlds, from their first step to their last. A *cycle* is a chance to think, and then a few steps."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.batching import Batching
+from magellax.engine.minds.crowd import Crowd, Minds, by_life
+from magellax.engine.minds.faculties import Decision, Faculties
+from magellax.engine.minds.settings import MindSettings
+from magellax.envs import Outcome, Text
+from magellax.envs.town import Town
+from magellax.envs.town.rules import World
+from magellax.models import Lexicon
+
+_WORLD, _ACTION, _THOUGHT = range(3)  # streams of chance. The world's is the same whatever its people's faculties
+
+
+class Steps(NamedTuple):
+    """Each is [worlds, steps, people], or for `zombies` [worlds, steps, zombies], as they were before the step."""
+
+    people: jax.Array
+    alive: jax.Array
+    heard: jax.Array
+    action: jax.Array
+    zombies: jax.Array
+
+
+class Cycles(NamedTuple):
+    """Each starts with [worlds, cycles, people]. A text is blank, and a score 0, where there was none."""
+
+    insight: jax.Array
+    score: jax.Array
+    question: jax.Array
+    answer: jax.Array
+    changed: jax.Array  # bool: the answer replaced another strategy
+    calls: jax.Array  # of the model, for actions and thoughts
+
+
+class Story(NamedTuple):
+    steps: Steps
+    cycles: Cycles
+    end: World  # [worlds]
+    success: jax.Array  # bool[worlds, people]
+
+
+class Lived(NamedTuple):
+    """The story, and what training needs. Its caller's compiler drops whatever is not used."""
+
+    story: Story
+    decisions: Decision  # [worlds, decisions, people]: in each cycle its thoughts, then its actions
+    outcome: Outcome  # likewise
+    scored: jax.Array  # [worlds, cycles, people, slots]: the prompts of the self-scores, or else of the first actions
+
+
+def world_keys(key: jax.Array, numbers: jax.Array) -> jax.Array:
+    """Raw key data. A world depends on its number and on no other world."""
+    return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
+
+
+def most_choices(town: Town) -> int:
+    words = town.words
+    thoughts = words.scores, words.questions, words.answers, words.insights
+    return max(len(words.actions), *(len(one.sentences) for one in thoughts))
+
+
+def live(town: Town, settings: MindSettings, faculties: Faculties, keys: jax.Array) -> Lived:
+    """A world for each of `world_keys`. Devices share the worlds, and exchange nothing until they end."""
+
+    def own_share(batching: Batching, keys: jax.Array) -> Lived:
+        own = faculties._replace(agent=faculties.agent.replace(batching=batching))
+        return _live(Crowd.of(town, settings, own), jax.random.wrap_key_data(keys))
+
+    return faculties.agent.batching.share(own_share, keys, least=1)
+
+
+def _live(crowd: Crowd, keys: jax.Array) -> Lived:
+    town, settings, choices = crowd.town, crowd.settings, most_choices(crowd.town)
+    shape = len(keys), town.people
+
+    def chance(stream: int, step: jax.Array | int) -> jax.Array:
+        return jax.vmap(lambda key: jax.random.fold_in(jax.random.fold_in(key, stream), step))(keys)
+
+    def gumbel(stream: int, step: jax.Array, *draws: int) -> jax.Array:
+        """[lives, *draws, choices]"""
+        return by_life(
+            jax.vmap(lambda key: jax.random.gumbel(key, (town.people, *draws, choices)))(chance(stream, step))
+        )
+
+    def widened(decision: Decision) -> Decision:
+        prompt, candidates = decision.text
+        spare = [(0, 0), (0, choices - candidates.shape[1]), (0, 0)]
+        text = Text(prompt, jnp.pad(candidates, spare))
+        return decision._replace(
+            text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.faculties.agent.lexicon)), text)
+        )
+
+    def step(carry: tuple[Minds, World], _: None) -> tuple[tuple[Minds, World], Any]:
+        minds, worlds = carry
+        now = worlds.steps[0]
+        minds, decision = crowd.act(minds, worlds, gumbel(_ACTION, now))
+        action, news = decision.action.reshape(shape), minds.news.reshape(shape)
+        after, outcome = jax.vmap(town.advance)(worlds, action, news, chance(_WORLD, now + 1))
+        seen = Steps(worlds.people, worlds.alive, worlds.heard, action, worlds.zombies)
+        return (crowd.notice(minds, after), after), (seen, widened(decision), by_life(outcome))
+
+    def cycle(carry: tuple[Minds, World], _: None) -> tuple[tuple[Minds, World], Any]:
+        minds, worlds = carry
+        noise = gumbel(_THOUGHT, worlds.steps[0], 4).swapaxes(0, 1)
+        blank, none = jnp.zeros_like(minds.strategy), jnp.zeros_like(minds.news)
+        told, thoughts, scored = Cycles(blank, none, blank, blank, none > 0, none), [], None
+        if settings.reflection:
+            minds, insight = crowd.reflect(minds, worlds, noise[0])
+            told, thoughts = told._replace(insight=insight.text), [insight]
+        if settings.introspection:
+            minds, (scored, score, question, answer, changed) = crowd.introspect(minds, worlds, noise[1:])
+            told = told._replace(score=score, question=question.text, answer=answer.text, changed=changed)
+            thoughts += [question, answer]
+        carry, (seen, acted, outcome) = jax.lax.scan(step, (minds, worlds), length=settings.think_every)
+
+        thinking = (told.score > 0) + sum(one.text.any(axis=-1).astype(jnp.int32) for one in thoughts)
+        told = told._replace(calls=seen.alive.sum(axis=0).ravel() + thinking * (settings.thoughts != "random"))
+        thought = [jax.tree.map(lambda x: x[None], widened(one.decision)) for one in thoughts]
+        decisions = jax.tree.map(lambda *parts: jnp.concatenate(parts), *thought, acted)
+        outcome = jax.tree.map(lambda x: jnp.pad(x, [(len(thoughts), 0), (0, 0)]), outcome)
+        scored = acted.text.prompt[0] if scored is None else scored.astype(acted.text.prompt.dtype)
+        return carry, (seen, told, decisions, outcome, scored)
+
+    def in_time(x: jax.Array) -> jax.Array:
+        """[cycles, rows, ...] as [cycles * rows, ...]."""
+        return x.reshape(-1, *x.shape[2:])
+
+    def by_world(x: jax.Array) -> jax.Array:
+        """[time, lives, ...] as [worlds, time, people, ...]."""
+        return x.reshape(len(x), *shape, *x.shape[2:]).swapaxes(0, 1)
+
+    worlds = jax.vmap(town.begin)(chance(_WORLD, 0))
+    (_, end), logs = jax.lax.scan(cycle, (crowd.newborn(worlds), worlds), length=town.steps // settings.think_every)
+    seen, told, decisions, outcome, scored = logs
+    decisions, outcome = jax.tree.map(lambda x: by_world(in_time(x)), (decisions, outcome))
+    steps = jax.tree.map(lambda x: in_time(x).swapaxes(0, 1), seen)
+    story = Story(steps, jax.tree.map(by_world, told), end, outcome.success.any(axis=1))
+    return Lived(story, decisions, outcome, by_world(scored))
+
+
+def id_type(lexicon: Lexicon) -> np.dtype:
+    """The narrowest that holds any phrase or token."""
+    return np.min_scalar_type(len(lexicon.lengths))

@@ -1,0 +1,84 @@
+"""The forms that thought takes, behind one interface. Every array starts with [lives]."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.minds.faculties import Decision, Faculties
+from magellax.engine.minds.settings import MindSettings
+from magellax.envs.town.words import SCORES, Choices, Words
+
+
+class Thought(NamedTuple):
+    text: jax.Array  # int32[lives, slots], blank where the prompt was
+    embedding: jax.Array
+    decision: Decision  # what the learner may train
+
+
+class Thinker(Protocol):
+    """`noise` is Gumbel noise [lives, choices], so that chance depends on neither the batch nor the devices."""
+
+    def score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
+        """int32[lives]: progress, from 1 to 5."""
+
+    def think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
+        """An insight, a question or an answer. `choices` are the scenario's phrases for it."""
+
+
+def score_of(chance: jax.Array) -> jax.Array:
+    """Each point halves the risk of failure: 2 starts at a chance of 1/2, 3 at 3/4, and 5 at 15/16.
+
+    In even fifths, an agent that survives half its worlds would never score low, as its chance only rises with time.
+    """
+    return 1 + (1 - chance[:, None] <= 0.5 ** jnp.arange(1, SCORES)).sum(axis=1)
+
+
+class Composed(NamedTuple):
+    """The policy picks a phrase, as it picks an action. The score is from the competence head's chance of success."""
+
+    faculties: Faculties
+    embeddings: jax.Array  # [phrases, width]
+
+    def score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
+        return score_of(self.faculties.prospect(prompt))
+
+    def think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
+        decision = self.faculties.choose(prompt, jnp.asarray(choices.candidates), noise)
+        sentence = jnp.asarray(choices.sentences)[decision.action] * prompt.any(axis=-1)
+        return Thought(sentence[:, None], self.embeddings[sentence], decision)
+
+
+class Random(NamedTuple):
+    """The control: the same phrases, and scores, with no regard to the prompt."""
+
+    embeddings: jax.Array
+
+    def score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
+        return 1 + noise[:, :SCORES].argmax(axis=-1)
+
+    def think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
+        drawn = noise[:, : len(choices.sentences)].argmax(axis=-1)
+        sentence = jnp.asarray(choices.sentences)[drawn] * prompt.any(axis=-1)
+        return Thought(sentence[:, None], self.embeddings[sentence], Decision.none(prompt, choices.candidates))
+
+
+class Free(NamedTuple):
+    """A pretrained model writes, and gives the digit that it finds likeliest. Neither is trained."""
+
+    faculties: Faculties
+    words: Words
+    tokens: int
+
+    def score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
+        return 1 + self.faculties.choose(prompt, jnp.asarray(self.words.scores.candidates), 0 * noise).action
+
+    def think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
+        text = self.faculties.write(prompt, self.tokens, len(self.words.phrases))
+        return Thought(text, self.faculties.embed(text), Decision.none(prompt, choices.candidates))
+
+
+def make_thinker(settings: MindSettings, faculties: Faculties, words: Words, embeddings: jax.Array) -> Thinker:
+    if settings.thoughts == "free":
+        return Free(faculties, words, settings.thought_tokens)
+    return Random(embeddings) if settings.thoughts == "random" else Composed(faculties, embeddings)
