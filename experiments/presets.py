@@ -19,6 +19,26 @@ _SIMULATED: dict[str, Any] = {
 }
 _COMPARED = {**_SIMULATED, "sampler": "uniform", "watch": ("online-alp", "ek-online-alp"), "text.held_out": 0.1}
 
+_TOWN: dict[str, Any] = {
+    "model": "tiny",
+    "sampler": "uniform",
+    "learner": "ppo",
+    "episodes": 3_840,
+    "agent.micro_batch": 32,
+    "rollout.envs": 16,
+    "learner.batch_size": 256,
+    "learner.epochs": 1,
+    "learner.gamma": 0.97,
+    "learner.gae_lambda": 0.9,
+    "learner.learning_rate": 1e-3,
+    "learner.critic_weight": 10.0,
+    "learner.entropy_weight": 0.01,
+    "learner.max_gradient_norm": 1.0,
+    "evaluation.every": 960,
+    "evaluation.train": 64,
+    "evaluation.held_out": 0,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {
         "model": "small",
@@ -134,6 +154,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "estimator.batch_size": 32,
         "evaluation.every": 4_000,
     },
+    "zombies": {**_TOWN, "env": "zombies"},
+    "party": {**_TOWN, "env": "party", "learner.gamma": 0.98, "learner.learning_rate": 2e-3},
     "simulated": _SIMULATED,
     "simulated-babyai": {**_COMPARED, "goals": "babyai"},
     "simulated-maths": {

@@ -1,6 +1,7 @@
 """How fast an environment runs under random actions, beside XLand-MiniGrid."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.envs import GoalSpace, make_env, step_and_reset
+from magellax.envs.town import Town
 from magellax.experiments.bench.measure import Result, compiled, median_seconds, note, on_accelerator
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Lexicon
@@ -45,9 +47,43 @@ def env_speed(name: str) -> list[Result]:
         return states, observe(lexicon, states)
 
     tables = env.goal_space(), Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
-    rate, compiling = _steps_per_second(start, step, tables)
+    rate, compiling, _ = _steps_per_second(start, step, tables)
     label = f"env.{name.partition(',')[0]}"
     return [Result(label, rate, "steps/s", _xland_speed()), Result(f"{label}.compile", compiling, "s")]
+
+
+def town_speed(name: str) -> list[Result]:
+    """As `env_speed`, for every person of every world. Each prompt is full of memories, and the dead do not count."""
+    start_runtime()
+    town = make_env(name)
+    assert isinstance(town, Town)
+    backbone, _ = load_builtin("tiny", BuiltinSettings(), town.phrases, town.longest_text)
+    words, shape = town.words, (WIDTH, town.people)
+
+    def observe(lexicon: Lexicon, worlds: Any, bits: jax.Array) -> tuple[jax.Array, ...]:
+        known = jnp.asarray(words.insights.sentences)
+        texts = known[(bits[..., None] + jnp.arange(town.recalled + 2, dtype=jnp.uint32)) % len(known)]
+        prompt = partial(town.prompt, cue=words.action_cue)
+        prompts = jax.vmap(prompt)(worlds, texts[..., 2:], texts[..., :1], texts[..., 1:2])
+        return lexicon.prompt(prompts), lexicon.candidates(words.actions * worlds.alive[..., None, None])
+
+    def start(lexicon: Lexicon, key: jax.Array) -> Any:
+        worlds = jax.vmap(town.begin)(jax.random.split(key, WIDTH))
+        return worlds, observe(lexicon, worlds, jnp.zeros(shape, jnp.uint32)), jnp.zeros(2)
+
+    def step(lexicon: Lexicon, carry: Any, key: jax.Array) -> Any:
+        (worlds, _, counts), (draw_key, env_key) = carry, jax.random.split(key)
+        bits, keys = jax.random.bits(draw_key, shape), jax.random.split(env_key, WIDTH)
+        counts += jnp.array([worlds.alive.sum(), WIDTH])
+        actions, news = ((bits >> 8) % len(words.actions)).astype(jnp.int32), jnp.full(shape, words.infested[0])
+        worlds, _ = jax.vmap(town.advance)(worlds, actions, news, keys)
+        worlds = jax.lax.cond(worlds.steps[0] < town.steps, lambda: worlds, lambda: jax.vmap(town.begin)(keys))
+        return worlds, observe(lexicon, worlds, bits), counts
+
+    lexicon = Lexicon.build(backbone.tokenizer, town.phrases, town.longest_text)
+    rate, compiling, (_, _, (living, played)) = _steps_per_second(start, step, lexicon)
+    label, agents = f"env.{name}", rate * float(living / played)
+    return [Result(label, agents, "agent steps/s", _xland_speed()), Result(f"{label}.compile", compiling, "s")]
 
 
 def _xland_speed() -> float | None:
@@ -70,8 +106,8 @@ def _xland_speed() -> float | None:
     return _steps_per_second(start, step, None)[0]
 
 
-def _steps_per_second(start: Callable[..., Any], step: Callable[..., Any], tables: Any) -> tuple[float, float]:
-    """And the seconds of compiling. Observations are part of the loop's result, so every step must compute them."""
+def _steps_per_second(start: Callable[..., Any], step: Callable[..., Any], tables: Any) -> tuple[float, float, Any]:
+    """Also the seconds of compiling, and the last carry. Observations are in it, so every step must compute them."""
     steps = 2048 if on_accelerator() else 256
 
     @jax.jit
@@ -81,4 +117,4 @@ def _steps_per_second(start: Callable[..., Any], step: Callable[..., Any], table
 
     key = jax.random.key(0)
     program, compiling = compiled(play, tables, key)
-    return WIDTH * steps / median_seconds(lambda: program(tables, key)), compiling
+    return WIDTH * steps / median_seconds(lambda: program(tables, key)), compiling, program(tables, key)

@@ -12,7 +12,7 @@ import jax
 from rich.console import Console
 from rich.table import Column, Table
 
-from magellax.experiments.bench.environment import env_speed
+from magellax.experiments.bench.environment import env_speed, town_speed
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
 from magellax.experiments.bench.sweeps import sweep_throughput
@@ -23,6 +23,7 @@ from magellax.experiments.suggestions import suggest
 BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "env.little-zoo": partial(env_speed, "little-zoo"),
     "env.babyai-text": partial(env_speed, "babyai-text,history=1"),
+    "env.zombies": partial(town_speed, "zombies"),
     "step.builtin": step_speed,
     "step.self-regulated": regulation_cost,
     "curriculum.scaling": curriculum_scaling,

@@ -93,20 +93,21 @@ def play(
         env: The environment to play by hand. None is little-zoo.
         goal: Such as "Grow cow: water, carrot, cow, door". None draws one, or one of each category for an agent.
         seed: Decides the goals drawn and the agent's actions. None is a new one each time.
-        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
+        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit. With --env zombies or
+            party, a pretrained model to watch as it comes, thinking in free text.
     """
     if run is not None and env is not None:
         raise ValueError("a run plays in the environment that it trained in; leave --env out")
-    if run is None and model is not None:
-        raise ValueError("--model finds the model of a run; give the run's folder, or leave it out")
     stored = None if run is None else _load(run, model)
 
     from magellax.experiments.cli import playing
 
-    if stored is None:
-        playing.play_by_hand(env, goal, seed)
-    else:
+    if stored is not None:
         playing.watch(stored, goal, seed)
+    elif model is not None:
+        playing.watch_untrained(env, model, goal, seed)
+    else:
+        playing.play_by_hand(env, goal, seed)
 
 
 def export(run: Positional[Path], out: Path, model: str | None = None) -> None:
@@ -265,7 +266,7 @@ def bench(name: Positional[str | None] = None, json: bool = False) -> None:
         name: One benchmark. None runs them all.
         json: Print a JSON list, and nothing else, on standard output.
     """
-    from magellax.experiments.bench import run_benchmarks
+    from magellax.experiments.bench.runner import run_benchmarks
 
     run_benchmarks(name, json)
 

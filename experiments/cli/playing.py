@@ -8,8 +8,9 @@ import numpy as np
 from magellax.engine.episodes import reset_key, step_keys
 from magellax.engine.evaluation import build_suite
 from magellax.envs import Environment, GoalSpace, spell
+from magellax.experiments.cli import following
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import environment
+from magellax.experiments.config.choices import environment, is_town
 from magellax.experiments.run.metrics import IMPOSSIBLE
 from magellax.experiments.run.stored import Run, check_seed
 
@@ -36,11 +37,27 @@ def play_by_hand(name: str | None, goal: str | None, seed: int | None) -> None:
 
 def watch(run: Run, goal: str | None, seed: int | None) -> None:
     seed = _seed(seed)
+    if run.config.mind is not None:
+        _check_goal(run.config.env, goal)
+        print(*following.tell(run.follow(seed)), sep="\n")
+        return
     for episode in run.play([goal] if goal is not None else _one_of_each(run.engine.env, run.state.goals, seed), seed):
         print(f"=== {episode['goal']}\n")
         for step in episode["steps"]:
             print(f"{step['prompt']} {step['action']}\n")
         print(f"{_verdict(episode['success'], len(episode['steps']))}\n")
+
+
+def watch_untrained(env: str | None, model: str, goal: str | None, seed: int | None) -> None:
+    if env is None or not is_town(env):
+        raise ValueError("--model finds the model of a run, or peoples a town; give the run's folder, or --env zombies")
+    _check_goal(env, goal)
+    print(*following.tell(following.untrained_world(env, model, _seed(seed))), sep="\n")
+
+
+def _check_goal(town: str, goal: str | None) -> None:
+    if goal is not None:
+        environment(town).parse_goal(goal)
 
 
 def _seed(seed: int | None) -> int:

@@ -10,7 +10,8 @@ import tyro
 
 from magellax.engine.curricula import SAMPLERS
 from magellax.engine.learners import LEARNERS
-from magellax.experiments.config import RunConfig, branch_config, default_folder, make_config
+from magellax.experiments.config import RunConfig, branch_config, make_config
+from magellax.experiments.config.resolve import default_folder
 from magellax.experiments.config.schema import PLAIN, explain_unknown, group_settings, read_choices, setting_types
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.hosts import join_hosts

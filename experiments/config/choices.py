@@ -20,6 +20,15 @@ def is_builtin(model: str) -> bool:
     return model in SIZES
 
 
+def is_town(env: object) -> bool:
+    return isinstance(env, str) and scenario_of(env) in ("zombies", "party")
+
+
+def scenario_of(env: str) -> str:
+    """An environment's name without its settings."""
+    return env.partition(",")[0].strip()
+
+
 def may_be_same_model(old: str, new: str) -> bool:
     """Whether `new` could be `old` in another folder, or at a pinned revision. Its digest then decides."""
     if is_builtin(old) or is_builtin(new):
@@ -40,7 +49,7 @@ def learner_class(name: str) -> type:
 
 
 def environment(name: str) -> Environment:
-    base = name.partition(",")[0].strip()
+    base = scenario_of(name)
     if ":" not in base:
         return make_env(name)
     found = _import_class("environment", base)

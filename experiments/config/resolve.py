@@ -9,7 +9,7 @@ from typing import Any
 
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.regulated.settings import BOUNDS
-from magellax.experiments.config.choices import is_builtin, may_be_same_model
+from magellax.experiments.config.choices import environment, is_builtin, is_town, may_be_same_model, scenario_of
 from magellax.experiments.config.schema import (
     RESUMABLE,
     RunConfig,
@@ -33,6 +33,8 @@ def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = N
     changed = _normalized(overrides or {})
     if preset == "default" and with_implied({}, changed).get("env") == SIMULATED:
         preset = SIMULATED  # the default's sizes are for training a policy
+    if preset == "default" and is_town(changed.get("env")):
+        preset = scenario_of(changed["env"])
     return _override(PRESETS[preset], changed)
 
 
@@ -88,6 +90,11 @@ def _override(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunConfi
         kept["learner.batch_size"] = base["learner.batch_size"]
     if "backbone" in stale:
         kept.pop("agent.micro_batch", None)
+
+    if is_town(after["env"]):
+        kept["rollout.steps"] = environment(after["env"]).max_steps
+        if overrides.get("mind.memory") is False:
+            kept |= {"mind.reflection": False, "mind.introspection": False}
 
     settings = RunConfig.from_settings(kept | dict(overrides)).settings()
     if not is_builtin(after["model"]):

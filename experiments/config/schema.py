@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_type_hints
 
-from magellax.engine import AgentSettings, Estimator, RolloutSettings
+from magellax.engine import AgentSettings, Estimator, MindSettings, RolloutSettings
 from magellax.engine.curricula import Curriculum, Frontier
 from magellax.engine.learners import Learner, Rehearsal
 from magellax.engine.settings import check_settings, static
-from magellax.experiments.config.choices import backbone_class, learner_class, name_of, sampler_class
+from magellax.experiments.config.choices import backbone_class, is_town, learner_class, name_of, sampler_class
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.suggestions import suggest
@@ -81,6 +81,7 @@ class RunConfig:
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     text: TextSettings = field(default_factory=TextSettings)
     watchers: tuple[Curriculum, ...] = ()
+    mind: MindSettings | None = None  # in a town, and only there
 
     def __post_init__(self) -> None:
         try:
@@ -91,6 +92,8 @@ class RunConfig:
             check_settings(group, settings)
         if type(self.backbone) is not backbone_class(self.model):
             raise ValueError(f"the model {self.model} needs a {backbone_class(self.model).__name__} as its backbone")
+        if is_town(self.env) != (self.mind is not None):
+            raise ValueError("zombies and party need a MindSettings as their mind, and no other environment takes one")
         if len(self.watch) < len(self.watchers):
             raise ValueError("watch names a sampler twice; name each once")
         for name in (name for name, watcher in self.watch.items() if watcher.regulates):
@@ -119,7 +122,7 @@ class RunConfig:
     def groups(self) -> dict[str, Any]:
         """Each group of finer settings, under the prefix of its names."""
         watchers = {f"watch.{name}": watcher for name, watcher in self.watch.items()}
-        return {group: getattr(self, group) for group in GROUPS} | watchers
+        return {group: getattr(self, group) for group in GROUPS} | watchers | ({"mind": self.mind} if self.mind else {})
 
     def traced(self) -> set[str]:
         """The settings that reach the compiled step as data."""
@@ -158,6 +161,7 @@ class RunConfig:
             **{name: values[name] for name in PLAIN if name in values},
             **{group: build(group) for group in GROUPS},
             watchers=tuple(build(f"watch.{name}") for name in chosen["watch"]),
+            mind=build("mind") if "mind" in classes else None,
         )
 
     def to_json(self) -> str:
@@ -172,8 +176,8 @@ class RunConfig:
 
 
 GROUPS = ("backbone", "agent", "rollout", "learner", "estimator", "curriculum", "evaluation", "text")
-PLAIN = tuple(field.name for field in dataclasses.fields(RunConfig) if field.name not in (*GROUPS, "watchers"))
-CHOICES: dict[str, Any] = {"model": str, "sampler": str, "learner": str, "watch": tuple[str, ...]}
+PLAIN = tuple(field.name for field in dataclasses.fields(RunConfig) if field.name not in (*GROUPS, "watchers", "mind"))
+CHOICES: dict[str, Any] = {"env": str, "model": str, "sampler": str, "learner": str, "watch": tuple[str, ...]}
 """The settings that decide which other settings exist, with their types."""
 
 
@@ -193,6 +197,7 @@ def group_classes(chosen: Mapping[str, Any]) -> dict[str, Any]:
         "evaluation": EvaluationSettings,
         "text": TextSettings,
         **{f"watch.{name}": sampler_class(name) for name in chosen["watch"]},
+        **({"mind": MindSettings} if is_town(chosen["env"]) else {}),
     }
 
 
@@ -217,6 +222,8 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     role = {"curriculum": "sampler", "learner": "learner", "backbone": "model"}.get(group)
     if grouped := [other for other in known if other.endswith(f".{name}")]:
         return f"there is no setting {name}; did you mean {' or '.join(grouped)}?"
+    if group == "mind" and not siblings:
+        return f"the people of zombies and party have a mind, and {chosen['env']} has no setting {name}; leave it out"
     if role is None:
         return f"there is no setting {name}; {suggest(name, siblings or known)}"
     fields = [other.removeprefix(f"{group}.") for other in siblings]

@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.report import sections, timeline
+from magellax.experiments.report import sections, timeline, town
 from magellax.experiments.run.display import duration
 from magellax.experiments.run.folder import AUDIT, CONFIG, FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
@@ -37,7 +37,10 @@ def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Pa
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     title = folder.path.resolve().name
     parts = [_heading(title, settings, lines[-1] if lines else {}, finished=summary is not None)]
-    if lines:
+    if lines and "mind.memory" in settings:
+        parts.append(town.thinking(sections.History(lines, record.get("parent", {}).get("episodes", 0), [])))
+        parts += [town.replay(evaluation["world"])] if (evaluation := folder.read_json(LAST_EVALUATION)) else []
+    elif lines:
         changes = [int(change.partition(":")[0]) for change in settings["goal_changes"]]
         history = sections.History(lines, record.get("parent", {}).get("episodes", 0), changes)
         parts += [

@@ -54,6 +54,7 @@ def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, t
         estimator=config.estimator,
         curriculum=config.curriculum,
         watchers=config.watch,
+        mind=config.mind,
         devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
     )
     if training:

@@ -12,7 +12,8 @@ from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, s
 from magellax.engine.evaluation import read_tally
 from magellax.engine.goal_change import branch_state
 from magellax.envs import GoalSpace
-from magellax.experiments.config import RunConfig, check_branch
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.folder import CHECKPOINTS, RunFolder
 from magellax.experiments.run.loop import Progress

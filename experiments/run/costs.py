@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine import Engine, TrainState
+from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
 from magellax.engine.learners import SAC
 from magellax.engine.rollout import goal_prompts
 from magellax.engine.step import untallied_state
 from magellax.envs import Environment, GoalSpace
+from magellax.envs.town import Town
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import size_words
 from magellax.models import Cost
@@ -40,13 +41,14 @@ def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = Non
     """
     actor, critic, estimator, candidates = _pass_costs(engine, goals, prompt_tokens)
     judged = actor.forward_flops + candidates * critic.forward_flops
-    played = engine.rollout.envs * engine.rollout.steps
+    rollout = _decisions(engine)
+    played = rollout.envs * rollout.steps
     if isinstance(engine.learner, SAC) and engine.agent.settings.critic == "pair":
         # Here the actor and the critic are separate passes, and SAC asks for each only where it uses it.
         trained = critic.forward_flops + critic.backward_flops + actor.backward_flops
         policy = played * actor.forward_flops + engine.learner.batch_size * (2 * judged + trained)
     else:
-        forward, backward = engine.learner.passes(engine.rollout)
+        forward, backward = engine.learner.passes(rollout)
         gradient = actor.backward_flops + candidates * critic.backward_flops
         policy = (played + forward + backward) * judged + backward * gradient
     scored = sum(curriculum.goals_scored(goals) for curriculum in (engine.curriculum, *engine.watchers.values()))
@@ -85,7 +87,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
         return min(batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
     activations = max(
-        held(engine.learner.passes(engine.rollout).backward, policy),
+        held(engine.learner.passes(_decisions(engine)).backward, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),
     )
     on_cpu = jax.default_backend() == "cpu"
@@ -163,8 +165,14 @@ def run_flops(
     evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
     curricula = (engine.curriculum, *engine.watchers.values())
     evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in curricula)
-    each_step = step_flops(engine, goals, tokens) / (config.rollout.envs * config.rollout.steps)
+    each_step = step_flops(engine, goals, tokens) / (_decisions(engine).envs * config.rollout.steps)
     return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
+
+
+def _decisions(engine: Engine) -> RolloutSettings:
+    """The shape of what a learner is given. In a town that is every person's actions, and some thoughts besides."""
+    people = engine.env.people if isinstance(engine.env, Town) else 1
+    return engine.rollout.replace(envs=engine.rollout.envs * people)
 
 
 def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> _PassCosts:

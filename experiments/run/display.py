@@ -15,6 +15,7 @@ from rich.text import Text
 
 from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 
+_THOUGHTS = {"insights": "insights", "changes": "changes of strategy", "calls": "model calls"}
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
 
 
@@ -108,7 +109,10 @@ class Display:
         """`evaluated` is the episodes of each category in an evaluation."""
         judged = evaluated >= MASTERY_EPISODES
         self.console.print(results_table({k: v for k, v in summary.items() if judged or not k.startswith("mastered")}))
-        if not judged:
+        if "mind/calls" in summary:
+            counts = (f"{summary[f'mind/{name}']:.1f} {words}" for name, words in _THOUGHTS.items())
+            self.note(f"a life has {', '.join(counts)}")
+        elif not judged:
             self.note(f"mastery is judged only with --evaluation.train {MASTERY_EPISODES} or more")
         if summary["evaluation_episodes"]:
             self.note(f"the sampler played {summary['evaluation_episodes']:,} more episodes to measure competence")

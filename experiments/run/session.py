@@ -9,9 +9,9 @@ from typing import Any
 from magellax.engine import TrainState, init_state
 from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints, state_digest
-from magellax.experiments.config import RunConfig, check_branch
+from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
-from magellax.experiments.config.resolve import conflicts
+from magellax.experiments.config.resolve import check_branch, conflicts
 from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs, hosts, wandb_log

@@ -14,13 +14,15 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
-from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals, summarize
+from magellax.engine.evaluation import build_suite, census_of, estimate_goals, places, play_goals, summarize
+from magellax.engine.minds.census import Census
 from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.goals.simulation import knowing
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
+from magellax.experiments.run.chronicle import census_line, chronicle
 from magellax.experiments.run.folder import CHECKPOINTS, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import Line, read_lines
 from magellax.experiments.run.transcripts import transcripts
@@ -68,8 +70,11 @@ class Run:
         counts = self.config.evaluation.counts
         engine, state = self._loaded
         suite = build_suite(engine.env, state.goals, counts if episodes is None else dict.fromkeys(counts, episodes))
-        played = play_goals(engine, state.policy, suite.rows, np.uint32(seed))
         estimates = estimate_goals(engine, state, suite.rows, suite.place)
+        if engine.mind is not None:
+            census = self._census(len(suite.rows), seed)
+            return {"episodes": int(state.episodes)} | census_line(engine, suite, census, estimates)
+        played = play_goals(engine, state.policy, suite.rows, np.uint32(seed))
         return {"episodes": int(state.episodes)} | summarize(suite, played, estimates)
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
@@ -87,9 +92,20 @@ class Run:
     def play(self, goals: Sequence[str], seed: int = 0) -> list[dict[str, Any]]:
         """One episode of the sampled policy on each goal, as text."""
         check_seed(seed)
+        if self.config.mind is not None:
+            raise ValueError("the people of a town play together; call follow instead")
         rows = _rows(self.engine.env, goals)
         actions = np.asarray(play_goals(self.engine, self.state.policy, rows, np.uint32(seed)).actions)
         return transcripts(self.engine.env, rows, actions, np.arange(len(rows)), seed)
+
+    def follow(self, seed: int = 0) -> dict[str, Any]:
+        """One world of a town: its map, and each step's positions, actions and thoughts."""
+        check_seed(seed)
+        if self.config.mind is None:
+            raise ValueError(
+                f"only a town has worlds to follow, and this run is in {self.config.env}; call play instead"
+            )
+        return chronicle(self.engine, self._census(1, seed).first)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write the policy's adapters into a new folder, as PEFT loads them."""
@@ -99,6 +115,10 @@ class Run:
                 "export a run whose --model is a Hugging Face id or folder"
             )
         export_peft(self.engine.agent.backbone, self.state.policy.adapters, out)
+
+    def _census(self, worlds: int, seed: int) -> Census:
+        engine, state = self._loaded
+        return jax.device_get(census_of(engine, state.policy, state.estimator.network, np.uint32(seed), worlds=worlds))
 
     @cached_property
     def _loaded(self) -> tuple[Engine, TrainState]:

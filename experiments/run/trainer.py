@@ -11,7 +11,9 @@ from magellax.engine import Engine, TrainState, advance, check_health
 from magellax.engine.checkpoint import Checkpoints
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.evaluation import (
+    Estimates,
     build_suite,
+    census_of,
     embed_goals,
     estimate_goals,
     places,
@@ -25,6 +27,7 @@ from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run import diagnostics, hosts
 from magellax.experiments.run.audit import Audit
+from magellax.experiments.run.chronicle import census_line, chronicle
 from magellax.experiments.run.folder import LAST_EVALUATION, RunFolder
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line
@@ -45,10 +48,10 @@ class Programs:
         compiler: Executor,
         batch: int = 1,
     ) -> None:
-        def compiled(function: Any, *arguments: Any) -> Future[Any]:
+        def compiled(function: Any, *arguments: Any, **static: Any) -> Future[Any]:
             # XLA compiles one program on `compiler` while Python traces the next.
             program = compiler.submit(
-                function.lower(*arguments).compile, DETERMINISTIC if config.deterministic else None
+                function.lower(*arguments, **static).compile, DETERMINISTIC if config.deterministic else None
             )
             compiler.submit(return_freed_memory)
             return program
@@ -61,7 +64,12 @@ class Programs:
         self.suites = [build_suite(engine.env, stage, config.evaluation.counts) for stage in goals]
         self.embedded = diagnostics.embedded_episodes(self.suites[0])
         rows, place = self.padded(0)
-        self.play = compiled(play_goals, engine, template.policy, rows, _SEED)
+        if engine.mind is None:
+            self.play = compiled(play_goals, engine, template.policy, rows, _SEED)
+        else:
+            self.play = compiled(
+                census_of, engine, template.policy, template.estimator.network, _SEED, worlds=len(rows)
+            )
         self.estimate = compiled(estimate_goals, engine, template, rows, place)
         self.embed = compiled(embed_goals, engine, template.estimator.network, rows[self.embedded])
 
@@ -114,38 +122,46 @@ class Trainer:
         check_health(self.state)
 
     def evaluate(self, changes: int, *, scheduled: bool) -> Line:
+        line, details = self._examine(changes) if self.engine.mind is None else self._take_census()
+        cleared, tally = read_tally(self.engine, self.state)
+        if scheduled:  # a closing evaluation leaves the tally, so that an extended run equals a straight one
+            self.state = cleared
+        if hosts.is_first():
+            self.folder.write_json(LAST_EVALUATION, {"episodes": self.episodes} | details, indent=None)
+        return line | tally
+
+    def _examine(self, changes: int) -> tuple[Line, dict[str, Any]]:
         engine, programs = self.engine, self.programs
         suite, (rows, place) = programs.suites[changes], programs.padded(changes)
         if engine.curriculum.goal_room():  # its own goals have joined the list
             place = places(self.state.goals, rows)
-        results = (
-            programs.play.result()(engine, self.state.policy, rows, _SEED),
-            programs.estimate.result()(engine, self.state, rows, place),
-        )
+        results = programs.play.result()(engine, self.state.policy, rows, _SEED), self._estimates(rows, place)
         # A held-out goal that the agent has since proposed is held out no more. The train split comes first, and stays.
         kept = np.flatnonzero((suite.split == "train") | (place[: len(suite.rows)] < 0))
         suite, played, estimates = jax.tree.map(lambda x: np.asarray(x)[kept], (suite, *results))
-        if not np.isfinite(estimates.competence).all():  # a loss shows broken weights only in the next update
-            raise FloatingPointError(
-                f"competence stopped being finite at update {self.updates:,}; try a lower learning rate"
-            )
-        cleared, tally = read_tally(engine, self.state)
-        if scheduled:  # a closing evaluation leaves the tally, so that an extended run equals a straight one
-            self.state = cleared
-
-        line = summarize(suite, played, estimates) | tally
+        line = summarize(suite, played, estimates)
         calibrations = diagnostics.calibrations(suite, played, estimates)
         for split, calibration in calibrations.items():
             line |= {f"brier/{split}": calibration.brier, f"calibration_error/{split}": calibration.error}
-        details = {
-            "episodes": self.episodes,
+        return line, {
             "calibration": {split: calibration._asdict() for split, calibration in calibrations.items()},
             "embeddings": self.embeddings(),
             "transcripts": diagnostics.sample_episodes(engine.env, suite, played),
         }
-        if hosts.is_first():
-            self.folder.write_json(LAST_EVALUATION, details, indent=None)
-        return line
+
+    def _take_census(self) -> tuple[Line, dict[str, Any]]:
+        engine, state, suite = self.engine, self.state, self.programs.suites[0]
+        estimates = self._estimates(suite.rows, suite.place)
+        census = jax.device_get(self.programs.play.result()(engine, state.policy, state.estimator.network, _SEED))
+        return census_line(engine, suite, census, estimates), {"world": chronicle(engine, census.first)}
+
+    def _estimates(self, rows: np.ndarray, place: np.ndarray) -> Estimates:
+        estimates = jax.device_get(self.programs.estimate.result()(self.engine, self.state, rows, place))
+        if not np.isfinite(estimates.competence).all():  # a loss shows broken weights only in the next update
+            raise FloatingPointError(
+                f"competence stopped being finite at update {self.updates:,}; try a lower learning rate"
+            )
+        return estimates
 
     def embeddings(self) -> dict[str, Any]:
         suite, chosen = self.programs.suites[0], self.programs.embedded

@@ -1,6 +1,6 @@
 """The studies, by name."""
 
-from magellax.experiments.studies import scaling
+from magellax.experiments.studies import introspection, scaling
 from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
 from magellax.experiments.studies.protocol import Study
 from magellax.experiments.studies.regulation import calibration, retention, self_regulation
@@ -17,6 +17,7 @@ STUDIES: dict[str, Study] = {
     "calibration": calibration.STUDY,
     "self-regulation": self_regulation.STUDY,
     "retention": retention.STUDY,
+    "introspection": introspection.STUDY,
 }
 
 

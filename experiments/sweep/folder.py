@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from magellax.envs.town.env import MOST_PEOPLE
+from magellax.experiments.config.choices import is_town
 from magellax.experiments.run.folder import CONFIG, SUMMARY, Folder, RunFolder
 from magellax.experiments.run.metrics import MASTERY_EPISODES, read_lines
 
@@ -85,7 +87,8 @@ class Plan:
 def is_done(run: Path, setting: Callable[[str], Any]) -> bool:
     """A run that has been sent further counts too, if it was evaluated where this one would have ended."""
     folder, wanted = RunFolder(run), setting("episodes")
-    ending = range(wanted, wanted + setting("rollout.envs") * setting("rollout.steps"))  # within one step
+    each = max(setting("rollout.steps"), MOST_PEOPLE * is_town(setting("env")))
+    ending = range(wanted, wanted + setting("rollout.envs") * each)  # within one step
     try:
         if folder.has(SUMMARY) and folder.read_json(SUMMARY)["episodes"] in ending:
             return True

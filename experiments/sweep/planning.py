@@ -12,8 +12,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from magellax.engine.settings import check_settings
-from magellax.experiments.config import RESUMABLE, RunConfig, branch_config, make_config
-from magellax.experiments.config.schema import CHOICES, explain_unknown, group_classes, read_choices, setting_types
+from magellax.experiments.config import RunConfig, branch_config, make_config
+from magellax.experiments.config.schema import (
+    CHOICES,
+    RESUMABLE,
+    explain_unknown,
+    group_classes,
+    read_choices,
+    setting_types,
+)
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant

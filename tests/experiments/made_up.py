@@ -55,6 +55,8 @@ def line(settings, episodes):
     sampler, offset = settings["sampler"], settings["seed"] - 201
     found = {"episodes": episodes + 3, "env_steps": 6 * episodes, "evaluation_episodes": 8 * episodes}
     found["seconds"] = episodes / settings["rollout.envs"] ** 0.5
+    if "mind.memory" in settings:
+        return found | town_line(settings, offset)
     mastered = episodes >= MASTERS_AT.get(sampler, 10**9) - 5000 * offset
     splits = ["train", *["unseen_scenes", "unseen_objects"] * (settings["evaluation.held_out"] > 0)]
     for category in TASKS if settings["env"] == "task-zoo" else CATEGORIES:
@@ -66,3 +68,11 @@ def line(settings, episodes):
             found[f"true_competence/{group}"] = success
             found |= {f"watch/{name}/competence/{group}": believed - ERRORS[name] for name in settings["watch"]}
     return found
+
+
+def town_line(settings, offset):
+    """Introspection adds 0.1 to survival and nothing to attendance, memory 0.2 to both; random thoughts cost 0.3."""
+    lift = 0.1 * (settings["mind.introspection"] and settings["env"] == "zombies") + 0.2 * settings["mind.memory"]
+    line = {"success/train/goal": 0.4 + 0.05 * offset + lift - 0.3 * (settings["mind.thoughts"] == "random")}
+    scores = {"mind/score_auc": 0.7, "mind/success_after_score/2": 0.4, "mind/success_after_score/5": 0.9}
+    return line | {"mind/calls": 100} | (scores if settings["mind.introspection"] else {})

@@ -12,8 +12,8 @@ from magellax.engine.learners import LEARNERS, SAC
 from magellax.engine.settings import traced
 from magellax.envs import LittleZoo
 from magellax.experiments import RunConfig, branch_config, make_config
-from magellax.experiments.config import check_branch, default_folder
 from magellax.experiments.config.choices import environment
+from magellax.experiments.config.resolve import check_branch, default_folder
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.folder import RunFolder

@@ -107,6 +107,13 @@ def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_pat
     assert [cell["mean"] for cell in list(trend.values())[1:]] == pytest.approx([0.5, 1, 0], abs=0.01)
 
 
+def test_introspection_recovers_each_facultys_known_effect(trainer, tmp_path):
+    results = study("introspection", tmp_path)
+    effects = [claim["tests"][0]["mean"] for claim in results["claims"]]
+    assert effects == pytest.approx([0.1, 0, 0.2, 0.3, 0.7, 0, 0, 0.2, 0.3, 0.7]) and len(trainer.trained) == 2 * 6 * 3
+    assert {episodes for *_, episodes in trainer.trained} == {3840}
+
+
 @pytest.mark.parametrize("name", ["domains", "adaptation", "calibration", "self-regulation", "retention"])
 def test_a_study_goes_through_all_its_stages(trainer, tmp_path, name):
     results = study(name, tmp_path, seeds=1)

@@ -56,7 +56,7 @@ def arms(options: Options) -> list[Arm]:
         Arm(one, conditions[one] | {"episodes": start + lengths[one]}, trunk.seeds, TRUNK) for one in conditions
     ]
     anew = {**trunk.settings, "episodes": start // every * 3 // 4 * every}
-    roots = {FROZEN: {"learner.learning_rate": 0.0}, FARMED: {"goals": "25k+farmable"}}
+    roots: dict[str, dict[str, Any]] = {FROZEN: {"learner.learning_rate": 0.0}, FARMED: {"goals": "25k+farmable"}}
     return [trunk, *branches, *(Arm(label, anew | own, trunk.seeds) for label, own in roots.items())]
 
 

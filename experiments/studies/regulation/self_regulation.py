@@ -119,7 +119,7 @@ def analyse(results: Results) -> Findings:
 
     ours, theirs = area("steady", FULL), area("steady", best("steady"))
     ratio = estimate({seed: ours[seed] / theirs[seed] for seed in ours if theirs.get(seed)})
-    target, proposing = "our target", (f"{SCARCE}: {method}" for method in (FULL, "no proposal"))
+    target, proposing = "our target", (held_out(f"{SCARCE}: {FULL}"), held_out(f"{SCARCE}: no proposal"))
     claims = [
         Claim(
             "In the shifting world the full loop beats the best fixed strategy",
@@ -136,7 +136,7 @@ def analyse(results: Results) -> Findings:
         Claim(
             "From 500 goals, proposing helps on unseen scenes",
             "our question",
-            [Test("success there over training, full loop minus no proposal", gap(*map(held_out, proposing)), 0)],
+            [Test("success there over training, full loop minus no proposal", gap(*proposing), 0)],
         ),
     ]
     watched = [f"{world}: {method}" for world in WORLDS for method in (FULL, "no proposal")]

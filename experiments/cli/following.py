@@ -1,0 +1,60 @@
+"""`magellax play` in a town: one world as text, with its map and what each person thinks."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from magellax.engine.evaluation import census_of
+from magellax.experiments.config import make_config
+from magellax.experiments.run.assembly import load_weights, plan_run
+from magellax.experiments.run.chronicle import chronicle
+
+_MARKS = "123456789@"  # of the people, of whom the tenth and later share one
+_SAID = {"heard": "hears", "insight": "reflects", "score": "scores", "question": "asks", "answer": "answers"}
+
+
+def untrained_world(env: str, model: str, seed: int) -> dict[str, Any]:
+    """A world whose people are a pretrained model as it comes, thinking in free text."""
+    settings = {"env": env, "model": model, "mind.thoughts": "free", "backbone.scoring": "mean-log-prob"}
+    config = make_config("default", settings)
+    engine = load_weights(plan_run(config, training=False).engine, config)
+    network = jax.jit(lambda agent: agent.init_network(agent.critic_head, jax.random.key(0)))(engine.agent)
+    return chronicle(engine, census_of(engine, network, network, np.uint32(seed), worlds=1).first)
+
+
+def tell(world: Mapping[str, Any]) -> Iterator[str]:
+    """The map at each chance to think, and then what each person thinks and does until the next."""
+    frames, every = world["frames"], world["think_every"]
+    yield f"Goal: {world['goal']}. Digits are people, Z a zombie, and x someone dead."
+    yield "Places: " + ", ".join(f"{_letter(world, place)} {place['name']}" for place in world["places"])
+    for step in range(0, len(frames) - 1, every):
+        yield from ["", f"Step {step}", *_drawn(world["map"], frames[step])]
+        for who in range(len(frames[0]["people"])):
+            stretch = [frame["people"][who] for frame in frames[step : step + every]]
+            if stretch[0]["alive"]:
+                said = dict.fromkeys(
+                    f"{verb}: {one[name]}" for one in stretch for name, verb in _SAID.items() if name in one
+                )
+                done = ", ".join(one["action"] for one in stretch if one["alive"])
+                died = ["dies"] * (not frames[step + every]["people"][who]["alive"])
+                yield f"{who + 1:>2}  " + " | ".join([*said, done, *died])
+    people = frames[-1]["people"]
+    place = f"The party was in the {world['haven']}" if world["hosted"] else f"The haven was the {world['haven']}"
+    yield from ["", "The end", *_drawn(world["map"], frames[-1])]
+    yield f"{sum(one['success'] for one in people)} of {len(people)} reached the goal. {place}."
+
+
+def _letter(world: Mapping[str, Any], place: Mapping[str, Any]) -> str:
+    row, column = place["cell"]
+    return world["map"][row][column]
+
+
+def _drawn(rows: list[str], frame: Mapping[str, Any]) -> list[str]:
+    grid = [list(row) for row in rows]
+    people = [(one["cell"], _MARKS[min(who, 9)] if one["alive"] else "x") for who, one in enumerate(frame["people"])]
+    marks = sorted([*people, *((cell, "Z") for cell in frame["zombies"])], key=lambda mark: mark[1] != "x")
+    for (row, column), mark in marks:
+        grid[row][column] = mark
+    return ["".join(row) for row in grid]

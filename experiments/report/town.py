@@ -1,0 +1,43 @@
+"""What a town's report has of its own: how its people think, and a replay of one world."""
+
+import json
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any
+
+from magellax.experiments.report import charts
+from magellax.experiments.report.charts import Series
+from magellax.experiments.report.sections import PALETTE, History, row, section
+from magellax.experiments.run.metrics import names_under
+
+
+def thinking(history: History) -> str:
+    def chart(title: str, names: Mapping[str, str], note: str) -> str:
+        lines = [Series(one, color, history.points(names[one])) for one, color in zip(names, PALETTE, strict=False)]
+        top = max([1, *(1.05 * y for one in lines for _, y in one.points if y > 1)])
+        return f"<div>{history.chart(title, lines, note, top)}{charts.legend(lines)}</div>"
+
+    success = "success/train/" + next(iter(history.colors))
+    predicted = {"observed": success, "predicted at the start": success.replace("success", "competence", 1)}
+    figures = [chart("Success", predicted, "the share of all people")]
+    if scores := sorted(names_under(history.names, "mind/success_after_score/")):
+        after = {score: f"mind/success_after_score/{score}" for score in scores}
+        figures.append(chart("Success after each self-score", after, "how those lives ended"))
+    counts = {name: f"mind/{name}" for name in ("insights", "revisions", "changes")}
+    figures.append(chart("Thoughts in a life", counts, "a change is a revision to another strategy"))
+    return section("Lives", "The sampled policy, in the same worlds at every evaluation.", row(figures))
+
+
+def replay(world: Mapping[str, Any]) -> str:
+    data = json.dumps(world, separators=(",", ":")).replace("<", "\\u003c")  # no thought can end the element
+    script = resources.files(__package__).joinpath("replay.js").read_text(encoding="utf-8")
+    controls = (
+        '<p class="controls"><button data-move="-1">Back</button><button data-play>Play</button>'
+        '<button data-move="1">Next</button><input type="range" value="0" aria-label="Step"><output></output></p>'
+    )
+    stage = '<div class="stage"><svg role="img" aria-label="The map"></svg><ol></ol></div>'
+    about = "The first world of the latest evaluation. Circles are people and squares zombies. The haven is green."
+    parts = f'<div id="replay">{controls}{stage}</div><noscript>The replay needs JavaScript.</noscript>'
+    return section(
+        "Replay", about, parts, f'<script type="application/json" id="world">{data}</script><script>{script}</script>'
+    )
