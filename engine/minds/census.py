@@ -23,7 +23,7 @@ class Census(NamedTuple):
     insights: jax.Array
     revisions: jax.Array  # low scores that were answered
     changes: jax.Array  # those that replaced another strategy
-    scores: jax.Array  # [worlds, 2, SCORES]: how often each was given in a life that ended badly, and well
+    scores: jax.Array  # [worlds, 2, cycles, SCORES]: how often each was given in a life that ended badly, and well
     first: Story  # of world 0, with no leading axis
 
 
@@ -34,7 +34,7 @@ def take_census(town: Town, settings: MindSettings, faculties: Faculties, count:
         given = cycles.score[..., None] == 1 + jnp.arange(SCORES)
         thought = cycles.calls, cycles.insight.any(axis=-1), cycles.answer.any(axis=-1), cycles.changed
         calls, insights, revisions, changes = (x.sum(axis=(1, 2)) for x in thought)
-        scores = jnp.stack([(given & (ended_well == well)).sum(axis=(1, 2)) for well in (False, True)], axis=1)
+        scores = jnp.stack([(given & (ended_well == well)).sum(axis=2) for well in (False, True)], axis=1)
         first = jax.tree.map(lambda x: x[0], story)
         return Census(story.success.sum(axis=1), calls, insights, revisions, changes, scores, first)
 
@@ -47,15 +47,21 @@ def summarize_census(census: Census, people: int) -> dict[str, float]:
     """Under the names of a metrics line. Counts are for one life."""
     counts = {name: getattr(census, name) for name in ("calls", "insights", "revisions", "changes")}
     line = {f"mind/{name}": float(np.mean(values) / people) for name, values in counts.items()}
-    badly, well = np.asarray(census.scores, float).sum(axis=0)
+    by_cycle = np.asarray(census.scores, float).sum(axis=0)
+    badly, well = by_cycle.sum(axis=1)
     for score in np.flatnonzero(badly + well):
         line[f"mind/share_of_scores/{score + 1}"] = (badly + well)[score] / (badly + well).sum()
         line[f"mind/success_after_score/{score + 1}"] = well[score] / (badly + well)[score]
     if badly.any() and well.any():
-        line["mind/score_auc"] = area_under_roc(badly, well)
+        line["mind/score_auc"] = area_under_roc(*by_cycle)
     return {name: float(value) for name, value in line.items()}
 
 
 def area_under_roc(badly: np.ndarray, well: np.ndarray) -> float:
-    """The chance that a score from a life that ended well is above one from a life that did not. A tie counts half."""
-    return float(well @ (np.cumsum(badly) - badly / 2) / (well.sum() * badly.sum()))
+    """The chance that a score from a life that ended well is above one from a life that did not. A tie counts half.
+
+    Each is counts [cycles, SCORES]. Only scores of one cycle are compared: the dead give no late scores, so across
+    cycles a score that merely told the time would seem to predict.
+    """
+    wins = well * (np.cumsum(badly, axis=1) - badly / 2)
+    return float(wins.sum() / (well.sum(axis=1) @ badly.sum(axis=1)))

@@ -92,7 +92,7 @@ def analyse(results: Results) -> Findings:
         about = (
             "Every run is evaluated in the same worlds. Both is introspection and reflection. Counts are for one life, "
             "and a change is a revision to another strategy. The AUC is the chance that a self-score from a life that "
-            "ended well is above one from a life that did not."
+            "ended well is above one given at the same step in a life that did not."
         )
         header = ["variant", OUTCOMES[scenario], "minus memory alone", "AUC", "revisions", "changes", "insights"]
         rows = [row(variant) for variant in VARIANTS if f"{scenario}: {variant}" in results.labels]
@@ -107,7 +107,8 @@ def analyse(results: Results) -> Findings:
                 lines.append(Series(variant, scores, [[after[score][seed] for score in scores] for seed in seeds]))
         return Panel(scenario, lines, "self-score", OUTCOMES[scenario])
 
-    figure = Figure("scores", "Self-scores", "How lives ended after each score.", [panel(one) for one in OUTCOMES])
+    about = "How lives ended after each score, at any step. Among zombies, late scores come only from survivors."
+    figure = Figure("scores", "Self-scores", about, [panel(one) for one in OUTCOMES])
     return Findings([claim for one in OUTCOMES for claim in claims(one)], [table(one) for one in OUTCOMES], [figure])
 
 

@@ -76,4 +76,8 @@ def test_each_point_of_a_self_score_halves_the_risk():
 
 
 def test_the_area_under_the_roc_curve_counts_ties_as_half():
-    assert area_under_roc(np.array([2, 1, 0]), np.array([0, 1, 1])) == pytest.approx((2 + 0.5 + 3) / 6)
+    assert area_under_roc(np.array([[2, 1, 0]]), np.array([[0, 1, 1]])) == pytest.approx((2 + 0.5 + 3) / 6)
+
+
+def test_a_score_that_only_tells_the_time_predicts_nothing():
+    assert area_under_roc(np.diag([9, 4, 1]), np.diag([5, 5, 5])) == 0.5
