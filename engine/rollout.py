@@ -36,6 +36,11 @@ class Rollout(NamedTuple):
     value: jax.Array  # the policy's expectation of Q
     outcome: Outcome
     next_text: Text  # what followed the action, before any reset
+    instant: jax.Array | None = None  # bool: the step took no time, as a thought does. None where every step takes some
+
+    def decay(self, rate: jax.Array | float) -> jax.Array | float:
+        """A rate for each unit of time, such as the discount, as it applies across each step."""
+        return rate if self.instant is None else jnp.where(self.instant, 1.0, rate)
 
 
 class Players(NamedTuple):

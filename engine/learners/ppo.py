@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.learners.base import Passes
@@ -17,20 +18,27 @@ _LOGGED = ("loss/actor", "loss/critic", "entropy", "approximate_kl", "clipped_sh
 
 
 def generalized_advantage(
-    *, reward: jax.Array, value: jax.Array, next_value: jax.Array, done: jax.Array, gamma: float, gae_lambda: float
+    *,
+    reward: jax.Array,
+    value: jax.Array,
+    next_value: jax.Array,
+    done: jax.Array,
+    gamma: ArrayLike,
+    gae_lambda: ArrayLike,
 ) -> jax.Array:
     """A_t = r_t + gamma V(s_t+1) - V(s_t) + gamma lambda A_t+1, on arrays [time, ...] (eq. 11 and 12).
 
     `next_value` is that of the state before any reset, and 0 after an ending. No advantage flows back across `done`.
+    `gamma` and `gae_lambda` are numbers, or have one for each step.
     """
 
     def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        error, ends = step
-        advantage = error + gamma * gae_lambda * jnp.where(ends, 0, later)
+        error, trace = step
+        advantage = error + trace * later
         return advantage, advantage
 
-    errors = reward + gamma * next_value - value
-    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, done), reverse=True)[1]
+    errors, traces = reward + gamma * next_value - value, jnp.where(done, 0, gamma * gae_lambda)
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, traces), reverse=True)[1]
 
 
 def clipped_loss(ratio: jax.Array, advantage: jax.Array, clip: float) -> jax.Array:
@@ -130,8 +138,8 @@ class PPO(Settings):
             value=rollout.value,
             next_value=next_value,
             done=outcome.done,
-            gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
+            gamma=rollout.decay(self.gamma),
+            gae_lambda=rollout.decay(self.gae_lambda),
         )
         target = advantage + rollout.value
         if self.normalize_advantages:

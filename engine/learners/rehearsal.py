@@ -172,8 +172,8 @@ class Rehearsal(Settings):
         starts = len(rollout.action)
         window, waiting = extend(state.waiting, rollout)
         transitions, real = n_step_transitions(window, starts, self.n_step, self.gamma, self.bootstrap_at_limit)
-        reward, done = window.outcome.reward, window.outcome.done
-        achieved = discounted_return(reward, done, self.gamma, self.n_step + self.horizon, starts)[0].ravel()
+        reward, done, gamma = window.outcome.reward, window.outcome.done, window.decay(self.gamma)
+        achieved = discounted_return(reward, done, gamma, self.n_step + self.horizon, starts)[0].ravel()
         q = window.q[:starts].ravel()
         admitted = real & (jax.random.uniform(key, q.shape) < surprise(q, achieved) ** 2)
         return state._replace(

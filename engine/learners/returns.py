@@ -31,11 +31,15 @@ def extend(waiting: Rollout, rollout: Rollout) -> tuple[Rollout, Rollout]:
 def discounted_return(
     reward: jax.Array, done: jax.Array, gamma: jax.Array | float, steps: int, starts: int
 ) -> tuple[jax.Array, jax.Array]:
-    """For the first `starts` rows of [time, envs]: the return over `steps` steps or to the end, and the steps taken."""
+    """For the first `starts` rows of [time, envs]: the return over `steps` steps or to the end, and the steps taken.
+
+    `gamma` is one number, or one for each step.
+    """
     total, taken = jnp.zeros_like(reward[:starts]), jnp.zeros_like(reward[:starts], jnp.int32)
     for ahead in reversed(range(steps)):
-        goes_on = ~done[ahead : ahead + starts]
-        total = reward[ahead : ahead + starts] + gamma * goes_on * total
+        rows = slice(ahead, ahead + starts)
+        goes_on, discount = ~done[rows], jnp.asarray(gamma)[rows] if jnp.ndim(gamma) else gamma
+        total = reward[rows] + discount * goes_on * total
         taken = 1 + goes_on * taken
     return total, taken
 
@@ -44,12 +48,14 @@ def n_step_transitions(
     window: Rollout, starts: int, steps: int, gamma: jax.Array | float, bootstrap_at_limit: bool
 ) -> tuple[Transition, jax.Array]:
     """Transitions [starts * envs] from the window's first `starts` steps, and which of them are real."""
-    reward, taken = discounted_return(window.outcome.reward, window.outcome.done, gamma, steps, starts)
+    done = window.outcome.done
+    reward, taken = discounted_return(window.outcome.reward, done, window.decay(gamma), steps, starts)
+    elapsed = taken if window.instant is None else discounted_return(1.0 - window.instant, done, 1.0, steps, starts)[0]
     last = (jnp.arange(starts)[:, None] + taken - 1, jnp.arange(taken.shape[1]))
-    ended = jnp.where(bootstrap_at_limit, window.outcome.terminated, window.outcome.done)[last]
+    ended = jnp.where(bootstrap_at_limit, window.outcome.terminated, done)[last]
     text, action = jax.tree.map(lambda x: x[:starts], (window.text, window.action))
     next_text = jax.tree.map(lambda x: jax.vmap(jax.vmap(jnp.multiply))(x[last], ~ended), window.next_text)
-    transitions = Transition(text, action, reward, jnp.where(ended, 0.0, gamma**taken), next_text)
+    transitions = Transition(text, action, reward, jnp.where(ended, 0.0, gamma**elapsed), next_text)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions), text.offered.any(axis=-1).ravel()
 
 

@@ -52,6 +52,7 @@ class Lived(NamedTuple):
     story: Story
     decisions: Decision  # [worlds, decisions, people]: in each cycle its thoughts, then its actions
     outcome: Outcome  # likewise
+    is_thought: jax.Array  # likewise
     scored: jax.Array  # [worlds, cycles, people, slots]: the prompts of the self-scores, or else of the first actions
 
 
@@ -126,7 +127,8 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         decisions = jax.tree.map(lambda *parts: jnp.concatenate(parts), *thought, acted)
         outcome = jax.tree.map(lambda x: jnp.pad(x, [(len(thoughts), 0), (0, 0)]), outcome)
         scored = acted.text.prompt[0] if scored is None else scored.astype(acted.text.prompt.dtype)
-        return carry, (seen, told, decisions, outcome, scored)
+        is_thought = jnp.zeros_like(outcome.success).at[: len(thoughts)].set(True)
+        return carry, (seen, told, (decisions, outcome, is_thought), scored)
 
     def in_time(x: jax.Array) -> jax.Array:
         """[cycles, rows, ...] as [cycles * rows, ...]."""
@@ -138,11 +140,11 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
 
     worlds = jax.vmap(town.begin)(chance(_WORLD, 0))
     (_, end), logs = jax.lax.scan(cycle, (crowd.newborn(worlds), worlds), length=town.steps // settings.think_every)
-    seen, told, decisions, outcome, scored = logs
-    decisions, outcome = jax.tree.map(lambda x: by_world(in_time(x)), (decisions, outcome))
+    seen, told, rows, scored = logs
+    decisions, outcome, is_thought = jax.tree.map(lambda x: by_world(in_time(x)), rows)
     steps = jax.tree.map(lambda x: in_time(x).swapaxes(0, 1), seen)
     story = Story(steps, jax.tree.map(by_world, told), end, outcome.success.any(axis=1))
-    return Lived(story, decisions, outcome, by_world(scored))
+    return Lived(story, decisions, outcome, is_thought, by_world(scored))
 
 
 def id_type(lexicon: Lexicon) -> np.dtype:

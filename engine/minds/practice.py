@@ -1,4 +1,4 @@
-"""Lives as training data. An episode is one life, and a thought is a step of it with no reward."""
+"""Lives as training data. An episode is one life, and a thought is a step of it with no reward that takes no time."""
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,13 @@ from magellax.envs.town import Town
 
 def as_rollout(lived: Lived) -> Rollout:
     """[decisions, lives]. A life's decisions follow each other with no gap, and blank steps fill its column."""
-    columns = jax.tree.map(_by_time, (lived.decisions, lived.outcome))
+    columns = jax.tree.map(_by_time, (lived.decisions, lived.outcome, lived.is_thought))
     made = columns[0].text.offered.any(axis=-1)
     order, lives = jnp.argsort(~made, axis=0, stable=True), jnp.arange(made.shape[1])
-    (text, *numbers), outcome = jax.tree.map(lambda x: x[order, lives], columns)
+    (text, *numbers), outcome, is_thought = jax.tree.map(lambda x: x[order, lives], columns)
     outcome = outcome._replace(terminated=outcome.terminated | ~made[order, lives])
     following = jax.tree.map(lambda x: jnp.concatenate([x[1:], jnp.zeros_like(x[:1])]), text)
-    return Rollout(text, *numbers, outcome, following)  # type: ignore[call-arg]
+    return Rollout(text, *numbers, outcome, following, is_thought)  # type: ignore[call-arg]
 
 
 def as_attempts(lived: Lived, key: jax.Array) -> tuple[Attempt, jax.Array]:
@@ -44,7 +44,7 @@ def blank_rollout(town: Town, settings: MindSettings, agent: Agent, worlds: int)
 
     prompt, number, flag = blank_prompt(town, settings, agent), blank(jnp.float32), blank(jnp.bool)
     text = Text(blank(prompt.dtype, len(prompt)), blank(prompt.dtype, most_choices(town), town.words.actions.shape[1]))  # type: ignore[arg-type]
-    return Rollout(text, blank(jnp.int32), number, number, number, Outcome(number, flag, flag, flag), text)
+    return Rollout(text, blank(jnp.int32), number, number, number, Outcome(number, flag, flag, flag), text, flag)
 
 
 def blank_prompt(town: Town, settings: MindSettings, agent: Agent) -> jax.Array:

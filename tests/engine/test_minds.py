@@ -87,6 +87,8 @@ def test_a_column_of_the_rollout_is_one_life_with_no_gap():
     assert np.array_equal(outcome.done, np.arange(len(made))[:, None] >= last)
     assert np.array_equal(outcome.success[last, lives], story.success.ravel())
     assert np.array_equal(made.sum(axis=0), (story.cycles.calls - (story.cycles.score > 0)).sum(axis=1).ravel())
+    assert np.array_equal((made & ~rollout.instant).sum(axis=0), story.steps.alive.sum(axis=1).ravel())
+    assert not outcome.reward[rollout.instant].any()
     survived = story.steps.alive[:, 1:].sum(axis=1) + story.end.alive
     assert_allclose(outcome.reward.sum(axis=0), survived.ravel() / 16)
     assert_allclose(np.exp(rollout.log_probability[made]), 1 / rollout.text.offered.sum(axis=-1)[made], rtol=1e-5)

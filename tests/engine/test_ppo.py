@@ -87,6 +87,12 @@ def test_advantages_at_endings_and_step_limits(steps, bootstrap, advantages):
     assert found.target[::2] == approx(advantages + played.value[:, 0], abs=1e-6)
 
 
+def test_a_step_that_takes_no_time_passes_on_the_whole_return():
+    played = rollout(thrice("end", 1.0))._replace(instant=np.array([[True], [False], [False]]))
+    found = samples(PPO(gamma=0.5, gae_lambda=0.5, normalize_advantages=False), played)
+    assert found.target[:2] == approx(np.array([1, 1]), abs=1e-6)
+
+
 def test_lambda_runs_from_the_one_step_error_to_the_whole_return():
     reward, value, done = np.float32([0, 0.5, 1]), np.float32([0.3, 0.1, 0.7]), np.array([False, False, True])
     given = {"reward": reward, "value": value, "next_value": np.float32([0.1, 0.7, 0]), "done": done, "gamma": 0.9}
@@ -152,7 +158,7 @@ def test_blank_steps_cost_nothing_and_change_nothing():
     learner, alone = PPO(batch_size=3, epochs=2), rollout(thrice("end", 1.0))
     padded = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x), x], axis=1), alone)
     (adam, _, logged), (_, _, wanted) = update(learner, padded), update(learner, alone)
-    assert adam.count == 2 and jax.device_get(logged) == approx(jax.device_get(wanted), abs=1e-5)
+    assert adam.count == 2 and jax.tree.map(float, logged) == approx(jax.tree.map(float, wanted), abs=1e-5)
 
 
 def test_it_finds_the_known_q_values():

@@ -35,6 +35,12 @@ def test_three_step_returns_by_hand(bootstrap, at_limit):
     assert by_env.next_text.prompt.tolist() == [[102, 103, 104, 105], [0, 0, 0, 0], [*after_limit, 105]]
 
 
+def test_a_step_that_takes_no_time_is_not_discounted():
+    steps = stream([[1, 0, 4, 8]], ["...."])._replace(instant=np.array([[False], [True], [False], [False]]))
+    transitions, _ = n_step_transitions(steps, 2, 3, 0.5, False)
+    assert (transitions.reward.tolist(), transitions.discount.tolist()) == ([1 + 4 / 2, 4 + 8 / 2], [1 / 4, 1 / 4])
+
+
 @pytest.mark.parametrize("length", [1, 3])
 def test_every_step_becomes_one_transition_however_the_stream_is_cut(length):
     @jax.jit
