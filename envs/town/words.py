@@ -65,8 +65,8 @@ class Words:
             toward("Trust") + toward("Avoid"), by_place(" {} is promising,")[:-1], by_place(" {} is hopeless,")[:-1]
         )
         self.action_cue, self.score_cue = one("\nAction:"), one(f"\nProgress from 1 to {SCORES}:")
-        self.question_cue = one("\nAsk yourself how to succeed:")
-        self.answer_cue, self.insight_cue = one("\nAnswer in a sentence:"), one("\nWhat you have learned:")
+        self.question_cue = one("\nYou ask yourself:")
+        self.answer_cue, self.insight_cue = one("\nAnswer:"), one("\nLesson:")
         self.phrases = tuple(self._ids)
 
     def _one(self, text: str) -> int:

@@ -27,7 +27,8 @@ def generate(
 ) -> jax.Array:
     """int32[batch, tokens]: the likeliest next token each time, after prompt[batch, slots].
 
-    A row ends before the first of `stops`, and PAD fills the rest. The loop ends when every row has.
+    A row ends before the first of `stops`, and PAD fills the rest. It never starts with one, as under transformers'
+    `min_new_tokens=1`: a model often puts its reply on a new line. The loop ends when every row has.
     """
     arch, adapters, batch = backbone.architecture, backbone._scaled(adapters), len(prompt)
     stem, encoded = prompt, None
@@ -39,10 +40,12 @@ def generate(
     def read(cache: _Cache, new: jax.Array, slot: Any, positions: jax.Array) -> tuple[_Cache, jax.Array]:
         return _extend(arch, frozen, adapters["decoder"], cache, encoded, new, slot, positions)
 
-    def likeliest(states: jax.Array) -> jax.Array:
-        head = frozen.embedding if frozen.head is None else frozen.head
-        token = product("bw,vw->bv", states, head, jnp.float32).argmax(axis=-1)
-        return jnp.where(jnp.isin(token, np.array(stops, np.int32)), PAD, token)
+    head = frozen.embedding if frozen.head is None else frozen.head
+    is_stop = jnp.zeros(len(head), bool).at[np.array(stops, np.int32)].set(True)
+
+    def likeliest(states: jax.Array, barred: jax.Array | bool = False) -> jax.Array:
+        token = jnp.where(barred, -jnp.inf, product("bw,vw->bv", states, head, jnp.float32)).argmax(axis=-1)
+        return jnp.where(is_stop[token], PAD, token)
 
     def unfinished(carry: tuple[_Cache, jax.Array, jax.Array]) -> jax.Array:
         _, written, last = carry
@@ -57,7 +60,7 @@ def generate(
 
     empty = _Cache(room, room, jnp.zeros((batch, width + tokens), bool))
     cache, states = read(empty, stem, 0, jnp.broadcast_to(jnp.arange(width), stem.shape))
-    first = jnp.where(prompt[:, 0] == PAD, PAD, likeliest(states[jnp.arange(batch), lengths - 1]))
+    first = jnp.where(prompt[:, 0] == PAD, PAD, likeliest(states[jnp.arange(batch), lengths - 1], barred=is_stop))
     written = jnp.full((batch, tokens), PAD, jnp.int32).at[:, 0].set(first)
     return jax.lax.while_loop(unfinished, write, (cache, written, jnp.int32(0)))[1]
 

@@ -65,7 +65,7 @@ def test_an_answer_becomes_the_strategy_and_is_remembered():
     (_, cycles, *_), rollout, _ = lived()
     question, answer = (TOWN.phrases[text[0, 0, 0, 0]] for text in (cycles.question, cycles.answer))
     asked, answered, acted = (spell(TOWN.phrases, row) for row in rollout.text.prompt[:3, 0])
-    assert asked.endswith("Ask yourself how to succeed:") and answered.endswith(f"{question}\nAnswer in a sentence:")
+    assert asked.endswith("You ask yourself:") and answered.endswith(f"{question}\nAnswer:")
     assert acted.endswith(f"\nQuestion:{question}\nStrategy:{answer}\nAction:")
     assert all(thought in acted.partition("\nQuestion")[0] for thought in (question, answer, " progress 1 of 5,"))
     answers = cycles.answer[..., 0]
