@@ -11,6 +11,7 @@ from magellax.experiments.config import make_config
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.chronicle import chronicle
 
+_ZOMBIE, _DEAD = "!", "+"  # any letter may be a place
 _MARKS = "123456789@"  # of the people, of whom the tenth and later share one
 _SAID = {"heard": "hears", "insight": "reflects", "score": "scores", "question": "asks", "answer": "answers"}
 
@@ -27,7 +28,7 @@ def untrained_world(env: str, model: str, seed: int) -> dict[str, Any]:
 def tell(world: Mapping[str, Any]) -> Iterator[str]:
     """The map at each chance to think, and then what each person thinks and does until the next."""
     frames, every = world["frames"], world["think_every"]
-    yield f"Goal: {world['goal']}. Digits are people, Z a zombie, and x someone dead."
+    yield f"Goal: {world['goal']}. Digits are people, {_ZOMBIE} a zombie, and {_DEAD} someone dead."
     yield "Places: " + ", ".join(f"{_letter(world, place)} {place['name']}" for place in world["places"])
     for step in range(0, len(frames) - 1, every):
         yield from ["", f"Step {step}", *_drawn(world["map"], frames[step])]
@@ -53,8 +54,8 @@ def _letter(world: Mapping[str, Any], place: Mapping[str, Any]) -> str:
 
 def _drawn(rows: list[str], frame: Mapping[str, Any]) -> list[str]:
     grid = [list(row) for row in rows]
-    people = [(one["cell"], _MARKS[min(who, 9)] if one["alive"] else "x") for who, one in enumerate(frame["people"])]
-    marks = sorted([*people, *((cell, "Z") for cell in frame["zombies"])], key=lambda mark: mark[1] != "x")
+    people = [(one["cell"], _MARKS[min(who, 9)] if one["alive"] else _DEAD) for who, one in enumerate(frame["people"])]
+    marks = sorted([*people, *((cell, _ZOMBIE) for cell in frame["zombies"])], key=lambda mark: mark[1] != _DEAD)
     for (row, column), mark in marks:
         grid[row][column] = mark
     return ["".join(row) for row in grid]
