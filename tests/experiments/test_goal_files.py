@@ -131,7 +131,7 @@ def test_files_with_no_groups(read, name, content, texts):
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends before its list"),
         ("a.xlsx", b"PK\3\4\0\0\xff", "not plain text"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
-        ("a.csv.gz", gzip.compress(b"text\na")[:-4], "damaged gzip"),
+        ("a.csv.gz", gzip.compress(b"text\na", mtime=0)[:-4], "damaged gzip"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_line(read, name, content, message):
