@@ -25,7 +25,7 @@ from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
 
-_DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", *CHOICES}
+_DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", "mind.memory", *CHOICES}
 _HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
 
 

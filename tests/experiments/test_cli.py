@@ -128,7 +128,7 @@ def test_help_and_early_errors_never_import_jax():
 def test_bench_is_given_its_arguments(monkeypatch):
     calls = []
     module = types.SimpleNamespace(run_benchmarks=lambda *call: calls.append(call))
-    monkeypatch.setitem(sys.modules, "magellax.experiments.bench", module)
+    monkeypatch.setitem(sys.modules, "magellax.experiments.bench.runner", module)
     assert (main(["bench"]), main(["bench", "step.builtin", "--json"])) == (0, 0)
     assert calls == [(None, False), ("step.builtin", True)]
 
