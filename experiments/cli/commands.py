@@ -70,8 +70,7 @@ def predict(
 
     predictions = stored.predict(goals_for(stored.config, goals, column))
     if json:
-        known = [{name: value for name, value in one._asdict().items() if value is not None} for one in predictions]
-        print(json_module.dumps(known, indent=2))
+        print(json_module.dumps([one._asdict() for one in predictions], indent=2))
     else:
         print("competence    ALP  goal")
         for goal, competence, alp, uncertainty in predictions:
