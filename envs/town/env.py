@@ -18,8 +18,7 @@ from magellax.envs.town.rules import View, World, look_up
 from magellax.envs.town.words import PHASES, Words
 
 _RULES_VERSION = 1
-MOST_PEOPLE = 64
-_LIMITS = {"people": (1, MOST_PEOPLE), "zombies": (0, 64), "steps": (4, 4096), "recalled": (1, 64)}
+_LIMITS = {"people": (1, 64), "zombies": (0, 64), "steps": (4, 4096), "recalled": (1, 64)}
 PARTY_SHARE = 4  # the party takes the last quarter of the steps
 
 

@@ -11,6 +11,7 @@ from magellax.engine.curricula import SAMPLERS, Curriculum
 from magellax.engine.learners import LEARNERS, Learner
 from magellax.envs import Environment, make_env
 from magellax.envs.registry import build_env
+from magellax.experiments.scenarios import scenario_of
 from magellax.experiments.suggestions import suggest
 from magellax.models.builtin import SIZES, BuiltinSettings
 from magellax.models.pretrained import PretrainedSettings
@@ -18,15 +19,6 @@ from magellax.models.pretrained import PretrainedSettings
 
 def is_builtin(model: str) -> bool:
     return model in SIZES
-
-
-def is_town(env: object) -> bool:
-    return isinstance(env, str) and scenario_of(env) in ("zombies", "party")
-
-
-def scenario_of(env: str) -> str:
-    """An environment's name without its settings."""
-    return env.partition(",")[0].strip()
 
 
 def may_be_same_model(old: str, new: str) -> bool:

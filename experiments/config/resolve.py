@@ -9,7 +9,7 @@ from typing import Any
 
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.regulated.settings import BOUNDS
-from magellax.experiments.config.choices import environment, is_builtin, is_town, may_be_same_model, scenario_of
+from magellax.experiments.config.choices import environment, is_builtin, may_be_same_model
 from magellax.experiments.config.schema import (
     RESUMABLE,
     RunConfig,
@@ -21,6 +21,7 @@ from magellax.experiments.config.schema import (
 from magellax.experiments.goals.simulation import SIMULATED, with_implied
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.scenarios import is_town, scenario_of
 from magellax.experiments.suggestions import suggest
 
 _BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from")

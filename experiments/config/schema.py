@@ -11,9 +11,10 @@ from magellax.engine import AgentSettings, Estimator, MindSettings, RolloutSetti
 from magellax.engine.curricula import Curriculum, Frontier
 from magellax.engine.learners import Learner, Rehearsal
 from magellax.engine.settings import check_settings, static
-from magellax.experiments.config.choices import backbone_class, is_town, learner_class, name_of, sampler_class
+from magellax.experiments.config.choices import backbone_class, learner_class, name_of, sampler_class
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
+from magellax.experiments.scenarios import is_town
 from magellax.experiments.suggestions import suggest
 from magellax.models.builtin import BuiltinSettings
 from magellax.models.pretrained import PretrainedSettings

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from magellax.envs.town.env import MOST_PEOPLE
-from magellax.experiments.config.choices import is_town
 from magellax.experiments.run.folder import CONFIG, SUMMARY, Folder, RunFolder
 from magellax.experiments.run.metrics import MASTERY_EPISODES, read_lines
+from magellax.experiments.scenarios import MOST_PEOPLE, is_town
 
 FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"

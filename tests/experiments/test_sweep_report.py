@@ -10,10 +10,12 @@ import sys
 import numpy as np
 import pytest
 
+from magellax.envs.town import Zombies
 from magellax.experiments import load_results, make_sweep, sweep_runs
 from magellax.experiments.cli import main
 from magellax.experiments.report.statistics import curve, interval, iqm, mean_success, median_episodes, paired
 from magellax.experiments.run.folder import METRICS, SUMMARY, RunFolder
+from magellax.experiments.scenarios import MOST_PEOPLE
 from magellax.experiments.sweep import status
 from magellax.experiments.sweep.folder import SweepFolder, is_done
 from magellax.experiments.sweep.planning import plan_sweep
@@ -169,3 +171,10 @@ def test_a_large_sweep_with_few_results_has_a_report(tmp_path):
         RunFolder(last.folder).write_json(name, {"episodes": 100, "success/train/a": 0.125}, indent=None)
     assert main(["report", str(tmp_path)]) == 0
     assert f"{last.variant.label}</td><td>1 of 1</td><td>0.125</td>" in (tmp_path / "report.html").read_text()
+
+
+def test_a_run_of_the_fullest_town_is_done_one_update_past_its_length(tmp_path):
+    with pytest.raises(ValueError, match=f"between 1 and {MOST_PEOPLE}"):
+        Zombies(people=MOST_PEOPLE + 1)
+    (tmp_path / SUMMARY).write_text(json.dumps({"episodes": 2 * 64}))
+    assert is_done(tmp_path, {"env": "zombies,people=64", "episodes": 1, "rollout.envs": 2, "rollout.steps": 1}.get)

@@ -1,0 +1,12 @@
+"""What an environment's name tells without building it. `magellax status` needs this, and must not load JAX."""
+
+MOST_PEOPLE = 64  # in a town
+
+
+def is_town(env: object) -> bool:
+    return isinstance(env, str) and scenario_of(env) in ("zombies", "party")
+
+
+def scenario_of(env: str) -> str:
+    """An environment's name without its settings."""
+    return env.partition(",")[0].strip()
