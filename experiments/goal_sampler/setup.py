@@ -11,7 +11,8 @@ from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.curricula import EvalALP
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.runtime import enable_compilation_cache
-from magellax.models.builtin import BuiltinSettings, load_builtin_for_text
+from magellax.models.builtin import BuiltinSettings
+from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.pretrained import load_pretrained
 
 OUTCOMES_AN_UPDATE = 16

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from magellax.envs.simulated import babyai_goals
+from magellax.envs.simulated.missions import babyai_goals
 from magellax.experiments.goals.decoding import decode_lines
 from magellax.experiments.goals.entries import Entry, Warn
 from magellax.experiments.goals.maths import hub_folder, reasoning_gym_goals

@@ -19,7 +19,8 @@ from magellax.experiments.goals.simulation import simulated_environment, simulat
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
-from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin, load_builtin_for_text
+from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin
+from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 
 

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from magellax.envs.simulated import Simulated, babyai_goals
+from magellax.envs.simulated import Simulated
+from magellax.envs.simulated.missions import babyai_goals
 from magellax.envs.testing import check_environment
 
 GROUPS = {"a/b": [f"first {n}" for n in range(10)], "impossible": ["never"], "c": [f"third {n}" for n in range(5)]}
