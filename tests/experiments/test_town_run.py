@@ -48,8 +48,8 @@ def test_a_town_brings_its_preset_and_its_mind():
 def test_a_world_is_told_with_its_map_and_thoughts():
     assert list(following.tell(WORLD))[1:] == [
         "Places: b barn, i inn",
-        *["", "Step 0", "######", "#Z1.i#", "######", f" 1  scores: 1 | answers: {HOSTILE} | Flee, Stay | dies"],
-        *["", "The end", "######", "#bZxi#", "######", "0 of 1 reached the goal. The haven was the inn."],
+        *["", "Step 0", "######", "#!1.i#", "######", f" 1  scores: 1 | answers: {HOSTILE} | Flee, Stay | dies"],
+        *["", "The end", "######", "#b!+i#", "######", "0 of 1 reached the goal. The haven was the inn."],
     ]
 
 
