@@ -16,8 +16,6 @@ from tests.engine.test_lockstep import FAR, assert_close, stacked, with_rate
 from tests.engine.toy import ENV, GOALS, PLAIN, build, run
 from tests.models.pretrained.fixtures import TINY_LLAMA
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 @jax.jit
 @on_all_devices
