@@ -15,7 +15,6 @@ from magellax.models.backbone import Weights
 RUNS, DATA, MODEL = "runs", "data", "model"
 """The axes of a mesh. They split a batch of runs, a run's environments and batches, and the frozen weights."""
 
-LEAST_ENVS = 256  # for one device. Fewer are stepped faster by every device than they could be exchanged.
 LEAST_SHARDED = 1024  # elements of a frozen array
 
 Result = TypeVar("Result")
@@ -87,7 +86,7 @@ class Batching:
             return found
         return jax.lax.with_sharding_constraint(found, NamedSharding(self.mesh, result))
 
-    def share(self, function: Callable[["Batching", Any], Result], envs: Any, least: int = LEAST_ENVS) -> Result:
+    def share(self, function: Callable[["Batching", Any], Result], envs: Any, least: int) -> Result:
         """`function(batching, envs)`, for one that steps each environment by itself.
 
         They are split over DATA if that gives each device at least `least`.

@@ -16,6 +16,8 @@ from magellax.engine.settings import static
 from magellax.envs import Environment, GoalSpace, Outcome, Text
 from magellax.envs.auto_reset import step_and_reset
 
+LEAST_ENVS = 256  # for one device. Fewer are stepped faster by every device than they could be exchanged.
+
 
 class RolloutSettings(struct.PyTreeNode):
     """How much is played between updates."""
@@ -130,7 +132,7 @@ def roll_out(
         action_key, env_key = jax.random.split(key)
         noise = jax.random.gumbel(action_key, choices)
         keys = jax.random.key_data(jax.random.split(env_key, len(noise)))
-        return agent.batching.share(step_envs, (players, next_draws, noise, keys))
+        return agent.batching.share(step_envs, (players, next_draws, noise, keys), least=LEAST_ENVS)
 
     choices = jax.eval_shape(partial(render, env), players.states).candidates.shape[:2]  # [envs, candidates]
     stepped: _Stepped = jax.lax.scan(one_step, players, (draws, jax.random.split(key, len(draws.index))))
