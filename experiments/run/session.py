@@ -12,6 +12,7 @@ from magellax.engine.checkpoint import Checkpoints, state_digest
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.resolve import check_branch, conflicts
+from magellax.experiments.goals.entries import counted
 from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs, hosts, wandb_log
@@ -172,7 +173,7 @@ class Session:
         devices = list(batching.mesh.devices.flat)
         shards = f", the frozen weights split {batching.size(MODEL)} ways" * (batching.size(MODEL) > 1)
         note(
-            f"{self.folder.path}: {config.env} with {int(goals.size):,} goals, model {config.model}, sampler "
+            f"{self.folder.path}: {config.env} with {counted(int(goals.size), 'goal')}, model {config.model}, sampler "
             f"{config.sampler}, learner {config.settings()['learner']}, seed {config.seed}, "
             f"on {describe_devices(devices)}{shards}"
         )
