@@ -168,6 +168,7 @@ def study(
     name: Positional[str],
     out: Path | None = None,
     quick: bool = False,
+    dry_run: bool = False,
     model: str | None = None,
     seeds: int | None = None,
     episodes: int | None = None,
@@ -184,9 +185,10 @@ def study(
 
     Args:
         name: estimation, domains, curricula, generalization, adaptation, adapters, scaling, calibration,
-            self-regulation or retention.
+            self-regulation, retention or introspection.
         out: The study's folder. None is a folder under runs/studies/, where studies also share their runs.
         quick: A few short runs, to test the plumbing. Its numbers mean nothing.
+        dry_run: Print the arms, and the runs that are left to train. Write nothing.
         model: A built-in size, a Hugging Face id or a folder. None is tiny, or the model of --preset.
         seeds: How many for each arm. None is the study's own: 3, or 5 for the headline samplers.
         episodes: The length of each run. None is the study's own.
@@ -199,11 +201,20 @@ def study(
         wait: Stay until the Slurm jobs of every stage have ended.
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
     """
-    from magellax.experiments.studies.launch import run_study
+    from magellax.experiments.studies.catalogue import find_study
+    from magellax.experiments.studies.dry_run import dry_run_lines
+    from magellax.experiments.studies.launch import read_settings, run_study
+    from magellax.experiments.studies.protocol import Options
     from magellax.experiments.sweep.description import read_toml
 
     if out is None:
-        out, store = Path("runs", "studies", name + "-quick" * quick), store or Path("runs", "studies", "runs")
+        out = Path("runs", "studies", name + "-quick" * quick)
+        if store is None and not find_study(name).timed:  # another study may have trained a shared run in a vmap
+            store = Path("runs", "studies", "runs")
+    tables = None if settings is None else read_toml(settings)
+    if dry_run:
+        options = Options(model, seeds, episodes, preset, first_seed, quick, read_settings(tables).base)
+        return print(*dry_run_lines(name, options, out, store), sep="\n")
     results = run_study(
         name,
         out,
@@ -213,7 +224,7 @@ def study(
         preset=preset,
         first_seed=first_seed,
         quick=quick,
-        settings=None if settings is None else read_toml(settings),
+        settings=tables,
         launcher=launcher,
         workers=workers,
         batch=batch,
@@ -224,6 +235,7 @@ def study(
         print(f"`magellax status {out}` follows the jobs; when they have ended, repeat this command")
     elif results["missing_runs"]:
         raise OSError(f"the study lacks {results['missing_runs']:,} of its runs; `magellax status {out}` says why")
+    return None
 
 
 def status(sweep: Positional[Path], json: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from magellax.experiments.report.statistics import mean_success, median_episodes
-from magellax.experiments.studies.findings import Estimate, Figure, Panel, Series, Table, estimate, gap
+from magellax.experiments.studies.findings import Cell, Estimate, Figure, Panel, Series, Table, estimate, gap
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
 MOST_SEEDS_MASTER_ALL = 3.5
@@ -67,11 +67,11 @@ def success_figure(results: Results, labels: Sequence[str], name: str, title: st
 def success_table(results: Results, baseline: str) -> Table:
     splits = list(results.first()["unseen"])
 
-    def row(label: str) -> list[str | Estimate]:
+    def row(label: str) -> list[Cell]:
         final = results.each(label, lambda record: success(record)[-1])
         unseen = [results.each(label, lambda record, split=split: record["unseen"][split]) for split in splits]  # type: ignore[misc]
         lead = "" if label == baseline else ahead(results, label, baseline)
-        return [label, str(len(final)), estimate(area(results, label)), lead, *map(estimate, [final, *unseen])]
+        return [label, len(final), estimate(area(results, label)), lead, *map(estimate, [final, *unseen])]
 
     header = ["arm", "seeds", "over training", f"minus {baseline}", "at the end"]
     header += [f"{split.replace('_', ' ')}, at the end" for split in splits]
@@ -82,7 +82,7 @@ def success_table(results: Results, baseline: str) -> Table:
 def mastery_table(results: Results) -> Table:
     categories = list(results.first()["mastered"])
 
-    def row(label: str) -> list[str | Estimate]:
+    def row(label: str) -> list[Cell]:
         records = list(results.records[label].values())
         columns = [[record["mastered"][name] for record in records] for name in categories]
         cells = map(mastery_words, [*columns, list(map(all_mastered, records))])

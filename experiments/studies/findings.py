@@ -26,6 +26,9 @@ class Estimate(NamedTuple):
         return f"{self.mean:{self.style}}{bounds}" if self.seeds else "-"
 
 
+Cell = str | int | Estimate
+
+
 def mean_interval(values: ArrayLike) -> tuple[Any, Any, Any]:
     """The mean over the first axis, and Student's t interval. A bootstrap could not leave the seeds' range."""
     values = np.asarray(values, float)
@@ -53,15 +56,16 @@ class Test(NamedTuple):
     found: Estimate
     above: float = -math.inf
     below: float = math.inf
+    least_seeds: float = LEAST_SEEDS
 
     @property
     def verdict(self) -> Verdict:
         _, low, high, seeds, _ = self.found
-        if seeds >= LEAST_SEEDS and self.above < low and high < self.below:
+        if seeds < self.least_seeds:
+            return "undecided"
+        if self.above < low and high < self.below:
             return "reproduced"
-        if seeds >= LEAST_SEEDS and (high <= self.above or low >= self.below):
-            return "not reproduced"
-        return "undecided"
+        return "not reproduced" if high <= self.above or low >= self.below else "undecided"
 
     @property
     def wanted(self) -> str:
@@ -87,7 +91,7 @@ class Table(NamedTuple):
     title: str
     about: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Estimate]]
+    rows: Sequence[Sequence[Cell]]
 
 
 class Series(NamedTuple):
@@ -115,3 +119,8 @@ class Findings(NamedTuple):
     claims: Sequence[Claim] = ()
     tables: Sequence[Table] = ()
     figures: Sequence[Figure] = ()
+
+    def unjudged(self) -> "Findings":
+        """With every verdict undecided, for runs too short to say anything."""
+        claims = [c._replace(tests=[test._replace(least_seeds=math.inf) for test in c.tests]) for c in self.claims]
+        return self._replace(claims=claims)

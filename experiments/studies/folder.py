@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from magellax.experiments.config.schema import differences
+from magellax.experiments.goals.entries import counted
 from magellax.experiments.run.folder import Folder
-from magellax.experiments.studies.findings import Estimate, Findings
+from magellax.experiments.studies.findings import Cell, Estimate, Findings, Test
 from magellax.experiments.studies.protocol import Arm
 from magellax.experiments.studies.records import Record, Results, rounded
 from magellax.experiments.sweep.folder import STUDY_RESULTS, STUDY_SWEEP, SweepFolder
@@ -23,6 +24,7 @@ class Stored:
     arms: list[Arm]
     records: dict[str, dict[int, Record]]
     machines: list[dict[str, Any]]  # each set of versions and devices that trained a run
+    quick: bool = False
 
     @property
     def results(self) -> Results:
@@ -36,6 +38,18 @@ class Stored:
     @property
     def missing(self) -> list[tuple[str, int]]:
         return [(one.label, seed) for one in self.arms for seed in one.seeds if not self.has(one.label, seed)]
+
+    @property
+    def status(self) -> str:
+        """How many runs the findings rest on, in sentences."""
+        total, missing = sum(len(arm.seeds) for arm in self.arms), len(self.missing)
+        left_out = sum(map(len, self.records.values())) - (total - missing)
+        words = [f"Unfinished: {total - missing} of {total} runs." if missing else f"{counted(total, 'run')}."]
+        if left_out:
+            words.append(f"Left out, as their seeds were not asked for: {counted(left_out, 'stored run')}.")
+        if self.quick:
+            words.append("This is the quick form: its numbers mean nothing, and no claim is judged.")
+        return " ".join(words)
 
     def has(self, label: str, seed: int) -> bool:
         return seed in self.records.get(label, {})
@@ -57,17 +71,17 @@ class StudyFolder(Folder):
             for run in content["runs"]:
                 records.setdefault(run["arm"], {})[int(run["seed"])] = dict(run["record"])
             arms = [Arm(**arm) for arm in content["arms"]]
-            return Stored(str(content["study"]), arms, records, list(content["machines"]))
+            return Stored(str(content["study"]), arms, records, list(content["machines"]), bool(content["quick"]))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from error
 
-    def continued(self, study: str, arms: Sequence[Arm]) -> Stored:
+    def continued(self, study: str, arms: Sequence[Arm], *, quick: bool) -> Stored:
         """What is stored, under these arms. Runs that were recorded under other settings are never mixed in."""
         arms = [Arm(**arm) for arm in json.loads(json.dumps([arm._asdict() for arm in arms]))]  # as they will be read
         if not self.has(STUDY_RESULTS):
             if self.path.is_file() or not self.is_blank():
                 raise ValueError(f"{self.path} is not empty and is not a study; give a new or empty folder as --out")
-            return Stored(study, arms, {}, [])
+            return Stored(study, arms, {}, [], quick)
         stored, mend = self.read(), "Repeat its options to continue it, or give another --out"
         if stored.study != study:
             raise ValueError(f"{self.path} holds the study {stored.study}; give another --out")
@@ -79,7 +93,7 @@ class StudyFolder(Folder):
                 found = differences(names | dict(old.settings), names | dict(new)).values()
                 why = "; ".join(list(found)[:3]) if new else "it is no longer an arm"
                 raise ValueError(f"{self.path} has results for {old.label} under other options: {why}. {mend}")
-        return Stored(study, arms, stored.records, stored.machines)
+        return Stored(study, arms, stored.records, stored.machines, quick)
 
     def write_results(self, stored: Stored, question: str, findings: Findings) -> None:
         """One line for each claim, table, arm and run, so that the file stays small and its changes can be read."""
@@ -88,10 +102,7 @@ class StudyFolder(Folder):
                 "claim": claim.text,
                 "source": claim.source,
                 "verdict": claim.verdict,
-                "tests": [
-                    {"quantity": one.quantity, "wanted": one.wanted, **_plain(one.found), "verdict": one.verdict}
-                    for one in claim.tests
-                ],
+                "tests": list(map(_plain_test, claim.tests)),
             }
             for claim in findings.claims
         ]
@@ -103,7 +114,8 @@ class StudyFolder(Folder):
             for arm in stored.arms
             for seed, record in sorted(stored.records.get(arm.label, {}).items())
         ]
-        head = {"format": FORMAT, "study": stored.study, "question": question, "missing_runs": len(stored.missing)}
+        head = {"format": FORMAT, "study": stored.study, "question": question}
+        head |= {"quick": stored.quick, "missing_runs": len(stored.missing)}
         lists = {"claims": claims, "tables": tables, "machines": stored.machines}
         lists |= {"arms": [arm._asdict() for arm in stored.arms], "runs": runs}
         entries = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]
@@ -113,7 +125,12 @@ class StudyFolder(Folder):
         self.write(STUDY_RESULTS, "{\n" + ",\n".join(entries) + "\n}\n")
 
 
-def _plain(cell: str | Estimate) -> Any:
-    if isinstance(cell, str):
+def _plain_test(test: Test) -> dict[str, Any]:
+    bounds = rounded({"above": float(test.above), "below": float(test.below)}, 4)  # None where there is none
+    return {"quantity": test.quantity, **bounds, **_plain(test.found), "verdict": test.verdict}
+
+
+def _plain(cell: Cell) -> Any:
+    if not isinstance(cell, Estimate):
         return cell
     return rounded({"mean": cell.mean, "low": cell.low, "high": cell.high, "seeds": cell.seeds}, 4)

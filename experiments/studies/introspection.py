@@ -4,8 +4,8 @@ from typing import Any
 
 from magellax.envs.town.words import SCORES
 from magellax.experiments.studies.findings import (
+    Cell,
     Claim,
-    Estimate,
     Figure,
     Findings,
     Panel,
@@ -83,7 +83,7 @@ def analyse(results: Results) -> Findings:
         ]
 
     def table(scenario: str) -> Table:
-        def row(variant: str) -> list[str | Estimate]:
+        def row(variant: str) -> list[Cell]:
             lead = "" if variant == MEMORY else gap(found(scenario, variant), found(scenario, MEMORY))
             columns = {"score_auc": ".2f", "revisions": ".1f", "changes": ".1f", "insights": ".1f", "calls": ".0f"}
             thought = [estimate(found(scenario, variant, name), style) for name, style in columns.items()]

@@ -18,7 +18,7 @@ from magellax.experiments.studies.page import draw_page, verdict_lines
 from magellax.experiments.studies.protocol import FIRST_SEED, Options
 from magellax.experiments.studies.records import Finished, rounded
 from magellax.experiments.studies.staging import Staged, plan_of, stage
-from magellax.experiments.sweep.description import make_sweep
+from magellax.experiments.sweep.description import Sweep, make_sweep
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS
 from magellax.experiments.sweep.launch import Launch, Launcher, run_plan, store_of
 from magellax.experiments.sweep.status import SweepRun
@@ -47,27 +47,31 @@ def run_study(
     `settings` has the tables `base` and `slurm` of a sweep's file. A run that fails raises nothing, and counts in
     "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue.
     """
-    study = find_study(name)
-    for key in (settings or {}).keys() - {"base", "slurm"}:
-        raise ValueError(f"a study's settings have only the tables [base] and [slurm]; leave {key} out")
-    given = make_sweep(settings or {})
+    study, given = find_study(name), read_settings(settings)
     arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base))
-    launch, folder = Launch(launcher, workers, batch, wait, given.slurm), StudyFolder(Path(out))
+    if study.timed and (batch or 1) > 1:
+        raise ValueError(f"the study {name} times each run alone; leave batch out")
+    launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, given.slurm)
+    folder = StudyFolder(Path(out))
     note = partial(plain_console(quiet=quiet).print, soft_wrap=True)
 
-    folder.continued(name, arms)  # a wrong folder is refused before a lock is put in it
+    folder.continued(name, arms, quick=quick)  # a wrong folder is refused before a lock is put in it
     with folder.locked("running the study", STUDY_RESULTS), quick_compiles() if quick else nullcontext():
-        stored, runs_at = folder.continued(name, arms), store_of(folder.sweep, store)
+        stored, runs_at = folder.continued(name, arms, quick=quick), store_of(folder.sweep, store)
         staged = stage(stored, runs_at)
         _publish(folder, stored, staged)
         try:
             _train(folder, stored, runs_at, launch, note)
         finally:
             findings = _publish(folder, stored, stage(stored, runs_at))
-    total = sum(len(arm.seeds) for arm in arms)
-    note("\n".join([*verdict_lines(findings), f"{total - len(stored.missing)} of {total} runs are in the results"]))
-    note(f"report: {folder.path / REPORT}")
+    note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
     return json.loads((folder.path / STUDY_RESULTS).read_bytes())
+
+
+def read_settings(settings: Mapping[str, Any] | None) -> Sweep:
+    for key in (settings or {}).keys() - {"base", "slurm"}:
+        raise ValueError(f"a study's settings have only the tables [base] and [slurm]; leave {key} out")
+    return make_sweep(settings or {})
 
 
 def write_study_report(path: Path) -> Path:
@@ -104,6 +108,7 @@ def _publish(folder: StudyFolder, stored: Stored, staged: list[Staged]) -> Findi
                 stored.machines.append(machine)
     try:
         findings = study.analyse(stored.results) if stored.results.labels else Findings()
+        findings = findings.unjudged() if stored.quick else findings
         files = draw_page(stored, study.question, findings)
     except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
         if not folder.has(STUDY_RESULTS):

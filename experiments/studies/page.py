@@ -5,7 +5,7 @@ from html import escape
 from magellax.experiments.report.page import document
 from magellax.experiments.report.sections import section, table
 from magellax.experiments.run.folder import REPORT
-from magellax.experiments.studies.findings import LEAST_SEEDS, Claim, Findings
+from magellax.experiments.studies.findings import LEAST_SEEDS, Cell, Claim, Findings
 from magellax.experiments.studies.folder import Stored
 from magellax.experiments.studies.plots import as_svg
 
@@ -18,9 +18,7 @@ _RULE = (
 def draw_page(stored: Stored, question: str, findings: Findings) -> dict[str, str]:
     """The text of each file, by its path in the study's folder."""
     files = {}
-    total, missing = sum(len(arm.seeds) for arm in stored.arms), len(stored.missing)
-    status = f"Unfinished: {total - missing} of {total} runs." if missing else f"{total} runs."
-    about = f"{escape(question)} {status} Figures are means over seeds, with 95% Student's t intervals."
+    about = f"{escape(question)} {stored.status} Figures are means over seeds, with 95% Student's t intervals."
     parts = [f'<header><p class="brand">magellax study</p><h1>{escape(stored.study)}</h1><p>{about}</p></header>']
     if findings.claims:
         parts.append(section("Claims", _RULE, *map(_claim, findings.claims)))
@@ -31,12 +29,16 @@ def draw_page(stored: Stored, question: str, findings: Findings) -> dict[str, st
             parts.append(section(figure.title, figure.about, f'<div class="plot">{drawn}</div>'))
     for one in findings.tables:
         if one.rows:
-            parts.append(section(one.title, one.about, table(one.header, (map(str, row) for row in one.rows))))
+            parts.append(section(one.title, one.about, table(one.header, (map(_cell, row) for row in one.rows))))
     return files | {REPORT: document(stored.study, [*parts, _arms(stored)])}
 
 
 def verdict_lines(findings: Findings) -> list[str]:
     return [f"{claim.verdict}: {claim.text}" for claim in findings.claims]
+
+
+def _cell(cell: Cell) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else str(cell)
 
 
 def _claim(claim: Claim) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from magellax.experiments.config.values import typed_value
+from magellax.experiments.run.metrics import MASTERY_EPISODES
 from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.records import Finished, Record, Results
 
@@ -50,7 +51,7 @@ class Options:
                 raise ValueError(f"{name} must be at least 1, but got {value}")
         if (self.seeds or 0) > 1000 or not 0 <= self.first_seed < 2**31:
             raise ValueError("a study takes up to 1,000 seeds, and the first must be between 0 and 2**31 - 1")
-        for name in self.settings.keys() & {"episodes", "evaluation.every"}:  # the studies compute with these
+        for name in self.settings.keys() & {"episodes", "evaluation.every", "evaluation.train"}:  # studies read these
             if typed_value(name, self.settings[name], int) < 1:
                 raise ValueError(f"{name} must be at least 1, but got {self.settings[name]}")
         if self.settings.get("curriculum.stop_on"):
@@ -62,6 +63,11 @@ class Options:
             raise ValueError("this study needs held-out goals; raise evaluation.held_out above 0")
         if self.settings.get("env", env) != env:
             raise ValueError(f"this study runs in {env}; leave env out of [base]")
+
+    def need_mastery(self) -> None:
+        """Refuse evaluations too small to judge mastery, as every run would count as one that mastered nothing."""
+        if not self.quick and self.settings.get("evaluation.train", MASTERY_EPISODES) < MASTERY_EPISODES:
+            raise ValueError(f"this study judges mastery; raise evaluation.train to {MASTERY_EPISODES} or more")
 
     def seed_list(self, usual: int = 3) -> tuple[int, ...]:
         return tuple(range(self.first_seed, self.first_seed + (self.seeds or (2 if self.quick else usual))))
@@ -92,3 +98,4 @@ class Study(NamedTuple):
     arms: Callable[[Options], list[Arm]]  # a parent comes before its branches
     record: Callable[[Finished], Record]
     analyse: Callable[[Results], Findings]
+    timed: bool = False  # it reports speed, so none of its runs may share a vmap

@@ -7,7 +7,7 @@ import numpy as np
 
 from magellax.experiments.run.folder import SUMMARY
 from magellax.experiments.studies.curves import all_mastered, mastery_words
-from magellax.experiments.studies.findings import Estimate, Figure, Findings, Panel, Series, Table, estimate
+from magellax.experiments.studies.findings import Cell, Estimate, Figure, Findings, Panel, Series, Table, estimate
 from magellax.experiments.studies.paper.curricula import long_runs
 from magellax.experiments.studies.paper.estimation import GOALS
 from magellax.experiments.studies.protocol import Arm, Options, Study
@@ -45,6 +45,7 @@ _MEASURES: dict[str, Callable[[Record], float]] = {
 
 
 def arms(options: Options) -> list[Arm]:
+    options.need_mastery()
     each = {label: {"sampler": "frontier", **own} for axis in AXES.values() for label, (_, own) in axis.items()}
     chosen = {label: each[label] for label in ("25k goals", "100k goals")} if options.quick else each
     return options.arms(long_runs(options), chosen, stretch=STRETCH)
@@ -87,13 +88,13 @@ def analyse(results: Results) -> Findings:
         lines = [Series("frontier", sizes, list(by_seed.values()))] if by_seed else []
         return Panel(f"exponent {trend(axis, measure)}", lines, axis, measure, "log-log")
 
-    def row(label: str, size: int) -> list[str | Estimate]:
+    def row(label: str, size: int) -> list[Cell]:
         speed, memory = (estimate(measured(label, measure), ",.0f") for measure in list(_MEASURES)[:2])
         mastery = mastery_words(list(results.each(label, all_mastered).values()))
-        return [label, f"{size:,}", speed, f"{memory.mean:,.0f}" if memory.seeds else "-", mastery]
+        return [label, size, speed, round(memory.mean) if memory.seeds else "-", mastery]
 
     rows = [row(label, size) for axis in AXES.values() for label, (size, _) in axis.items() if label in results.labels]
-    trends: list[list[str | Estimate]] = [[axis, *(trend(axis, measure) for measure in _MEASURES)] for axis in AXES]
+    trends: list[list[Cell]] = [[axis, *(trend(axis, measure) for measure in _MEASURES)] for axis in AXES]
     about = (
         "Throughput includes evaluations and saves. Memory is the compiled step's arguments and working space. "
         "Mastery is of all four categories: the median, and how many seeds got there."
@@ -111,5 +112,9 @@ def analyse(results: Results) -> Findings:
 
 
 STUDY = Study(
-    "How do speed, memory and learning scale with the model, the environments and the goals?", arms, record, analyse
+    "How do speed, memory and learning scale with the model, the environments and the goals?",
+    arms,
+    record,
+    analyse,
+    timed=True,
 )

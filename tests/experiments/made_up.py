@@ -17,9 +17,10 @@ class Trainer:
     """In place of `run_plan`. Runs whose label is in `failing` write nothing."""
 
     def __init__(self):
-        self.trained, self.failing = [], ()
+        self.trained, self.failing, self.launches = [], (), []
 
     def __call__(self, plan, folder, store, launch, note):
+        self.launches.append(launch)
         runs_at = store_of(folder, store)
         folder.path.mkdir(exist_ok=True)
         folder.write_plan(plan, str(runs_at.resolve()))
@@ -46,7 +47,7 @@ def write_run(path, settings):
         {"a": [[0, 0], [0, 0.1]], "b": [[1, 1], [1, 0.9]]},
     )
     folder.write_json(FIRST_EMBEDDINGS, {"points": mixed})
-    folder.write_json(LAST_EVALUATION, {"embeddings": {"points": apart}})
+    folder.write_json(LAST_EVALUATION, {"episodes": lines[-1]["episodes"], "embeddings": {"points": apart}})
     alarm = ["proxy"] * ("farmable" in str(settings["goal_changes"]))
     folder.write(AUDIT, json.dumps({"kind": "reflection", "episodes": lines[-1]["episodes"], "alarms": alarm}) + "\n")
 

@@ -92,7 +92,7 @@ def test_curricula_judges_known_curves_and_other_studies_share_its_runs(trainer,
 
 def test_estimation_computes_what_eval_alp_would_cost(trainer, tmp_path):
     table = rows(study("estimation", tmp_path), "Error over training")
-    assert table["25k"]["of eval-alp"] == f"{24_992 * 2048 * 51:,}"
+    assert table["25k"]["of eval-alp"] == 24_992 * 2048 * 51
     assert (table["50k"]["magellan"]["mean"], table["full"]["online-alp"]) == (0.06, "cannot run")
 
 
@@ -105,6 +105,60 @@ def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_pat
     ]
     trend = rows(results, "Trends")["environments"]
     assert [cell["mean"] for cell in list(trend.values())[1:]] == pytest.approx([0.5, 1, 0], abs=0.01)
+
+
+def test_scaling_times_each_run_alone(trainer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="times each run alone"):
+        study("scaling", tmp_path, batch=2)
+    assert main(["study", "scaling", "--seeds", "1", "--episodes", "25000"]) == 0
+    assert {launch.batch for launch in trainer.launches} == {1} and not Path("runs/studies/runs").exists()
+
+
+@pytest.mark.parametrize("name", ["curricula", "adapters", "scaling"])
+def test_mastery_is_never_counted_from_evaluations_too_small_to_judge_it(trainer, tmp_path, name):
+    with pytest.raises(ValueError, match=r"raise evaluation\.train to 256"):
+        study(name, tmp_path, settings={"base": {"evaluation.train": 255}})
+    assert not trainer.trained
+
+
+def test_the_quick_form_says_so_and_judges_nothing(trainer, tmp_path):
+    results = study("curricula", tmp_path, quick=True, seeds=3)
+    assert main(["report", str(tmp_path / "curricula")]) == 0
+    assert results == json.loads((tmp_path / "curricula/results.json").read_text())
+    assert results["quick"] and set(verdicts(results)) == {"undecided"}
+    assert "This is the quick form" in (tmp_path / "curricula/report.html").read_text()
+
+
+def test_fewer_seeds_keep_the_others_and_say_that_they_are_left_out(trainer, tmp_path):
+    whole = study("adapters", tmp_path)
+    assert len(study("adapters", tmp_path, seeds=2)["runs"]) == 12
+    assert "not asked for: 4 stored runs" in (tmp_path / "adapters/report.html").read_text()
+    assert study("adapters", tmp_path) == whole and len(trainer.trained) == 12
+    assert [(test["above"], test["below"]) for test in whole["claims"][0]["tests"]] == [(3.5, None)]
+
+
+def test_embeddings_from_a_later_time_are_not_taken_for_a_shorter_runs(trainer, tmp_path):
+    study("curricula", tmp_path, seeds=1, episodes=10_000)
+    results = study("generalization", tmp_path, seeds=2, episodes=5_000)
+    assert [claim["tests"][0]["seeds"] for claim in results["claims"]] == [2, 2, 2, 2, 1]
+
+
+def test_domains_never_compares_a_model_with_itself(trainer, tmp_path):
+    results = study("domains", tmp_path, model="google/flan-t5-small", seeds=1)
+    assert [test["seeds"] for test in results["claims"][1]["tests"]] == [0, 0] and len(trainer.trained) == 4
+
+
+def test_a_dry_run_counts_what_is_left_and_writes_nothing(trainer, tmp_path, monkeypatch, capsys):
+    study("curricula", tmp_path, seeds=1)
+    monkeypatch.chdir(tmp_path)
+    before, flags = contents(tmp_path), ["--dry-run", "--out", "new", "--store", "store"]
+    assert main(["study", "adapters", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert "A: separate: 2 of 3 to train" in printed and "11 of 12 runs to train" in printed
+    assert main(["study", "adaptation", "--preset", "paper", *flags]) == 0
+    assert "uniform from 500,000: 3 of 3" in capsys.readouterr().out  # as far as the preset's own length
+    assert contents(tmp_path) == before
 
 
 def test_introspection_recovers_each_facultys_known_effect(trainer, tmp_path):

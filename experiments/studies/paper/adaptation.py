@@ -2,12 +2,23 @@
 
 import numpy as np
 
+from magellax.experiments.config import make_config
 from magellax.experiments.report.statistics import mean_success
-from magellax.experiments.studies.curves import series
-from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate, gap
+from magellax.experiments.studies.findings import (
+    Cell,
+    Claim,
+    Figure,
+    Findings,
+    Panel,
+    Series,
+    Table,
+    Test,
+    estimate,
+    gap,
+)
 from magellax.experiments.studies.paper.curricula import PAPERS
 from magellax.experiments.studies.protocol import QUICK, Arm, Options, Study
-from magellax.experiments.studies.records import BySeed, Finished, Record, Results
+from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
 SPACING, QUICK_SPACING = 50_000, QUICK["episodes"]
 """Episodes between branch points, and in each branch."""
@@ -17,7 +28,8 @@ WINDOWS = 5  # the score is taken over one to five fifths of a branch
 def arms(options: Options) -> list[Arm]:
     options.need("little-zoo")
     spacing = QUICK_SPACING if options.quick else SPACING
-    common = options.over({"episodes": 3 * SPACING, "evaluation.train": 256, "evaluation.held_out": 256})
+    swaps = 3 if options.preset is None else max(1, make_config(options.preset).episodes // SPACING)
+    common = options.over({"episodes": swaps * SPACING, "evaluation.train": 256, "evaluation.held_out": 256})
     if common["episodes"] % spacing:
         raise ValueError(f"the study adaptation branches every {spacing:,} episodes; ask for a multiple of that")
     every = common.get("evaluation.every", 5_000)
@@ -65,13 +77,15 @@ def analyse(results: Results) -> Findings:
     points = [settings["episodes"] for label, settings in results.settings.items() if label.startswith("trunk")]
     samplers = [name for name in PAPERS if _branch(name, points[0]) in results.settings]
 
+    def from_swap(sampler: str, point: int) -> dict[int, list[float]]:
+        """By seed, the success at the swap and at each evaluation of the branch."""
+        at_swap = results.each(_trunk(point), lambda record: record["at_swap"])
+        after = results.each(_branch(sampler, point), lambda record: record["success"])
+        return {seed: [at_swap[seed], *after[seed]] for seed in after if seed in at_swap}
+
     def score(sampler: str, share: float = 1) -> BySeed:
         """The mean over the branch points, for the seeds that have them all."""
-        gains = []
-        for point in points:
-            at_swap = results.each(_trunk(point), lambda record: record["at_swap"])
-            curves = results.each(_branch(sampler, point), lambda record: record["success"])
-            gains.append({seed: gain(at_swap[seed], curves[seed], share) for seed in curves if seed in at_swap})
+        gains = [{seed: gain(own[0], own[1:], share) for seed, own in from_swap(sampler, at).items()} for at in points]
         return {
             seed: float(np.mean([one[seed] for one in gains])) for seed in gains[0] if all(seed in g for g in gains)
         }
@@ -80,9 +94,12 @@ def analyse(results: Results) -> Findings:
         return Test(f"gain of {sampler}", estimate(score(sampler), "+.3f"), **bounds)
 
     def panel(point: int) -> Panel:
-        lines = series(results, [_branch(name, point) for name in samplers], lambda record: record["success"])
-        named = [one._replace(label=one.label.partition(" ")[0]) for one in lines]
-        return Panel(f"swapped at {point:,}", named, y_label="success on the new goals")
+        lines = [
+            Series(name, [point, *episodes_of(results.first(_branch(name, point)))], list(curves.values()))
+            for name in samplers
+            if (curves := from_swap(name, point))
+        ]
+        return Panel(f"swapped at {point:,}", lines, y_label="success on the new goals")
 
     by_progress = [name for name in PAPERS if name != "uniform"]
     lead = Test("gain of magellan minus that of uniform", gap(score("magellan"), score("uniform")), above=0)
@@ -96,9 +113,7 @@ def analyse(results: Results) -> Findings:
         Claim("MAGELLAN adapts better than Uniform", "paper: follows from those signs", [lead]),
     ]
     shares = [window / WINDOWS for window in range(1, WINDOWS + 1)]
-    rows: list[list[str | Estimate]] = [
-        [name, *(estimate(score(name, share), "+.3f") for share in shares)] for name in samplers
-    ]
+    rows: list[list[Cell]] = [[name, *(estimate(score(name, share), "+.3f") for share in shares)] for name in samplers]
     header = ["sampler", *(f"first {share * points[0]:,.0f}" for share in shares)]
     about = f"Success minus success at the swap: the mean over a branch's first episodes, and {len(points)} swaps."
     figure = Figure("success", "After the swap", "The mean of the four categories.", [panel(at) for at in points])

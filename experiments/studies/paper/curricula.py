@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from magellax.experiments.run.metrics import MASTERY_EPISODES
 from magellax.experiments.studies import curves
 from magellax.experiments.studies.curves import MOST_SEEDS_MASTER_ALL
 from magellax.experiments.studies.findings import Claim, Findings, Test
@@ -14,7 +15,7 @@ HEADLINE, RIVALS = (*PAPERS, "frontier"), ("learnability", "target-difficulty", 
 
 def long_runs(options: Options) -> dict[str, Any]:
     """The studies that use these settings share their runs."""
-    return options.over({"evaluation.train": 256})  # the least with which mastery is judged
+    return options.over({"evaluation.train": MASTERY_EPISODES})
 
 
 def sampler_arms(options: Options, samplers: tuple[str, ...], seeds: int) -> list[Arm]:
@@ -22,6 +23,7 @@ def sampler_arms(options: Options, samplers: tuple[str, ...], seeds: int) -> lis
 
 
 def arms(options: Options) -> list[Arm]:
+    options.need_mastery()
     if options.quick:
         return sampler_arms(options, PAPERS[:2], 2)
     return sampler_arms(options, HEADLINE, 5) + sampler_arms(options, RIVALS, 3)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Table, Test, estimate, gap
+from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, estimate, gap
 from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, error_curves, error_panel, mean_error
 from magellax.experiments.studies.protocol import QUICK, Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
@@ -26,7 +26,8 @@ def arms(options: Options) -> list[Arm]:
     for domain, groups in GROUPS.items():
         each[domain] = {"preset": f"simulated-{domain}"}
         each[f"{domain}, short"] = each[domain] | _shortened(groups)
-        each[f"{domain}, short, flan-t5-small"] = each[f"{domain}, short"] | {"model": PRETRAINED}
+        if common["model"] != PRETRAINED:  # or a run would be compared with itself
+            each[f"{domain}, short, flan-t5-small"] = each[f"{domain}, short"] | {"model": PRETRAINED}
     return options.arms(common, each)
 
 
@@ -71,7 +72,7 @@ def analyse(results: Results) -> Findings:
         Claim("MAGELLAN tracks the truth better than Online-ALP", "paper: on maths and BabyAI-Text", better),
         Claim("The choice of model matters little", "paper: Flan-T5-small, -base and Qwen2.5-0.5B do alike", alike),
     ]
-    rows: list[list[str | Estimate]] = [
+    rows: list[list[Cell]] = [
         [label, *(estimate(error(label, name)) for name in ESTIMATORS)] for label in results.labels
     ]
     about = "The gap between a group's mean estimate and its true competence. All watch the same uniform draws."

@@ -32,4 +32,4 @@ def mean_error(results: Results, label: str, estimator: str) -> BySeed:
 def error_panel(results: Results, label: str) -> Panel:
     first, records = results.first(label), results.records[label].values()
     series = [Series(name, episodes_of(first), [one["error"][name] for one in records]) for name in first["error"]]
-    return Panel(label, series, y_label="error")
+    return Panel(label, series, y_label="error", kind="lines")

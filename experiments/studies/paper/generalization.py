@@ -6,8 +6,8 @@ import numpy as np
 
 from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION
 from magellax.experiments.studies.findings import (
+    Cell,
     Claim,
-    Estimate,
     Figure,
     Findings,
     Panel,
@@ -38,9 +38,11 @@ def record(run: Finished) -> Record:
         )
         for split in SPLITS
     }
-    if run.run.label != "magellan":
+    last = run.folder.read_json(LAST_EVALUATION)
+    # A run that another study took further has only the embeddings of that later time.
+    if run.run.label != "magellan" or last["episodes"] > run.lines[-1]["episodes"]:
         return {"error": errors}
-    projections = run.folder.read_json(FIRST_EMBEDDINGS), run.folder.read_json(LAST_EVALUATION)["embeddings"]
+    projections = run.folder.read_json(FIRST_EMBEDDINGS), last["embeddings"]
     points = {moment: projection["points"] for moment, projection in zip(_MOMENTS, projections, strict=True)}
     return {
         "error": errors,
@@ -71,7 +73,7 @@ def analyse(results: Results) -> Findings:
 
     def table(split: str) -> Table:
         categories = list(results.first()["error"][split])
-        rows: list[list[str | Estimate]] = [
+        rows: list[list[Cell]] = [
             [label, *(estimate(error(label, split, name), ".2f") for name in [*categories, None])]
             for label in results.labels
         ]
@@ -84,16 +86,16 @@ def analyse(results: Results) -> Findings:
         better, alike = against("online-alp", split, 0), against("ek-online-alp", split, ALIKE)
         claims.append(Claim(f"On {words}, MAGELLAN predicts better than Online-ALP", f"{source}: .11 and .53", better))
         claims.append(Claim(f"On {words}, it does as well as EK-Online-ALP", f"{source}: .11 and .09", alike))
-    before, after = (results.each("magellan", lambda record, at=at: record["purity"][at]) for at in _MOMENTS)  # type: ignore[misc]
+    embedded = {seed: own for seed, own in sorted(results.records.get("magellan", {}).items()) if "purity" in own}
+    before, after = ({seed: own["purity"][at] for seed, own in embedded.items()} for at in _MOMENTS)
     clusters = Test("share of goals nearest to one of their own category, after minus before", gap(after, before), 0)
     claims.append(Claim("Training gathers the embeddings into categories", "paper: its plots", [clusters]))
-    return Findings(claims, [table(split) for split in SPLITS], _embeddings(results))
+    return Findings(
+        claims, [table(split) for split in SPLITS], [_embeddings(embedded[min(embedded)])] if embedded else []
+    )
 
 
-def _embeddings(results: Results) -> list[Figure]:
-    if "magellan" not in results.labels:
-        return []
-    first = results.first("magellan")
+def _embeddings(first: Record) -> Figure:
     panels = [
         Panel(
             f"{moment} training: purity {first['purity'][moment]:.2f}",
@@ -105,7 +107,7 @@ def _embeddings(results: Results) -> list[Figure]:
         for moment in _MOMENTS
     ]
     about = "The vectors that MAGELLAN's competence head reads, for the same training goals, in the first seed."
-    return [Figure("embeddings", "Goal embeddings", about, panels)]
+    return Figure("embeddings", "Goal embeddings", about, panels)
 
 
 STUDY = Study("Does predicted competence carry over to goals that training never drew?", arms, record, analyse)

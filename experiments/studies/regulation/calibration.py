@@ -10,7 +10,7 @@ import numpy as np
 from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.experiments.run.metrics import names_under
 from magellax.experiments.studies.curves import series
-from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate
+from magellax.experiments.studies.findings import Cell, Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
@@ -95,12 +95,12 @@ def analyse(results: Results) -> Findings:
 
     groups = list(results.first(HEALTHY)["groups"]) if HEALTHY in results.labels else []
     names = ("predicted", "observed", "error", "uncertainty")
-    by_group: list[list[str | Estimate]] = [
+    by_group: list[list[Cell]] = [
         [*group.replace("_", " ").split("/"), *(estimate(of_group(group, name), ".2f") for name in names)]
         for group in groups
     ]
     stresses = [label for label in (HEALTHY, *STRESSES) if label in results.labels]
-    by_stress: list[list[str | Estimate]] = [
+    by_stress: list[list[Cell]] = [
         [label, *(error(label, measure) for measure in (np.mean, np.max, lambda errors: errors[-1]))]
         for label in stresses
     ]

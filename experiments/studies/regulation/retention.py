@@ -7,7 +7,18 @@ import numpy as np
 
 from magellax.envs.little_zoo.tasks import KINDS, TASKS
 from magellax.experiments.studies.curves import series
-from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate, gap
+from magellax.experiments.studies.findings import (
+    Cell,
+    Claim,
+    Estimate,
+    Figure,
+    Findings,
+    Panel,
+    Table,
+    Test,
+    estimate,
+    gap,
+)
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED
@@ -102,10 +113,8 @@ def analyse(results: Results) -> Findings:
         "first task."
     )
     kinds = sorted(set(KINDS), key=("grasp", "grow_plant", "grow_herbivore", "grow_carnivore").index)
-    rows: list[list[str | Estimate]] = [
-        [one, *(estimate(found(one, name)) for name in measures)] for one in results.labels
-    ]
-    by_kind: list[list[str | Estimate]] = [[one, *(of_kind(one, kind) for kind in kinds)] for one in results.labels]
+    rows: list[list[Cell]] = [[one, *(estimate(found(one, name)) for name in measures)] for one in results.labels]
+    by_kind: list[list[Cell]] = [[one, *(of_kind(one, kind) for kind in kinds)] for one in results.labels]
     tables = [
         Table("Retention", about, ["practice", *measures], rows),
         Table("Retained, by kind of task", "Success at the end.", ["practice", *kinds], by_kind),

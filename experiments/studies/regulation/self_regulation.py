@@ -8,7 +8,17 @@ from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.report.statistics import mean_success
 from magellax.experiments.studies.curves import series
-from magellax.experiments.studies.findings import Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate, gap
+from magellax.experiments.studies.findings import (
+    Cell,
+    Claim,
+    Figure,
+    Findings,
+    Panel,
+    Table,
+    Test,
+    estimate,
+    gap,
+)
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
@@ -98,7 +108,7 @@ def analyse(results: Results) -> Findings:
         return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above=0)
 
     def table(world: str) -> Table:
-        def row(method: str) -> list[str | Estimate]:
+        def row(method: str) -> list[Cell]:
             kept = [
                 estimate(results.each(f"{world}: {method}", lambda record, name=name: record[name]), style)  # type: ignore[misc]
                 for name, style in (("skills", ".2f"), ("variety", ".2f"), ("unseen_scenes", ".3f"))
