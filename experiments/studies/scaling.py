@@ -86,7 +86,7 @@ def analyse(results: Results) -> Findings:
     def panel(axis: str, measure: str) -> Panel:
         sizes, by_seed = along(axis, measure)
         lines = [Series("frontier", sizes, list(by_seed.values()))] if by_seed else []
-        return Panel(f"exponent {trend(axis, measure)}", lines, axis, measure, "log-log")
+        return Panel(f"b = {trend(axis, measure)}", lines, axis, measure, "log-log")
 
     def row(label: str, size: int) -> list[Cell]:
         speed, memory = (estimate(measured(label, measure), ",.0f") for measure in list(_MEASURES)[:2])
@@ -108,7 +108,9 @@ def analyse(results: Results) -> Findings:
         Table("Trends", fit, ["against", *_MEASURES], trends),
     ]
     panels = [panel(axis, measure) for measure in _MEASURES for axis in AXES]
-    return Findings([], tables, [Figure("scaling", "Scaling", "Geometric means over seeds.", panels)])
+    return Findings(
+        [], tables, [Figure("scaling", "Scaling", "Geometric means over seeds, and the fitted exponent b.", panels)]
+    )
 
 
 STUDY = Study(
