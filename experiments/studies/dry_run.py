@@ -4,13 +4,14 @@ from pathlib import Path
 
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.folder import StudyFolder
+from magellax.experiments.studies.page import arm_words
 from magellax.experiments.studies.protocol import Arm, Options
 from magellax.experiments.studies.staging import stage
 from magellax.experiments.sweep.launch import store_of
 
 
 def dry_run_lines(name: str, options: Options, out: Path, store: Path | None) -> list[str]:
-    """It refuses what the study itself would. A branch's settings are checked only once its parent has run."""
+    """It checks the folder and the arms' settings, a branch's only once its parent has run."""
     folder = StudyFolder(out)
     stored = folder.continued(name, find_study(name).arms(options), quick=options.quick)
     staged = stage(stored, store_of(folder.sweep, store))
@@ -18,9 +19,7 @@ def dry_run_lines(name: str, options: Options, out: Path, store: Path | None) ->
 
     def line(arm: Arm) -> str:
         count = sum((arm.label, seed) in left for seed in arm.seeds)
-        settings = {"branch of": arm.parent, **arm.settings} if arm.parent else arm.settings
-        words = ", ".join(f"{setting} = {value}" for setting, value in settings.items())
-        return f"{arm.label}: {count} of {len(arm.seeds)} to train; {words}"
+        return f"{arm.label}: {count} of {len(arm.seeds)} to train; {arm_words(arm)}"
 
-    total = sum(len(arm.seeds) for arm in stored.arms)
-    return [*map(line, stored.arms), f"{out}: {len(left)} of {total} runs to train. Arms that coincide share theirs"]
+    tally = f"{out}: {len(left)} of {stored.total} runs to train. Arms that coincide share theirs"
+    return [*map(line, stored.arms), tally]

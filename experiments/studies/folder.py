@@ -36,13 +36,18 @@ class Stored:
         return Results({arm.label: arm.settings for arm in self.arms}, wanted)
 
     @property
+    def total(self) -> int:
+        """The runs that are asked for."""
+        return sum(len(arm.seeds) for arm in self.arms)
+
+    @property
     def missing(self) -> list[tuple[str, int]]:
         return [(one.label, seed) for one in self.arms for seed in one.seeds if not self.has(one.label, seed)]
 
     @property
     def status(self) -> str:
         """How many runs the findings rest on, in sentences."""
-        total, missing = sum(len(arm.seeds) for arm in self.arms), len(self.missing)
+        total, missing = self.total, len(self.missing)
         left_out = sum(map(len, self.records.values())) - (total - missing)
         words = [f"Unfinished: {total - missing} of {total} runs." if missing else f"{counted(total, 'run')}."]
         if left_out:

@@ -1,5 +1,6 @@
 """A study's report.html, its figures as files, and its verdicts as plain lines."""
 
+from collections.abc import Container, Mapping
 from html import escape
 
 from magellax.experiments.report.page import document
@@ -8,6 +9,7 @@ from magellax.experiments.run.folder import REPORT
 from magellax.experiments.studies.findings import LEAST_SEEDS, Cell, Claim, Findings
 from magellax.experiments.studies.folder import Stored
 from magellax.experiments.studies.plots import as_svg
+from magellax.experiments.studies.protocol import Arm
 
 _RULE = (
     "A claim is reproduced if every interval lies where it says, and not reproduced if any lies wholly elsewhere. "
@@ -37,6 +39,17 @@ def verdict_lines(findings: Findings) -> list[str]:
     return [f"{claim.verdict}: {claim.text}" for claim in findings.claims]
 
 
+def arm_words(arm: Arm, common: Container[str] = ()) -> str:
+    """A branch's parent and settings, or another arm's settings apart from those in `common`."""
+    if arm.parent:
+        return _words({"branch of": arm.parent, **arm.settings})
+    return _words({name: value for name, value in arm.settings.items() if name not in common})
+
+
+def _words(settings: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in settings.items())
+
+
 def _cell(cell: Cell) -> str:
     return f"{cell:,}" if isinstance(cell, int) else str(cell)
 
@@ -54,21 +67,14 @@ def _arms(stored: Stored) -> str:
     roots = [arm.settings for arm in stored.arms if arm.parent is None]
     common = {name: value for name, value in roots[0].items() if all(own.get(name) == value for own in roots)}
 
-    def words(settings: dict[str, object]) -> str:
-        return ", ".join(f"{name} = {value}" for name, value in settings.items())
-
     rows = (
         [
             arm.label,
             f"{sum(stored.has(arm.label, seed) for seed in arm.seeds)} of {len(arm.seeds)}, from {arm.seeds[0]}",
-            words(
-                {"branch of": arm.parent, **arm.settings}
-                if arm.parent
-                else {name: value for name, value in arm.settings.items() if name not in common}
-            ),
+            arm_words(arm, common),
         ]
         for arm in stored.arms
     )
-    machines = ([", ".join(one["devices"]), words(one["versions"])] for one in stored.machines)
+    machines = ([", ".join(one["devices"]), _words(one["versions"])] for one in stored.machines)
     parts = table(["arm", "seeds", "its own settings"], rows), table(["devices", "versions"], machines)
-    return section("Runs", f"In common: {words(common)}.", *parts)
+    return section("Runs", f"In common: {_words(common)}.", *parts)

@@ -38,9 +38,9 @@ def record(run: Finished) -> Record:
         )
         for split in SPLITS
     }
-    last = run.folder.read_json(LAST_EVALUATION)
+    last = run.folder.read_json(LAST_EVALUATION) if run.run.label == "magellan" else None
     # A run that another study took further has only the embeddings of that later time.
-    if run.run.label != "magellan" or last["episodes"] > run.lines[-1]["episodes"]:
+    if last is None or last["episodes"] > run.lines[-1]["episodes"]:
         return {"error": errors}
     projections = run.folder.read_json(FIRST_EMBEDDINGS), last["embeddings"]
     points = {moment: projection["points"] for moment, projection in zip(_MOMENTS, projections, strict=True)}

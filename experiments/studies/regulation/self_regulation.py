@@ -8,17 +8,7 @@ from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.report.statistics import mean_success
 from magellax.experiments.studies.curves import series
-from magellax.experiments.studies.findings import (
-    Cell,
-    Claim,
-    Figure,
-    Findings,
-    Panel,
-    Table,
-    Test,
-    estimate,
-    gap,
-)
+from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Panel, Table, Test, estimate, gap
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
