@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -10,8 +9,9 @@ import tyro
 
 from magellax.engine.curricula import SAMPLERS
 from magellax.engine.learners import LEARNERS
-from magellax.experiments.config import RunConfig, branch_config, make_config
-from magellax.experiments.config.resolve import default_folder
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.releases import PRESENT, Release
+from magellax.experiments.config.resolve import locate_run, resolve
 from magellax.experiments.config.schema import PLAIN, explain_unknown, group_settings, read_choices, setting_types
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.hosts import join_hosts
@@ -53,19 +53,19 @@ def parse_train(preset: str | None, arguments: list[str]) -> tuple[RunConfig, Pa
     if parent is not None and preset is not None:
         raise ValueError("a branch takes its settings from its parent; leave the preset out")
 
-    def configure(overrides: Mapping[str, Any]) -> RunConfig:
-        return make_config(preset or "default", overrides) if parent is None else branch_config(parent, overrides)
+    def read(release: Release) -> tuple[RunConfig, list[Any]]:
+        defaults = resolve(preset or "default", parent, chosen, release)
+        given = _second_pass(defaults, arguments)
+        launch, settings = list(map(given.pop, _LAUNCH)), defaults.settings()
+        changed = {name: value for name, value in given.items() if value != settings[name]}
+        return resolve(preset or "default", parent, changed | chosen, release), launch
 
-    defaults = configure(chosen)
-    given = _second_pass(defaults, arguments)
-    out, hosts, host_id, coordinator = map(given.pop, _LAUNCH)
-    settings = defaults.settings()
-    config = configure({name: value for name, value in given.items() if value != settings[name]} | chosen)
+    config, (out, hosts, host_id, coordinator) = read(PRESENT)
     if hosts is not None:
         join_hosts(hosts, host_id, coordinator)
     elif host_id is not None or coordinator is not None:
         raise ValueError("--host-id and --coordinator need --hosts, the number of processes")
-    return config, out or default_folder("branch" if parent else preset or "default", config)
+    return locate_run("branch" if parent else preset or "default", config, lambda release: read(release)[0], out)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,16 +1,20 @@
 """From a preset, or a parent run, and overrides to a `RunConfig`."""
 
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.regulated.settings import BOUNDS
 from magellax.experiments.config.choices import environment, is_builtin, may_be_same_model
+from magellax.experiments.config.releases import EARLIER, PRESENT, Release, release_of, stored_config
 from magellax.experiments.config.schema import (
+    CHOICES,
     RESUMABLE,
     RunConfig,
     differences,
@@ -19,33 +23,72 @@ from magellax.experiments.config.schema import (
     setting_types,
 )
 from magellax.experiments.goals.simulation import SIMULATED, with_implied
-from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
-from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.presets import PRESETS
+from magellax.experiments.run.folder import CONFIG, RunFolder
 from magellax.experiments.scenarios import is_town, scenario_of
 from magellax.experiments.suggestions import suggest
 
+Command = Callable[[Release], RunConfig]
+"""What a user asked for. It gives the settings under any release's defaults."""
+
+_COMMAND = "_command"  # an attribute and no field, since it is not true of a config that `replace` has changed
+_RUNS = Path("runs")
 _BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from")
 
 
 def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """A preset with some settings changed, such as `{"sampler": "magellan", "curriculum.epsilon_end": 0.1}`."""
-    if preset not in PRESETS:
-        raise ValueError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
-    changed = _normalized(overrides or {})
-    if preset == "default" and with_implied({}, changed).get("env") == SIMULATED:
-        preset = SIMULATED  # the default's sizes are for training a policy
-    if preset == "default" and is_town(changed.get("env")):
-        preset = scenario_of(changed["env"])
-    return _override(PRESETS[preset], changed)
+    return resolve(preset, None, overrides or {}, PRESENT)
 
 
 def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """The settings of a run that starts from the newest checkpoint in `parent`, and takes its settings as defaults."""
-    changed = _normalized({**(overrides or {}), "branch_from": os.fspath(parent)})
-    inherited = RunFolder(Path(parent)).read_record()["settings"]
-    if "goals" in changed:
-        inherited["goal_changes"] = ()
-    return _override(inherited, changed)
+    return resolve("default", parent, overrides or {}, PRESENT)
+
+
+def resolve(
+    preset: str, parent: str | os.PathLike[str] | None, overrides: Mapping[str, Any], release: Release
+) -> RunConfig:
+    """`make_config`, or with a parent `branch_config`, under the defaults of `release`."""
+    changed = _normalized(overrides)
+    if parent is None:
+        config = _override(_preset_values(preset, changed, release), changed, release)
+    else:
+        inherited = stored_config(RunFolder(Path(parent)).read_record()["settings"]).settings()
+        if "goals" in changed:
+            inherited["goal_changes"] = ()
+        config = _override(inherited, changed | {"branch_from": os.fspath(parent)}, release)
+    # Paths are kept as resolved, so that the command means the same from another working directory.
+    given = {name: value for name, value in config.settings().items() if name in changed}
+    object.__setattr__(config, _COMMAND, partial(resolve, preset, parent and config.branch_from, given))
+    return config
+
+
+def as_begun(config: RunConfig, out: Path, command: Command | None = None) -> RunConfig:
+    """`config` as its command was read by the release that began the run in `out`. Any other folder leaves it as is."""
+    folder = RunFolder(out)
+    if not folder.has(CONFIG) or (release := release_of(record := folder.read_record())) is PRESENT:
+        return config
+    stored, command = stored_config(record["settings"]), command or getattr(config, _COMMAND, None)
+    fits = not conflicts(stored, config)
+    if command is None:
+        readings = () if fits else _likely_readings(config, stored, release)
+        return next((reading for reading in readings if not conflicts(stored, reading)), config)
+    earlier = command(release)
+    return config if fits and conflicts(stored, earlier) else earlier
+
+
+def locate_run(label: str, config: RunConfig, command: Command, out: Path | None) -> tuple[RunConfig, Path]:
+    """A command's settings and folder. With no `out`, the run that it began under an earlier release comes first."""
+    begun = (RunFolder(path.parent) for path in _RUNS.glob(f"{label}-*/{CONFIG}")) if out is None else ()
+    numbers = {folder.path: _release_number(folder) for folder in begun}
+    for release in (release for release in reversed(EARLIER) if release.number in numbers.values()):
+        with contextlib.suppress(ValueError):  # the command may be one that this release would have refused
+            earlier = command(release)
+            if numbers.get(path := default_folder(label, earlier, release)) == release.number:
+                return earlier, path
+    out = out or default_folder(label, config)
+    return as_begun(config, out, command), out
 
 
 def conflicts(stored: RunConfig, config: RunConfig) -> dict[str, str]:
@@ -72,14 +115,44 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
         )
 
 
-def default_folder(label: str, config: RunConfig) -> Path:
+def default_folder(label: str, config: RunConfig, release: Release = PRESENT) -> Path:
     """The same for every command that would continue this run, and different for any other."""
-    settings = {name: value for name, value in config.settings().items() if name not in RESUMABLE}
+    unnamed = release.unnamed(settings := config.settings())
+    ignored = release.free(unnamed) | {name for name, value in unnamed.items() if settings[name] == value}
+    settings = {name: value for name, value in settings.items() if name not in ignored}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-    return Path("runs", f"{label}-{digest[:8]}")
+    return _RUNS / f"{label}-{digest[:8]}"
 
 
-def _override(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunConfig:
+def _release_number(folder: RunFolder) -> int | None:
+    try:
+        return release_of(folder.read_record()).number
+    except (ValueError, OSError):  # a damaged or unreadable run must not stop the commands of others
+        return None
+
+
+def _likely_readings(config: RunConfig, stored: RunConfig, release: Release) -> Iterator[RunConfig]:
+    """For a config that was built or replaced by hand: from each preset, with what departs from it taken as given."""
+    settings, before = config.settings(), stored.settings()
+    kept = {name: value for name, value in settings.items() if name in CHOICES or value == before.get(name)}
+    for preset in release.presets:
+        with contextlib.suppress(ValueError):  # not every preset suits these choices
+            usual = make_config(preset, {name: settings[name] for name in CHOICES}).settings()
+            given = {name: value for name, value in settings.items() if value != usual.get(name)}
+            yield resolve(preset, None, kept | given, release)
+
+
+def _preset_values(preset: str, changed: Mapping[str, Any], release: Release) -> Mapping[str, Any]:
+    if preset not in PRESETS:
+        raise ValueError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
+    if preset == "default" and with_implied({}, changed).get("env") == SIMULATED:
+        preset = SIMULATED  # the default's sizes are for training a policy
+    if preset == "default" and is_town(changed.get("env")):
+        preset = scenario_of(changed["env"])
+    return release.choices() | dict(release.presets.get(preset, PRESETS[preset]))
+
+
+def _override(base: Mapping[str, Any], overrides: Mapping[str, Any], release: Release) -> RunConfig:
     overrides = with_implied(base, overrides)
     before, after = read_choices(base), read_choices({**base, **overrides})
     old, new = group_classes(before), group_classes(after)
@@ -97,11 +170,11 @@ def _override(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunConfi
         if overrides.get("mind.memory") is False:
             kept |= {"mind.reflection": False, "mind.introspection": False}
 
-    settings = RunConfig.from_settings(kept | dict(overrides)).settings()
+    settings = RunConfig.from_settings(release.defaults(after) | kept | dict(overrides)).settings()
     if not is_builtin(after["model"]):
         deliberate = {*overrides, *(() if "backbone" in stale else kept)}
-        for name in (PRETRAINED_LIMITS.keys() & settings.keys()) - deliberate:
-            settings[name] = min(settings[name], PRETRAINED_LIMITS[name])
+        for name in (release.limits.keys() & settings.keys()) - deliberate:
+            settings[name] = min(settings[name], release.limits[name])
         if Path(after["model"]).is_dir():  # the run must find it again from any working directory
             settings["model"] = str(Path(after["model"]).resolve())
     if settings["branch_from"] is not None:

@@ -11,6 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from magellax.experiments.config.releases import stored_config
+from magellax.experiments.goal_sampler.setup import stored_settings
+
 FORMAT = 1
 _RECORD = "record"
 
@@ -31,6 +34,7 @@ def write_archive(path: Path, record: Mapping[str, Any], state: Any) -> None:
 
 
 def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The record, with any settings that were added since it was written, and the arrays."""
     with path.open("rb") as file:
         try:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
@@ -40,7 +44,8 @@ def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             raise ValueError(f"{path} is damaged, or is not a file that GoalSampler.save wrote; restore it") from error
     if found != FORMAT:
         raise ValueError(f"{path} has format {found}, and this version of magellax reads format {FORMAT}")
-    return record, arrays
+    config = stored_config({"sampler": record["sampler"], "model": record["model"], **record["settings"]})
+    return record | {"settings": stored_settings(config)}, arrays
 
 
 def filled(template: Any, arrays: Mapping[str, np.ndarray], path: Path) -> Any:

@@ -11,6 +11,7 @@ from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints, state_digest
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.releases import PRESENT, stored_config
 from magellax.experiments.config.resolve import check_branch, conflicts
 from magellax.experiments.goals.entries import counted
 from magellax.experiments.goals.simulation import keep_goals
@@ -54,7 +55,9 @@ class Session:
                 self._cleanup.enter_context(folder.claimed())
             self._record = folder.read_record() if folder.has(CONFIG) else {}
             if self._record:
-                _check_same_run(RunConfig.from_settings(self._record["settings"]), config, folder)
+                _check_same_run(stored_config(self._record["settings"]), config, folder)
+            else:
+                self._record["release"] = PRESENT.number
             hosts.agree()
             with _explained_write_errors(folder):
                 try:
@@ -190,7 +193,7 @@ def _check_parent(config: RunConfig, folder: RunFolder) -> None:
     if folder.path.resolve().is_relative_to(parent.path.resolve()):
         raise ValueError(f"a branch never writes in its parent; give an --out outside {parent.path}")
     if not folder.has(CONFIG):
-        check_branch(RunConfig.from_settings(parent.read_record()["settings"]), config)
+        check_branch(stored_config(parent.read_record()["settings"]), config)
 
 
 def _check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.resolve import as_begun
 from magellax.experiments.run import hosts
 from magellax.experiments.run.display import Display, plain_console
 from magellax.experiments.run.folder import SUMMARY, RunFolder
@@ -22,6 +23,7 @@ def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False
     Bad settings or a wrong folder raise ValueError, a signal `Interrupted`, a diverged loss FloatingPointError and
     a failed write OSError. None of them harms the last checkpoint. After `join_hosts`, every host calls it alike.
     """
+    config = as_begun(config, Path(out))
     return train_with(Kit(config, folder=Path(out)), config, Path(out), quiet=quiet)
 
 

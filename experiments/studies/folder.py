@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.schema import differences
 from magellax.experiments.goals.entries import counted
 from magellax.experiments.run.folder import Folder
@@ -25,6 +26,7 @@ class Stored:
     records: dict[str, dict[int, Record]]
     machines: list[dict[str, Any]]  # each set of versions and devices that trained a run
     quick: bool = False
+    release: int = PRESENT.number  # of the release that began it, whose defaults all its runs take
 
     @property
     def results(self) -> Results:
@@ -76,7 +78,8 @@ class StudyFolder(Folder):
             for run in content["runs"]:
                 records.setdefault(run["arm"], {})[int(run["seed"])] = dict(run["record"])
             arms = [Arm(**arm) for arm in content["arms"]]
-            return Stored(str(content["study"]), arms, records, list(content["machines"]), bool(content["quick"]))
+            machines, release = list(content["machines"]), int(content.get("release", 1))
+            return Stored(str(content["study"]), arms, records, machines, bool(content["quick"]), release)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from error
 
@@ -98,7 +101,7 @@ class StudyFolder(Folder):
                 found = differences(names | dict(old.settings), names | dict(new)).values()
                 why = "; ".join(list(found)[:3]) if new else "it is no longer an arm"
                 raise ValueError(f"{self.path} has results for {old.label} under other options: {why}. {mend}")
-        return Stored(study, arms, stored.records, stored.machines, quick)
+        return Stored(study, arms, stored.records, stored.machines, quick, stored.release)
 
     def write_results(self, stored: Stored, question: str, findings: Findings) -> None:
         """One line for each claim, table, arm and run, so that the file stays small and its changes can be read."""
@@ -121,6 +124,8 @@ class StudyFolder(Folder):
         ]
         head = {"format": FORMAT, "study": stored.study, "question": question}
         head |= {"quick": stored.quick, "missing_runs": len(stored.missing)}
+        if stored.release > 1:  # the first release stored no number
+            head["release"] = stored.release
         lists = {"claims": claims, "tables": tables, "machines": stored.machines}
         lists |= {"arms": [arm._asdict() for arm in stored.arms], "runs": runs}
         entries = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]

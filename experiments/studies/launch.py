@@ -1,5 +1,6 @@
 """`run_study`: train what a study lacks, stage by stage, and keep its results and its report up to date."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -92,7 +93,8 @@ def _train(folder: StudyFolder, stored: Stored, store: Path, launch: Launch, not
         if wanted <= tried:
             return
         tried |= wanted
-        if any(run.job for run in run_plan(plan_of(staged), folder.sweep, store, launch, note)):
+        plan = dataclasses.replace(plan_of(staged), release=stored.release)
+        if any(run.job for run in run_plan(plan, folder.sweep, store, launch, note)):
             return
 
 

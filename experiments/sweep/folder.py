@@ -61,6 +61,7 @@ class Plan:
     seeds: Sequence[int]
     variants: Sequence[Variant]
     merged: Sequence[str] = ()  # in words, the points that repeat another
+    release: int = 1  # the number of the release whose defaults it takes
 
     def __len__(self) -> int:
         return sum(len(variant.seeds or self.seeds) for variant in self.variants)
@@ -116,7 +117,7 @@ class SweepFolder(Folder):
         numbers = {key: number for number, key in enumerate(bases)}
         variants = [variant._asdict() | {"base": numbers[id(variant.base)]} for variant in plan.variants]
         content = {"store": store, "axes": plan.axes, "seeds": plan.seeds, "bases": list(bases.values())}
-        self.write_versioned(MANIFEST, content | {"variants": variants})
+        self.write_versioned(MANIFEST, content | {"variants": variants, "release": plan.release})
 
     def read_plan(self) -> tuple[Plan, Path]:
         """The plan of the latest launch, and the folder of its runs."""
@@ -124,7 +125,13 @@ class SweepFolder(Folder):
         if stored is None:
             raise ValueError(f"{self.path} is not a sweep; give a folder that `magellax sweep` made")
         variants = [Variant(**entry | {"base": stored["bases"][entry["base"]]}) for entry in stored["variants"]]
-        return Plan(stored["axes"], stored["seeds"], variants), self.path / stored["store"]
+        plan = Plan(stored["axes"], stored["seeds"], variants, release=stored.get("release", 1))
+        return plan, self.path / stored["store"]
+
+    def release(self) -> int | None:
+        """The number of the release that began this sweep, or None if it has not begun."""
+        stored = self.read_versioned(MANIFEST)
+        return None if stored is None else stored.get("release", 1)
 
     def log(self, run: str) -> Path:
         return self.path / LOGS / f"{run}.log"

@@ -12,15 +12,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from magellax.engine.settings import check_settings
-from magellax.experiments.config import RunConfig, branch_config, make_config
-from magellax.experiments.config.schema import (
-    CHOICES,
-    RESUMABLE,
-    explain_unknown,
-    group_classes,
-    read_choices,
-    setting_types,
-)
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.releases import Release, find_release
+from magellax.experiments.config.resolve import resolve
+from magellax.experiments.config.schema import CHOICES, explain_unknown, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
@@ -29,9 +24,12 @@ _DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", "mind.memo
 _HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
 
 
-def plan_sweep(sweep: Sweep) -> Plan:
-    """Points that resolve to the same settings are one variant. A bad setting is a ValueError."""
-    axes = axis_names(sweep.axes)
+def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
+    """Points that resolve to the same settings are one variant. A bad setting is a ValueError.
+
+    `begun` is the number of the release that began the sweep. All its runs take their defaults and names from that.
+    """
+    axes, release = axis_names(sweep.axes), find_release(begun)
     merged: list[str] = []
     bases: dict[str, _Base] = {}
     groups: dict[tuple[Any, ...], int] = {}
@@ -45,15 +43,16 @@ def plan_sweep(sweep: Sweep) -> Plan:
         deciding = _DECISIVE | {"episodes"} if given.get("goal_changes") else _DECISIVE
         decisive = {name: given.pop(name) for name in list(given) if name in deciding}
         try:
-            base = bases.get(repr(decisive)) or bases.setdefault(repr(decisive), _Base(decisive))
+            base = bases.get(repr(decisive)) or bases.setdefault(repr(decisive), _Base(decisive, release))
             changes = base.checked(given)
         except ValueError as error:
             raise ValueError(f"{error} (in the sweep's {label})" if points else str(error)) from error
         settings = base.settings | changes
         # A larger `episodes` in [base] extends the runs. A point that departs from it needs runs of its own.
-        own = {name for point in points for name in point.settings.keys() & RESUMABLE}
+        own = {name for point in points for name in point.settings.keys() & base.free}
         own = {name for name in own if settings[name] != sweep.base.get(name, base.unchanged.get(name))}
-        ignored = (RESUMABLE - own) | {"seed"}
+        ignored = (base.free - own) | {"seed"}
+        ignored |= {name for name, value in base.unnamed.items() if settings[name] == value}
         identity = json.dumps([(name, settings[name]) for name in base.names if name not in ignored])
         name = f"{base.slug}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
         if name not in variants:
@@ -61,7 +60,7 @@ def plan_sweep(sweep: Sweep) -> Plan:
             variants[name] = Variant(name, label, group, base.preset, base.settings, changes)
         elif label != variants[name].label:
             merged.append(f"{label} has the same settings as {variants[name].label}, and is left out")
-    return Plan(axes, sweep.seeds, list(variants.values()), merged)
+    return Plan(axes, sweep.seeds, list(variants.values()), merged, release.number)
 
 
 def regrouped(variants: Iterable[Variant]) -> list[Variant]:
@@ -84,16 +83,17 @@ def _static(config: RunConfig) -> list[str]:
 class _Base:
     """A preset or a parent run under one choice of model, sampler and so on."""
 
-    def __init__(self, decisive: Mapping[str, Any]) -> None:
+    def __init__(self, decisive: Mapping[str, Any], release: Release) -> None:
         overrides = dict(decisive)
         parent = typed_value("branch_from", overrides.pop("branch_from", None), str | None)
         if parent is not None and "preset" in overrides:
             raise ValueError("a branch takes its settings from its parent; leave the preset out")
         self.preset = typed_value("preset", overrides.pop("preset", "default"), str)
-        self.config = make_config(self.preset, overrides) if parent is None else branch_config(parent, overrides)
+        self.config = resolve(self.preset, parent, overrides, release)
         self.settings, self.groups = self.config.settings(), self.config.groups()
         self.unchanged = {name: value for name, value in self.settings.items() if name not in decisive}
-        self.names = sorted(self.settings)
+        self.names, self.unnamed = sorted(self.settings), release.unnamed(self.settings)
+        self.free = release.free(self.unnamed)
         self.kinds = setting_types(group_classes(read_choices(self.settings)))
         self.slug = re.sub(r"[^a-z0-9]+", "-", self.config.sampler.rpartition(":")[2].lower())[:32].strip("-") or "run"
         self.static = _static(self.config)
