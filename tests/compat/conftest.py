@@ -1,0 +1,3 @@
+from tests.experiments.conftest import shared_compiles
+
+__all__ = ["shared_compiles"]
