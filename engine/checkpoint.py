@@ -28,7 +28,7 @@ class Restored(NamedTuple):
 
 def state_digest(state: Any) -> str:
     """A hash of every array's path, type, shape and bytes."""
-    return _digest(_flat(state).items())
+    return _digest(_hashes(_flat(state).items()))
 
 
 def fingerprint(engine: Engine) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
         (path, _gathered(leaf).astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else _gathered(leaf))
         for path, leaf in _flat((engine.agent.frozen, engine.agent.lexicon.tokens)).items()
     )
-    return {"frozen_weights": _digest(rounded), "environment_version": engine.env.version}
+    return {"frozen_weights": _digest(_hashes(rounded)), "environment_version": engine.env.version}
 
 
 def state_template(engine: Engine, goals: GoalSpace) -> TrainState:
@@ -53,6 +53,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, fingerprint: Mapping[str, Any]) -> None:
         self.folder, self.fingerprint = folder, dict(fingerprint)
+        self.digest: str | None = None  # the `state_digest` of the last state saved or restored
         self._good: Path | None = None
 
     def stored(self) -> list[Path]:
@@ -63,13 +64,15 @@ class Checkpoints:
         """Store `state` with `notes`, which must suit JSON. A failure is an OSError, and harms nothing stored."""
         older = self.stored()
         draft, final = self.folder / _DRAFT, self.folder / f"{int(older[0].name) + 1 if older else 0:08d}"
-        arrays = {path: np.asarray(leaf) for path, leaf in _flat(state).items() if leaf.size}  # Orbax refuses size 0
+        leaves = jax.device_get(_flat(state))
+        arrays = {path: np.asarray(leaf) for path, leaf in leaves.items() if leaf.size}  # Orbax refuses size 0
+        hashes = _hashes(arrays.items())
         content = {"fingerprint": self.fingerprint, "notes": dict(notes)}
         try:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
             _checkpointer().save((draft / "state").resolve(), arrays)
-            record = json.dumps(content | {"checksum": _checksum(arrays, content)}, indent=2)
+            record = json.dumps(content | {"checksum": _checksum(hashes, content)}, indent=2)
             (draft / "record.json").write_text(record, encoding="utf-8")
             _flush([*draft.rglob("*"), draft])
             draft.rename(final)
@@ -81,14 +84,14 @@ class Checkpoints:
             if path != self._good:
                 path.rename(draft)  # so that a kill never leaves half a checkpoint under a number
                 shutil.rmtree(draft, ignore_errors=True)
-        self._good = final
+        self._good, self.digest = final, _digest(hashes + _empty_hashes(leaves))
 
     def restore(self, template: Any, warn: Callable[[str], None]) -> Restored | None:
         """The newest sound checkpoint, placed as `template` says, or None if none was ever stored. Writes nothing."""
         stored = self.stored()
         for path in stored:
             try:
-                arrays, content = _read(path)
+                arrays, hashes, content = _read(path)
             except Exception as error:  # damage surfaces as almost any error, from JSON, Orbax or TensorStore
                 warn(f"the checkpoint {path} is damaged ({_brief(error)}); looking for an earlier one")
                 continue
@@ -98,7 +101,7 @@ class Checkpoints:
                         f"{path} was trained with {name.replace('_', ' ')} {found}, and this is {expected}; "
                         "use the model files and the version of magellax that made it, or start another run"
                     )
-            self._good = path
+            self._good, self.digest = path, _digest(hashes + _empty_hashes(_flat(template)))
             return Restored(_fill(template, arrays, path), content["notes"])
         if stored:
             raise ValueError(f"every checkpoint in {self.folder} is damaged; restore one, or start another run")
@@ -123,24 +126,35 @@ def _flat(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
-def _digest(arrays: Iterable[tuple[str, Any]]) -> str:
+def _hashes(arrays: Iterable[tuple[str, Any]]) -> list[str]:
     parts = []
     for path, leaf in arrays:
         array = np.asarray(leaf)
-        parts.append(f"{path} {array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}")
-    return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
+        content = np.ravel(array).view(np.uint8).data  # no copy, and hashlib lets other threads run
+        parts.append(f"{path} {array.dtype} {array.shape} {hashlib.sha256(content).hexdigest()}")
+    return parts
 
 
-def _checksum(arrays: Mapping[str, np.ndarray], content: Mapping[str, Any]) -> str:
-    return hashlib.sha256((_digest(arrays.items()) + json.dumps(content, sort_keys=True)).encode()).hexdigest()
+def _empty_hashes(leaves: Mapping[str, Any]) -> list[str]:
+    """Arrays of size 0 are not stored, but count in a state's digest."""
+    return _hashes((path, np.zeros(leaf.shape, leaf.dtype)) for path, leaf in leaves.items() if not leaf.size)
 
 
-def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def _digest(hashes: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(hashes)).encode()).hexdigest()
+
+
+def _checksum(hashes: Iterable[str], content: Mapping[str, Any]) -> str:
+    return hashlib.sha256((_digest(hashes) + json.dumps(content, sort_keys=True)).encode()).hexdigest()
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], list[str], dict[str, Any]]:
     content = json.loads((path / "record.json").read_bytes())
     arrays = _checkpointer().restore((path / "state").resolve())
-    if content.pop("checksum") != _checksum(arrays, content):
+    hashes = _hashes(arrays.items())
+    if content.pop("checksum") != _checksum(hashes, content):
         raise ValueError("its checksum does not match")
-    return arrays, content
+    return arrays, hashes, content
 
 
 def _fill(template: Any, arrays: Mapping[str, np.ndarray], path: Path) -> Any:

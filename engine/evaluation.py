@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from magellax.engine.learners.simulated import SimulatedAgent
 from magellax.engine.minds.census import Census, take_census
 from magellax.engine.minds.faculties import Faculties
 from magellax.engine.rollout import goal_prompts
-from magellax.engine.state import Engine, TrainState, on_all_devices
+from magellax.engine.state import Engine, Tally, TrainState, on_all_devices
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.town import Town
 
@@ -33,6 +33,9 @@ class Suite(NamedTuple):
         for split, category in dict.fromkeys(zip(self.split, self.category, strict=True)):
             yield f"{split}/{category}", (self.split == split) & (self.category == category)
 
+    def episodes_by_group(self) -> dict[str, np.ndarray]:
+        return {name: np.flatnonzero(members) for name, members in self.groups()}
+
 
 class Estimates(NamedTuple):
     """Each is float32[goals]."""
@@ -42,6 +45,25 @@ class Estimates(NamedTuple):
     watchers: dict[str, jax.Array]  # competence according to each watcher
     truth: jax.Array | None = None  # known only for a simulated learner
     uncertainty: jax.Array | None = None  # of `competence`, from a curriculum that has one
+
+
+class Counters(NamedTuple):
+    """The counts of training that a metrics line reports."""
+
+    episodes: jax.Array
+    updates: jax.Array
+    tally: Tally
+    curriculum: Any  # its state if it `plays_episodes`, and otherwise None
+    watchers: dict[str, Any]  # likewise
+
+
+class Evaluation(NamedTuple):
+    """All that the device computes for one metrics line and its diagnostics."""
+
+    played: Played | Census  # a census in a town
+    estimates: Estimates
+    vectors: jax.Array  # see `embed_goals`
+    counters: Counters
 
 
 def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int]) -> Suite:
@@ -66,30 +88,59 @@ def places(goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
     return np.array([index.get(row.tobytes(), -1) for row in np.asarray(rows, np.int32)], np.int32)
 
 
+def snapshot(state: TrainState) -> TrainState:
+    """The part of a state that `evaluate` reads. It leaves out the replay and the optimizers, which are most of it."""
+    oldest = jax.tree.map(lambda queue: queue[:1], state.estimator.queue)
+    estimator = state.estimator._replace(adam=None, attempts=None, queue=oldest)  # type: ignore[arg-type]
+    return state.replace(learner=None, players=None, estimator=estimator)
+
+
+def evaluate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array) -> Evaluation:
+    """The passes below as one function to `vmap` over runs, with the seed 0. `state` may be a `snapshot`."""
+    policy, estimator = state.policy, state.estimator.network
+    played = _play(engine, policy, rows, 0) if engine.mind is None else _census(engine, policy, estimator, 0, len(rows))
+    estimates, vectors = _estimate(engine, state, rows, place), _embed(engine, estimator, embedded)
+    return Evaluation(played, estimates, vectors, counters(engine, state))
+
+
 @jax.jit
 @on_all_devices
 def play_goals(engine: Engine, policy: Network, rows: jax.Array, seed: int = 0) -> Played:
     """One episode of the sampled policy on each goal. The keys come from `seed` alone, never from training."""
-    return play(engine.env, engine.agent, policy, rows, jax.random.key(seed))
+    return _play(engine, policy, rows, seed)
 
 
 @partial(jax.jit, static_argnames="worlds")
 def census_of(engine: Engine, policy: Network, estimator: Network, seed: int = 0, *, worlds: int) -> Census:
     """`play_goals` for a town. A seed gives every run the same worlds."""
-
-    @on_all_devices
-    def take(engine: Engine, policy: Network, estimator: Network, seed: int) -> Census:
-        assert isinstance(engine.env, Town) and engine.mind is not None
-        faculties = Faculties(engine.agent, policy, estimator, engine.learner.q_values)
-        return take_census(engine.env, engine.mind, faculties, worlds, jax.random.key(seed))
-
-    return take(engine, policy, estimator, seed)
+    return on_all_devices(partial(_census, worlds=worlds))(engine, policy, estimator, seed)
 
 
 @jax.jit
 @on_all_devices
 def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
     """What the run believes about goal rows [goals, width], whose indices in its goal space are `place`."""
+    return _estimate(engine, state, rows, place)
+
+
+@jax.jit
+@on_all_devices
+def embed_goals(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
+    """float32[goals, width]: the vectors that the competence head reads."""
+    return _embed(engine, estimator, rows)
+
+
+def _play(engine: Engine, policy: Network, rows: jax.Array, seed: int) -> Played:
+    return play(engine.env, engine.agent, policy, rows, jax.random.key(seed))
+
+
+def _census(engine: Engine, policy: Network, estimator: Network, seed: int, worlds: int) -> Census:
+    assert isinstance(engine.env, Town) and engine.mind is not None
+    faculties = Faculties(engine.agent, policy, estimator, engine.learner.q_values)
+    return take_census(engine.env, engine.mind, faculties, worlds, jax.random.key(seed))
+
+
+def _estimate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
     predict = engine.context(state, engine.curriculum).predict
     now, earlier = jax.lax.map(lambda old: predict(rows, old), jnp.array([False, True]))
 
@@ -109,16 +160,18 @@ def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: ja
     return Estimates(believed(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth, unsure)
 
 
-@jax.jit
-@on_all_devices
-def embed_goals(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
-    """float32[goals, width]: the vectors that the competence head reads."""
+def _embed(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
     agent = engine.agent
     return agent.batching.map(lambda prompts: agent.embed(estimator, prompts), goal_prompts(engine.env, rows))
 
 
 def summarize(suite: Suite, played: Played, estimates: Estimates) -> dict[str, float]:
     """Means for each split and category, under the names of a metrics line."""
+    return group_means(suite.episodes_by_group(), played, estimates)
+
+
+def group_means(groups: Mapping[str, np.ndarray], played: Played, estimates: Estimates) -> dict[str, float]:
+    """`summarize`, for a caller that keeps `Suite.episodes_by_group`, which is slow to find."""
     columns = {"success": played.success, "competence": estimates.competence, "alp": estimates.alp}
     columns |= {f"watch/{name}/competence": values for name, values in estimates.watchers.items()}
     if estimates.uncertainty is not None:
@@ -127,22 +180,50 @@ def summarize(suite: Suite, played: Played, estimates: Estimates) -> dict[str, f
         columns |= {"true_competence": truth, "true_error": abs(estimates.competence - truth)}
         columns |= {f"watch/{name}/true_error": abs(values - truth) for name, values in estimates.watchers.items()}
     return {
-        f"{name}/{group}": float(values[members].mean())
-        for name, values in jax.device_get(columns).items()
-        for group, members in suite.groups()
+        f"{name}/{group}": float(np.add.reduce(values[members]) / len(members))  # `mean`, at a third of the cost
+        for name, column in sorted(columns.items())
+        for values in [np.asarray(column)]
+        for group, members in groups.items()
     }
 
 
-def read_tally(engine: Engine, state: TrainState) -> tuple[TrainState, dict[str, float]]:
-    """What training did since the tally was last read, and the state with the tally cleared."""
-    tally = jax.device_get(state.tally)
-    metrics = {name: float(total / max(tally.updates, 1)) for name, total in tally.scalars.items()}
+def plays_episodes(curriculum: Curriculum) -> bool:
+    """Whether it plays episodes of its own to measure competence, as Eval-ALP does."""
+    return type(curriculum).evaluation_episodes is not Curriculum.evaluation_episodes
+
+
+def counters(engine: Engine, state: TrainState) -> Counters:
+    def kept(curriculum: Curriculum, memory: Any) -> Any:
+        return memory if plays_episodes(curriculum) else None
+
+    watchers = {name: kept(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
+    return Counters(state.episodes, state.updates, state.tally, kept(engine.curriculum, state.curriculum), watchers)
+
+
+def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
+    """What training did since the tally was last cleared, under the names of a metrics line."""
+
+    def cost(curriculum: Curriculum, memory: Any) -> int:
+        return int(curriculum.evaluation_episodes(memory)) if plays_episodes(curriculum) else 0
+
+    tally = jax.tree.map(np.asarray, counted.tally)
+    updates, ended = max(tally.updates, 1), max(tally.episodes.sum(), 1)
+    metrics = {name: float(total / updates) for name, total in tally.scalars.items()}
     for name, episodes, successes in zip(engine.env.categories, tally.episodes, tally.successes, strict=True):
-        metrics[f"share/{name}"] = float(episodes / max(tally.episodes.sum(), 1))
+        metrics[f"share/{name}"] = float(episodes / ended)
         if episodes:
             metrics[f"practice_success/{name}"] = float(successes / episodes)
-    metrics["evaluation_episodes"] = int(engine.curriculum.evaluation_episodes(state.curriculum))
+    metrics["evaluation_episodes"] = cost(engine.curriculum, counted.curriculum)
     for name, watcher in engine.watchers.items():
-        metrics[f"watch/{name}/evaluation_episodes"] = int(watcher.evaluation_episodes(state.watchers[name]))
-    cleared = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), state.tally)
-    return state.replace(tally=cleared), metrics
+        metrics[f"watch/{name}/evaluation_episodes"] = cost(watcher, counted.watchers[name])
+    return metrics
+
+
+def clear_tally(state: TrainState) -> TrainState:
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.tally)
+    return state.replace(tally=jax.device_put(zeros, jax.tree.map(lambda x: x.sharding, state.tally)))
+
+
+def read_tally(engine: Engine, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+    """The state with its tally cleared, and what training did since the tally was last read."""
+    return clear_tally(state), summarize_counters(engine, counters(engine, state))

@@ -11,11 +11,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from magellax.engine.agent import Agent
 from magellax.engine.batching import RUNS, Batching
+from magellax.engine.evaluation import Evaluation, evaluate, snapshot
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import step
 
 IDLE = -1
-"""In place of a run's episodes to reach: its slot is stepped like the others, but never stops them."""
+"""The episode target of an unused slot. The slot is stepped like the others, but never ends the loop."""
 
 
 class Stack(NamedTuple):
@@ -25,32 +26,63 @@ class Stack(NamedTuple):
     states: TrainState
 
 
+class Snapshots(NamedTuple):
+    """Room for one `snapshot` of each run, where it waits to be evaluated. Each array starts with [runs]."""
+
+    states: TrainState
+    due_at: jax.Array | np.ndarray  # int32: the episodes at which the next one is taken, or IDLE
+    full: jax.Array | np.ndarray  # bool: the slot holds one that has not been evaluated
+
+
 def stack(engines: Sequence[Engine], template: TrainState) -> Stack:
     """A slot for each of these engines, which may differ only in traced settings. `put` gives a slot its state."""
+    return Stack(stack_settings(engines), zeros(stacked_shapes(engines[0].agent.batching, template, len(engines))))
+
+
+def stack_settings(engines: Sequence[Engine]) -> Engine:
     batching = engines[0].agent.batching
     if len(engines) % batching.size(RUNS):
         raise ValueError(f"{len(engines)} runs cannot be split evenly over {batching.size(RUNS)} groups of devices")
     settings = [engine.replace(agent=None) for engine in engines]
     if len({jax.tree.structure(engine) for engine in engines}) > 1:
         raise ValueError("runs can share a program only if they differ in nothing but seeds and traced settings")
+    return jax.tree.map(lambda *values: jax.device_put(np.array(values), _by_run(batching)), *settings)
+
+
+def stacked_shapes(batching: Batching, template: Any, runs: int) -> Any:
+    """The shapes, types and placement of so many copies of `template`, with nothing allocated."""
     sharding = _by_run(batching)
-    return Stack(
-        jax.tree.map(lambda *values: jax.device_put(np.array(values), sharding), *settings),
-        jax.tree.map(lambda x: jax.device_put(np.zeros((len(engines), *x.shape), x.dtype), sharding), template),
-    )
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((runs, *x.shape), x.dtype, sharding=sharding), template)
+
+
+def zeros(shapes: Any) -> Any:
+    """Arrays for `stacked_shapes`. They are made on the devices, as a full batch may not fit in the host's memory."""
+    leaves, tree = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(tree, _zeros(tuple(leaves)))
+
+
+@partial(jax.jit, static_argnames="shapes")
+def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
+    return [jax.lax.with_sharding_constraint(jnp.zeros(x.shape, x.dtype), x.sharding) for x in shapes]
 
 
 @partial(jax.jit, static_argnames="batching", donate_argnames="states")
 def put(batching: Batching, states: TrainState, slot: int, state: TrainState) -> TrainState:
     """`states`, which is consumed, with one slot replaced."""
-    states = jax.tree.map(lambda stacked, x: stacked.at[slot].set(x), states, state)
+    states = jax.tree.map(lambda stacked, x: jax.lax.dynamic_update_index_in_dim(stacked, x, slot, 0), states, state)
     return jax.lax.with_sharding_constraint(states, _by_run(batching))
+
+
+@partial(jax.jit, static_argnames="batching", donate_argnames="snapshots")
+def put_snapshot(batching: Batching, snapshots: TrainState, slot: int, state: TrainState) -> TrainState:
+    return put(batching, snapshots, slot, snapshot(state))
 
 
 @partial(jax.jit, static_argnames="batching")
 def take(batching: Batching, states: TrainState, slot: int) -> TrainState:
     """One run's state, placed as a lone run's is."""
-    return jax.lax.with_sharding_constraint(jax.tree.map(lambda x: x[slot], states), batching.sharding)
+    state = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, slot, keepdims=False), states)
+    return jax.lax.with_sharding_constraint(state, batching.sharding)
 
 
 @partial(jax.jit, donate_argnames="states")
@@ -62,28 +94,79 @@ def advance_stack(
     Every run that is not IDLE must have made just `updates` updates. That count stays outside the `vmap`: mapped, it
     would turn each `lax.cond` on it into a select, and the refresh would be computed at every step.
     """
+    return advance_with_snapshots(agent, engines, states, None, None, episodes, updates, most_updates)[0]
 
-    def loop(agent: Agent, engines: Engine, states: TrainState, episodes: jax.Array, first: Any, most: Any) -> Any:
-        def unfinished(carry: tuple[TrainState, jax.Array]) -> jax.Array:
-            states, updates = carry
+
+@partial(jax.jit, donate_argnames=("states", "snapshots"))
+def advance_with_snapshots(
+    agent: Agent,
+    engines: Engine,
+    states: TrainState,
+    snapshots: Snapshots | None,
+    every: jax.Array | None,
+    episodes: jax.Array,
+    updates: int,
+    max_updates: int,
+) -> tuple[TrainState, Snapshots | None]:
+    """`advance_stack`, in which a run that is due for evaluation leaves a snapshot, clears its tally and goes on.
+
+    It is next due at a multiple of `every` [runs]. A run that is due while its slot is still full ends the loop as it
+    is, and leaves its snapshot in the next call, once the slot has been emptied.
+    """
+
+    def loop(agent: Agent, engines: Engine, carry: Any, every: Any, episodes: jax.Array, first: Any, last: Any) -> Any:
+        def unfinished(carry: tuple[TrainState, Snapshots | None, jax.Array]) -> jax.Array:
+            states, snapshots, updates = carry
             going = (states.episodes < episodes) & states.finite & states.text_fits
+            if snapshots is not None:
+                going &= ~(_is_due(states, snapshots) & snapshots.full)
             stopped = jnp.sum((episodes != IDLE) & ~going)
             if agent.batching.size(RUNS) > 1:
                 stopped = jax.lax.psum(stopped, RUNS)
-            return (stopped == 0) & (updates < first + most)
+            return (stopped == 0) & (updates < last)
 
-        def step_all(carry: tuple[TrainState, jax.Array]) -> tuple[TrainState, jax.Array]:
-            states, updates = carry
+        def step_all(carry: tuple[TrainState, Snapshots | None, jax.Array]) -> Any:
+            states, snapshots, updates = carry
 
             def step_one(engine: Engine, state: TrainState) -> TrainState:
                 return step(engine.replace(agent=agent), state.replace(updates=updates))
 
-            return jax.vmap(step_one)(engines, states), updates + 1
+            states, snapshots = take_snapshots(states, snapshots)
+            return jax.vmap(step_one)(engines, states), snapshots, updates + 1
 
-        return jax.lax.while_loop(unfinished, step_all, (states, jnp.int32(first)))[0]
+        def take_snapshots(states: TrainState, snapshots: Snapshots | None) -> tuple[TrainState, Snapshots | None]:
+            return (states, None) if snapshots is None else jax.vmap(_snapshot_if_due)(states, snapshots, every)
 
-    arguments = (agent, engines, states, episodes, updates, most_updates)
-    return agent.batching.spread(loop, *arguments, by_run=(False, True, True, True, False, False))
+        return take_snapshots(*jax.lax.while_loop(unfinished, step_all, (*carry, jnp.int32(first)))[:2])
+
+    arguments = (agent, engines, (states, snapshots), every, episodes, updates, updates + max_updates)
+    return agent.batching.spread(loop, *arguments, by_run=(False, True, True, True, True, False, False))
+
+
+@jax.jit
+def evaluate_stack(
+    agent: Agent, engines: Engine, snapshots: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array
+) -> Evaluation:
+    """`evaluate` for every slot. Each has its own `rows` and `place` [runs, goals, ...], as goals may change."""
+
+    def evaluate_all(agent: Agent, embedded: jax.Array, *by_run: Any) -> Evaluation:
+        evaluate_one = partial(evaluate, embedded=embedded)
+        return jax.vmap(lambda engine, *own: evaluate_one(engine.replace(agent=agent), *own))(*by_run)
+
+    arguments = (agent, embedded, engines, snapshots, rows, place)
+    return agent.batching.spread(evaluate_all, *arguments, by_run=(False, False, True, True, True, True))
+
+
+def _is_due(state: TrainState, snapshots: Snapshots) -> jax.Array:
+    return (snapshots.due_at != IDLE) & (state.episodes >= snapshots.due_at)
+
+
+def _snapshot_if_due(state: TrainState, slot: Snapshots, every: Any) -> tuple[TrainState, Snapshots]:
+    """For one run."""
+    due = _is_due(state, slot) & ~slot.full & state.finite & state.text_fits
+    taken = Snapshots(snapshot(state), (state.episodes // every + 1) * every, jnp.bool(True))
+    tally = jax.tree.map(lambda x: jnp.where(due, jnp.zeros_like(x), x), state.tally)
+    return state.replace(tally=tally), jax.tree.map(partial(jnp.where, due), taken, slot)
 
 
 def _by_run(batching: Batching) -> NamedSharding:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -123,10 +124,25 @@ def describe_devices(devices: Sequence[jax.Device]) -> str:
     return words if hosts == 1 else f"{words} of {hosts} hosts"
 
 
+def idle_accelerators(used: Sequence[jax.Device], present: Sequence[jax.Device]) -> str | None:
+    """In words, how many of the accelerators `present` on this host a run leaves idle, and the mend."""
+    idle = sum(device not in used for device in present)
+    if not idle or present[0].platform == "cpu":
+        return None
+    return (
+        f"this run leaves {idle} of this host's {describe_devices(present)} idle; --devices {len(present)} shares it "
+        "among them all, and `magellax sweep` trains several runs at once"
+    )
+
+
 def provenance(devices: Sequence[jax.Device]) -> dict[str, Any]:
     """The versions and the hardware, for config.json."""
-    versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
-    return {"versions": versions, "devices": [f"{device.device_kind}:{device.id}" for device in devices]}
+    return {"versions": dict(_versions()), "devices": [f"{device.device_kind}:{device.id}" for device in devices]}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
 
 
 def _slurm_limit(variable: str) -> list[int]:

@@ -5,6 +5,7 @@ The device keeps only its latest reflection, so the host's chunks end at each on
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.run.folder import AUDIT, RunFolder
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import read_lines
+from magellax.experiments.run.writer import Writer
 
 Entry = dict[str, Any]
 _LEVELS = ("low", "unchanged", "high")
@@ -46,9 +48,12 @@ def idle_descriptions(matches: dict[str, dict[str, int]]) -> list[str]:
 class Audit:
     """Opens at a checkpoint. Later entries go, as the run will make them again. With no folder it only counts."""
 
-    def __init__(self, engine: Engine, folder: RunFolder | None, progress: Progress) -> None:
+    def __init__(
+        self, engine: Engine, folder: RunFolder | None, progress: Progress, writer: Writer | None = None
+    ) -> None:
         assert isinstance(engine.curriculum, SelfRegulated)
         self.engine, self.settings, self.folder = engine, engine.curriculum, folder
+        self.writer = writer or Writer()
         self.entries, self.bounds, self.failing = progress.decisions, progress.bounds, list(progress.failing)
         self.updates = -1  # of the last reflection that was logged
         if folder is not None:
@@ -95,7 +100,7 @@ class Audit:
     def _add(self, state: TrainState, entry: Entry) -> None:
         if self.folder is not None:
             counts = {"episodes": int(state.episodes), "updates": int(state.updates)}
-            self.folder.append(AUDIT, json.dumps(counts | entry) + "\n")
+            self.writer.submit(partial(self.folder.append, AUDIT, json.dumps(counts | entry) + "\n"))
         self.entries += 1
 
     def _reflection(self, state: TrainState) -> Entry:

@@ -1,112 +1,234 @@
-"""Training several runs in one program. Each has its own folder and host loop, and only the steps are shared."""
+"""Training several runs in one program. Each has its own folder and host loop; steps and evaluations are shared.
 
+This thread only drives the device. All that a run writes is left to its `BackgroundWriter`.
+"""
+
+import sys
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+from rich.console import Console
 
 from magellax.engine import check_health
-from magellax.engine.lockstep import IDLE, put, stack, take
+from magellax.engine.lockstep import IDLE, Snapshots, put, stack_settings, take, zeros
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import Display, plain_console
+from magellax.experiments.run.evaluators import BatchEvaluator
 from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.heap import frozen_heap, rare_collections
 from magellax.experiments.run.kit import Kit
-from magellax.experiments.run.loop import host_turns, next_chunk
+from magellax.experiments.run.loop import HostLoop, next_chunk
+from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.session import Session
 from magellax.experiments.run.signals import deferred_signals
+from magellax.experiments.run.writer import BackgroundWriter
+from magellax.experiments.runtime import usable_cores
 
 Ending = tuple[Path, Exception | None]
+
+MAX_WRITERS = 8  # threads. Each may hold one state in the host's memory
+MAX_BACKLOG = 64  # jobs of one run. Beyond that, training waits for the disk
+_SWITCH_SECONDS = 1e-4
+
+
+def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]], *, quiet: bool = False) -> Iterator[Ending]:
+    """Train up to `kit.batch` runs, and give each folder once it is written, with what `train` would have raised.
+
+    The slots share one count of updates. A run that resumes ahead of the others waits for that count to reach its own,
+    and the slot of one that has ended steps on unread.
+    """
+    console = plain_console(quiet=quiet)
+    with rare_collections(), kit.compiling(console.print) as programs:
+        _ = programs.initial  # this thread compiles it beside the others
+    with deferred_signals() as stop_signal, _prompt_switches(), frozen_heap(), ExitStack() as cleanup:
+        # In reverse: jobs that have not begun are dropped, the others end, and only then are the folders let go.
+        claims = cleanup.enter_context(ExitStack())
+        threads = cleanup.enter_context(ThreadPoolExecutor(max(1, min(usable_cores() - 1, MAX_WRITERS)), "writer"))
+        batch = _Batch(kit, programs, [config for config, _ in runs], stop_signal)
+        cleanup.callback(batch.abandon)
+        for slot, (config, out) in enumerate(runs):
+            batch.open(slot, config, out, console, threads, claims)
+        while batch.members:
+            batch.advance()
+            yield from batch.endings([closed for closed in batch.closing if closed.done()])
+        batch.evaluator.flush()
+        yield from batch.endings(as_completed(list(batch.closing)))
 
 
 @dataclass
 class _Member:
     session: Session
-    turns: Generator[int, None, None]
-    stop: int = 0  # the episodes by which it needs its next turn
-    updates: int = 0  # as of its last turn
-    seated: bool = False  # whether its slot holds its state
+    writer: BackgroundWriter
+    opened: ExitStack = field(default_factory=ExitStack)  # the session's block, which the writer leaves
+    loop: HostLoop = field(init=False)
+    updates: int = 0
+    loaded: bool = False  # its state is in its slot, and not with its trainer
 
 
-def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]]) -> Iterator[Ending]:
-    """Train up to `kit.batch` runs, and give each folder as its run ends, with what `train` would have raised.
+class _Batch:
+    def __init__(
+        self, kit: Kit, programs: Programs, configs: Sequence[RunConfig], stop_signal: Callable[[], int | None]
+    ) -> None:
+        self.kit, self.programs, self.stop_signal = kit, programs, stop_signal
+        configs = [configs[min(slot, len(configs) - 1)] for slot in range(kit.batch)]
+        engines = [kit.engine(config) for config in configs]
+        self.agent, self.settings = engines[0].agent, stack_settings(engines)
+        self.every = np.array([config.evaluation.every for config in configs], np.int32)
+        self.states = zeros(programs.slot_shapes[0])
+        self.evaluator = BatchEvaluator(programs, engines[0], self.settings)
+        self.members: dict[int, _Member] = {}  # by slot, those that still train
+        self.closing: dict[Future[None], _Member] = {}
+        self.chunk = 1
 
-    The slots share one count of updates. A run that resumes ahead of the others waits for that count to reach its own,
-    and the slot of one that has ended steps on unread.
-    """
-    console = plain_console()
-    with kit.compiling(console.print) as programs:
-        pass
-    engines = [kit.engine(runs[min(slot, len(runs) - 1)][0]) for slot in range(kit.batch)]
-    agent, (settings, states) = engines[0].agent, stack(engines, kit.template)
-    patience = min(config.checkpoint_seconds for config, _ in runs) / 4  # how late a save may be
-
-    with deferred_signals() as stop_signal, ExitStack() as cleanup:
-        members: dict[int, _Member] = {}
-        for slot, (config, out) in enumerate(runs):
-            session = Session(config, RunFolder(out), kit, Display(config.episodes, console))
-            members[slot] = _Member(session, cleanup.enter_context(closing(_turns(session, stop_signal))))
-        due, chunk, all_woken = list(members), 1, time.monotonic()
-
-        while True:
-            for slot in due:
-                member = members[slot]
-                if member.seated:
-                    member.session.trainer.state = take(agent.batching, states, slot)
-                if ending := _take_turn(member):
-                    del members[slot]
-                    yield ending
-            if not members:
-                return
-
-            updates = min(member.updates for member in members.values())
-            for slot, member in members.items():
-                if not member.seated and member.updates == updates:
-                    states, member.seated = put(agent.batching, states, slot, member.session.trainer.state), True
-            seated = {slot: member for slot, member in members.items() if member.seated}
-            stops = np.array([seated[slot].stop if slot in seated else IDLE for slot in range(kit.batch)], np.int32)
-            most = min([chunk, *(member.updates - updates for member in members.values() if not member.seated)])
-            review_in = seated[min(seated)].session.trainer.until_review(updates)
-            most = min(most, review_in)
-
-            started = time.monotonic()
-            states = programs.advance.result()(agent, settings, states, stops, updates, most)
-            made, episodes, *sound = jax.device_get((states.updates, states.episodes, states.finite, states.text_fits))
-            chunk = next_chunk(chunk, int(made[min(seated)]) - updates, time.monotonic() - started)
-            for slot, member in seated.items():
-                member.updates = int(made[slot])
-            due = [slot for slot in seated if episodes[slot] >= stops[slot] or not all(flag[slot] for flag in sound)]
-            reviewed = int(made[min(seated)]) - updates == review_in
-            if reviewed or stop_signal() is not None or time.monotonic() - all_woken >= patience:
-                due, all_woken = list(members), time.monotonic()
-
-
-def _turns(run: Session, stop_signal: Callable[[], int | None]) -> Generator[int, None, None]:
-    with run.opened():
-        if run.prepare():
-            run.begin()
-            trainer, rollout = run.trainer, run.config.rollout
-            with run.display.training(trainer.episodes, trainer.updates * rollout.envs * rollout.steps, panel=False):
-                progress = yield from host_turns(run.config, trainer, run.progress, run.log, run.display, stop_signal)
-            run.finish(trainer.state, progress)
-
-
-def _take_turn(member: _Member) -> Ending | None:
-    """Let a run's host loop act on its state. It may change the state, which then has to be seated again."""
-    path = member.session.folder.path
-    try:
+    def open(
+        self, slot: int, config: RunConfig, out: Path, console: Console, threads: Executor, claims: ExitStack
+    ) -> None:
+        writer, display = BackgroundWriter(threads), Display(config.episodes, console)
+        run = Session(config, RunFolder(out), self.kit, display, writer, partial(self.evaluator.submit, slot))
+        member = self.members[slot] = _Member(run, writer)
+        claims.push(member.opened)
         try:
-            if member.seated:
-                check_health(member.session.trainer.state)
-        except (ValueError, FloatingPointError) as fault:
-            member.turns.throw(fault)
-        member.stop = next(member.turns)
-    except StopIteration:
-        return path, None
-    except Exception as error:  # whatever it is, the other runs go on
-        return path, error
-    member.updates, member.seated = member.session.trainer.updates, False
-    return None
+            member.opened.enter_context(run.opened())
+            if not run.prepare():
+                return self._close(slot)
+            run.begin(save=False)  # it would double the saves of a short run
+            member.loop = HostLoop(config, run.trainer, run.progress, run.log, display, self.stop_signal, writer)
+            member.updates = run.trainer.updates
+            steps = member.loop.env_steps(member.updates)
+            member.opened.enter_context(display.training(run.trainer.episodes, steps, panel=False))
+        except jax.errors.JaxRuntimeError:  # the device, and its memory, belong to the whole batch
+            raise
+        except Exception as error:  # whatever else it is, the other runs go on
+            return self._close(slot, error)
+        return self._turn(slot)
+
+    def advance(self) -> None:
+        """Train for a chunk, and give a turn to each run that needs more than an evaluation."""
+        members, evaluator = self.members, self.evaluator
+        updates = min(member.updates for member in members.values())
+        loaded = self._load(updates)
+        review_in = next(iter(loaded.values())).session.trainer.until_review(updates)
+        ahead = [member.updates - updates for member in members.values() if not member.loaded]
+        needy, blocked = self._step(loaded, updates, min(self.chunk, review_in, *ahead))
+
+        if next(iter(loaded.values())).updates == updates + review_in:
+            needy |= loaded.keys()
+        if self.stop_signal() is not None:
+            needy |= members.keys()
+        saving = {slot for slot, member in loaded.items() if member.loop.save_due}
+        failed = {slot for slot, member in members.items() if member.writer.error is not None}
+        for slot in sorted(needy | saving | failed):
+            self._turn(slot)
+
+        # An evaluation costs the same however many slots are full, so it waits until something waits for it.
+        behind = [member.writer for member in members.values() if member.writer.backlog > MAX_BACKLOG]
+        if blocked - needy or saving or behind or members.keys() <= evaluator.waiting.keys():
+            evaluator.flush()
+        for writer in behind:
+            writer.wait_for_backlog(MAX_BACKLOG)
+
+    def endings(self, closed: Iterable[Future[None]]) -> Iterator[Ending]:
+        for future in closed:
+            error = future.exception()
+            assert error is None or isinstance(error, Exception)
+            yield self.closing.pop(future).session.folder.path, error
+
+    def abandon(self) -> None:
+        for member in (*self.members.values(), *self.closing.values()):
+            member.writer.abandon()
+
+    def _load(self, updates: int) -> dict[int, _Member]:
+        """Give their slots the states of the runs that have made so many updates."""
+        for slot, member in self.members.items():
+            if not member.loaded and member.updates == updates:
+                self.states = put(self.agent.batching, self.states, slot, member.session.trainer.state)
+                del member.session.trainer.state
+                member.loaded = True
+        return {slot: member for slot, member in self.members.items() if member.loaded}
+
+    def _step(self, loaded: dict[int, _Member], updates: int, max_updates: int) -> tuple[set[int], set[int]]:
+        """Run the compiled loop, and note the snapshots that it took.
+
+        Gives the slots that have reached their stop or a fault, and those that are due but have no room for a snapshot.
+        """
+        evaluator = self.evaluator
+        stops, due_at = np.full((2, self.kit.batch), IDLE, np.int32)
+        for slot, member in loaded.items():
+            stops[slot], due_at[slot] = member.loop.stop, min(member.loop.due_at, 2**31 - 1)
+        slots = Snapshots(evaluator.snapshots, due_at, np.isin(np.arange(self.kit.batch), list(evaluator.waiting)))
+
+        started = time.monotonic()
+        states, slots = self.programs.advance.result()(
+            self.agent, self.settings, self.states, slots, self.every, stops, updates, max_updates
+        )
+        self.states, evaluator.snapshots = states, slots.states
+        fetched = (states.updates, states.episodes, states.finite, states.text_fits, slots.full)
+        made, episodes, finite, text_fits, full, taken_episodes, taken_updates = (
+            x.tolist() for x in jax.device_get((*fetched, slots.states.episodes, slots.states.updates))
+        )
+        self.chunk = next_chunk(self.chunk, made[min(loaded)] - updates, time.monotonic() - started)
+
+        for slot, member in loaded.items():
+            loop, trainer, member.updates = member.loop, member.session.trainer, made[slot]
+            loop.advanced(episodes[slot], made[slot])
+            if full[slot] and slot not in evaluator.waiting:
+                found = evaluator.expect(slot, trainer.engine, loop.progress.changes)
+                loop.evaluated(taken_episodes[slot], taken_updates[slot], trainer.follow(found))
+        return (
+            {slot for slot in loaded if episodes[slot] >= stops[slot] or not (finite[slot] and text_fits[slot])},
+            {slot for slot, member in loaded.items() if full[slot] and episodes[slot] >= member.loop.due_at},
+        )
+
+    def _turn(self, slot: int) -> None:
+        """Let a run's host loop act on its state. A state that it changes has to be loaded again."""
+        member = self.members[slot]
+        trainer, taken = member.session.trainer, None
+        if member.writer.error is not None:
+            return self._close(slot, member.writer.error)
+        try:
+            if member.loaded:
+                taken = trainer.state = take(self.agent.batching, self.states, slot)
+                check_health(taken)
+            if member.loop.turn():
+                return self._close(slot, finish=True)
+        except jax.errors.JaxRuntimeError:  # the device, and its memory, belong to the whole batch
+            raise
+        except Exception as error:  # whatever else it is, the other runs go on
+            return self._close(slot, error)
+        member.loaded = trainer.state is taken
+        if member.loaded:
+            del trainer.state
+        return None
+
+    def _close(self, slot: int, error: Exception | None = None, *, finish: bool = False) -> None:
+        """Leave the end of a run to its writer: the summary, the report and the claim on its folder."""
+        member = self.members.pop(slot)
+        if hasattr(member.session, "trainer"):
+            vars(member.session.trainer).pop("state", None)  # a save that waits has its own reference
+
+        def end(failed_write: Exception | None) -> None:
+            with member.opened:
+                if cause := failed_write or error:
+                    raise cause
+                if finish:
+                    member.session.finish(member.loop.progress)
+
+        self.closing[member.writer.close(end)] = member
+
+
+@contextmanager
+def _prompt_switches() -> Iterator[None]:
+    """By default a writer keeps the interpreter for 5 ms, and the device would idle that long at each call to JAX."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)

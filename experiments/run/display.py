@@ -103,7 +103,8 @@ class Display:
         if self._live:
             self._live.update(self._panel(), refresh=True)
         else:
-            self._print("  ".join([self._status(), *(f"{name} {value:.2f}" for name, value in self._success())]))
+            scores = (f"{name} {value:.2f}" for name, value in self._success())
+            self._print("  ".join([self._status(line["episodes"]), *scores]))
 
     def closing(self, summary: Line, report: str, evaluated: int) -> None:
         """`evaluated` is the episodes of each category in an evaluation."""
@@ -130,9 +131,9 @@ class Display:
         categories = [name for name in names_under(self._line, "success/train/") if name != IMPOSSIBLE]
         return [(name, self._line[f"success/train/{name}"]) for name in categories]
 
-    def _status(self) -> str:
+    def _status(self, done: int | None = None) -> str:
         seconds, episodes, steps = (new - old for old, new in zip(self._marks[0], self._marks[-1], strict=True))
-        done = self._marks[-1][1]
+        done = self._marks[-1][1] if done is None else done  # in a batch, a line may come after later steps
         status = f"{done:,}/{self.total:,} episodes"
         if episodes and seconds:
             left = max(self.total - done, 0) * seconds / episodes

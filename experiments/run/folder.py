@@ -41,8 +41,13 @@ class Folder:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def append(self, name: str, content: str | bytes) -> None:
-        _write(self.path / name, "ab", content)
+    def append(self, name: str, content: str | bytes, *, sync: bool = True) -> None:
+        """Without `sync`, the content outlasts a kill, but perhaps not a loss of power."""
+        _write(self.path / name, "ab", content, sync=sync)
+
+    def sync(self, name: str) -> None:
+        """Wait until all that has been appended to a file is on the disk."""
+        self.append(name, b"")
 
     def keep_lines(self, name: str, count: int) -> int:
         """Cut a file, which may be missing, to its first `count` whole lines. Gives how many it has then."""
@@ -146,9 +151,10 @@ def _take(lock: IO[str], kind: int) -> bool:
     return True
 
 
-def _write(path: Path, mode: str, content: str | bytes | Iterable[str]) -> None:
+def _write(path: Path, mode: str, content: str | bytes | Iterable[str], *, sync: bool = True) -> None:
     with path.open(mode) as file:
         for part in [content] if isinstance(content, str | bytes) else content:
             file.write(part if isinstance(part, bytes) else part.encode())
         file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            os.fsync(file.fileno())

@@ -15,7 +15,7 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, load_weights, plan_run, with_settings
 from magellax.experiments.run.display import duration
-from magellax.experiments.run.trainer import Programs
+from magellax.experiments.run.programs import Programs
 from magellax.experiments.runtime import memory_limit, return_freed_memory
 
 
@@ -68,7 +68,7 @@ class Kit:
             return
         note("compiling")
         engine, template, started = self._engine, self.template, time.monotonic()
-        compiler = ThreadPoolExecutor(1)
+        compiler = ThreadPoolExecutor(2)  # the step takes one for longer than all the others need the second
         try:
             programs = Programs(self.config, engine, self.plan.goals, template, compiler, self.batch)
             yield programs

@@ -34,17 +34,24 @@ class MetricsLog:
 
     def add(self, line: Line) -> None:
         if self.folder is not None:
-            self.folder.append(METRICS, json.dumps(line) + "\n")
-            self.folder.append(self._events, _scalars(line))
+            self.folder.append(METRICS, json.dumps(line) + "\n", sync=False)
+            self.folder.append(self._events, _scalars(line), sync=False)
         self.lines += 1
         for mirror in self.mirrors:
             mirror(line)
 
+    def sync(self) -> None:
+        """Wait until every line is on the disk. Only a checkpoint needs that, as later lines are computed again."""
+        if self.folder is not None:
+            self.folder.sync(METRICS)
+            self.folder.sync(self._events)
+
 
 def _scalars(line: Line) -> bytes:
     event = Event(wall_time=time.time(), step=line["episodes"])
+    values = event.summary.value
     for name, value in line.items():
-        event.summary.value.add(tag=name, simple_value=value)
+        values.add(tag=name, simple_value=value)
     return _record(event)
 
 

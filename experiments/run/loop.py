@@ -4,7 +4,7 @@ The clock only sizes chunks and times saves. Whatever affects a result falls at 
 """
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from magellax.experiments.config import RunConfig
@@ -12,6 +12,7 @@ from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.metrics import Line
 from magellax.experiments.run.signals import Alarm, Interrupted
+from magellax.experiments.run.writer import Writer
 
 CHUNK_SECONDS = 1.0
 
@@ -42,8 +43,11 @@ class Trainee(Protocol):
     def advance(self, episodes: int, most_updates: int) -> None:
         """Train until either limit, and raise if the state is no longer worth saving."""
 
-    def evaluate(self, changes: int, *, scheduled: bool) -> Line:
-        """The fields of a metrics line. Only a scheduled evaluation may change the state."""
+    def evaluate(self, changes: int, *, scheduled: bool) -> Callable[[], Line]:
+        """Evaluate the state, and give a function with which the run's writer gets the fields of the metrics line.
+
+        Only a scheduled evaluation may change the state.
+        """
 
     def review(self) -> str | None:
         """Log what the agent has decided since the last call, and name an alarm at which the run must stop."""
@@ -52,6 +56,91 @@ class Trainee(Protocol):
         """Make the goal change of this number, counting from 1."""
 
     def save(self, progress: Progress) -> None: ...
+
+
+class HostLoop:
+    """All of a run's loop but the training: its caller trains until `stop`, and then calls `turn` again."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        trainee: Trainee,
+        progress: Progress,
+        log: MetricsLog,
+        display: Display,
+        stop_signal: Callable[[], int | None],
+        writer: Writer,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.config, self.trainee, self.log, self.display = config, trainee, log, display
+        self.stop_signal, self.writer, self.clock = stop_signal, writer, clock
+        self.progress = progress._replace(lines=log.lines)
+        self._stops = [*(change.episodes for change in config.changes), config.episodes]
+        self._saved_at = clock()
+        self._began = self._saved_at - progress.seconds
+
+    @property
+    def due_at(self) -> int:
+        """The episodes of the next scheduled evaluation."""
+        every = self.config.evaluation.every
+        return (self.progress.evaluated_at // every + 1) * every
+
+    @property
+    def stop(self) -> int:
+        """The episodes of the next goal change, or of the end."""
+        return self._stops[self.progress.changes]
+
+    @property
+    def save_due(self) -> bool:
+        return self.clock() - self._saved_at >= self.config.checkpoint_seconds and not self.writer.saving
+
+    def turn(self) -> bool:
+        """Do what the state is due for. True if the run has finished; `Interrupted` and `Alarm` come after a save."""
+        config, trainee = self.config, self.trainee
+        episodes, updates = trainee.episodes, trainee.updates
+        finished, alarm = episodes >= config.episodes, trainee.review()
+        scheduled = episodes >= self.due_at
+        # An evaluation can be long. After a signal, it is the first thing that the continued run does.
+        if (scheduled or (finished and episodes > self.progress.evaluated_at)) and self.stop_signal() is None:
+            self.evaluated(episodes, updates, trainee.evaluate(self.progress.changes, scheduled=scheduled))
+
+        signal = self.stop_signal()
+        if finished or alarm or signal is not None or self.save_due:
+            self.progress = self.progress._replace(seconds=self.clock() - self._began)
+            trainee.save(self.progress)
+            self._saved_at = self.clock()
+        if finished and self.progress.evaluated_at == episodes:
+            return True
+        if alarm:
+            raise Alarm(alarm, episodes)
+        if signal is not None:
+            raise Interrupted(signal, episodes)
+
+        while episodes >= self.stop:
+            changes = self.progress.changes + 1
+            self.progress = self.progress._replace(changes=changes)
+            trainee.change_goals(changes)
+            self.display.note(f"goals changed at {episodes:,} episodes: {config.goal_changes[changes - 1]}")
+        return False
+
+    def advanced(self, episodes: int, updates: int) -> None:
+        self.display.advanced(episodes, self.env_steps(updates))
+
+    def evaluated(self, episodes: int, updates: int, fields: Callable[[], Line]) -> None:
+        """Count an evaluation of the state at these counts, and have its line written."""
+        counts = {"episodes": episodes, "env_steps": self.env_steps(updates), "updates": updates}
+        start = counts | {"seconds": round(self.clock() - self._began, 3)}
+
+        def write() -> None:
+            line = start | fields()
+            self.log.add(line)
+            self.display.evaluated(line)
+
+        self.writer.submit(write)
+        self.progress = self.progress._replace(lines=self.progress.lines + 1, evaluated_at=episodes)
+
+    def env_steps(self, updates: int) -> int:
+        return updates * self.config.rollout.envs * self.config.rollout.steps
 
 
 def run_loop(
@@ -63,65 +152,14 @@ def run_loop(
     stop_signal: Callable[[], int | None],
     clock: Callable[[], float] = time.monotonic,
 ) -> Progress:
-    """Train to `config.episodes` and save, or save and raise `Interrupted` or `Alarm`."""
-    turns, chunk = host_turns(config, trainee, progress, log, display, stop_signal, clock), 1
-    while True:
-        try:
-            episodes = next(turns)
-        except StopIteration as end:
-            return end.value
+    """Train a lone run to `config.episodes` and save, or save and raise `Interrupted` or `Alarm`."""
+    loop, chunk = HostLoop(config, trainee, progress, log, display, stop_signal, Writer(), clock), 1
+    while not loop.turn():
         updates, started = trainee.updates, clock()
-        trainee.advance(episodes, chunk)
+        trainee.advance(min(loop.due_at, loop.stop), chunk)
         chunk = next_chunk(chunk, trainee.updates - updates, clock() - started)
-
-
-def host_turns(
-    config: RunConfig,
-    trainee: Trainee,
-    progress: Progress,
-    log: MetricsLog,
-    display: Display,
-    stop_signal: Callable[[], int | None],
-    clock: Callable[[], float] = time.monotonic,
-) -> Generator[int, None, Progress]:
-    """All of the loop but the training. It yields the episodes by which it must have its next turn."""
-    every, steps_an_update = config.evaluation.every, config.rollout.envs * config.rollout.steps
-    stops = [*(change.episodes for change in config.changes), config.episodes]
-    saved_at = clock()
-    began = saved_at - progress.seconds
-
-    while True:
-        episodes, updates = trainee.episodes, trainee.updates
-        finished, alarm = episodes >= config.episodes, trainee.review()
-        scheduled = episodes // every > progress.evaluated_at // every
-        # An evaluation can be long. After a signal, it is the first thing that the continued run does.
-        if (scheduled or (finished and episodes > progress.evaluated_at)) and stop_signal() is None:
-            fields = trainee.evaluate(progress.changes, scheduled=scheduled)
-            counts = {"episodes": episodes, "env_steps": updates * steps_an_update, "updates": updates}
-            line = {**counts, "seconds": round(clock() - began, 3), **fields}
-            log.add(line)
-            display.evaluated(line)
-            progress = progress._replace(lines=log.lines, evaluated_at=episodes)
-
-        signal = stop_signal()
-        if finished or alarm or signal is not None or clock() - saved_at >= config.checkpoint_seconds:
-            progress = progress._replace(seconds=clock() - began)
-            trainee.save(progress)
-            saved_at = clock()
-        if finished and progress.evaluated_at == episodes:
-            return progress
-        if alarm:
-            raise Alarm(alarm, episodes)
-        if signal is not None:
-            raise Interrupted(signal, episodes)
-
-        while episodes >= stops[progress.changes]:
-            progress = progress._replace(changes=progress.changes + 1)
-            trainee.change_goals(progress.changes)
-            display.note(f"goals changed at {episodes:,} episodes: {config.goal_changes[progress.changes - 1]}")
-
-        yield min((episodes // every + 1) * every, stops[progress.changes])
-        display.advanced(trainee.episodes, trainee.updates * steps_an_update)
+        loop.advanced(trainee.episodes, trainee.updates)
+    return loop.progress
 
 
 def next_chunk(chunk: int, updates: int, seconds: float) -> int:

@@ -6,9 +6,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from magellax.engine import TrainState, init_state
+import jax
+
 from magellax.engine.batching import MODEL
-from magellax.engine.checkpoint import Checkpoints, state_digest
+from magellax.engine.checkpoint import Checkpoints
+from magellax.engine.curricula import SelfRegulated
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import PRESENT, stored_config
@@ -17,17 +19,19 @@ from magellax.experiments.goals.entries import counted
 from magellax.experiments.goals.simulation import keep_goals
 from magellax.experiments.report import write_report
 from magellax.experiments.run import costs, hosts, wandb_log
-from magellax.experiments.run.audit import idle_descriptions
+from magellax.experiments.run.audit import Audit, idle_descriptions
 from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.display import Display, duration
-from magellax.experiments.run.folder import CHECKPOINTS, CONFIG, FIRST_EMBEDDINGS, METRICS, SUMMARY, RunFolder
+from magellax.experiments.run.evaluators import Evaluator, evaluate_alone
+from magellax.experiments.run.folder import CHECKPOINTS, CONFIG, METRICS, SUMMARY, RunFolder
 from magellax.experiments.run.kit import Kit
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line, mastered_at, read_lines
 from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.run.trainer import Trainer
-from magellax.experiments.runtime import describe_devices, provenance
+from magellax.experiments.run.writer import Writer
+from magellax.experiments.runtime import describe_devices, idle_accelerators, provenance
 from magellax.models.pretrained.files import hub_revision
 
 
@@ -36,9 +40,19 @@ class Session:
 
     trainer: Trainer
     log: MetricsLog
+    _checkpoints: Checkpoints
 
-    def __init__(self, config: RunConfig, folder: RunFolder, kit: Kit, display: Display) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        folder: RunFolder,
+        kit: Kit,
+        display: Display,
+        writer: Writer | None = None,
+        evaluator: Evaluator = evaluate_alone,
+    ) -> None:
         self.config, self.folder, self.kit, self.display = config, folder, kit, display
+        self._writer, self._evaluator = writer or Writer(), evaluator
         self.progress, self.summary = Progress(), Line()
         self._record: dict[str, Any] = {}
         self._resumed = False
@@ -69,6 +83,7 @@ class Session:
                         raise
                     if isinstance(stop, Alarm):
                         raise Alarm(stop.failure, stop.episodes, str(folder.path)) from None
+                    self._ensure_checkpoint()
                     raise FloatingPointError(
                         f"{stop}, with another --out. --branch-from {folder.path} starts from the last good checkpoint"
                     ) from stop
@@ -80,7 +95,7 @@ class Session:
         config, kit, display = self.config, self.kit, self.display
         self._announce()
         engine, goals = kit.engine(config), kit.plan.goals
-        checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, kit.fingerprint)
+        checkpoints = self._checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, kit.fingerprint)
         restored = checkpoints.restore(kit.template, display.warn)
         if len(set(hosts.gather(int(restored.state.updates) + 1 if restored else 0))) > 1:
             raise ValueError(
@@ -97,7 +112,7 @@ class Session:
                 )
             if config.episodes <= episodes == self.progress.evaluated_at:
                 display.note("this run has finished; a larger --episodes extends it")
-                self.finish(state, self.progress)
+                self.finish(self.progress)
                 return False
             display.note(f"resuming at {episodes:,} episodes")
         elif config.branch_from is not None:
@@ -108,30 +123,47 @@ class Session:
         hosts.agree()
 
         with kit.compiling(display.note) as programs:
-            state = init_state(engine, goals[0], config.seed) if state is None else state
+            state = programs.first_state(engine, config.seed) if state is None else state
         if restored:  # only now, so that an extension given up while it compiles leaves the finished run as it was
             self._open_files()
         seconds, kit.unbilled_seconds = kit.unbilled_seconds, 0.0
         self.progress = self.progress._replace(
-            compile_seconds=self.progress.compile_seconds + seconds,
-            step_bytes=costs.step_bytes(programs.advance.result()),
+            compile_seconds=self.progress.compile_seconds + seconds, step_bytes=programs.step_bytes
         )
-        self.trainer = Trainer(config, engine, goals, state, programs, self.folder, checkpoints, self.progress)
-        if audit := self.trainer.audit:
-            for sentence in idle_descriptions(audit.matches(self.trainer.state.goals)):
+        audit = None
+        if isinstance(engine.curriculum, SelfRegulated):
+            audit = Audit(engine, self.folder if hosts.is_first() else None, self.progress, self._writer)
+            state = audit.begin(state)
+            for sentence in idle_descriptions(audit.matches(state.goals)):
                 display.warn(sentence)
+        self.trainer = Trainer(
+            config,
+            engine,
+            goals,
+            state,
+            programs,
+            self._evaluator,
+            self.folder,
+            checkpoints,
+            self.log,
+            self._writer,
+            audit,
+        )
         return True
 
-    def begin(self) -> None:
-        """The first writes of a new run. Signals should be deferred by now."""
-        trainer = self.trainer
-        if not self._resumed:
-            embeddings = trainer.embeddings()
-            if hosts.is_first():
-                self.folder.write_json(FIRST_EMBEDDINGS, embeddings, indent=None)
-            trainer.save(self.progress)  # shows a bad disk at once, and frees a branch from its parent's checkpoints
+    def begin(self, *, save: bool = True) -> None:
+        """The first writes of a new run. Signals should be deferred by now.
 
-    def finish(self, state: TrainState, progress: Progress) -> None:
+        A first `save` shows a bad disk at once. Only a branch needs one, to free it from its parent's checkpoints.
+        """
+        if self._resumed:
+            return
+        self.trainer.write_first_embeddings()
+        if save or self.config.branch_from is not None:
+            self.trainer.save(self.progress)
+
+    def finish(self, progress: Progress) -> None:
+        """Write the summary of a run whose last state has been saved."""
         folder = self.folder
         if not hosts.is_first():
             return
@@ -144,8 +176,14 @@ class Session:
         mastered = mastered_at(read_lines(folder), categories, evaluation.train, evaluation.every)
         self.summary = last[0] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
         self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "step_bytes": progress.step_bytes}
-        self.summary["state_digest"] = state_digest(state)
+        self.summary["state_digest"] = self._checkpoints.digest
         folder.write_json(SUMMARY, self.summary)
+
+    def _ensure_checkpoint(self) -> None:
+        """A run that diverged before any save gets that of its first state, which its seed gives again."""
+        if hosts.is_first() and not self._checkpoints.stored():
+            state = self.trainer.programs.first_state(self.trainer.engine, self.config.seed)
+            self._checkpoints.save(state, self.progress._asdict())
 
     def _open_files(self) -> None:
         config, folder, lines = self.config, self.folder, self.progress.lines
@@ -180,6 +218,8 @@ class Session:
             f"{config.sampler}, learner {config.settings()['learner']}, seed {config.seed}, "
             f"on {describe_devices(devices)}{shards}"
         )
+        if idle := idle_accelerators(devices, jax.local_devices()):
+            note(idle)
         note(f"estimated memory: {memory}")
         if devices[0].platform == "cpu" and not is_builtin(config.model):
             seconds = costs.estimate_cpu_seconds(engine, goals, config)

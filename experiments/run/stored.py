@@ -23,6 +23,7 @@ from magellax.experiments.goals.simulation import knowing
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.chronicle import census_line, chronicle
+from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.folder import CHECKPOINTS, SUMMARY, RunFolder
 from magellax.experiments.run.metrics import Line, read_lines
 from magellax.experiments.run.transcripts import transcripts
@@ -70,11 +71,11 @@ class Run:
         counts = self.config.evaluation.counts
         engine, state = self._loaded
         suite = build_suite(engine.env, state.goals, counts if episodes is None else dict.fromkeys(counts, episodes))
-        estimates = estimate_goals(engine, state, suite.rows, suite.place)
+        estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
         if engine.mind is not None:
             census = self._census(len(suite.rows), seed)
             return {"episodes": int(state.episodes)} | census_line(engine, suite, census, estimates)
-        played = play_goals(engine, state.policy, suite.rows, np.uint32(seed))
+        played = self._as_trained(play_goals, engine, state.policy, suite.rows, np.uint32(seed))
         return {"episodes": int(state.episodes)} | summarize(suite, played, estimates)
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
@@ -115,6 +116,10 @@ class Run:
                 "export a run whose --model is a Hugging Face id or folder"
             )
         export_peft(self.engine.agent.backbone, self.state.policy.adapters, out)
+
+    def _as_trained(self, function: Any, *arguments: Any) -> Any:
+        """Call a jitted function, compiled as training compiles it, which has left the program in the cache."""
+        return compile_program(function.lower(*arguments), self.config.anywhere(), seldom_run=True)(*arguments)
 
     def _census(self, worlds: int, seed: int) -> Census:
         engine, state = self._loaded

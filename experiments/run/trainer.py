@@ -1,103 +1,44 @@
 """The device's side of the host loop: a state, and the compiled programs that act on it."""
 
-from collections.abc import Sequence
-from concurrent.futures import Executor, Future
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 
-import jax
 import numpy as np
 
-from magellax.engine import Engine, TrainState, advance, check_health
+from magellax.engine import Engine, TrainState, check_health
 from magellax.engine.checkpoint import Checkpoints
-from magellax.engine.curricula import SelfRegulated
-from magellax.engine.evaluation import (
-    Estimates,
-    build_suite,
-    census_of,
-    embed_goals,
-    estimate_goals,
-    places,
-    play_goals,
-    read_tally,
-    summarize,
-)
+from magellax.engine.evaluation import clear_tally
 from magellax.engine.goal_change import extend_goals, replace_goals, shift_goals
-from magellax.engine.lockstep import advance_stack, stack
 from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run import diagnostics, hosts
 from magellax.experiments.run.audit import Audit
-from magellax.experiments.run.chronicle import census_line, chronicle
-from magellax.experiments.run.folder import LAST_EVALUATION, RunFolder
+from magellax.experiments.run.evaluators import Evaluator
+from magellax.experiments.run.findings import Findings
+from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, RunFolder
+from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.metrics import Line
-from magellax.experiments.runtime import DETERMINISTIC, return_freed_memory
-
-_SEED = np.uint32(0)  # of every evaluation, whatever the run's
-
-
-class Programs:
-    """Everything that a run calls, compiled ahead. A call with other shapes is an error, never a second compile."""
-
-    def __init__(
-        self,
-        config: RunConfig,
-        engine: Engine,
-        goals: Sequence[GoalSpace],
-        template: TrainState,
-        compiler: Executor,
-        batch: int = 1,
-    ) -> None:
-        def compiled(function: Any, *arguments: Any, **static: Any) -> Future[Any]:
-            # XLA compiles one program on `compiler` while Python traces the next.
-            program = compiler.submit(
-                function.lower(*arguments, **static).compile, DETERMINISTIC if config.deterministic else None
-            )
-            compiler.submit(return_freed_memory)
-            return program
-
-        if batch == 1:
-            self.advance = compiled(advance, engine, template, 0, 0)
-        else:
-            slots = stack([engine] * batch, template)
-            self.advance = compiled(advance_stack, engine.agent, *slots, np.zeros(batch, np.int32), 0, 0)
-        self.suites = [build_suite(engine.env, stage, config.evaluation.counts) for stage in goals]
-        self.embedded = diagnostics.embedded_episodes(self.suites[0])
-        rows, place = self.padded(0)
-        if engine.mind is None:
-            self.play = compiled(play_goals, engine, template.policy, rows, _SEED)
-        else:
-            self.play = compiled(
-                census_of, engine, template.policy, template.estimator.network, _SEED, worlds=len(rows)
-            )
-        self.estimate = compiled(estimate_goals, engine, template, rows, place)
-        self.embed = compiled(embed_goals, engine, template.estimator.network, rows[self.embedded])
-
-    def padded(self, stage: int) -> tuple[np.ndarray, np.ndarray]:
-        """A suite's rows and places, repeated to the length of the longest. No episode depends on another."""
-        suite = self.suites[stage]
-        order = np.arange(max(len(other.rows) for other in self.suites)) % len(suite.rows)
-        return suite.rows[order], suite.place[order]
+from magellax.experiments.run.programs import Programs
+from magellax.experiments.run.writer import Writer
+from magellax.experiments.runtime import return_freed_memory
 
 
+@dataclass(eq=False, repr=False)
 class Trainer:
-    def __init__(
-        self,
-        config: RunConfig,
-        engine: Engine,
-        goals: Sequence[GoalSpace],
-        state: TrainState,
-        programs: Programs,
-        folder: RunFolder,
-        checkpoints: Checkpoints,
-        progress: Progress,
-    ) -> None:
-        self.config, self.engine, self.goals, self.state = config, engine, goals, state
-        self.programs, self.folder, self.checkpoints = programs, folder, checkpoints
-        self.audit = None
-        if isinstance(engine.curriculum, SelfRegulated):
-            self.audit = Audit(engine, folder if hosts.is_first() else None, progress)
-            self.state = self.audit.begin(state)
+    config: RunConfig
+    engine: Engine
+    goals: Sequence[GoalSpace]
+    state: TrainState  # in a batch, it is here only during the run's turns
+    programs: Programs
+    evaluator: Evaluator
+    folder: RunFolder
+    checkpoints: Checkpoints
+    log: MetricsLog
+    writer: Writer
+    audit: Audit | None
+    _undescribed: Future[Findings] | None = None  # the latest evaluation, if its diagnostics are still to be written
 
     @property
     def episodes(self) -> int:
@@ -121,52 +62,33 @@ class Trainer:
         self.state = self.programs.advance.result()(self.engine, self.state, episodes, most_updates)
         check_health(self.state)
 
-    def evaluate(self, changes: int, *, scheduled: bool) -> Line:
-        line, details = self._examine(changes) if self.engine.mind is None else self._take_census()
-        cleared, tally = read_tally(self.engine, self.state)
+    def evaluate(self, changes: int, *, scheduled: bool) -> Callable[[], Line]:
+        found = self.evaluator(self.programs, self.engine, self.state, changes)
         if scheduled:  # a closing evaluation leaves the tally, so that an extended run equals a straight one
-            self.state = cleared
+            self.state = clear_tally(self.state)
+        return self.follow(found)
+
+    def follow(self, found: Future[Findings]) -> Callable[[], Line]:
+        """Make the run's later writes wait for an evaluation, and give the function for its line.
+
+        One that is ready gets its diagnostics now. Of those that wait in a batch, only the last before a save does.
+        """
+        self._undescribed = found
+        self.writer.hold_until(found)
+        if found.done():
+            self._describe()
+        return lambda: found.result().line()
+
+    def write_first_embeddings(self) -> None:
+        suites = self.programs.suites
+        vectors = self.programs.embed.result()(self.engine, self.state.estimator.network, suites.embedded_rows)
+
+        def write() -> None:
+            projection = diagnostics.projection(np.asarray(vectors), suites.embedded_categories)
+            self.folder.write_json(FIRST_EMBEDDINGS, projection, indent=None)
+
         if hosts.is_first():
-            self.folder.write_json(LAST_EVALUATION, {"episodes": self.episodes} | details, indent=None)
-        return line | tally
-
-    def _examine(self, changes: int) -> tuple[Line, dict[str, Any]]:
-        engine, programs = self.engine, self.programs
-        suite, (rows, place) = programs.suites[changes], programs.padded(changes)
-        if engine.curriculum.goal_room():  # its own goals have joined the list
-            place = places(self.state.goals, rows)
-        results = programs.play.result()(engine, self.state.policy, rows, _SEED), self._estimates(rows, place)
-        # A held-out goal that the agent has since proposed is held out no more. The train split comes first, and stays.
-        kept = np.flatnonzero((suite.split == "train") | (place[: len(suite.rows)] < 0))
-        suite, played, estimates = jax.tree.map(lambda x: np.asarray(x)[kept], (suite, *results))
-        line = summarize(suite, played, estimates)
-        calibrations = diagnostics.calibrations(suite, played, estimates)
-        for split, calibration in calibrations.items():
-            line |= {f"brier/{split}": calibration.brier, f"calibration_error/{split}": calibration.error}
-        return line, {
-            "calibration": {split: calibration._asdict() for split, calibration in calibrations.items()},
-            "embeddings": self.embeddings(),
-            "transcripts": diagnostics.sample_episodes(engine.env, suite, played),
-        }
-
-    def _take_census(self) -> tuple[Line, dict[str, Any]]:
-        engine, state, suite = self.engine, self.state, self.programs.suites[0]
-        estimates = self._estimates(suite.rows, suite.place)
-        census = jax.device_get(self.programs.play.result()(engine, state.policy, state.estimator.network, _SEED))
-        return census_line(engine, suite, census, estimates), {"world": chronicle(engine, census.first)}
-
-    def _estimates(self, rows: np.ndarray, place: np.ndarray) -> Estimates:
-        estimates = jax.device_get(self.programs.estimate.result()(self.engine, self.state, rows, place))
-        if not np.isfinite(estimates.competence).all():  # a loss shows broken weights only in the next update
-            raise FloatingPointError(
-                f"competence stopped being finite at update {self.updates:,}; try a lower learning rate"
-            )
-        return estimates
-
-    def embeddings(self) -> dict[str, Any]:
-        suite, chosen = self.programs.suites[0], self.programs.embedded
-        vectors = self.programs.embed.result()(self.engine, self.state.estimator.network, suite.rows[chosen])
-        return diagnostics.projection(np.asarray(vectors), suite.category[chosen])
+            self.writer.submit(write)
 
     def change_goals(self, number: int) -> None:
         hosts.agree()
@@ -179,6 +101,18 @@ class Trainer:
         self.state = change(self.engine, self.state, np.asarray(goals.rows)[: int(goals.size)])
 
     def save(self, progress: Progress) -> None:
-        if hosts.is_first():
-            self.checkpoints.save(self.state, (self.audit.noted(progress) if self.audit else progress)._asdict())
+        state, notes = self.state, (self.audit.noted(progress) if self.audit else progress)._asdict()
+
+        def write() -> None:
+            self.log.sync()  # the lines that the checkpoint counts must reach the disk before it does
+            self.checkpoints.save(state, notes)
             return_freed_memory()
+
+        if hosts.is_first():
+            self._describe()
+            self.writer.submit_save(write)
+
+    def _describe(self) -> None:
+        found, self._undescribed = self._undescribed, None
+        if found is not None and hosts.is_first():
+            self.writer.submit(lambda: self.folder.write_json(LAST_EVALUATION, found.result().details(), indent=None))

@@ -9,6 +9,7 @@ from magellax.experiments.config.resolve import as_begun
 from magellax.experiments.run import hosts
 from magellax.experiments.run.display import Display, plain_console
 from magellax.experiments.run.folder import SUMMARY, RunFolder
+from magellax.experiments.run.heap import frozen_heap, rare_collections
 from magellax.experiments.run.kit import Kit
 from magellax.experiments.run.loop import run_loop
 from magellax.experiments.run.metrics import Line
@@ -34,8 +35,10 @@ def train_with(kit: Kit, config: RunConfig, out: Path, *, quiet: bool = False) -
     display = Display(config.episodes, plain_console(quiet=quiet or not hosts.is_first()))
     run = Session(config, RunFolder(out), kit, display)
     with hosts.together(), run.opened():
-        if run.prepare():
-            with deferred_signals() as own_signal:
+        with rare_collections():
+            unfinished = run.prepare()
+        if unfinished:
+            with deferred_signals() as own_signal, frozen_heap():
 
                 def stop_signal() -> int | None:
                     return hosts.agree(own_signal() or 0) or None
@@ -44,5 +47,5 @@ def train_with(kit: Kit, config: RunConfig, out: Path, *, quiet: bool = False) -
                 trainer = run.trainer
                 with display.training(trainer.episodes, trainer.updates * config.rollout.envs * config.rollout.steps):
                     progress = run_loop(config, trainer, run.progress, run.log, display, stop_signal)
-                run.finish(trainer.state, progress)
+                run.finish(progress)
     return run.summary or run.folder.read_json(SUMMARY)

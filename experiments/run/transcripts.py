@@ -1,5 +1,6 @@
 """Episodes as text, rebuilt from the actions that were taken."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,21 @@ import numpy as np
 from magellax.engine.episodes import reset_key, step_keys
 from magellax.envs import Environment, Text, spell
 
+Replay = Callable[..., tuple[Text, jax.Array]]
+"""What `lower_replay` compiles to."""
+
 
 def transcripts(
-    env: Environment, rows: np.ndarray, actions: np.ndarray, episodes: np.ndarray, seed: int = 0
+    env: Environment,
+    rows: np.ndarray,
+    actions: np.ndarray,
+    episodes: np.ndarray,
+    seed: int = 0,
+    replay: Replay | None = None,
 ) -> list[dict[str, Any]]:
     """The chosen `episodes` of `play_goals(rows, seed)`, whose `Played.actions` are `actions`."""
-    texts, successes = jax.device_get(_replay(env, rows[episodes], actions[episodes], episodes, np.uint32(seed)))
+    replay = replay or partial(_replay, env)
+    texts, successes = jax.device_get(replay(rows[episodes], actions[episodes], episodes, np.uint32(seed)))
     written = []
     for episode, prompts, candidates, success in zip(episodes, *texts, successes, strict=True):
         taken = actions[episode][actions[episode] >= 0]
@@ -31,6 +41,12 @@ def transcripts(
             {"goal": env.format_goal(rows[episode]), "success": bool(success[len(taken) - 1]), "steps": steps}
         )
     return written
+
+
+def lower_replay(env: Environment, rows: np.ndarray, count: int) -> jax.stages.Lowered:
+    """The replay of `count` episodes, on goals such as `rows`."""
+    episodes = np.zeros(count, int)
+    return _replay.lower(env, rows[episodes], np.zeros((count, env.max_steps), np.int16), episodes, np.uint32(0))
 
 
 @partial(jax.jit, static_argnames="env")

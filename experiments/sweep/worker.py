@@ -3,9 +3,11 @@
 In: {"tasks", "batch", "log"}, or {"survey", "kind"}. Out: {"run", "outcome", "cause"} as each run ends, or the survey.
 """
 
+import contextlib
 import json
 import os
 import queue
+import resource
 import signal
 import sys
 import threading
@@ -30,11 +32,22 @@ def main(cores: list[int]) -> None:
     os.dup2(2, 1)
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    _allow_open_files()
+
+    from magellax.experiments.run.compiler import shared_compiles
 
     kits: list[Kit] = []
-    while (request := requests.get()) is not None:
-        for reply in _survey(request) if "survey" in request else _train(request, kits):
-            print(json.dumps(reply), file=replies)
+    with shared_compiles():
+        while (request := requests.get()) is not None:
+            for reply in _survey(request) if "survey" in request else _train(request, kits):
+                print(json.dumps(reply), file=replies)
+
+
+def _allow_open_files() -> None:
+    """Each run of a batch keeps its folder's lock open, and the usual soft limit is as low as 256."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if hard == resource.RLIM_INFINITY else hard, hard))
 
 
 def _listen(requests: queue.Queue[Any]) -> None:
@@ -75,7 +88,9 @@ def _train(request: Any, kits: list["Kit"]) -> Iterator[Any]:
     if not kits:
         first = next(iter(tasks.values()))
         kits.append(Kit(runs[0][0], request["batch"], Path(first.home or first.folder)))
-    if request["batch"] > 1:  # an error of the batch as a whole ends this process, and its runs are tried alone
+    if (
+        request["batch"] > 1
+    ):  # an error of the batch as a whole ends this process, and its runs are tried in smaller ones
         for folder, error in train_batch(kits[0], runs):
             yield _reply(tasks[folder], error)
         return

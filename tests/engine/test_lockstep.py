@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from magellax.engine import RolloutSettings, init_state
-from magellax.engine.lockstep import IDLE, advance_stack, put, stack, take
+from magellax.engine.evaluation import snapshot
+from magellax.engine.lockstep import IDLE, Snapshots, advance_stack, advance_with_snapshots, put, stack, take
 from tests.engine.toy import GOALS, PLAIN, build, run, same
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -53,6 +54,28 @@ def test_a_diverged_run_stops_the_batch_once_and_spoils_no_other():
     states = advance_stack(agent, settings, states, np.array([FAR, IDLE, FAR]), updates, 20 - updates)
     healthy = advance_stack(*stacked([PLAIN] * 3), np.full(3, FAR), 0, 20)
     assert same(take(agent.batching, states, 2), take(agent.batching, healthy, 2))
+
+
+def test_a_run_that_is_due_leaves_a_snapshot_and_stops_the_batch_only_when_it_is_due_again():
+    agent, settings, states = stacked([PLAIN] * 3)
+    every, far = np.int32([30, 45, 30]), np.full(3, FAR)
+    slots = Snapshots(
+        jax.tree.map(np.zeros_like, jax.vmap(snapshot)(states)), np.int32([30, 45, IDLE]), np.zeros(3, bool)
+    )
+    states, slots = advance_with_snapshots(agent, settings, states, slots, every, far, 0, 100)
+    updates = int(states.updates[0])
+    assert slots.full.tolist() == [True, True, False]
+    assert run(PLAIN, updates - 1).episodes < 60 <= states.episodes[0]
+    for slot in (0, 1):
+        taken, then = take(agent.batching, slots.states, slot), int(slots.states.updates[slot])
+        assert run(PLAIN, then - 1, seed=slot).episodes < every[slot] <= taken.episodes
+        assert_close(taken, snapshot(run(PLAIN, then, seed=slot)))
+        assert states.tally.updates[slot] == updates - then
+    assert states.tally.updates[2] == updates
+
+    emptied = Snapshots(slots.states, np.int32([60, 90, IDLE]), np.zeros(3, bool))
+    states, slots = advance_with_snapshots(agent, settings, states, emptied, every, far, updates, 1)
+    assert (slots.states.updates[0], states.updates[0], states.tally.updates[0]) == (updates, updates + 1, 1)
 
 
 def test_the_refresh_stays_a_branch_under_vmap():

@@ -2,6 +2,7 @@ import errno
 import os
 import resource
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -51,6 +52,21 @@ def test_the_newest_comes_back_on_every_device_even_into_a_renamed_class(saved):
     assert state_digest(restored.state) == state_digest(state(2)) != state_digest(state(1))
     assert restored.state.finite.sharding.device_set == set(jax.devices())
     assert sorted(path.name for path in saved.folder.iterdir()) == ["00000001", "00000002"]
+
+
+def test_the_digest_of_what_was_saved_or_restored_is_that_of_the_state(saved):
+    again = Checkpoints(saved.folder, MADE_WITH)
+    again.restore(jax.device_put(state(0)), pytest.fail)
+    assert saved.digest == again.digest == state_digest(state(2))
+
+
+def test_threads_can_save_different_runs_at_once(tmp_path):
+    def save(number):
+        Checkpoints(tmp_path / str(number), MADE_WITH).save(state(number), {})
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(save, range(8)))
+    assert all(state_digest(restore(tmp_path / str(n)).state) == state_digest(state(n)) for n in range(8))
 
 
 def flip_a_bit(path):

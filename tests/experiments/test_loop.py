@@ -69,7 +69,7 @@ class Counter:
         self.call()
         self.value *= 2 if scheduled else 1
         scores = {"success/train/<a>": 0.25, "competence/train/<a>": 0.5, "share/<a>": 1}
-        return {"value": self.value, "changes": changes} | scores
+        return ({"value": self.value, "changes": changes} | scores).copy
 
     def change_goals(self, number):
         self.call()

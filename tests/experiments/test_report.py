@@ -29,6 +29,15 @@ def test_the_projection_finds_the_direction_that_parts_two_clusters():
     assert projection(np.ones((1, 6)), np.array(["a"])) == {"points": {"a": [[0, 0]]}, "variance": 0}
 
 
+@pytest.mark.parametrize("shape", [(20, 6), (6, 20)])
+def test_the_projection_is_that_of_an_svd(shape):
+    vectors = np.random.default_rng(0).normal(size=shape)
+    left, scales, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
+    expected, found = np.abs(left * scales)[:, :2], projection(vectors, np.repeat("a", len(vectors)))
+    np.testing.assert_allclose(np.abs(found["points"]["a"]), expected / expected.max(), atol=1e-4)
+    assert found["variance"] == pytest.approx((scales[:2] ** 2).sum() / (scales**2).sum())
+
+
 def test_a_draw_is_mastered_only_between_two_good_evaluations():
     lines = [
         {"episodes": number, "success/train/a": success, "share/a": 0.25, "share/b": 0.75}

@@ -3,14 +3,15 @@ import os
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import jax
 import pytest
 
 from magellax.experiments import runtime
 from magellax.experiments.cli import main
-from magellax.experiments.run import costs, kit, trainer
-from tests.experiments.doors import MAGELLAX, doors_config, record
+from magellax.experiments.run import costs, kit, programs, session
+from tests.experiments.doors import DOORS, MAGELLAX, doors_config, record
 from tests.experiments.tiny import TINY, flags
 
 
@@ -58,6 +59,18 @@ def test_asking_for_a_gpu_and_getting_none_is_an_error(tmp_path, capsys):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_run_says_so_when_it_leaves_accelerators_idle(monkeypatch, tmp_path, capsys):
+    gpus = [types.SimpleNamespace(id=n, platform="gpu", device_kind="H100", process_index=0) for n in range(4)]
+    assert runtime.idle_accelerators(gpus, gpus) is None
+    assert runtime.idle_accelerators(jax.devices("cpu")[:1], jax.devices("cpu")) is None
+    monkeypatch.setattr(
+        session, "idle_accelerators", lambda used, _: runtime.idle_accelerators(gpus[: len(used)], gpus)
+    )
+    monkeypatch.setattr(kit.Kit, "engine", mock.Mock(side_effect=KeyboardInterrupt))  # before any compile
+    main(["train", *flags(DOORS), "--out", str(tmp_path)])
+    assert "leaves 3 of this host's 4 H100 devices idle; --devices 4 shares it" in capsys.readouterr().out
+
+
 def test_a_slurm_job_keeps_to_its_allocation(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "3")
@@ -83,11 +96,11 @@ def test_the_deterministic_mode_reaches_the_compiler(monkeypatch, deterministic)
     options = []
     lowered = types.SimpleNamespace(compile=options.append)
     for name in ("advance", "play_goals", "estimate_goals", "embed_goals"):
-        monkeypatch.setattr(trainer, name, types.SimpleNamespace(lower=lambda *arguments: lowered))
+        monkeypatch.setattr(programs, name, types.SimpleNamespace(lower=lambda *arguments: lowered))
     monkeypatch.setattr(kit, "state_template", costs.state_shapes)
     with kit.Kit(doors_config(deterministic=deterministic)).compiling(lambda message: None):
         pass
-    assert options == [runtime.DETERMINISTIC if deterministic else None] * 4
+    assert [(given or {}).items() >= runtime.DETERMINISTIC.items() for given in options] == [deterministic] * 4
 
 
 @pytest.mark.gpu

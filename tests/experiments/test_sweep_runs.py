@@ -2,18 +2,27 @@
 
 import csv
 import json
+import logging
+import re
 import shutil
 import signal
 import subprocess
 
+import jax
 import pytest
 
+from magellax.envs import GoalList
 from magellax.experiments import Interrupted, load_run, make_sweep, run_sweep, sweep_runs, train
 from magellax.experiments.cli import main
 from magellax.experiments.run.batch import train_batch
 from magellax.experiments.run.display import Display
+from magellax.experiments.run.evaluators import BatchEvaluator
+from magellax.experiments.run.folder import LAST_EVALUATION
 from magellax.experiments.run.kit import Kit
-from tests.experiments.doors import DOORS, MAGELLAX, doors_config, environment, record, sweep_file, wait_until
+from magellax.experiments.run.log import MetricsLog
+from magellax.experiments.run.training import train_with
+from tests.engine.toy import KNOWN
+from tests.experiments.doors import DOORS, MAGELLAX, Dawdling, doors_config, environment, record, sweep_file, wait_until
 from tests.experiments.tiny import contents
 
 pytestmark = pytest.mark.slow
@@ -105,6 +114,65 @@ def test_a_batch_resumes_exactly_from_checkpoints_of_different_ages(kit, tmp_pat
     assert not any(dict(train_batch(kit, batch("cut"))).values())
     for seed in "012":
         assert record(tmp_path / "cut" / seed) == record(tmp_path / "straight" / seed)
+
+
+def test_a_batch_evaluates_its_runs_together_each_at_the_state_at_which_it_would_be_alone(kit, tmp_path, monkeypatch):
+    changes = [{"seed": 1, "episodes": 650}, {"seed": 2, "evaluation.every": 70}, {"seed": 3, "evaluation.every": 3}]
+    configs, lone = [doors_config(**{"episodes": 300} | one) for one in changes], Kit(doors_config())
+    together, real = [], BatchEvaluator.flush
+    monkeypatch.setattr(BatchEvaluator, "flush", lambda self: (together.append(len(self.waiting)), real(self)))
+    assert not any(dict(train_batch(kit, [(one, tmp_path / str(one.seed)) for one in configs])).values())
+    assert max(together) > 1
+    for config in configs:
+        ours, theirs = tmp_path / str(config.seed), tmp_path / f"alone-{config.seed}"
+        train_with(lone, config, theirs, quiet=True)
+        assert record(ours)[:-1] == [pytest.approx(line, abs=1e-3) for line in record(theirs)[:-1]]
+        shown = [json.loads((folder / LAST_EVALUATION).read_text()) for folder in (ours, theirs)]
+        assert len({(one["episodes"], json.dumps(one["transcripts"])) for one in shown}) == 1
+
+
+def test_each_run_of_a_batch_changes_its_goals_at_its_own_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(Dawdling, "goal_space", lambda self, name=None: GoalList.of(KNOWN[:4] if name else KNOWN, 16))
+    monkeypatch.setattr(Dawdling, "evaluation_goals", lambda self, goals, counts: {"train": goals.rows[: goals.size]})
+    configs = [doors_config(seed=seed, episodes=400, goal_changes=["210:replace:impossible"]) for seed in range(2)]
+    assert not any(dict(train_batch(Kit(configs[0], 2), [(one, tmp_path / str(one.seed)) for one in configs])).values())
+    for seed in "01":
+        lines = load_run(tmp_path / seed).metrics()
+        assert ["success/train/easy" in line for line in lines] == [True, True, False, False]
+        assert lines[1]["share/impossible"] < 1 == lines[3]["share/impossible"]
+
+
+def test_a_failed_write_ends_only_its_run_and_a_second_batch_compiles_nothing(kit, tmp_path, monkeypatch, caplog):
+    def add(log, line, real=MetricsLog.add):
+        if log.folder.path.name == "1" and log.lines == 2:
+            raise OSError("No space left on device")
+        real(log, line)
+
+    runs = [(doors_config(seed=seed, checkpoint_seconds=0), tmp_path / str(seed)) for seed in range(3)]
+    with monkeypatch.context() as patch:
+        patch.setattr(MetricsLog, "add", add)
+        endings = dict(train_batch(kit, runs))
+    assert [endings[folder] is None for _, folder in runs] == [True, False, True]
+    assert f"{tmp_path / '1'} stopped: No space left on device" in str(endings[tmp_path / "1"])
+    counted = [json.loads(path.read_text())["notes"]["lines"] for path in tmp_path.glob("1/checkpoints/*/record.json")]
+    assert counted and max(counted) <= len(load_run(tmp_path / "1").metrics()) == 2
+
+    with caplog.at_level(logging.DEBUG, "jax._src.dispatch"):
+        assert not any(dict(train_batch(kit, runs)).values())
+        jax.jit(lambda x: x)(0)
+    assert len([message for message in caplog.messages if "XLA compilation" in message]) == 1
+    assert len(load_run(tmp_path / "1").metrics()) == 6
+
+
+def test_two_workers_of_a_group_compile_each_program_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
+    runs = run_sweep(make_sweep({"seeds": 3, "base": DOORS}), tmp_path / "out", workers=2, quiet=True)
+    assert [run.state for run in runs] == ["done"] * 3
+    logs = "".join(path.read_text() for path in (tmp_path / "out" / "logs").iterdir())
+    missed = re.findall(r"CACHE MISS for '\w+' with key '(.+)'", logs)
+    assert len(missed) == len(set(missed)) > 4
+    assert logs.count("CACHE MISS for 'jit_advance'") == logs.count("cache hit for 'jit_advance'") == 1
 
 
 def test_a_sweep_batches_on_request_and_splits_a_batch_over_devices(alone, tmp_path):

@@ -1,0 +1,78 @@
+"""How a run's programs are compiled: with which options, and by which of the workers that need them."""
+
+import contextlib
+import fcntl
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import compiler
+
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.runtime import DETERMINISTIC
+
+LIGHT: dict[str, Any] = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+"""CPU options that compile in under half the time, into code that is about a fifth slower."""
+
+
+def compile_program(lowered: jax.stages.Lowered, config: RunConfig, *, seldom_run: bool = False) -> Any:
+    """Compile for the run of `config`. With a built-in model on a CPU, a program that is `seldom_run` is LIGHT."""
+    options: dict[str, Any] = DETERMINISTIC if config.deterministic else {}
+    if seldom_run and is_builtin(config.model) and jax.default_backend() == "cpu":
+        try:
+            return lowered.compile(options | LIGHT)
+        except jax.errors.JaxRuntimeError as error:
+            if "No such compile option" not in str(error):  # later versions of XLA have only one kind of emitter
+                raise
+    return lowered.compile(options or None)
+
+
+@contextlib.contextmanager
+def shared_compiles() -> Iterator[None]:
+    """Within this block, a process waits for another that is compiling the same program, and reads it from the cache.
+
+    JAX has no public hook around a compile, and only a hook also reaches the programs that `jit` compiles on first use.
+    """
+    original = getattr(compiler, "compile_or_get_cached", None)
+    if original is None:  # sharing is only a saving
+        yield
+        return
+
+    def compile_in_turn(backend: Any, computation: Any, *arguments: Any, **named: Any) -> Any:
+        with _program_lock(computation.operation.get_asm(enable_debug_info=False)):
+            return original(backend, computation, *arguments, **named)
+
+    compiler.compile_or_get_cached = compile_in_turn
+    try:
+        yield
+    finally:
+        compiler.compile_or_get_cached = original
+
+
+@contextlib.contextmanager
+def _program_lock(text: str) -> Iterator[None]:
+    """Lock a file in the compilation cache, if that is a folder with locks. A process that dies drops its lock."""
+    cache = (
+        jax.config.values["jax_compilation_cache_dir"] if jax.config.values["jax_enable_compilation_cache"] else None
+    )
+    with contextlib.ExitStack() as held:
+        if cache and "://" not in cache:
+            path = Path(cache, f".{hashlib.sha256(text.encode()).hexdigest()}.lock")
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(held.enter_context(path.open("a")), fcntl.LOCK_EX)
+                held.callback(_remove, path)  # whoever comes later finds the program in the cache
+        yield
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

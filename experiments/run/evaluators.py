@@ -1,0 +1,87 @@
+"""Running evaluations on the device: a lone run's at once, and those of a batch together."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from magellax.engine import Engine, TrainState
+from magellax.engine.evaluation import Evaluation, counters
+from magellax.engine.lockstep import put_snapshot, zeros
+from magellax.experiments.run.findings import Findings
+from magellax.experiments.run.programs import SEED, Programs
+
+Tree = TypeVar("Tree")
+
+Evaluator = Callable[[Programs, Engine, TrainState, int], Future[Findings]]
+"""Evaluates a state on the goals of a stage, now or later. It holds no reference to the state when it returns."""
+
+
+def evaluate_alone(programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
+    rows, place = programs.suites.inputs(stage, state.goals if engine.curriculum.goal_room() else None)
+    policy, estimator = state.policy, state.estimator.network
+    evaluation = Evaluation(
+        programs.play.result()(engine, policy, rows if engine.mind is None else estimator, SEED),
+        programs.estimate.result()(engine, state, rows, place),
+        programs.embed.result()(engine, estimator, programs.suites.embedded_rows),
+        counters(engine, state),
+    )
+    found = Future[Findings]()
+    found.set_result(Findings(engine, programs, stage, place, jax.device_get(evaluation)))
+    return found
+
+
+class _Request(NamedTuple):
+    engine: Engine
+    stage: int
+    found: Future[Findings]
+
+
+class BatchEvaluator:
+    """Keeps a snapshot of each run that is due, until `flush` evaluates them all in one program."""
+
+    def __init__(self, programs: Programs, engine: Engine, settings: Engine) -> None:
+        """`engine` is that of any of the runs, and `settings` has the traced settings of all."""
+        self._programs, self._engine, self._settings = programs, engine, settings
+        self.snapshots: TrainState = zeros(programs.slot_shapes[1])
+        self.waiting: dict[int, _Request] = {}  # by slot
+
+    def expect(self, slot: int, engine: Engine, stage: int) -> Future[Findings]:
+        """Note that a slot has been given a snapshot."""
+        self.waiting[slot] = _Request(engine, stage, Future())
+        return self.waiting[slot].found
+
+    def submit(self, slot: int, programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
+        """The `Evaluator` of a slot, for a state that the compiled loop has not taken a snapshot of."""
+        if slot in self.waiting:
+            self.flush()
+        self.snapshots = put_snapshot(engine.agent.batching, self.snapshots, slot, state)
+        return self.expect(slot, engine, stage)
+
+    def flush(self) -> None:
+        if not self.waiting:
+            return
+        programs, suites = self._programs, self._programs.suites
+        grown = jax.device_get(self.snapshots.goals) if self._engine.curriculum.goal_room() else None
+        inputs = {slot: suites.inputs(one.stage, _row(grown, slot)) for slot, one in self.waiting.items()}
+        slots = [inputs.get(slot, suites.padded[0]) for slot in range(len(self.snapshots.episodes))]
+        rows, place = map(np.stack, zip(*slots, strict=True))
+        evaluations = jax.device_get(
+            programs.evaluate.result()(
+                self._engine.agent, self._settings, self.snapshots, rows, place, suites.embedded_rows
+            )
+        )
+        waiting, self.waiting = self.waiting, {}
+        findings = [
+            Findings(one.engine, programs, one.stage, inputs[slot][1], _row(evaluations, slot))
+            for slot, one in waiting.items()
+        ]
+        # Last, as this wakes the writers, which then compete for the interpreter.
+        for request, found in zip(waiting.values(), findings, strict=True):
+            request.found.set_result(found)
+
+
+def _row(tree: Tree, slot: int) -> Tree:
+    return jax.tree.map(lambda x: x[slot], tree)

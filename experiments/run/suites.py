@@ -1,0 +1,47 @@
+"""The goals on which a run is evaluated, at the start and after each goal change."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from magellax.engine.evaluation import Suite, build_suite, places
+from magellax.envs import Environment, GoalSpace
+from magellax.experiments.run.diagnostics import embedded_episodes
+
+
+class Selection(NamedTuple):
+    """The episodes of a padded suite that count, sorted once for all the evaluations that share them."""
+
+    episodes: np.ndarray  # indices into the padded suite
+    suite: Suite  # of those alone
+    groups: dict[str, np.ndarray]  # indices into `suite`, for each "<split>/<category>"
+    splits: dict[str, np.ndarray]
+
+
+class Suites:
+    def __init__(self, env: Environment, stages: Sequence[GoalSpace], counts: Mapping[str, int]) -> None:
+        self.stages = [build_suite(env, goals, counts) for goals in stages]
+        # Each stage's rows and places, repeated to the length of the longest. No episode depends on another.
+        order = np.arange(max(len(suite.rows) for suite in self.stages))
+        self.padded = [(one.rows[order % len(one.rows)], one.place[order % len(one.rows)]) for one in self.stages]
+        first = self.stages[0]
+        embedded = embedded_episodes(first.episodes_by_group())
+        self.embedded_rows, self.embedded_categories = first.rows[embedded], first.category[embedded]
+        self._selections = [_select(suite, suite.place) for suite in self.stages]
+
+    def inputs(self, stage: int, grown: GoalSpace | None) -> tuple[np.ndarray, np.ndarray]:
+        """The padded rows and their places. `grown` is the goals of a run that adds its own to the list."""
+        rows, place = self.padded[stage]
+        return rows, place if grown is None else places(grown, rows)
+
+    def selection(self, stage: int, place: np.ndarray) -> Selection:
+        return self._selections[stage] if place is self.padded[stage][1] else _select(self.stages[stage], place)
+
+
+def _select(suite: Suite, place: np.ndarray) -> Selection:
+    # A held-out goal that the agent has since proposed is held out no more. The train split comes first, and stays.
+    episodes = np.flatnonzero((suite.split == "train") | (place[: len(suite.rows)] < 0))
+    kept = Suite(*(column[episodes] for column in suite))
+    splits = {str(split): np.flatnonzero(kept.split == split) for split in dict.fromkeys(kept.split)}
+    return Selection(episodes, kept, kept.episodes_by_group(), splits)

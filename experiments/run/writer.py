@@ -1,0 +1,135 @@
+"""Doing the writes of a run in order: at once, or on other threads while the device trains."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any, NamedTuple
+
+Job = Callable[[], object]
+
+
+class Writer:
+    """Does each job at once, so an error is raised where the job is submitted."""
+
+    saving = False
+    """Whether a checkpoint has been submitted and is not yet on disk."""
+
+    def submit(self, job: Job) -> None:
+        job()
+
+    def submit_save(self, job: Job) -> None:
+        job()
+
+    def hold_until(self, future: Future[Any]) -> None:
+        """Make later jobs wait for `future`."""
+        future.result()
+
+
+class _Entry(NamedTuple):
+    job: Job
+    after: Future[Any] | None = None  # the job may not start until this is done
+    is_save: bool = False
+
+
+class BackgroundWriter(Writer):
+    """Does one run's jobs in order, on threads that it shares with other runs.
+
+    The jobs after one that fails are dropped. So a checkpoint is written only when every line that it counts has been.
+    """
+
+    def __init__(self, threads: Executor) -> None:
+        self.error: Exception | None = None  # of the job that failed
+        self._threads = threads
+        self._queue: deque[_Entry] = deque()
+        self._changed = threading.Condition()
+        self._working = False  # a thread has the queue, or has been asked to take it
+        self._ending: tuple[Callable[[Exception | None], object], Future[None]] | None = None
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
+    def submit(self, job: Job) -> None:
+        self._add(_Entry(job))
+
+    def submit_save(self, job: Job) -> None:
+        """It replaces a save that has not begun, so a run never queues two copies of its state."""
+        with self._changed:
+            self._queue = deque(entry for entry in self._queue if not entry.is_save)
+            self.saving = True
+            self._add(_Entry(job, is_save=True))
+
+    def hold_until(self, future: Future[Any]) -> None:
+        """No thread is taken up meanwhile."""
+        with self._changed:
+            self._queue.append(_Entry(future.result, after=future))
+        future.add_done_callback(lambda _: self._wake())
+
+    def wait_for_backlog(self, max_backlog: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._queue) <= max_backlog)
+
+    def close(self, last: Callable[[Exception | None], object]) -> Future[None]:
+        """After all other jobs, call `last` with the error of the one that failed, if any."""
+        self._ending = (last, closed := Future[None]())
+        self._wake()
+        return closed
+
+    def abandon(self) -> None:
+        """Drop the jobs that have not begun."""
+        with self._changed:
+            self._queue.clear()
+            self._ending = None
+
+    def _add(self, entry: _Entry) -> None:
+        with self._changed:
+            self._queue.append(entry)
+            self._wake()
+
+    def _wake(self) -> None:
+        with self._changed:
+            if not self._working and not self._held():
+                self._working = True
+                self._threads.submit(self._work)
+
+    def _held(self) -> bool:
+        after = self._queue[0].after if self._queue else None
+        return after is not None and not after.done() and self.error is None
+
+    def _work(self) -> None:
+        while self._work_once():
+            pass
+
+    def _work_once(self) -> bool:
+        with self._changed:
+            if self._held() or not (self._queue or self._ending):
+                self._working = False
+                return False
+            entry = self._queue.popleft() if self._queue else None
+            ending = self._ending
+            self._changed.notify_all()
+        if entry is not None:
+            self._do(entry)
+        elif ending is not None:
+            self._ending = None
+            self._end(*ending)
+        return True
+
+    def _do(self, entry: _Entry) -> None:
+        try:
+            if self.error is None:
+                entry.job()
+        except Exception as error:
+            self.error = error
+        if entry.is_save:
+            with self._changed:
+                self.saving = any(waiting.is_save for waiting in self._queue)
+
+    def _end(self, last: Callable[[Exception | None], object], closed: Future[None]) -> None:
+        try:
+            last(self.error)
+        except Exception as error:
+            closed.set_exception(error)
+        else:
+            closed.set_result(None)
