@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from magellax.experiments.bench.environment import env_speed, town_speed
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
+from magellax.experiments.bench.sweep_host import host_share
 from magellax.experiments.bench.sweeps import sweep_throughput
 from magellax.experiments.bench.training import curriculum_scaling, regulation_cost, step_speed
 from magellax.experiments.runtime import describe_devices, usable_cores
@@ -32,6 +33,7 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "step.paper": paper_speed,
     "sweep.throughput": sweep_throughput,
+    "sweep.host": host_share,
 }
 
 

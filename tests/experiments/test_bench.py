@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from magellax.envs import Text
-from magellax.experiments.bench import measure
+from magellax.experiments import load_run
+from magellax.experiments.bench import measure, sweep_host
 from magellax.experiments.bench.states import sample_states, strings
 from magellax.experiments.cli import main
+from tests.experiments.doors import doors_config
 
 
 def test_a_ratio_is_ours_over_the_peers_and_absent_without_one():
@@ -44,3 +46,14 @@ def test_json_is_all_that_standard_output_holds(capfd):
     assert (rate["name"], rate["unit"], compiling["unit"]) == ("env.little-zoo", "steps/s", "s")
     assert 0 < rate["value"] < math.inf
     assert (rate["peer"] is None) == (rate["ratio"] is None)
+
+
+@pytest.mark.slow
+def test_the_hosts_share_is_of_the_modelled_time_of_runs_that_were_all_written(tmp_path):
+    results = sweep_host.time_batch([doors_config(seed=seed, episodes=300) for seed in range(2)], tmp_path)
+    share, device, on_path, *_ = results
+    assert [result for result in results if "modelled" in result.unit] == [share, device]
+    summaries = [load_run(tmp_path / seed).summary() for seed in "01"]
+    assert device.value == pytest.approx(max(one["updates"] for one in summaries) * sweep_host.UPDATE_SECONDS)
+    assert share.value == pytest.approx(100 * on_path.value / device.value)
+    assert [len(load_run(tmp_path / seed).metrics()) for seed in "01"] == [3, 3]

@@ -1,0 +1,175 @@
+"""What the host adds to a batch of 128 `default` runs on an accelerator, measured on a CPU.
+
+The host's code is the real one, from `train_batch` down to the files. The device is a stand-in: its step only counts
+episodes, its evaluation gives random numbers, and a sleep brings each update up to its modelled time. So that 128
+states fit in a laptop, their replay buffers are cut, and the save of a whole state is timed apart.
+"""
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine import Agent, Engine, TrainState, lockstep
+from magellax.engine.checkpoint import Checkpoints
+from magellax.engine.episodes import Played
+from magellax.engine.evaluation import Estimates, Evaluation, counters
+from magellax.experiments.bench.measure import Result, note
+from magellax.experiments.config import RunConfig, make_config
+from magellax.experiments.run import costs, programs
+from magellax.experiments.run.batch import train_batch
+from magellax.experiments.run.kit import Kit
+
+UPDATE_SECONDS = 0.012
+"""The modelled time of one update of 128 `default` runs on an H100, from `magellax compile`. It is not measured."""
+
+RUNS = 128
+_CUT = {"learner.replay_size": 1024, "learner.recent_size": 1024}
+_EPISODE_STEPS = 4.5, 6.5  # the range of the runs' mean episode lengths, so that they fall due at different updates
+
+
+def host_share() -> list[Result]:
+    configs = [make_config("default", _CUT | {"seed": seed, "platform": "cpu", "devices": 1}) for seed in range(RUNS)]
+    with tempfile.TemporaryDirectory() as scratch:
+        results = [*time_batch(configs, Path(scratch)), _whole_save(Path(scratch, "whole"))]
+    note(
+        f"modelled: the device's time, at {1000 * UPDATE_SECONDS:g} ms an update and none for its evaluations\n"
+        "measured, in wall time: the host between the first step and the last (on-path), before them (opening, with "
+        "first states made on this CPU) and after them (closing)\n"
+        "measured, in CPU time: the thread that drives the device (on-path.cpu), all other threads (off-path), and "
+        "one save with the whole replay (save)\n"
+        "left out: transfers from the device, and compiling"
+    )
+    return results
+
+
+def time_batch(configs: Sequence[RunConfig], folder: Path) -> list[Result]:
+    """Train these runs as one batch on the stand-in, each in a folder named after its seed."""
+    kit, device = Kit(configs[0], len(configs)), _Device()
+    with _stand_in(), kit.compiling(note) as compiled:
+        _warm_up(kit, compiled)
+        device.program, _ = compiled.advance.result(), compiled.step_bytes
+    compiled.advance = Future()
+    compiled.advance.set_result(device.advance)
+
+    note(f"training {len(configs)} runs on a stand-in for the device")
+    started, others = time.perf_counter(), time.process_time() - time.thread_time()
+    for run, error in train_batch(kit, [(config, folder / str(config.seed)) for config in configs], quiet=True):
+        if error is not None:
+            raise OSError(f"the run in {run} failed: {error}") from error
+    ended, off_path = time.perf_counter(), time.process_time() - time.thread_time() - others
+
+    modelled, on_path = device.updates * UPDATE_SECONDS, device.last_step - device.first_step - device.busy
+    return [
+        Result("sweep.host", 100 * on_path / modelled, "% of modelled"),
+        Result("sweep.host.device", modelled, "s, modelled"),
+        Result("sweep.host.on-path", on_path, "s"),
+        Result("sweep.host.on-path.cpu", device.last_cpu - device.first_cpu, "CPU s"),
+        Result("sweep.host.opening", device.first_step - started, "s"),
+        Result("sweep.host.closing", ended - device.last_step, "s"),
+        Result("sweep.host.off-path", off_path, "CPU s"),
+    ]
+
+
+@dataclass
+class _Device:
+    """Calls the stand-in's step, and takes as long over it as the modelled device would."""
+
+    program: Any = None
+    updates: int = 0
+    busy: float = 0.0  # seconds between the dispatch of a chunk and its end, which are not the host's
+    first_step: float = 0.0
+    last_step: float = 0.0
+    first_cpu: float = 0.0  # the calling thread's CPU time at those two moments
+    last_cpu: float = 0.0
+
+    def advance(self, *arguments: Any) -> Any:
+        if not self.updates:
+            self.first_step, self.first_cpu = time.perf_counter(), time.thread_time()
+        states, snapshots = self.program(*arguments)
+        dispatched, before = time.perf_counter(), self.updates
+        self.updates = int(np.max(np.asarray(states.updates)))
+        # If this thread wakes late, as when a writer has the interpreter, the delay counts as the host's.
+        ready = time.perf_counter()
+        end = max(ready, dispatched + (self.updates - before) * UPDATE_SECONDS)
+        time.sleep(end - ready)
+        self.busy += end - dispatched
+        self.last_step, self.last_cpu = time.perf_counter(), time.thread_time()
+        return states, snapshots
+
+
+@contextmanager
+def _stand_in() -> Iterator[None]:
+    with (
+        mock.patch.object(lockstep, "step", _count_episodes),
+        mock.patch.object(programs, "advance_with_snapshots", _advance),
+        mock.patch.object(programs, "evaluate_stack", _evaluate),
+    ):
+        yield
+
+
+def _warm_up(kit: Kit, compiled: programs.Programs) -> None:
+    """Compile the small programs that `jit` would otherwise compile in mid-run."""
+    engine = kit.engine(kit.config)
+    batching, state = engine.agent.batching, compiled.first_state(engine, 0)
+    states, snapshots = map(lockstep.zeros, compiled.slot_shapes)
+    lockstep.put_snapshot(batching, snapshots, 0, lockstep.take(batching, lockstep.put(batching, states, 0, state), 0))
+
+
+@partial(jax.jit, donate_argnames=("states", "snapshots"), keep_unused=True)
+def _advance(agent: Agent, engines: Engine, states: TrainState, snapshots: lockstep.Snapshots, *limits: Any) -> Any:
+    """The real loop over the counts alone. The other arrays pass through, so that a call costs the host as much."""
+
+    def counts(state: TrainState) -> TrainState:
+        parts = dict.fromkeys(("policy", "learner", "curriculum", "watchers", "goals", "players"))
+        return state.replace(**parts, estimator=jax.tree.map(lambda _: None, state.estimator))
+
+    def merged(whole: TrainState, counted: TrainState) -> TrainState:
+        return whole.replace(episodes=counted.episodes, updates=counted.updates, tally=counted.tally)
+
+    light = snapshots._replace(states=counts(snapshots.states).replace(key=states.key))
+    counted, taken = lockstep.advance_with_snapshots(agent, engines, counts(states), light, *limits)
+    return merged(states, counted), taken._replace(states=merged(snapshots.states, taken.states))
+
+
+def _count_episodes(engine: Engine, state: TrainState) -> TrainState:
+    length = jnp.interp(state.key[0] / np.float32(2**32), jnp.array([0.0, 1.0]), jnp.array(_EPISODE_STEPS))
+    episodes = ((state.updates + 1) * engine.rollout.envs * engine.rollout.steps / length).astype(jnp.int32)
+    tally = jax.tree.map(lambda x: x + 1, state.tally)
+    return state.replace(updates=state.updates + 1, episodes=episodes, tally=tally)
+
+
+@partial(jax.jit, keep_unused=True)
+def _evaluate(
+    agent: Agent, engines: Engine, snapshots: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array
+) -> Evaluation:
+    """Arrays of the real shapes, the same for every run."""
+    random, (runs, goals) = np.random.default_rng(0), place.shape
+    chance = jnp.array(random.random(goals, np.float32))
+    played = Played(chance > random.random(goals), jnp.zeros((goals, engines.env.max_steps), jnp.int16))
+    estimates = Estimates(chance, chance, dict.fromkeys(engines.watchers, chance))
+    arrays = played, estimates, random.random((len(embedded), agent.backbone.width), np.float32)
+    played, estimates, vectors = jax.tree.map(lambda x: jnp.broadcast_to(x, (runs, *x.shape)), arrays)
+    return Evaluation(played, estimates, vectors, counters(engines, snapshots))
+
+
+def _whole_save(folder: Path) -> Result:
+    """Of a `default` state in which no array is blank, as a blank one compresses faster."""
+    engine, goals = Kit(make_config("default", {"platform": "cpu", "devices": 1})).plan
+    random = np.random.default_rng(0)
+    state = jax.tree.map(
+        lambda x: random.integers(0, 64, x.shape).astype(x.dtype), costs.state_shapes(engine, goals[0])
+    )
+    started = time.process_time()
+    Checkpoints(folder, {}).save(state, {})
+    return Result("sweep.host.save", time.process_time() - started, "CPU s")
