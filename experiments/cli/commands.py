@@ -8,6 +8,7 @@ from tyro.conf import Positional, arg
 
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.heap import rare_collections
 from magellax.experiments.suggestions import suggest
 
 if TYPE_CHECKING:
@@ -18,11 +19,12 @@ def train(arguments: list[str]) -> None:
     """Train an agent, or continue a run."""
     preset, flags = _split_preset(arguments)
 
-    from magellax.experiments.cli.train_flags import parse_train
+    with rare_collections():
+        from magellax.experiments.cli.train_flags import parse_train
 
-    config, out = parse_train(preset, flags)
+        config, out = parse_train(preset, flags)
 
-    from magellax.experiments.run import training
+        from magellax.experiments.run import training
 
     training.train(config, out)
 
@@ -139,7 +141,7 @@ def sweep(
         launcher: Train on this machine, or submit jobs as the file's [slurm] table says.
         dry_run: Print the runs, their groups, and estimated time and memory. Write nothing.
         workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
-        batch: The most runs in one vmap. None is 1 on a CPU, and up to 16 for a built-in model on an accelerator.
+        batch: The most runs in one vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs have ended, and write the report.
         store: The folder of the runs' folders, which sweeps may share. None is runs/ in the sweep's own.
     """
@@ -197,7 +199,7 @@ def study(
         settings: A TOML file with a sweep's tables [base], for every run, and [slurm].
         launcher: Train on this machine, or submit jobs as the [slurm] table says.
         workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
-        batch: The most runs in one vmap. None is 1 on a CPU, and up to 16 for a built-in model on an accelerator.
+        batch: The most runs in one vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs of every stage have ended.
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
     """

@@ -13,7 +13,8 @@ def describe_layout(machine: Machine, layout: Layout) -> str:
     each = "one run at a time" if most == 1 else f"up to {most} runs at a time, batched with vmap"
     cores = f"{machine.cores} CPU core{'s' * (machine.cores > 1)}"
     devices = cores if machine.platform == "cpu" else f"{machine.devices} {machine.device_kind}"
-    return f"{layout.workers} worker process{'es' * (layout.workers > 1)} on {devices}, each training {each}"
+    begun = f"; {len(layout.begun):,} that began in smaller batches will end in those" * bool(layout.begun)
+    return f"{layout.workers} worker process{'es' * (layout.workers > 1)} on {devices}, each training {each}{begun}"
 
 
 def run_lines(runs: Sequence[SweepRun]) -> list[str]:

@@ -5,11 +5,14 @@ import os
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from magellax.experiments.run.folder import CONFIG, SUMMARY, RunFolder
 from magellax.experiments.sweep.folder import Task
 
-MOST_AUTOMATIC_BATCH = 16
+MEMORY_SHARE = 0.9  # of what JAX may allocate on an accelerator. The rest allows for the error of the estimates
 _ALL_SURVEYED, _SAMPLED = 12, 3  # groups
 
 
@@ -46,6 +49,10 @@ class Layout(NamedTuple):
     workers: int
     width: int  # a worker's accelerators, or the fewest cores that it needs
     batches: dict[int, int]  # for each group, the runs in one program
+    begun: Mapping[str, int] = MappingProxyType({})  # by name, runs that go on in a smaller batch than their group's
+
+    def batch_of(self, task: Task) -> int:
+        return self.begun.get(task.name, self.batches[task.group])
 
 
 def sample_groups(groups: Mapping[int, Mapping[str, Any]]) -> dict[int, Mapping[str, Any]]:
@@ -73,7 +80,7 @@ def wanted_kind(tasks: Sequence[Task]) -> str:
 
 
 def lay_out(survey: Survey, tasks: Sequence[Task], workers: int | None = None, batch: int | None = None) -> Layout:
-    """None chooses by the platform: a process for each core, or for each GPU a process with a batch of runs."""
+    """None chooses by the platform: a process for each core, or for each GPU a process with all the runs that fit."""
     machine, missing = survey.machine, Counter(task.group for task in tasks)
     # A run resumes exactly only in a batch of the same size, so that size must not follow what is left to do.
     sizes = missing + Counter({task.group: task.peers for task in tasks})
@@ -90,17 +97,36 @@ def lay_out(survey: Survey, tasks: Sequence[Task], workers: int | None = None, b
             each = max(need.shared_bytes + (batch or 1) * width * need.run_bytes for need in needs.values())
             workers = min(workers, int(machine.memory // each))
     workers = max(1, workers)
+    automatic = batch is None and not on_cpu
+    sharing = 1 if on_cpu else math.ceil(workers / (machine.devices // width))  # workers on one accelerator
 
     def batch_of(group: int) -> int:
         need, most = needs[group], batch or 1
-        if batch is None and not on_cpu and need.batches_well:
-            room = ((machine.memory or 0) / 2 - need.shared_bytes) // need.run_bytes
+        if automatic and need.batches_well:
+            room = (MEMORY_SHARE * (machine.memory or 0) / sharing - need.shared_bytes) // need.run_bytes
             share = math.ceil(sizes.total() / workers)  # no device idles while another has several runs
-            most = max(1, min(MOST_AUTOMATIC_BATCH * width, int(room), share))
+            most = max(1, min(int(room), share))
         return math.ceil(sizes[group] / math.ceil(sizes[group] / most))  # even batches leave few empty slots
 
     batches = {group: batch_of(group) for group in sizes}
-    return Layout(min(workers, sum(math.ceil(missing[group] / batches[group]) for group in sizes)), width, batches)
+    begun = {
+        task.name: size
+        for task in (tasks if automatic else ())
+        if (size := _begun_batch(task, machine)) is not None and size < batches[task.group]
+    }
+    layout = Layout(workers, width, batches, begun)
+    programs = Counter((task.group, layout.batch_of(task)) for task in tasks)
+    return layout._replace(workers=min(workers, sum(math.ceil(runs / size) for (_, size), runs in programs.items())))
+
+
+def _begun_batch(task: Task, machine: Machine) -> int | None:
+    """The size of the batch in which a run was stopped on this kind of device, as it resumes exactly only in that."""
+    folder = RunFolder(Path(task.folder))
+    try:
+        record = None if folder.has(SUMMARY) else folder.read_json(CONFIG)
+        return record["batch"] if record and record["devices"][0].rpartition(":")[0] == machine.device_kind else None
+    except (ValueError, OSError, LookupError, TypeError):  # the run will say what is wrong with its folder
+        return None
 
 
 def worker_environment(machine: Machine, layout: Layout, number: int) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import queue
 import signal
@@ -100,7 +101,7 @@ class _Pool:
         self.events: queue.Queue[tuple[int, Any]] = queue.Queue()
         self.waiting: dict[_Program, deque[Task]] = {}
         for task in tasks:
-            self.waiting.setdefault((task.group, layout.batches[task.group]), deque()).append(task)
+            self.waiting.setdefault((task.group, layout.batch_of(task)), deque()).append(task)
         (folder.path / LOGS).mkdir(exist_ok=True)
 
     def dispatch(self) -> None:
@@ -126,12 +127,16 @@ class _Pool:
         del self.workers[number]
         code = worker.process.wait()
         worker.dismiss()
+        # It may have been short of memory, or any one run may be to blame. Halving mends both, and keeps the speed.
+        smaller = min(len(worker.tasks), math.ceil(worker.program[1] / 2)) if worker.program[1] > 1 else 0
+        if smaller and -code not in STOP_SIGNALS:
+            how = "alone" if smaller == 1 else f"in batches of {smaller}"
+            self.note(f"a batch died, so its {len(worker.tasks)} unfinished run(s) will train {how}; see {worker.log}")
         for task in worker.tasks.values():
             if -code in STOP_SIGNALS:
                 self._end(task, "stopped", _death(code))
-            elif worker.program[1] > 1:  # any one of the batch may be to blame
-                self.note(f"the batch of {task.name} died, so it will train alone; see {worker.log}")
-                self.waiting.setdefault((task.group, 1), deque()).append(task)
+            elif smaller:
+                self.waiting.setdefault((task.group, smaller), deque()).append(task)
             else:
                 self._end(task, "failed", f"{_death(code)}; its last words in {worker.log}: {last_line(worker.log)}")
 

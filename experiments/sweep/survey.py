@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from magellax.engine.curricula import Curriculum
+from magellax.engine.evaluation import plays_episodes
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin, name_of
 from magellax.experiments.goals.simulation import SIMULATED
@@ -56,13 +56,10 @@ def survey(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: st
         )
         needs[group] = Need(
             shared_bytes=memory.frozen + memory.process,
-            run_bytes=memory.state + memory.activations,
+            # The estimate has two copies of the state. In a batch, a third may wait for its save during the steps.
+            run_bytes=memory.state * (1 if device.platform == "cpu" else 1.5) + memory.activations,
             episode_seconds=costs.run_flops(engine, goals, config) / config.episodes / (rate * _SHARE_OF_PEAK[builtin]),
-            batches_well=builtin and not _plays_episodes(curricula),
+            # A sampler that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
+            batches_well=builtin and not any(map(plays_episodes, curricula)),
         )
     return Survey(machine, needs)
-
-
-def _plays_episodes(curricula: Sequence[Curriculum]) -> bool:
-    """Such a sampler evaluates when its own run is due. Under `vmap`, it would do so at every step."""
-    return any(type(one).evaluation_episodes is not Curriculum.evaluation_episodes for one in curricula)

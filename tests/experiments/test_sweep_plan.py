@@ -207,9 +207,11 @@ GB = 1e9
         ("cpu", 100, True, 3, {}, (3, 1)),
         ("cpu", 7, True, 20, {}, (2, 1)),
         ("cpu", 100, True, 10, {"batch": 8}, (2, 5)),
-        ("gpu", 100, True, 128, {}, (4, 16)),
+        ("gpu", 100, True, 128, {}, (4, 32)),
+        ("gpu", 100, True, 704, {}, (4, 88)),
+        ("gpu", 100, True, 688, {"workers": 8}, (8, 43)),
         ("gpu", 100, True, 8, {}, (4, 2)),
-        ("gpu", 12, True, 128, {}, (4, 4)),
+        ("gpu", 12, True, 128, {}, (4, 8)),
         ("gpu", 100, False, 128, {}, (4, 1)),
         ("gpu", 100, True, 128, {"workers": 8, "batch": 1}, (8, 1)),
     ],
@@ -222,8 +224,20 @@ def test_the_layout_follows_cores_devices_and_memory(platform, memory, well, run
 
 def test_the_last_run_of_a_group_resumes_in_a_batch_of_the_size_that_it_began_in():
     survey = Survey(Machine("gpu", "H100", 1, 8, 80 * GB), {0: Need(GB, GB, 1, True)})
-    whole, last = [Task("", "", 0, {"devices": None})] * 20, [Task("", "", 0, {"devices": None}, peers=19)]
-    assert lay_out(survey, whole).batches == lay_out(survey, last).batches == {0: 10}
+    whole, last = [Task("", "", 0, {"devices": None})] * 100, [Task("", "", 0, {"devices": None}, peers=99)]
+    assert lay_out(survey, whole).batches == lay_out(survey, last).batches == {0: 50}
+
+
+def test_a_run_stopped_in_a_smaller_batch_ends_in_one_of_that_size(tmp_path):
+    survey = Survey(Machine("gpu", "H100", 1, 8, 80 * GB), {0: Need(GB, GB, 1, True)})
+    began = {"stopped": (16, "H100"), "extended": (16, "H100"), "moved": (1, "cpu"), "larger": (99, "H100")}
+    for name, (batch, kind) in began.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(f'{{"batch": {batch}, "devices": ["{kind}:0"]}}')
+    (tmp_path / "extended" / "summary.json").write_text("{}")
+    tasks = [Task(name, str(tmp_path / name), 0, {"devices": None}, peers=35) for name in (*began, "new")]
+    assert list(map(lay_out(survey, tasks).batch_of, tasks)) == [16, 40, 40, 40, 40]
+    assert set(map(lay_out(survey, tasks, batch=20).batch_of, tasks)) == {20}
 
 
 def test_each_worker_gets_its_own_gpus(monkeypatch):

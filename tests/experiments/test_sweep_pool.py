@@ -62,6 +62,11 @@ def test_the_runs_of_a_batch_that_died_are_tried_alone(work, tmp_path):
     assert name == "crash" and "status 1" in cause and cause.endswith("out of luck")
 
 
+def test_a_large_batch_that_died_is_halved(work):
+    ended = work([[*"abcdefg", "crash"]], batch=8)
+    assert [ended[name][2] for name in "abcdefg"] == list("4444221") and ended["crash"][0] == "failed"
+
+
 def test_a_signal_waits_for_the_workers_and_starts_nothing_more(work, tmp_path):
     notes = []
     with pytest.raises(Interrupted, match="SIGUSR2"):
