@@ -13,6 +13,7 @@ from magellax.engine.evaluation import read_tally
 from magellax.engine.goal_change import branch_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
+from magellax.experiments.config.releases import stored_config
 from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.folder import CHECKPOINTS, RunFolder
@@ -24,7 +25,7 @@ def start_branch(
 ) -> tuple[TrainState, Progress, dict[str, Any]]:
     """The state, the host's progress, and what config.json says of the parent."""
     folder = RunFolder(Path(str(config.branch_from)))
-    parent = RunConfig.from_settings(folder.read_record()["settings"])
+    parent = stored_config(folder.read_record()["settings"])
     check_branch(parent, config)
     parent_engine = engine.replace(curriculum=parent.curriculum, watchers=parent.watch)
     parent_goals = goal_stages(engine.env, parent)

@@ -19,6 +19,7 @@ from magellax.engine.minds.census import Census
 from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.releases import stored_config
 from magellax.experiments.goals.simulation import knowing
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
@@ -139,7 +140,7 @@ class Run:
 
 def load_run(folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None) -> Run:
     """`model` says where the run's pretrained model is now: a folder, or `id@commit`. Other weights are refused."""
-    config = RunConfig.from_settings(RunFolder(Path(folder)).read_record()["settings"])
+    config = stored_config(RunFolder(Path(folder)).read_record()["settings"])
     if model is not None:
         if is_builtin(config.model) or is_builtin(os.fspath(model)):
             raise ValueError(f"--model only finds a pretrained model that has moved, and {folder} has {config.model}")

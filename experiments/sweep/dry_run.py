@@ -28,7 +28,8 @@ def dry_run(
     show: Callable[[str], None] = print,
 ) -> None:
     check_options(launcher, workers, batch)
-    folder, plan = SweepFolder(out), plan_sweep(sweep)
+    folder = SweepFolder(out)
+    plan = plan_sweep(sweep, folder.release())
     folder.check_usable()
     runs = read_states(folder, plan, store_of(folder, store))
     tasks = missing_tasks(runs)

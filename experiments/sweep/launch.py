@@ -58,7 +58,7 @@ def run_sweep(
     """
     launch = Launch(launcher, workers, batch, wait, sweep.slurm)
     folder, note = SweepFolder(Path(out)), partial(plain_console(quiet=quiet).print, soft_wrap=True)
-    runs = run_plan(plan_sweep(sweep), folder, store, launch, note)
+    runs = run_plan(plan_sweep(sweep, folder.release()), folder, store, launch, note)
     if not any(run.job for run in runs):
         note(f"{tally(runs)}\nreport: {write_report(folder.path)}")
     return runs
