@@ -1,5 +1,6 @@
 """The backbone interface: a language model that scores candidate actions and embeds prompts."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -54,3 +55,20 @@ class Backbone(Protocol):
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
         """The cost of `score` for one state of this shape, or of `embed` when there are no candidates."""
+
+
+@runtime_checkable
+class PacksTightly(Protocol):
+    """A backbone that is faster if its buffers are sized for typical text. The engine handles the text that overflows.
+
+    `method` is "score", "score_only" or "embed", and the tokens are those that it would be given.
+    """
+
+    def packed_for(self, samples: Iterable[tuple[str, jax.Array, jax.Array | None]]) -> Any:
+        """The same model, sized for calls like these (method, prompt, candidates). None if that would gain nothing."""
+
+    def for_batch(self, states: int) -> Any:
+        """The form to call on the texts of so many states. For a few, that may be one in which all have room."""
+
+    def has_room(self, method: str, prompt: jax.Array, candidates: jax.Array | None = None) -> jax.Array | None:
+        """bool[batch]: the rows that this call computes, or None for all. The others get finite, meaningless values."""

@@ -1,7 +1,9 @@
 """The built-in transformer as a backbone: a random frozen base, and what trains on top of it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from magellax.models.backbone import Cost, Scored, Weights
 from magellax.models.builtin.text_tokenizer import TextTokenizer
 from magellax.models.builtin.tokenizer import PhraseTokenizer
 from magellax.models.builtin.transformer import Shape, Transformer, initial_weight
+from magellax.models.device import Device, Dtype
 from magellax.models.lexicon import PAD
 
 SIZES = {
@@ -30,12 +33,17 @@ class BuiltinSettings:
     """The rank of the adapter on each matrix of the frozen base. None trains the full weights."""
     base_seed: int = 0
     """The seed of the random base. Runs that share it share one copy of the weights."""
+    dtype: Dtype = "auto"
+    """The type of activations and matrix products. auto is float32 on a CPU, bfloat16 on an accelerator. The weights
+    are always float32."""
 
     def __post_init__(self) -> None:
         if self.lora_rank is not None and self.lora_rank < 1:
             raise ValueError(f"lora_rank must be at least 1, or None to train the full weights; got {self.lora_rank}")
         if not 0 <= self.base_seed < 2**32:
             raise ValueError(f"base_seed must be between 0 and 2**32 - 1, but got {self.base_seed}")
+        if self.dtype not in get_args(Dtype):
+            raise ValueError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,8 @@ class BuiltinBackbone:
     lora_rank: int | None
     prompt_tokens: int  # the most that a prompt has
     prompt_positions: int  # the most of those that are not labels
+    dtype: str = "float32"  # the setting, with "auto" resolved
+    device: Device = field(default_factory=Device)
 
     @property
     def width(self) -> int:
@@ -73,7 +83,7 @@ class BuiltinBackbone:
         encoder = layers * keys * (4 * width + 2 * inner + 2 * keys) * width
         reader = (2 * keys * width + queries * (2 * width + 2 * inner + 2 * keys)) * width
         floats = (layers * keys + queries) * (10 * width + 2 * inner + 3 * self.shape.heads * keys)
-        return Cost(2 * (encoder + reader), 4 * (encoder + reader), 4 * floats)
+        return Cost(2 * (encoder + reader), 4 * (encoder + reader), jnp.dtype(self.dtype).itemsize * floats)
 
     def _positions(self, tokens: int) -> int:
         """Room for the tokens that are not labels. Tokens beyond a prompt's bound are an appended candidate."""
@@ -82,15 +92,25 @@ class BuiltinBackbone:
     def _apply(
         self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        # A batch has far more rows than these matrices do, so adding each adapter to its matrix is the cheap order.
-        weights = {
-            name: frozen["weights"][name] + adapter["down"] @ adapter["up"] if isinstance(adapter, dict) else adapter
-            for name, adapter in adapters.items()
-        }
-        content, labels = fold_labels(prompt, frozen["is_label"], self._positions(prompt.shape[1]))
-        model = Transformer(self.shape, words=len(weights["embedding"]))
+        weights, positions = _merged(frozen["weights"], adapters, self.dtype), self._positions(prompt.shape[1])
+        content, labels = fold_labels(prompt, frozen["is_label"], positions)
+        model = Transformer(
+            self.shape, len(weights["embedding"]), self.dtype, self.device.attends_elementwise(positions)
+        )
         variables = {"params": unflatten_dict(weights, sep=".")}
         return model.apply(variables, frozen["token_words"], frozen["relations"], content, labels, candidates)  # type: ignore[return-value]
+
+
+def _merged(base: Weights, adapters: Weights, dtype: str) -> Weights:
+    """Each adapter added to its matrix, which is the cheap order: a batch has far more rows than a matrix does."""
+    weights, by_shape = dict(adapters), defaultdict(list)
+    for name in (name for name, adapter in adapters.items() if isinstance(adapter, dict)):
+        by_shape[base[name].shape].append(name)
+    for names in by_shape.values():  # one product serves all the matrices of a shape
+        down, up = (jnp.stack([adapters[name][half] for name in names]) for half in ("down", "up"))
+        merged = jnp.stack([base[name] for name in names]) + down @ up
+        weights.update(zip(names, jnp.unstack(merged.astype(dtype)), strict=True))
+    return weights
 
 
 def fold_labels(prompt: jax.Array, is_label: jax.Array, positions: int) -> tuple[jax.Array, jax.Array]:
@@ -112,23 +132,29 @@ def fold_labels(prompt: jax.Array, is_label: jax.Array, positions: int) -> tuple
 
 
 def load_builtin(
-    size: str, settings: BuiltinSettings, phrases: Sequence[str], longest_text: Callable[[np.ndarray], tuple[int, int]]
+    size: str,
+    settings: BuiltinSettings,
+    phrases: Sequence[str],
+    longest_text: Callable[[np.ndarray], tuple[int, int]],
+    device: Device | None = None,
 ) -> tuple[BuiltinBackbone, Weights]:
-    """A built-in model for an environment's phrases, and its frozen weights."""
-    shape, tokenizer = _shape(size), PhraseTokenizer.fit(phrases)
+    """A built-in model for an environment's phrases, and its frozen weights. `device` is by default this machine's."""
+    shape, tokenizer, device = _shape(size), PhraseTokenizer.fit(phrases), device or Device.of()
     is_label, encoded = tokenizer.labels(), [tokenizer.encode(phrase) for phrase in phrases]
     tokens, _ = longest_text(np.array([len(row) for row in encoded]))
     positions, _ = longest_text(np.array([np.sum(~is_label[row]) for row in encoded]))
-    backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, int(tokens), int(positions))
+    dtype = device.dtype(settings.dtype)
+    backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, int(tokens), int(positions), dtype, device)
     return backbone, _random_base(backbone, settings)
 
 
 def load_builtin_for_text(
-    size: str, settings: BuiltinSettings, texts: Iterable[str]
+    size: str, settings: BuiltinSettings, texts: Iterable[str], device: Device | None = None
 ) -> tuple[BuiltinBackbone, Weights]:
     """A built-in model that reads any text, of any length. The commonest words of `texts` get tokens of their own."""
     # With no labels to fold away, every token takes a position, which is what two equal bounds say.
-    backbone = BuiltinBackbone(_shape(size), TextTokenizer.fit(texts), settings.lora_rank, 0, 0)
+    shape, tokenizer, device = _shape(size), TextTokenizer.fit(texts), device or Device.of()
+    backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, 0, 0, device.dtype(settings.dtype), device)
     return backbone, _random_base(backbone, settings)
 
 

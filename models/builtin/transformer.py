@@ -1,6 +1,7 @@
 """A small encoder, and one cross-attention layer through which each candidate reads it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -22,7 +23,21 @@ class Shape:
 
 
 def normalize(x: jax.Array) -> jax.Array:
+    """In float32, whatever the type of `x`."""
+    x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, *, elementwise: bool) -> jax.Array:
+    """q, k, v and the result are [batch, tokens, heads, head width], and `bias` is [batch, heads, queries, keys]."""
+    scale, dtype = q.shape[-1] ** -0.5, q.dtype
+    if elementwise:  # sums of products need no transposes, which cost more than the products of a few tokens do
+        q, k, v = (x.astype(jnp.float32) for x in (q[:, :, None], k[:, None], v[:, None]))
+        weights = jax.nn.softmax((q * k).sum(axis=-1) * scale + jnp.moveaxis(bias, 1, -1), axis=2)
+        return (weights[..., None] * v).sum(axis=2).astype(dtype)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32) * scale
+    return jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(logits + bias).astype(dtype), v).swapaxes(1, 2)
 
 
 def initial_weight(name: str, shape: tuple[int, ...], stream: np.random.RandomState) -> np.ndarray:
@@ -43,6 +58,8 @@ class Block(nn.Module):
     """Attention, then a feed-forward layer, each with a residual and a normalised input."""
 
     shape: Shape
+    dtype: str = "float32"
+    elementwise: bool = False  # see `attend`
 
     @nn.compact
     def __call__(self, x: jax.Array, source: jax.Array | None, relation: jax.Array, bias: jax.Array) -> jax.Array:
@@ -53,10 +70,10 @@ class Block(nn.Module):
         width, heads = self.shape.width, self.shape.heads
 
         def dense(name: str, features: int, inputs: jax.Array) -> jax.Array:
-            return nn.Dense(features, use_bias=False, name=name)(inputs)
+            return nn.Dense(features, use_bias=False, dtype=self.dtype, name=name)(inputs)
 
         def split(y: jax.Array) -> jax.Array:
-            return y.reshape(len(relation), -1, heads, width // heads).transpose(0, 2, 1, 3)
+            return y.reshape(len(relation), -1, heads, width // heads)
 
         # Rows are flattened for the dense layers, as XLA's CPU backend is fastest at plain 2-D products.
         rows = x.reshape(-1, width)
@@ -64,11 +81,9 @@ class Block(nn.Module):
         keys = queries if source is None else source.reshape(-1, width)
         q, k, v = dense("query", width, queries), dense("key", width, keys), dense("value", width, keys)
         match = self.param("match_bias", nn.initializers.zeros, (3, heads))
-        for kind in range(3):
-            bias += (relation == kind + 1)[:, None] * match[kind, :, None, None]
-        logits = jnp.einsum("bhqd,bhkd->bhqk", split(q), split(k)) * (width // heads) ** -0.5
-        read = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(logits + bias), split(v))
-        rows += dense("out", width, read.transpose(0, 2, 1, 3).reshape(-1, width))
+        bias += jnp.where(relation[:, None, ..., None] == jnp.arange(1, 4), match.T[:, None, None], 0).sum(axis=-1)
+        read = attend(split(q), split(k), split(v), bias, elementwise=self.elementwise)
+        rows += dense("out", width, read.reshape(-1, width))
         rows += dense("down", width, nn.relu(dense("up", self.shape.feed_forward, normalize(rows))))
         return rows.reshape(x.shape)
 
@@ -78,6 +93,8 @@ class Transformer(nn.Module):
 
     shape: Shape
     words: int
+    dtype: str = "float32"  # of the activations. Norms, softmax and both outputs are float32
+    elementwise: bool = False
 
     @nn.compact
     def __call__(
@@ -97,11 +114,12 @@ class Transformer(nn.Module):
         distance = positions[None] - positions[:, None]
         padding = jnp.where(prompt < 0, MASKED, 0.0)[:, None, None]
         repeats = jnp.where(distance == 0, 0, relations[prompt[:, :, None], prompt[:, None]])
-        x = _look_up(token_vectors, prompt) + _look_up(token_vectors, labels)
+        x = (_look_up(token_vectors, prompt) + _look_up(token_vectors, labels)).astype(self.dtype)
+        block = partial(Block, self.shape, self.dtype, self.elementwise)
         for layer in range(self.shape.layers):
             by_distance = self.param(f"position_bias_{layer}", nn.initializers.zeros, (heads, 2 * FARTHEST + 1))
             bias = padding + by_distance[:, jnp.clip(distance, -FARTHEST, FARTHEST) + FARTHEST]
-            x = Block(self.shape, name=f"encoder_{layer}")(x, None, repeats, bias)
+            x = block(name=f"encoder_{layer}")(x, None, repeats, bias)
 
         summary = self.param("summary", nn.initializers.zeros, (width,))
         if candidates is None:
@@ -111,7 +129,7 @@ class Transformer(nn.Module):
             queries = summary + _look_up(token_vectors, candidates).sum(axis=2)
             by_token = relations[candidates[..., None], prompt[:, None, None]]
             mentions = jnp.where(candidates[..., None] < 0, 0, by_token).max(axis=2)
-        hidden = normalize(Block(self.shape, name="reader")(queries, normalize(x), mentions, padding))
+        hidden = normalize(block(name="reader")(queries.astype(self.dtype), normalize(x), mentions, padding))
         return hidden @ self.param("score", nn.initializers.zeros, (width,)), hidden
 
 

@@ -6,9 +6,19 @@ from magellax.models.pretrained.settings import PretrainedSettings
 
 
 def estimate_cost(
-    arch: Architecture, settings: PretrainedSettings, itemsize: int, prompt: int, candidates: int, candidate_tokens: int
+    arch: Architecture,
+    settings: PretrainedSettings,
+    itemsize: int,
+    prompt: int,
+    candidates: int,
+    candidate_tokens: int,
+    *,
+    keeps_logits: bool = False,
 ) -> Cost:
-    """One state's cost, for `prompt` tokens and matrix products on values of `itemsize` bytes."""
+    """One state's cost, for `prompt` tokens and matrix products on values of `itemsize` bytes.
+
+    An accelerator `keeps_logits` over the whole vocabulary for the gradient, where a CPU recomputes them in blocks.
+    """
     width, rank = arch.width, settings.lora_rank
     queries, keys = arch.heads * arch.head_width, arch.key_heads * arch.head_width
     inner = arch.inner_width * (2 if arch.gated else 1)
@@ -40,7 +50,9 @@ def estimate_cost(
         return Cost(layers * forward, layers * backward, (layers + 2) * held)
 
     vocabulary = 0 if settings.scoring == "logits" else 2 * branches * width * arch.vocabulary
-    head = Cost(vocabulary, 2 * vocabulary, 8 * branches * width)
+    head = Cost(
+        vocabulary, 2 * vocabulary, 8 * branches * (width + arch.vocabulary * bool(keeps_logits and vocabulary))
+    )
     if not arch.encoder_layers:
         return _total(stack(arch.decoder_layers, prompt + branches), head)
     cross = attention(1 + branches, prompt) if branches else folded_attention()

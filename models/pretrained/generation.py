@@ -10,9 +10,9 @@ import numpy as np
 from magellax.models.backbone import Weights
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
-from magellax.models.pretrained.attention import HIDDEN
 from magellax.models.pretrained.layers import Frozen, Layer, product
 from magellax.models.pretrained.model import Pretrained
+from magellax.models.pretrained.packing import HIDDEN
 from magellax.models.pretrained.positions import rotate
 
 

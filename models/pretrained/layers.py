@@ -1,5 +1,6 @@
 """The frozen weights as a tree of Flax dataclasses, each with its arithmetic on rows of tokens."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,43 @@ class Dense(struct.PyTreeNode):
         return y if self.bias is None else y + self.bias
 
 
+def project(x: jax.Array, layers: Sequence[Dense], loras: Sequence[Lora | None], *, fused: bool) -> list[jax.Array]:
+    """Each layer applied to the same rows. `fused` gives the same values with less memory traffic on an accelerator."""
+    if not fused:
+        return [layer(x, lora) for layer, lora in zip(layers, loras, strict=True)]
+    x = x.astype(layers[0].kernel.dtype)
+    adapted = [lora for lora in loras if lora is not None]
+    low = product("ri,ki->rk", x, jnp.concatenate([lora["a"] for lora in adapted]).astype(x.dtype)) if adapted else x
+    wide, outputs, before = jnp.concatenate([x, low], axis=1), [], 0
+    for layer, lora in zip(layers, loras, strict=True):
+        # Without barriers XLA merges products that share an input, and then copies each result out of the merged one.
+        if lora is None:
+            x = jax.lax.optimization_barrier(x)
+            outputs.append(layer(x))
+            continue
+        wide, rank = jax.lax.optimization_barrier(jax.lax.stop_gradient(wide)), len(lora["a"])
+        up = jnp.pad(lora["b"].T.astype(x.dtype), ((before, low.shape[1] - before - rank), (0, 0)))
+        y = _joined_product(wide, x, low, layer.kernel, up)
+        outputs.append(y if layer.bias is None else y + layer.bias)
+        before += rank
+    return outputs
+
+
+@jax.custom_jvp
+def _joined_product(wide: jax.Array, x: jax.Array, low: jax.Array, kernel: jax.Array, up: jax.Array) -> jax.Array:
+    """x kernel + low up as one product with wide = [x, low], which spares writing both terms out and adding them."""
+    return product("ri,io->ro", wide, jnp.concatenate([kernel, up]))
+
+
+@_joined_product.defjvp
+def _joined_product_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    """The gradient of the joined matrix would cost a whole kernel's, and the kernel is frozen."""
+    (_, _, low, kernel, up), (_, x_dot, low_dot, _, up_dot) = primals, tangents
+    terms = (x_dot, kernel), (low_dot, up), (low, up_dot)
+    first, second, third = (product("ri,io->ro", *term) for term in terms)
+    return _joined_product(*primals), first + second + third
+
+
 class Norm(struct.PyTreeNode):
     """Root-mean-square normalisation of the residual stream, which is always float32."""
 
@@ -60,14 +98,18 @@ class FeedForward(struct.PyTreeNode):
     down: Dense
     activation: str = struct.field(pytree_node=False)
 
-    def expand(self, x: jax.Array) -> tuple[jax.Array | None, jax.Array]:
-        x = self.norm(x)
-        return None if self.gate is None else self.gate(x), self.up(x)
+    def expand(self, x: jax.Array, *, fused: bool = False) -> tuple[jax.Array | None, jax.Array]:
+        if self.gate is None:
+            return None, self.up(self.norm(x))
+        gate, up = project(self.norm(x), (self.gate, self.up), (None, None), fused=fused)
+        return gate, up
 
     def contract(self, gate: jax.Array | None, up: jax.Array) -> jax.Array:
-        activate = ACTIVATIONS[self.activation]
-        up = up.astype(jnp.float32)
-        return self.down(activate(up) if gate is None else activate(gate.astype(jnp.float32)) * up)
+        return self.down(self.activate(gate, up))
+
+    def activate(self, gate: jax.Array | None, up: jax.Array) -> jax.Array:
+        function, wide = ACTIVATIONS[self.activation], up.astype(jnp.float32)
+        return (function(wide) if gate is None else function(gate.astype(jnp.float32)) * wide).astype(up.dtype)
 
 
 class Layer(struct.PyTreeNode):

@@ -10,8 +10,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from magellax.models.backbone import Weights
+from magellax.models.device import Device
 from magellax.models.pretrained import files
 from magellax.models.pretrained.architecture import parse_architecture
+from magellax.models.pretrained.kernel_check import checked_kernel
 from magellax.models.pretrained.layout import HEAD, Source, layout
 from magellax.models.pretrained.model import Pretrained
 from magellax.models.pretrained.settings import PretrainedSettings
@@ -19,8 +21,7 @@ from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 
 _DEFAULTS = PretrainedSettings()
 
-# What starting a block of tokens costs, in tokens: a CPU rearranges each kernel, and an accelerator waits for its host.
-_CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 64, 2048
+_BLOCK_OVERHEAD = 64  # what it costs a CPU, in tokens, to rearrange each kernel for a block
 
 # Copies and buffers that some checkpoints carry and no model reads.
 _SPARE = (
@@ -32,9 +33,12 @@ _SPARE = (
 
 
 def describe_pretrained(
-    name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS
+    name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS, device: Device | None = None
 ) -> tuple[Pretrained, Weights]:
-    """The backbone, and its frozen weights as `ShapeDtypeStruct`s. Reads only config.json and tokenizer.json."""
+    """The backbone, and its frozen weights as `ShapeDtypeStruct`s. Reads only config.json and tokenizer.json.
+
+    The backbone is tuned for `device`, which is by default this machine's first.
+    """
     model = os.fspath(name_or_folder)
     arch = parse_architecture(model, files.read_json(model, "config.json"))
     tokenizer = PretrainedTokenizer(files.fetch(model, "tokenizer.json"))
@@ -43,15 +47,17 @@ def describe_pretrained(
             f"tokenizer.json of {model} has {tokenizer.size} tokens, but the model has only {arch.vocabulary}; "
             "use the tokenizer that the model was trained with"
         )
-    on_cpu = jax.default_backend() == "cpu"
-    automatic = "float32" if on_cpu else "bfloat16"
+    device = device or Device.of()
+    dtype = device.dtype(settings.dtype)
     backbone = Pretrained(
         name=str(Path(model).resolve()) if Path(model).is_dir() else model,
         architecture=arch,
         settings=settings,
-        dtype=automatic if settings.dtype == "auto" else settings.dtype,
-        block_overhead=_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD,
+        dtype=dtype,
+        block_overhead=_BLOCK_OVERHEAD,
         tokenizer=tokenizer,
+        device=device,
+        kernel=checked_kernel(arch, device, dtype),
     )
     shapes = jax.tree.map(
         lambda source: jax.ShapeDtypeStruct(source.stacked_shape, _dtype(source, backbone)), _layout(backbone)
@@ -60,10 +66,10 @@ def describe_pretrained(
 
 
 def load_pretrained(
-    name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS
+    name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS, device: Device | None = None
 ) -> tuple[Pretrained, Weights]:
     """The backbone and its frozen weights, from a Hugging Face id or a folder. The host holds one array at a time."""
-    backbone, _ = describe_pretrained(name_or_folder, settings)
+    backbone, _ = describe_pretrained(name_or_folder, settings, device)
     checkpoint = _Checkpoint(backbone.name)
     sources = _layout(backbone)
     if HEAD not in checkpoint.paths and backbone.architecture.tied and sources.head is not None:

@@ -4,12 +4,23 @@ Padding gets no row, and slots that must come out the same (one prefix in severa
 """
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from magellax.models.lexicon import PAD
+
+HIDDEN = -1e30  # added to a logit to hide its key. Finite, so that a query that sees nothing gives no NaN
+
+
+class Mask(NamedTuple):
+    """What attention adds to its logits, and which keys it may read. None leaves them as they are."""
+
+    bias: jax.Array | None  # [groups or 1, heads or 1, queries, keys]
+    filled: jax.Array | None  # bool[groups, keys]
 
 
 class Packing(struct.PyTreeNode):
@@ -32,6 +43,22 @@ class Packing(struct.PyTreeNode):
     def to_slots(self, rows: jax.Array) -> jax.Array:
         """[batch, slots, ...] from [rows, ...]."""
         return take(rows, self.row)
+
+    def to_groups(self, rows: jax.Array) -> jax.Array:
+        """[groups, tokens, ...] from [rows, ...]. Attention runs within each group, which here is one state's slots."""
+        return self.to_slots(rows)
+
+    def from_groups(self, groups: jax.Array) -> jax.Array:
+        return self.to_rows(groups)
+
+    def mask(self, keys: "Packing", bias: jax.Array | None, sees: np.ndarray | None, dtype: Any) -> Mask:
+        """The mask under which these queries read `keys`, given a state's bias[heads, query slots, key slots].
+
+        `sees` is as in `Order`. A mask that is too large to keep in float32 takes `dtype`.
+        """
+        if sees is not None:
+            bias = jnp.where((sees == np.arange(len(sees)))[None], 0.0 if bias is None else bias, HIDDEN)
+        return Mask(None if bias is None else bias[None], keys.filled)
 
 
 def take(table: jax.Array, index: jax.Array) -> jax.Array:

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from magellax.models.device import Dtype
+
 Scoring = Literal["logits", "log-prob", "mean-log-prob"]
-Dtype = Literal["auto", "float32", "bfloat16"]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from magellax.models.builtin import BuiltinSettings, load_builtin
 from magellax.models.builtin.backbone import fold_labels
 from magellax.models.builtin.tokenizer import PhraseTokenizer
 from magellax.models.heads import Head
+from tests.models.pretrained.fixtures import ACCELERATOR, noise
 
 ENV = LittleZoo()
 KEY = jax.random.key(0)
@@ -62,6 +63,30 @@ def test_the_builtin_model_keeps_the_contract():
     ]
     candidates = tokens(["Grasp", "Go to water", "Go to baby cow", "Go to door", "", "Release water"], 2)
     check_backbone(backbone, frozen, tokens(prompts, backbone.prompt_tokens), candidates.reshape(2, 3, 2))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("auto", 0.05)])
+def test_an_accelerators_path_gives_a_cpus_outputs_and_gradients(dtype, tolerance, quick_compile):
+    plain, frozen = load()
+    tuned, _ = load_builtin("tiny", BuiltinSettings(dtype=dtype), ENV.phrases, ENV.longest_text, ACCELERATOR)
+    assert tuned.device.attends_elementwise(tuned.prompt_positions)
+    adapters = jax.eval_shape(plain.init_adapters, frozen, KEY)
+    adapters = jax.tree.map_with_path(lambda path, x: 0.1 * noise(str(path), x.shape), adapters)
+    generator, words = np.random.default_rng(0), np.flatnonzero(~plain.tokenizer.labels())
+    text = generator.choice(words[:12], (32, plain.prompt_positions)), generator.choice(words[:12], (32, 5, 2))
+
+    def outputs(backbone):
+        def loss(adapters):
+            scored = backbone.score(frozen, adapters, *text)
+            return sum((x * noise("weights", x.shape)).sum() for x in scored), scored
+
+        gradients, scored = jax.jit(jax.grad(loss, has_aux=True))(adapters)
+        return *scored, np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradients)])
+
+    for found, wanted in zip(outputs(tuned), outputs(plain), strict=True):
+        assert found.dtype == np.float32
+        assert np.linalg.norm(found - wanted) < tolerance * np.linalg.norm(wanted)
+        assert np.allclose(found, wanted, atol=1e-3) == (dtype == "float32")
 
 
 def product_flops(jaxpr):

@@ -12,6 +12,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from magellax.models import PAD
+from magellax.models.device import Device
 from magellax.models.pretrained import PretrainedSettings, load_pretrained
 from magellax.models.pretrained.export import peft_tensors
 from magellax.models.pretrained.layout import adapted, layout
@@ -23,6 +24,7 @@ REAL = ["google/flan-t5-small", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-13
 STATES = json.loads((HERE / "expected" / "states.json").read_text())
 OFFERED = np.arange(5) < np.array([len(state["candidates"]) for state in STATES])[:, None]
 
+ACCELERATOR = Device("tpu", 16 * 2**30, bfloat16=True)  # all that it is given also runs on a CPU
 
 # Tiny models take far longer to compile than to run.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -32,10 +34,10 @@ def locate(name):
     return name if name in REAL else HERE / "tiny" / name
 
 
-def load(name, **settings):
+def load(name, device=None, **settings):
     """The backbone, its frozen weights, and the adapters that the expected values were computed under."""
     backbone, frozen = load_pretrained(
-        locate(name), PretrainedSettings(**{"lora_rank": 4, "lora_alpha": 12, "dtype": "float32"} | settings)
+        locate(name), PretrainedSettings(**{"lora_rank": 4, "lora_alpha": 12, "dtype": "float32"} | settings), device
     )
 
     def draw(kernel, half, shape):
@@ -46,7 +48,7 @@ def load(name, **settings):
         lambda kernel: {"a": draw(kernel, "A", (4, kernel.shape[1])), "b": draw(kernel, "B", (kernel.shape[0], 4))},
         adapted(layout(backbone.architecture, own_head=False)),
     )
-    # A CPU's small blocks on any device, so that these few tokens fill several.
+    # Small blocks, so that these few tokens fill several.
     return dataclasses.replace(backbone, block_overhead=16), frozen, adapters
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from magellax.models.device import Device
 from magellax.models.pretrained import PretrainedSettings, describe_pretrained, load_pretrained, random_weights
 from tests.models.pretrained.fixtures import TINY, TINY_LLAMA, TINY_T5, edited_copy, locate
 
@@ -36,10 +37,10 @@ def test_random_weights_fit_the_shapes_and_follow_the_seed():
     assert not np.array_equal(first.head, other.head)
 
 
-def test_the_automatic_dtype_follows_the_device(monkeypatch):
-    for platform, dtype in (("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")):
-        monkeypatch.setattr(jax, "default_backend", lambda platform=platform: platform)
-        assert describe_pretrained(TINY_LLAMA)[1].embedding.dtype == dtype
+def test_the_automatic_dtype_follows_the_device():
+    devices = {Device(): "float32", Device("tpu", bfloat16=True): "bfloat16", Device("gpu"): "float32"}
+    for device, dtype in devices.items():
+        assert describe_pretrained(TINY_LLAMA, device=device)[1].embedding.dtype == dtype
 
 
 def test_a_flan_t5_saved_by_transformers_5_keeps_its_own_head(tmp_path):

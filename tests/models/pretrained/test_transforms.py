@@ -16,8 +16,8 @@ from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import assert_close, expected, load, padded, quick_jit
 
 
-def described(name, **settings):
-    backbone, frozen = describe_pretrained(fixtures.locate(name), PretrainedSettings(**settings))
+def described(name, device=None, **settings):
+    backbone, frozen = describe_pretrained(fixtures.locate(name), PretrainedSettings(**settings), device)
     backbone = dataclasses.replace(backbone, block_overhead=16)
     return backbone, frozen, jax.eval_shape(backbone.init_adapters, frozen, jax.random.key(0))
 
@@ -56,7 +56,7 @@ def test_runs_batched_over_one_frozen_model_equal_runs_alone():
 
 @pytest.mark.parametrize("name", ["t5", "qwen2-yarn-sharded"])
 def test_the_gradient_lowers_for_accelerators_with_no_callback(name):
-    backbone, frozen, adapters = described(name, dtype="bfloat16")
+    backbone, frozen, adapters = described(name, fixtures.ACCELERATOR)
     tokens = np.zeros((8, 40), np.int32), np.zeros((8, 5, 6), np.int32)
     traced = jax.jit(jax.grad(total, 2), static_argnums=0).trace(backbone, frozen, adapters, *tokens)
     text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()

@@ -1,0 +1,88 @@
+"""Every choice that follows from the hardware: dtype, micro-batch, packing and the attention kernel.
+
+None of them changes a result beyond rounding, so a run can move between a laptop and a cluster.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+Kernel = Literal["plain", "xla", "cudnn"]
+
+_CPU_SHORT_TEXT, _CPU_LONG_TEXT = 256, 32  # states in a micro-batch whose activations stay in a CPU's cache
+_MAX_SHORT_TEXT = 48  # tokens
+_MAX_ELEMENTWISE = 16  # positions
+_ACTIVATION_SHARE = 0.4  # of the memory that the frozen weights leave
+_MAX_BATCH_FLOPS = 2**45  # a larger pass fills an accelerator no better
+_MAX_BATCH = 2**16
+FORWARD_FACTOR = 4  # a pass with no gradient holds one layer's activations at a time
+_ASSUMED_MEMORY = 16 * 2**30  # of an accelerator that does not report its own
+
+
+class MicroBatch(NamedTuple):
+    """The most states that one device passes through the model at once."""
+
+    backward: int
+    forward: int
+
+
+@dataclass(frozen=True)
+class Device:
+    """What the model's code needs to know of a device. It may describe one that this machine does not have."""
+
+    platform: str = "cpu"
+    memory: int | None = None  # bytes that JAX may use of an accelerator
+    bfloat16: bool = False  # whether it multiplies in that type natively
+    cudnn: bool = False  # whether cuDNN's fused attention may be used
+    attached: bool = True  # false for a target that is only compiled for
+
+    @classmethod
+    def of(cls, device: jax.Device | None = None) -> "Device":
+        """Describe a device of this machine, by default the first."""
+        device = device or jax.local_devices()[0]
+        if device.platform == "cpu":
+            return cls()
+        memory = (device.memory_stats() or {}).get("bytes_limit")
+        if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+            return cls(device.platform, memory, bfloat16=True)
+        ampere = int(device.compute_capability.split(".")[0]) >= 8
+        return cls("gpu", memory, bfloat16=ampere, cudnn=ampere)
+
+    @property
+    def is_accelerator(self) -> bool:
+        """A CPU skips padding with loops that stop early. An accelerator would wait for its host at each turn of such a
+        loop, so it packs tokens into bins of a fixed size."""
+        return self.platform != "cpu"
+
+    def dtype(self, setting: Dtype) -> str:
+        """The type of the matrix products."""
+        return setting if setting != "auto" else "bfloat16" if self.bfloat16 else "float32"
+
+    def attention(self, dtype: str, head_width: int) -> Kernel:
+        """A pretrained model's attention. Only the plain kernel keeps all of float32's digits on an accelerator."""
+        if not self.is_accelerator or dtype == "float32":
+            return "plain"
+        return "cudnn" if self.cudnn and head_width % 8 == 0 and head_width <= 128 else "xla"
+
+    def attends_elementwise(self, positions: int) -> bool:
+        """The built-in model's attention. A handful of positions would leave a fused kernel's tiles nearly empty."""
+        return self.is_accelerator and positions <= _MAX_ELEMENTWISE
+
+    def micro_batch(
+        self, *, tokens: int, pretrained: bool, flops: float, activation_bytes: float, frozen_bytes: float
+    ) -> MicroBatch:
+        """For states of at most `tokens`, each of which costs `flops` and holds `activation_bytes` for a gradient."""
+        if not self.is_accelerator:
+            size = _CPU_LONG_TEXT if pretrained or tokens > _MAX_SHORT_TEXT else _CPU_SHORT_TEXT
+            return MicroBatch(size, size)
+        free = (self.memory or _ASSUMED_MEMORY) - frozen_bytes
+        fitting = _ACTIVATION_SHARE * free / max(activation_bytes, 1)
+        useful = min(_MAX_BATCH_FLOPS / max(flops, 1), _MAX_BATCH)
+        return MicroBatch(_power_of_two(min(fitting, useful)), _power_of_two(min(FORWARD_FACTOR * fitting, useful)))
+
+
+def _power_of_two(limit: float) -> int:
+    """The largest that is at most `limit`, or 1. Rounded so, a little more or less memory compiles the same program."""
+    return 1 << max(int(limit), 1).bit_length() - 1
