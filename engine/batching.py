@@ -1,7 +1,7 @@
 """How work is laid out on devices, and how a batch is cut up: across them, then into micro-batches on each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from magellax.models.backbone import Weights
+from magellax.models.device import Device
 
 RUNS, DATA, MODEL = "runs", "data", "model"
 """The axes of a mesh. They split a batch of runs, a run's environments and batches, and the frozen weights."""
@@ -18,6 +19,7 @@ RUNS, DATA, MODEL = "runs", "data", "model"
 LEAST_SHARDED = 1024  # elements of a frozen array
 
 Result = TypeVar("Result")
+Loss = Callable[[Weights, Any], tuple[jax.Array, Any]]  # a loss and extras for each row
 
 
 def make_mesh(devices: Sequence[jax.Device], *, runs: int = 1, model: int = 1) -> Mesh:
@@ -36,6 +38,11 @@ class Batching:
     micro_batch: int  # the most rows that one device passes through the model at once
     mesh: Mesh  # see `make_mesh`
     divided: bool = False  # within `share`, where a device sees only its own rows
+    forward_factor: int = 1  # `map` takes no gradient, so it may pass this many micro-batches at once
+    device: Device = field(default_factory=Device)  # what the sizes were chosen for
+
+    def sized(self, micro_batch: int, forward_batch: int) -> "Batching":
+        return replace(self, micro_batch=micro_batch, forward_factor=forward_batch // micro_batch)
 
     def size(self, axis: str) -> int:
         return self.mesh.shape.get(axis, 1)
@@ -94,63 +101,72 @@ class Batching:
         rows, devices = _rows(envs), self._devices()
         if devices == 1 or rows < least * devices:
             return function(self, envs)
-        own = jax.tree.map(lambda x: x[0], replace(self, micro_batch=rows)._cut(envs))
+        own = jax.tree.map(lambda x: x[0], self._cut(envs, rows))
         return self._join(jax.tree.map(lambda x: x[None], function(replace(self, divided=True), own)), rows)
 
     def map(self, function: Callable[[Any], Result], batch: Any) -> Result:
         """`function(batch)`, for a function that treats each row by itself."""
-        return self._join(jax.lax.map(function, self._cut(batch)), _rows(batch))
+        pieces = self._cut(batch, self.forward_factor * self.micro_batch)
+        return self._join(_scan(lambda _, piece: (None, function(piece)), None, pieces)[1], _rows(batch))
+
+    def mean_gradient(self, loss: Loss, weights: Weights, batch: Any) -> tuple[jax.Array, Weights, Any]:
+        """The mean loss, its gradient and the extras, for a `loss` that gives a loss and extras for each row."""
+        rows = _rows(batch)
+        shares = self._cut(jnp.full(rows, 1 / rows), self.micro_batch, fill="constant")
+        add_piece = partial(_add_gradient, loss, weights)
+        total, extras = _scan(add_piece, _no_gradient(weights), (self._cut(batch, self.micro_batch), shares))
+        value, gradient = jax.lax.psum(total, DATA) if self._devices() > 1 else total
+        return value, gradient, self._join(extras, rows)
 
     def map_some(self, function: Callable[[Any], Result], batch: Any, wanted: jax.Array) -> Result:
         """`function(batch)` in the rows that are `wanted`, and zeros elsewhere. Each device does all of its own.
 
         It runs only as many micro-batches as those rows fill, so it cannot be differentiated.
         """
-        rows = len(wanted)
+        return self._scan_some(lambda _, piece: (None, function(piece[0])), None, batch, wanted)[1]
+
+    def mean_gradient_of_some(
+        self, loss: Loss, weights: Weights, batch: Any, wanted: jax.Array
+    ) -> tuple[jax.Array, Weights, Any]:
+        """The part of `mean_gradient` that the `wanted` rows contribute, computed as in `map_some`."""
+        total, extras = self._scan_some(partial(_add_gradient, loss, weights), _no_gradient(weights), batch, wanted)
+        return *total, extras
+
+    def _scan_some(self, function: Callable[[Any, Any], Any], carry: Any, batch: Any, wanted: jax.Array) -> Any:
+        """A scan over micro-batches of the wanted rows. Each comes with its rows' shares of the whole batch."""
+        rows, count = len(wanted), wanted.sum()
         size = min(self.micro_batch, rows)
         room = rows + -rows % size
         rank = jnp.where(wanted, jnp.cumsum(wanted) - 1, room)
         order = jnp.zeros(room, jnp.int32).at[rank].set(jnp.arange(rows), mode="drop")
 
         @partial(jax.jit, inline=True)  # traced once, for the shapes and for the loop
-        def piece(number: jax.Array) -> Result:
-            return function(jax.tree.map(lambda x: x[jax.lax.dynamic_slice_in_dim(order, number * size, size)], batch))
+        def piece(number: jax.Array, carry: Any) -> Any:
+            chosen = jax.tree.map(lambda x: x[jax.lax.dynamic_slice_in_dim(order, number * size, size)], batch)
+            return function(carry, (chosen, (number * size + jnp.arange(size) < count) / rows))
 
-        def add_piece(number: jax.Array, found: Any) -> Any:
-            return jax.tree.map(lambda whole, part: whole.at[number].set(part), found, piece(number))
+        def add_piece(number: jax.Array, so_far: tuple[Any, Any]) -> tuple[Any, Any]:
+            carry, found = piece(number, so_far[0])
+            return carry, jax.tree.map(lambda whole, part: whole.at[number].set(part), so_far[1], found)
 
         zero = jnp.int32(0)
-        blank = jax.tree.map(lambda x: jnp.zeros((room // size, *x.shape), x.dtype), jax.eval_shape(piece, zero))
-        found = jax.lax.fori_loop(zero, -(-wanted.sum() // size), add_piece, blank)
-        return jax.tree.map(lambda x: x.reshape(room, *x.shape[2:]).at[rank].get(mode="fill", fill_value=0), found)
+        shapes = jax.eval_shape(piece, zero, carry)[1]
+        blank = jax.tree.map(lambda x: jnp.zeros((room // size, *x.shape), x.dtype), shapes)
+        carry, found = jax.lax.fori_loop(zero, -(-count // size), add_piece, (carry, blank))
+        return carry, jax.tree.map(
+            lambda x: x.reshape(room, *x.shape[2:]).at[rank].get(mode="fill", fill_value=0), found
+        )
 
-    def mean_gradient(
-        self, loss: Callable[[Weights, Any], tuple[jax.Array, Any]], weights: Weights, batch: Any
-    ) -> tuple[jax.Array, Weights, Any]:
-        """The mean loss, its gradient and the extras, for a `loss` that gives a loss and extras for each row."""
-        rows = _rows(batch)
-
-        def piece_loss(weights: Weights, piece: Any, share: jax.Array) -> tuple[jax.Array, Any]:
-            losses, extras = loss(weights, piece)
-            return jnp.sum(losses * share), extras
-
-        def add_piece(total: Any, piece: Any) -> tuple[Any, Any]:
-            (value, extras), gradient = jax.value_and_grad(piece_loss, has_aux=True)(weights, *piece)
-            return jax.tree.map(jnp.add, total, (value, gradient)), extras
-
-        pieces = self._cut(batch), self._cut(jnp.full(rows, 1 / rows), fill="constant")
-        total, extras = jax.lax.scan(add_piece, jax.tree.map(jnp.zeros_like, (jnp.zeros(()), weights)), pieces)
-        value, gradient = jax.lax.psum(total, DATA) if self._devices() > 1 else total
-        return value, gradient, self._join(extras, rows)
-
-    def _cut(self, batch: Any, fill: str = "edge") -> Any:
-        """This device's rows as [pieces, rows of a piece, ...], filled up with the last row or with zeros."""
+    def _cut(self, batch: Any, size: int, fill: str = "edge") -> Any:
+        """This device's rows as [pieces, at most `size`, ...], filled up with the last row or with zeros."""
         rows, devices = _rows(batch), self._devices()
-        pieces = -(-rows // (devices * self.micro_batch))
+        pieces = -(-rows // (devices * size))
 
         def cut(x: jax.Array) -> jax.Array:
-            filled = jnp.pad(x, [(0, -rows % (devices * pieces))] + [(0, 0)] * (x.ndim - 1), mode=fill)
-            return filled.reshape(devices, pieces, -1, *x.shape[1:])[jax.lax.axis_index(DATA) if devices > 1 else 0]
+            if spare := -rows % (devices * pieces):
+                x = jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), mode=fill)
+            pieced = jnp.reshape(x, (devices, pieces, -1, *x.shape[1:]))
+            return pieced[jax.lax.axis_index(DATA) if devices > 1 else 0]
 
         return jax.tree.map(cut, batch)
 
@@ -163,6 +179,30 @@ class Batching:
         """How many devices share a batch here: all of DATA within `spread`, and otherwise one."""
         spread = DATA in jax.sharding.get_abstract_mesh().manual_axes
         return jax.lax.axis_size(DATA) if spread and not self.divided else 1
+
+
+def _scan(function: Callable[[Any, Any], Any], carry: Any, pieces: Any) -> Any:
+    """`lax.scan`, without the cost of tracing a loop around a single piece."""
+    if _rows(pieces) > 1:
+        return jax.lax.scan(function, carry, pieces)
+    carry, found = function(carry, jax.tree.map(lambda x: x[0], pieces))
+    return carry, jax.tree.map(lambda x: x[None], found)
+
+
+def _no_gradient(weights: Weights) -> tuple[jax.Array, Weights]:
+    return jax.tree.map(jnp.zeros_like, (jnp.zeros(()), weights))
+
+
+def _add_gradient(loss: Loss, weights: Weights, total: Any, piece: tuple[Any, jax.Array]) -> tuple[Any, Any]:
+    """Add a piece's loss and gradient to the total. The piece is its rows and their shares of the mean."""
+    rows, share = piece
+
+    def piece_loss(weights: Weights) -> tuple[jax.Array, Any]:
+        losses, extras = loss(weights, rows)
+        return jnp.sum(losses * share), extras
+
+    (value, extras), gradient = jax.value_and_grad(piece_loss, has_aux=True)(weights)
+    return jax.tree.map(jnp.add, total, (value, gradient)), extras
 
 
 def _rows(batch: Any) -> int:

@@ -1,5 +1,6 @@
 """A ring buffer that takes a varying number of rows at a time, and weighted draws."""
 
+from functools import partial
 from typing import Generic, TypeVar
 
 import jax
@@ -61,4 +62,8 @@ def weighted_draw(key: jax.Array, weights: jax.Array, count: int) -> jax.Array:
     """int32[count]: indices in proportion to `weights`, with replacement. If all are 0, the index is 0."""
     # A parallel running sum may wobble in its last bit, which must never hand a draw to a weight of 0.
     bounds = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
-    return jnp.searchsorted(bounds, bounds[-1] * (1 - jax.random.uniform(key, (count,)))).astype(jnp.int32)
+    # Written out, the steps of the search fuse into one kernel. A CPU compiles the loop sooner.
+    search = {method: partial(jnp.searchsorted, method=method) for method in ("scan", "scan_unrolled")}
+    drawn = bounds[-1] * (1 - jax.random.uniform(key, (count,)))
+    found = jax.lax.platform_dependent(bounds, drawn, cpu=search["scan"], default=search["scan_unrolled"])
+    return found.astype(jnp.int32)

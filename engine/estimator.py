@@ -13,6 +13,8 @@ from magellax.engine.optimizer import AdamState, adam_init, adam_step
 from magellax.engine.settings import static, traced
 from magellax.models.backbone import Weights
 
+REFRESH = "refresh"  # names, in a profile, the work that falls due every `refresh_every` updates
+
 
 class Attempt(NamedTuple):
     prompt: jax.Array  # the goal's text, as phrase ids
@@ -66,12 +68,12 @@ class Estimator(struct.PyTreeNode):
         def whole(trained: Weights) -> Network:
             return trained if self.trains_adapters else network._replace(head=trained)
 
-        def loss(trained: Weights, batch: Attempt) -> tuple[jax.Array, None]:
+        def loss(agent: Agent, trained: Weights, batch: Attempt) -> tuple[jax.Array, None]:
             logit = agent.competence_logit(whole(trained), batch.prompt)
             return (stored.size > 0) * optax.sigmoid_binary_cross_entropy(logit, batch.success.astype(float)), None
 
         trained = self._trained(network)
-        value, gradient, _ = agent.batching.mean_gradient(loss, trained, stored.sample_recent(key, self.batch_size))
+        value, gradient, _ = agent.mean_gradient(loss, trained, stored.sample_recent(key, self.batch_size))
         trained, adam = adam_step(trained, state.adam, gradient, self.learning_rate)
         if self.adapters == "shared":
             policy = policy._replace(adapters=trained.adapters)
@@ -92,13 +94,12 @@ class Estimator(struct.PyTreeNode):
 
     def enqueue(self, state: EstimatorState, due: jax.Array) -> EstimatorState:
         """When a refresh is due, the present weights join the queue and the oldest leave it."""
-        queue = jax.lax.cond(
-            due,
-            lambda queue: jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), queue, state.network),
-            lambda queue: queue,
-            state.queue,
-        )
-        return state._replace(queue=queue)
+
+        def shifted(queue: Network) -> Network:
+            return jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), queue, state.network)
+
+        with jax.named_scope(REFRESH):
+            return state._replace(queue=jax.lax.cond(due, shifted, lambda queue: queue, state.queue))
 
     def _reading(self, network: Network, policy: Network) -> Network:
         return network._replace(adapters=policy.adapters) if self.adapters in ("shared", "policy") else network
@@ -114,10 +115,10 @@ def network_at(state: EstimatorState, old: jax.Array | bool) -> Network:
 
 def predict(agent: Agent, network: Network, prompts: jax.Array) -> jax.Array:
     """float32[goals]: competence on goals given as phrase ids [goals, slots]."""
-    return jax.nn.sigmoid(agent.batching.map(lambda rows: agent.competence_logit(network, rows), prompts))
+    return jax.nn.sigmoid(agent.map(lambda agent, rows: agent.competence_logit(network, rows), prompts))
 
 
 def describe(agent: Agent, network: Network, prompts: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`predict`, and the vectors [goals, width] that it was read from."""
-    vectors = agent.batching.map(lambda rows: agent.embed(network, rows), prompts)
+    vectors = agent.map(lambda agent, rows: agent.embed(network, rows), prompts)
     return jax.nn.sigmoid(jnp.asarray(agent.competence_head.apply(network.head, vectors))), vectors

@@ -75,7 +75,7 @@ def goal_prompts(env: Environment, rows: jax.Array) -> jax.Array:
 
 
 def judge(agent: Agent, policy: Network, text: Text) -> Judgement:
-    return agent.batching.map(lambda rows: agent.judge(policy, rows), text)
+    return agent.map(lambda agent, rows: agent.judge(policy, rows), text)
 
 
 def pick(values: jax.Array, action: jax.Array) -> jax.Array:

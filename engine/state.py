@@ -19,10 +19,12 @@ from magellax.engine.minds.settings import MindSettings
 from magellax.engine.minds.setup import check_town, town_lexicon
 from magellax.engine.rollout import Players, RolloutSettings, goal_prompts
 from magellax.engine.settings import check_settings
+from magellax.engine.tuning import tune
 from magellax.envs import Environment, GoalSpace
 from magellax.envs.town import Town
 from magellax.models import Backbone, Lexicon
 from magellax.models.backbone import Weights
+from magellax.models.device import Device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -79,8 +81,15 @@ class Engine(struct.PyTreeNode):
         watchers: Mapping[str, Curriculum] | None = None,
         mind: MindSettings | None = None,
         devices: Sequence[jax.Device] | Mesh | None = None,
+        goals: GoalSpace | None = None,
+        runs: int = 1,
+        tuned_for: Device | None = None,
     ) -> "Engine":
-        """Check the settings and join the parts. Several `devices` share every batch, as does a `make_mesh`."""
+        """Check the settings and join the parts. Several `devices` share every batch, as does a `make_mesh`.
+
+        The last three affect only speed and memory. Buffers are sized for the text of `goals`, by default the
+        environment's own, for so many `runs` in one program, and for `devices` unless `tuned_for` describes another.
+        """
         if isinstance(env, Town):
             mind, rollout = mind or MindSettings(), rollout or RolloutSettings(steps=env.steps)
         parts: dict[str, Any] = {
@@ -100,8 +109,10 @@ class Engine(struct.PyTreeNode):
             check_town(env, mind, parts["rollout"], [parts["curriculum"], *watchers.values()])
             lexicon = town_lexicon(env, mind, backbone)
         mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
-        batching = Batching(agent.micro_batch, mesh)
-        model = Agent(batching.place_frozen(frozen), batching.place(lexicon), agent, backbone, batching)
+        batching = Batching(agent.micro_batch or 1, mesh, device=tuned_for or Device.of(mesh.local_devices[0]))
+        model = Agent(batching.place_frozen(frozen), lexicon, agent, backbone, batching)
+        model = tune(model, parts["learner"], env, goals, runs=runs, pack=mind is None)
+        model = model.replace(lexicon=batching.place(lexicon))
         return cls(env=env, agent=model, watchers=watchers, mind=mind, **parts)
 
     def check(self, goals: GoalSpace) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.curricula import Curriculum, Draws, Episodes
-from magellax.engine.estimator import Attempt
+from magellax.engine.estimator import REFRESH, Attempt
 from magellax.engine.minds import practice as town
 from magellax.engine.minds.faculties import Faculties
 from magellax.engine.minds.lives import Lived, live, world_keys
@@ -58,7 +58,9 @@ def step(engine: Engine, state: TrainState) -> TrainState:
 
     def follow(curriculum: Curriculum, memory: Any) -> Any:
         context = engine.context(state, curriculum)
-        return curriculum.refresh(curriculum.observe(memory, context, episodes), context, refresh_key)
+        memory = curriculum.observe(memory, context, episodes)
+        with jax.named_scope(REFRESH):
+            return curriculum.refresh(memory, context, refresh_key)
 
     curriculum = follow(engine.curriculum, state.curriculum)
     return state.replace(

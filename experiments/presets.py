@@ -24,7 +24,6 @@ _TOWN: dict[str, Any] = {
     "sampler": "uniform",
     "learner": "ppo",
     "episodes": 3_840,
-    "agent.micro_batch": 32,
     "rollout.envs": 16,
     "learner.batch_size": 256,
     "learner.epochs": 1,
@@ -86,7 +85,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "agent.critic": "pair",
         "agent.critic_layers": (1024, 1024),
         "agent.competence_layers": (128,),
-        "agent.micro_batch": 32,
         "rollout.envs": 32,
         "rollout.steps": 2,
         "learner.batch_size": 256,
@@ -119,7 +117,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sampler": "uniform",
         "goals": "grasp",
         "episodes": 1_000,
-        "agent.micro_batch": 32,
         "rollout.envs": 24,
         "rollout.steps": 1,
         "learner.batch_size": 32,
@@ -140,7 +137,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learner": "ppo",
         "episodes": 8_000,
         "backbone.lora_rank": None,
-        "agent.micro_batch": 32,
         "rollout.envs": 64,
         "rollout.steps": 16,
         "learner.batch_size": 256,
@@ -169,7 +165,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 PRETRAINED_LIMITS: dict[str, float] = {
-    "agent.micro_batch": 32,
     "learner.learning_rate": 3e-4,
     "estimator.learning_rate": 3e-4,
 }

@@ -7,6 +7,7 @@ import pytest
 
 from magellax.experiments import load_run, make_config, train
 from tests.models.pretrained import fixtures
+from tests.models.pretrained.test_bins import STATES, binned, repeated
 
 pytestmark = pytest.mark.gpu
 
@@ -27,3 +28,13 @@ def test_pretrained_scores_equal_those_of_transformers_on_a_cpu(name, dtype, tol
     scores, hidden = jax.jit(backbone.score)(frozen, adapters, *fixtures.tokens(name))
     fixtures.assert_close(scores[fixtures.OFFERED], fixtures.expected(name)["log-prob"], tolerance)
     fixtures.assert_close(hidden[fixtures.OFFERED], fixtures.expected(name)["hidden"], tolerance)
+
+
+@pytest.mark.parametrize("name", ["t5", "llama"])
+def test_cudnn_passes_its_check_and_agrees_with_transformers_in_bins(name):
+    backbone, frozen, adapters = fixtures.load(name, dtype="bfloat16")
+    assert backbone.kernel == "cudnn"
+    tokens = [x[:STATES] for x in repeated(name)]
+    scores, hidden = jax.jit(binned(backbone, *repeated(name)).score)(frozen, adapters, *tokens)
+    fixtures.assert_close(scores[fixtures.OFFERED], fixtures.expected(name)["logits"], 0.05)
+    fixtures.assert_close(hidden[fixtures.OFFERED], fixtures.expected(name)["hidden"], 0.05)

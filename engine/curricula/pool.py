@@ -46,10 +46,11 @@ def rescore(pool: Pool, context: Context, key: jax.Array, *, compare: bool = Tru
     index = jnp.where(real, index, 0)
     rows = goals.at(index)
 
-    # For fixed goals, the oldest weights' predictions were computed when those weights were new.
+    # For fixed goals, the oldest weights' predictions were computed when those weights were new. So the second pass
+    # runs only in the first few refreshes.
     remembered = pool.known >= len(pool.history)
     scores = jnp.stack([pool.competence, pool.history[0] if exact else pool.earlier])
-    passes = jnp.where(remembered, 1, 2) if compare else 1
+    passes = 1 if not compare else jnp.where(remembered, 1, 2) if exact else 2
     now, earlier = jax.lax.fori_loop(0, passes, lambda old, x: x.at[old].set(context.predict(rows, old == 1)), scores)
     if not exact:
         return Pool(index, real, now, earlier, pool.history, pool.known)

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.learners.base import Passes
-from magellax.engine.optimizer import AdamState, adam_init, adam_step
+from magellax.engine.optimizer import AdamState, adam_init, adam_step, clip_by_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, judge, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
@@ -106,13 +105,13 @@ class PPO(Settings):
             rows = shuffles[number // minibatches, (number % minibatches * size + jnp.arange(size)) % count]
             return jax.tree.map(lambda x: x[rows], samples)
 
-        def loss(policy: Network, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
+        def loss(agent: Agent, policy: Network, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
             return self.loss(*agent.judge(policy, batch.text), batch)
 
         def descend(number: jax.Array, carry: tuple[Network, AdamState, dict]) -> tuple[Network, AdamState, dict]:
             policy, adam, sums = carry
-            _, gradient, logged = agent.batching.mean_gradient(loss, policy, minibatch(number))
-            gradient, _ = optax.clip_by_global_norm(self.max_gradient_norm).update(gradient, optax.EmptyState())
+            _, gradient, logged = agent.mean_gradient(loss, policy, minibatch(number))
+            gradient = clip_by_norm(gradient, self.max_gradient_norm)
             policy, adam = adam_step(policy, adam, gradient, self.learning_rate)
             return policy, adam, {name: sums[name] + logged[name].mean() for name in sums}
 

@@ -12,12 +12,13 @@ from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import (
     Transition,
     blank_steps,
+    bootstrapped_target,
     discounted_return,
     example_transition,
     extend,
     n_step_transitions,
 )
-from magellax.engine.optimizer import AdamState, adam_init, adam_step
+from magellax.engine.optimizer import AdamState, adam_init, adam_step, clip_by_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
@@ -134,11 +135,13 @@ class Rehearsal(Settings):
             state.replay.sample_within(replay_key, reach),
         )
 
-        def next_value(text: Text) -> jax.Array:
+        def next_value(agent: Agent, text: Text) -> jax.Array:
             log_policy, critic = agent.judge(policy, text)
             return jnp.sum(jnp.exp(log_policy) * jax.nn.sigmoid(critic), axis=-1)
 
-        def loss(online: Network, rows: tuple[Text, jax.Array, jax.Array]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        def loss(
+            agent: Agent, online: Network, rows: tuple[Text, jax.Array, jax.Array]
+        ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             text, action, target = rows
             log_policy, critic = agent.judge(online, text)
             taken = pick(critic, action)
@@ -146,13 +149,13 @@ class Rehearsal(Settings):
             actor_loss = self.actor_loss(log_policy, critic, text.offered)
             return self.critic_weight * critic_loss + actor_loss, (critic_loss, actor_loss, jax.nn.sigmoid(taken))
 
-        target = jnp.clip(batch.reward + batch.discount * agent.batching.map(next_value, batch.next_text), 0, 1)
+        target = jnp.clip(bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit), 0, 1)
         target = jnp.maximum(target, rehearsed * self.return_floor * successes.achieved)
         online = jax.tree.map(jnp.add, policy, state.lead)
-        _, gradient, (critic_loss, actor_loss, q) = agent.batching.mean_gradient(
+        _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(
             loss, online, (batch.text, batch.action, target)
         )
-        gradient, _ = optax.clip_by_global_norm(self.max_gradient_norm).update(gradient, optax.EmptyState())
+        gradient = clip_by_norm(gradient, self.max_gradient_norm)
         rate = self.learning_rate * jax.lax.rsqrt(1 + updates / self.decay_updates)
         online = jax.tree.map(lambda weight: weight * (1 - rate * self.weight_decay), online)
         online, adam = adam_step(online, state.adam, gradient, rate)

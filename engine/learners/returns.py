@@ -1,10 +1,14 @@
 """Turning a stream of steps into n-step transitions."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from magellax.engine.agent import Agent
+from magellax.engine.overflow import Sparse
 from magellax.engine.rollout import Rollout
 from magellax.envs import Text
 
@@ -57,6 +61,17 @@ def n_step_transitions(
     next_text = jax.tree.map(lambda x: jax.vmap(jax.vmap(jnp.multiply))(x[last], ~ended), window.next_text)
     transitions = Transition(text, action, reward, jnp.where(ended, 0.0, gamma**elapsed), next_text)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions), text.offered.any(axis=-1).ravel()
+
+
+def bootstrapped_target(
+    agent: Agent, value: Callable[[Agent, Text], jax.Array], batch: Transition, steps: int, bootstrap_at_limit: bool
+) -> jax.Array:
+    """The reward plus the discounted `value` of the next text. An episode's last `steps` transitions have none."""
+    rows, going_on = len(batch.reward), 1.0 if bootstrap_at_limit else max(1 - steps / agent.episode_steps, 0)
+    typical = math.ceil(rows * going_on + 3 * math.sqrt(rows * going_on * (1 - going_on)))  # three deviations over
+    return batch.reward + batch.discount * agent.map(
+        value, batch.next_text, Sparse(batch.discount > 0, max(typical, 1))
+    )
 
 
 def example_transition(rollout: Rollout) -> Transition:

@@ -1,7 +1,7 @@
 """Discrete soft actor-critic, as MAGELLAN's agent uses it (SAC-GLAM)."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,14 @@ import optax
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring
 from magellax.engine.learners.base import Passes
-from magellax.engine.learners.returns import Transition, blank_steps, example_transition, extend, n_step_transitions
+from magellax.engine.learners.returns import (
+    Transition,
+    blank_steps,
+    bootstrapped_target,
+    example_transition,
+    extend,
+    n_step_transitions,
+)
 from magellax.engine.optimizer import AdamState, adam_init, adam_step
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.engine.settings import Settings, static, traced
@@ -98,20 +105,17 @@ class SAC(Settings):
         batch = state.replay.sample(key, self.batch_size)
         alpha = jnp.exp(state.log_alpha)
 
-        def next_value(text: Text) -> jax.Array:
+        def next_value(agent: Agent, text: Text) -> jax.Array:
             return soft_value(agent.log_policy(policy, text), agent.judge(state.target, text).critic, alpha)
 
-        target = batch.reward + batch.discount * agent.batching.map(next_value, batch.next_text)
+        target = bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit)
         has_data = state.replay.size > 0
         acts = has_data & (updates + 1 >= self.actor_start)
         train = self._train_in_turn if agent.settings.critic == "pair" else self._train_together
         state, policy, losses = train(state, agent, policy, (batch.text, batch.action, target), has_data, acts)
-
-        def train_alpha() -> tuple[jax.Array, AdamState]:
-            gradient = jax.grad(alpha_loss)(state.log_alpha, losses.log_policy, batch.text.offered)
-            return adam_step(state.log_alpha, state.alpha_adam, gradient, self.alpha_learning_rate)
-
-        log_alpha, alpha_adam = jax.lax.cond(acts, train_alpha, lambda: (state.log_alpha, state.alpha_adam))
+        gradient = jax.grad(alpha_loss)(state.log_alpha, losses.log_policy, batch.text.offered)
+        before = state.log_alpha, state.alpha_adam
+        log_alpha, alpha_adam = _where(acts, adam_step(*before, gradient, self.alpha_learning_rate), before)
         following = optax.incremental_update(policy, state.target, self.target_rate)
         scalars = {"loss/critic": losses.critic.mean(), "loss/actor": losses.actor.mean(), "alpha": jnp.exp(log_alpha)}
         return state._replace(target=following, log_alpha=log_alpha, alpha_adam=alpha_adam), policy, scalars
@@ -121,14 +125,14 @@ class SAC(Settings):
     ) -> tuple[SACState, Network, _Losses]:
         """Q comes from the actor's own pass, so one pass and one step of Adam serve both losses."""
 
-        def loss(policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
+        def loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
             text, action, target = rows
             log_policy, q = agent.judge(policy, text)
             critic = has_data * (pick(q, action) - target) ** 2
             actor = acts * -soft_value(log_policy, jax.lax.stop_gradient(q), jnp.exp(state.log_alpha))
             return critic + actor, _Losses(critic, actor, log_policy)
 
-        _, gradient, losses = agent.batching.mean_gradient(loss, policy, rows)
+        _, gradient, losses = agent.mean_gradient(loss, policy, rows)
         policy, adam = adam_step(policy, state.critic_adam, gradient, self.learning_rate)
         return state._replace(critic_adam=adam), policy, losses
 
@@ -137,26 +141,28 @@ class SAC(Settings):
     ) -> tuple[SACState, Network, _Losses]:
         """The paper's order: the critic's step, then the actor's against the new critic, each with its own Adam."""
 
-        def critic_loss(policy: Network, rows: _Rows) -> tuple[jax.Array, None]:
+        def critic_loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, None]:
             text, action, target = rows
             return has_data * (agent.critic_of(policy, text, action) - target) ** 2, None
 
-        critic, gradient, _ = agent.batching.mean_gradient(critic_loss, policy, rows)
+        critic, gradient, _ = agent.mean_gradient(critic_loss, policy, rows)
         policy, critic_adam = adam_step(policy, state.critic_adam, gradient, self.learning_rate)
         text = rows[0]
 
-        def actor_loss(adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
+        def actor_loss(agent: Agent, adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
             log_policy, q = agent.judge(policy._replace(adapters=adapters), text)
             return -soft_value(log_policy, jax.lax.stop_gradient(q), jnp.exp(state.log_alpha)), log_policy
 
-        def train_actor() -> tuple[Weights, AdamState, _Losses]:
-            actor, gradient, log_policy = agent.batching.mean_gradient(actor_loss, policy.adapters, text)
-            adapters, adam = adam_step(policy.adapters, state.actor_adam, gradient, self.learning_rate)
-            return adapters, adam, _Losses(critic, actor, log_policy)
-
-        waiting = policy.adapters, state.actor_adam, _Losses(critic, jnp.zeros(()), jnp.zeros(text.offered.shape))
-        adapters, actor_adam, losses = jax.lax.cond(acts, train_actor, lambda: waiting)
+        actor, gradient, log_policy = agent.mean_gradient(actor_loss, policy.adapters, text)
+        before = policy.adapters, state.actor_adam
+        adapters, actor_adam = _where(acts, adam_step(*before, gradient, self.learning_rate), before)
+        losses = _Losses(critic, jnp.where(acts, actor, 0), log_policy)
         return state._replace(critic_adam=critic_adam, actor_adam=actor_adam), Network(adapters, policy.head), losses
+
+
+def _where(condition: jax.Array, new: Any, old: Any) -> Any:
+    """Only the first few updates keep `old`, and a `lax.cond` would have an accelerator wait for its host in all."""
+    return jax.tree.map(lambda *pair: jnp.where(condition, *pair), new, old)
 
 
 def _without_critic(rollout: Rollout) -> Rollout:

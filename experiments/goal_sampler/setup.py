@@ -26,6 +26,8 @@ _SETTABLE = (
     "text.longest",
     "text.overlong",
 )
+# Prompts may be added at any time and be hundreds of tokens long, so the size cannot be chosen from the device.
+_MICRO_BATCH = 32
 _MOST_SCORED = 4096  # goals at a refresh of `magellan`, unless the settings say otherwise
 
 
@@ -35,8 +37,7 @@ def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], 
         if not name.replace("-", "_").startswith(_SETTABLE):
             known = ", ".join(f"{prefix}*" if prefix.endswith(".") else prefix for prefix in _SETTABLE)
             raise ValueError(f"a GoalSampler has no setting {name}; it has {known}")
-    # A prompt may be hundreds of tokens long, and attention's memory grows with the square of that.
-    defaults: dict[str, Any] = {"agent.micro_batch": 32}
+    defaults: dict[str, Any] = {"agent.micro_batch": _MICRO_BATCH}
     if sampler == "magellan" and goals > _MOST_SCORED:
         defaults["curriculum.pool_size"] = _MOST_SCORED // 2  # a pool is scored twice
     config = make_config("default", {"sampler": sampler, "model": model, "seed": seed, **defaults, **settings})
@@ -64,7 +65,7 @@ def load_agent(config: RunConfig, texts: Iterable[str]) -> Agent:
         backbone, frozen = load_builtin_for_text(config.model, config.backbone, texts)
     else:
         backbone, frozen = load_pretrained(config.model, config.backbone)
-    batching = Batching(config.agent.micro_batch, make_mesh(jax.devices()[:1]))
+    batching = Batching(config.agent.micro_batch or _MICRO_BATCH, make_mesh(jax.devices()[:1]))
     return Agent(frozen, None, config.agent, backbone, batching)  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """From a config to the engine and the goals that it describes."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from magellax.models import Backbone
 from magellax.models.backbone import Weights
 from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin
 from magellax.models.builtin.backbone import load_builtin_for_text
+from magellax.models.device import Device
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 
 
@@ -31,11 +33,19 @@ class Plan(NamedTuple):
     goals: list[GoalSpace]  # at the start, then after each goal change
 
 
-def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, training: bool = True) -> Plan:
+def plan_run(
+    config: RunConfig,
+    batch: int = 1,
+    *,
+    folder: Path | None = None,
+    training: bool = True,
+    target: Device | None = None,
+) -> Plan:
     """Start JAX and check everything that can be checked cheaply. `load_weights` makes the engine usable.
 
     For a `batch` of several runs, devices go first to different runs, which exchange nothing. A simulation
-    that has begun in `folder` reads its goals from there.
+    that has begun in `folder` reads its goals from there. With a `target`, the engine is tuned for that device and not
+    for this machine's.
     """
     devices = start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
     shards = config.frozen_shards or 1
@@ -44,11 +54,14 @@ def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, t
     env = simulated_environment(config, folder, training=training) or environment(config.env)
     goals = goal_stages(env, config)
     check_curricula(config, goals[0])
-    backbone, frozen = _describe(config, env)
+    device = target or Device.of()
+    if config.deterministic:  # cuDNN sums a gradient in any order
+        device = dataclasses.replace(device, cudnn=False)
+    backbone, frozen = _describe(config, env, device)
     engine = Engine.build(
         env,
         backbone,
-        None,
+        frozen,
         agent=config.agent,
         rollout=config.rollout,
         learner=config.learner,
@@ -57,11 +70,14 @@ def plan_run(config: RunConfig, batch: int = 1, *, folder: Path | None = None, t
         watchers=config.watch,
         mind=config.mind,
         devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
+        goals=goals[0],
+        runs=batch,
+        tuned_for=device,
     )
     if training:
         for stage in goals:
             engine.check(stage)
-    return Plan(_with_frozen(simulating(engine), frozen), goals)
+    return Plan(simulating(engine), goals)
 
 
 def check_curricula(config: RunConfig, goals: GoalSpace) -> None:
@@ -77,9 +93,9 @@ def load_weights(engine: Engine, config: RunConfig) -> Engine:
     if isinstance(config.backbone, BuiltinSettings):
         return engine
     # Weights that need several accelerators must not pass through one.
-    sharded = engine.agent.batching.size(MODEL) > 1
+    sharded, device = engine.agent.batching.size(MODEL) > 1, engine.agent.batching.device
     with jax.default_device(jax.local_devices(backend="cpu")[0] if sharded else None):
-        frozen = load_pretrained(config.model, config.backbone)[1]
+        frozen = load_pretrained(config.model, config.backbone, device)[1]
     return _with_frozen(engine, frozen)
 
 
@@ -113,13 +129,13 @@ def _listed(goals: GoalSpace, name: str | None) -> np.ndarray:
     return np.asarray(goals.rows)[: int(goals.size)]
 
 
-def _describe(config: RunConfig, env: Environment) -> tuple[Backbone, Weights]:
+def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Backbone, Weights]:
     if isinstance(config.backbone, BuiltinSettings):
         if isinstance(env, Simulated):
-            return load_builtin_for_text(config.model, config.backbone, env.phrases)
-        return load_builtin(config.model, config.backbone, env.phrases, env.longest_text)
+            return load_builtin_for_text(config.model, config.backbone, env.phrases, device)
+        return load_builtin(config.model, config.backbone, env.phrases, env.longest_text, device)
     try:
-        return describe_pretrained(config.model, config.backbone)
+        return describe_pretrained(config.model, config.backbone, device)
     except ValueError as error:
         if "/" in config.model:
             raise

@@ -13,11 +13,13 @@ from magellax.engine.batching import DATA, RUNS
 from magellax.engine.learners import SAC
 from magellax.engine.rollout import goal_prompts
 from magellax.engine.step import untallied_state
+from magellax.engine.tuning import count_candidates, policy_cost, random_play
 from magellax.envs import Environment, GoalSpace
 from magellax.envs.town import Town
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import size_words
 from magellax.models import Cost
+from magellax.models.device import FORWARD_FACTOR
 from magellax.models.heads import Head
 from magellax.models.pretrained import PretrainedSettings
 
@@ -51,8 +53,7 @@ def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = Non
         forward, backward = engine.learner.passes(rollout)
         gradient = actor.backward_flops + candidates * critic.backward_flops
         policy = (played + forward + backward) * judged + backward * gradient
-    scored = sum(curriculum.goals_scored(goals) for curriculum in (engine.curriculum, *engine.watchers.values()))
-    refresh = scored * estimator.forward_flops / engine.estimator.refresh_every
+    refresh = _goals_scored(engine, goals) * estimator.forward_flops / engine.estimator.refresh_every
     return policy + engine.estimator.batch_size * (estimator.forward_flops + estimator.backward_flops) + refresh
 
 
@@ -77,20 +78,18 @@ def state_shapes(engine: Engine, goals: GoalSpace) -> TrainState:
 
 def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batch: int = 1) -> Memory:
     """For a `batch` of runs in one program."""
-    actor, critic, estimator, candidates = _pass_costs(engine, goals, None)
-    batching = engine.agent.batching
-    policy = actor.backward_bytes + candidates * critic.backward_bytes
-    if isinstance(engine.learner, SAC):  # it differentiates the actor, or one pair, and never both at once
-        policy = max(actor.backward_bytes, critic.backward_bytes)
+    *_, estimator, candidates = _pass_costs(engine, goals, None)
+    batching, policy = engine.agent.batching, policy_cost(engine.agent, engine.learner, candidates).backward_bytes
 
-    def held(rows: int, each: float) -> float:
-        return min(batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
+    def held(rows: int, each: float, micro_batches: int = 1) -> float:
+        return min(micro_batches * batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
     activations = max(
         held(engine.learner.passes(_decisions(engine)).backward, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),
+        held(_goals_scored(engine, goals), estimator.backward_bytes / FORWARD_FACTOR, batching.forward_factor),
     )
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = not batching.device.is_accelerator
     copies = len(batching.mesh.local_devices) if on_cpu else 1
     frozen = sum(
         math.prod(batching.frozen_sharding(leaf.shape).shard_shape(leaf.shape)) * leaf.dtype.itemsize
@@ -142,19 +141,7 @@ def estimate_cpu_seconds(engine: Engine, goals: GoalSpace, config: RunConfig) ->
 
 def random_episode_steps(env: Environment, goals: GoalSpace, episodes: int = 256) -> float:
     """The mean length of an episode under random actions."""
-
-    def length(goals: GoalSpace, key: jax.Array) -> jax.Array:
-        def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-            action_key, step_key = jax.random.split(key)
-            action = jax.random.categorical(action_key, jnp.where(env.render(state).offered, 0.0, -jnp.inf))
-            state, outcome = env.step(state, action, step_key)
-            return state, outcome.done
-
-        keys = jax.random.split(key, env.max_steps + 2)
-        start = env.reset(goals.at(jax.random.randint(keys[0], (), 0, goals.size)), keys[1])
-        return jax.lax.scan(step, start, keys[2:])[1].argmax() + 1
-
-    return float(jax.jit(jax.vmap(length, (None, 0)))(goals, jax.random.split(jax.random.key(0), episodes)).mean())
+    return float(np.asarray(random_play(env, goals, episodes)[1]).sum(axis=1).mean())
 
 
 def run_flops(
@@ -167,6 +154,10 @@ def run_flops(
     evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in curricula)
     each_step = step_flops(engine, goals, tokens) / (_decisions(engine).envs * config.rollout.steps)
     return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
+
+
+def _goals_scored(engine: Engine, goals: GoalSpace) -> int:
+    return sum(curriculum.goals_scored(goals) for curriculum in (engine.curriculum, *engine.watchers.values()))
 
 
 def _decisions(engine: Engine) -> RolloutSettings:
@@ -182,8 +173,7 @@ def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> 
         prompt_tokens or agent.lexicon.prompt_length,
         agent.lexicon.candidate_length,
     )
-    text = jax.eval_shape(lambda goals: env.render(env.reset(goals.at(jnp.int32(0)), jax.random.key(0))), goals)
-    candidates = text.candidates.shape[0]
+    candidates = count_candidates(env, goals)
 
     def with_head(cost: Cost, head: Head) -> Cost:
         flops = head.flops(backbone.width)

@@ -1,0 +1,102 @@
+"""Fitting an agent to its device: the micro-batch from the model's costs, and its buffers from typical text."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.agent import Agent
+from magellax.engine.batching import MODEL, RUNS
+from magellax.engine.learners import SAC, Learner
+from magellax.envs import Environment, GoalSpace, Text
+from magellax.models.backbone import Cost, PacksTightly
+from magellax.models.pretrained import Pretrained
+
+_SAMPLED_STATES = 1024
+
+
+def tune(agent: Agent, learner: Learner, env: Environment, goals: GoalSpace | None, *, runs: int, pack: bool) -> Agent:
+    """Only an accelerator has to look at the goals. `pack` says that the agent reads what `env.render` gives."""
+    if not agent.batching.device.is_accelerator:
+        return with_micro_batch(agent, Cost(0, 0, 0))
+    goals = env.goal_space() if goals is None else goals
+    cost = policy_cost(agent, learner, count_candidates(env, goals))
+    agent = with_micro_batch(agent, cost._replace(backward_bytes=cost.backward_bytes * runs))
+    return with_packing(agent, env, goals) if pack else agent
+
+
+def policy_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
+    """The cost of scoring one state, with the most bytes that the learner's gradient holds for it."""
+    prompt, candidate = agent.lexicon.prompt_length, agent.lexicon.candidate_length
+    cost = agent.backbone.cost(prompt, candidates, candidate)
+    if agent.settings.critic != "pair":
+        return cost
+    actor, pair = cost.backward_bytes, agent.backbone.cost(prompt + candidate, 0, 0).backward_bytes
+    # SAC differentiates the actor, or one pair, and never both at once.
+    return cost._replace(backward_bytes=max(actor, pair) if isinstance(learner, SAC) else actor + candidates * pair)
+
+
+def with_micro_batch(agent: Agent, state: Cost) -> Agent:
+    """The agent with the micro-batch that suits its device and a state's cost, unless its settings name one."""
+    if agent.settings.micro_batch is not None:
+        return agent
+    batching = agent.batching
+    frozen_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(agent.frozen))
+    sizes = batching.device.micro_batch(
+        tokens=agent.lexicon.prompt_length,
+        pretrained=isinstance(agent.backbone, Pretrained),
+        flops=state.forward_flops,
+        activation_bytes=state.backward_bytes / batching.size(RUNS),
+        frozen_bytes=frozen_bytes / batching.size(MODEL),
+    )
+    return agent.replace(batching=batching.sized(*sizes))
+
+
+def with_packing(agent: Agent, env: Environment, goals: GoalSpace) -> Agent:
+    """The agent with a backbone sized for the text of random play, if its model gains by that."""
+    if not isinstance(agent.backbone, PacksTightly):
+        return agent
+    text, playing = jax.device_get(random_play(env, goals))
+    chosen = np.random.default_rng(0).choice(np.flatnonzero(playing), _SAMPLED_STATES)
+    prompt, candidates, pairs = _tokens(agent.replace(frozen=None), jax.tree.map(lambda x: _flat(x)[chosen], text))
+    calls = [("score", prompt, candidates), ("score_only", prompt, candidates), ("embed", prompt, None)]
+    calls += [("embed", pairs, None)] * (agent.settings.critic == "pair")
+    steps = float(playing.sum(axis=1).mean() + env.max_steps) / 2  # a curriculum may come to favour the long tasks
+    return agent.replace(packed=agent.backbone.packed_for(calls), episode_steps=steps)
+
+
+@partial(jax.jit, static_argnames=("env", "episodes"))
+def random_play(env: Environment, goals: GoalSpace, episodes: int = 256) -> tuple[Text, jax.Array]:
+    """The text [episodes, steps] of episodes under random actions, and bool[episodes, steps]: it had not yet ended."""
+
+    def play(key: jax.Array) -> tuple[Text, jax.Array]:
+        def step(carry: tuple[Any, jax.Array], key: jax.Array) -> tuple[Any, tuple[Text, jax.Array]]:
+            (state, playing), (action_key, step_key) = carry, jax.random.split(key)
+            text = env.render(state)
+            action = jax.random.categorical(action_key, jnp.where(text.offered, 0.0, -jnp.inf))
+            state, outcome = env.step(state, action, step_key)
+            return (state, playing & ~outcome.done), (text, playing)
+
+        keys = jax.random.split(key, env.max_steps + 2)
+        start = env.reset(goals.at(jax.random.randint(keys[0], (), 0, goals.size)), keys[1])
+        return jax.lax.scan(step, (start, jnp.bool(True)), keys[2:])[1]
+
+    return jax.vmap(play)(jax.random.split(jax.random.key(0), episodes))
+
+
+def count_candidates(env: Environment, goals: GoalSpace) -> int:
+    """The rows of `Text.candidates`, on offer or not."""
+    text = jax.eval_shape(lambda goals: env.render(env.reset(goals.at(jnp.int32(0)), jax.random.key(0))), goals)
+    return text.candidates.shape[0]
+
+
+@jax.jit
+def _tokens(agent: Agent, text: Text) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return *agent.tokens(text), agent.pair_tokens(text)
+
+
+def _flat(x: np.ndarray) -> np.ndarray:
+    return x.reshape(-1, *x.shape[2:])
