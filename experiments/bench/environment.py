@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from magellax.envs import GoalSpace, make_env, step_and_reset
 from magellax.envs.town import Town
-from magellax.experiments.bench.measure import Result, compiled, median_seconds, note, on_accelerator
+from magellax.experiments.bench.measure import Result, Turn, at_once, compiled, median_seconds, note, on_accelerator
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Lexicon
 from magellax.models.builtin import BuiltinSettings, load_builtin
@@ -18,7 +18,7 @@ from magellax.models.builtin import BuiltinSettings, load_builtin
 WIDTH = 4096
 
 
-def env_speed(name: str) -> list[Result]:
+def env_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
     """Each step draws a goal, resets finished episodes, and makes the built-in model's tokens for all of its text."""
     start_runtime()
     env = make_env(name)
@@ -47,12 +47,12 @@ def env_speed(name: str) -> list[Result]:
         return states, observe(lexicon, states)
 
     tables = env.goal_space(), Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
-    rate, compiling, _ = _steps_per_second(start, step, tables)
+    rate, compiling, _ = _steps_per_second(start, step, tables, await_turn)
     label = f"env.{name.partition(',')[0]}"
     return [Result(label, rate, "steps/s", _xland_speed()), Result(f"{label}.compile", compiling, "s")]
 
 
-def town_speed(name: str) -> list[Result]:
+def town_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
     """As `env_speed`, for every person of every world. Each prompt is full of memories, and the dead do not count."""
     start_runtime()
     town = make_env(name)
@@ -81,7 +81,7 @@ def town_speed(name: str) -> list[Result]:
         return worlds, observe(lexicon, worlds, bits), counts
 
     lexicon = Lexicon.build(backbone.tokenizer, town.phrases, town.longest_text)
-    rate, compiling, (_, _, (living, played)) = _steps_per_second(start, step, lexicon)
+    rate, compiling, (_, _, (living, played)) = _steps_per_second(start, step, lexicon, await_turn)
     label, agents = f"env.{name}", rate * float(living / played)
     return [Result(label, agents, "agent steps/s", _xland_speed()), Result(f"{label}.compile", compiling, "s")]
 
@@ -106,7 +106,9 @@ def _xland_speed() -> float | None:
     return _steps_per_second(start, step, None)[0]
 
 
-def _steps_per_second(start: Callable[..., Any], step: Callable[..., Any], tables: Any) -> tuple[float, float, Any]:
+def _steps_per_second(
+    start: Callable[..., Any], step: Callable[..., Any], tables: Any, await_turn: Turn = at_once
+) -> tuple[float, float, Any]:
     """Also the seconds of compiling, and the last carry. Observations are in it, so every step must compute them."""
     steps = 2048 if on_accelerator() else 256
 
@@ -117,4 +119,5 @@ def _steps_per_second(start: Callable[..., Any], step: Callable[..., Any], table
 
     key = jax.random.key(0)
     program, compiling = compiled(play, tables, key)
+    await_turn()
     return WIDTH * steps / median_seconds(lambda: program(tables, key)), compiling, program(tables, key)

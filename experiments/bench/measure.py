@@ -8,6 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 
+Turn = Callable[[], None]
+"""A benchmark calls it after compiling, and it returns once the device is free for timing."""
+
+
+def at_once() -> None:
+    """The `Turn` of a benchmark that runs alone."""
+
 
 class Result(NamedTuple):
     name: str

@@ -79,7 +79,7 @@ def paper_speed() -> list[Result]:
     """The whole step of the `paper` preset, over one refresh period, once the actor has begun to train."""
     if not on_accelerator():
         raise ValueError("step.paper needs an accelerator; on a CPU, `magellax train paper` estimates its time")
-    config = make_config("paper", {"agent.micro_batch": 256})
+    config = make_config("paper")
     run = Stepper(config, lambda engine: _with_weights(engine, config.model)[0])
     run.advance(run.engine.learner.actor_start)  # type: ignore[attr-defined]
     rate = run.env_steps / run.seconds_per_step()
@@ -90,7 +90,7 @@ def _set_up(model: str) -> _Setup:
     start_runtime(builtin=False)
     batch, batches, repeats = (256, 4, 5) if on_accelerator() else (32, 2, 2)
     sized = ("agent.micro_batch", "learner.batch_size", "learner.replay_size", "estimator.batch_size")
-    changes = {"model": model, "agent.critic": "candidate", "learner.n_step": 1, "estimator.memory": batch}
+    changes = {"model": model, "learner.n_step": 1, "estimator.memory": batch}
     config = make_config("paper", changes | dict.fromkeys(sized, batch))
     engine, real = _with_weights(plan_run(config).engine, model)
     states = sample_states(batch * batches)
@@ -122,7 +122,10 @@ def _time(setup: _Setup, function: Callable[..., Any], *arguments: Any) -> tuple
 
 
 def _time_scoring(setup: _Setup, agent: Agent) -> tuple[float, float]:
-    return _time(setup, Agent.log_policy, agent, _network(agent, agent.critic_head))
+    def score(agent: Agent, policy: Network, text: Text) -> jax.Array:
+        return agent.map(lambda agent, rows: agent.log_policy(policy, rows), text)
+
+    return _time(setup, score, agent, _network(agent, agent.critic_head))
 
 
 def _time_sac(setup: _Setup, agent: Agent) -> tuple[float, float]:
@@ -143,17 +146,26 @@ def _time_sac(setup: _Setup, agent: Agent) -> tuple[float, float]:
 
 
 def _peer(benchmark: str, setup: _Setup) -> float | None:
+    states, batch = jax.tree.map(lambda *parts: np.concatenate(parts), *setup.batches), len(setup.batches[0].prompt)
+    return peer_speed(benchmark, setup.model, states, batch, setup.repeats, real_weights=setup.real_weights)
+
+
+def peer_speed(
+    benchmark: str, model: str, states: Text, batch: int, repeats: int, *, real_weights: bool = False
+) -> float | None:
+    """The figure of transformers with PEFT, or None if they are not installed."""
     python = os.environ.get("MAGELLAX_PEER_PYTHON")
     if not python or not PEER_SCRIPT.exists():
         note("no peer: in a checkout, set MAGELLAX_PEER_PYTHON to a Python that has peers/requirements.txt")
         return None
-    states = [strings(Text(*state)) for batch in setup.batches for state in zip(*batch, strict=True)]
+    if benchmark == "cycle":
+        note("the peer scores every goal twice at a refresh, as the paper does; we remember the older scores")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "states.json")
-        path.write_text(json.dumps(states), encoding="utf-8")
-        sizes = ["--batch", str(len(setup.batches[0].prompt)), "--repeats", str(setup.repeats)]
-        command = [python, str(PEER_SCRIPT), benchmark, setup.model, str(path), *sizes]
-        done = subprocess.run(command + ["--random-weights"] * (not setup.real_weights), capture_output=True, text=True)
+        path.write_text(json.dumps([strings(Text(*state)) for state in zip(*states, strict=True)]), encoding="utf-8")
+        sizes = ["--batch", str(batch), "--repeats", str(repeats)]
+        command = [python, str(PEER_SCRIPT), benchmark, model, str(path), *sizes]
+        done = subprocess.run(command + ["--random-weights"] * (not real_weights), capture_output=True, text=True)
     if done.returncode:
         raise OSError(f"the peer failed under {python}:\n{done.stderr[-2000:]}")
     return float(json.loads(done.stdout)["value"])

@@ -12,6 +12,7 @@ import jax
 from rich.console import Console
 from rich.table import Column, Table
 
+from magellax.experiments.bench.accelerator import accelerator_speed
 from magellax.experiments.bench.environment import env_speed, town_speed
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
@@ -32,6 +33,7 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),
     "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "step.paper": paper_speed,
+    "accelerator": accelerator_speed,
     "sweep.throughput": sweep_throughput,
     "sweep.host": host_share,
 }

@@ -18,7 +18,7 @@ from magellax.experiments.run.costs import step_bytes, step_flops
 from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.run.loop import Progress
 
-_NO_LIMIT = 2**31 - 1  # episodes
+NO_LIMIT = 2**31 - 1  # episodes
 
 
 class Stepper:
@@ -46,7 +46,7 @@ class Stepper:
         return step_bytes(self.program)
 
     def advance(self, updates: int) -> None:
-        self.state = self.program(self.engine, self.state, _NO_LIMIT, updates)
+        self.state = self.program(self.engine, self.state, NO_LIMIT, updates)
         check_health(self.state)  # waits for the device, and a run that stopped early would be no measurement
 
 

@@ -2,15 +2,20 @@
 
 import json
 import math
+import time
+from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
-from magellax.envs import Text
+from magellax.envs import LittleZoo, Text
 from magellax.experiments import load_run
-from magellax.experiments.bench import measure, sweep_host
+from magellax.experiments.bench import accelerator, measure, sweep_host
+from magellax.experiments.bench.side_by_side import side_by_side
 from magellax.experiments.bench.states import sample_states, strings
 from magellax.experiments.cli import main
+from magellax.models.pretrained import describe_pretrained
 from tests.experiments.doors import doors_config
 
 
@@ -57,3 +62,43 @@ def test_the_hosts_share_is_of_the_modelled_time_of_runs_that_were_all_written(t
     assert device.value == pytest.approx(max(one["updates"] for one in summaries) * sweep_host.UPDATE_SECONDS)
     assert share.value == pytest.approx(100 * on_path.value / device.value)
     assert [len(load_run(tmp_path / seed).metrics()) for seed in "01"] == [3, 3]
+
+
+def test_all_benchmarks_compile_before_any_is_timed_and_one_failure_costs_no_other(capsys):
+    log = []
+
+    def benchmark(name, await_turn):
+        if name == "broken":
+            raise MemoryError("no room")
+        log.append("compiled")
+        await_turn()
+        log.append(name)
+        time.sleep(0.01)  # long enough for another thread to cut in
+        log.append(name)
+        return [measure.Result(name, 1, "s")]
+
+    results = side_by_side({name: partial(benchmark, name) for name in ("a", "broken", "b", "c")})
+    assert [result.name for result in results] == ["a", "b", "c"]
+    assert log[:3] == ["compiled"] * 3
+    assert log[3::2] == log[4::2]
+    assert "broken FAILED: MemoryError: no room" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")
+def test_the_accelerator_benchmark_refuses_a_cpu():
+    with pytest.raises(ValueError, match="needs a GPU or a TPU"):
+        accelerator.accelerator_speed()
+
+
+@pytest.mark.download
+def test_the_offline_model_has_the_shapes_and_token_counts_of_flan_t5_base():
+    (ours, _), (real, _) = map(describe_pretrained, (accelerator.OFFLINE_MODEL, "google/flan-t5-base"))
+    assert ours.architecture == real.architecture
+    assert (ours.tokenizer.prefix, ours.tokenizer.suffix) == (real.tokenizer.prefix, real.tokenizer.suffix)
+    # Numbered anew, the tokens must still be equal and unequal in the same places.
+    pairs = {
+        pair
+        for phrase in LittleZoo().phrases
+        for pair in zip(ours.tokenizer.encode(phrase), real.tokenizer.encode(phrase), strict=True)
+    }
+    assert len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs})
