@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 NEEDS = {
     "traces": ("MAGELLAX_TRACES", "set MAGELLAX_TRACES to the folder of recorded episodes"),
     "download": ("MAGELLAX_DOWNLOAD", "set MAGELLAX_DOWNLOAD=1 to fetch models from Hugging Face"),
+    "cuda": ("MAGELLAX_CUDA_PYTHON", "set MAGELLAX_CUDA_PYTHON to a Python that has magellax with the extra cuda"),
     "slow": ("MAGELLAX_SLOW", "set MAGELLAX_SLOW=1 to run the slow tests"),
 }
 

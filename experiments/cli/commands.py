@@ -1,13 +1,15 @@
 """The commands. Each imports what it needs when it runs, so that help and usage errors never wait for JAX."""
 
 import json as json_module
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import Positional, arg
 
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.folder import Folder, RunFolder
 from magellax.experiments.run.heap import rare_collections
 from magellax.experiments.suggestions import suggest
 
@@ -27,6 +29,29 @@ def train(arguments: list[str]) -> None:
         from magellax.experiments.run import training
 
     training.train(config, out)
+
+
+def compile_run(arguments: list[str]) -> None:
+    """Say whether a run fits a GPU and what its step costs there, with no GPU."""
+    preset, flags = _split_preset(arguments)
+
+    from magellax.experiments.cli.train_flags import parse_compile
+    from magellax.experiments.compile.targets import find_target
+
+    config, name, runs, as_json, hlo = parse_compile(preset, flags)
+    if hlo is not None and (hlo.is_dir() or not os.access(hlo.parent, os.W_OK)):  # before minutes of compiling
+        raise ValueError(f"{hlo} cannot be written; give --hlo a file in a folder that exists")
+    target = find_target(name)
+
+    from magellax.experiments.compile.step import compile_step
+    from magellax.experiments.compile.summary import summarize, summary_lines
+
+    print(f"compiling for {target.name}, which takes minutes", file=sys.stderr)
+    compiled = compile_step(config, target, runs)
+    if hlo is not None:
+        Folder(hlo.parent).write(hlo.name, compiled.text)
+    summary = summarize(compiled, target, runs)
+    print(json_module.dumps(summary, indent=2) if as_json else "\n".join(summary_lines(summary)))
 
 
 def evaluate(
@@ -297,6 +322,6 @@ def _split_preset(arguments: list[str]) -> tuple[str | None, list[str]]:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in PRESETS:
         raise ValueError(f"unknown preset {arguments[0]!r}; {suggest(arguments[0], PRESETS)}")
     for place, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
-        if word in PRESETS and ("=" in before or not before.startswith("--") or before == "--help"):
+        if word in PRESETS and ("=" in before or not before.startswith("--") or before in ("--help", "--json")):
             return word, arguments[:place] + arguments[place + 1 :]
     return None, arguments

@@ -14,6 +14,7 @@ from magellax.experiments.suggestions import suggest
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": commands.train,
+    "compile": commands.compile_run,
     "eval": commands.evaluate,
     "predict": commands.predict,
     "play": commands.play,
@@ -74,8 +75,8 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"magellax {metadata.version('magellax')}")
     elif name not in COMMANDS:
         raise ValueError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
-    elif name == "train":  # its flags depend on one another, so it reads them itself
-        commands.train(rest)
+    elif name in ("train", "compile"):  # their flags depend on one another, so they read them themselves
+        COMMANDS[name](rest)
     else:
         tyro.cli(COMMANDS[name], args=rest, prog=f"magellax {name}", config=(tyro.conf.FlagCreatePairsOff,))
 

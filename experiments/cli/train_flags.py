@@ -1,9 +1,9 @@
-"""The flags of `magellax train`. The model, sampler and learner are read first, as they decide the other flags."""
+"""The flags of `train` and `compile`. The model, sampler and learner are read first, as they decide the other flags."""
 
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NamedTuple, NoReturn
 
 import tyro
 
@@ -39,33 +39,74 @@ _HELP = {
     "host_id": "This process's number, from 0. None reads it from Slurm, Open MPI or a TPU pod.",
     "coordinator": "HOST:PORT, on which process 0 listens. None finds it as for --host-id.",
 }
-_LAUNCH = {"out": Path | None, "hosts": int | None, "host_id": int | None, "coordinator": str | None}
-"""The flags that are not settings of the run."""
-_DESCRIPTION = f"""Train an agent, or continue a run. The presets are {", ".join(PRESETS)}.
+_COMPILE_HELP = {
+    "target": "The GPU to compile for: h100 or a100, each with 80 GB.",
+    "runs": "Compile this many runs in one program, as a sweep does.",
+    "json": "Print JSON.",
+    "hlo": "Write the compiled program's text to this file.",
+    **dict.fromkeys(("out", "hosts", "host_id", "coordinator"), "Accepted, so that a train command can be pasted."),
+}
+_PRESETS = f"""The presets are {", ".join(PRESETS)}.
 
 The grouped flags and their defaults follow the preset, --model, --sampler, --learner and --watch given."""
 
 
+class _Command(NamedTuple):
+    name: str
+    description: str
+    flags: dict[str, tuple[Any, Any]]  # the type and the default of each that is not a setting of the run
+    help: dict[str, str]
+
+
+_LAUNCH = {
+    "out": (Path | None, None),
+    "hosts": (int | None, None),
+    "host_id": (int | None, None),
+    "coordinator": (str | None, None),
+}
+_TRAIN = _Command("train", "Train an agent, or continue a run.", _LAUNCH, _HELP)
+_COMPILE = _Command(
+    "compile",
+    "Compile a run's step for a GPU, with no GPU and no weights, and say whether it fits and what it costs.",
+    _LAUNCH | {"target": (str, "h100"), "runs": (int, 1), "json": (bool, False), "hlo": (Path | None, None)},
+    _COMPILE_HELP | _HELP | _COMPILE_HELP,
+)
+
+
 def parse_train(preset: str | None, arguments: list[str]) -> tuple[RunConfig, Path]:
     """The run that a command line describes, and its folder. With --hosts, the other processes are joined."""
-    chosen = _first_pass(arguments)
-    parent = chosen.pop("branch_from", None)
-    if parent is not None and preset is not None:
-        raise ValueError("a branch takes its settings from its parent; leave the preset out")
-
-    def read(release: Release) -> tuple[RunConfig, list[Any]]:
-        defaults = resolve(preset or "default", parent, chosen, release)
-        given = _second_pass(defaults, arguments)
-        launch, settings = list(map(given.pop, _LAUNCH)), defaults.settings()
-        changed = {name: value for name, value in given.items() if value != settings[name]}
-        return resolve(preset or "default", parent, changed | chosen, release), launch
-
-    config, (out, hosts, host_id, coordinator) = read(PRESENT)
+    config, (out, hosts, host_id, coordinator) = _read(_TRAIN, preset, arguments, PRESENT)
     if hosts is not None:
         join_hosts(hosts, host_id, coordinator)
     elif host_id is not None or coordinator is not None:
         raise ValueError("--host-id and --coordinator need --hosts, the number of processes")
-    return locate_run("branch" if parent else preset or "default", config, lambda release: read(release)[0], out)
+    label = "branch" if config.branch_from else preset or "default"
+    return locate_run(label, config, lambda release: _read(_TRAIN, preset, arguments, release)[0], out)
+
+
+def parse_compile(preset: str | None, arguments: list[str]) -> tuple[RunConfig, str, int, bool, Path | None]:
+    """The run that a command line describes, then --target, --runs, --json and --hlo."""
+    config, (_, hosts, *_, target, runs, as_json, hlo) = _read(_COMPILE, preset, arguments, PRESENT)
+    if hosts not in (None, 1):
+        raise ValueError("compile describes one host; leave --hosts out, and give all the GPUs as --devices")
+    if config.platform not in ("auto", "gpu"):
+        raise ValueError(f"compile's targets are GPUs, and platform is {config.platform}; leave --platform out")
+    if runs < 1:
+        raise ValueError(f"runs must be at least 1, but got {runs}")
+    return config, target, runs, as_json, hlo
+
+
+def _read(command: _Command, preset: str | None, arguments: list[str], release: Release) -> tuple[RunConfig, list[Any]]:
+    """The run under one release's defaults, and the values of the command's own flags."""
+    chosen = _first_pass(arguments)
+    parent = chosen.pop("branch_from", None)
+    if parent is not None and preset is not None:
+        raise ValueError("a branch takes its settings from its parent; leave the preset out")
+    defaults = resolve(preset or "default", parent, chosen, release)
+    given = _second_pass(command, defaults, arguments)
+    own, settings = list(map(given.pop, command.flags)), defaults.settings()
+    changed = {name: value for name, value in given.items() if value != settings[name]}
+    return resolve(preset or "default", parent, changed | chosen, release), own
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,32 +125,38 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
     return vars(parser.parse_known_args(arguments)[0])
 
 
-def _second_pass(defaults: RunConfig, arguments: list[str]) -> dict[str, Any]:
-    """Every setting, and the launch flags, as the flags leave them."""
-    values, kinds = defaults.settings() | dict.fromkeys(_LAUNCH), setting_types({}) | _LAUNCH
+def _second_pass(command: _Command, defaults: RunConfig, arguments: list[str]) -> dict[str, Any]:
+    """Every setting, and the command's own flags, as the flags leave them."""
+    values = defaults.settings() | {name: default for name, (_, default) in command.flags.items()}
+    kinds = setting_types({}) | {name: kind for name, (kind, _) in command.flags.items()}
     groups = {f"group{number}": group for number, group in enumerate(defaults.groups().items())}
 
     def flag(field: str, kind: Any, default: Any, **options: Any) -> tuple[str, Any, Any]:
-        return field, Annotated[kind, tyro.conf.arg(**options)], dataclasses.field(default_factory=lambda: default)
+        # A setting is written --name True, as in a sweep's file. A command's own switch takes no value.
+        marker = tyro.conf.FlagCreatePairsOff if field in command.flags else tyro.conf.FlagConversionOff
+        return (
+            field,
+            Annotated[kind, marker, tyro.conf.arg(**options)],
+            dataclasses.field(default_factory=lambda: default),
+        )
 
-    fields = [flag(name, kinds[name], values[name], help=_HELP[name]) for name in _HELP]
+    fields = [flag(name, kinds[name], values[name], help=words) for name, words in command.help.items()]
     fields += [flag(field, type(group), group, name=name) for field, (name, group) in groups.items()]
     parsed: Any
     parsed, unknown = tyro.cli(
         dataclasses.make_dataclass("Train", fields),
         args=arguments,
-        prog="magellax train [PRESET]",
-        description=_DESCRIPTION,
+        prog=f"magellax {command.name} [PRESET]",
+        description=f"{command.description} {_PRESETS}",
         return_unknown_args=True,
-        config=(tyro.conf.FlagConversionOff,),
     )
     if unknown and not unknown[0].startswith("-"):
-        raise ValueError(f"{unknown[0]!r} is neither a preset nor a flag's value; see `magellax train --help`")
+        raise ValueError(f"{unknown[0]!r} is neither a preset nor a flag's value; see `magellax {command.name} --help`")
     if unknown:
         group, dot, field = unknown[0].lstrip("-").partition("=")[0].rpartition(".")
         raise ValueError(explain_unknown(group + dot + field.replace("-", "_"), read_choices(values)))
 
-    given = {name: getattr(parsed, name) for name in (*PLAIN, *_LAUNCH)}
+    given = {name: getattr(parsed, name) for name in (*PLAIN, *command.flags)}
     for field, (name, _) in groups.items():
         given |= group_settings(name, getattr(parsed, field))
     return given

@@ -1,0 +1,69 @@
+"""Compiling a run's step for an absent GPU. Only shapes are needed, so no weights are read."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from magellax.engine import Engine, advance
+from magellax.engine.batching import RUNS
+from magellax.engine.lockstep import advance_stack
+from magellax.engine.step import initial_state
+from magellax.experiments.compile.targets import Target
+from magellax.experiments.config import RunConfig
+from magellax.experiments.run.assembly import Plan, plan_run
+from magellax.experiments.runtime import DETERMINISTIC
+
+# These skip work that needs a real card (cuDNN's plans) or serves only to run the program (optimizing machine code).
+# The kernels and their order stay the same.
+_NEVER_RUN: dict[str, Any] = {
+    "xla_gpu_experimental_disable_binary_libraries": True,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+    "xla_backend_optimization_level": 0,
+}
+
+
+class Compiled(NamedTuple):
+    plan: Plan
+    text: str  # of the optimized program
+    argument_bytes: int  # on one device: the frozen weights, the tables and the state
+    working_bytes: int
+
+
+def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
+    """The loop around the training step as `train` would compile it there, or as a sweep would for several `runs`."""
+    on_host = dataclasses.replace(config, platform="cpu", devices=config.devices or 1)
+    plan = plan_run(on_host, runs, target=target.device)
+    state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
+    engine = _moved(plan.engine, target)
+    batching = engine.agent.batching
+    if runs == 1:
+        lowered = advance.lower(engine, _shapes(state, batching.sharding), 0, 0)
+    else:
+        by_run = NamedSharding(batching.mesh, PartitionSpec(RUNS if batching.size(RUNS) > 1 else None))
+        stacked = _shapes((plan.engine.replace(agent=None), state, np.int32(0)), by_run, runs)
+        lowered = advance_stack.lower(engine.agent, *stacked, 0, 0)
+    program: Any = lowered.compile(_NEVER_RUN | (DETERMINISTIC if config.deterministic else {}))
+    memory = program.memory_analysis()
+    working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Compiled(plan, program.as_text(), memory.argument_size_in_bytes, working)
+
+
+def _moved(engine: Engine, target: Target) -> Engine:
+    """The engine with shapes on the target's devices in place of its arrays."""
+    mesh = engine.agent.batching.mesh
+    devices = np.reshape(target.absent_devices(mesh.size), mesh.devices.shape)
+    batching = dataclasses.replace(engine.agent.batching, mesh=Mesh(devices, mesh.axis_names))
+    engine = _shapes(engine, batching.sharding)
+    return engine.replace(
+        agent=engine.agent.replace(batching=batching, frozen=batching.place_frozen(engine.agent.frozen))
+    )
+
+
+def _shapes(tree: Any, sharding: NamedSharding, *leading: int) -> Any:
+    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
+
+    return jax.tree.map(shape, jax.eval_shape(lambda tree: tree, tree))
