@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine import Engine, init_state
-from magellax.engine.lockstep import advance_stack, put, stack
+from magellax.engine.evaluation import snapshot
+from magellax.engine.lockstep import Snapshots, advance_with_snapshots, put, stack, stacked_shapes, zeros
 from magellax.experiments.bench.environment import env_speed, town_speed
 from magellax.experiments.bench.measure import Result, Turn, compiled, on_accelerator, seconds
 from magellax.experiments.bench.pretrained import peer_speed
@@ -67,18 +68,21 @@ def update_time(name: str, config: RunConfig, await_turn: Turn) -> list[Result]:
 
 
 def batched_update_time(name: str, config: RunConfig, runs: int, await_turn: Turn) -> list[Result]:
-    """One update of all `runs`, which differ in their seeds."""
+    """One update of all `runs`, which differ in their seeds, in the loop that a sweep uses."""
     engine, (goals,) = plan_run(config, runs)
-    engines, states = stack([engine] * runs, init_state(engine, goals, 0))
+    batching, first = engine.agent.batching, init_state(engine, goals, 0)
+    engines, states = stack([engine] * runs, first)
     for seed in range(runs):
-        states = put(engine.agent.batching, states, seed, init_state(engine, goals, seed))
-    episodes, period = np.full(runs, NO_LIMIT, np.int32), config.estimator.refresh_every
-    program, compiling = compiled(advance_stack, engine.agent, engines, states, episodes, 0, 0)
+        states = put(batching, states, seed, init_state(engine, goals, seed))
+    never, period = np.full(runs, NO_LIMIT, np.int32), config.estimator.refresh_every
+    kept = zeros(stacked_shapes(batching, jax.eval_shape(snapshot, first), runs))
+    snapshots = Snapshots(kept, never, np.zeros(runs, bool))
+    program, compiling = compiled(advance_with_snapshots, engine.agent, engines, states, snapshots, never, never, 0, 0)
     await_turn()
 
-    def advance(first: int) -> Any:
-        nonlocal states
-        states = program(engine.agent, engines, states, episodes, first, period)
+    def advance(updates: int) -> Any:
+        nonlocal states, snapshots
+        states, snapshots = program(engine.agent, engines, states, snapshots, never, never, updates, period)
         return states
 
     timings = [seconds(partial(advance, number * period)) for number in range(4)]

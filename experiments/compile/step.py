@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
-from magellax.engine import Engine, advance
-from magellax.engine.batching import RUNS
-from magellax.engine.lockstep import advance_stack
+from magellax.engine import Engine
 from magellax.engine.step import initial_state
 from magellax.experiments.compile.targets import Target
 from magellax.experiments.config import RunConfig
-from magellax.experiments.run.assembly import Plan, plan_run
+from magellax.experiments.run.assembly import Plan
+from magellax.experiments.run.kit import plan_to_fit
+from magellax.experiments.run.programs import lower_step
 from magellax.experiments.runtime import DETERMINISTIC
 
 # These skip work that needs a real card (cuDNN's plans) or serves only to run the program (optimizing machine code).
@@ -30,25 +30,20 @@ class Compiled(NamedTuple):
     text: str  # of the optimized program
     argument_bytes: int  # on one device: the frozen weights, the tables and the state
     working_bytes: int
+    planned_bytes: int  # the estimate by which `train` refuses a run, which also leaves room for a copy of the state
 
 
 def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     """The loop around the training step as `train` would compile it there, or as a sweep would for several `runs`."""
     on_host = dataclasses.replace(config, platform="cpu", devices=config.devices or 1)
-    plan = plan_run(on_host, runs, target=target.device)
+    plan, estimate, *_ = plan_to_fit(on_host, runs, target=target.device)
     state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
     engine = _moved(plan.engine, target)
-    batching = engine.agent.batching
-    if runs == 1:
-        lowered = advance.lower(engine, _shapes(state, batching.sharding), 0, 0)
-    else:
-        by_run = NamedSharding(batching.mesh, PartitionSpec(RUNS if batching.size(RUNS) > 1 else None))
-        stacked = _shapes((plan.engine.replace(agent=None), state, np.int32(0)), by_run, runs)
-        lowered = advance_stack.lower(engine.agent, *stacked, 0, 0)
+    lowered = lower_step(engine, _shapes(state, engine.agent.batching.sharding), runs)
     program: Any = lowered.compile(_NEVER_RUN | (DETERMINISTIC if config.deterministic else {}))
     memory = program.memory_analysis()
     working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Compiled(plan, program.as_text(), memory.argument_size_in_bytes, working)
+    return Compiled(plan, program.as_text(), memory.argument_size_in_bytes, working, int(sum(estimate)))
 
 
 def _moved(engine: Engine, target: Target) -> Engine:
@@ -62,8 +57,8 @@ def _moved(engine: Engine, target: Target) -> Engine:
     )
 
 
-def _shapes(tree: Any, sharding: NamedSharding, *leading: int) -> Any:
+def _shapes(tree: Any, sharding: NamedSharding) -> Any:
     def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
 
     return jax.tree.map(shape, jax.eval_shape(lambda tree: tree, tree))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from magellax.engine.batching import MODEL
 from magellax.engine.estimator import REFRESH
 from magellax.engine.overflow import OVERFLOW
 from magellax.experiments.compile.hlo import parse_program
@@ -29,14 +30,16 @@ def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
         "target": target.name,
         "jax": jax.__version__,
         "devices": batching.mesh.size,
+        "frozen_shards": batching.size(MODEL),
         "runs": runs,
         "dtype": getattr(backbone, "dtype", None),
         "attention": getattr(backbone, "kernel", "plain"),
         "micro_batch": batching.micro_batch,
-        "fits": memory <= limit,
+        "fits": max(memory, compiled.planned_bytes) <= limit,
         "memory_bytes": memory,
         "argument_bytes": compiled.argument_bytes,
         "working_bytes": compiled.working_bytes,
+        "planned_bytes": compiled.planned_bytes,
         "available_bytes": limit,
         "kernels": round(_times(kernels)),
         "host_waits": round(_times(waits), 2),
@@ -50,13 +53,14 @@ def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
 
 def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     several = f", {summary['runs']:,} runs in one program" * (summary["runs"] > 1)
+    several += f", the frozen weights split {summary['frozen_shards']} ways" * (summary["frozen_shards"] > 1)
     yield f"compiled for {summary['devices']} x {summary['target']}{several}, with jax {summary['jax']}"
     yield f"{summary['dtype']}, {summary['attention']} attention, micro-batch {summary['micro_batch']:,}"
-    memory, arguments, working, available = (
-        size_words(summary[f"{name}_bytes"]) for name in ("memory", "argument", "working", "available")
+    memory, arguments, working, planned, available = (
+        size_words(summary[f"{name}_bytes"]) for name in ("memory", "argument", "working", "planned", "available")
     )
     yield f"\n{'it fits' if summary['fits'] else 'it does NOT fit'}: {memory} of the {available} that JAX takes"
-    yield f"  weights, tables and state {arguments}; working memory {working}"
+    yield f"  weights, tables and state {arguments}; working memory {working}. `train` plans for {planned}"
     if not summary["fits"]:
         yield "  lower --agent.micro-batch, --learner.replay-size or --runs, or raise --devices and --frozen-shards"
     causes = ", ".join(f"{cause} {times:g}" for cause, times in summary["host_waits_by_cause"].items())

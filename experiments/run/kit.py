@@ -17,6 +17,22 @@ from magellax.experiments.run.assembly import Plan, load_weights, plan_run, with
 from magellax.experiments.run.display import duration
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.runtime import memory_limit, return_freed_memory
+from magellax.models.device import Device
+
+
+def plan_to_fit(
+    config: RunConfig, batch: int, folder: Path | None = None, target: Device | None = None
+) -> tuple[Plan, costs.Memory, TrainState, int | None]:
+    """The plan with the fewest shards of the frozen weights that fits, its memory, its state's shapes and the limit."""
+    plan = plan_run(config, batch, folder=folder, target=target)
+    mesh, shapes = plan.engine.agent.batching.mesh, costs.state_shapes(plan.engine, plan.goals[0])
+    memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, batch)
+    limit = memory_limit(mesh.local_devices[0]) if target is None else target.memory
+    for shards in range(2, mesh.size + 1) if config.frozen_shards is None else ():
+        if mesh.size % shards == 0 and limit is not None and sum(memory) > limit:
+            plan = plan_run(dataclasses.replace(config, frozen_shards=shards), batch, folder=folder, target=target)
+            memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, batch)
+    return plan, memory, shapes, limit
 
 
 class Kit:
@@ -30,15 +46,8 @@ class Kit:
 
     @cached_property
     def fitted(self) -> tuple[Plan, costs.Memory]:
-        """The plan with the fewest shards of the frozen weights that fits, or a ValueError. It reads no weights."""
-        plan = plan_run(self.config, self.batch, folder=self._folder)
-        mesh, shapes = plan.engine.agent.batching.mesh, costs.state_shapes(plan.engine, plan.goals[0])
-        memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, self.batch)
-        limit = memory_limit(mesh.local_devices[0])
-        for shards in range(2, mesh.size + 1) if self.config.frozen_shards is None else ():
-            if mesh.size % shards == 0 and limit is not None and sum(memory) > limit:
-                plan = plan_run(dataclasses.replace(self.config, frozen_shards=shards), self.batch, folder=self._folder)
-                memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, self.batch)
+        """The plan and its memory, or a ValueError if it cannot fit. It reads no weights."""
+        plan, memory, shapes, limit = plan_to_fit(self.config, self.batch, self._folder)
         costs.check_fit(memory, limit, self.config, shapes)
         return plan, memory
 

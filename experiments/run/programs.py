@@ -10,7 +10,7 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState, advance
 from magellax.engine.evaluation import census_of, embed_goals, estimate_goals, play_goals, snapshot
-from magellax.engine.lockstep import Snapshots, advance_with_snapshots, evaluate_stack, stack_settings, stacked_shapes
+from magellax.engine.lockstep import Snapshots, advance_with_snapshots, evaluate_stack, stacked_shapes
 from magellax.engine.step import initial_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
@@ -22,6 +22,23 @@ from magellax.experiments.run.transcripts import lower_replay
 from magellax.experiments.runtime import return_freed_memory
 
 SEED = np.uint32(0)  # of every evaluation, whatever the run's
+
+
+def lower_step(engine: Engine, template: TrainState, batch: int = 1) -> jax.stages.Lowered:
+    """The loop around the training step, for one run or a batch of them. Shapes suffice for the engine's arrays."""
+    if batch == 1:
+        return advance.lower(engine, template, 0, 0)
+    (settings, states, kept), counts = _slot_shapes(engine, template, batch), np.zeros(batch, np.int32)
+    snapshots = Snapshots(kept, counts, counts.astype(bool))
+    return advance_with_snapshots.lower(engine.agent, settings, states, snapshots, counts, counts, 0, 0)
+
+
+def _slot_shapes(engine: Engine, template: TrainState, batch: int) -> tuple[Engine, TrainState, TrainState]:
+    """A batch's traced settings, states and snapshots."""
+    one = jax.eval_shape(
+        lambda settings, state: (settings, state, snapshot(state)), engine.replace(agent=None), template
+    )
+    return stacked_shapes(engine.agent.batching, one, batch)
 
 
 class Programs:
@@ -45,20 +62,14 @@ class Programs:
 
         self._config, self._engine, batching = config, engine, engine.agent.batching
         self._first_goals = batching.place(goals[0])
-        if batch == 1:
-            self.advance = compiled(advance.lower(engine, template, 0, 0), seldom_run=False)
-        else:
-            agent, settings, counts = engine.agent, stack_settings([engine] * batch), np.zeros(batch, np.int32)
-            states, kept = stacked_shapes(batching, (template, jax.eval_shape(snapshot, template)), batch)
-            slots = Snapshots(kept, counts, counts.astype(bool))
-            lowered = advance_with_snapshots.lower(agent, settings, states, slots, counts, counts, 0, 0)
-            self.advance, self.slot_shapes = compiled(lowered, seldom_run=False), (states, kept)
+        self.advance = compiled(lower_step(engine, template, batch), seldom_run=False)
 
         self.suites = Suites(engine.env, goals, config.evaluation.counts)
         (rows, place), embedded = self.suites.padded[0], self.suites.embedded_rows
         if batch > 1:
-            by_run = (np.stack([x] * batch) for x in (rows, place))
-            self.evaluate = compiled(evaluate_stack.lower(agent, settings, kept, *by_run, embedded))
+            settings, states, kept = _slot_shapes(engine, template, batch)
+            self.slot_shapes, by_run = (states, kept), (np.stack([x] * batch) for x in (rows, place))
+            self.evaluate = compiled(evaluate_stack.lower(engine.agent, settings, kept, *by_run, embedded))
         else:
             policy, estimator = template.policy, template.estimator.network
             self.play = compiled(

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 from magellax.envs import LittleZoo, Text
-from magellax.experiments import load_run
+from magellax.experiments import load_run, make_config
 from magellax.experiments.bench import accelerator, measure, sweep_host
 from magellax.experiments.bench.side_by_side import side_by_side
 from magellax.experiments.bench.states import sample_states, strings
 from magellax.experiments.cli import main
 from magellax.models.pretrained import describe_pretrained
 from tests.experiments.doors import doors_config
+from tests.models.pretrained import fixtures
 
 
 def test_a_ratio_is_ours_over_the_peers_and_absent_without_one():
@@ -102,3 +103,20 @@ def test_the_offline_model_has_the_shapes_and_token_counts_of_flan_t5_base():
         for pair in zip(ours.tokenizer.encode(phrase), real.tokenizer.encode(phrase), strict=True)
     }
     assert len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs})
+
+
+@pytest.mark.slow
+def test_the_accelerator_benchmarks_parts_run_side_by_side(quick_compile):
+    pretrained = make_config("paper", {"model": str(fixtures.TINY_T5), "agent.critic": "candidate", "goals": "500"})
+    results = side_by_side(
+        {
+            "one": partial(accelerator.paper_speed, "one", doors_config(), lambda: 2.0),
+            "three": partial(accelerator.batched_update_time, "three", doors_config(), 3),
+            "error": partial(accelerator.model_error, pretrained, states=64, target=fixtures.ACCELERATOR),
+        }
+    )
+    found = {result.name: result for result in results}
+    assert list(found) == ["one", "one.cycle", "one.compile", "three", "three.compile", "error.scores", "error.hidden"]
+    rollout = doors_config().rollout
+    assert found["one.cycle"].ratio == pytest.approx(1e3 * rollout.envs * rollout.steps / found["one"].value / 2)
+    assert 0.01 < found["error.hidden"].value < 5
