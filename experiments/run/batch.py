@@ -3,11 +3,10 @@
 This thread only drives the device. All that a run writes is left to its `BackgroundWriter`.
 """
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Executor, Future, as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,14 +27,12 @@ from magellax.experiments.run.loop import HostLoop, next_chunk
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.session import Session
 from magellax.experiments.run.signals import deferred_signals
-from magellax.experiments.run.writer import BackgroundWriter
+from magellax.experiments.run.writer import BackgroundWriter, writer_threads
 from magellax.experiments.runtime import usable_cores
 
 Ending = tuple[Path, Exception | None]
 
-MAX_WRITERS = 8  # threads. Each may hold one state in the host's memory
 MAX_BACKLOG = 64  # jobs of one run. Beyond that, training waits for the disk
-_SWITCH_SECONDS = 1e-4
 
 
 def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]], *, quiet: bool = False) -> Iterator[Ending]:
@@ -47,10 +44,10 @@ def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]], *, quiet: bool
     console = plain_console(quiet=quiet)
     with rare_collections(), kit.compiling(console.print) as programs:
         _ = programs.initial  # this thread compiles it beside the others
-    with deferred_signals() as stop_signal, _prompt_switches(), frozen_heap(), ExitStack() as cleanup:
+    with deferred_signals() as stop_signal, frozen_heap(), ExitStack() as cleanup:
         # In reverse: jobs that have not begun are dropped, the others end, and only then are the folders let go.
         claims = cleanup.enter_context(ExitStack())
-        threads = cleanup.enter_context(ThreadPoolExecutor(max(1, min(usable_cores() - 1, MAX_WRITERS)), "writer"))
+        threads = cleanup.enter_context(writer_threads(usable_cores()))
         batch = _Batch(kit, programs, [config for config, _ in runs], stop_signal)
         cleanup.callback(batch.abandon)
         for slot, (config, out) in enumerate(runs):
@@ -221,14 +218,3 @@ class _Batch:
                     member.session.finish(member.loop.progress)
 
         self.closing[member.writer.close(end)] = member
-
-
-@contextmanager
-def _prompt_switches() -> Iterator[None]:
-    """By default a writer keeps the interpreter for 5 ms, and the device would idle that long at each call to JAX."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(before)

@@ -1,12 +1,17 @@
 """Doing the writes of a run in order: at once, or on other threads while the device trains."""
 
+import contextlib
+import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 Job = Callable[[], object]
+
+MAX_THREADS = 8  # each may hold one state in the host's memory
 
 
 class Writer:
@@ -133,3 +138,21 @@ class BackgroundWriter(Writer):
             closed.set_exception(error)
         else:
             closed.set_result(None)
+
+
+@contextlib.contextmanager
+def writer_threads(cores: int) -> Iterator[Executor]:
+    """Threads that give way to the caller's, since the device idles whenever that one waits."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)  # a writer would keep the interpreter for 5 ms at each of the caller's calls to JAX
+    try:
+        with ThreadPoolExecutor(max(1, min(cores - 1, MAX_THREADS)), "writer", _lower_priority) as threads:
+            yield threads
+    finally:
+        sys.setswitchinterval(before)
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # only there does it apply to one thread, and to those that Orbax starts from it
+        with contextlib.suppress(OSError):
+            os.nice(5)
