@@ -155,7 +155,8 @@ def test_a_failed_write_ends_only_its_run_and_a_second_batch_compiles_nothing(ki
     assert [endings[folder] is None for _, folder in runs] == [True, False, True]
     assert f"{tmp_path / '1'} stopped: No space left on device" in str(endings[tmp_path / "1"])
     counted = [json.loads(path.read_text())["notes"]["lines"] for path in tmp_path.glob("1/checkpoints/*/record.json")]
-    assert counted and max(counted) <= len(load_run(tmp_path / "1").metrics()) == 2
+    # It may have none, if its last save replaced the first before a writer had come to that.
+    assert max(counted, default=0) <= len(load_run(tmp_path / "1").metrics()) == 2
 
     with caplog.at_level(logging.DEBUG, "jax._src.dispatch"):
         assert not any(dict(train_batch(kit, runs)).values())
