@@ -74,6 +74,10 @@ class Agent(struct.PyTreeNode):
         head_weights = head.init(head_key, jnp.zeros((1, self.backbone.width)))
         return Network(self.backbone.init_adapters(self.frozen, adapter_key), head_weights)
 
+    def prepared(self) -> "Agent":
+        """The agent for a loop of many steps. Call it in the compiled program, before the loop."""
+        return self if self.packed is None else self.replace(frozen=self.packed.prepared(self.frozen))
+
     def map(self, function: Callable[["Agent", Any], Result], batch: Any, sparse: Sparse | None = None) -> Result:
         """`function(agent, batch)` by the fastest exact route, for a function that treats each row by itself."""
         if self.packed is None:

@@ -115,6 +115,8 @@ def advance_with_snapshots(
     """
 
     def loop(agent: Agent, engines: Engine, carry: Any, every: Any, episodes: jax.Array, first: Any, last: Any) -> Any:
+        agent = agent.prepared()
+
         def unfinished(carry: tuple[TrainState, Snapshots | None, jax.Array]) -> jax.Array:
             states, snapshots, updates = carry
             going = (states.episodes < episodes) & states.finite & states.text_fits

@@ -77,7 +77,7 @@ def advance(engine: Engine, state: TrainState, episodes: int, most_updates: int)
 
     It also stops at a fault (see `check_health`). How a run is cut into calls never changes its result.
     """
-    last = state.updates + most_updates
+    last, engine = state.updates + most_updates, engine.replace(agent=engine.agent.prepared())
 
     def unfinished(state: TrainState) -> jax.Array:
         return (state.episodes < episodes) & (state.updates < last) & state.finite & state.text_fits

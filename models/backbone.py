@@ -67,6 +67,9 @@ class PacksTightly(Protocol):
     def packed_for(self, samples: Iterable[tuple[str, jax.Array, jax.Array | None]]) -> Any:
         """The same model, sized for calls like these (method, prompt, candidates). None if that would gain nothing."""
 
+    def prepared(self, frozen: Weights) -> Weights:
+        """The weights in a form that makes its passes faster. It is worth computing once before a loop of many."""
+
     def for_batch(self, states: int) -> Any:
         """The form to call on the texts of so many states. For a few, that may be one in which all have room."""
 

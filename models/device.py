@@ -14,6 +14,7 @@ Kernel = Literal["plain", "xla", "cudnn"]
 _CPU_SHORT_TEXT, _CPU_LONG_TEXT = 256, 32  # states in a micro-batch whose activations stay in a CPU's cache
 _MAX_SHORT_TEXT = 48  # tokens
 _MAX_ELEMENTWISE = 16  # positions
+_MAX_UNROLLED_LAYERS, _UNROLLED_SHARE = 32, 0.05  # and of the memory
 _ACTIVATION_SHARE = 0.4  # of the memory that the frozen weights leave
 _MAX_BATCH_FLOPS = 2**45  # a larger pass fills an accelerator no better
 _MAX_BATCH = 2**16
@@ -69,6 +70,10 @@ class Device:
     def attends_elementwise(self, positions: int) -> bool:
         """The built-in model's attention. A handful of positions would leave a fused kernel's tiles nearly empty."""
         return self.is_accelerator and positions <= _MAX_ELEMENTWISE
+
+    def unrolls(self, layers: int, layer_bytes: int) -> bool:
+        """Whether to write a pretrained model's layers out. That takes a second copy of them, and longer to compile."""
+        return layers <= _MAX_UNROLLED_LAYERS and layer_bytes <= _UNROLLED_SHARE * (self.memory or _ASSUMED_MEMORY)
 
     def micro_batch(
         self, *, tokens: int, pretrained: bool, flops: float, activation_bytes: float, frozen_bytes: float

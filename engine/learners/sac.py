@@ -150,8 +150,8 @@ class SAC(Settings):
         text = rows[0]
 
         def actor_loss(agent: Agent, adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
-            log_policy, q = agent.judge(policy._replace(adapters=adapters), text)
-            return -soft_value(log_policy, jax.lax.stop_gradient(q), jnp.exp(state.log_alpha)), log_policy
+            log_policy, q = agent.log_policy(policy._replace(adapters=adapters), text), agent.judge(policy, text).critic
+            return -soft_value(log_policy, q, jnp.exp(state.log_alpha)), log_policy
 
         actor, gradient, log_policy = agent.mean_gradient(actor_loss, policy.adapters, text)
         before = policy.adapters, state.actor_adam

@@ -115,7 +115,7 @@ def _extend(
             q = block.query(block.norm(x), lora["cross"]["query"])
             padding = jnp.where(encoded.filled[:, None, None], 0.0, HIDDEN)
             x += block.output(_attend(arch, q, encoded.keys[number], encoded.values[number], padding))
-        return (x + layer.feed_forward.contract(*layer.feed_forward.expand(x)), keys, values), None
+        return (layer.feed_forward.contract(x, *layer.feed_forward.expand(x)), keys, values), None
 
     x = frozen.embedding[new.ravel()].astype(jnp.float32)
     layers = stack.layers, adapters, jnp.arange(arch.decoder_layers)

@@ -35,6 +35,23 @@ class Dense(struct.PyTreeNode):
             y += product("rk,ok->ro", product("ri,ki->rk", x, lora["a"].astype(y.dtype)), lora["b"].astype(y.dtype))
         return y if self.bias is None else y + self.bias
 
+    def added_to(self, residual: jax.Array, x: jax.Array, *, fused: bool) -> jax.Array:
+        """residual + self(x). If `fused`, the product comes out in float32, so that its own kernel can do the sum."""
+        if not fused:
+            return residual + self(x)
+        residual, x = jax.lax.optimization_barrier((residual, x.astype(self.kernel.dtype)))
+        y = residual + _float32_product(x, self.kernel)
+        return y if self.bias is None else y + self.bias
+
+
+@jax.custom_jvp
+def _float32_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return product("ri,io->ro", x, kernel, jnp.float32)
+
+
+# Left to JAX, the gradient would multiply in float32 too. The kernel is frozen.
+_float32_product.defjvps(lambda x_dot, _, x, kernel: product("ri,io->ro", x_dot, kernel).astype(jnp.float32), None)
+
 
 def project(x: jax.Array, layers: Sequence[Dense], loras: Sequence[Lora | None], *, fused: bool) -> list[jax.Array]:
     """Each layer applied to the same rows. `fused` gives the same values with less memory traffic on an accelerator."""
@@ -104,12 +121,28 @@ class FeedForward(struct.PyTreeNode):
         gate, up = project(self.norm(x), (self.gate, self.up), (None, None), fused=fused)
         return gate, up
 
-    def contract(self, gate: jax.Array | None, up: jax.Array) -> jax.Array:
-        return self.down(self.activate(gate, up))
+    def contract(self, x: jax.Array, gate: jax.Array | None, up: jax.Array, *, fused: bool = False) -> jax.Array:
+        """The residual stream `x` with the block's output added."""
+        return self.down.added_to(x, (activate_fused if fused else activate)(self.activation, gate, up), fused=fused)
 
-    def activate(self, gate: jax.Array | None, up: jax.Array) -> jax.Array:
-        function, wide = ACTIVATIONS[self.activation], up.astype(jnp.float32)
-        return (function(wide) if gate is None else function(gate.astype(jnp.float32)) * wide).astype(up.dtype)
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def activate_fused(activation: str, gate: jax.Array | None, up: jax.Array) -> jax.Array:
+    """`activate` for an accelerator. With the gate's activation kept apart, the kernel of `up` does the product."""
+    if gate is None:
+        return activate(activation, gate, up)
+    return jax.lax.optimization_barrier(activate(activation, None, gate)) * up
+
+
+@activate_fused.defjvp
+def _activate_fused_jvp(activation: str, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The gradient needs `up` itself. It recomputes the activation, which costs less than keeping its terms."""
+    return jax.jvp(jax.checkpoint(partial(activate, activation)), primals, tangents)
+
+
+def activate(activation: str, gate: jax.Array | None, up: jax.Array) -> jax.Array:
+    function, wide = ACTIVATIONS[activation], up.astype(jnp.float32)
+    return (function(wide) if gate is None else function(gate.astype(jnp.float32)) * wide).astype(up.dtype)
 
 
 class Layer(struct.PyTreeNode):
@@ -122,6 +155,13 @@ class Stack(struct.PyTreeNode):
     layers: Layer  # every array has a leading axis of layers, for `scan`
     norm: Norm
     position_bias: jax.Array | None  # float32[buckets, heads]
+    by_layer: tuple[Layer, ...] = ()  # a copy of `layers`, if it has been taken apart
+
+
+def unstacked(tree: Any) -> tuple[Any, ...]:
+    """One tree for each layer."""
+    leaves, structure = jax.tree.flatten(tree)
+    return tuple(map(structure.unflatten, zip(*map(jnp.unstack, leaves), strict=True)))
 
 
 class Frozen(struct.PyTreeNode):

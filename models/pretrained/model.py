@@ -15,14 +15,12 @@ from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.bins import MIN_BINNED, Bins, fit_bins, owned, pack_bins, padded_bins, place
 from magellax.models.pretrained.blocks import map_rows
 from magellax.models.pretrained.cost import estimate_cost
-from magellax.models.pretrained.layers import Frozen, product
+from magellax.models.pretrained.layers import Frozen, product, unstacked
 from magellax.models.pretrained.layout import Source, adapted, layout
 from magellax.models.pretrained.packing import Packing, pack, prefix_owners, take
 from magellax.models.pretrained.settings import PretrainedSettings
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 from magellax.models.pretrained.transformer import Order, States, Transformer
-
-_MAX_UNROLLED_LAYERS = 32  # a deeper model's layers are large enough to hide a loop's copies
 
 
 class _Grid(NamedTuple):
@@ -92,8 +90,16 @@ class Pretrained:
             slots, sizes = jax.jit(self._measure, static_argnums=0)(method, prompt, candidates)
             key = tuple(map(int, slots))
             bins[key] = fit_bins(np.asarray(sizes), key)
+        return replace(self, bins=tuple(bins.items()), unroll=not self.settings.remat)
+
+    def prepared(self, frozen: Frozen) -> Frozen:
+        """See `PacksTightly`. Each layer's weights are copied out of their stack once, and not in every pass."""
+        stacks = {name: stack for name in ("encoder", "decoder") if (stack := getattr(frozen, name)) is not None}
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(stacks))
         layers = self.architecture.encoder_layers + self.architecture.decoder_layers
-        return replace(self, bins=tuple(bins.items()), unroll=layers <= _MAX_UNROLLED_LAYERS)
+        if not (self.unroll and self.device.unrolls(layers, size)):
+            return frozen
+        return frozen.replace(**{name: one.replace(by_layer=unstacked(one.layers)) for name, one in stacks.items()})
 
     def for_batch(self, states: int) -> "Pretrained":
         """See `PacksTightly`."""

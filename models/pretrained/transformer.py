@@ -12,7 +12,7 @@ from magellax.models.device import Kernel
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.attention import attend, attend_folded
 from magellax.models.pretrained.blocks import Rows, map_rows
-from magellax.models.pretrained.layers import Attention, Layer, Stack, project
+from magellax.models.pretrained.layers import Attention, Layer, Stack, project, unstacked
 from magellax.models.pretrained.packing import Mask, Packing
 from magellax.models.pretrained.positions import rotate
 
@@ -39,7 +39,7 @@ class Transformer:
     arch: Architecture
     remat: bool
     kernel: Kernel = "plain"
-    fused: bool = False  # see `project`
+    fused: bool = False  # arrange the arithmetic so that an accelerator moves fewer bytes
     unroll: bool = False  # write every layer out: a longer compile, but no copies into and out of a loop's buffers
 
     def __call__(
@@ -48,6 +48,8 @@ class Transformer:
         """The final, normalised states. `adapters` are the stack's, already scaled; `memory` is the encoder's."""
         arch, packing, dtype = self.arch, inputs.packing, stack.layers.attention.key.kernel.dtype
         on_rows = partial(map_rows, packing=packing)
+        stages = _project, _add_output, _expand, _contract
+        project_all, add_output, expand, contract = (partial(stage, fused=self.fused) for stage in stages)
         mask = packing.mask(packing, self._bias(stack, order), order.sees, dtype)
         turns = None if arch.rotary is None else arch.rotary.turns(packing.to_rows(order.positions))
         cross = None if memory is None else self._cross_attention(packing, memory, dtype)
@@ -55,7 +57,7 @@ class Transformer:
         def self_attention(x: jax.Array, block: Attention, lora: Any) -> jax.Array:
             if packing.row.shape[1] == 1:  # a lone token reads only itself
                 return on_rows([_value], x, block, lora["value"])
-            q, k, v = on_rows([partial(_project, fused=self.fused)], x, block, lora)
+            q, k, v = on_rows([project_all], x, block, lora)
             if turns is not None:
                 q, k = rotate(q, *turns), rotate(k, *turns)
             return self._attend(q, k, v, mask, packing, packing)
@@ -65,17 +67,19 @@ class Transformer:
             last = layer.attention
             mixed = self_attention(x, last, lora["attention"])
             if cross is not None and layer.cross_attention is not None:
-                x, q = on_rows([_add_output, _cross_query], (x, mixed), (last, layer), lora["cross"]["query"])
+                x, q = on_rows([add_output, _cross_query], (x, mixed), (last, layer), lora["cross"]["query"])
                 last = layer.cross_attention
                 mixed = cross(last, lora["cross"]["value"], q)
-            feed_forward = partial(_expand, fused=self.fused), partial(_contract, fused=self.fused)
-            return on_rows([_add_output, *feed_forward], (x, mixed), (last, layer), None), None
+            return on_rows([add_output, expand, contract], (x, mixed), (last, layer), None), None
 
-        step = jax.checkpoint(run_layer, prevent_cse=False) if self.remat else run_layer
-        # Unrolled, the compiler would merge the recomputed layers with the first pass, and keep them after all.
-        layers = _tied(stack.layers, inputs.rows) if self.unroll else stack.layers
         with jax.named_scope(LAYERS):
-            rows, _ = jax.lax.scan(step, inputs.rows, (layers, adapters), unroll=self.unroll and not self.remat)
+            if self.unroll and stack.by_layer:
+                rows, traced_once = inputs.rows, jax.jit(run_layer)
+                for weights in zip(_tied(stack.by_layer, rows), unstacked(adapters), strict=True):
+                    rows, _ = traced_once(rows, weights)
+            else:
+                step = jax.checkpoint(run_layer, prevent_cse=False) if self.remat else run_layer
+                rows, _ = jax.lax.scan(step, inputs.rows, (stack.layers, adapters))
         return States(stack.norm(rows), packing)
 
     def _bias(self, stack: Stack, order: Order) -> jax.Array | None:
@@ -133,9 +137,9 @@ def _value(x: jax.Array, block: Attention, lora: Any) -> Rows:
     return block.value(block.norm(x), lora)
 
 
-def _add_output(rows: Rows, frozen: tuple[Attention, Layer], _: None) -> Rows:
+def _add_output(rows: Rows, frozen: tuple[Attention, Layer], _: None, *, fused: bool) -> Rows:
     (x, mixed), (block, _layer) = rows, frozen
-    return x + block.output(mixed)
+    return block.output.added_to(x, mixed, fused=fused)
 
 
 def _cross_query(x: jax.Array, frozen: Any, lora: Any) -> Rows:
@@ -152,6 +156,5 @@ def _expand(x: jax.Array, frozen: tuple[Attention, Layer], _: None, *, fused: bo
 
 
 def _contract(rows: Rows, frozen: tuple[Attention, Layer], _: None, *, fused: bool) -> Rows:
-    (x, inner), block = rows, frozen[1].feed_forward
-    # The gradient recomputes the activation. Keeping its float32 terms would cost an accelerator more than that.
-    return x + block.down((jax.checkpoint(block.activate) if fused else block.activate)(*inner))
+    x, inner = rows
+    return frozen[1].feed_forward.contract(x, *inner, fused=fused)

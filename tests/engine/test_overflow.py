@@ -89,6 +89,8 @@ def test_an_agent_tuned_for_an_accelerator_equals_one_on_a_cpu_even_if_its_bins_
         log_policy, q = (jnp.where(text.offered, x, 0) for x in agent.judge(policy, text))
         return (log_policy * jnp.arange(5) + q).sum(axis=-1), (log_policy, q)
 
-    found, wanted = (jax.jit(lambda agent: agent.mean_gradient(loss, policy, text))(one) for one in (tuned, plain))
+    found, wanted = (
+        jax.jit(lambda agent: agent.prepared().mean_gradient(loss, policy, text))(one) for one in (tuned, plain)
+    )
     for x, y in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
         fixtures.assert_close(np.ravel(x), np.ravel(y), 1e-3)

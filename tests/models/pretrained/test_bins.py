@@ -41,6 +41,9 @@ def test_outputs_and_gradients_equal_pefts(name, kernel, shared):
     backbone, (prompt, candidates) = dataclasses.replace(backbone, kernel=kernel), repeated(name)
     if shared:
         backbone = binned(backbone, prompt, candidates)
+    if kernel == "xla":
+        frozen = backbone.prepared(frozen)
+        assert len(frozen.decoder.by_layer) == backbone.architecture.decoder_layers
 
     def loss(adapters, frozen):
         scores, hidden = (x[-2 - STATES : -2][OFFERED] for x in backbone.score(frozen, adapters, prompt, candidates))
@@ -57,8 +60,7 @@ def test_outputs_and_gradients_equal_pefts(name, kernel, shared):
 @pytest.mark.parametrize(
     "name", ["t5", "qwen2-yarn-sharded", *(pytest.param(name, marks=pytest.mark.download) for name in REAL)]
 )
-def test_bfloat16_in_bins_stays_near_transformers(name, monkeypatch):
-    monkeypatch.setattr("magellax.models.pretrained.model._MAX_UNROLLED_LAYERS", 0)  # for a short compile
+def test_bfloat16_in_bins_stays_near_transformers(name):
     backbone, frozen, adapters = load(name, ACCELERATOR, dtype="auto")
     assert (backbone.dtype, backbone.kernel) == ("bfloat16", "xla")
     backbone, tokens = binned(backbone, *repeated(name)), [x[:STATES] for x in repeated(name)]
