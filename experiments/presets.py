@@ -46,6 +46,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
         "model": "tiny",
         "episodes": 10_000,
+        "quick_compile": True,
+        "devices": 1,  # a second CPU device costs more compiling than it saves so short a run
         "curriculum.pool_size": 512,
         "evaluation.every": 2_500,
         "evaluation.train": 64,

@@ -1,4 +1,3 @@
-import functools
 import gzip
 import json
 import os
@@ -9,6 +8,8 @@ import jax
 import pytest
 from hypothesis import settings
 from jax._src import compiler
+
+from magellax.experiments.run.compiler import is_known_option
 
 jax.config.update("jax_num_cpu_devices", 2)
 
@@ -48,22 +49,13 @@ QUICK = {
 }
 
 
-@functools.cache
-def is_known(option):
-    try:
-        jax.jit(abs, compiler_options={option: QUICK[option]})(1)
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
-
-
 @pytest.fixture(scope="module")
 def quick_compile():
     """A toy program runs for milliseconds, so optimizing its machine code would cost far more than it saves.
 
     JAX has no public way to set compiler options for a while, and XLA_FLAGS would reach the other tests too.
     """
-    original, known = compiler.get_compile_options, {option: QUICK[option] for option in filter(is_known, QUICK)}
+    original, known = compiler.get_compile_options, dict(pair for pair in QUICK.items() if is_known_option(*pair))
 
     def quick(*arguments, env_options_overrides=None, **named):
         return original(*arguments, env_options_overrides=known | (env_options_overrides or {}), **named)

@@ -30,7 +30,7 @@ from magellax.experiments.run import costs, programs
 from magellax.experiments.run.batch import train_batch
 from magellax.experiments.run.kit import Kit
 
-UPDATE_SECONDS = 0.012
+UPDATE_SECONDS = 0.011
 """The modelled time of one update of 128 `default` runs on an H100, from `magellax compile`. It is not measured."""
 
 RUNS = 128

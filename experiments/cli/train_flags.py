@@ -33,6 +33,7 @@ _HELP = {
     "host's accelerators with --hosts, and otherwise 1.",
     "frozen_shards": "Split the frozen weights over this many of the devices. None is the fewest with which they fit.",
     "deterministic": "On a GPU, use only operations that repeat bit for bit. A CPU always does.",
+    "quick_compile": "On a CPU, compile the step sooner into slower code. It suits a run of under a few minutes.",
     "checkpoint_seconds": "Seconds between checkpoints.",
     "wandb": "Also log to this Weights & Biases project.",
     "hosts": "Processes that train this run together, each given this same command.",

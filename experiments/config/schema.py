@@ -20,7 +20,7 @@ from magellax.models.builtin import BuiltinSettings
 from magellax.models.pretrained import PretrainedSettings
 
 PLACEMENT = ("platform", "devices", "frozen_shards", "deterministic")
-RESUMABLE = frozenset({"episodes", "checkpoint_seconds", "wandb", "agent.micro_batch", *PLACEMENT})
+RESUMABLE = frozenset({"episodes", "checkpoint_seconds", "wandb", "agent.micro_batch", "quick_compile", *PLACEMENT})
 """The settings that may differ when a run continues: they say how far and how, and not what, it computes."""
 
 
@@ -83,6 +83,7 @@ class RunConfig:
     text: TextSettings = field(default_factory=TextSettings)
     watchers: tuple[Curriculum, ...] = ()
     mind: MindSettings | None = None  # in a town, and only there
+    quick_compile: bool = False
 
     def __post_init__(self) -> None:
         try:

@@ -43,7 +43,7 @@ def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]], *, quiet: bool
     """
     console = plain_console(quiet=quiet)
     with rare_collections(), kit.compiling(console.print) as programs:
-        _ = programs.initial  # this thread compiles it beside the others
+        pass
     with deferred_signals() as stop_signal, frozen_heap(), ExitStack() as cleanup:
         # In reverse: jobs that have not begun are dropped, the others end, and only then are the folders let go.
         claims = cleanup.enter_context(ExitStack())

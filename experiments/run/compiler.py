@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,27 @@ LIGHT: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_parallel_codegen_split_count": 4,
 }
 """CPU options that compile in under half the time, into code that is about a fifth slower."""
 
 
 def compile_program(lowered: jax.stages.Lowered, config: RunConfig, *, seldom_run: bool = False) -> Any:
-    """Compile for the run of `config`. With a built-in model on a CPU, a program that is `seldom_run` is LIGHT."""
+    """Compile for a run. On a CPU it is LIGHT if the run asks, or for a built-in model if `seldom_run`."""
     options: dict[str, Any] = DETERMINISTIC if config.deterministic else {}
-    if seldom_run and is_builtin(config.model) and jax.default_backend() == "cpu":
-        try:
-            return lowered.compile(options | LIGHT)
-        except jax.errors.JaxRuntimeError as error:
-            if "No such compile option" not in str(error):  # later versions of XLA have only one kind of emitter
-                raise
+    if (config.quick_compile or (seldom_run and is_builtin(config.model))) and jax.default_backend() == "cpu":
+        options = options | {name: value for name, value in LIGHT.items() if is_known_option(name, value)}
     return lowered.compile(options or None)
+
+
+@cache
+def is_known_option(name: str, value: Any) -> bool:
+    """XLA drops options from one version to the next, and refuses those that it does not know."""
+    try:
+        jax.jit(abs).lower(1).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -60,12 +67,12 @@ def shared_compiles() -> Iterator[None]:
 @contextlib.contextmanager
 def _program_lock(text: str) -> Iterator[None]:
     """Lock a file in the compilation cache, if that is a folder with locks. A process that dies drops its lock."""
-    cache = (
+    folder = (
         jax.config.values["jax_compilation_cache_dir"] if jax.config.values["jax_enable_compilation_cache"] else None
     )
     with contextlib.ExitStack() as held:
-        if cache and "://" not in cache:
-            path = Path(cache, f".{hashlib.sha256(text.encode()).hexdigest()}.lock")
+        if folder and "://" not in folder:
+            path = Path(folder, f".{hashlib.sha256(text.encode()).hexdigest()}.lock")
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(held.enter_context(path.open("a")), fcntl.LOCK_EX)

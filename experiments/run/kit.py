@@ -70,7 +70,7 @@ class Kit:
         return with_settings(self._engine, config)
 
     @contextmanager
-    def compiling(self, note: Callable[[str], None]) -> Iterator[Programs]:
+    def compiling(self, note: Callable[[str], None], *, starting: bool = True) -> Iterator[Programs]:
         """The first time, they compile in the background, and the block ends when they are ready."""
         if self._programs is not None:
             yield self._programs
@@ -79,7 +79,7 @@ class Kit:
         engine, template, started = self._engine, self.template, time.monotonic()
         compiler = ThreadPoolExecutor(2)  # the step takes one for longer than all the others need the second
         try:
-            programs = Programs(self.config, engine, self.plan.goals, template, compiler, self.batch)
+            programs = Programs(self.config, engine, self.plan.goals, template, compiler, self.batch, starting=starting)
             yield programs
             compiler.shutdown()
         finally:

@@ -55,13 +55,19 @@ class Programs:
         template: TrainState,
         compiler: Executor,
         batch: int = 1,
+        *,
+        starting: bool = True,
     ) -> None:
+        """Unless a run is `starting`, the program for a first state is left until one needs it."""
+
         def compiled(lowered: jax.stages.Lowered, *, seldom_run: bool = True) -> Future[Any]:
             # XLA compiles one program on `compiler` while Python traces the next.
             return compiler.submit(self._compile, lowered, seldom_run)
 
         self._config, self._engine, batching = config, engine, engine.agent.batching
         self._first_goals = batching.place(goals[0])
+        # It has been traced already, so it can compile while the step is traced.
+        self._initial = compiled(self._lower_initial()) if starting else None
         self.advance = compiled(lower_step(engine, template, batch), seldom_run=False)
 
         self.suites = Suites(engine.env, goals, config.evaluation.counts)
@@ -89,16 +95,16 @@ class Programs:
 
     @cached_property
     def initial(self) -> Any:
-        """It is compiled on first use, as a run that resumes has no need of it."""
-        batching = self._engine.agent.batching
-        placed = jax.jit(initial_state, out_shardings=batching.sharding)
-        return self._compile(
-            placed.lower(self._engine, self._first_goals, batching.place(np.uint32(0))), seldom_run=True
-        )
+        return self._initial.result() if self._initial else self._compile(self._lower_initial(), seldom_run=True)
 
     @cached_property
     def step_bytes(self) -> int:
         return costs.step_bytes(self.advance.result())
+
+    def _lower_initial(self) -> jax.stages.Lowered:
+        batching = self._engine.agent.batching
+        placed = jax.jit(initial_state, out_shardings=batching.sharding)
+        return placed.lower(self._engine, self._first_goals, batching.place(np.uint32(0)))
 
     def _compile(self, lowered: jax.stages.Lowered, seldom_run: bool) -> Any:
         program = compile_program(lowered, self._config, seldom_run=seldom_run)

@@ -122,7 +122,7 @@ class Session:
             self._open_files()
         hosts.agree()
 
-        with kit.compiling(display.note) as programs:
+        with kit.compiling(display.note, starting=state is None) as programs:
             state = programs.first_state(engine, config.seed) if state is None else state
         if restored:  # only now, so that an extension given up while it compiles leaves the finished run as it was
             self._open_files()

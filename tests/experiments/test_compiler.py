@@ -2,6 +2,7 @@
 
 import fcntl
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -44,6 +45,11 @@ def test_of_two_that_need_a_program_at_once_one_compiles_it_and_the_other_reads_
     assert [program(2.0) for program in programs] == [7, 7]
 
 
-def test_options_that_xla_has_dropped_are_gone_without(monkeypatch):
-    monkeypatch.setattr(compiler, "LIGHT", {"xla_cpu_dropped_since": False})
-    assert compiler.compile_program(jax.jit(abs).lower(-2.0), make_config(), seldom_run=True)(-2.0) == 2
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the light options are a CPU's")
+@pytest.mark.parametrize(
+    ("preset", "seldom_run", "light"), [("default", False, False), ("default", True, True), ("smoke", False, True)]
+)
+def test_a_light_compile_takes_the_options_that_xla_still_knows(preset, seldom_run, light, monkeypatch):
+    known, lowered = {"xla_backend_optimization_level": 1}, types.SimpleNamespace(compile=lambda options: options)
+    monkeypatch.setattr(compiler, "LIGHT", known | {"xla_cpu_dropped_since": False})
+    assert compiler.compile_program(lowered, make_config(preset), seldom_run=seldom_run) == (known if light else None)

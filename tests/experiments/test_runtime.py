@@ -98,7 +98,7 @@ def test_the_deterministic_mode_reaches_the_compiler(monkeypatch, deterministic)
     for name in ("advance", "play_goals", "estimate_goals", "embed_goals"):
         monkeypatch.setattr(programs, name, types.SimpleNamespace(lower=lambda *arguments: lowered))
     monkeypatch.setattr(kit, "state_template", costs.state_shapes)
-    with kit.Kit(doors_config(deterministic=deterministic)).compiling(lambda message: None):
+    with kit.Kit(doors_config(deterministic=deterministic)).compiling(lambda message: None, starting=False):
         pass
     assert [(given or {}).items() >= runtime.DETERMINISTIC.items() for given in options] == [deterministic] * 4
 
