@@ -81,7 +81,8 @@ class Block(nn.Module):
         keys = queries if source is None else source.reshape(-1, width)
         q, k, v = dense("query", width, queries), dense("key", width, keys), dense("value", width, keys)
         match = self.param("match_bias", nn.initializers.zeros, (3, heads))
-        bias += jnp.where(relation[:, None, ..., None] == jnp.arange(1, 4), match.T[:, None, None], 0).sum(axis=-1)
+        for kind in range(3):
+            bias += (relation == kind + 1)[:, None] * match[kind, :, None, None]
         read = attend(split(q), split(k), split(v), bias, elementwise=self.elementwise)
         rows += dense("out", width, read.reshape(-1, width))
         rows += dense("down", width, nn.relu(dense("up", self.shape.feed_forward, normalize(rows))))
