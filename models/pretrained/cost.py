@@ -35,6 +35,10 @@ def estimate_cost(
         activations = 2 * (readers * queries + read * keys) + pairs
         return cost(frozen, lora + 2 * pairs * arch.head_width, 2 * readers * width + pairs, activations)
 
+    def lone_attention() -> Cost:
+        """A single token reads only itself, so it needs no query and no key."""
+        return cost(width * (keys + queries), rank * (width + keys), 2 * width, 2 * keys)
+
     def folded_attention() -> Cost:
         lora = rank * (width + 2 * queries + arch.heads * width)
         stream = 2 * width + 2 * arch.heads * prompt
@@ -42,7 +46,9 @@ def estimate_cost(
 
     def stack(layers: int, tokens: int, *cross: Cost) -> Cost:
         feed_forward = cost(tokens * width * (inner + arch.inner_width), 0, 2 * tokens * width, tokens * inner)
-        forward, backward, held = _total(attention(tokens, tokens), *cross, feed_forward)
+        forward, backward, held = _total(
+            attention(tokens, tokens) if tokens > 1 else lone_attention(), *cross, feed_forward
+        )
         # Beside what the layers keep, one layer's activations and their gradients are in use.
         if settings.remat:
             redone = forward - 2 * tokens * width * arch.inner_width  # a layer's last product feeds no gradient

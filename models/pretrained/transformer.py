@@ -55,7 +55,7 @@ class Transformer:
         cross = None if memory is None else self._cross_attention(packing, memory, dtype)
 
         def self_attention(x: jax.Array, block: Attention, lora: Any) -> jax.Array:
-            if packing.row.shape[1] == 1:  # a lone token reads only itself
+            if packing.row.shape[1] == 1 and arch.heads == arch.key_heads:  # a lone token reads only itself
                 return on_rows([_value], x, block, lora["value"])
             q, k, v = on_rows([project_all], x, block, lora)
             if turns is not None:
