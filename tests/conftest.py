@@ -12,6 +12,8 @@ from jax._src import compiler
 from magellax.experiments.run.compiler import is_known_option
 
 jax.config.update("jax_num_cpu_devices", 2)
+if jax.__version_info__ < (0, 11):  # while XLA has its older CPU emitters, which compile much sooner
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}".strip()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

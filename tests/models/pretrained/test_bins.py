@@ -17,6 +17,8 @@ from magellax.models.pretrained.packing import Mask
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import ACCELERATOR, OFFERED, REAL, assert_close, expected, load, noise, padded
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 STATES = len(OFFERED)
 ORDER = np.arange(MIN_BINNED + 1) % STATES  # the reference states, repeated to a batch that no bin size divides
 
@@ -34,7 +36,12 @@ def repeated(name):
 
 @pytest.mark.parametrize(
     ("name", "kernel", "shared"),
-    [("t5", "xla", True), ("llama", "xla", True), ("t5", "plain", False), ("llama", "plain", True)],
+    [
+        ("t5", "xla", True),
+        ("llama", "xla", True),
+        pytest.param("t5", "plain", False, marks=pytest.mark.slow),
+        pytest.param("llama", "plain", True, marks=pytest.mark.slow),
+    ],
 )
 def test_outputs_and_gradients_equal_pefts(name, kernel, shared):
     backbone, frozen, adapters = load(name, ACCELERATOR, scoring="log-prob")
@@ -128,7 +135,7 @@ GPU = Device("gpu", bfloat16=True, cudnn=True)
 @pytest.mark.parametrize(
     ("scale", "warning"), [(1.0, None), (1.2, "differs from the plain one by 2"), (np.nan, "differs"), (None, "failed")]
 )
-def test_cudnn_is_used_only_if_it_agrees_with_the_plain_kernel(scale, warning, monkeypatch, recwarn, quick_compile):
+def test_cudnn_is_used_only_if_it_agrees_with_the_plain_kernel(scale, warning, monkeypatch, recwarn):
     fused = jax.nn.dot_product_attention
 
     def stand_in(*operands, implementation, **named):
