@@ -1,5 +1,6 @@
 """Fitting an agent to its device: the micro-batch from the model's costs, and its buffers from typical text."""
 
+import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -20,6 +21,9 @@ _SAMPLED_STATES = 1024
 
 def tune(agent: Agent, learner: Learner, env: Environment, goals: GoalSpace | None, *, runs: int, pack: bool) -> Agent:
     """Only an accelerator has to look at the goals. `pack` says that the agent reads what `env.render` gives."""
+    if agent.batching.size(MODEL) > 1 and isinstance(agent.backbone, Pretrained) and agent.backbone.kernel == "cudnn":
+        # JAX cannot partition cuDNN's call over split weights.
+        agent = agent.replace(backbone=dataclasses.replace(agent.backbone, kernel="xla"))
     if not agent.batching.device.is_accelerator:
         return with_micro_batch(agent, Cost(0, 0, 0))
     goals = env.goal_space() if goals is None else goals

@@ -13,7 +13,9 @@ from flax import struct
 
 from magellax.models.lexicon import PAD
 
-HIDDEN = -1e30  # added to a logit to hide its key. Finite, so that a query that sees nothing gives no NaN
+# Added to a logit to hide its key. It is finite, so that a query that sees nothing gives no NaN, and it is no larger
+# because cuDNN gives NaN for the difference of two huge values.
+HIDDEN = -1e9
 
 
 class Mask(NamedTuple):

@@ -12,6 +12,8 @@ from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.overflow import Sparse, map_exactly, mean_gradient_exactly
 from magellax.engine.tuning import random_play
 from magellax.envs import LittleZoo
+from magellax.models.device import Device
+from magellax.models.pretrained import describe_pretrained
 from magellax.models.pretrained.bins import MIN_BINNED
 from tests.models.pretrained import fixtures
 
@@ -94,3 +96,11 @@ def test_an_agent_tuned_for_an_accelerator_equals_one_on_a_cpu_even_if_its_bins_
     )
     for x, y in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
         fixtures.assert_close(np.ravel(x), np.ravel(y), 1e-3)
+
+
+def test_split_weights_leave_cudnn_out():
+    gpu = Device("gpu", bfloat16=True, cudnn=True, attached=False)
+    backbone, frozen = describe_pretrained(fixtures.TINY_T5, device=gpu)
+    meshes = (make_mesh(jax.devices("cpu")[:2], model=shards) for shards in (1, 2))
+    kernels = [Engine.build(LittleZoo(), backbone, frozen, devices=mesh).agent.backbone.kernel for mesh in meshes]
+    assert kernels == ["cudnn", "xla"]
