@@ -15,7 +15,7 @@ from magellax.engine import Engine, init_state
 from magellax.engine.evaluation import snapshot
 from magellax.engine.lockstep import Snapshots, advance_with_snapshots, put, stack, stacked_shapes, zeros
 from magellax.experiments.bench.environment import env_speed, town_speed
-from magellax.experiments.bench.measure import Result, Turn, compiled, on_accelerator, seconds
+from magellax.experiments.bench.measure import Result, Turn, compiled, on_accelerator, peer_or_none, seconds
 from magellax.experiments.bench.pretrained import peer_speed
 from magellax.experiments.bench.side_by_side import Benchmark, side_by_side
 from magellax.experiments.bench.states import sample_states
@@ -36,7 +36,8 @@ def accelerator_speed() -> list[Result]:
     if not on_accelerator():
         raise ValueError("this benchmark needs a GPU or a TPU; `magellax compile` models a GPU's figures without one")
     paper = {critic: make_config("paper", {"model": str(OFFLINE_MODEL), "agent.critic": critic}) for critic in _CRITICS}
-    peer = cache(lambda: peer_speed("cycle", str(OFFLINE_MODEL), sample_states(2 * _STATES), _STATES, repeats=3))
+    cycle = partial(peer_speed, "cycle", str(OFFLINE_MODEL), sample_states(2 * _STATES), _STATES, repeats=3)
+    peer = cache(partial(peer_or_none, cycle))
     benchmarks: Mapping[str, Benchmark] = {
         **{name: partial(paper_speed, name, paper[critic], peer) for critic, name in _CRITICS.items()},
         "step.wide": partial(update_time, "step.wide", make_config("wide")),

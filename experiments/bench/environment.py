@@ -10,7 +10,16 @@ import jax.numpy as jnp
 
 from magellax.envs import GoalSpace, make_env, step_and_reset
 from magellax.envs.town import Town
-from magellax.experiments.bench.measure import Result, Turn, at_once, compiled, median_seconds, note, on_accelerator
+from magellax.experiments.bench.measure import (
+    Result,
+    Turn,
+    at_once,
+    compiled,
+    median_seconds,
+    note,
+    on_accelerator,
+    peer_or_none,
+)
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Lexicon
 from magellax.models.builtin import BuiltinSettings, load_builtin
@@ -49,7 +58,7 @@ def env_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
     tables = env.goal_space(), Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
     rate, compiling, _ = _steps_per_second(start, step, tables, await_turn)
     label = f"env.{name.partition(',')[0]}"
-    return [Result(label, rate, "steps/s", _xland_speed()), Result(f"{label}.compile", compiling, "s")]
+    return [Result(label, rate, "steps/s", peer_or_none(_xland_speed)), Result(f"{label}.compile", compiling, "s")]
 
 
 def town_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
@@ -83,7 +92,10 @@ def town_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
     lexicon = Lexicon.build(backbone.tokenizer, town.phrases, town.longest_text)
     rate, compiling, (_, _, (living, played)) = _steps_per_second(start, step, lexicon, await_turn)
     label, agents = f"env.{name}", rate * float(living / played)
-    return [Result(label, agents, "agent steps/s", _xland_speed()), Result(f"{label}.compile", compiling, "s")]
+    return [
+        Result(label, agents, "agent steps/s", peer_or_none(_xland_speed)),
+        Result(f"{label}.compile", compiling, "s"),
+    ]
 
 
 def _xland_speed() -> float | None:

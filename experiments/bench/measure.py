@@ -36,6 +36,15 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def peer_or_none(measure: Callable[[], float | None]) -> float | None:
+    """A peer that fails is noted, and never costs our own figure."""
+    try:
+        return measure()
+    except Exception as error:  # a peer can fail in any way
+        note(f"the peer FAILED: {type(error).__name__}: {error}")
+        return None
+
+
 def compiled(function: Any, *arguments: Any) -> tuple[Any, float]:
     """A jitted function compiled for these arguments, and the seconds that took."""
     started = time.perf_counter()

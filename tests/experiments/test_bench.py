@@ -120,3 +120,9 @@ def test_the_accelerator_benchmarks_parts_run_side_by_side(quick_compile):
     rollout = doors_config().rollout
     assert found["one.cycle"].ratio == pytest.approx(1e3 * rollout.envs * rollout.steps / found["one"].value / 2)
     assert 0.01 < found["error.hidden"].value < 5
+
+
+def test_a_peer_that_fails_is_left_out(capsys):
+    assert measure.peer_or_none(lambda: 2.0) == 2
+    assert measure.peer_or_none(lambda: 1 / 0) is None
+    assert "the peer FAILED: ZeroDivisionError" in capsys.readouterr().err
