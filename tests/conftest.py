@@ -1,3 +1,4 @@
+import functools
 import gzip
 import json
 import os
@@ -8,8 +9,6 @@ import jax
 import pytest
 from hypothesis import settings
 from jax._src import compiler
-
-from magellax.experiments.run.compiler import is_known_option
 
 jax.config.update("jax_num_cpu_devices", 2)
 if jax.__version_info__ < (0, 11):  # while XLA has its older CPU emitters, which compile much sooner
@@ -51,13 +50,22 @@ QUICK = {
 }
 
 
+@functools.cache
+def is_known(option):
+    try:
+        jax.jit(abs, compiler_options={option: QUICK[option]})(1)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
 @pytest.fixture(scope="module")
 def quick_compile():
     """A toy program runs for milliseconds, so optimizing its machine code would cost far more than it saves.
 
     JAX has no public way to set compiler options for a while, and XLA_FLAGS would reach the other tests too.
     """
-    original, known = compiler.get_compile_options, dict(pair for pair in QUICK.items() if is_known_option(*pair))
+    original, known = compiler.get_compile_options, {option: QUICK[option] for option in filter(is_known, QUICK)}
 
     def quick(*arguments, env_options_overrides=None, **named):
         return original(*arguments, env_options_overrides=known | (env_options_overrides or {}), **named)

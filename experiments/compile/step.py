@@ -16,13 +16,10 @@ from magellax.experiments.run.kit import plan_to_fit
 from magellax.experiments.run.programs import lower_step
 from magellax.experiments.runtime import DETERMINISTIC
 
-# These skip work that needs a real card (cuDNN's plans) or serves only to run the program (optimizing machine code).
-# The kernels and their order stay the same.
-_NEVER_RUN: dict[str, Any] = {
-    "xla_gpu_experimental_disable_binary_libraries": True,
-    "xla_gpu_disable_gpuasm_optimizations": True,
-    "xla_backend_optimization_level": 0,
-}
+# The program is never run, so its machine code need not be optimized. The kernels and their order stay the same.
+_NEVER_RUN: dict[str, Any] = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
+if jax.__version_info__ >= (0, 12):  # from then on, XLA would ask the absent card for cuDNN's plans
+    _NEVER_RUN["xla_gpu_experimental_disable_binary_libraries"] = True
 
 
 class Compiled(NamedTuple):

@@ -70,6 +70,8 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"  arithmetic     {summary['flops'] / 1e9:,.1f} GFLOP"
     yield f"  bytes moved    {size_words(summary['bytes'])}"
     yield f"  modelled time  {summary['modelled_ms']:,.2f} ms (a model, not a measurement)"
+    if OVERFLOW in summary["host_waits_by_cause"]:
+        yield "\nthese figures are for text that fits its bins. A batch that overflows them takes a second pass"
     if loops := summary["loops_of_unknown_length"]:
         yield f"\nloops of unknown length: {loops}. Each counts at one turn, so more turns would add to these figures"
 

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import hashlib
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +27,19 @@ def compile_program(lowered: jax.stages.Lowered, config: RunConfig, *, seldom_ru
     """Compile for a run. On a CPU it is LIGHT if the run asks, or for a built-in model if `seldom_run`."""
     options: dict[str, Any] = DETERMINISTIC if config.deterministic else {}
     if (config.quick_compile or (seldom_run and is_builtin(config.model))) and jax.default_backend() == "cpu":
-        options = options | {name: value for name, value in LIGHT.items() if is_known_option(name, value)}
+        return _compile_with_known(lowered, options, LIGHT)
     return lowered.compile(options or None)
 
 
-@cache
-def is_known_option(name: str, value: Any) -> bool:
-    """XLA drops options from one version to the next, and refuses those that it does not know."""
+def _compile_with_known(lowered: jax.stages.Lowered, options: dict[str, Any], optional: dict[str, Any]) -> Any:
+    """XLA drops options from one version to the next. It refuses one that it does not know at once, by name."""
     try:
-        jax.jit(abs).lower(1).compile({name: value})
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+        return lowered.compile(options | optional)
+    except jax.errors.JaxRuntimeError as error:
+        others = {name: value for name, value in optional.items() if name not in str(error)}
+        if others == optional:
+            raise
+    return _compile_with_known(lowered, options, others)
 
 
 @contextlib.contextmanager

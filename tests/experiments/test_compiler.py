@@ -50,6 +50,8 @@ def test_of_two_that_need_a_program_at_once_one_compiles_it_and_the_other_reads_
     ("preset", "seldom_run", "light"), [("default", False, False), ("default", True, True), ("smoke", False, True)]
 )
 def test_a_light_compile_takes_the_options_that_xla_still_knows(preset, seldom_run, light, monkeypatch):
-    known, lowered = {"xla_backend_optimization_level": 1}, types.SimpleNamespace(compile=lambda options: options)
+    known, real, given = {"xla_backend_optimization_level": 1}, jax.jit(abs).lower(-2.0), []
+    lowered = types.SimpleNamespace(compile=lambda options: given.append(options) or real.compile(options))
     monkeypatch.setattr(compiler, "LIGHT", known | {"xla_cpu_dropped_since": False})
-    assert compiler.compile_program(lowered, make_config(preset), seldom_run=seldom_run) == (known if light else None)
+    assert compiler.compile_program(lowered, make_config(preset), seldom_run=seldom_run)(-2.0) == 2
+    assert given[-1] == (known if light else None)

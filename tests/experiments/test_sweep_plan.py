@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from magellax.experiments import RunConfig, make_config, make_sweep, read_sweep
 from magellax.experiments.cli import main
-from magellax.experiments.config.releases import find_release
 from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder, Task
 from magellax.experiments.sweep.launch import missing_tasks
@@ -95,7 +94,7 @@ def test_a_run_keeps_its_name_as_the_sweep_grows():
 
 def test_names_outlast_releases():
     """A sweep is planned under the release that began it. Were its names to move, it would train again."""
-    assert plan_sweep(make_sweep({"preset": "mastery"}), find_release(1)).variants[0].name == "frontier-906841b0ff9c"
+    assert plan_sweep(make_sweep({"preset": "mastery"}), begun=1).variants[0].name == "frontier-906841b0ff9c"
 
 
 @pytest.mark.parametrize("base", [{"env": "simulated"}, {"goals": "a.csv"}, {"env": "own:Env", "goals": "v1.2"}])
