@@ -106,6 +106,8 @@ class Transformer:
             groups = keys.to_groups(rows)
 
             def folded(block: Attention, lora: Any, q: jax.Array) -> jax.Array:
+                # XLA in JAX 0.10 cannot tile the gradient's products once it has fused a transpose of q into them.
+                q = jax.lax.optimization_barrier(q) if self.fused and jax.__version_info__ < (0, 11) else q
                 mixed = attend_folded(self.arch, block, lora, self._by_head(queries, q), groups, mask)
                 return queries.from_groups(mixed).reshape(q.shape)
 
