@@ -20,7 +20,7 @@ LIGHT: dict[str, Any] = {
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": 4,
 }
-"""CPU options that compile in under half the time, into code that is about a fifth slower."""
+"""CPU options that compile sooner, into code that is about a fifth slower."""
 
 
 def compile_program(lowered: jax.stages.Lowered, config: RunConfig, *, seldom_run: bool = False) -> Any:
