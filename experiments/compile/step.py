@@ -37,7 +37,8 @@ def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
     engine = _moved(plan.engine, target)
     lowered = lower_step(engine, _shapes(state, engine.agent.batching.sharding), runs)
-    program: Any = lowered.compile(_NEVER_RUN | (DETERMINISTIC if config.deterministic else {}))
+    options: dict[str, Any] = _NEVER_RUN | (DETERMINISTIC if config.deterministic else {})
+    program: Any = lowered.compile(options)
     memory = program.memory_analysis()
     working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Compiled(plan, program.as_text(), memory.argument_size_in_bytes, working, int(sum(estimate)))

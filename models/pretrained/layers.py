@@ -161,7 +161,7 @@ class Stack(struct.PyTreeNode):
 def unstacked(tree: Any) -> tuple[Any, ...]:
     """One tree for each layer."""
     leaves, structure = jax.tree.flatten(tree)
-    return tuple(map(structure.unflatten, zip(*map(jnp.unstack, leaves), strict=True)))
+    return tuple(jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True))
 
 
 class Frozen(struct.PyTreeNode):
