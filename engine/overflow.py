@@ -7,19 +7,18 @@ room for the longest text. Both lie outside the model's layers, so an accelerato
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.batching import Batching
+from magellax.engine.batching import Batching, Result
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
 
 OVERFLOW = "overflow"  # names the second pass in a profile
 _SECOND_BATCH = 32  # rows; few ever overflow
 
-Result = TypeVar("Result")
 Loss = Callable[[Backbone, Weights, Any], tuple[jax.Array, Any]]
 
 
