@@ -1,8 +1,8 @@
 """The compiled training step and its parts."""
 
 from magellax.engine.agent import Agent, AgentSettings, Network
+from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.estimator import Estimator
-from magellax.engine.minds.settings import MindSettings
 from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import advance, check_health, init_state

@@ -41,7 +41,7 @@ class Network(NamedTuple):
     head: Weights
 
 
-class Judgement(NamedTuple):
+class PolicyAndQ(NamedTuple):
     """Both are float32[batch, candidates]. What a caller leaves unused is never computed."""
 
     log_policy: jax.Array
@@ -92,16 +92,16 @@ class Agent(struct.PyTreeNode):
             return self.batching.mean_gradient(partial(loss, self), weights, batch)
         return mean_gradient_exactly(self.batching, self.packed, self.backbone, self._on_backbone(loss), weights, batch)
 
-    def judge(self, policy: Network, text: Text) -> Judgement:
+    def policy_and_q(self, policy: Network, text: Text) -> PolicyAndQ:
         if self.settings.critic == "pair":
             log_policy, hidden = self.log_policy(policy, text), self._embed_pairs(policy, text)
         else:
             scores, hidden = self.backbone.score(self.frozen, policy.adapters, *self.tokens(text))
             log_policy = _among_offered(scores, text)
-        return Judgement(log_policy, _apply(self.critic_head, policy, hidden))
+        return PolicyAndQ(log_policy, _apply(self.critic_head, policy, hidden))
 
     def log_policy(self, policy: Network, text: Text) -> jax.Array:
-        """`judge(...).log_policy`, by the backbone's cheaper `score_only` if it has one."""
+        """`policy_and_q(...).log_policy`, by the backbone's cheaper `score_only` if it has one."""
         arguments = self.frozen, policy.adapters, *self.tokens(text)
         cheaper = getattr(self.backbone, "score_only", None)
         return _among_offered(cheaper(*arguments) if cheaper else self.backbone.score(*arguments).scores, text)
@@ -109,7 +109,7 @@ class Agent(struct.PyTreeNode):
     def critic_of(self, policy: Network, text: Text, action: jax.Array) -> jax.Array:
         """float32[batch]: the critic's output for one action each, without paying for the other candidates."""
         taken = jnp.take_along_axis(text.candidates, action[:, None, None], axis=1)
-        return self.judge(policy, Text(text.prompt, taken)).critic[:, 0]
+        return self.policy_and_q(policy, Text(text.prompt, taken)).critic[:, 0]
 
     def embed(self, network: Network, prompt: jax.Array) -> jax.Array:
         return self.backbone.embed(self.frozen, network.adapters, self.lexicon.prompt(prompt))

@@ -16,7 +16,7 @@ from magellax.models.device import Device
 RUNS, DATA, MODEL = "runs", "data", "model"
 """The axes of a mesh. They split a batch of runs, a run's environments and batches, and the frozen weights."""
 
-LEAST_SHARDED = 1024  # elements of a frozen array
+MIN_SHARDED_SIZE = 1024  # elements of a frozen array
 
 Result = TypeVar("Result")
 Loss = Callable[[Weights, Any], tuple[jax.Array, Any]]  # a loss and extras for each row
@@ -60,7 +60,7 @@ class Batching:
         """Over MODEL, along the longest axis that divides. A stack of layers stays whole along its first, for scan."""
         shards = self.size(MODEL)
         axes = [axis for axis in range(len(shape) > 2, len(shape)) if shape[axis] % shards == 0]
-        if shards == 1 or not axes or np.prod(shape) < LEAST_SHARDED:
+        if shards == 1 or not axes or np.prod(shape) < MIN_SHARDED_SIZE:
             return self.sharding
         return NamedSharding(self.mesh, PartitionSpec(*[None] * max(axes, key=shape.__getitem__), MODEL))
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -154,6 +155,7 @@ def _read(path: Path) -> tuple[dict[str, np.ndarray], list[str], dict[str, Any]]
     hashes = _hashes(arrays.items())
     if content.pop("checksum") != _checksum(hashes, content):
         raise ValueError("its checksum does not match")
+    arrays = {re.sub("^tally/", "metrics/", re.sub("^players/", "collector/", name)): x for name, x in arrays.items()}
     return arrays, hashes, content
 
 

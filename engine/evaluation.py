@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.agent import Network
+from magellax.engine.collectors.town.census import Census, take_census
+from magellax.engine.collectors.town.faculties import Faculties
 from magellax.engine.curricula import Curriculum
 from magellax.engine.episodes import Played, play
 from magellax.engine.learners.simulated import SimulatedAgent
-from magellax.engine.minds.census import Census, take_census
-from magellax.engine.minds.faculties import Faculties
 from magellax.engine.rollout import goal_prompts
-from magellax.engine.state import Engine, Tally, TrainState, on_all_devices
+from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.town import Town
 
@@ -52,7 +52,7 @@ class Counters(NamedTuple):
 
     episodes: jax.Array
     updates: jax.Array
-    tally: Tally
+    metrics: Metrics
     curriculum: Any  # its state if it `plays_episodes`, and otherwise None
     watchers: dict[str, Any]  # likewise
 
@@ -92,7 +92,7 @@ def snapshot(state: TrainState) -> TrainState:
     """The part of a state that `evaluate` reads. It leaves out the replay and the optimizers, which are most of it."""
     oldest = jax.tree.map(lambda queue: queue[:1], state.estimator.queue)
     estimator = state.estimator._replace(adam=None, attempts=None, queue=oldest)  # type: ignore[arg-type]
-    return state.replace(learner=None, players=None, estimator=estimator)
+    return state.replace(learner=None, collector=None, estimator=estimator)
 
 
 def evaluate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array) -> Evaluation:
@@ -197,7 +197,7 @@ def counters(engine: Engine, state: TrainState) -> Counters:
         return memory if plays_episodes(curriculum) else None
 
     watchers = {name: kept(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
-    return Counters(state.episodes, state.updates, state.tally, kept(engine.curriculum, state.curriculum), watchers)
+    return Counters(state.episodes, state.updates, state.metrics, kept(engine.curriculum, state.curriculum), watchers)
 
 
 def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
@@ -206,7 +206,7 @@ def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
     def cost(curriculum: Curriculum, memory: Any) -> int:
         return int(curriculum.evaluation_episodes(memory)) if plays_episodes(curriculum) else 0
 
-    tally = jax.tree.map(np.asarray, counted.tally)
+    tally = jax.tree.map(np.asarray, counted.metrics)
     updates, ended = max(tally.updates, 1), max(tally.episodes.sum(), 1)
     metrics = {name: float(total / updates) for name, total in tally.scalars.items()}
     for name, episodes, successes in zip(engine.env.categories, tally.episodes, tally.successes, strict=True):
@@ -219,11 +219,11 @@ def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
     return metrics
 
 
-def clear_tally(state: TrainState) -> TrainState:
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.tally)
-    return state.replace(tally=jax.device_put(zeros, jax.tree.map(lambda x: x.sharding, state.tally)))
+def clear_metrics(state: TrainState) -> TrainState:
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.metrics)
+    return state.replace(metrics=jax.device_put(zeros, jax.tree.map(lambda x: x.sharding, state.metrics)))
 
 
-def read_tally(engine: Engine, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+def read_metrics(engine: Engine, state: TrainState) -> tuple[TrainState, dict[str, float]]:
     """The state with its tally cleared, and what training did since the tally was last read."""
-    return clear_tally(state), summarize_counters(engine, counters(engine, state))
+    return clear_metrics(state), summarize_counters(engine, counters(engine, state))

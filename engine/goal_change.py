@@ -113,7 +113,7 @@ def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: boo
     if not restart:
         return state
     learner = jax.tree.map(_blank_unfinished, state.learner, is_leaf=lambda part: isinstance(part, Rollout))
-    return state.replace(learner=learner, players=fresh_players(engine, state, play_key))
+    return state.replace(learner=learner, collector=fresh_players(engine, state, play_key))
 
 
 def _blank_unfinished(part: Any) -> Any:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from magellax.engine.agent import Agent, Judgement, Network
+from magellax.engine.agent import Agent, Network, PolicyAndQ
 from magellax.engine.batching import Batching
 from magellax.engine.curricula import Draws, Episodes
 from magellax.engine.settings import static
 from magellax.envs import Environment, GoalSpace, Outcome, Text
 from magellax.envs.auto_reset import step_and_reset
 
-LEAST_ENVS = 256  # for one device. Fewer are stepped faster by every device than they could be exchanged.
+MIN_ENVS = 256  # for one device. Fewer are stepped faster by every device than they could be exchanged.
 
 
 class RolloutSettings(struct.PyTreeNode):
@@ -45,7 +45,7 @@ class Rollout(NamedTuple):
         return rate if self.instant is None else jnp.where(self.instant, 1.0, rate)
 
 
-class Players(NamedTuple):
+class EnvBatch(NamedTuple):
     """The episodes in progress. Each array starts with [envs]."""
 
     states: Any
@@ -54,13 +54,13 @@ class Players(NamedTuple):
     advantage: jax.Array  # the sum so far of positive one-step advantages, which PLR scores goals by
 
 
-_Stepped = tuple[Players, tuple[Rollout, Episodes]]
+_Stepped = tuple[EnvBatch, tuple[Rollout, Episodes]]
 
 
-def start_players(env: Environment, goals: GoalSpace, draws: Draws, key: jax.Array) -> Players:
+def start_players(env: Environment, goals: GoalSpace, draws: Draws, key: jax.Array) -> EnvBatch:
     count = len(draws.index)
     states = jax.vmap(env.reset)(goals.at(draws.index), jax.random.split(key, count))
-    return Players(states, draws, jnp.zeros(count, jnp.int32), jnp.zeros(count))
+    return EnvBatch(states, draws, jnp.zeros(count, jnp.int32), jnp.zeros(count))
 
 
 def render(env: Environment, states: Any) -> Text:
@@ -74,8 +74,8 @@ def goal_prompts(env: Environment, rows: jax.Array) -> jax.Array:
     return render(env, jax.vmap(env.reset, in_axes=(0, None))(rows, jax.random.key(0))).prompt
 
 
-def judge(agent: Agent, policy: Network, text: Text) -> Judgement:
-    return agent.map(lambda agent, rows: agent.judge(policy, rows), text)
+def policy_and_q(agent: Agent, policy: Network, text: Text) -> PolicyAndQ:
+    return agent.map(lambda agent, rows: agent.policy_and_q(policy, rows), text)
 
 
 def pick(values: jax.Array, action: jax.Array) -> jax.Array:
@@ -83,7 +83,7 @@ def pick(values: jax.Array, action: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0).sum(axis=-1)
 
 
-def blank_rollout(env: Environment, players: Players, steps: int) -> Rollout:
+def blank_rollout(env: Environment, players: EnvBatch, steps: int) -> Rollout:
     """The shapes and types of what `roll_out` gives, found without tracing the model."""
 
     def one_step(states: Any) -> Rollout:
@@ -100,17 +100,17 @@ def roll_out(
     agent: Agent,
     policy: Network,
     to_q: Callable[[jax.Array], jax.Array],
-    players: Players,
+    players: EnvBatch,
     goals: GoalSpace,
     draws: Draws,
     key: jax.Array,
-) -> tuple[Players, Rollout, Episodes]:
+) -> tuple[EnvBatch, Rollout, Episodes]:
     """Take one step for each row of draws[time, envs]. An episode that ends is followed by its column's draw."""
 
-    def step_envs(batching: Batching, envs: tuple[Players, Draws, jax.Array, jax.Array]) -> _Stepped:
+    def step_envs(batching: Batching, envs: tuple[EnvBatch, Draws, jax.Array, jax.Array]) -> _Stepped:
         players, next_draws, noise, keys = envs
         text = render(env, players.states)
-        log_policy, critic = judge(agent.replace(batching=batching), policy, text)
+        log_policy, critic = policy_and_q(agent.replace(batching=batching), policy, text)
         action = jnp.argmax(noise + log_policy, axis=-1)
         states, outcome, final = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
             players.states, action, goals.at(next_draws.index), jax.random.wrap_key_data(keys)
@@ -124,15 +124,15 @@ def roll_out(
         index, expected, source = players.draws
         ended = Episodes(done, index, expected, outcome.success, advantage / steps, outcome.reward, source)
         following = jax.tree.map(lambda new, old: jnp.where(done, new, old), next_draws, players.draws)
-        return Players(states, following, jnp.where(done, 0, steps), jnp.where(done, 0, advantage)), (step, ended)
+        return EnvBatch(states, following, jnp.where(done, 0, steps), jnp.where(done, 0, advantage)), (step, ended)
 
-    def one_step(players: Players, inputs: tuple[Draws, jax.Array]) -> _Stepped:
+    def one_step(players: EnvBatch, inputs: tuple[Draws, jax.Array]) -> _Stepped:
         # Chance is drawn for all the environments at once, so that it does not depend on how devices share them.
         next_draws, key = inputs
         action_key, env_key = jax.random.split(key)
         noise = jax.random.gumbel(action_key, choices)
         keys = jax.random.key_data(jax.random.split(env_key, len(noise)))
-        return agent.batching.share(step_envs, (players, next_draws, noise, keys), least=LEAST_ENVS)
+        return agent.batching.share(step_envs, (players, next_draws, noise, keys), least=MIN_ENVS)
 
     choices = jax.eval_shape(partial(render, env), players.states).candidates.shape[:2]  # [envs, candidates]
     stepped: _Stepped = jax.lax.scan(one_step, players, (draws, jax.random.split(key, len(draws.index))))

@@ -10,14 +10,14 @@ from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
+from magellax.engine.collectors.town.settings import MindSettings
+from magellax.engine.collectors.town.setup import check_town, town_lexicon
 from magellax.engine.curricula import Context, Curriculum, Frontier, Labels, SelfRegulated, Uniform, World
 from magellax.engine.descriptions import check_description, count_matches, matches
 from magellax.engine.episodes import play
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
 from magellax.engine.learners import PPO, Learner, Rehearsal
-from magellax.engine.minds.settings import MindSettings
-from magellax.engine.minds.setup import check_town, town_lexicon
-from magellax.engine.rollout import Players, RolloutSettings, goal_prompts
+from magellax.engine.rollout import RolloutSettings, goal_prompts
 from magellax.engine.settings import check_settings
 from magellax.engine.tuning import tune
 from magellax.envs import Environment, GoalSpace
@@ -29,7 +29,7 @@ from magellax.models.device import Device
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Tally(NamedTuple):
+class Metrics(NamedTuple):
     """Sums since they were last read. Category labels are used here for the log alone."""
 
     updates: jax.Array
@@ -45,11 +45,11 @@ class TrainState(struct.PyTreeNode):
     curriculum: Any
     watchers: dict[str, Any]
     goals: GoalSpace
-    players: Players
+    collector: Any
     key: jax.Array  # raw key data, uint32[2]
     updates: jax.Array
     episodes: jax.Array
-    tally: Tally
+    metrics: Metrics
     finite: jax.Array  # false from the first non-finite loss on
     text_fits: jax.Array  # false once any text has been longer than the environment's stated bound
 

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.engine.collectors.town import practice as town
+from magellax.engine.collectors.town.faculties import Faculties
+from magellax.engine.collectors.town.lives import Lived, live, world_keys
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import REFRESH, Attempt
-from magellax.engine.minds import practice as town
-from magellax.engine.minds.faculties import Faculties
-from magellax.engine.minds.lives import Lived, live, world_keys
-from magellax.engine.rollout import Players, Rollout, blank_rollout, goal_prompts, roll_out, start_players
-from magellax.engine.state import Engine, Tally, TrainState, on_all_devices
+from magellax.engine.rollout import EnvBatch, Rollout, blank_rollout, goal_prompts, roll_out, start_players
+from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.envs import GoalSpace
 from magellax.envs.town import Town
 
 
 class _Practice(NamedTuple):
-    players: Players
+    players: EnvBatch
     rollout: Rollout
     episodes: Episodes
     lived: Lived | None = None  # in a town
@@ -47,11 +47,11 @@ def step(engine: Engine, state: TrainState) -> TrainState:
         policy=policy,
         learner=learner,
         estimator=engine.estimator.enqueue(estimator, updates % engine.estimator.refresh_every == 0),
-        players=players,
+        collector=players,
         key=jax.random.key_data(key),
         updates=updates,
         episodes=state.episodes + episodes.ended.sum(),
-        tally=_count(state.tally, jax.vmap(env.category)(rows), episodes, scalars),
+        metrics=_count(state.metrics, jax.vmap(env.category)(rows), episodes, scalars),
         finite=state.finite & jnp.isfinite(sum(scalars.values())),
         text_fits=state.text_fits & agent.lexicon.fits(*rollout.text),
     )
@@ -72,12 +72,12 @@ def step(engine: Engine, state: TrainState) -> TrainState:
 
 @partial(jax.jit, donate_argnames="state")
 @on_all_devices
-def advance(engine: Engine, state: TrainState, episodes: int, most_updates: int) -> TrainState:
-    """Step until `episodes` have ended in all, for at most `most_updates` steps. `state` is consumed.
+def advance(engine: Engine, state: TrainState, episodes: int, max_updates: int) -> TrainState:
+    """Step until `episodes` have ended in all, for at most `max_updates` steps. `state` is consumed.
 
     It also stops at a fault (see `check_health`). How a run is cut into calls never changes its result.
     """
-    last, engine = state.updates + most_updates, engine.replace(agent=engine.agent.prepared())
+    last, engine = state.updates + max_updates, engine.replace(agent=engine.agent.prepared())
 
     def unfinished(state: TrainState) -> jax.Array:
         return (state.episodes < episodes) & (state.updates < last) & state.finite & state.text_fits
@@ -90,7 +90,7 @@ def check_health(state: TrainState) -> None:
     if not state.text_fits:
         raise ValueError("the environment wrote more text than its longest_text allows; correct that bound")
     if not state.finite:
-        broken = ", ".join(name for name, total in state.tally.scalars.items() if not jnp.isfinite(total))
+        broken = ", ".join(name for name, total in state.metrics.scalars.items() if not jnp.isfinite(total))
         raise FloatingPointError(
             f"{broken or 'a loss'} stopped being finite at update {int(state.updates):,}; try a lower learning rate"
         )
@@ -108,16 +108,16 @@ def init_state(engine: Engine, goals: GoalSpace, seed: int) -> TrainState:
 @jax.jit
 def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
     """`init_state` without its checks, for a traced seed."""
-    state = untallied_state(engine, goals, seed)
+    state = state_without_losses(engine, goals, seed)
     rollout = _blank_rollout(engine, state)
     logged = jax.eval_shape(
         engine.learner.update, state.learner, engine.agent, state.policy, rollout, state.updates, jax.random.key(0)
     )[2]
     scalars = {name: jnp.zeros(()) for name in [*logged, "loss/competence"]}
-    return state.replace(tally=state.tally._replace(scalars=scalars))
+    return state.replace(metrics=state.metrics._replace(scalars=scalars))
 
 
-def untallied_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
+def state_without_losses(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
     """All of a first state but the sums of the losses, whose names are slow to find. It suffices for sizing one."""
     env, agent = engine.env, engine.agent
     key, policy_key, estimator_key, curriculum_key, play_key = jax.random.split(jax.random.key(seed), 5)
@@ -133,11 +133,11 @@ def untallied_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainS
         curriculum=None,
         watchers={},
         goals=goals,
-        players=None,  # type: ignore[arg-type]  # these parts are filled in below, as each needs those before it
+        collector=None,  # these parts are filled in below, as each needs those before it
         key=jax.random.key_data(key),
         updates=jnp.int32(0),
         episodes=jnp.int32(0),
-        tally=Tally(jnp.int32(0), counts, counts, {}),
+        metrics=Metrics(jnp.int32(0), counts, counts, {}),
         finite=jnp.bool(True),
         text_fits=jnp.bool(True),
     )
@@ -149,21 +149,21 @@ def untallied_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainS
         curriculum=start(engine.curriculum),
         watchers={name: start(watcher) for name, watcher in engine.watchers.items()},
     )
-    state = state.replace(players=fresh_players(engine, state, play_key))
+    state = state.replace(collector=fresh_players(engine, state, play_key))
     return state.replace(learner=engine.learner.init(policy, _blank_rollout(engine, state)))
 
 
-def fresh_players(engine: Engine, state: TrainState, key: jax.Array) -> Players:
+def fresh_players(engine: Engine, state: TrainState, key: jax.Array) -> EnvBatch:
     """A new episode in every environment. A town has none, as its worlds begin and end within one step."""
     if engine.mind is not None:
-        return Players(None, Draws(none := jnp.zeros(0), none), none, none)
+        return EnvBatch(None, Draws(none := jnp.zeros(0), none), none, none)
     draw_key, reset_key = jax.random.split(key)
     return start_players(engine.env, state.goals, _draw(engine, state, draw_key, engine.rollout.envs), reset_key)
 
 
 def _blank_rollout(engine: Engine, state: TrainState) -> Rollout:
     if engine.mind is None:
-        return blank_rollout(engine.env, state.players, engine.rollout.steps)
+        return blank_rollout(engine.env, state.collector, engine.rollout.steps)
     return town.blank_rollout(cast(Town, engine.env), engine.mind, engine.agent, engine.rollout.envs)
 
 
@@ -177,7 +177,7 @@ def _practise(engine: Engine, state: TrainState, key: jax.Array) -> _Practice:
     draws = jax.tree.map(lambda x: x.reshape(steps, envs), _draw(engine, state, draw_key, steps * envs))
     to_q = engine.learner.q_values
     players, rollout, episodes = roll_out(
-        engine.env, engine.agent, state.policy, to_q, state.players, state.goals, draws, roll_key
+        engine.env, engine.agent, state.policy, to_q, state.collector, state.goals, draws, roll_key
     )
     if any(curriculum.reads_advantage for curriculum in (engine.curriculum, *engine.watchers.values())):
         return _Practice(players, rollout, episodes)
@@ -192,10 +192,10 @@ def _live(engine: Engine, state: TrainState, key: jax.Array) -> _Practice:
     lived = live(engine.env, engine.mind, faculties, world_keys(key, jnp.arange(engine.rollout.envs)))
     success = lived.story.success.ravel()
     episodes = Episodes(jnp.ones_like(success), jnp.zeros(len(success), int), jnp.zeros(len(success)), success, None)
-    return _Practice(state.players, town.as_rollout(lived), episodes, lived)
+    return _Practice(state.collector, town.as_rollout(lived), episodes, lived)
 
 
-def _count(tally: Tally, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Tally:
-    ended = (category[:, None] == jnp.arange(len(tally.episodes))) & episodes.ended[:, None]  # [entries, categories]
+def _count(metrics: Metrics, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Metrics:
+    ended = (category[:, None] == jnp.arange(len(metrics.episodes))) & episodes.ended[:, None]  # [entries, categories]
     succeeded = ended & episodes.success[:, None]
-    return jax.tree.map(jnp.add, tally, Tally(jnp.int32(1), ended.sum(axis=0), succeeded.sum(axis=0), scalars))
+    return jax.tree.map(jnp.add, metrics, Metrics(jnp.int32(1), ended.sum(axis=0), succeeded.sum(axis=0), scalars))

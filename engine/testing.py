@@ -219,7 +219,7 @@ def check_learner(learner: Learner, *, updates: int = 400, gamma: float | None =
     @jax.jit
     def train(state: Any, policy: Network) -> tuple[Any, Any, jax.Array, jax.Array]:
         (state, policy, _), scalars = jax.lax.scan(one_update, (state, policy, rooms), jnp.arange(updates))
-        log_policy, critic = agent.judge(policy, _room_text(jnp.arange(_LAST_ROOM + 1)))
+        log_policy, critic = agent.policy_and_q(policy, _room_text(jnp.arange(_LAST_ROOM + 1)))
         return state, scalars, jnp.exp(log_policy), learner.q_values(critic)
 
     state, scalars, chance, q = jax.device_get(train(*start()))
@@ -243,7 +243,7 @@ def _walk(
     agent: Agent, policy: Network, to_q: Callable[[jax.Array], jax.Array], rooms: jax.Array, key: jax.Array
 ) -> tuple[jax.Array, Rollout]:
     text = _room_text(rooms)
-    log_policy, critic = agent.judge(policy, text)
+    log_policy, critic = agent.policy_and_q(policy, text)
     action, q = jax.random.categorical(key, log_policy), to_q(critic)
     success = rooms == _LAST_ROOM
     done = success | ((rooms == 0) & (action != 0))

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from magellax.experiments.config import RunConfig, branch_config, make_config
     from magellax.experiments.goal_sampler import GoalSampler
-    from magellax.experiments.report.table import load_results
     from magellax.experiments.run.hosts import join_hosts
     from magellax.experiments.run.signals import Alarm, Interrupted
     from magellax.experiments.run.stored import Run, load_run
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from magellax.experiments.sweep.description import Sweep, make_sweep, read_sweep
     from magellax.experiments.sweep.launch import run_sweep
     from magellax.experiments.sweep.status import SweepRun, sweep_runs
+    from magellax.experiments.sweep.table import load_results
 
 __all__ = [
     "Alarm",
@@ -52,7 +52,7 @@ _HOMES = {
     "SweepRun": "sweep.status",
     "branch_config": "config",
     "join_hosts": "run.hosts",
-    "load_results": "report.table",
+    "load_results": "sweep.table",
     "load_run": "run.stored",
     "make_config": "config",
     "make_sweep": "sweep.description",

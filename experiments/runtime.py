@@ -17,7 +17,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-MOST_AUTOMATIC_DEVICES = 2
+MAX_AUTOMATIC_DEVICES = 2
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 """Compiler options: no atomic sums, whose order varies, and no choosing of kernels by timing them."""
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -30,7 +30,7 @@ def start_runtime(devices: int | None = None, *, builtin: bool = True, kind: str
     A built-in model's matrices are too small for one CPU device to spread over cores, so each core gets a device.
     """
     enable_compilation_cache()
-    automatic = min(usable_cores(), MOST_AUTOMATIC_DEVICES) if builtin else 1
+    automatic = min(usable_cores(), MAX_AUTOMATIC_DEVICES) if builtin else 1
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps the devices that it has
             jax.config.update("jax_num_cpu_devices", devices or automatic)

@@ -1,6 +1,7 @@
 """What an environment's name tells without building it. `magellax status` needs this, and must not load JAX."""
 
-MOST_PEOPLE = 64  # in a town
+SIMULATED = "simulated"  # the name of the environment, and of its learner
+MAX_PEOPLE = 64  # in a town
 
 
 def is_town(env: object) -> bool:

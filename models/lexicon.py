@@ -11,7 +11,7 @@ import numpy as np
 from flax import struct
 
 PAD = -1
-_MOST_PADDED = 2**20  # entries of a padded table
+_MAX_PADDED = 2**20  # entries of a padded table
 
 
 class Tokenizer(Protocol):
@@ -61,7 +61,7 @@ class Lexicon(struct.PyTreeNode):
         tokens, lengths = join_rows(chain(map(tokenizer.encode, phrases), alone, [tokenizer.prefix, tokenizer.suffix]))
         prompt, candidate = longest_text(lengths[: len(phrases)])
         bounds, width = (int(prompt + lengths[-2:].sum()), int(candidate)), max(int(lengths.max()), 1)
-        if len(lengths) * width > _MOST_PADDED:
+        if len(lengths) * width > _MAX_PADDED:
             return cls.flat(tokens, lengths, *bounds)
         padded = np.full((len(lengths), width), PAD, np.int32)
         padded[np.arange(width) < lengths[:, None]] = tokens

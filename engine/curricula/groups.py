@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context, Labels
-from magellax.engine.curricula.pool import MOST_RECORDS
+from magellax.engine.curricula.pool import MAX_RECORDS
 from magellax.envs import GoalSpace
 
 
@@ -24,9 +24,9 @@ def labels_of(context: Context) -> Labels:
 
 def listed(goals: GoalSpace) -> jax.Array:
     """Every index or, of a space too large to list, a uniform sample that is always the same."""
-    if goals.capacity <= MOST_RECORDS:
+    if goals.capacity <= MAX_RECORDS:
         return jnp.arange(goals.capacity)
-    return jax.random.randint(jax.random.key(0), (MOST_RECORDS,), 0, goals.size)
+    return jax.random.randint(jax.random.key(0), (MAX_RECORDS,), 0, goals.size)
 
 
 def list_groups(context: Context) -> Groups:

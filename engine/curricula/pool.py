@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from magellax.engine.curricula.base import Context
 from magellax.envs import GoalSpace
 
-MOST_RECORDS = 1_000_000
+MAX_RECORDS = 1_000_000
 
 
 def require_records(goals: GoalSpace, who: str, mend: str) -> None:
     """Refuse a goal space too large for one record a goal."""
-    if goals.capacity > MOST_RECORDS:
+    if goals.capacity > MAX_RECORDS:
         raise ValueError(
             f"{who} keeps a record for every goal, and {goals.capacity:,} goals are more than its limit of "
-            f"{MOST_RECORDS:,}; {mend}"
+            f"{MAX_RECORDS:,}; {mend}"
         )
 
 

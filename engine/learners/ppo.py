@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from magellax.engine.agent import Agent, Network
 from magellax.engine.learners.base import Passes
 from magellax.engine.optimizer import AdamState, adam_init, adam_step, clip_by_norm
-from magellax.engine.rollout import Rollout, RolloutSettings, judge, pick
+from magellax.engine.rollout import Rollout, RolloutSettings, pick, policy_and_q
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
@@ -106,7 +106,7 @@ class PPO(Settings):
             return jax.tree.map(lambda x: x[rows], samples)
 
         def loss(agent: Agent, policy: Network, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
-            return self.loss(*agent.judge(policy, batch.text), batch)
+            return self.loss(*agent.policy_and_q(policy, batch.text), batch)
 
         def descend(number: jax.Array, carry: tuple[Network, AdamState, dict]) -> tuple[Network, AdamState, dict]:
             policy, adam, sums = carry
@@ -123,7 +123,7 @@ class PPO(Settings):
         """The rollout's steps [time * envs], with their advantages."""
 
         def value_of(text: Text) -> jax.Array:
-            log_policy, q = judge(agent, policy, jax.tree.map(_flatten, text))
+            log_policy, q = policy_and_q(agent, policy, jax.tree.map(_flatten, text))
             return jnp.sum(jnp.exp(log_policy) * q, axis=-1).reshape(text.prompt.shape[:2])
 
         outcome = rollout.outcome

@@ -136,14 +136,14 @@ class Rehearsal(Settings):
         )
 
         def next_value(agent: Agent, text: Text) -> jax.Array:
-            log_policy, critic = agent.judge(policy, text)
+            log_policy, critic = agent.policy_and_q(policy, text)
             return jnp.sum(jnp.exp(log_policy) * jax.nn.sigmoid(critic), axis=-1)
 
         def loss(
             agent: Agent, online: Network, rows: tuple[Text, jax.Array, jax.Array]
         ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             text, action, target = rows
-            log_policy, critic = agent.judge(online, text)
+            log_policy, critic = agent.policy_and_q(online, text)
             taken = pick(critic, action)
             critic_loss = text.offered.any(axis=-1) * optax.sigmoid_binary_cross_entropy(taken, target)
             actor_loss = self.actor_loss(log_policy, critic, text.offered)

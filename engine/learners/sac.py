@@ -106,7 +106,7 @@ class SAC(Settings):
         alpha = jnp.exp(state.log_alpha)
 
         def next_value(agent: Agent, text: Text) -> jax.Array:
-            return soft_value(agent.log_policy(policy, text), agent.judge(state.target, text).critic, alpha)
+            return soft_value(agent.log_policy(policy, text), agent.policy_and_q(state.target, text).critic, alpha)
 
         target = bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit)
         has_data = state.replay.size > 0
@@ -127,7 +127,7 @@ class SAC(Settings):
 
         def loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
             text, action, target = rows
-            log_policy, q = agent.judge(policy, text)
+            log_policy, q = agent.policy_and_q(policy, text)
             critic = has_data * (pick(q, action) - target) ** 2
             actor = acts * -soft_value(log_policy, jax.lax.stop_gradient(q), jnp.exp(state.log_alpha))
             return critic + actor, _Losses(critic, actor, log_policy)
@@ -150,7 +150,10 @@ class SAC(Settings):
         text = rows[0]
 
         def actor_loss(agent: Agent, adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
-            log_policy, q = agent.log_policy(policy._replace(adapters=adapters), text), agent.judge(policy, text).critic
+            log_policy, q = (
+                agent.log_policy(policy._replace(adapters=adapters), text),
+                agent.policy_and_q(policy, text).critic,
+            )
             return -soft_value(log_policy, q, jnp.exp(state.log_alpha)), log_policy
 
         actor, gradient, log_policy = agent.mean_gradient(actor_loss, policy.adapters, text)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.agent import NOT_OFFERED, Agent, Judgement, Network
+from magellax.engine.agent import NOT_OFFERED, Agent, Network, PolicyAndQ
 from magellax.engine.learners.base import Passes
 from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.engine.settings import Settings, static
@@ -95,6 +95,6 @@ class SimulatedAgent(Agent):
         chance = self.true_competence(policy, text.prompt)
         return jnp.maximum(jnp.log(jnp.stack([chance, 1 - chance], axis=-1)), NOT_OFFERED)
 
-    def judge(self, policy: Network, text: Text) -> Judgement:
+    def policy_and_q(self, policy: Network, text: Text) -> PolicyAndQ:
         log_policy = self.log_policy(policy, text)
-        return Judgement(log_policy, jnp.broadcast_to(jnp.array([1.0, 0.0]), log_policy.shape))
+        return PolicyAndQ(log_policy, jnp.broadcast_to(jnp.array([1.0, 0.0]), log_policy.shape))

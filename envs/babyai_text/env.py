@@ -24,8 +24,8 @@ class BabyAIText:
     costly_reset: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if type(self.history) is not int or not 1 <= self.history <= text.MOST_HISTORY:
-            raise ValueError(f"history must be a whole number from 1 to {text.MOST_HISTORY}, but got {self.history!r}")
+        if type(self.history) is not int or not 1 <= self.history <= text.MAX_HISTORY:
+            raise ValueError(f"history must be a whole number from 1 to {text.MAX_HISTORY}, but got {self.history!r}")
 
     @property
     def version(self) -> int:

@@ -27,7 +27,7 @@ from magellax.envs.core import check_counts
 from magellax.envs.goals import GoalList, GoalSpace
 from magellax.envs.little_zoo.sampling import shuffled, stream
 
-MOST_LEVELS = 1_000_000
+MAX_LEVELS = 1_000_000
 
 
 def missions(split: str, families: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -62,7 +62,7 @@ def goal_space(name: str, seed: int) -> GoalList:
         return GoalList.of(shuffled(rows, stream(seed, "order")))
     uniform = (stream(seed, "levels").random_raw(levels) >> np.uint64(11)) / 2**53
     rows = rows[np.searchsorted(np.cumsum(original_chances(rows))[:-1], uniform, side="right")]
-    return GoalList.of(_numbered(rows, seed * MOST_LEVELS % LAST_LEVEL + np.arange(levels)))
+    return GoalList.of(_numbered(rows, seed * MAX_LEVELS % LAST_LEVEL + np.arange(levels)))
 
 
 def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
@@ -102,12 +102,12 @@ def _read_name(name: str) -> tuple[str, list[int], int | None]:
             splits.append(term)
         elif term in FAMILIES:
             families.append(FAMILIES.index(term))
-        elif (count := re.fullmatch(r"levels=([0-9]{1,9})", term)) and 1 <= int(count[1]) <= MOST_LEVELS:
+        elif (count := re.fullmatch(r"levels=([0-9]{1,9})", term)) and 1 <= int(count[1]) <= MAX_LEVELS:
             levels.append(int(count[1]))
         else:
             raise ValueError(
                 f"BabyAI-Text has no goal set {term!r}; join any of these with commas: train or test, families "
-                f"({', '.join(FAMILIES)}), and levels=N for 1 to {MOST_LEVELS} fixed levels"
+                f"({', '.join(FAMILIES)}), and levels=N for 1 to {MAX_LEVELS} fixed levels"
             )
     if len(splits) > 1 or len(levels) > 1:
         raise ValueError(f"the goal set {name!r} has more than one split or number of levels; give one")

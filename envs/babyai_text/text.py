@@ -28,7 +28,7 @@ from magellax.envs.babyai_text.things import (
 )
 from magellax.envs.core import Text
 
-MOST_HISTORY = 16
+MAX_HISTORY = 16
 
 # (steps to the right, steps ahead), in the order of a description: leftmost first, then farthest first
 _VIEW = [(aside, ahead) for aside in range(-3, 4) for ahead in range(6, -1, -1) if aside or ahead]

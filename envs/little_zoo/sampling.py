@@ -13,7 +13,7 @@ from magellax.envs.little_zoo.rules import CATEGORIES, GROW, SLOTS, VERBS, categ
 TRAIN_RADICES = (len(VERBS), *[TRAIN_OBJECTS] * (1 + SLOTS))
 _CODE_RADICES = (len(VERBS), *[len(NAMES)] * (1 + SLOTS))
 _BLOCK = 2**16
-_MOST_BLOCKS = 256  # enough for over half of the Grasp goals; it keeps a search for too many from running for ever
+_MAX_BLOCKS = 256  # enough for over half of the Grasp goals; it keeps a search for too many from running for ever
 
 
 def encode(rows: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ def draw_train(name: str, count: int, bits: np.random.PCG64, exclude: np.ndarray
         codes = _growing_goals()[name]
         return shuffled(codes[~np.isin(codes, exclude)], bits)[:count]
     codes = np.empty(0, np.int64)
-    for _ in range(_MOST_BLOCKS):
+    for _ in range(_MAX_BLOCKS):
         index = (bits.random_raw(_BLOCK) % np.uint64(np.prod(TRAIN_RADICES))).astype(np.int64)
         rows = np.stack(np.unravel_index(index, TRAIN_RADICES), axis=-1)
         found = encode(rows[category(rows, np) == CATEGORIES.index(name)])

@@ -15,7 +15,7 @@ from magellax.envs.goals import GoalList, GoalSpace
 from magellax.envs.simulated.missions import babyai_goals
 
 HELD_OUT = "held-out"
-MOST_GROUPS = 100
+MAX_GROUPS = 100
 
 _FIXED_PHRASES = ("", " succeed", " fail")
 
@@ -48,8 +48,8 @@ class Simulated:
         longest: int | None = None,
     ) -> "Simulated":
         """From each group's name and its goals, in the order in which the groups are to be learned."""
-        if not 0 < len(groups) <= MOST_GROUPS:
-            raise ValueError(f"a simulation has 1 to {MOST_GROUPS} groups, but got {len(groups):,}")
+        if not 0 < len(groups) <= MAX_GROUPS:
+            raise ValueError(f"a simulation has 1 to {MAX_GROUPS} groups, but got {len(groups):,}")
         if not 0 <= held_out < 1:
             raise ValueError(f"the held-out share must be at least 0 and under 1, but got {held_out}")
         texts = tuple(text for members in groups.values() for text in members)

@@ -14,7 +14,7 @@ from magellax.envs.core import Outcome, Text, check_counts
 from magellax.envs.goals import GoalList, GoalSpace
 from magellax.envs.town import rules, scripted
 from magellax.envs.town.maps import FAR, MAPS, Layout, parse_map, read_map
-from magellax.envs.town.rules import View, World, look_up
+from magellax.envs.town.rules import TownState, View, look_up
 from magellax.envs.town.words import PHASES, Words
 
 _RULES_VERSION = 1
@@ -23,13 +23,13 @@ PARTY_SHARE = 4  # the party takes the last quarter of the steps
 
 
 class State(NamedTuple):
-    world: World
+    world: TownState
     notes: scripted.Notes
 
 
 @dataclass(frozen=True)
 class Town:
-    """Methods that take a `World` serve all its people at once, and their results start with [people]."""
+    """Methods that take a `TownState` serve all its people at once, and their results start with [people]."""
 
     map: str = "town"  # a built-in map's name, or a file
     people: int = 6
@@ -65,17 +65,19 @@ class Town:
         """A map counts by its contents, as a file may change under one name."""
         return type(self), self.layout.rows, self.layout.places, self.people, self.zombies, self.steps, self.recalled
 
-    def begin(self, key: jax.Array) -> World:
+    def begin(self, key: jax.Array) -> TownState:
         return rules.begin(self.layout, self.people, self.zombies, key)
 
-    def perceive(self, world: World) -> View:
+    def perceive(self, world: TownState) -> View:
         return rules.perceive(self.layout, world)
 
-    def hosting(self, world: World) -> jax.Array:
+    def hosting(self, world: TownState) -> jax.Array:
         """Where each person gives a party, or the number of places."""
         return jnp.where(self.hosted & (jnp.arange(self.people) == 0), world.haven, len(self.layout.places))
 
-    def advance(self, world: World, actions: jax.Array, says: jax.Array, key: jax.Array) -> tuple[World, Outcome]:
+    def advance(
+        self, world: TownState, actions: jax.Array, says: jax.Array, key: jax.Array
+    ) -> tuple[TownState, Outcome]:
         """A life ends at death or with the world. Those who were dead already get an ending with no reward."""
         invitation = look_up(self.words.invitation, self.hosting(world))
         world = rules.advance(self.layout, world, actions, jnp.where(invitation != 0, invitation, says), key)
@@ -95,7 +97,7 @@ class Town:
         return quiet, set_off, look_up(words.infested, view.infested), view.heard
 
     def prompt(
-        self, world: World, memories: jax.Array, question: jax.Array, strategy: jax.Array, cue: int
+        self, world: TownState, memories: jax.Array, question: jax.Array, strategy: jax.Array, cue: int
     ) -> jax.Array:
         """int32[people, slots], around three texts [people, any slots]. A line with nothing to say is left out."""
         words, view = self.words, self.perceive(world)

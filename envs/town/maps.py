@@ -8,7 +8,7 @@ import numpy as np
 
 SIGHT = 5  # cells along each ray
 FAR = 127  # the distance between cells that no path joins
-MOST_CELLS, MOST_PLACES = 1024, 8  # two of the tables are square in the cells
+MAX_CELLS, MAX_PLACES = 1024, 8  # two of the tables are square in the cells
 NOWHERE = 0  # a corner of the outer wall, which sees nothing and leads nowhere
 
 MAPS = {
@@ -70,8 +70,8 @@ def parse_map(text: str) -> Layout:
     rows, names = _split(text)
     rows = ["#" * (len(rows[0]) + 2), *(f"#{row}#" for row in rows), "#" * (len(rows[0]) + 2)]
     cells, width = np.array(list("".join(rows))), len(rows[0])
-    if len(cells) > MOST_CELLS:
-        raise ValueError(f"the map has {len(cells):,} cells with its outer wall, and may have {MOST_CELLS:,}")
+    if len(cells) > MAX_CELLS:
+        raise ValueError(f"the map has {len(cells):,} cells with its outer wall, and may have {MAX_CELLS:,}")
     free, here = cells != "#", np.arange(len(cells))
     place = np.full(len(cells), len(names), np.int8)
     for number, letter in enumerate(names):
@@ -121,6 +121,6 @@ def _split(text: str) -> tuple[list[str], dict[str, str]]:
             )
     for letter in sorted((set("".join(rows)) - set("#.")) ^ set(names)):
         raise ValueError(f"the map has the letter {letter} in its grid or among its names; it must be in both")
-    if not 2 <= len(names) <= MOST_PLACES:
-        raise ValueError(f"a map needs between 2 and {MOST_PLACES} places, but this has {len(names)}")
+    if not 2 <= len(names) <= MAX_PLACES:
+        raise ValueError(f"a map needs between 2 and {MAX_PLACES} places, but this has {len(names)}")
     return rows, names

@@ -14,7 +14,7 @@ ATTACK, CAUTION, BITE = 0.75, 0.05, 0.9  # chances: to attack, less for each per
 DRIFT, RESTLESSNESS = 0.5, 0.05  # chances: that a wandering step is toward the zombie's haunt, and of a new haunt
 
 
-class World(NamedTuple):
+class TownState(NamedTuple):
     people: jax.Array  # int32[people]: cells
     alive: jax.Array  # bool[people]
     heading: jax.Array  # int32[people]: the place last walked toward, or the number of places
@@ -42,12 +42,12 @@ def look_up(table: np.ndarray, *index: jax.Array) -> jax.Array:
     return found if table.dtype == bool else found.astype(jnp.int32)
 
 
-def begin(layout: Layout, people: int, zombies: int, key: jax.Array) -> World:
+def begin(layout: Layout, people: int, zombies: int, key: jax.Array) -> TownState:
     """People start in the street, and zombies in the middle of their haunts."""
     places, chance = len(layout.places), jax.random.uniform(key, (1 + people + max(zombies, 1),))
     haven = _index(chance[0], places)
     haunts = _other_place(haven, chance[1 + people :], places)
-    return World(
+    return TownState(
         people=look_up(layout.street, _index(chance[1 : 1 + people], len(layout.street))),
         alive=jnp.ones(people, bool),
         heading=jnp.full(people, places, jnp.int32),
@@ -59,7 +59,7 @@ def begin(layout: Layout, people: int, zombies: int, key: jax.Array) -> World:
     )
 
 
-def perceive(layout: Layout, world: World) -> View:
+def perceive(layout: Layout, world: TownState) -> View:
     pairs, nowhere = (world.people[:, None], world.zombies), len(layout.places)
     distance = jnp.where(look_up(layout.sees, *pairs), look_up(layout.distance, *pairs), FAR)  # [people, zombies]
     inside = jnp.where(distance < FAR, look_up(layout.place, world.zombies), nowhere)
@@ -73,7 +73,7 @@ def perceive(layout: Layout, world: World) -> View:
     )
 
 
-def advance(layout: Layout, world: World, actions: jax.Array, says: jax.Array, key: jax.Array) -> World:
+def advance(layout: Layout, world: TownState, actions: jax.Array, says: jax.Array, key: jax.Array) -> TownState:
     """`says` is the phrase that each person would say by talking, or 0. The dead do nothing."""
     people, zombies = len(world.people), len(world.zombies)
     chance = jax.random.uniform(key, (people + 5 * zombies,))
@@ -81,19 +81,19 @@ def advance(layout: Layout, world: World, actions: jax.Array, says: jax.Array, k
     return _hunt(layout, world, chance[people:].reshape(5, zombies))._replace(steps=world.steps + 1)
 
 
-def _apart(layout: Layout, world: World) -> jax.Array:
+def _apart(layout: Layout, world: TownState) -> jax.Array:
     """int32[people, people]: the distance to each other person who is alive, and otherwise FAR."""
     others = world.alive & ~np.eye(len(world.people), dtype=bool)
     return jnp.where(others, look_up(layout.distance, world.people[:, None], world.people), FAR)
 
 
-def _talk(layout: Layout, world: World, actions: jax.Array, says: jax.Array) -> World:
+def _talk(layout: Layout, world: TownState, actions: jax.Array, says: jax.Array) -> TownState:
     """Each hears the nearest speaker within earshot."""
     apart = jnp.where((actions == TALK) & (says != 0), _apart(layout, world), FAR)
     return world._replace(heard=jnp.where(world.alive & (apart.min(axis=1) <= EARSHOT), says[apart.argmin(axis=1)], 0))
 
 
-def _walk(layout: Layout, world: World, actions: jax.Array, chance: jax.Array) -> World:
+def _walk(layout: Layout, world: TownState, actions: jax.Array, chance: jax.Array) -> TownState:
     goes = world.alive & (actions >= GO)
     options = look_up(layout.moves, world.people)  # [people, 9]
     left = look_up(layout.distance, look_up(layout.centres, jnp.maximum(actions - GO, 0))[:, None], options)
@@ -108,7 +108,7 @@ def _walk(layout: Layout, world: World, actions: jax.Array, chance: jax.Array) -
     )
 
 
-def _hunt(layout: Layout, world: World, chance: jax.Array) -> World:
+def _hunt(layout: Layout, world: TownState, chance: jax.Array) -> TownState:
     """An attacker bites its target if that is next to it, and otherwise walks toward it."""
     to_attack, to_bite, to_drift, to_leave, tie = chance
     exposed = world.alive & (look_up(layout.place, world.people) != world.haven)

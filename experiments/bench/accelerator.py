@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine import Engine, init_state
+from magellax.engine.batched_runs import Snapshots, advance_with_snapshots, put, stack, stacked_shapes, zeros
 from magellax.engine.evaluation import snapshot
-from magellax.engine.lockstep import Snapshots, advance_with_snapshots, put, stack, stacked_shapes, zeros
 from magellax.experiments.bench.environment import env_speed, town_speed
 from magellax.experiments.bench.measure import Result, Turn, compiled, on_accelerator, peer_or_none, seconds
 from magellax.experiments.bench.pretrained import peer_speed

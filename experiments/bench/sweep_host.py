@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine import Agent, Engine, TrainState, lockstep
+from magellax.engine import Agent, Engine, TrainState, batched_runs
 from magellax.engine.checkpoint import Checkpoints
 from magellax.engine.episodes import Played
 from magellax.engine.evaluation import Estimates, Evaluation, counters
@@ -28,7 +28,7 @@ from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run import costs, programs
 from magellax.experiments.run.batch import train_batch
-from magellax.experiments.run.kit import Kit
+from magellax.experiments.run.compiled_run import CompiledRun
 
 UPDATE_SECONDS = 0.011
 """The modelled time of one update of 128 `default` runs on an H100, from `magellax compile`. It is not measured."""
@@ -55,16 +55,18 @@ def host_share() -> list[Result]:
 
 def time_batch(configs: Sequence[RunConfig], folder: Path) -> list[Result]:
     """Train these runs as one batch on the stand-in, each in a folder named after its seed."""
-    kit, device = Kit(configs[0], len(configs)), _Device()
-    with _stand_in(), kit.compiling(note) as compiled:
-        _warm_up(kit, compiled)
+    compiled_run, device = CompiledRun(configs[0], len(configs)), _Device()
+    with _stand_in(), compiled_run.compiling(note) as compiled:
+        _warm_up(compiled_run, compiled)
         device.program, _ = compiled.advance.result(), compiled.step_bytes
     compiled.advance = Future()
     compiled.advance.set_result(device.advance)
 
     note(f"training {len(configs)} runs on a stand-in for the device")
     started, others = time.perf_counter(), time.process_time() - time.thread_time()
-    for run, error in train_batch(kit, [(config, folder / str(config.seed)) for config in configs], quiet=True):
+    for run, error in train_batch(
+        compiled_run, [(config, folder / str(config.seed)) for config in configs], quiet=True
+    ):
         if error is not None:
             raise OSError(f"the run in {run} failed: {error}") from error
     ended, off_path = time.perf_counter(), time.process_time() - time.thread_time() - others
@@ -111,23 +113,25 @@ class _Device:
 @contextmanager
 def _stand_in() -> Iterator[None]:
     with (
-        mock.patch.object(lockstep, "step", _count_episodes),
+        mock.patch.object(batched_runs, "step", _count_episodes),
         mock.patch.object(programs, "advance_with_snapshots", _advance),
         mock.patch.object(programs, "evaluate_stack", _evaluate),
     ):
         yield
 
 
-def _warm_up(kit: Kit, compiled: programs.Programs) -> None:
+def _warm_up(compiled_run: CompiledRun, compiled: programs.Programs) -> None:
     """Compile the small programs that `jit` would otherwise compile in mid-run."""
-    engine = kit.engine(kit.config)
+    engine = compiled_run.engine(compiled_run.config)
     batching, state = engine.agent.batching, compiled.first_state(engine, 0)
-    states, snapshots = map(lockstep.zeros, compiled.slot_shapes)
-    lockstep.put_snapshot(batching, snapshots, 0, lockstep.take(batching, lockstep.put(batching, states, 0, state), 0))
+    states, snapshots = map(batched_runs.zeros, compiled.slot_shapes)
+    batched_runs.put_snapshot(
+        batching, snapshots, 0, batched_runs.take(batching, batched_runs.put(batching, states, 0, state), 0)
+    )
 
 
 @partial(jax.jit, donate_argnames=("states", "snapshots"), keep_unused=True)
-def _advance(agent: Agent, engines: Engine, states: TrainState, snapshots: lockstep.Snapshots, *limits: Any) -> Any:
+def _advance(agent: Agent, engines: Engine, states: TrainState, snapshots: batched_runs.Snapshots, *limits: Any) -> Any:
     """The real loop over the counts alone. The other arrays pass through, so that a call costs the host as much."""
 
     def counts(state: TrainState) -> TrainState:
@@ -135,18 +139,18 @@ def _advance(agent: Agent, engines: Engine, states: TrainState, snapshots: locks
         return state.replace(**parts, estimator=jax.tree.map(lambda _: None, state.estimator))
 
     def merged(whole: TrainState, counted: TrainState) -> TrainState:
-        return whole.replace(episodes=counted.episodes, updates=counted.updates, tally=counted.tally)
+        return whole.replace(episodes=counted.episodes, updates=counted.updates, metrics=counted.metrics)
 
     light = snapshots._replace(states=counts(snapshots.states).replace(key=states.key))
-    counted, taken = lockstep.advance_with_snapshots(agent, engines, counts(states), light, *limits)
+    counted, taken = batched_runs.advance_with_snapshots(agent, engines, counts(states), light, *limits)
     return merged(states, counted), taken._replace(states=merged(snapshots.states, taken.states))
 
 
 def _count_episodes(engine: Engine, state: TrainState) -> TrainState:
     length = jnp.interp(state.key[0] / np.float32(2**32), jnp.array([0.0, 1.0]), jnp.array(_EPISODE_STEPS))
     episodes = ((state.updates + 1) * engine.rollout.envs * engine.rollout.steps / length).astype(jnp.int32)
-    tally = jax.tree.map(lambda x: x + 1, state.tally)
-    return state.replace(updates=state.updates + 1, episodes=episodes, tally=tally)
+    metrics = jax.tree.map(lambda x: x + 1, state.metrics)
+    return state.replace(updates=state.updates + 1, episodes=episodes, metrics=metrics)
 
 
 @partial(jax.jit, keep_unused=True)
@@ -165,7 +169,7 @@ def _evaluate(
 
 def _whole_save(folder: Path) -> Result:
     """Of a `default` state in which no array is blank, as a blank one compresses faster."""
-    engine, goals = Kit(make_config("default", {"platform": "cpu", "devices": 1})).plan
+    engine, goals = CompiledRun(make_config("default", {"platform": "cpu", "devices": 1})).plan
     random = np.random.default_rng(0)
     state = jax.tree.map(
         lambda x: random.integers(0, 64, x.shape).astype(x.dtype), costs.state_shapes(engine, goals[0])

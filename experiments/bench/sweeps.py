@@ -15,10 +15,10 @@ from unittest import mock
 
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.config import make_config
-from magellax.experiments.run.folder import Folder
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.training import train
+from magellax.experiments.storage.folder import Folder
 from magellax.experiments.sweep.description import read_sweep
 from magellax.experiments.sweep.folder import RUNS, SweepFolder
 from magellax.experiments.sweep.launch import missing_tasks

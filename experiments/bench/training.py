@@ -15,8 +15,8 @@ from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.costs import step_bytes, step_flops
-from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.run.loop import Progress
+from magellax.experiments.storage.folder import RunFolder
 
 NO_LIMIT = 2**31 - 1  # episodes
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from tyro.conf import Positional, arg
 
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.run.folder import Folder, RunFolder
 from magellax.experiments.run.heap import rare_collections
+from magellax.experiments.storage.folder import Folder, RunFolder
 from magellax.experiments.suggestions import suggest
 
 if TYPE_CHECKING:

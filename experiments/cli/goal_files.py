@@ -14,8 +14,8 @@ from magellax.experiments.config.choices import environment
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.goals.entries import Entry, clean
 from magellax.experiments.goals.reading import print_warning, within_length
-from magellax.experiments.goals.simulation import SIMULATED, asking
 from magellax.experiments.goals.sources import SUFFIXES, path_entries, text_entries
+from magellax.experiments.run.simulation import SIMULATED, asking
 
 _ARGUMENT = "argument"
 

@@ -11,9 +11,9 @@ from magellax.envs import Environment, GoalSpace, spell
 from magellax.experiments.cli import following
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment
-from magellax.experiments.run.metrics import IMPOSSIBLE
 from magellax.experiments.run.stored import Run, check_seed
 from magellax.experiments.scenarios import is_town
+from magellax.experiments.storage.metrics import IMPOSSIBLE
 
 
 def play_by_hand(name: str | None, goal: str | None, seed: int | None) -> None:

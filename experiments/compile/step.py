@@ -12,7 +12,7 @@ from magellax.engine.step import initial_state
 from magellax.experiments.compile.targets import Target
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.assembly import Plan
-from magellax.experiments.run.kit import plan_to_fit
+from magellax.experiments.run.compiled_run import plan_to_fit
 from magellax.experiments.run.programs import lower_step
 from magellax.experiments.runtime import DETERMINISTIC
 

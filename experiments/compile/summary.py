@@ -14,7 +14,7 @@ from magellax.experiments.compile.hlo import parse_program
 from magellax.experiments.compile.roofline import Event, outer_loop_events, total_seconds
 from magellax.experiments.compile.step import Compiled
 from magellax.experiments.compile.targets import Target
-from magellax.experiments.run.display import size_words
+from magellax.experiments.formatting import size_words
 from magellax.models.pretrained.transformer import LAYERS
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from magellax.experiments.config.schema import CHOICES, PLAIN, RESUMABLE, RunConfig, group_classes, read_choices
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 
-ADDED: dict[str, dict[str, Any]] = {"BuiltinSettings": {"dtype": "float32"}}
+ADDED: dict[str, dict[str, Any]] = {"BuiltinSettings": {"dtype": "float32"}, "TextSettings": {"encoding": None}}
 """For each setting that a release lacked, the value that gives that release's behaviour, under the name of its class.
 
 An example is `{"BuiltinSettings": {"dtype": "float32"}}`. A resumable setting may be left out, and takes its default.

@@ -22,10 +22,10 @@ from magellax.experiments.config.schema import (
     read_choices,
     setting_types,
 )
-from magellax.experiments.goals.simulation import SIMULATED, with_implied
+from magellax.experiments.goals.sources import is_local
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.run.folder import CONFIG, RunFolder
-from magellax.experiments.scenarios import is_town, scenario_of
+from magellax.experiments.scenarios import SIMULATED, is_town, scenario_of
+from magellax.experiments.storage.folder import CONFIG, RunFolder
 from magellax.experiments.suggestions import suggest
 
 Command = Callable[[Release], RunConfig]
@@ -180,6 +180,20 @@ def _override(base: Mapping[str, Any], overrides: Mapping[str, Any], release: Re
     if settings["branch_from"] is not None:
         settings["branch_from"] = str(Path(settings["branch_from"]).resolve())
     return RunConfig.from_settings(settings)
+
+
+def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` with what they imply: a file of goals means the simulated environment, and that means its learner."""
+    changed, goals = dict(overrides), overrides.get("goals")
+    if isinstance(goals, os.PathLike):
+        changed["goals"] = goals = os.path.abspath(goals)  # noqa: PTH100
+    if isinstance(goals, str) and {".", "/"} & set(goals) and base.get("env", "little-zoo") == "little-zoo":
+        changed.setdefault("env", SIMULATED)
+    if changed.get("env", base.get("env")) == SIMULATED:
+        changed.setdefault("learner", SIMULATED)
+        if isinstance(goals, str) and is_local(goals):  # the run must find it again from any working directory
+            changed["goals"] = os.path.abspath(Path(goals).expanduser())  # noqa: PTH100  # a link may be moved on
+    return changed
 
 
 def _normalized(overrides: Mapping[str, Any]) -> dict[str, Any]:

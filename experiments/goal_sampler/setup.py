@@ -28,7 +28,7 @@ _SETTABLE = (
 )
 # Prompts may be added at any time and be hundreds of tokens long, so the size cannot be chosen from the device.
 _MICRO_BATCH = 32
-_MOST_SCORED = 4096  # goals at a refresh of `magellan`, unless the settings say otherwise
+_MAX_SCORED = 4096  # goals at a refresh of `magellan`, unless the settings say otherwise
 
 
 def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], goals: int) -> RunConfig:
@@ -38,8 +38,8 @@ def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], 
             known = ", ".join(f"{prefix}*" if prefix.endswith(".") else prefix for prefix in _SETTABLE)
             raise ValueError(f"a GoalSampler has no setting {name}; it has {known}")
     defaults: dict[str, Any] = {"agent.micro_batch": _MICRO_BATCH}
-    if sampler == "magellan" and goals > _MOST_SCORED:
-        defaults["curriculum.pool_size"] = _MOST_SCORED // 2  # a pool is scored twice
+    if sampler == "magellan" and goals > _MAX_SCORED:
+        defaults["curriculum.pool_size"] = _MAX_SCORED // 2  # a pool is scored twice
     config = make_config("default", {"sampler": sampler, "model": model, "seed": seed, **defaults, **settings})
     if isinstance(config.curriculum, EvalALP):
         raise ValueError(f"{sampler} plays extra episodes, which only your trainer could run; choose another sampler")

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from magellax.engine.curricula.pool import MOST_RECORDS
+from magellax.engine.curricula.pool import MAX_RECORDS
 from magellax.models import Lexicon, Tokenizer
 from magellax.models.lexicon import join_rows
 
-_LEAST_ROOM = 32
+_MIN_ROOM = 32
 
 
 class Tokens(NamedTuple):
@@ -38,8 +38,8 @@ class Tokens(NamedTuple):
 
 def capacity_for(count: int) -> int:
     """Room for `count` goals and more, but never so much that a sampler which could serve them would refuse."""
-    capacity = max(_power_of_two(count), _LEAST_ROOM)
-    return min(capacity, MOST_RECORDS) if count <= MOST_RECORDS else capacity
+    capacity = max(_power_of_two(count), _MIN_ROOM)
+    return min(capacity, MAX_RECORDS) if count <= MAX_RECORDS else capacity
 
 
 def _power_of_two(least: int) -> int:

@@ -16,7 +16,7 @@ from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.simulated import Simulated
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
-from magellax.experiments.goals.simulation import simulated_environment, simulating
+from magellax.experiments.run.simulation import simulated_environment, simulating
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Backbone
 from magellax.models.backbone import Weights

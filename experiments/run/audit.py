@@ -21,10 +21,10 @@ from magellax.engine.curricula.regulated.state import RegulatedState
 from magellax.engine.descriptions import count_matches
 from magellax.engine.goal_change import apply_bounds
 from magellax.envs import GoalList, GoalSpace
-from magellax.experiments.run.folder import AUDIT, RunFolder
 from magellax.experiments.run.loop import Progress
-from magellax.experiments.run.metrics import read_lines
 from magellax.experiments.run.writer import Writer
+from magellax.experiments.storage.folder import AUDIT, RunFolder
+from magellax.experiments.storage.metrics import read_lines
 
 Entry = dict[str, Any]
 _LEVELS = ("low", "unchanged", "high")
@@ -32,17 +32,6 @@ _LEVELS = ("low", "unchanged", "high")
 
 def read_audit(folder: RunFolder) -> Iterator[Entry]:
     return read_lines(folder, AUDIT)
-
-
-def idle_descriptions(matches: dict[str, dict[str, int]]) -> list[str]:
-    """A sentence for each description that fits no goal. It is no error, as goals may be proposed or change later."""
-    effects = {"forbid": "so it forbids nothing yet", "syllabus": "so its stage draws uniformly"}
-    return [
-        f'"{description}" in curriculum.{bound} fits no {"permitted " * (bound == "syllabus")}goal, {effects[bound]}.'
-        for bound, counts in matches.items()
-        for description, count in counts.items()
-        if not count
-    ]
 
 
 class Audit:

@@ -16,39 +16,41 @@ import numpy as np
 from rich.console import Console
 
 from magellax.engine import check_health
-from magellax.engine.lockstep import IDLE, Snapshots, put, stack_settings, take, zeros
+from magellax.engine.batched_runs import IDLE, Snapshots, put, stack_settings, take, zeros
 from magellax.experiments.config import RunConfig
+from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display, plain_console
 from magellax.experiments.run.evaluators import BatchEvaluator
-from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.run.heap import frozen_heap, rare_collections
-from magellax.experiments.run.kit import Kit
 from magellax.experiments.run.loop import HostLoop, next_chunk
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.session import Session
 from magellax.experiments.run.signals import deferred_signals
 from magellax.experiments.run.writer import BackgroundWriter, writer_threads
 from magellax.experiments.runtime import usable_cores
+from magellax.experiments.storage.folder import RunFolder
 
 Ending = tuple[Path, Exception | None]
 
 MAX_BACKLOG = 64  # jobs of one run. Beyond that, training waits for the disk
 
 
-def train_batch(kit: Kit, runs: Sequence[tuple[RunConfig, Path]], *, quiet: bool = False) -> Iterator[Ending]:
-    """Train up to `kit.batch` runs, and give each folder once it is written, with what `train` would have raised.
+def train_batch(
+    compiled: CompiledRun, runs: Sequence[tuple[RunConfig, Path]], *, quiet: bool = False
+) -> Iterator[Ending]:
+    """Train up to `compiled.batch` runs, and give each folder once it is written, with what `train` would have raised.
 
     The slots share one count of updates. A run that resumes ahead of the others waits for that count to reach its own,
     and the slot of one that has ended steps on unread.
     """
     console = plain_console(quiet=quiet)
-    with rare_collections(), kit.compiling(console.print) as programs:
+    with rare_collections(), compiled.compiling(console.print) as programs:
         pass
     with deferred_signals() as stop_signal, frozen_heap(), ExitStack() as cleanup:
         # In reverse: jobs that have not begun are dropped, the others end, and only then are the folders let go.
         claims = cleanup.enter_context(ExitStack())
         threads = cleanup.enter_context(writer_threads(usable_cores()))
-        batch = _Batch(kit, programs, [config for config, _ in runs], stop_signal)
+        batch = _Batch(compiled, programs, [config for config, _ in runs], stop_signal)
         cleanup.callback(batch.abandon)
         for slot, (config, out) in enumerate(runs):
             batch.open(slot, config, out, console, threads, claims)
@@ -71,11 +73,15 @@ class _Member:
 
 class _Batch:
     def __init__(
-        self, kit: Kit, programs: Programs, configs: Sequence[RunConfig], stop_signal: Callable[[], int | None]
+        self,
+        compiled: CompiledRun,
+        programs: Programs,
+        configs: Sequence[RunConfig],
+        stop_signal: Callable[[], int | None],
     ) -> None:
-        self.kit, self.programs, self.stop_signal = kit, programs, stop_signal
-        configs = [configs[min(slot, len(configs) - 1)] for slot in range(kit.batch)]
-        engines = [kit.engine(config) for config in configs]
+        self.compiled, self.programs, self.stop_signal = compiled, programs, stop_signal
+        configs = [configs[min(slot, len(configs) - 1)] for slot in range(compiled.batch)]
+        engines = [compiled.engine(config) for config in configs]
         self.agent, self.settings = engines[0].agent, stack_settings(engines)
         self.every = np.array([config.evaluation.every for config in configs], np.int32)
         self.states = zeros(programs.slot_shapes[0])
@@ -88,7 +94,7 @@ class _Batch:
         self, slot: int, config: RunConfig, out: Path, console: Console, threads: Executor, claims: ExitStack
     ) -> None:
         writer, display = BackgroundWriter(threads), Display(config.episodes, console)
-        run = Session(config, RunFolder(out), self.kit, display, writer, partial(self.evaluator.submit, slot))
+        run = Session(config, RunFolder(out), self.compiled, display, writer, partial(self.evaluator.submit, slot))
         member = self.members[slot] = _Member(run, writer)
         claims.push(member.opened)
         try:
@@ -156,10 +162,10 @@ class _Batch:
         Gives the slots that have reached their stop or a fault, and those that are due but have no room for a snapshot.
         """
         evaluator = self.evaluator
-        stops, due_at = np.full((2, self.kit.batch), IDLE, np.int32)
+        stops, due_at = np.full((2, self.compiled.batch), IDLE, np.int32)
         for slot, member in loaded.items():
             stops[slot], due_at[slot] = member.loop.stop, min(member.loop.due_at, 2**31 - 1)
-        slots = Snapshots(evaluator.snapshots, due_at, np.isin(np.arange(self.kit.batch), list(evaluator.waiting)))
+        slots = Snapshots(evaluator.snapshots, due_at, np.isin(np.arange(self.compiled.batch), list(evaluator.waiting)))
 
         started = time.monotonic()
         states, slots = self.programs.advance.result()(

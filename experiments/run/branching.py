@@ -9,15 +9,15 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, state_template
-from magellax.engine.evaluation import read_tally
+from magellax.engine.evaluation import read_metrics
 from magellax.engine.goal_change import branch_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.releases import stored_config
 from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.run.assembly import goal_stages
-from magellax.experiments.run.folder import CHECKPOINTS, RunFolder
 from magellax.experiments.run.loop import Progress
+from magellax.experiments.storage.folder import CHECKPOINTS, RunFolder
 
 
 def start_branch(
@@ -38,7 +38,7 @@ def start_branch(
         raise ValueError(f"a branch counts its parent's {episodes:,} episodes too; ask for more with --episodes")
     origin = {"folder": str(folder.path), "episodes": episodes, "state_digest": state_digest(restored.state)}
 
-    state, _ = read_tally(parent_engine, restored.state)
+    state, _ = read_metrics(parent_engine, restored.state)
     if config.seed != parent.seed:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), config.seed)
         state = state.replace(key=jax.random.key_data(key))

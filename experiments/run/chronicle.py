@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine
+from magellax.engine.collectors.town.census import Census, summarize_census
+from magellax.engine.collectors.town.lives import Story
 from magellax.engine.episodes import Played
 from magellax.engine.evaluation import Estimates, Suite, summarize
-from magellax.engine.minds.census import Census, summarize_census
-from magellax.engine.minds.lives import Story
 from magellax.envs import spell
 from magellax.envs.town import Town
 from magellax.envs.town.maps import NOWHERE
-from magellax.experiments.run.metrics import Line
+from magellax.experiments.storage.metrics import Line
 
 
 def census_line(engine: Engine, suite: Suite, census: Census, estimates: Estimates) -> Line:

@@ -12,12 +12,12 @@ from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
 from magellax.engine.learners import SAC
 from magellax.engine.rollout import goal_prompts
-from magellax.engine.step import untallied_state
+from magellax.engine.step import state_without_losses
 from magellax.engine.tuning import count_candidates, policy_cost, random_play
 from magellax.envs import Environment, GoalSpace
 from magellax.envs.town import Town
 from magellax.experiments.config import RunConfig
-from magellax.experiments.run.display import size_words
+from magellax.experiments.formatting import size_words
 from magellax.models import Cost
 from magellax.models.device import FORWARD_FACTOR
 from magellax.models.heads import Head
@@ -73,7 +73,7 @@ class Memory(NamedTuple):
 
 def state_shapes(engine: Engine, goals: GoalSpace) -> TrainState:
     """Nearly all of a state's template, in a fraction of the time."""
-    return jax.eval_shape(untallied_state, engine, goals, np.uint32(0))
+    return jax.eval_shape(state_without_losses, engine, goals, np.uint32(0))
 
 
 def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batch: int = 1) -> Memory:
@@ -115,7 +115,7 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
     halve += ", or more --devices to split it over" if jax.default_backend() != "cpu" else ""
     remat = ", or --backbone.remat True" if pretrained and not pretrained.remat else ""
     state = {
-        "a lower --learner.replay-size or --rollout.envs": _bytes((template.learner, template.players)),
+        "a lower --learner.replay-size or --rollout.envs": _bytes((template.learner, template.collector)),
         "a lower --estimator.memory, --estimator.queue-length or --backbone.lora-rank": _bytes(template.estimator),
         "smaller tables in the sampler (--curriculum.*) or fewer watchers": _bytes(
             (template.curriculum, template.watchers)

@@ -1,6 +1,5 @@
 """What a person sees of a run: a live panel on a terminal, and plain lines anywhere else."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
+from magellax.experiments.formatting import duration
+from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 
 _THOUGHTS = {"insights": "insights", "changes": "changes of strategy", "calls": "model calls"}
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
@@ -27,19 +27,8 @@ def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
     return console
 
 
-def duration(seconds: float) -> str:
-    for unit, size, least in (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
-        if seconds >= least * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.0f} s"
-
-
 def _pace(steps: float, seconds: float) -> str:
     return f"{steps / seconds:,.{0 if steps > 10 * seconds else 2}f} steps/s"
-
-
-def size_words(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{math.ceil(count / 1e6)} MB"
 
 
 def results_table(line: Line) -> Table:

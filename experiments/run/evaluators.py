@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState
+from magellax.engine.batched_runs import put_snapshot, zeros
 from magellax.engine.evaluation import Evaluation, counters
-from magellax.engine.lockstep import put_snapshot, zeros
 from magellax.experiments.run.findings import Findings
 from magellax.experiments.run.programs import SEED, Programs
 

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine
+from magellax.engine.collectors.town.census import Census
 from magellax.engine.episodes import Played
 from magellax.engine.evaluation import Estimates, Evaluation, group_means, summarize_counters
-from magellax.engine.minds.census import Census
 from magellax.experiments.run import diagnostics
 from magellax.experiments.run.chronicle import census_line, chronicle
-from magellax.experiments.run.metrics import Line
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.suites import Selection
+from magellax.experiments.storage.metrics import Line
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from magellax.experiments.run.folder import EVENTS, METRICS, RunFolder
-from magellax.experiments.run.metrics import Line, read_lines
+from magellax.experiments.storage.folder import EVENTS, METRICS, RunFolder
+from magellax.experiments.storage.metrics import Line, read_lines
 
 
 class MetricsLog:

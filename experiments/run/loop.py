@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
-from magellax.experiments.run.metrics import Line
 from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.run.writer import Writer
+from magellax.experiments.storage.metrics import Line
 
 CHUNK_SECONDS = 1.0
 
@@ -40,7 +40,7 @@ class Trainee(Protocol):
     @property
     def updates(self) -> int: ...
 
-    def advance(self, episodes: int, most_updates: int) -> None:
+    def advance(self, episodes: int, max_updates: int) -> None:
         """Train until either limit, and raise if the state is no longer worth saving."""
 
     def evaluate(self, changes: int, *, scheduled: bool) -> Callable[[], Line]:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState, advance
+from magellax.engine.batched_runs import Snapshots, advance_with_snapshots, evaluate_stack, stacked_shapes
 from magellax.engine.evaluation import census_of, embed_goals, estimate_goals, play_goals, snapshot
-from magellax.engine.lockstep import Snapshots, advance_with_snapshots, evaluate_stack, stacked_shapes
 from magellax.engine.step import initial_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig

@@ -15,23 +15,25 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import PRESENT, stored_config
 from magellax.experiments.config.resolve import check_branch, conflicts
+from magellax.experiments.formatting import duration
 from magellax.experiments.goals.entries import counted
-from magellax.experiments.goals.simulation import keep_goals
-from magellax.experiments.report import write_report
+from magellax.experiments.pages.run import write_run_report
+from magellax.experiments.pages.timeline import idle_descriptions
 from magellax.experiments.run import costs, hosts, wandb_log
-from magellax.experiments.run.audit import Audit, idle_descriptions
+from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.branching import start_branch
-from magellax.experiments.run.display import Display, duration
+from magellax.experiments.run.compiled_run import CompiledRun
+from magellax.experiments.run.display import Display
 from magellax.experiments.run.evaluators import Evaluator, evaluate_alone
-from magellax.experiments.run.folder import CHECKPOINTS, CONFIG, METRICS, SUMMARY, RunFolder
-from magellax.experiments.run.kit import Kit
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
-from magellax.experiments.run.metrics import Line, mastered_at, read_lines
 from magellax.experiments.run.signals import Alarm, Interrupted
+from magellax.experiments.run.simulation import keep_goals
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.runtime import describe_devices, idle_accelerators, provenance
+from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, METRICS, SUMMARY, RunFolder
+from magellax.experiments.storage.metrics import Line, mastered_at, read_lines
 from magellax.models.pretrained.files import hub_revision
 
 
@@ -46,12 +48,12 @@ class Session:
         self,
         config: RunConfig,
         folder: RunFolder,
-        kit: Kit,
+        compiled: CompiledRun,
         display: Display,
         writer: Writer | None = None,
         evaluator: Evaluator = evaluate_alone,
     ) -> None:
-        self.config, self.folder, self.kit, self.display = config, folder, kit, display
+        self.config, self.folder, self.compiled, self.display = config, folder, compiled, display
         self._writer, self._evaluator = writer or Writer(), evaluator
         self.progress, self.summary = Progress(), Line()
         self._record: dict[str, Any] = {}
@@ -78,7 +80,7 @@ class Session:
                     yield
                 except (Interrupted, Alarm, FloatingPointError) as stop:
                     if hosts.is_first():
-                        write_report(folder.path)
+                        write_run_report(folder)
                     if isinstance(stop, Interrupted):
                         raise
                     if isinstance(stop, Alarm):
@@ -88,15 +90,15 @@ class Session:
                         f"{stop}, with another --out. --branch-from {folder.path} starts from the last good checkpoint"
                     ) from stop
                 if hosts.is_first():
-                    self.display.closing(self.summary, str(write_report(folder.path)), config.evaluation.train)
+                    self.display.closing(self.summary, str(write_run_report(folder)), config.evaluation.train)
 
     def prepare(self) -> bool:
         """Restore or start the state, and compile. False if the run has finished already."""
-        config, kit, display = self.config, self.kit, self.display
+        config, compiled, display = self.config, self.compiled, self.display
         self._announce()
-        engine, goals = kit.engine(config), kit.plan.goals
-        checkpoints = self._checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, kit.fingerprint)
-        restored = checkpoints.restore(kit.template, display.warn)
+        engine, goals = compiled.engine(config), compiled.plan.goals
+        checkpoints = self._checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, compiled.fingerprint)
+        restored = checkpoints.restore(compiled.template, display.warn)
         if len(set(hosts.gather(int(restored.state.updates) + 1 if restored else 0))) > 1:
             raise ValueError(
                 f"the hosts see different checkpoints in {self.folder.path}; give an --out that they share"
@@ -122,11 +124,11 @@ class Session:
             self._open_files()
         hosts.agree()
 
-        with kit.compiling(display.note, starting=state is None) as programs:
+        with compiled.compiling(display.note, starting=state is None) as programs:
             state = programs.first_state(engine, config.seed) if state is None else state
         if restored:  # only now, so that an extension given up while it compiles leaves the finished run as it was
             self._open_files()
-        seconds, kit.unbilled_seconds = kit.unbilled_seconds, 0.0
+        seconds, compiled.unbilled_seconds = compiled.unbilled_seconds, 0.0
         self.progress = self.progress._replace(
             compile_seconds=self.progress.compile_seconds + seconds, step_bytes=programs.step_bytes
         )
@@ -172,7 +174,7 @@ class Session:
             raise ValueError(
                 f"{folder.path / METRICS} has lost its lines; restore it, or extend the run with --episodes"
             )
-        categories, evaluation = self.kit.plan.engine.env.categories, self.config.evaluation
+        categories, evaluation = self.compiled.plan.engine.env.categories, self.config.evaluation
         mastered = mastered_at(read_lines(folder), categories, evaluation.train, evaluation.every)
         self.summary = last[0] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
         self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "step_bytes": progress.step_bytes}
@@ -192,12 +194,12 @@ class Session:
             return
         if config.wandb is not None:
             self._record.setdefault("wandb_id", wandb_log.new_id())
-        mesh = self.kit.plan.engine.agent.batching.mesh
-        layout = provenance(list(mesh.devices.flat)) | {"mesh": dict(mesh.shape), "batch": self.kit.batch}
+        mesh = self.compiled.plan.engine.agent.batching.mesh
+        layout = provenance(list(mesh.devices.flat)) | {"mesh": dict(mesh.shape), "batch": self.compiled.batch}
         if not is_builtin(config.model):
             layout["model_revision"] = hub_revision(config.model)
-        folder.write_record(self._record | {"settings": config.settings()} | layout | self.kit.fingerprint)
-        keep_goals(self.kit.plan.engine.env, folder)
+        folder.write_record(self._record | {"settings": config.settings()} | layout | self.compiled.fingerprint)
+        keep_goals(self.compiled.plan.engine.env, folder)
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
         self.log = MetricsLog(folder, lines)
         if self.log.lines < lines:
@@ -209,7 +211,7 @@ class Session:
     def _announce(self) -> None:
         """Say what the run will take, and refuse one that cannot fit, before any weights are read."""
         config, note = self.config, self.display.note
-        (engine, (goals, *_)), memory = self.kit.fitted
+        (engine, (goals, *_)), memory = self.compiled.fitted
         batching = engine.agent.batching
         devices = list(batching.mesh.devices.flat)
         shards = f", the frozen weights split {batching.size(MODEL)} ways" * (batching.size(MODEL) > 1)

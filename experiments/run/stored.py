@@ -14,20 +14,20 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
+from magellax.engine.collectors.town.census import Census
 from magellax.engine.evaluation import build_suite, census_of, estimate_goals, places, play_goals, summarize
-from magellax.engine.minds.census import Census
 from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import stored_config
-from magellax.experiments.goals.simulation import knowing
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.chronicle import census_line, chronicle
 from magellax.experiments.run.compiler import compile_program
-from magellax.experiments.run.folder import CHECKPOINTS, SUMMARY, RunFolder
-from magellax.experiments.run.metrics import Line, read_lines
+from magellax.experiments.run.simulation import knowing
 from magellax.experiments.run.transcripts import transcripts
+from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder
+from magellax.experiments.storage.metrics import Line, read_lines
 from magellax.models.pretrained import export_peft
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState, check_health
 from magellax.engine.checkpoint import Checkpoints
-from magellax.engine.evaluation import clear_tally
+from magellax.engine.evaluation import clear_metrics
 from magellax.engine.goal_change import extend_goals, replace_goals, shift_goals
 from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.config import RunConfig
@@ -16,13 +16,13 @@ from magellax.experiments.run import diagnostics, hosts
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.evaluators import Evaluator
 from magellax.experiments.run.findings import Findings
-from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, RunFolder
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
-from magellax.experiments.run.metrics import Line
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.runtime import return_freed_memory
+from magellax.experiments.storage.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, RunFolder
+from magellax.experiments.storage.metrics import Line
 
 
 @dataclass(eq=False, repr=False)
@@ -56,16 +56,16 @@ class Trainer:
     def review(self) -> str | None:
         return self.audit.review(self.state) if self.audit else None
 
-    def advance(self, episodes: int, most_updates: int) -> None:
-        most_updates = hosts.agree(most_updates)  # each host has sized the chunk by its own clock
-        most_updates = min(most_updates, self.until_review(self.updates))
-        self.state = self.programs.advance.result()(self.engine, self.state, episodes, most_updates)
+    def advance(self, episodes: int, max_updates: int) -> None:
+        max_updates = hosts.agree(max_updates)  # each host has sized the chunk by its own clock
+        max_updates = min(max_updates, self.until_review(self.updates))
+        self.state = self.programs.advance.result()(self.engine, self.state, episodes, max_updates)
         check_health(self.state)
 
     def evaluate(self, changes: int, *, scheduled: bool) -> Callable[[], Line]:
         found = self.evaluator(self.programs, self.engine, self.state, changes)
-        if scheduled:  # a closing evaluation leaves the tally, so that an extended run equals a straight one
-            self.state = clear_tally(self.state)
+        if scheduled:  # a closing evaluation leaves the metrics, so that an extended run equals a straight one
+            self.state = clear_metrics(self.state)
         return self.follow(found)
 
     def follow(self, found: Future[Findings]) -> Callable[[], Line]:

@@ -7,15 +7,15 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.resolve import as_begun
 from magellax.experiments.run import hosts
+from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display, plain_console
-from magellax.experiments.run.folder import SUMMARY, RunFolder
 from magellax.experiments.run.heap import frozen_heap, rare_collections
-from magellax.experiments.run.kit import Kit
 from magellax.experiments.run.loop import run_loop
-from magellax.experiments.run.metrics import Line
 from magellax.experiments.run.session import Session
 from magellax.experiments.run.signals import deferred_signals
 from magellax.experiments.runtime import start_runtime
+from magellax.experiments.storage.folder import SUMMARY, RunFolder
+from magellax.experiments.storage.metrics import Line
 
 
 def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False) -> Line:
@@ -25,15 +25,15 @@ def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False
     a failed write OSError. None of them harms the last checkpoint. After `join_hosts`, every host calls it alike.
     """
     config = as_begun(config, Path(out))
-    return train_with(Kit(config, folder=Path(out)), config, Path(out), quiet=quiet)
+    return train_with(CompiledRun(config, folder=Path(out)), config, Path(out), quiet=quiet)
 
 
-def train_with(kit: Kit, config: RunConfig, out: Path, *, quiet: bool = False) -> Line:
-    """`train`, with a kit that other runs may have used."""
+def train_with(compiled: CompiledRun, config: RunConfig, out: Path, *, quiet: bool = False) -> Line:
+    """`train`, with a compiled that other runs may have used."""
     if hosts.several():  # asking which host this is starts JAX, so the devices must be settled first
         start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
     display = Display(config.episodes, plain_console(quiet=quiet or not hosts.is_first()))
-    run = Session(config, RunFolder(out), kit, display)
+    run = Session(config, RunFolder(out), compiled, display)
     with hosts.together(), run.opened():
         with rare_collections():
             unfinished = run.prepare()

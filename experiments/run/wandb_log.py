@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from magellax.experiments.config import RunConfig
-from magellax.experiments.run.folder import SUMMARY, RunFolder
-from magellax.experiments.run.metrics import Line, read_lines
+from magellax.experiments.storage.folder import SUMMARY, RunFolder
+from magellax.experiments.storage.metrics import Line, read_lines
 
 
 def require_wandb() -> None:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from magellax.experiments.report.statistics import mean_success, median_episodes
+from magellax.experiments.statistics import mean_success, median_episodes
 from magellax.experiments.studies.findings import Cell, Estimate, Figure, Panel, Series, Table, estimate, gap
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
-MOST_SEEDS_MASTER_ALL = 3.5
+MAJORITY_MASTER_ALL = 3.5
 """Of Little-Zoo's four categories. A mean above this says that all four are the rule."""
 
 

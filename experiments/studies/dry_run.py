@@ -21,5 +21,5 @@ def dry_run_lines(name: str, options: Options, out: Path, store: Path | None) ->
         count = sum((arm.label, seed) in left for seed in arm.seeds)
         return f"{arm.label}: {count} of {len(arm.seeds)} to train; {arm_words(arm)}"
 
-    tally = f"{out}: {len(left)} of {stored.total} runs to train. Arms that coincide share theirs"
-    return [*map(line, stored.arms), tally]
+    summary = f"{out}: {len(left)} of {stored.total} runs to train. Arms that coincide share theirs"
+    return [*map(line, stored.arms), summary]

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 Verdict = Literal["reproduced", "not reproduced", "undecided"]
-LEAST_SEEDS = 3  # for a verdict
+MIN_SEEDS = 3  # for a verdict
 
 
 class Estimate(NamedTuple):
@@ -56,12 +56,12 @@ class Test(NamedTuple):
     found: Estimate
     above: float = -math.inf
     below: float = math.inf
-    least_seeds: float = LEAST_SEEDS
+    min_seeds: float = MIN_SEEDS
 
     @property
     def verdict(self) -> Verdict:
         _, low, high, seeds, _ = self.found
-        if seeds < self.least_seeds:
+        if seeds < self.min_seeds:
             return "undecided"
         if self.above < low and high < self.below:
             return "reproduced"
@@ -122,5 +122,5 @@ class Findings(NamedTuple):
 
     def unjudged(self) -> "Findings":
         """With every verdict undecided, for runs too short to say anything."""
-        claims = [c._replace(tests=[test._replace(least_seeds=math.inf) for test in c.tests]) for c in self.claims]
+        claims = [c._replace(tests=[test._replace(min_seeds=math.inf) for test in c.tests]) for c in self.claims]
         return self._replace(claims=claims)

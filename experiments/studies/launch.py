@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from magellax.experiments.run.display import plain_console
-from magellax.experiments.run.folder import REPORT
 from magellax.experiments.runtime import quick_compiles
+from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.folder import Stored, StudyFolder

@@ -3,17 +3,17 @@
 from collections.abc import Container, Mapping
 from html import escape
 
-from magellax.experiments.report.page import document
-from magellax.experiments.report.sections import section, table
-from magellax.experiments.run.folder import REPORT
-from magellax.experiments.studies.findings import LEAST_SEEDS, Cell, Claim, Findings
+from magellax.experiments.pages.document import document
+from magellax.experiments.pages.sections import section, table
+from magellax.experiments.storage.folder import REPORT
+from magellax.experiments.studies.findings import MIN_SEEDS, Cell, Claim, Findings
 from magellax.experiments.studies.folder import Stored
 from magellax.experiments.studies.plots import as_svg
 from magellax.experiments.studies.protocol import Arm
 
 _RULE = (
     "A claim is reproduced if every interval lies where it says, and not reproduced if any lies wholly elsewhere. "
-    f"Otherwise, and with under {LEAST_SEEDS} seeds, it is undecided. Differences are paired by seed."
+    f"Otherwise, and with under {MIN_SEEDS} seeds, it is undecided. Differences are paired by seed."
 )
 
 

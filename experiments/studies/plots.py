@@ -10,12 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from magellax.experiments.report.charts import short
+from magellax.experiments.pages.charts import short
 from magellax.experiments.studies.findings import Figure, Panel, mean_interval
 
 _COLORS = ("#2f6fdb", "#e89a12", "#14a073", "#d6455d", "#8a5cd6", "#19a7c4", "#a3703c", "#d160b4", "#5d6778")
 _COLUMNS = 4
-_LEAST_RATIO = 5  # between the ends of a logarithmic axis, so that it has labels and a flat trend looks flat
+_MIN_RATIO = 5  # between the ends of a logarithmic axis, so that it has labels and a flat trend looks flat
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "magellax",  # the same figure is then the same file
@@ -69,7 +69,7 @@ def _draw(axes: Axes, panel: Panel, colors: dict[str, str]) -> None:
     if logarithmic:
         axes.set(xscale="log", yscale="log", xticks=np.asarray(panel.series[0].x))
         bottom, top = axes.get_ylim()
-        margin = math.sqrt(max(1, _LEAST_RATIO * bottom / top))
+        margin = math.sqrt(max(1, _MIN_RATIO * bottom / top))
         axes.set_ylim(bottom / margin, top * margin)
         axes.xaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_minor_formatter(FuncFormatter(_some_minor_ticks))

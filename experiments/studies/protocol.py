@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from magellax.experiments.config.values import typed_value
-from magellax.experiments.run.metrics import MASTERY_EPISODES
+from magellax.experiments.storage.metrics import MASTERY_EPISODES
 from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.records import Finished, Record, Results
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from magellax.experiments.report.statistics import curve
-from magellax.experiments.run.folder import RunFolder
-from magellax.experiments.run.metrics import IMPOSSIBLE, Line, mastered_at, names_under
+from magellax.experiments.statistics import curve
+from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.storage.metrics import IMPOSSIBLE, Line, mastered_at, names_under
 from magellax.experiments.sweep.status import SweepRun
 
 Record = dict[str, Any]  # plain JSON

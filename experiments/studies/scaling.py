@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from magellax.experiments.run.folder import SUMMARY
+from magellax.experiments.storage.folder import SUMMARY
 from magellax.experiments.studies.curves import all_mastered, mastery_words
 from magellax.experiments.studies.findings import Cell, Estimate, Figure, Findings, Panel, Series, Table, estimate
 from magellax.experiments.studies.paper.curricula import long_runs

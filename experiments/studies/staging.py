@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from magellax.experiments.run.folder import RunFolder
-from magellax.experiments.run.metrics import MASTERY_STREAK, mastered_at, read_lines
+from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.storage.metrics import MASTERY_STREAK, mastered_at, read_lines
 from magellax.experiments.studies.folder import Stored
 from magellax.experiments.studies.protocol import Arm
 from magellax.experiments.studies.records import reachable

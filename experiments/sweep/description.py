@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_type_hints
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.suggestions import suggest
 
-MOST_RUNS = 100_000
+MAX_RUNS = 100_000
 _KEYS = ("preset", "seeds", "base", "grid", "zip", "list", "slurm")
 _OUR_OPTIONS = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal")
 _OWN_NAMES = {"time": "minutes", "mem": "memory_gb", "cpus-per-task": "cpus"}  # sbatch's, and ours
@@ -116,8 +116,8 @@ def make_sweep(content: Mapping[str, Any]) -> Sweep:
 
     seeds = _seeds(content.get("seeds", 1))
     runs = math.prod(map(len, axes)) * (seeds if isinstance(seeds, int) else len(seeds))
-    if runs > MOST_RUNS:
-        raise ValueError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}; shorten an axis or split it")
+    if runs > MAX_RUNS:
+        raise ValueError(f"this sweep has {runs:,} runs, and the limit is {MAX_RUNS:,}; shorten an axis or split it")
     numbers = tuple(range(seeds)) if isinstance(seeds, int) else seeds
     return Sweep(base, tuple(axes), numbers, _slurm(content.get("slurm", {})))
 

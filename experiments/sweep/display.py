@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from magellax.experiments.sweep.layout import Layout, Machine
-from magellax.experiments.sweep.status import SweepRun, tally
+from magellax.experiments.sweep.status import SweepRun, count_states
 
 _SHOWN = 50  # runs of each state
 
@@ -28,7 +28,7 @@ def status_lines(runs: Sequence[SweepRun]) -> list[str]:
         chosen = [run for run in runs if run.state == state]
         lines += run_lines(chosen[:_SHOWN]) if chosen else []
         lines += [f"  and {len(chosen) - _SHOWN:,} more {state}"] * (len(chosen) > _SHOWN)
-    return [*lines, f"{len(runs):,} runs: {tally(runs)}"]
+    return [*lines, f"{len(runs):,} runs: {count_states(runs)}"]
 
 
 def _detail(run: SweepRun) -> str:

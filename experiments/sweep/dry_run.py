@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from magellax.experiments.run.display import duration, size_words
+from magellax.experiments.formatting import duration, size_words
 from magellax.experiments.sweep.description import Sweep
 from magellax.experiments.sweep.display import describe_layout, run_lines
 from magellax.experiments.sweep.folder import Plan, SweepFolder, Task
 from magellax.experiments.sweep.launch import Launcher, check_options, missing_tasks, store_of
-from magellax.experiments.sweep.layout import Layout, Survey, lay_out, survey_request, wanted_kind
+from magellax.experiments.sweep.layout import Layout, Preflight, lay_out, preflight_request, wanted_kind
 from magellax.experiments.sweep.planning import plan_sweep
-from magellax.experiments.sweep.status import read_states, tally
-from magellax.experiments.sweep.survey import survey
+from magellax.experiments.sweep.preflight import run_preflight
+from magellax.experiments.sweep.status import count_states, read_states
 
 _SHOWN = 200  # runs
 
@@ -33,8 +33,8 @@ def dry_run(
     folder.check_usable()
     runs = read_states(folder, plan, store_of(folder, store))
     tasks = missing_tasks(runs)
-    samples = survey_request(tasks)
-    found = survey(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto") if tasks else None
+    samples = preflight_request(tasks)
+    found = run_preflight(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto") if tasks else None
 
     groups = plan.groups()
     shown = sorted(runs, key=lambda run: run.variant.group)[:_SHOWN]
@@ -46,7 +46,7 @@ def dry_run(
         show("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
     if len(runs) > len(shown):
         show(f"and {len(runs) - len(shown):,} more runs")
-    show("\n".join([f"\n{_counts(plan)}: {tally(runs)}", *plan.notes()]))
+    show("\n".join([f"\n{_counts(plan)}: {count_states(runs)}", *plan.notes()]))
     if found is None:
         return
     if launcher == "slurm":
@@ -69,7 +69,7 @@ def _on_one_device(tasks: Sequence[Task]) -> list[Task]:
     return [task._replace(settings=task.settings | {"devices": 1}) for task in tasks]
 
 
-def _estimates(found: Survey, layout: Layout, tasks: Sequence[Task]) -> str:
+def _estimates(found: Preflight, layout: Layout, tasks: Sequence[Task]) -> str:
     episodes: Counter[int] = Counter()
     for task in tasks:
         episodes[task.group] += task.settings["episodes"]

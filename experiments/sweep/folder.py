@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from magellax.experiments.run.folder import CONFIG, SUMMARY, Folder, RunFolder
-from magellax.experiments.run.metrics import MASTERY_EPISODES, read_lines
-from magellax.experiments.scenarios import MOST_PEOPLE, is_town
+from magellax.experiments.scenarios import MAX_PEOPLE, is_town
+from magellax.experiments.storage.folder import CONFIG, SUMMARY, Folder, RunFolder
+from magellax.experiments.storage.metrics import MASTERY_EPISODES, read_lines
 
 FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
@@ -87,7 +87,7 @@ class Plan:
 def is_done(run: Path, setting: Callable[[str], Any]) -> bool:
     """A run that has been sent further counts too, if it was evaluated where this one would have ended."""
     folder, wanted = RunFolder(run), setting("episodes")
-    each = max(setting("rollout.steps"), MOST_PEOPLE * is_town(setting("env")))
+    each = max(setting("rollout.steps"), MAX_PEOPLE * is_town(setting("env")))
     ending = range(wanted, wanted + setting("rollout.envs") * each)  # within one step
     try:
         if folder.has(SUMMARY) and folder.read_json(SUMMARY)["episodes"] in ending:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from magellax.experiments.config import RunConfig
-from magellax.experiments.goals.simulation import COPY, SIMULATED, check_copy
+from magellax.experiments.run.simulation import COPY, SIMULATED, check_copy
 from magellax.experiments.sweep.status import SweepRun
 
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from magellax.experiments.report import write_report
 from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.wandb_log import require_wandb
 from magellax.experiments.sweep import slurm
@@ -18,9 +17,10 @@ from magellax.experiments.sweep.display import describe_layout
 from magellax.experiments.sweep.folder import MANIFEST, RUNS, Plan, SweepFolder, Task
 from magellax.experiments.sweep.inputs import goal_homes
 from magellax.experiments.sweep.layout import lay_out
-from magellax.experiments.sweep.local import survey_apart, train_tasks
+from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
+from magellax.experiments.sweep.page import write_sweep_report
 from magellax.experiments.sweep.planning import plan_sweep
-from magellax.experiments.sweep.status import SweepRun, read_states, tally
+from magellax.experiments.sweep.status import SweepRun, count_states, read_states
 
 Launcher = Literal["local", "slurm"]
 _POLL_SECONDS = 10
@@ -60,7 +60,7 @@ def run_sweep(
     folder, note = SweepFolder(Path(out)), partial(plain_console(quiet=quiet).print, soft_wrap=True)
     runs = run_plan(plan_sweep(sweep, folder.release()), folder, store, launch, note)
     if not any(run.job for run in runs):
-        note(f"{tally(runs)}\nreport: {write_report(folder.path)}")
+        note(f"{count_states(runs)}\nreport: {write_sweep_report(folder, None)}")
     return runs
 
 
@@ -77,17 +77,17 @@ def run_plan(
     with folder.claimed():
         runs_at = store_of(folder, store)
         runs = read_states(folder, plan, runs_at)
-        note("\n".join([f"{folder.path}: {len(runs):,} runs; {tally(runs)}", *plan.notes()]))
+        note("\n".join([f"{folder.path}: {len(runs):,} runs; {count_states(runs)}", *plan.notes()]))
         tasks = missing_tasks(runs)
-        # The survey also refuses unknown environments, goals and models. A login node may have no accelerator.
-        survey = survey_apart(tasks, "cpu" if launcher == "slurm" else None) if tasks else None
-        layout = lay_out(survey, tasks, workers, batch) if survey and launcher == "local" else None
+        # The preflight also refuses unknown environments, goals and models. A login node may have no accelerator.
+        preflight = preflight_in_subprocess(tasks, "cpu" if launcher == "slurm" else None) if tasks else None
+        layout = lay_out(preflight, tasks, workers, batch) if preflight and launcher == "local" else None
 
         folder.write_plan(plan, os.path.relpath(runs_at.resolve(), folder.path.resolve()))
         folder.forget_attempts({task.name for task in tasks} | {run.name for run in runs if run.state == "done"})
-        if survey and layout:
-            note(describe_layout(survey.machine, layout))
-            train_tasks(folder, tasks, survey.machine, layout, note)
+        if preflight and layout:
+            note(describe_layout(preflight.machine, layout))
+            train_tasks(folder, tasks, preflight.machine, layout, note)
         elif tasks:
             slurm.submit(folder, tasks, launch.slurm, {"workers": workers, "batch": batch}, note)
 
@@ -126,7 +126,7 @@ def _wait(runs: list[SweepRun], read: Callable[[], list[SweepRun]], note: Callab
     shown = ""
     while any(run.job for run in runs):
         held = ", ".join(sorted({run.cause for run in runs if run.job and run.cause}))
-        if (now := tally(runs) + f"; Slurm holds jobs back for {held}" * bool(held)) != shown:
+        if (now := count_states(runs) + f"; Slurm holds jobs back for {held}" * bool(held)) != shown:
             note(shown := now)
         time.sleep(_POLL_SECONDS)
         runs = read()

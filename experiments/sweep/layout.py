@@ -9,11 +9,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from magellax.experiments.run.folder import CONFIG, SUMMARY, RunFolder
+from magellax.experiments.storage.folder import CONFIG, SUMMARY, RunFolder
 from magellax.experiments.sweep.folder import Task
 
 MEMORY_SHARE = 0.9  # of what JAX may allocate on an accelerator. The rest allows for the error of the estimates
-_ALL_SURVEYED, _SAMPLED = 12, 3  # groups
+_MAX_CHECKED, _SAMPLED = 12, 3  # groups
 
 
 class Machine(NamedTuple):
@@ -33,7 +33,7 @@ class Need(NamedTuple):
     batches_well: bool
 
 
-class Survey(NamedTuple):
+class Preflight(NamedTuple):
     machine: Machine
     needs: dict[int, Need]  # for the sampled groups
 
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 
 def sample_groups(groups: Mapping[int, Mapping[str, Any]]) -> dict[int, Mapping[str, Any]]:
     """All of a few groups. Of many, some evenly spaced, and one for each name that has to be looked up."""
-    if len(groups) <= _ALL_SURVEYED:
+    if len(groups) <= _MAX_CHECKED:
         return dict(groups)
     numbers = list(groups)
     chosen = {numbers[place * (len(numbers) - 1) // (_SAMPLED - 1)] for place in range(_SAMPLED)}
@@ -66,7 +66,7 @@ def sample_groups(groups: Mapping[int, Mapping[str, Any]]) -> dict[int, Mapping[
     return {number: groups[number] for number in sorted(chosen)}
 
 
-def survey_request(tasks: Sequence[Task]) -> dict[int, tuple[Mapping[str, Any], str | None]]:
+def preflight_request(tasks: Sequence[Task]) -> dict[int, tuple[Mapping[str, Any], str | None]]:
     """For each sampled group, the settings and the home of one of its runs."""
     members = {task.group: task for task in tasks}
     sampled = sample_groups({group: task.settings for group, task in members.items()})
@@ -74,14 +74,16 @@ def survey_request(tasks: Sequence[Task]) -> dict[int, tuple[Mapping[str, Any], 
 
 
 def wanted_kind(tasks: Sequence[Task]) -> str:
-    """The platform to survey: an accelerator if any run names one."""
+    """The platform to check: an accelerator if any run names one."""
     kinds = {task.settings["platform"] for task in tasks}
     return max(kinds - {"auto", "cpu"}, default="cpu" if kinds == {"cpu"} else "auto")
 
 
-def lay_out(survey: Survey, tasks: Sequence[Task], workers: int | None = None, batch: int | None = None) -> Layout:
+def lay_out(
+    preflight: Preflight, tasks: Sequence[Task], workers: int | None = None, batch: int | None = None
+) -> Layout:
     """None chooses by the platform: a process for each core, or for each GPU a process with all the runs that fit."""
-    machine, missing = survey.machine, Counter(task.group for task in tasks)
+    machine, missing = preflight.machine, Counter(task.group for task in tasks)
     # A run resumes exactly only in a batch of the same size, so that size must not follow what is left to do.
     sizes = missing + Counter({task.group: task.peers for task in tasks})
     width = max(task.settings["devices"] or 1 for task in tasks)
@@ -90,7 +92,7 @@ def lay_out(survey: Survey, tasks: Sequence[Task], workers: int | None = None, b
         raise ValueError(f"devices is {width}, but JAX has only {machine.devices} {machine.device_kind}; ask for fewer")
     if machine.platform == "tpu" and workers not in (None, 1):
         raise ValueError("a TPU serves one process; leave --workers out, and set devices to use all its chips")
-    needs = {group: survey.need(group) for group in sizes}
+    needs = {group: preflight.need(group) for group in sizes}
     if workers is None:
         workers = {"cpu": machine.cores // width, "tpu": 1}.get(machine.platform, machine.devices // width)
         if on_cpu and machine.memory is not None:

@@ -22,8 +22,8 @@ from magellax.experiments.sweep.layout import (
     Layout,
     Machine,
     Need,
-    Survey,
-    survey_request,
+    Preflight,
+    preflight_request,
     wanted_kind,
     worker_cores,
     worker_environment,
@@ -33,11 +33,11 @@ from magellax.experiments.sweep.status import last_line
 _Program = tuple[int, int]  # a group, and the runs of it in one batch
 
 
-def survey_apart(tasks: Sequence[Task], kind: str | None = None) -> Survey:
-    """Survey in a process that then ends, as one that has touched an accelerator keeps hold of it."""
+def preflight_in_subprocess(tasks: Sequence[Task], kind: str | None = None) -> Preflight:
+    """Preflight in a process that then ends, as one that has touched an accelerator keeps hold of it."""
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("wb") as errors:
         with _spawn([], {}, errors) as process:
-            _send(process, {"survey": survey_request(tasks), "kind": kind or wanted_kind(tasks)})
+            _send(process, {"preflight": preflight_request(tasks), "kind": kind or wanted_kind(tasks)})
             assert process.stdout is not None
             reply = json.loads(process.stdout.readline() or "{}")
         printed = log.read_text(errors="replace").splitlines()
@@ -47,8 +47,8 @@ def survey_apart(tasks: Sequence[Task], kind: str | None = None) -> Survey:
         print(warning, file=sys.stderr)
     if "error" in reply:
         raise ValueError(reply["error"])
-    machine, needs = reply["survey"]
-    return Survey(Machine(*machine), {int(group): Need(*need) for group, need in needs.items()})
+    machine, needs = reply["preflight"]
+    return Preflight(Machine(*machine), {int(group): Need(*need) for group, need in needs.items()})
 
 
 def train_tasks(

@@ -15,7 +15,7 @@ from magellax.experiments.run.signals import Interrupted, deferred_signals
 from magellax.experiments.sweep.description import SlurmSettings, check_script_text
 from magellax.experiments.sweep.folder import SLURM, SweepFolder, Task
 from magellax.experiments.sweep.layout import lay_out
-from magellax.experiments.sweep.local import survey_apart, train_tasks
+from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
 from magellax.experiments.sweep.status import JOB_NAME, ask_slurm
 
 
@@ -112,8 +112,8 @@ class Job:
 def _train(folder: SweepFolder, tasks: Sequence[Task], order: dict[str, Any]) -> None:
     with deferred_signals() as stop_signal:
         try:
-            survey = survey_apart(tasks)
-            layout = lay_out(survey, tasks, order["workers"], order["batch"])
+            preflight = preflight_in_subprocess(tasks)
+            layout = lay_out(preflight, tasks, order["workers"], order["batch"])
         except (ValueError, OSError) as error:
             if stop_signal() is None:
                 for task in tasks:
@@ -121,7 +121,7 @@ def _train(folder: SweepFolder, tasks: Sequence[Task], order: dict[str, Any]) ->
                 raise
         if (number := stop_signal()) is not None:
             raise Interrupted(number)
-        train_tasks(folder, tasks, survey.machine, layout, lambda message: print(message, flush=True))
+        train_tasks(folder, tasks, preflight.machine, layout, lambda message: print(message, flush=True))
 
 
 def _own_id() -> str:

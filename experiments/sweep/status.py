@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from magellax.experiments.run.folder import METRICS, RunFolder
-from magellax.experiments.run.metrics import Line, read_lines
+from magellax.experiments.storage.folder import METRICS, RunFolder
+from magellax.experiments.storage.metrics import Line, read_lines
 from magellax.experiments.sweep.folder import (
     MANIFEST,
     SLURM,
@@ -120,7 +120,7 @@ def ask_slurm(*command: str) -> str | None:
         return None
 
 
-def tally(runs: Sequence[SweepRun]) -> str:
+def count_states(runs: Sequence[SweepRun]) -> str:
     counts = Counter(run.state for run in runs)
     return ", ".join(f"{counts[state]:,} {state}" for state in get_args(State))
 

@@ -1,6 +1,7 @@
 """A process that trains the runs of one group, sharing their compiled programs. It speaks JSON, a message a line.
 
-In: {"tasks", "batch", "log"}, or {"survey", "kind"}. Out: {"run", "outcome", "cause"} as each run ends, or the survey.
+In: {"tasks", "batch", "log"}, or {"preflight", "kind"}.
+Out: {"run", "outcome", "cause"} as each run ends, or the preflight.
 """
 
 import contextlib
@@ -16,12 +17,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from magellax.experiments.run.folder import Busy
 from magellax.experiments.run.signals import Alarm, Interrupted
+from magellax.experiments.storage.folder import Busy
 from magellax.experiments.sweep.folder import Task
 
 if TYPE_CHECKING:
-    from magellax.experiments.run.kit import Kit
+    from magellax.experiments.run.compiled_run import CompiledRun
 
 
 def main(cores: list[int]) -> None:
@@ -36,10 +37,10 @@ def main(cores: list[int]) -> None:
 
     from magellax.experiments.run.compiler import shared_compiles
 
-    kits: list[Kit] = []
+    compiled_runs: list[CompiledRun] = []
     with shared_compiles():
         while (request := requests.get()) is not None:
-            for reply in _survey(request) if "survey" in request else _train(request, kits):
+            for reply in _preflight(request) if "preflight" in request else _train(request, compiled_runs):
                 print(json.dumps(reply), file=replies)
 
 
@@ -59,16 +60,16 @@ def _listen(requests: queue.Queue[Any]) -> None:
     requests.put(None)
 
 
-def _survey(request: Any) -> Iterator[Any]:
-    from magellax.experiments.sweep.survey import survey
+def _preflight(request: Any) -> Iterator[Any]:
+    from magellax.experiments.sweep.preflight import run_preflight
 
     try:
-        yield {"survey": survey(request["survey"], request["kind"])}
+        yield {"preflight": run_preflight(request["preflight"], request["kind"])}
     except ValueError as error:
         yield {"error": str(error)}
 
 
-def _train(request: Any, kits: list["Kit"]) -> Iterator[Any]:
+def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
     with Path(request["log"]).open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -76,7 +77,7 @@ def _train(request: Any, kits: list["Kit"]) -> Iterator[Any]:
 
     from magellax.experiments.config import RunConfig
     from magellax.experiments.run.batch import train_batch
-    from magellax.experiments.run.kit import Kit
+    from magellax.experiments.run.compiled_run import CompiledRun
     from magellax.experiments.run.training import train_with
 
     tasks = {Path(task.folder): task for task in map(Task._make, request["tasks"])}
@@ -85,18 +86,18 @@ def _train(request: Any, kits: list["Kit"]) -> Iterator[Any]:
         (RunConfig.from_settings(task.settings | {"devices": task.settings["devices"] or 1}), folder)
         for folder, task in tasks.items()
     ]
-    if not kits:
+    if not compiled_runs:
         first = next(iter(tasks.values()))
-        kits.append(Kit(runs[0][0], request["batch"], Path(first.home or first.folder)))
+        compiled_runs.append(CompiledRun(runs[0][0], request["batch"], Path(first.home or first.folder)))
     if (
         request["batch"] > 1
     ):  # an error of the batch as a whole ends this process, and its runs are tried in smaller ones
-        for folder, error in train_batch(kits[0], runs):
+        for folder, error in train_batch(compiled_runs[0], runs):
             yield _reply(tasks[folder], error)
         return
     ((config, folder),) = runs
     try:
-        train_with(kits[0], config, folder)
+        train_with(compiled_runs[0], config, folder)
     except Exception as error:
         yield _reply(tasks[folder], error)
     else:

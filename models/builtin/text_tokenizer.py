@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-MOST_ENTRIES = 2048
+MAX_ENTRIES = 2048
 HASHED_TOKENS = 1024
 LONGEST_PIECE = 16  # letters
 
@@ -36,7 +36,7 @@ class TextTokenizer:
     def fit(cls, texts: Iterable[str]) -> "TextTokenizer":
         counts = Counter(piece for text in texts for piece in pieces(text))
         # Ties go by spelling, so that the order of the texts decides nothing.
-        return cls(tuple(sorted(sorted(counts, key=lambda piece: (-counts[piece], piece))[:MOST_ENTRIES])))
+        return cls(tuple(sorted(sorted(counts, key=lambda piece: (-counts[piece], piece))[:MAX_ENTRIES])))
 
     @property
     def size(self) -> int:

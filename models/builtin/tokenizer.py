@@ -12,7 +12,7 @@ import numpy as np
 Words = tuple[str, ...]
 
 LONGEST_FIXED_PHRASE = 5  # words
-MOST_ENTRIES = 2048  # bounds the square table of `relations`; rarer words are hashed
+MAX_ENTRIES = 2048  # bounds the square table of `relations`; rarer words are hashed
 HASHED_TOKENS = 128
 
 
@@ -38,7 +38,7 @@ class PhraseTokenizer:
         for phrase in phrases:
             for run in _runs(phrase):
                 counts.update([run] if len(run) <= LONGEST_FIXED_PHRASE else [(word,) for word in run])
-        return cls(tuple(sorted(entry for entry, _ in counts.most_common(MOST_ENTRIES))))
+        return cls(tuple(sorted(entry for entry, _ in counts.most_common(MAX_ENTRIES))))
 
     @cached_property
     def _ids(self) -> dict[Words, int]:

@@ -19,8 +19,8 @@ from magellax.experiments.config.resolve import resolve
 from magellax.experiments.config.schema import RESUMABLE
 from magellax.experiments.goal_sampler.archive import read_archive, write_archive
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
-from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.run.session import Session
+from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.folder import StudyFolder

@@ -11,8 +11,8 @@ from magellax.experiments import GoalSampler, load_run, read_sweep, sweep_runs
 from magellax.experiments.cli.train_flags import parse_train
 from magellax.experiments.config.releases import EARLIER, stored_config
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.runtime import quick_compiles
+from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.planning import plan_sweep
 from tests.compat.make_fixtures import (

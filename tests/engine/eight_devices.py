@@ -4,15 +4,15 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from tests.engine.test_lockstep import FAR, assert_close, stacked, with_rate
 
 from magellax.engine import Engine, RolloutSettings, batching
+from magellax.engine.batched_runs import advance_stack, take
 from magellax.engine.batching import make_mesh
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, state_template
-from magellax.engine.lockstep import advance_stack, take
 from magellax.engine.state import on_all_devices
 from magellax.envs import Text
 from magellax.models.pretrained import load_pretrained
-from tests.engine.test_lockstep import FAR, assert_close, stacked, with_rate
 from tests.engine.toy import ENV, GOALS, PLAIN, build, run
 from tests.models.pretrained.fixtures import TINY_LLAMA
 
@@ -21,7 +21,7 @@ from tests.models.pretrained.fixtures import TINY_LLAMA
 @on_all_devices
 def policy_gradient(engine, policy, text):
     def loss(policy, text):
-        log_policy, critic = engine.agent.judge(policy, text)
+        log_policy, critic = engine.agent.policy_and_q(policy, text)
         return critic[:, 0] ** 2 - log_policy[:, 0], None
 
     return engine.agent.batching.mean_gradient(loss, policy, text)[1]
@@ -54,7 +54,7 @@ def test_environments_split_over_the_data_axis_play_the_same_episodes(monkeypatc
         sizes.update([len(jax.tree.leaves(batch)[0])] * self.divided)
         return real(self, function, batch)
 
-    monkeypatch.setattr("magellax.engine.rollout.LEAST_ENVS", 2)
+    monkeypatch.setattr("magellax.engine.rollout.MIN_ENVS", 2)
     monkeypatch.setattr(batching.Batching, "map", spy)
     rollout = RolloutSettings(envs=21, steps=2)
     assert_close(run(build(rollout=rollout, devices=jax.devices()), 6), run(build(rollout=rollout), 6))
@@ -62,7 +62,7 @@ def test_environments_split_over_the_data_axis_play_the_same_episodes(monkeypatc
 
 
 def test_runs_batches_and_frozen_weights_split_over_three_axes(monkeypatch):
-    monkeypatch.setattr(batching, "LEAST_SHARDED", 1)
+    monkeypatch.setattr(batching, "MIN_SHARDED_SIZE", 1)
     engine = build(devices=make_mesh(jax.devices(), runs=2, model=2))
     assert not engine.agent.frozen.is_fully_replicated
     rates = (0.02, 0.01, 0.005, 0.02)

@@ -24,7 +24,7 @@ def test_extending_keeps_what_is_known_and_adds_each_goal_once():
     compiled = advance._cache_size()
     state = extend_goals(WATCHED, before, np.concatenate([UNSEEN[[3, 2, 3]], KNOWN[:9]]))
     assert listed(state) == [*KNOWN.tolist(), *UNSEEN[[3, 2]].tolist()]
-    assert same((state.players, state.learner), (before.players, before.learner))
+    assert same((state.collector, state.learner), (before.collector, before.learner))
     assert same(state.watchers["online-alp"], before.watchers["online-alp"])
     state = run(WATCHED, 30, state)
     assert seen(state.watchers["online-alp"])[12:14].all() and not seen(state.watchers["online-alp"])[14:].any()
@@ -40,7 +40,7 @@ def test_replacing_restarts_episodes_and_forgets_goals_but_not_groups():
     compiled = advance._cache_size()
     state = replace_goals(WATCHED, before, UNSEEN[[0, 2, 4, 2]])
     assert listed(state) == UNSEEN[[0, 2, 4]].tolist()
-    assert same(state.players.states, np.c_[UNSEEN[[0, 2, 4]][state.players.draws.index], np.zeros(8)])
+    assert same(state.collector.states, np.c_[UNSEEN[[0, 2, 4]][state.collector.draws.index], np.zeros(8)])
     assert same((state.policy, state.estimator), (before.policy, before.estimator))
     assert not seen(state.watchers["online-alp"]).any() and not state.curriculum.real.any()
     assert same(state.watchers["ek-online-alp"].records, before.watchers["ek-online-alp"].records)
@@ -98,7 +98,7 @@ def test_a_watcher_takes_over_with_its_memory_and_a_newcomer_has_none():
     assert same(state.curriculum.records, before.watchers["ek-online-alp"].records)
     assert state.curriculum.groups.sizes.tolist() == [2, 2, 2]
     assert seen(state.watchers["same"]).tolist() == seen(state.watchers["other"]).tolist() == [0] * 6
-    assert (state.players.states[:, 1] >= 4).all()
+    assert (state.collector.states[:, 1] >= 4).all()
     for part in ("policy", "estimator", "key", "updates", "episodes"):
         assert same(getattr(state, part), getattr(before, part))
     assert same(state.learner.replay, before.learner.replay)
@@ -108,7 +108,7 @@ def test_a_branch_onto_a_longer_list_keeps_each_goals_record():
     engine = PLAIN.replace(curriculum=OnlineALP(), watchers={"other": OnlineALP(window=7)})
     state = branch_state(engine, trained(), GoalList.of(np.concatenate([KNOWN, UNSEEN])), parent=WATCHED)
     assert seen(state.curriculum).tolist() == [*seen(trained().watchers["online-alp"]), 0, 0]
-    assert not seen(state.watchers["other"]).any() and same(state.players, trained().players)
+    assert not seen(state.watchers["other"]).any() and same(state.collector, trained().collector)
 
 
 @pytest.mark.parametrize(

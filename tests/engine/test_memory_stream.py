@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from magellax.engine.minds import memory
-from magellax.engine.minds.census import area_under_roc
-from magellax.engine.minds.memory import DECISION, META_THOUGHT, PLACE, SIGHTING, Memory, Stream
-from magellax.engine.minds.thinkers import score_of
+from magellax.engine.collectors.town import memory
+from magellax.engine.collectors.town.census import area_under_roc
+from magellax.engine.collectors.town.memory import DECISION, META_THOUGHT, PLACE, SIGHTING, Memory, Stream
+from magellax.engine.collectors.town.thinkers import score_of
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

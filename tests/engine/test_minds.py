@@ -11,11 +11,11 @@ from numpy.testing import assert_allclose
 from magellax.engine import Engine, MindSettings, RolloutSettings, advance
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.checkpoint import state_template
+from magellax.engine.collectors.town import practice
+from magellax.engine.collectors.town.faculties import Faculties
+from magellax.engine.collectors.town.lives import live, world_keys
 from magellax.engine.curricula import Frontier
 from magellax.engine.learners import SAC, Rehearsal
-from magellax.engine.minds import practice
-from magellax.engine.minds.faculties import Faculties
-from magellax.engine.minds.lives import live, world_keys
 from magellax.envs import spell
 from magellax.envs.town import Zombies
 from magellax.models.builtin import BuiltinSettings, load_builtin

@@ -88,7 +88,7 @@ def test_an_agent_tuned_for_an_accelerator_equals_one_on_a_cpu_even_if_its_bins_
     policy = policy._replace(adapters=adapters, head=jax.tree.map(lambda x: fixtures.noise("", x.shape), policy.head))
 
     def loss(agent, policy, text):
-        log_policy, q = (jnp.where(text.offered, x, 0) for x in agent.judge(policy, text))
+        log_policy, q = (jnp.where(text.offered, x, 0) for x in agent.policy_and_q(policy, text))
         return (log_policy * jnp.arange(5) + q).sum(axis=-1), (log_policy, q)
 
     found, wanted = (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from magellax.engine import Engine, RolloutSettings, advance, check_health, init_state
-from magellax.engine.evaluation import read_tally
+from magellax.engine.evaluation import read_metrics
 from magellax.engine.learners import Rehearsal
 from magellax.envs import LittleZoo
 from magellax.models.builtin import BuiltinSettings, load_builtin
@@ -23,7 +23,7 @@ def run():
     engine = Engine.build(ENV, *load(), rollout=RolloutSettings(envs=64), learner=Rehearsal(batch_size=128))
     state, success = init_state(engine, ENV.goal_space("grasp"), seed=0), []
     for updates in [10] + [30] * 15:
-        state, metrics = read_tally(engine, advance(engine, state, 10**9, updates))
+        state, metrics = read_metrics(engine, advance(engine, state, 10**9, updates))
         success.append(metrics["practice_success/grasp"])
         if success[-1] > 0.7:
             break

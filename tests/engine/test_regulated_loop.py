@@ -101,7 +101,7 @@ def test_a_forbidden_goal_is_never_drawn_or_proposed(seed, floor, explore):
     for _ in range(5 * PERIOD):
         chances = probabilities(table(engine, state)[0], state.goals)
         assert not chances[is_forbidden(state.goals.rows)].any()
-        assert not is_forbidden(np.asarray(state.goals.rows)[state.players.draws.index]).any()
+        assert not is_forbidden(np.asarray(state.goals.rows)[state.collector.draws.index]).any()
         state = advance(engine, state, 10**9, 1)
     assert not is_forbidden(state.goals.rows[9 : int(state.goals.size)]).any()
     assert floor == 0 or state.goals.size > 9

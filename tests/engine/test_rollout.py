@@ -53,7 +53,9 @@ def test_each_critic_reads_the_vector_it_should(critic):
         return FROZEN[[*words, action], 0, 0].sum() if critic == "pair" else FROZEN[words, action, 0].sum()
 
     wanted = [q("once red", "left"), q("once red", "right"), *(q("twice green again", a) for a in ("right", "left"))]
-    judged, taken = jax.jit(lambda: (agent.judge(policy, text), agent.critic_of(policy, text, np.array([2, 1]))))()
+    judged, taken = jax.jit(
+        lambda: (agent.policy_and_q(policy, text), agent.critic_of(policy, text, np.array([2, 1])))
+    )()
     assert np.asarray(judged.critic)[text.offered] == approx(wanted, abs=1e-5)
     assert np.asarray(taken) == approx(wanted[1::2], abs=1e-5)
     assert np.exp(judged.log_policy) == approx(0.5 * text.offered)

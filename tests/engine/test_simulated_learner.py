@@ -55,7 +55,7 @@ def test_episodes_follow_the_curves_and_each_estimate_gets_its_true_error():
     assert [line[f"true_competence/train/{name}"] for name in groups] == pytest.approx([truth, 0, 0])
     assert [line[f"success/train/{name}"] for name in groups] == [pytest.approx(truth, abs=0.04), 0, 0]
     mean_so_far = np.mean(0.7 * (1 - np.exp(-0.002 * np.arange(0, 4000, 20))))
-    assert state.tally.successes[0] / state.tally.episodes[0] == pytest.approx(mean_so_far, abs=0.05)
+    assert state.metrics.successes[0] / state.metrics.episodes[0] == pytest.approx(mean_so_far, abs=0.05)
     # Online-ALP predicts 0 for a goal that it has not met, and the estimator reads the text.
     assert line["watch/online-alp/true_error/unseen_scenes/early"] == pytest.approx(truth)
     assert line["true_error/unseen_scenes/early"] == pytest.approx(

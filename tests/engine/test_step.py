@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from magellax.engine import AgentSettings, Estimator, RolloutSettings, advance, check_health, init_state
 from magellax.engine.curricula import SAMPLERS, OnlineALP
-from magellax.engine.evaluation import read_tally
+from magellax.engine.evaluation import read_metrics
 from magellax.engine.learners import SAC
 from magellax.envs import GoalProduct
 from tests.engine.toy import GOALS, PLAIN, WATCHED, build, host_calls, run, same, trained
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 def test_the_step_compiles_once():
     state = run(PLAIN, 1)
     compiled = advance._cache_size()
-    state, _ = read_tally(PLAIN, advance(PLAIN, state, 50, 7))
+    state, _ = read_metrics(PLAIN, advance(PLAIN, state, 50, 7))
     tuned = PLAIN.replace(
         learner=PLAIN.learner.replace(learning_rate=0.0), curriculum=PLAIN.curriculum.replace(epsilon_end=0.5)
     )
@@ -39,16 +39,16 @@ def test_watchers_see_every_episode_and_change_nothing():
     watched = trained()
     assert same(watched.replace(watchers={}), run(PLAIN, 150))
     assert watched.watchers["online-alp"].records.evidence.seen.sum() == watched.episodes
-    assert same(watched.watchers["ek-online-alp"].records.evidence.seen, watched.tally.episodes)
+    assert same(watched.watchers["ek-online-alp"].records.evidence.seen, watched.metrics.episodes)
 
 
 def test_the_tally_reports_shares_and_cost_and_is_cleared():
-    cleared, metrics = read_tally(WATCHED, trained())
+    cleared, metrics = read_metrics(WATCHED, trained())
     assert sum(metrics[f"share/{name}"] for name in WATCHED.env.categories) == pytest.approx(1)
     assert metrics["practice_success/impossible"] == 0 and metrics["practice_success/hard"] > 0.7
     assert metrics["evaluation_episodes"] == metrics["watch/online-alp/evaluation_episodes"] == 0
     assert metrics["watch/ek-eval-alp/evaluation_episodes"] == (1 + trained().episodes // 200) * 2 * 32
-    assert not any(np.any(x) for x in jax.tree.leaves(cleared.tally))
+    assert not any(np.any(x) for x in jax.tree.leaves(cleared.metrics))
 
 
 def test_only_the_expert_knowledge_samplers_are_given_labels():

@@ -4,7 +4,7 @@ import json
 
 from magellax.envs.little_zoo.rules import CATEGORIES
 from magellax.envs.little_zoo.tasks import TASKS
-from magellax.experiments.run.folder import AUDIT, FIRST_EMBEDDINGS, LAST_EVALUATION, METRICS, SUMMARY, RunFolder
+from magellax.experiments.storage.folder import AUDIT, FIRST_EMBEDDINGS, LAST_EVALUATION, METRICS, SUMMARY, RunFolder
 from magellax.experiments.sweep.launch import store_of
 from magellax.experiments.sweep.status import read_states
 

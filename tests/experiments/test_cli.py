@@ -15,7 +15,7 @@ from magellax.experiments.cli import main
 from magellax.experiments.cli.goal_files import read_goals
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run import training
-from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.storage.folder import RunFolder
 from tests.experiments.tiny import TINY, contents, flags, tiny_config
 
 GOALS = ["Grasp door: door, water, cow, carrot", "Grow cow: water, carrot, cow, door"]

@@ -16,7 +16,7 @@ from magellax.experiments.config.choices import environment
 from magellax.experiments.config.resolve import check_branch, default_folder
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.assembly import goal_stages
-from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.storage.folder import RunFolder
 from magellax.models.builtin import BuiltinSettings
 from magellax.models.pretrained import PretrainedSettings
 

@@ -25,7 +25,7 @@ SETTINGS = {
     "agent.competence_layers": (),
     "agent.micro_batch": 8,
 }
-STATE = types.SimpleNamespace(learner=np.zeros(9), players=(), estimator=(), curriculum=(), watchers={})
+STATE = types.SimpleNamespace(learner=np.zeros(9), collector=(), estimator=(), curriculum=(), watchers={})
 
 
 class Priced:

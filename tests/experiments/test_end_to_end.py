@@ -14,7 +14,7 @@ import pytest
 from magellax.engine.checkpoint import state_digest
 from magellax.experiments import branch_config, load_run, train
 from magellax.experiments.cli import main
-from magellax.experiments.run import kit
+from magellax.experiments.run import compiled_run
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.trainer import Trainer
@@ -98,7 +98,7 @@ def test_a_finished_run_is_left_as_it_is(run, capsys):
 
 def test_an_extension_given_up_while_it_compiles_leaves_the_run_as_it_was(run, monkeypatch):
     before = contents(run.folder)
-    monkeypatch.setattr(kit, "Programs", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(compiled_run, "Programs", mock.Mock(side_effect=KeyboardInterrupt))
     assert main(command(run.folder, episodes=5000)) == 128 + signal.SIGINT
     assert contents(run.folder) == before
 

@@ -11,8 +11,8 @@ import pytest
 
 from magellax.experiments import train
 from magellax.experiments.cli import main
-from magellax.experiments.run.folder import RunFolder
-from magellax.experiments.run.metrics import read_lines
+from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.storage.metrics import read_lines
 from tests.experiments.doors import DOORS, MAGELLAX, doors_config, environment, record, wait_until
 from tests.experiments.tiny import contents, flags
 

@@ -7,14 +7,14 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
-from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.run.log import MetricsLog
-from magellax.experiments.run.metrics import mastered_at, read_lines
+from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.storage.metrics import mastered_at, read_lines
 from tests.experiments.tiny import contents
 
 HOLD = """
 import pathlib, sys
-from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.storage.folder import RunFolder
 with RunFolder(pathlib.Path(sys.argv[1])).claimed():
     print("held", flush=True)
     sys.stdin.read()

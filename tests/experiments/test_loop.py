@@ -10,10 +10,10 @@ from rich.console import Console
 from magellax.experiments import Interrupted, make_config
 from magellax.experiments.run import signals
 from magellax.experiments.run.display import Display
-from magellax.experiments.run.folder import RunFolder
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress, run_loop
-from magellax.experiments.run.metrics import read_lines
+from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.storage.metrics import read_lines
 from tests.experiments.tiny import untimed
 
 
@@ -58,9 +58,9 @@ class Counter:
     def review(self):
         return None
 
-    def advance(self, episodes, most_updates):
+    def advance(self, episodes, max_updates):
         self.call()
-        count = min(most_updates, -((self.episodes - episodes) // 7))
+        count = min(max_updates, -((self.episodes - episodes) // 7))
         self.updates, self.value = self.updates + count, self.value + count
         self.now += count * self.pace
         self.chunks.append(count * self.pace)

@@ -8,10 +8,10 @@ import pytest
 
 from magellax.experiments import Alarm, GoalSampler, load_run, make_config, train
 from magellax.experiments.cli import main
-from magellax.experiments.report.timeline import regulation
+from magellax.experiments.pages.timeline import regulation
 from magellax.experiments.run.audit import Audit, idle_descriptions
 from magellax.experiments.run.batch import train_batch
-from magellax.experiments.run.kit import Kit
+from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.training import train_with
 from tests.experiments.doors import DOORS
@@ -47,17 +47,17 @@ def config(**changes):
 
 
 @pytest.fixture(scope="module")
-def kit():
-    return Kit(config())
+def compiled():
+    return CompiledRun(config())
 
 
 @pytest.fixture(scope="module")
-def stopped(kit, tmp_path_factory):
+def stopped(compiled, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
     with pytest.raises(
         Alarm, match=rf"miscalibration alarm and saved at 4,\d\d\d episodes.*--out {re.escape(str(folder))}"
     ):
-        train_with(kit, config(), folder, quiet=True)
+        train_with(compiled, config(), folder, quiet=True)
     return folder
 
 
@@ -72,12 +72,12 @@ def test_the_log_has_every_reflection_and_the_report_tells_why_the_run_stopped(s
     assert "Its share of control fell from 100% to 0%" in page and "The run stopped at the miscalibration alarm" in page
 
 
-def test_it_resumes_under_other_bounds_and_logs_them(kit, stopped, tmp_path):
+def test_it_resumes_under_other_bounds_and_logs_them(compiled, stopped, tmp_path):
     folder = shutil.copytree(stopped, tmp_path / "run")
     with (folder / "audit.jsonl").open("a") as log:
         log.write('{"kind": "from after the checkpoint"}\n{"cut short')
     changed = {"autonomy_cap": 0.3, "earn_error": 1.0, "alarm_error": 1.0}
-    train_with(kit, config(**{f"curriculum.{name}": value for name, value in changed.items()}), folder, quiet=True)
+    train_with(compiled, config(**{f"curriculum.{name}": value for name, value in changed.items()}), folder, quiet=True)
     before, entries = load_run(stopped).audit(), load_run(folder).audit()
     bounds, *later = entries[len(before) :]
     assert entries[: len(before)] == before and bounds["bounds"] == changed
@@ -86,7 +86,7 @@ def test_it_resumes_under_other_bounds_and_logs_them(kit, stopped, tmp_path):
         train(config(**{"curriculum.focus": 0.9}), folder)
 
 
-def test_a_held_out_goal_stops_counting_once_the_agent_has_proposed_it(kit, stopped):
+def test_a_held_out_goal_stops_counting_once_the_agent_has_proposed_it(compiled, stopped):
     proposed = {goal for entry in load_run(stopped).audit()[1:] for goal in entry["proposed"]}
     lines = load_run(stopped).metrics()
     assert {"1 grey", "1 black"} <= proposed
@@ -109,7 +109,7 @@ def test_the_command_exits_with_3_and_a_batch_logs_and_stops_alike(stopped, tmp_
     assert load_run(tmp_path / "alone").audit() == load_run(stopped).audit()
     assert record_lines(tmp_path / "alone") == record_lines(stopped)
     runs = [(config(seed=seed), tmp_path / str(seed)) for seed in (0, 1)]
-    for folder, error in train_batch(Kit(config(), batch=2), runs):
+    for folder, error in train_batch(CompiledRun(config(), batch=2), runs):
         assert isinstance(error, Alarm)
         assert set(np.diff([entry["updates"] for entry in load_run(folder).audit()])) == {8}
 
@@ -126,7 +126,7 @@ def test_a_persons_text_stays_text_in_the_timeline():
 
 def test_a_description_that_fits_no_goal_is_pointed_out():
     bounds = {"curriculum.forbid": ("twice", "red twice once"), "curriculum.syllabus": ("0:once", "9:twice")}
-    plan = Kit(config(**bounds)).plan
+    plan = CompiledRun(config(**bounds)).plan
     found = Audit(plan.engine, None, Progress()).matches(plan.goals[0])
     assert found == {"forbid": {"twice": 3, "red twice once": 0}, "syllabus": {"once": 3, "twice": 0}}
     assert [sentence.split('"')[1] for sentence in idle_descriptions(found)] == ["red twice once", "twice"]

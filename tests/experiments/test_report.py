@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from magellax.experiments import make_config
-from magellax.experiments.report import charts, write_report
-from magellax.experiments.report.sections import mastered_share
+from magellax.experiments.pages import charts
+from magellax.experiments.pages.sections import mastered_share
+from magellax.experiments.report import write_report
 from magellax.experiments.run.diagnostics import calibration, projection
-from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, METRICS, RunFolder
+from magellax.experiments.storage.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, METRICS, RunFolder
 
 MARKUP = "<blink>&"
 

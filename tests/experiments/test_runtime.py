@@ -10,7 +10,7 @@ import pytest
 
 from magellax.experiments import runtime
 from magellax.experiments.cli import main
-from magellax.experiments.run import costs, kit, programs, session
+from magellax.experiments.run import compiled_run, costs, programs, session
 from tests.experiments.doors import DOORS, MAGELLAX, doors_config, record
 from tests.experiments.tiny import TINY, flags
 
@@ -66,7 +66,9 @@ def test_a_run_says_so_when_it_leaves_accelerators_idle(monkeypatch, tmp_path, c
     monkeypatch.setattr(
         session, "idle_accelerators", lambda used, _: runtime.idle_accelerators(gpus[: len(used)], gpus)
     )
-    monkeypatch.setattr(kit.Kit, "engine", mock.Mock(side_effect=KeyboardInterrupt))  # before any compile
+    monkeypatch.setattr(
+        compiled_run.CompiledRun, "engine", mock.Mock(side_effect=KeyboardInterrupt)
+    )  # before any compile
     main(["train", *flags(DOORS), "--out", str(tmp_path)])
     assert "leaves 3 of this host's 4 H100 devices idle; --devices 4 shares it" in capsys.readouterr().out
 
@@ -79,15 +81,15 @@ def test_a_slurm_job_keeps_to_its_allocation(monkeypatch):
 
 def test_frozen_weights_are_split_only_when_they_do_not_fit(monkeypatch):
     config = doors_config(devices=2, **{"agent.micro_batch": 1})  # so that no split changes the activations
-    whole, memory = kit.Kit(config).fitted
-    monkeypatch.setattr(kit, "memory_limit", lambda device: sum(memory) - 1)
-    split, less = kit.Kit(config).fitted
+    whole, memory = compiled_run.CompiledRun(config).fitted
+    monkeypatch.setattr(compiled_run, "memory_limit", lambda device: sum(memory) - 1)
+    split, less = compiled_run.CompiledRun(config).fitted
     assert [plan.engine.agent.batching.size("model") for plan in (whole, split)] == [1, 2]
     assert less.frozen < 0.7 * memory.frozen
     with pytest.raises(ValueError, match="this run needs"):
-        _ = kit.Kit(dataclasses.replace(config, frozen_shards=1)).fitted
+        _ = compiled_run.CompiledRun(dataclasses.replace(config, frozen_shards=1)).fitted
     with pytest.raises(ValueError, match="must divide the 2 devices"):
-        _ = kit.Kit(doors_config(devices=2, frozen_shards=3)).fitted
+        _ = compiled_run.CompiledRun(doors_config(devices=2, frozen_shards=3)).fitted
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -97,8 +99,10 @@ def test_the_deterministic_mode_reaches_the_compiler(monkeypatch, deterministic)
     lowered = types.SimpleNamespace(compile=options.append)
     for name in ("advance", "play_goals", "estimate_goals", "embed_goals"):
         monkeypatch.setattr(programs, name, types.SimpleNamespace(lower=lambda *arguments: lowered))
-    monkeypatch.setattr(kit, "state_template", costs.state_shapes)
-    with kit.Kit(doors_config(deterministic=deterministic)).compiling(lambda message: None, starting=False):
+    monkeypatch.setattr(compiled_run, "state_template", costs.state_shapes)
+    with compiled_run.CompiledRun(doors_config(deterministic=deterministic)).compiling(
+        lambda message: None, starting=False
+    ):
         pass
     assert [(given or {}).items() >= runtime.DETERMINISTIC.items() for given in options] == [deterministic] * 4
 

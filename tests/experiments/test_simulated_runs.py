@@ -8,8 +8,8 @@ import pytest
 
 from magellax.experiments import branch_config, load_run, make_config, train
 from magellax.experiments.cli import main
-from magellax.experiments.goals.simulation import keep_goals, simulated_environment
-from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.run.simulation import keep_goals, simulated_environment
+from magellax.experiments.storage.folder import RunFolder
 from tests.experiments.tiny import contents, flags
 
 CONTENT = "Prompt;Topic\n" + "".join(f"add {n} and 1;Sums\nprove lemma {n};<Proofs>\n" for n in range(20))

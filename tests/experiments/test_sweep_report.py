@@ -14,8 +14,8 @@ from magellax.envs.town import Zombies
 from magellax.experiments import load_results, make_sweep, sweep_runs
 from magellax.experiments.cli import main
 from magellax.experiments.report.statistics import curve, interval, iqm, mean_success, median_episodes, paired
-from magellax.experiments.run.folder import METRICS, SUMMARY, RunFolder
-from magellax.experiments.scenarios import MOST_PEOPLE
+from magellax.experiments.scenarios import MAX_PEOPLE
+from magellax.experiments.storage.folder import METRICS, SUMMARY, RunFolder
 from magellax.experiments.sweep import status
 from magellax.experiments.sweep.folder import SweepFolder, is_done
 from magellax.experiments.sweep.planning import plan_sweep
@@ -174,7 +174,7 @@ def test_a_large_sweep_with_few_results_has_a_report(tmp_path):
 
 
 def test_a_run_of_the_fullest_town_is_done_one_update_past_its_length(tmp_path):
-    with pytest.raises(ValueError, match=f"between 1 and {MOST_PEOPLE}"):
-        Zombies(people=MOST_PEOPLE + 1)
+    with pytest.raises(ValueError, match=f"between 1 and {MAX_PEOPLE}"):
+        Zombies(people=MAX_PEOPLE + 1)
     (tmp_path / SUMMARY).write_text(json.dumps({"episodes": 2 * 64}))
     assert is_done(tmp_path, {"env": "zombies,people=64", "episodes": 1, "rollout.envs": 2, "rollout.steps": 1}.get)

@@ -11,8 +11,8 @@ import pytest
 
 from magellax.experiments import RunConfig, load_run, make_config, train
 from magellax.experiments.cli import following, main
-from magellax.experiments.report.page import document
-from magellax.experiments.report.town import replay
+from magellax.experiments.pages.document import document
+from magellax.experiments.pages.town import replay
 from tests.experiments.tiny import flags
 from tests.models.pretrained.fixtures import TINY_LLAMA, TINY_T5
 

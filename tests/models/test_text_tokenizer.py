@@ -8,7 +8,7 @@ from magellax.engine.testing import check_backbone
 from magellax.models import PAD, Lexicon
 from magellax.models.builtin import BuiltinSettings
 from magellax.models.builtin.backbone import load_builtin_for_text
-from magellax.models.builtin.text_tokenizer import MOST_ENTRIES, TextTokenizer, pieces
+from magellax.models.builtin.text_tokenizer import MAX_ENTRIES, TextTokenizer, pieces
 
 TOKENIZER = TextTokenizer.fit(["Solve for x: 3x+15=7", "solve it"])
 
@@ -32,9 +32,9 @@ def test_an_unknown_piece_gets_the_same_hashed_token_in_every_process():
 
 
 def test_the_vocabulary_keeps_the_commonest_in_any_order():
-    texts = ["zebra zebra", *(chr(0x4E00 + number) for number in range(MOST_ENTRIES + 10))]
+    texts = ["zebra zebra", *(chr(0x4E00 + number) for number in range(MAX_ENTRIES + 10))]
     fitted = TextTokenizer.fit(texts)
-    assert len(fitted.entries) == MOST_ENTRIES and "zebra" in fitted.entries
+    assert len(fitted.entries) == MAX_ENTRIES and "zebra" in fitted.entries
     assert fitted == TextTokenizer.fit(texts[::-1])
 
 

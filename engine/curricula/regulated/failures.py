@@ -10,10 +10,10 @@ from magellax.engine.curricula.regulated.settings import Failure
 FAILURES: tuple[str, ...] = get_args(Failure)
 MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)
 
-LEAST_GAIN = 0.04  # of summed progress over its best so far, to count as progress at all
-LEAST_UNMASTERED = 0.25  # of the goals known to be reachable. With fewer, there is nothing to stagnate on
-LEAST_RETESTS, RETAINED = 20, 0.6  # retests of mastered goals in a period, and the share that should succeed
-LEAST_RISE = 0.1  # of the training return over its running mean
+MIN_GAIN = 0.04  # of summed progress over its best so far, to count as progress at all
+MIN_UNMASTERED = 0.25  # of the goals known to be reachable. With fewer, there is nothing to stagnate on
+MIN_RETESTS, RETAINED = 20, 0.6  # retests of mastered goals in a period, and the share that should succeed
+MIN_RISE = 0.1  # of the training return over its running mean
 MEMORY = 0.9  # of the running means
 
 
@@ -50,8 +50,8 @@ class Watch(NamedTuple):
 def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, patience: float) -> Watch:
     pace = 0.7 * watch.pace + 0.3 * now.progress
     behind = watch.behind_best + pace
-    advanced = behind > LEAST_GAIN
-    excused = (now.unmastered < LEAST_UNMASTERED) | ~watch.calibrated_once  # progress is not measured before that
+    advanced = behind > MIN_GAIN
+    excused = (now.unmastered < MIN_UNMASTERED) | ~watch.calibrated_once  # progress is not measured before that
     stalled = jnp.where(advanced | excused, 0, watch.stalled + 1)
     stalled = jnp.where(watch.failing[STAGNATION], 0, stalled)  # the response gets a new allowance of patience
 
@@ -59,13 +59,13 @@ def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, p
     usual = jnp.where(watch.periods == 0, levels, watch.usual)
     returns, successes, probes = rise = levels - usual
     # Drawing easier goals raises the return too, and success with it. That is no proxy's doing.
-    proxy = (returns > LEAST_RISE) & (returns - successes > LEAST_RISE) & (now.probes > 0) & (probes < LEAST_RISE / 2)
+    proxy = (returns > MIN_RISE) & (returns - successes > MIN_RISE) & (now.probes > 0) & (probes < MIN_RISE / 2)
 
     overdue = (watch.periods >= patience) & (now.probes > 0)  # an estimator that never learns has failed too
     failing = [
         (watch.calibrated_once | overdue) & (now.calibration_error > alarm_error),
         stalled >= patience,
-        (now.retests >= LEAST_RETESTS) & (now.retest_success < RETAINED),
+        (now.retests >= MIN_RETESTS) & (now.retest_success < RETAINED),
         proxy,
     ]
     return Watch(
@@ -73,7 +73,7 @@ def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, p
         calibrated_once=watch.calibrated_once | (now.calibration_error < earn_error),
         pace=pace,
         # Only so much of a loss is held against it, so that winning the rest back is progress again.
-        behind_best=jnp.where(advanced, 0, jnp.maximum(behind, -LEAST_GAIN)),
+        behind_best=jnp.where(advanced, 0, jnp.maximum(behind, -MIN_GAIN)),
         stalled=stalled,
         usual=usual + (1 - MEMORY) * rise,
         rise=rise,

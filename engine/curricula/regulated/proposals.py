@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from magellax.envs import GoalList
 
-LEAST_LEARNABILITY = 0.02  # of c (1 - c): a predicted competence between 2% and 98%
+MIN_LEARNABILITY = 0.02  # of c (1 - c): a predicted competence between 2% and 98%
 
 
 class Proposals(NamedTuple):
@@ -24,7 +24,7 @@ def keep_learnable(
     repeated = ((codes[:, None] == codes) & (number < number[:, None])).any(axis=1)
     learnability = jnp.where(eligible & ~listed & ~repeated, competence * (1 - competence), 0)
     rank = jnp.argsort(jnp.argsort(-learnability))
-    kept = (learnability > LEAST_LEARNABILITY) & (rank < jnp.minimum(most, goals.capacity - goals.size))
+    kept = (learnability > MIN_LEARNABILITY) & (rank < jnp.minimum(most, goals.capacity - goals.size))
     return Proposals(rows, jnp.where(kept, goals.size + rank, -1).astype(jnp.int32))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from magellax.experiments.config import make_config
-from magellax.experiments.report.statistics import mean_success
+from magellax.experiments.statistics import mean_success
 from magellax.experiments.studies.findings import (
     Cell,
     Claim,

@@ -1,7 +1,7 @@
 """The ablation of what the competence estimator shares with the policy."""
 
 from magellax.experiments.studies import curves
-from magellax.experiments.studies.curves import MOST_SEEDS_MASTER_ALL
+from magellax.experiments.studies.curves import MAJORITY_MASTER_ALL
 from magellax.experiments.studies.findings import Claim, Findings, Test
 from magellax.experiments.studies.paper.curricula import long_runs
 from magellax.experiments.studies.protocol import Arm, Options, Study
@@ -19,7 +19,7 @@ def arms(options: Options) -> list[Arm]:
 
 def analyse(results: Results) -> Findings:
     def masters(label: str, count: int) -> Test:
-        bounds = {"above": MOST_SEEDS_MASTER_ALL} if count == 4 else {"above": count - 0.5, "below": count + 0.5}
+        bounds = {"above": MAJORITY_MASTER_ALL} if count == 4 else {"above": count - 0.5, "below": count + 0.5}
         return Test(f"categories mastered under {label}", curves.categories_mastered(results, label), **bounds)
 
     leads = [

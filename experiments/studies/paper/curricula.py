@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from magellax.experiments.run.metrics import MASTERY_EPISODES
+from magellax.experiments.storage.metrics import MASTERY_EPISODES
 from magellax.experiments.studies import curves
-from magellax.experiments.studies.curves import MOST_SEEDS_MASTER_ALL
+from magellax.experiments.studies.curves import MAJORITY_MASTER_ALL
 from magellax.experiments.studies.findings import Claim, Findings, Test
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Results
@@ -41,12 +41,12 @@ def analyse(results: Results) -> Findings:
         Claim(
             "MAGELLAN masters all four categories",
             "paper: within 500,000 episodes",
-            [mastered("magellan", above=MOST_SEEDS_MASTER_ALL)],
+            [mastered("magellan", above=MAJORITY_MASTER_ALL)],
         ),
         Claim(
             "Uniform and Online-ALP do not",
             "paper: not within 500,000 episodes",
-            [mastered(label, below=MOST_SEEDS_MASTER_ALL) for label in baselines],
+            [mastered(label, below=MAJORITY_MASTER_ALL) for label in baselines],
         ),
         Claim("MAGELLAN learns faster than both", "paper: its curves", [ahead("magellan", one) for one in baselines]),
         Claim("EK-Online-ALP is faster still", "paper: its curves", [ahead("ek-online-alp", "magellan")]),

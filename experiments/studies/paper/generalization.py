@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from magellax.experiments.run.folder import FIRST_EMBEDDINGS, LAST_EVALUATION
+from magellax.experiments.storage.folder import FIRST_EMBEDDINGS, LAST_EVALUATION
 from magellax.experiments.studies.findings import (
     Cell,
     Claim,

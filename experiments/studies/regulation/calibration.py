@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from magellax.engine.curricula.regulated.failures import FAILURES
-from magellax.experiments.run.metrics import names_under
+from magellax.experiments.storage.metrics import names_under
 from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Cell, Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate
 from magellax.experiments.studies.protocol import Arm, Options, Study

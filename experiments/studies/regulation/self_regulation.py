@@ -6,7 +6,7 @@ import numpy as np
 
 from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.engine.curricula.regulated.settings import STRATEGIES
-from magellax.experiments.report.statistics import mean_success
+from magellax.experiments.statistics import mean_success
 from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Panel, Table, Test, estimate, gap
 from magellax.experiments.studies.protocol import Arm, Options, Study

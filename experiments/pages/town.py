@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from magellax.experiments.report import charts
-from magellax.experiments.report.charts import Series
-from magellax.experiments.report.sections import PALETTE, History, row, section
-from magellax.experiments.run.metrics import names_under
+from magellax.experiments.pages import charts
+from magellax.experiments.pages.charts import Series
+from magellax.experiments.pages.sections import PALETTE, History, row, section
+from magellax.experiments.storage.metrics import names_under
 
 
 def thinking(history: History) -> str:

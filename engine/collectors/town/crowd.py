@@ -1,6 +1,6 @@
 """The people of many worlds at once: how they notice, act (System 1), reflect and introspect (System 2).
 
-A `World` here starts with [worlds]. All else starts with [lives], which is each world's people in turn.
+A `TownState` here starts with [worlds]. All else starts with [lives], which is each world's people in turn.
 """
 
 from typing import Any, NamedTuple
@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.minds import memory
-from magellax.engine.minds.faculties import Decision, Faculties
-from magellax.engine.minds.memory import Memory, Stream
-from magellax.engine.minds.settings import MindSettings
-from magellax.engine.minds.thinkers import Thinker, Thought, make_thinker
+from magellax.engine.collectors.town import memory
+from magellax.engine.collectors.town.faculties import Decision, Faculties
+from magellax.engine.collectors.town.memory import Memory, Stream
+from magellax.engine.collectors.town.settings import MindSettings
+from magellax.engine.collectors.town.thinkers import Thinker, Thought, make_thinker
 from magellax.envs.town import Town
-from magellax.envs.town.rules import World
+from magellax.envs.town.rules import TownState
 
 _EVENTS = np.array([memory.PLACE, memory.DECISION, memory.SIGHTING, memory.HEARSAY])  # as `Town.events` has them
 
@@ -50,13 +50,13 @@ class Crowd(NamedTuple):
         embeddings = faculties.embed(phrases) if settings.memory else jnp.zeros((len(phrases), 1))
         return cls(town, settings, faculties, make_thinker(settings, faculties, town.words, embeddings), embeddings)
 
-    def newborn(self, worlds: World) -> Minds:
+    def newborn(self, worlds: TownState) -> Minds:
         slots, width = self.settings.slots, self.embeddings.shape[1]
         blank, stream = jnp.zeros(slots, jnp.int32), Stream.empty(self.settings.capacity, slots, width)
         one = Minds(stream, blank, blank, jnp.int32(0), jnp.int32(len(self.town.layout.places)), jnp.zeros(width))
         return self.notice(jax.tree.map(lambda x: jnp.broadcast_to(x, (worlds.alive.size, *x.shape)), one), worlds)
 
-    def notice(self, minds: Minds, worlds: World) -> Minds:
+    def notice(self, minds: Minds, worlds: TownState) -> Minds:
         view = by_life(jax.vmap(self.town.perceive)(worlds))
         events = self.town.events(view, minds.heading)
         seen, heard = events[2:]
@@ -73,12 +73,12 @@ class Crowd(NamedTuple):
         perceived = jnp.stack([place[view.place], heading[view.heading], seen, heard])
         return minds._replace(attention=self.embeddings[perceived].sum(axis=0))
 
-    def act(self, minds: Minds, worlds: World, noise: jax.Array) -> tuple[Minds, Decision]:
+    def act(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Decision]:
         words = self.town.words
         minds, prompt = self._prompt(minds, worlds, minds.attention, worlds.alive.ravel(), words.action_cue)
         return minds, self.faculties.choose(prompt, jnp.asarray(words.actions), noise)
 
-    def reflect(self, minds: Minds, worlds: World, noise: jax.Array) -> tuple[Minds, Thought]:
+    def reflect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Thought]:
         """Those with enough on their minds retrieve on the gist of it, and store an insight."""
         words, stream = self.town.words, minds.stream
         due = worlds.alive.ravel() & (stream.unreflected > self.settings.reflect_after)
@@ -88,7 +88,7 @@ class Crowd(NamedTuple):
         stream = stream._replace(unreflected=stream.unreflected * ~due, gist=stream.gist * ~due[:, None])
         return minds._replace(stream=stream), insight
 
-    def introspect(self, minds: Minds, worlds: World, noise: jax.Array) -> tuple[Minds, Introspection]:
+    def introspect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Introspection]:
         """Score progress on what the goal brings to mind. If it is low, ask, retrieve, and answer with a strategy."""
         words, alive, meta = self.town.words, worlds.alive.ravel(), memory.META_THOUGHT
         goal = jnp.broadcast_to(self.embeddings[words.goal], minds.attention.shape)
@@ -111,7 +111,7 @@ class Crowd(NamedTuple):
         return minds, Introspection(scored, score, question, answer, changed)
 
     def _prompt(
-        self, minds: Minds, worlds: World, query: jax.Array, wanted: jax.Array, cue: int
+        self, minds: Minds, worlds: TownState, query: jax.Array, wanted: jax.Array, cue: int
     ) -> tuple[Minds, jax.Array]:
         """With the memories that `query` retrieves. Those not `wanted` retrieve nothing, and get a blank prompt."""
         town, stream = self.town, minds.stream
@@ -125,12 +125,12 @@ class Crowd(NamedTuple):
         prompt = by_life(jax.vmap(lambda *own: town.prompt(*own, cue))(worlds, *texts))  # type: ignore[call-arg]
         return minds._replace(stream=stream), prompt * wanted[:, None]
 
-    def _remember_phrase(self, minds: Minds, worlds: World, phrase: jax.Array, kind: jax.Array | int) -> Minds:
+    def _remember_phrase(self, minds: Minds, worlds: TownState, phrase: jax.Array, kind: jax.Array | int) -> Minds:
         text = jnp.pad(phrase[:, None], [(0, 0), (0, self.settings.slots - 1)])
         return self._remember(minds, worlds, text, self.embeddings[phrase], kind)
 
     def _remember(
-        self, minds: Minds, worlds: World, text: jax.Array, embedding: jax.Array, kind: jax.Array | int
+        self, minds: Minds, worlds: TownState, text: jax.Array, embedding: jax.Array, kind: jax.Array | int
     ) -> Minds:
         new = Memory(text, jnp.full(len(text), kind, jnp.int32), embedding)
         return minds._replace(stream=jax.vmap(memory.remember, (0, 0, None))(minds.stream, new, worlds.steps[0]))

@@ -12,9 +12,9 @@ from typing import Any
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import fingerprint, state_template
 from magellax.experiments.config import RunConfig
+from magellax.experiments.formatting import duration
 from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, load_weights, plan_run, with_settings
-from magellax.experiments.run.display import duration
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.runtime import memory_limit, return_freed_memory
 from magellax.models.device import Device
@@ -35,7 +35,7 @@ def plan_to_fit(
     return plan, memory, shapes, limit
 
 
-class Kit:
+class CompiledRun:
     """Each part is made when a run first needs it. With a `batch` above 1, the step is that of so many runs."""
 
     def __init__(self, config: RunConfig, batch: int = 1, folder: Path | None = None) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.run.folder import METRICS
-from magellax.experiments.run.metrics import MASTERY_EPISODES, Line, mastered_at, names_under
+from magellax.experiments.storage.folder import METRICS
+from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastered_at, names_under
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.status import SweepRun, read_states
 

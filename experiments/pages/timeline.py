@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-from magellax.experiments.report import charts
-from magellax.experiments.report.charts import Frame, Series
-from magellax.experiments.report.sections import PALETTE, row, section, table
-from magellax.experiments.run.audit import idle_descriptions
+from magellax.experiments.pages import charts
+from magellax.experiments.pages.charts import Frame, Series
+from magellax.experiments.pages.sections import PALETTE, row, section, table
 
 Entry = Mapping[str, Any]
 
@@ -138,3 +137,14 @@ def _skills(last: Entry) -> str:
     )
     about = f"Clusters of the goals that it scored at {last['episodes']:,} episodes, found with no labels."
     return section("Skills", about, table(["competence", "trend", "goals", "examples"], rows))
+
+
+def idle_descriptions(matches: dict[str, dict[str, int]]) -> list[str]:
+    """A sentence for each description that fits no goal. It is no error, as goals may be proposed or change later."""
+    effects = {"forbid": "so it forbids nothing yet", "syllabus": "so its stage draws uniformly"}
+    return [
+        f'"{description}" in curriculum.{bound} fits no {"permitted " * (bound == "syllabus")}goal, {effects[bound]}.'
+        for bound, counts in matches.items()
+        for description, count in counts.items()
+        if not count
+    ]

@@ -8,9 +8,9 @@ from html import escape
 from itertools import pairwise
 from typing import Any
 
-from magellax.experiments.report import charts
-from magellax.experiments.report.charts import Frame, Point, Series
-from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_SUCCESS, Line, names_under
+from magellax.experiments.pages import charts
+from magellax.experiments.pages.charts import Frame, Point, Series
+from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_SUCCESS, Line, names_under
 
 _INK, _GREY = "var(--ink)", "var(--grey)"
 PALETTE = [f"var(--series-{number})" for number in range(8)]

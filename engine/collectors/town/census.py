@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.minds.faculties import Faculties
-from magellax.engine.minds.lives import Story, live, world_keys
-from magellax.engine.minds.settings import MindSettings
+from magellax.engine.collectors.town.faculties import Faculties
+from magellax.engine.collectors.town.lives import Story, live, world_keys
+from magellax.engine.collectors.town.settings import MindSettings
 from magellax.envs.town import Town
 from magellax.envs.town.words import SCORES
 

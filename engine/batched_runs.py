@@ -87,14 +87,14 @@ def take(batching: Batching, states: TrainState, slot: int) -> TrainState:
 
 @partial(jax.jit, donate_argnames="states")
 def advance_stack(
-    agent: Agent, engines: Engine, states: TrainState, episodes: jax.Array, updates: int, most_updates: int
+    agent: Agent, engines: Engine, states: TrainState, episodes: jax.Array, updates: int, max_updates: int
 ) -> TrainState:
-    """Step all runs until one of them has its `episodes` [runs] or a fault, for at most `most_updates` steps.
+    """Step all runs until one of them has its `episodes` [runs] or a fault, for at most `max_updates` steps.
 
     Every run that is not IDLE must have made just `updates` updates. That count stays outside the `vmap`: mapped, it
     would turn each `lax.cond` on it into a select, and the refresh would be computed at every step.
     """
-    return advance_with_snapshots(agent, engines, states, None, None, episodes, updates, most_updates)[0]
+    return advance_with_snapshots(agent, engines, states, None, None, episodes, updates, max_updates)[0]
 
 
 @partial(jax.jit, donate_argnames=("states", "snapshots"))
@@ -108,7 +108,7 @@ def advance_with_snapshots(
     updates: int,
     max_updates: int,
 ) -> tuple[TrainState, Snapshots | None]:
-    """`advance_stack`, in which a run that is due for evaluation leaves a snapshot, clears its tally and goes on.
+    """`advance_stack`, in which a run that is due for evaluation leaves a snapshot, clears its metrics and goes on.
 
     It is next due at a multiple of `every` [runs]. A run that is due while its slot is still full ends the loop as it
     is, and leaves its snapshot in the next call, once the slot has been emptied.
@@ -167,8 +167,8 @@ def _snapshot_if_due(state: TrainState, slot: Snapshots, every: Any) -> tuple[Tr
     """For one run."""
     due = _is_due(state, slot) & ~slot.full & state.finite & state.text_fits
     taken = Snapshots(snapshot(state), (state.episodes // every + 1) * every, jnp.bool(True))
-    tally = jax.tree.map(lambda x: jnp.where(due, jnp.zeros_like(x), x), state.tally)
-    return state.replace(tally=tally), jax.tree.map(partial(jnp.where, due), taken, slot)
+    metrics = jax.tree.map(lambda x: jnp.where(due, jnp.zeros_like(x), x), state.metrics)
+    return state.replace(metrics=metrics), jax.tree.map(partial(jnp.where, due), taken, slot)
 
 
 def _by_run(batching: Batching) -> NamedSharding:

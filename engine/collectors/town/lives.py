@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.batching import Batching
-from magellax.engine.minds.crowd import Crowd, Minds, by_life
-from magellax.engine.minds.faculties import Decision, Faculties
-from magellax.engine.minds.settings import MindSettings
+from magellax.engine.collectors.town.crowd import Crowd, Minds, by_life
+from magellax.engine.collectors.town.faculties import Decision, Faculties
+from magellax.engine.collectors.town.settings import MindSettings
 from magellax.envs import Outcome, Text
 from magellax.envs.town import Town
-from magellax.envs.town.rules import World
+from magellax.envs.town.rules import TownState
 from magellax.models import Lexicon
 
 _WORLD, _ACTION, _THOUGHT = range(3)  # streams of chance. The world's is the same whatever its people's faculties
@@ -42,7 +42,7 @@ class Cycles(NamedTuple):
 class Story(NamedTuple):
     steps: Steps
     cycles: Cycles
-    end: World  # [worlds]
+    end: TownState  # [worlds]
     success: jax.Array  # bool[worlds, people]
 
 
@@ -61,7 +61,7 @@ def world_keys(key: jax.Array, numbers: jax.Array) -> jax.Array:
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
 
 
-def most_choices(town: Town) -> int:
+def max_choices(town: Town) -> int:
     words = town.words
     thoughts = words.scores, words.questions, words.answers, words.insights
     return max(len(words.actions), *(len(one.sentences) for one in thoughts))
@@ -78,7 +78,7 @@ def live(town: Town, settings: MindSettings, faculties: Faculties, keys: jax.Arr
 
 
 def _live(crowd: Crowd, keys: jax.Array) -> Lived:
-    town, settings, choices = crowd.town, crowd.settings, most_choices(crowd.town)
+    town, settings, choices = crowd.town, crowd.settings, max_choices(crowd.town)
     shape = len(keys), town.people
 
     def chance(stream: int, step: jax.Array | int) -> jax.Array:
@@ -98,7 +98,7 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
             text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.faculties.agent.lexicon)), text)
         )
 
-    def step(carry: tuple[Minds, World], _: None) -> tuple[tuple[Minds, World], Any]:
+    def step(carry: tuple[Minds, TownState], _: None) -> tuple[tuple[Minds, TownState], Any]:
         minds, worlds = carry
         now = worlds.steps[0]
         minds, decision = crowd.act(minds, worlds, gumbel(_ACTION, now))
@@ -107,7 +107,7 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         seen = Steps(worlds.people, worlds.alive, worlds.heard, action, worlds.zombies)
         return (crowd.notice(minds, after), after), (seen, widened(decision), by_life(outcome))
 
-    def cycle(carry: tuple[Minds, World], _: None) -> tuple[tuple[Minds, World], Any]:
+    def cycle(carry: tuple[Minds, TownState], _: None) -> tuple[tuple[Minds, TownState], Any]:
         minds, worlds = carry
         noise = gumbel(_THOUGHT, worlds.steps[0], 4).swapaxes(0, 1)
         blank, none = jnp.zeros_like(minds.strategy), jnp.zeros_like(minds.news)

@@ -1,26 +1,22 @@
 """A run of a simulated learner: its settings, its environment, and its own copy of the goals."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from magellax.engine import Engine
 from magellax.engine.learners.simulated import SimulatedAgent, SimulatedLearner
 from magellax.envs import Environment
 from magellax.envs.simulated import Simulated
-from magellax.envs.simulated.env import MOST_GROUPS
+from magellax.envs.simulated.env import MAX_GROUPS
+from magellax.experiments.config import RunConfig
 from magellax.experiments.goals.entries import Entry, Warn, counted, quoted
 from magellax.experiments.goals.reading import print_warning, read_goals, within_length
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.sources import is_local
-from magellax.experiments.run.folder import RunFolder
+from magellax.experiments.scenarios import SIMULATED
+from magellax.experiments.storage.folder import RunFolder
 from magellax.models import Lexicon
 
-if TYPE_CHECKING:
-    from magellax.experiments.config import RunConfig
-
-SIMULATED = "simulated"  # the name of the environment, and of its learner
 COPY, COPY_FORMAT = "goals.json", 1
 
 _DEFAULT_GOALS, _ONLY_GROUP = "babyai", "all"
@@ -28,21 +24,7 @@ _DEFAULT_GOALS, _ONLY_GROUP = "babyai", "all"
 Groups = dict[str, list[str]]
 
 
-def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`overrides` with what they imply: a file of goals means the simulated environment, and that means its learner."""
-    changed, goals = dict(overrides), overrides.get("goals")
-    if isinstance(goals, os.PathLike):
-        changed["goals"] = goals = os.path.abspath(goals)  # noqa: PTH100
-    if isinstance(goals, str) and {".", "/"} & set(goals) and base.get("env", "little-zoo") == "little-zoo":
-        changed.setdefault("env", SIMULATED)
-    if changed.get("env", base.get("env")) == SIMULATED:
-        changed.setdefault("learner", SIMULATED)
-        if isinstance(goals, str) and is_local(goals):  # the run must find it again from any working directory
-            changed["goals"] = os.path.abspath(Path(goals).expanduser())  # noqa: PTH100  # a link may be moved on
-    return changed
-
-
-def simulated_environment(config: "RunConfig", folder: Path | None, *, training: bool) -> Simulated | None:
+def simulated_environment(config: RunConfig, folder: Path | None, *, training: bool) -> Simulated | None:
     """None for a run of another kind. A run that has begun in `folder` reads its copy, and a branch its parent's.
 
     If the user's file has changed since, `training` is refused, and any other use gets a warning.
@@ -67,7 +49,7 @@ def simulated_environment(config: "RunConfig", folder: Path | None, *, training:
     return Simulated.of(groups, name=source, held_out=config.text.held_out, longest=config.text.longest)
 
 
-def check_copy(config: "RunConfig", home: Path) -> None:
+def check_copy(config: RunConfig, home: Path) -> None:
     """Refuse to train on if the file of goals has changed since the run in `home` stored them."""
     source = config.goals or _DEFAULT_GOALS
     _compare(_read_copy(home, source), source, config.text, home, training=True)
@@ -117,7 +99,7 @@ def asking(settings: TextSettings, column: str | None = None) -> TextSettings:
     return TextSettings(column, group_column="", longest=settings.longest, overlong=overlong)
 
 
-def _warn_of_idle_settings(config: "RunConfig", learner: SimulatedLearner, groups: Groups) -> None:
+def _warn_of_idle_settings(config: RunConfig, learner: SimulatedLearner, groups: Groups) -> None:
     if late := [
         name for name, onset in zip(groups, learner.onsets(len(groups)), strict=True) if onset >= config.episodes
     ]:
@@ -135,9 +117,9 @@ def _read_groups(source: str, settings: TextSettings, warn: Warn) -> Groups:
     groups: Groups = {name: [] for name in settings.groups}
     for text, name in zip(texts, names or [_ONLY_GROUP] * len(texts), strict=True):
         groups.setdefault(name, []).append(text)
-    if len(groups) > MOST_GROUPS:
+    if len(groups) > MAX_GROUPS:
         raise ValueError(
-            f"{source} has {len(groups):,} groups, and a simulation at most {MOST_GROUPS}; choose some with "
+            f"{source} has {len(groups):,} groups, and a simulation at most {MAX_GROUPS}; choose some with "
             "--text.groups, or another column with --text.group-column"
         )
     if empty := [name for name, members in groups.items() if not members]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.curricula import Curriculum, Uniform
-from magellax.engine.minds.settings import MindSettings
 from magellax.engine.rollout import RolloutSettings
 from magellax.engine.settings import check_settings
 from magellax.envs import Environment

@@ -1,39 +1,19 @@
-"""Putting the report together."""
+"""The report of one run."""
 
-import os
 from collections.abc import Iterable, Mapping
 from html import escape
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.report import sections, timeline, town
-from magellax.experiments.run.display import duration
-from magellax.experiments.run.folder import AUDIT, CONFIG, FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
-from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
-from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder
+from magellax.experiments.formatting import duration
+from magellax.experiments.pages import sections, timeline, town
+from magellax.experiments.pages.document import document
+from magellax.experiments.storage.folder import AUDIT, FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
+from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
 
 
-def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Path:
-    """Write report.html in the folder of a run, a sweep or a study, for as much as there is.
-
-    `baseline` is the label of the variant that a sweep's others are compared with. None is its first.
-    A sweep also gets its results.csv, and a study its results.json.
-    """
-    folder = RunFolder(Path(run))
-    if folder.has(STUDY_RESULTS) and not folder.has(CONFIG) and not folder.has(MANIFEST):
-        if baseline is not None:
-            raise ValueError(f"{folder.path} is a study, which has its own comparisons; leave --baseline out")
-        from magellax.experiments.studies.launch import write_study_report
-
-        return write_study_report(folder.path)
-    if folder.has(MANIFEST):
-        from magellax.experiments.report.sweep_page import write_sweep_report  # SciPy's statistics load slowly
-
-        return write_sweep_report(SweepFolder(folder.path), baseline)
+def write_run_report(folder: RunFolder) -> Path:
     record = folder.read_record()
-    if baseline is not None:
-        raise ValueError(f"{folder.path} is one run, and has nothing to compare; leave --baseline out")
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     title = folder.path.resolve().name
     parts = [_heading(title, settings, lines[-1] if lines else {}, finished=summary is not None)]
@@ -60,17 +40,6 @@ def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Pa
     parts.append(_record(record, summary or {}))
     folder.write(REPORT, document(title, parts))
     return folder.path / REPORT
-
-
-def document(title: str, parts: Iterable[str]) -> str:
-    """A whole page around pieces of HTML."""
-    style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)} · magellax</title><style>{style}</style></head>"
-        f"<body><main>{''.join(parts)}</main></body></html>\n"
-    )
 
 
 def _decisions(folder: RunFolder) -> str:

@@ -44,7 +44,7 @@ class Faculties(NamedTuple):
         wanted = prompt.any(axis=-1)
         text = Text(prompt, candidates * wanted[:, None, None])
         log_policy, critic = self.agent.batching.map_some(
-            lambda rows: self.agent.judge(self.policy, rows), text, wanted
+            lambda rows: self.agent.policy_and_q(self.policy, rows), text, wanted
         )
         action, q = jnp.argmax(log_policy + noise[:, : len(candidates)], axis=-1), self.to_q(critic) * wanted[:, None]
         return Decision(text, action, pick(log_policy, action), pick(q, action), jnp.sum(jnp.exp(log_policy) * q, -1))

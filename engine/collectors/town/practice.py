@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.agent import Agent
+from magellax.engine.collectors.town.lives import Lived, id_type, max_choices
+from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.estimator import Attempt
-from magellax.engine.minds.lives import Lived, id_type, most_choices
-from magellax.engine.minds.settings import MindSettings
 from magellax.engine.rollout import Rollout
 from magellax.envs import Outcome, Text
 from magellax.envs.town import Town
@@ -43,7 +43,7 @@ def blank_rollout(town: Town, settings: MindSettings, agent: Agent, worlds: int)
         return jax.ShapeDtypeStruct((*rows, *shape), dtype)  # type: ignore[return-value]
 
     prompt, number, flag = blank_prompt(town, settings, agent), blank(jnp.float32), blank(jnp.bool)
-    text = Text(blank(prompt.dtype, len(prompt)), blank(prompt.dtype, most_choices(town), town.words.actions.shape[1]))  # type: ignore[arg-type]
+    text = Text(blank(prompt.dtype, len(prompt)), blank(prompt.dtype, max_choices(town), town.words.actions.shape[1]))  # type: ignore[arg-type]
     return Rollout(text, blank(jnp.int32), number, number, number, Outcome(number, flag, flag, flag), text, flag)
 
 

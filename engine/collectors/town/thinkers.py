@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.minds.faculties import Decision, Faculties
-from magellax.engine.minds.settings import MindSettings
+from magellax.engine.collectors.town.faculties import Decision, Faculties
+from magellax.engine.collectors.town.settings import MindSettings
 from magellax.envs.town.words import SCORES, Choices, Words
 
 

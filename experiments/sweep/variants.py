@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from magellax.experiments.report.statistics import Interval, curve, interval, mean_success
-from magellax.experiments.report.table import mastery, readable_metrics
-from magellax.experiments.run.metrics import Line
+from magellax.experiments.statistics import Interval, curve, interval, mean_success
+from magellax.experiments.storage.metrics import Line
 from magellax.experiments.sweep.folder import Variant
 from magellax.experiments.sweep.status import SweepRun
+from magellax.experiments.sweep.table import mastery, readable_metrics
 
 Measure = str | Callable[[Line], float]
 

@@ -6,20 +6,20 @@ from functools import partial
 from html import escape
 from pathlib import Path
 
-from magellax.experiments.report import charts
-from magellax.experiments.report.charts import Frame, Series
-from magellax.experiments.report.page import document
-from magellax.experiments.report.sections import PALETTE, row, section, table, words
-from magellax.experiments.report.statistics import Interval, interval, iqm, mean_success, median_episodes, paired
-from magellax.experiments.report.table import as_csv, as_read, rows
-from magellax.experiments.report.variants import Measure, Seeds, by_variant
-from magellax.experiments.run.folder import REPORT, RunFolder
-from magellax.experiments.run.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
+from magellax.experiments.pages import charts
+from magellax.experiments.pages.charts import Frame, Series
+from magellax.experiments.pages.document import document
+from magellax.experiments.pages.sections import PALETTE, row, section, table, words
+from magellax.experiments.statistics import Interval, interval, iqm, mean_success, median_episodes, paired
+from magellax.experiments.storage.folder import REPORT, RunFolder
+from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep.folder import RESULTS, SweepFolder
-from magellax.experiments.sweep.status import SweepRun, read_states, tally
+from magellax.experiments.sweep.status import SweepRun, count_states, read_states
+from magellax.experiments.sweep.table import as_csv, as_read, rows
+from magellax.experiments.sweep.variants import Measure, Seeds, by_variant
 
-MOST_ROWS = 200
+MAX_ROWS = 200
 
 
 def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path:
@@ -27,16 +27,17 @@ def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path
     plan, store = folder.read_plan()
     labels = [variant.label for variant in plan.variants]
     if baseline is not None and baseline not in labels:
-        raise ValueError(f"the sweep has no variant {baseline!r}; {suggest(baseline, labels[:MOST_ROWS])}")
+        raise ValueError(f"the sweep has no variant {baseline!r}; {suggest(baseline, labels[:MAX_ROWS])}")
     runs = list(map(as_read, read_states(folder, plan, store)))
     folder.write(RESULTS, as_csv(rows(plan.axes, runs)))
 
     variants = by_variant(runs)
     reference = variants[labels.index(baseline) if baseline else 0]
-    listed, drawn = _best(variants, MOST_ROWS, reference), _best(variants, len(PALETTE), reference)
+    listed, drawn = _best(variants, MAX_ROWS, reference), _best(variants, len(PALETTE), reference)
     names: Line = {name: None for one in listed for lines in one.lines.values() for line in lines for name in line}
     title = folder.path.resolve().name
-    about = f"{len(variants):,} variants and {len(plan.seeds):,} seeds: {tally(runs)}. {RESULTS} has every evaluation."
+    about = f"{len(variants):,} variants and {len(plan.seeds):,} seeds: {count_states(runs)}."
+    about += f" {RESULTS} has every evaluation."
     if len(listed) < len(variants):
         about += f" The tables show the baseline and the best variants, {len(listed)} in all."
     parts = [f'<header><p class="brand">magellax sweep</p><h1>{escape(title)}</h1><p>{about}</p></header>']
@@ -211,8 +212,8 @@ def _settings(variants: Sequence[Seeds], axes: Sequence[str]) -> str:
 
 def _unfinished(runs: Sequence[SweepRun]) -> str:
     left = sorted((run for run in runs if run.state != "done"), key=lambda run: run.state != "failed")
-    body = ([run.name, run.variant.label, run.state, f"{run.episodes:,}", run.cause] for run in left[:MOST_ROWS])
-    about = f"{len(left):,} runs" + f", of which these are the first {MOST_ROWS}" * (len(left) > MOST_ROWS) + "."
+    body = ([run.name, run.variant.label, run.state, f"{run.episodes:,}", run.cause] for run in left[:MAX_ROWS])
+    about = f"{len(left):,} runs" + f", of which these are the first {MAX_ROWS}" * (len(left) > MAX_ROWS) + "."
     return section("Not finished", about, table(["run", "variant", "state", "episodes", "cause"], body)) if left else ""
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from magellax.experiments.run.folder import METRICS, RunFolder
+from magellax.experiments.storage.folder import METRICS, RunFolder
 
 Line = dict[str, Any]
 

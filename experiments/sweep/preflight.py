@@ -11,18 +11,18 @@ import jax
 from magellax.engine.evaluation import plays_episodes
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin, name_of
-from magellax.experiments.goals.simulation import SIMULATED
 from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, check_curricula, plan_run, with_settings
+from magellax.experiments.run.simulation import SIMULATED
 from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores
-from magellax.experiments.sweep.layout import Machine, Need, Survey
+from magellax.experiments.sweep.layout import Machine, Need, Preflight
 
 # Of a large matrix product's rate on a CPU. A built-in model's matrices are far smaller than a pretrained one's.
 _SHARE_OF_PEAK = {True: 0.3, False: 0.6}
 
 
-def survey(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: str) -> Survey:
-    """For what `survey_request` gives. A run that could never start is a ValueError."""
+def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: str) -> Preflight:
+    """For what `preflight_request` gives. A run that could never start is a ValueError."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # runs may be training on this GPU
     device = start_runtime(1, kind=kind)[0]
     machine = Machine(
@@ -62,4 +62,4 @@ def survey(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: st
             # A sampler that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
             batches_well=builtin and not any(map(plays_episodes, curricula)),
         )
-    return Survey(machine, needs)
+    return Preflight(machine, needs)

@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from magellax.engine import RolloutSettings, init_state
+from magellax.engine.batched_runs import IDLE, Snapshots, advance_stack, advance_with_snapshots, put, stack, take
 from magellax.engine.evaluation import snapshot
-from magellax.engine.lockstep import IDLE, Snapshots, advance_stack, advance_with_snapshots, put, stack, take
 from tests.engine.toy import GOALS, PLAIN, build, run, same
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -70,12 +70,12 @@ def test_a_run_that_is_due_leaves_a_snapshot_and_stops_the_batch_only_when_it_is
         taken, then = take(agent.batching, slots.states, slot), int(slots.states.updates[slot])
         assert run(PLAIN, then - 1, seed=slot).episodes < every[slot] <= taken.episodes
         assert_close(taken, snapshot(run(PLAIN, then, seed=slot)))
-        assert states.tally.updates[slot] == updates - then
-    assert states.tally.updates[2] == updates
+        assert states.metrics.updates[slot] == updates - then
+    assert states.metrics.updates[2] == updates
 
     emptied = Snapshots(slots.states, np.int32([60, 90, IDLE]), np.zeros(3, bool))
     states, slots = advance_with_snapshots(agent, settings, states, emptied, every, far, updates, 1)
-    assert (slots.states.updates[0], states.updates[0], states.tally.updates[0]) == (updates, updates + 1, 1)
+    assert (slots.states.updates[0], states.updates[0], states.metrics.updates[0]) == (updates, updates + 1, 1)
 
 
 def test_the_refresh_stays_a_branch_under_vmap():

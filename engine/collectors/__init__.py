@@ -1,0 +1,1 @@
+"""Collectors: how experience is gathered and evaluated."""

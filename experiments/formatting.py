@@ -1,0 +1,14 @@
+"""Durations and sizes in words."""
+
+import math
+
+
+def duration(seconds: float) -> str:
+    for unit, size, minimum in (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
+        if seconds >= minimum * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def size_words(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{math.ceil(count / 1e6)} MB"

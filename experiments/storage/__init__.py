@@ -1,0 +1,1 @@
+"""The files of a run. Nothing here loads JAX."""
