@@ -3,9 +3,8 @@
 import hashlib
 import json
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +17,19 @@ from jax.experimental import multihost_utils
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import initial_state
 from magellax.envs import GoalSpace
+
+FORMAT = 2
+"""The format of new checkpoints. One that names no format has format 1."""
+
+MIGRATIONS = {
+    2: {
+        "tally/": "metrics/",
+        "players/": "collector/",
+        "curriculum/watch/": "curriculum/monitor/",
+        "learner/lead/": "learner/online_offset/",
+    },
+}
+"""For each format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
 
 _DRAFT = "draft"
 
@@ -54,7 +66,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, fingerprint: Mapping[str, Any]) -> None:
         self.folder, self.fingerprint = folder, dict(fingerprint)
-        self.digest: str | None = None  # the `state_digest` of the last state saved or restored
+        self.digest: str | None = None  # the `state_digest` that the last state saved or restored had when saved
         self._good: Path | None = None
 
     def stored(self) -> list[Path]:
@@ -68,7 +80,7 @@ class Checkpoints:
         leaves = jax.device_get(_flat(state))
         arrays = {path: np.asarray(leaf) for path, leaf in leaves.items() if leaf.size}  # Orbax refuses size 0
         hashes = _hashes(arrays.items())
-        content = {"fingerprint": self.fingerprint, "notes": dict(notes)}
+        content = {"format": FORMAT, "fingerprint": self.fingerprint, "notes": dict(notes)}
         try:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
@@ -92,18 +104,28 @@ class Checkpoints:
         stored = self.stored()
         for path in stored:
             try:
-                arrays, hashes, content = _read(path)
+                content = json.loads((path / "record.json").read_bytes())
+                if (version := content.get("format", 1)) <= FORMAT:
+                    arrays, hashes = _read(path, content)
             except Exception as error:  # damage surfaces as almost any error, from JSON, Orbax or TensorStore
                 warn(f"the checkpoint {path} is damaged ({_brief(error)}); looking for an earlier one")
                 continue
+            if version > FORMAT:
+                raise ValueError(
+                    f"{path} has checkpoint format {version}, and this version of magellax reads formats up to "
+                    f"{FORMAT}; upgrade magellax, or start another run"
+                )
             for name, expected in self.fingerprint.items():
                 if (found := content["fingerprint"].get(name)) != expected:
                     raise ValueError(
                         f"{path} was trained with {name.replace('_', ' ')} {found}, and this is {expected}; "
                         "use the model files and the version of magellax that made it, or start another run"
                     )
-            self._good, self.digest = path, _digest(hashes + _empty_hashes(_flat(template)))
-            return Restored(_fill(template, arrays, path), content["notes"])
+            leaves = _flat(template)
+            wanted = {_stored_path(name, version, leaves, arrays): leaf for name, leaf in leaves.items()}
+            state = jax.tree.unflatten(jax.tree.structure(template), _placed(wanted, arrays, path))
+            self._good, self.digest = path, _digest(hashes + _empty_hashes(wanted))
+            return Restored(state, content["notes"])
         if stored:
             raise ValueError(f"every checkpoint in {self.folder} is damaged; restore one, or start another run")
         return None
@@ -149,18 +171,25 @@ def _checksum(hashes: Iterable[str], content: Mapping[str, Any]) -> str:
     return hashlib.sha256((_digest(hashes) + json.dumps(content, sort_keys=True)).encode()).hexdigest()
 
 
-def _read(path: Path) -> tuple[dict[str, np.ndarray], list[str], dict[str, Any]]:
-    content = json.loads((path / "record.json").read_bytes())
+def _read(path: Path, content: dict[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
     arrays = _checkpointer().restore((path / "state").resolve())
     hashes = _hashes(arrays.items())
     if content.pop("checksum") != _checksum(hashes, content):
         raise ValueError("its checksum does not match")
-    arrays = {re.sub("^tally/", "metrics/", re.sub("^players/", "collector/", name)): x for name, x in arrays.items()}
-    return arrays, hashes, content
+    return arrays, hashes
 
 
-def _fill(template: Any, arrays: Mapping[str, np.ndarray], path: Path) -> Any:
-    wanted = _flat(template)
+def _stored_path(path: str, version: int, template: Collection[str], stored: Collection[str]) -> str:
+    """The name under which format `version` stored an array. A user's class may have either name, and keeps it."""
+    for step in range(FORMAT, version, -1):
+        for old, new in MIGRATIONS[step].items():
+            earlier = old + path.removeprefix(new)
+            if path.startswith(new) and path not in stored and earlier not in template:
+                path = earlier
+    return path
+
+
+def _placed(wanted: Mapping[str, Any], arrays: Mapping[str, np.ndarray], path: Path) -> list[jax.Array]:
     expected = {name: (leaf.shape, leaf.dtype) for name, leaf in wanted.items() if leaf.size}
     found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     if misfits := sorted({name for name, _ in expected.items() ^ found.items()}):
@@ -168,11 +197,10 @@ def _fill(template: Any, arrays: Mapping[str, np.ndarray], path: Path) -> Any:
             f"{path} does not fit these settings, starting at {misfits[0]}; "
             "use the version of magellax that made it, or start another run"
         )
-    leaves = (
+    return [
         jax.device_put(arrays[name] if leaf.size else np.zeros(leaf.shape, leaf.dtype), leaf.sharding, may_alias=False)
         for name, leaf in wanted.items()
-    )
-    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+    ]
 
 
 def _flush(paths: Iterable[Path]) -> None:

@@ -44,7 +44,7 @@ class Success(NamedTuple):
 
 
 class RehearsalState(NamedTuple):
-    lead: Network  # the weights that Adam moves, less the policy, which is their running average
+    online_offset: Network  # the online weights, which Adam moves, minus the policy, which is their running average
     adam: AdamState
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
@@ -94,7 +94,7 @@ class Rehearsal(Settings):
     def init(self, policy: Network, rollout: Rollout) -> RehearsalState:
         transition = example_transition(rollout)
         return RehearsalState(
-            lead=jax.tree.map(jnp.zeros_like, policy),
+            online_offset=jax.tree.map(jnp.zeros_like, policy),
             adam=adam_init(policy),
             waiting=blank_steps(rollout, self.n_step + self.horizon - 1),
             replay=Ring.empty(transition, self.replay_size),
@@ -151,7 +151,7 @@ class Rehearsal(Settings):
 
         target = jnp.clip(bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit), 0, 1)
         target = jnp.maximum(target, rehearsed * self.return_floor * successes.achieved)
-        online = jax.tree.map(jnp.add, policy, state.lead)
+        online = jax.tree.map(jnp.add, policy, state.online_offset)
         _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(
             loss, online, (batch.text, batch.action, target)
         )
@@ -164,7 +164,7 @@ class Rehearsal(Settings):
         slots = jnp.where(rehearsed, slots, self.rehearsal_size)
         priority = state.successes.rows.priority.at[slots].set(_priority(q, successes.achieved), mode="drop")
         state = state._replace(
-            lead=jax.tree.map(jnp.subtract, online, policy),
+            online_offset=jax.tree.map(jnp.subtract, online, policy),
             adam=adam,
             successes=state.successes.replace(rows=state.successes.rows._replace(priority=priority)),
         )

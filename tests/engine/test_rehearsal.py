@@ -64,6 +64,6 @@ def test_the_policy_trails_adams_weights():
     """Adam's first step is the rate times the gradient's sign. After 3 x decay_updates, the rate has halved."""
     settings = {"learning_rate": 0.02, "decay_updates": 10.0, "weight_decay": 0.5, "target_rate": 0.25}
     state, policy, _ = update(one_step(), updates=30, **settings)
-    before, after, lead = (each.adapters["hidden"][HERE, RIGHT, 0] for each in (POLICY, policy, state.lead))
+    before, after, offset = (each.adapters["hidden"][HERE, RIGHT, 0] for each in (POLICY, policy, state.online_offset))
     moved = 0.01 - 0.01 * 0.5 * before
-    assert (after - before, lead) == approx((0.25 * moved, 0.75 * moved), rel=1e-3)
+    assert (after - before, offset) == approx((0.25 * moved, 0.75 * moved), rel=1e-3)

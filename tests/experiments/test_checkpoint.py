@@ -1,4 +1,6 @@
 import errno
+import hashlib
+import json
 import os
 import resource
 import shutil
@@ -7,9 +9,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
-from magellax.engine.checkpoint import Checkpoints, state_digest
+from magellax.engine.checkpoint import FORMAT, Checkpoints, state_digest
 
 MADE_WITH = {"frozen_weights": "abc", "environment_version": 1}
 
@@ -144,3 +147,48 @@ def test_a_disk_that_fills_at_the_flush_leaves_no_draft(saved, monkeypatch):
     with pytest.raises(OSError, match="No space left"):
         saved.save(state(3), {})
     assert sorted(path.name for path in saved.folder.iterdir()) == ["00000001", "00000002"]
+
+
+def write_format_1(folder, tree):
+    """Write a checkpoint as release 0.1.0 did, from a dict of dicts of arrays."""
+    arrays = {"/".join(key.key for key in path): x for path, x in jax.tree.leaves_with_path(tree) if x.size}
+    content = {"fingerprint": MADE_WITH, "notes": {"number": 0}}
+    checksum = hashlib.sha256((state_digest(arrays) + json.dumps(content, sort_keys=True)).encode()).hexdigest()
+    ocp.PyTreeCheckpointer().save(folder / "00000007" / "state", arrays)
+    (folder / "00000007" / "record.json").write_text(json.dumps(content | {"checksum": checksum}))
+
+
+def test_format_1_is_migrated_keeps_its_digest_and_continues(tmp_path):
+    a, b, c, d = ({"x": np.float32([n]), "empty": np.zeros(0, np.int32)} for n in range(4))
+    old = {"tally": a, "players": b, "curriculum": {"watch": c}, "learner": {"lead": d}}
+    new = {"metrics": a, "collector": b, "curriculum": {"monitor": c}, "learner": {"online_offset": d}}
+    write_format_1(tmp_path, old)
+    (tmp_path / "draft" / "state").mkdir(parents=True)
+    checkpoints = Checkpoints(tmp_path, MADE_WITH)
+    restored = checkpoints.restore(jax.device_put(new), pytest.fail)
+    assert state_digest(restored.state) == state_digest(new)
+    assert checkpoints.digest == state_digest(old)
+
+    checkpoints.save(restored.state, {})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["00000007", "00000008"]
+    assert json.loads((tmp_path / "00000008" / "record.json").read_text())["format"] == 2
+    assert state_digest(restore(tmp_path, new).state) == checkpoints.digest == state_digest(new)
+
+
+@pytest.mark.parametrize("fields", [["watch"], ["monitor"], ["watch", "monitor"]])
+def test_a_users_own_fields_are_not_migrated(tmp_path, fields):
+    own = {"curriculum": {name: {"x": np.float32([n])} for n, name in enumerate(fields)}}
+    write_format_1(tmp_path, own)
+    assert state_digest(restore(tmp_path, own).state) == state_digest(own)
+
+
+def test_the_present_format_is_not_migrated(tmp_path):
+    Checkpoints(tmp_path, MADE_WITH).save({"tally": {"x": np.ones(1)}}, {})
+    with pytest.raises(ValueError, match="does not fit"):
+        restore(tmp_path, {"metrics": {"x": np.ones(1)}})
+
+
+def test_a_newer_format_is_refused_and_not_called_damaged(saved):
+    (saved.stored()[0] / "record.json").write_text(json.dumps({"format": FORMAT + 1}))
+    with pytest.raises(ValueError, match=f"has checkpoint format {FORMAT + 1}.*upgrade magellax"):
+        restore(saved.folder)
