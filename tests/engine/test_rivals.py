@@ -1,5 +1,6 @@
 """Learnability, target difficulty and PLR, against hand-worked values and a plain-Python oracle."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -78,9 +79,20 @@ def test_plrs_buffer_equals_a_dictionary():
         assert buffer == list(held.items())
 
 
-@pytest.mark.parametrize("name", ["learnability", "target-difficulty", "plr"])
-def test_the_rivals_serve_the_full_space(name):
-    SAMPLERS[name]().check(LittleZoo().goal_space("full"))
+@pytest.mark.parametrize(("name", "grasp_share"), [("learnability", 0.75), ("target-difficulty", 1), ("plr", 0.75)])
+def test_the_rivals_serve_the_full_space(name, grasp_share):
+    """The first half of the space is Grasp goals. The favoured draws all go there, and so do half of the others."""
+    curriculum, goals = SAMPLERS[name](), LittleZoo().goal_space("full")
+    curriculum.check(goals)
+    driver = Driver(curriculum, goals)
+    if name == "plr":
+        driver.observe(np.arange(1024), advantage=1)  # fills the buffer with Grasp goals
+    else:
+        driver.now = [0.5, 1.0]  # by verb: Grasp, Grow
+        driver.refresh()
+    index, probability, _, uniform = jax.device_get(driver.ask("distribution"))
+    assert probability[index < goals.capacity // 2].sum() + uniform / 2 == pytest.approx(grasp_share, abs=1e-5)
+    assert max(leaf.size for leaf in jax.tree.leaves(driver.state)) <= 1024
 
 
 def test_a_shortlist_refuses_what_it_cannot_serve():
