@@ -1,4 +1,4 @@
-"""Stepping that never stops: an episode that ends is replaced at once."""
+"""Auto-reset: a finished episode is replaced by a new one in the same step."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from magellax.envs.sparse import where_needed
 def step_and_reset(
     env: Environment, state: Any, action: jax.Array, next_goal: jax.Array, key: jax.Array
 ) -> tuple[Any, Outcome, Any]:
-    """One step of one episode, as (state, outcome, final_state).
+    """Step one episode and reset it if it ends. Returns (state, outcome, final_state).
 
     `state` starts `next_goal` if the episode ended. `final_state` is what the action led to, before any reset, so
     the last observation is never lost.

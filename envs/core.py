@@ -12,19 +12,19 @@ SPLITS = ("train", "unseen_scenes", "unseen_objects")
 
 
 class Text(NamedTuple):
-    """What the agent reads, as ids into `Environment.phrases`. Id 0 is the empty phrase and may stand anywhere."""
+    """The prompt and candidate actions, as ids into `Environment.phrases`. Id 0 is empty and may occur anywhere."""
 
     prompt: jax.Array  # int[..., prompt slots]
     candidates: jax.Array  # int[..., candidates, candidate slots]
 
     @property
     def offered(self) -> jax.Array:
-        """bool[..., candidates]: a row of empty phrases is padding. Padding may stand between real candidates."""
+        """Mask the real candidates: bool[..., candidates]. A row of id 0 is padding, and may lie between real rows."""
         return (self.candidates != 0).any(axis=-1)
 
 
 class Outcome(NamedTuple):
-    """What followed one action. At most one of `terminated` and `truncated` is set."""
+    """The result of one action. At most one of `terminated` and `truncated` is set."""
 
     reward: jax.Array  # float32; an episode's rewards sum to between 0 and 1
     success: jax.Array  # bool: the goal was reached, which also terminates
@@ -43,21 +43,21 @@ class Environment(Protocol):
     `reset`, `step`, `render` and `category` are pure JAX functions of one episode; callers add `vmap`.
     The other methods run on the host, when a run is built.
 
-    One whose `reset` costs much more than its `step`, and whose episodes are long, may set `costly_reset = True`.
+    An environment with long episodes and a `reset` much costlier than its `step` may set `costly_reset = True`.
     `step_and_reset` then resets only the finished episodes of a batch, instead of all of them at every step.
 
-    Two more members are optional. `mutate(goal, key)`, a pure JAX function, gives a goal like this one; it lets the
+    Two more members are optional. `mutate(goal, key)`, a pure JAX function, returns a similar goal; it lets the
     self-regulated agent propose goals, and must use neither categories nor held-out objects. `shift(rows, name)`, on
-    the host, gives the same goals in a changed world.
+    the host, returns the same goals under the distribution shift `name`.
     """
 
     @property
     def version(self) -> int:
-        """Raised whenever rules or text change, so that a stored run is never continued under other rules."""
+        """The behaviour version. Increase it when rules or text change, so that no run resumes under other rules."""
 
     @property
     def phrases(self) -> tuple[str, ...]:
-        """Every piece of text, starting with "". Cut before whitespace, with punctuation attached."""
+        """The table of phrases, starting with "". Phrases are split before whitespace, with punctuation attached."""
 
     @property
     def categories(self) -> tuple[str, ...]:
@@ -68,44 +68,44 @@ class Environment(Protocol):
         """The length of the longest episode."""
 
     def reset(self, goal: jax.Array, key: jax.Array) -> Any:
-        """The first state of an episode, for a goal given as a row of integers."""
+        """Return the first state of an episode, for a goal given as a row of integers."""
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> tuple[Any, Outcome]:
         """Take the candidate in row `action` of `render(state).candidates`."""
 
     def render(self, state: Any) -> Text:
-        """The prompt and the candidate actions. The prompt's final space belongs to each candidate."""
+        """Return the prompt and the candidate actions. The space after the prompt belongs to each candidate."""
 
     def category(self, goal: jax.Array) -> jax.Array:
-        """An index into `categories`. Only evaluation and the expert-knowledge baselines may use it."""
+        """Return the goal's index into `categories`. Only evaluation and the expert-knowledge baselines may use it."""
 
     def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
-        """Upper bounds on the summed `phrase_lengths` of any prompt and of any candidate."""
+        """Return upper bounds on the summed `phrase_lengths` of any prompt and of any candidate."""
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """A named set of training goals, or the default one. An unknown name is a ValueError that lists the names."""
+        """Return the named or default set of training goals. An unknown name raises a ValueError listing the names."""
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        """For each split in `counts`, that many goals of each category that `goals` has: int32[n, goal width].
+        """Draw `counts[split]` goals of each category that `goals` has, as int32[n, goal width] for each split.
 
         Split "train" is drawn from `goals`, "unseen_scenes" from known objects outside `goals`, and
         "unseen_objects" from objects that training never shows. A split with no goals is left out.
         """
 
     def parse_goal(self, text: str) -> np.ndarray:
-        """The row for a goal as a user writes it. Bad text is a ValueError that names the cause."""
+        """Parse a goal as a user writes it into a row. Bad text raises a ValueError that names the cause."""
 
     def format_goal(self, goal: np.ndarray) -> str:
-        """The inverse of `parse_goal`."""
+        """Write a goal as text that `parse_goal` reads back."""
 
 
 def spell(phrases: Sequence[str], ids: Iterable[int] | jax.Array) -> str:
-    """The exact string for a row of phrase ids."""
+    """Join a row of phrase ids into the exact string."""
     return "".join(phrases[i] for i in np.asarray(ids).tolist())
 
 
 def check_counts(counts: Mapping[str, int]) -> None:
-    """The argument of `Environment.evaluation_goals`."""
+    """Validate the `counts` argument of `Environment.evaluation_goals`."""
     for split, count in counts.items():
         if split not in SPLITS:
             raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")

@@ -1,4 +1,4 @@
-"""Goal spaces: goals are rows of integers, found by index, so a space need not be listed to be sampled."""
+"""Goal spaces. A goal is a row of integers looked up by index, so a space can be sampled without being listed."""
 
 from typing import Protocol, runtime_checkable
 
@@ -14,18 +14,18 @@ class GoalSpace(Protocol):
 
     @property
     def size(self) -> jax.Array:
-        """int32: the number of goals. It is data, so it can change with no recompile."""
+        """The number of goals, as an int32 array. It is traced, so it can change with no recompile."""
 
     @property
     def capacity(self) -> int:
         """A static bound on `size`: the length of a table with one record for each goal."""
 
     def at(self, index: jax.Array) -> jax.Array:
-        """int32[..., goal width] for int[...] indices."""
+        """Look up the goals at int[...] indices, as int32[..., goal width]."""
 
 
 class GoalList(struct.PyTreeNode):
-    """Goals stored one to a row, with optional room for more."""
+    """An explicit list of goals, one per row, optionally padded to leave room for more."""
 
     rows: jax.Array  # int32[capacity, goal width]; rows past `size` repeat the first
     size: jax.Array
@@ -50,7 +50,7 @@ class GoalList(struct.PyTreeNode):
 
 
 class GoalProduct(struct.PyTreeNode):
-    """Every combination of the values 0 to `radices[i]` - 1 in column i, never listed. The last column runs fastest."""
+    """The Cartesian product of `range(radices[i])` over the columns i, never listed. The last column varies fastest."""
 
     radices: tuple[int, ...] = struct.field(pytree_node=False)
 

@@ -1,4 +1,4 @@
-"""Gymnasium adapters: the same JAX rules, with strings.
+"""Gymnasium adapters, which wrap the JAX environments and exchange strings.
 
 Importing this module registers "magellax/LittleZoo-v0" and "magellax/BabyAIText-v0".
 """
@@ -25,14 +25,14 @@ __all__ = ["BabyAITextEnv", "LittleZooEnv", "TextEnv"]
 
 
 class Actions(gymnasium.spaces.Discrete):
-    """A candidate's text, or its row number. Samples are row numbers, as the texts change from step to step."""
+    """The action space: a candidate's text or row number. Samples are row numbers, as the texts change every step."""
 
     def contains(self, x: Any) -> bool:
         return isinstance(x, str) or super().contains(x)
 
 
 class TextEnv(gymnasium.Env[str, Any]):
-    """Any `Environment`, with episodes drawn from its goal set `goals`.
+    """A Gymnasium adapter for any `Environment`, with episodes drawn from its goal set `goals`.
 
     `info` has the candidates' texts in "actions", the rows that hold one in "action_mask", the whole "prompt",
     the goal's "category" and "is_success". Text that is not offered is an error; a row number goes to the rules as it
@@ -48,20 +48,20 @@ class TextEnv(gymnasium.Env[str, Any]):
             raise ValueError(f"unknown render mode {render_mode!r}; use 'ansi' or None")
         self.rules, self.goals, self.render_mode = env, env.goal_space(goals, goal_seed), render_mode
         _, text, _ = jax.eval_shape(functools.partial(_reset, env), self.goals.at(jnp.int32(0)), 0)
-        longest, _ = env.longest_text(np.array([len(phrase) for phrase in env.phrases]))
+        max_length, _ = env.longest_text(np.array([len(phrase) for phrase in env.phrases]))
         charset = "".join(sorted({" ", *"".join(env.phrases)}))
-        self.observation_space = gymnasium.spaces.Text(longest + 1, min_length=0, charset=charset)
+        self.observation_space = gymnasium.spaces.Text(max_length + 1, min_length=0, charset=charset)
         self.action_space = Actions(text.candidates.shape[0])
         self._state: Any = None  # None when no episode is running
         self._prompt = self._category = ""
         self._actions: dict[int, str] = {}  # by row
 
     def observation(self, prompt: str) -> str:
-        """The part of the prompt that is the observation."""
+        """Extract the observation from the prompt."""
         return prompt
 
     def goal_from(self, options: Mapping[str, Any]) -> np.ndarray:
-        """The goal that `reset`'s options ask for."""
+        """Return the goal that `reset`'s options ask for."""
         if not isinstance(options.get("goal"), str):
             raise ValueError(f"reset's options need a 'goal' as text, but got {dict(options)!r}")
         return self.rules.parse_goal(options["goal"])
@@ -70,7 +70,7 @@ class TextEnv(gymnasium.Env[str, Any]):
         super().reset(seed=seed)
         self._state, text, category = self._start(options or {})
         self._category = self.rules.categories[int(category)]
-        return self._show(text, success=False)
+        return self._observe(text, success=False)
 
     def step(self, action: str | int) -> tuple[str, float, bool, bool, dict[str, Any]]:
         if self._state is None:
@@ -78,14 +78,14 @@ class TextEnv(gymnasium.Env[str, Any]):
         state, text, outcome = _step(self.rules, self._state, self._row(action), self._next_seed())
         outcome = jax.device_get(outcome)
         self._state = None if outcome.done else state
-        observation, info = self._show(text, bool(outcome.success))
+        observation, info = self._observe(text, bool(outcome.success))
         return observation, self._reward(state, outcome), bool(outcome.terminated), bool(outcome.truncated), info
 
     def render(self) -> Any:
         return self._prompt if self.render_mode == "ansi" else None
 
     def _start(self, options: Mapping[str, Any]) -> tuple[Any, Text, jax.Array]:
-        """The first state, its text and its category."""
+        """Start an episode, and return its first state, text and category."""
         if options:
             goal = self.goal_from(options)
         else:
@@ -107,7 +107,7 @@ class TextEnv(gymnasium.Env[str, Any]):
     def _next_seed(self) -> int:
         return int(self.np_random.integers(2**31))
 
-    def _show(self, text: Text, success: bool) -> tuple[str, dict[str, Any]]:
+    def _observe(self, text: Text, success: bool) -> tuple[str, dict[str, Any]]:
         text, phrases = jax.device_get(text), self.rules.phrases
         self._prompt = spell(phrases, text.prompt) + " "
         self._actions = {int(row): spell(phrases, text.candidates[row]).strip() for row in np.flatnonzero(text.offered)}
@@ -121,7 +121,7 @@ class TextEnv(gymnasium.Env[str, Any]):
 
 
 class LittleZooEnv(TextEnv):
-    """Little-Zoo as the original shows it: the observation is three lines, and the goal is in `info["prompt"]`."""
+    """Little-Zoo with the original's observation of three lines. The goal is in `info["prompt"]`."""
 
     def __init__(self, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None) -> None:
         super().__init__(LittleZoo(), goals, goal_seed, render_mode)
@@ -130,7 +130,7 @@ class LittleZooEnv(TextEnv):
         return "\n".join(prompt.split("\n")[1:-1])
 
     def goal_from(self, options: Mapping[str, Any]) -> np.ndarray:
-        """From "goal" ("Grow cow") and "objects" (four names), or from a whole goal in "goal" alone."""
+        """Parse "goal" ("Grow cow") with "objects" (four names), or a whole goal from "goal" alone."""
         if "objects" not in options or not isinstance(options.get("goal"), str):
             return super().goal_from(options)
         objects = options["objects"]
@@ -140,9 +140,9 @@ class LittleZooEnv(TextEnv):
 
 
 class BabyAITextEnv(TextEnv):
-    """BabyAI-Text as the original shows it: the observation is the latest sentences, joined by ", ".
+    """BabyAI-Text with the original's observation: the latest sentences, joined by ", ".
 
-    Missions come as often as in the original. `reset`'s options may give a "family", a "mission", or a whole level.
+    Missions have the original's distribution. `reset`'s options may give a "family", a "mission", or a whole level.
     """
 
     def __init__(
@@ -150,8 +150,8 @@ class BabyAITextEnv(TextEnv):
     ) -> None:
         super().__init__(BabyAIText(history), goals, goal_seed, render_mode)
         self._history, self._rows = history, np.asarray(self.goals.at(jnp.arange(int(self.goals.size))))
-        fixed = Goal(*self._rows.T).level.any()  # such a set was drawn with the original's chances already
-        self._chances = np.ones(len(self._rows)) if fixed else goal_sets.original_chances(self._rows)
+        fixed = Goal(*self._rows.T).level.any()  # fixed levels already follow the original's distribution
+        self._probs = np.ones(len(self._rows)) if fixed else goal_sets.original_chances(self._rows)
 
     def observation(self, prompt: str) -> str:
         return prompt.split("\n")[-2].partition(": ")[2].removesuffix(", ")
@@ -159,23 +159,23 @@ class BabyAITextEnv(TextEnv):
     def goal_from(self, options: Mapping[str, Any]) -> np.ndarray:
         if set(options) - {"family"}:
             return layouts.read_goal(options)
-        chances = self._chances
+        probs = self._probs
         if "family" in options:
             families = Goal(*self._rows.T).family
             known = [FAMILIES[family] for family in np.unique(families)]
             if options["family"] not in known:
                 raise ValueError(f"the goal set has no family {options['family']!r}; choose from {', '.join(known)}")
-            chances = chances * (families == FAMILIES.index(options["family"]))
-        return self.np_random.choice(self._rows, p=chances / chances.sum())
+            probs = probs * (families == FAMILIES.index(options["family"]))
+        return self.np_random.choice(self._rows, p=probs / probs.sum())
 
     def _start(self, options: Mapping[str, Any]) -> tuple[Any, Text, jax.Array]:
         row = self.goal_from(options)
         if (layout := layouts.read_layout(options, Goal(*row))) is None:
             return _reset(self.rules, row, self._next_seed())
-        return _lay_out(self.rules, self._history, Goal(*row), *layout)
+        return _reset_to_level(self.rules, self._history, Goal(*row), *layout)
 
     def _reward(self, state: Any, outcome: Outcome) -> float:
-        """In 64 bits, as the original's is."""
+        """Compute the reward in float64, as the original does."""
         return rules.reward(int(state.steps), int(state.limit)) if outcome.success else 0.0
 
 
@@ -187,7 +187,7 @@ def _reset(env: Environment, goal: jax.Array, seed: int) -> tuple[Any, Text, jax
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _lay_out(
+def _reset_to_level(
     env: Environment, history: int, goal: Goal, level: rules.Level, limit: jax.Array
 ) -> tuple[Any, Text, jax.Array]:
     state = rules.start(goal, level, limit, history)

@@ -19,11 +19,11 @@ _ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
     "party": Party,
     "simulated": Simulated.babyai,
 }
-_KINDS = {int: "a whole number", float: "a number", str: "text"}
+_TYPES = {int: "a whole number", float: "a number", str: "text"}
 
 
 def make_env(name: str) -> Environment:
-    """An environment's name, then any of its settings after commas: "babyai-text,history=1"."""
+    """Build a built-in environment from its name and any settings after commas: "babyai-text,history=1"."""
     base = name.partition(",")[0].strip()
     if base not in _ENVIRONMENTS:
         raise ValueError(f"unknown environment {base!r}; choose from {', '.join(_ENVIRONMENTS)}")
@@ -34,22 +34,22 @@ def build_env(factory: Callable[..., Environment], name: str) -> Environment:
     """Call `factory` with the settings that follow the first comma of `name`. Each takes the type of its default."""
     base, *terms = map(str.strip, name.split(","))
     parameters = inspect.signature(factory).parameters
-    for each in parameters.values():
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            raise ValueError(f"the environment {base} needs the argument {each.name}; give that a default")
-    kinds = {setting: type(each.default) for setting, each in parameters.items() if type(each.default) in _KINDS}
+    for param in parameters.values():
+        if param.default is param.empty and param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD):
+            raise ValueError(f"the environment {base} needs the argument {param.name}; give that a default")
+    types = {setting: type(param.default) for setting, param in parameters.items() if type(param.default) in _TYPES}
     settings: dict[str, Any] = {}
     for term in terms:
         setting, _, value = map(str.strip, term.partition("="))
         setting = setting.replace("-", "_")
-        if setting not in kinds:
-            mend = f"it has {', '.join(kinds)}" if kinds else "give its name alone"
-            raise ValueError(f"the environment {base} has no setting {setting!r}; {mend}")
+        if setting not in types:
+            hint = f"it has {', '.join(types)}" if types else "give its name alone"
+            raise ValueError(f"the environment {base} has no setting {setting!r}; {hint}")
         if setting in settings:
             raise ValueError(f"{name!r} sets {setting} twice; give it once")
         try:
-            settings[setting] = kinds[setting](value)
+            settings[setting] = types[setting](value)
         except ValueError:
             example = f"{base},{setting}={parameters[setting].default}"
-            raise ValueError(f"{setting} must be {_KINDS[kinds[setting]]}, as in {example}; got {value!r}") from None
+            raise ValueError(f"{setting} must be {_TYPES[types[setting]]}, as in {example}; got {value!r}") from None
     return factory(**settings)

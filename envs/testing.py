@@ -1,4 +1,4 @@
-"""The contract that every environment must keep, as a check that you can run on your own."""
+"""A check of the `Environment` contract, which you can run on your own environment."""
 
 import functools
 from typing import Any
@@ -20,7 +20,7 @@ _jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_le
 
 
 def check_environment(env: Environment, goals: str | None = None, *, episodes: int = 256, seed: int = 0) -> None:
-    """Play `episodes` at random on the goal set `goals`, and raise an AssertionError that names any clause broken."""
+    """Play `episodes` with random actions on the goal set `goals`. Raise an AssertionError naming any broken clause."""
     _check_declarations(env)
     space = env.goal_space(goals, seed)
     _require(isinstance(space, GoalSpace), "goal_space must return a GoalSpace")
@@ -44,10 +44,10 @@ def check_environment(env: Environment, goals: str | None = None, *, episodes: i
     _check_text(env, Text(texts.prompt[shown], texts.candidates[shown]), seed)
 
     # A second trace catches a counter or a host random number that the first one baked in.
-    alone = _jit(functools.partial(_play, env))
+    play_unbatched = _jit(functools.partial(_play, env))
     for i in range(min(episodes, 8)):
         _require(
-            _same(alone(rows[i], bits[i]), jax.tree.map(lambda x, i=i: x[i], played)),
+            _same(play_unbatched(rows[i], bits[i]), jax.tree.map(lambda x, i=i: x[i], played)),
             "reset, step and render must be pure: an episode differs when traced again without vmap",
         )
 
@@ -71,7 +71,7 @@ def _check_declarations(env: Environment) -> None:
 def _check_splits(
     env: Environment, space: GoalSpace, listed: np.ndarray | None, drawn: np.ndarray, seed: int
 ) -> list[np.ndarray]:
-    """`listed` is the whole space, or None if it is too large to list; `drawn` is a sample of it."""
+    """Check the evaluation splits. `listed` is the whole space, or None if too large; `drawn` is a sample of it."""
     counts = dict.fromkeys(SPLITS, _GOALS_PER_CATEGORY)
     splits = env.evaluation_goals(space, counts, seed)
     _require("train" in splits and set(splits) <= set(SPLITS), f"the splits must be train and any of {SPLITS[1:]}")
@@ -104,12 +104,12 @@ def _check_notation(env: Environment, rows: np.ndarray) -> None:
 
 
 def _check_signatures(env: Environment, goal: np.ndarray) -> None:
-    def once(goal: jax.Array, action: jax.Array, key: jax.Array) -> tuple[Any, Any, Outcome, Text]:
+    def reset_and_step(goal: jax.Array, action: jax.Array, key: jax.Array) -> tuple[Any, Any, Outcome, Text]:
         state = env.reset(goal, key)
         return state, *env.step(state, action, key), env.render(state)
 
     try:
-        before, after, outcome, text = jax.eval_shape(once, goal, np.int32(0), jax.random.key(0))
+        before, after, outcome, text = jax.eval_shape(reset_and_step, goal, np.int32(0), jax.random.key(0))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise AssertionError("reset, step and render must work under jit, with no Python branch on an array") from error
     _require(_types(before) == _types(after), "step must keep the structure, shapes and dtypes of reset's state")
@@ -137,11 +137,11 @@ def _check_outcomes(env: Environment, outcomes: Outcome, live: np.ndarray, categ
 def _check_text(env: Environment, texts: Text, seed: int) -> None:
     count = len(env.phrases)
     _require(all(((ids >= 0) & (ids < count)).all() for ids in texts), f"phrase ids must be in 0 to {count - 1}")
-    # Whitespace must open every phrase but a prompt's first, or tokenizing in pieces would differ from the whole.
-    glued = np.array([bool(phrase) and not phrase[0].isspace() for phrase in env.phrases])
+    # Every phrase but a prompt's first must start with whitespace, or tokenizing by phrase would change the tokens.
+    no_leading_space = np.array([bool(phrase) and not phrase[0].isspace() for phrase in env.phrases])
     follows = np.cumsum(texts.prompt != 0, axis=-1) > 1
     for ids in (texts.prompt[follows], texts.candidates.ravel()):
-        bad = spell(env.phrases, ids[glued[ids]][:1])
+        bad = spell(env.phrases, ids[no_leading_space[ids]][:1])
         _require(not bad, f"a phrase that follows another must start with whitespace, but {bad!r} does not")
     # The bounds must hold for any tokenizer: try one token a phrase, one a character, and arbitrary counts.
     arbitrary = np.random.default_rng(seed).integers(0, 10, (8, count))
@@ -153,7 +153,7 @@ def _check_text(env: Environment, texts: Text, seed: int) -> None:
 
 
 def _play(env: Environment, goal: jax.Array, bits: jax.Array) -> tuple[Text, Outcome]:
-    """`max_steps` random actions: the text before each and after the last, and each outcome.
+    """Take `max_steps` random actions. Return the text before each and after the last, and each outcome.
 
     `bits` is uint32[max_steps + 2, 3]: a key and a choice for each call. Drawing them here is slow to compile.
     """
@@ -213,7 +213,7 @@ def _rejects(function: Any, argument: str) -> bool:
     return False
 
 
-def _require(holds: Any, clause: str) -> None:
+def _require(condition: Any, clause: str) -> None:
     # Not `assert`, which `python -O` removes.
-    if not holds:
+    if not condition:
         raise AssertionError(clause)

@@ -16,10 +16,10 @@ from magellax.envs.goals import GoalSpace
 
 @dataclass(frozen=True)
 class BabyAIText:
-    """A goal is the row (family, A, B, wording, level). With level 0, the key given to `reset` draws the level."""
+    """BabyAI-Text. A goal is the row (family, A, B, wording, level); with level 0, `reset`'s key draws the level."""
 
     history: int = 3
-    """The latest observations that a prompt shows. GLAM shows 3."""
+    """The number of recent observations in a prompt. GLAM shows 3."""
 
     costly_reset: ClassVar[bool] = True
 
@@ -59,7 +59,7 @@ class BabyAIText:
         return text.longest_text(np.asarray(phrase_lengths), self.history)
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """Terms joined by commas: "train" (the default) or "test", any families, and "levels=N" for fixed levels."""
+        """Build a set from comma-separated terms: "train" (default) or "test", families, "levels=N" (fixed levels)."""
         return goal_sets.goal_space("train" if name is None else name, seed)
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:

@@ -31,7 +31,7 @@ MAX_LEVELS = 1_000_000
 
 
 def missions(split: str, families: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Every mission of "train" or "test" in these families, as goal rows."""
+    """List every mission of the split "train" or "test" in these families, as goal rows."""
     kinds = [kind for kind in range(len(KINDS)) if (kind in RESERVED) == (split == "test")]
     objects, doors = [kind for kind in kinds if kind < FIRST_DOOR], [kind for kind in kinds if kind >= FIRST_DOOR]
     goals = [
@@ -44,29 +44,29 @@ def missions(split: str, families: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 def original_chances(rows: np.ndarray) -> np.ndarray:
-    """How often the original gives each of one split's missions, with its families weighted alike."""
+    """Return the original's probability of each of one split's missions, with the families weighted equally."""
     family, a, b, _, _ = rows.T
-    # B is of A's kind with chance n / 10 when that kind has n > 1 copies, and n - 1 is binomial.
-    same = (1 + (SLOTS - 1) / FIRST_DOOR - (1 - 1 / FIRST_DOOR) ** (SLOTS - 1)) / SLOTS
-    weight = np.where(a == b, same / (1 - same) * (FIRST_DOOR - 1), 1.0)
-    weight[a == ANY_DOOR] = (family == OPEN).sum() - 1  # half of the training doors go unnamed
+    # B is of A's kind with probability n / 10 when that kind has n > 1 copies, and n - 1 is binomial.
+    p_same = (1 + (SLOTS - 1) / FIRST_DOOR - (1 - 1 / FIRST_DOOR) ** (SLOTS - 1)) / SLOTS
+    weight = np.where(a == b, p_same / (1 - p_same) * (FIRST_DOOR - 1), 1.0)
+    weight[a == ANY_DOOR] = (family == OPEN).sum() - 1  # half of the training missions give no door colour
     weight /= np.bincount(family, weight)[family]
     return weight / weight.sum()
 
 
 def goal_space(name: str, seed: int) -> GoalList:
-    split, families, levels = _read_name(name)
+    split, families, levels = _parse_name(name)
     rows = missions(split, families)
     if levels is None:
         # Shuffled, so that a goal's index says nothing about its category.
         return GoalList.of(shuffled(rows, stream(seed, "order")))
     uniform = (stream(seed, "levels").random_raw(levels) >> np.uint64(11)) / 2**53
     rows = rows[np.searchsorted(np.cumsum(original_chances(rows))[:-1], uniform, side="right")]
-    return GoalList.of(_numbered(rows, seed * MAX_LEVELS % LAST_LEVEL + np.arange(levels)))
+    return GoalList.of(_with_levels(rows, seed * MAX_LEVELS % LAST_LEVEL + np.arange(levels)))
 
 
 def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
-    """Rows come family by family. A family with too few goals is gone through again, so each counts alike."""
+    """Draw the same number of goals per family, ordered by family. A family with too few repeats its goals."""
     check_counts(counts)
     size = int(goals.size)
     rows = np.asarray(goals.rows)[:size] if isinstance(goals, GoalList) else np.asarray(goals.at(jnp.arange(size)))
@@ -75,7 +75,7 @@ def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> 
     test = missions("test", np.unique(known.family))
     named = np.setdiff1d([known.a, known.b], NOTHING)
     unseen = test[~np.isin(Goal(*test.T).a, named) & ~np.isin(Goal(*test.T).b, named)]
-    # A mission meets a new level at every reset, so only fixed levels have scenes to hold out.
+    # A mission gets a new level at every reset, so only fixed levels have scenes to hold out.
     pools = {"train": rows, "unseen_scenes": rows[known.level > 0], "unseen_objects": unseen}
 
     def draw(split: str) -> np.ndarray:
@@ -84,18 +84,18 @@ def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> 
         drawn = np.concatenate([members[np.arange(count) % len(members)] for members in by_family])
         if split == "train" or not known.level.any():
             return drawn
-        return _numbered(drawn, np.setdiff1d(np.arange(size + len(drawn)), known.level - 1)[: len(drawn)])
+        return _with_levels(drawn, np.setdiff1d(np.arange(size + len(drawn)), known.level - 1)[: len(drawn)])
 
     return {split: draw(split) for split, count in counts.items() if count and len(pools[split])}
 
 
-def _numbered(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The same missions, in the levels at these places, counting from 0."""
-    return np.column_stack([rows[:, :-1], places % LAST_LEVEL + 1]).astype(np.int32)
+def _with_levels(rows: np.ndarray, level_indices: np.ndarray) -> np.ndarray:
+    """Assign each mission a fixed level, given by its 0-based index."""
+    return np.column_stack([rows[:, :-1], level_indices % LAST_LEVEL + 1]).astype(np.int32)
 
 
-def _read_name(name: str) -> tuple[str, list[int], int | None]:
-    """The split, the families and the number of fixed levels in a name such as "test,goto,pickup,levels=1000"."""
+def _parse_name(name: str) -> tuple[str, list[int], int | None]:
+    """Parse a name such as "test,goto,pickup,levels=1000" into its split, families and number of fixed levels."""
     splits, families, levels = [], [], []
     for term in map(str.strip, name.split(",")):
         if term in ("train", "test"):

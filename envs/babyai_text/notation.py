@@ -1,4 +1,4 @@
-"""Goals as people write them: "put a red ball next to a blue key", or "go to a red ball (level 17)"."""
+"""Parsing and formatting of goals: "put a red ball next to a blue key", or "go to a red ball (level 17)"."""
 
 import difflib
 import re
@@ -27,15 +27,15 @@ _LEVEL = re.compile(r"(.*?) ?\( ?level ([^()]*?) ?\)")
 
 
 def parse_goal(text: str) -> np.ndarray:
-    """Letter case, spacing and commas are free. So are articles, as the level decides between "a" and "the"."""
-    plain, level = " ".join(text.lower().replace(",", " ").split()).removesuffix("."), 0
-    if numbered := _LEVEL.fullmatch(plain):
-        plain, number = numbered.groups()
+    """Parse a mission, ignoring case, spacing, commas and articles (the level decides between "a" and "the")."""
+    normalized, level = " ".join(text.lower().replace(",", " ").split()).removesuffix("."), 0
+    if numbered := _LEVEL.fullmatch(normalized):
+        normalized, number = numbered.groups()
         if not (re.fullmatch(r"[0-9]{1,10}", number) and 1 <= (level := int(number)) <= LAST_LEVEL):
             raise ValueError(f"a level is a whole number from 1 to {LAST_LEVEL}, but {text!r} has {number!r}")
-    # From the last, as a wording of two things starts like one of the first two.
+    # In reverse, because a wording with two objects can start like a wording with one.
     for wording, (verb, link) in reversed(list(enumerate(WORDINGS))):
-        if named := re.fullmatch(f"{verb} (.+) {link} (.+)" if link else f"{verb} (.+)", plain):
+        if named := re.fullmatch(f"{verb} (.+) {link} (.+)" if link else f"{verb} (.+)", normalized):
             family, after = min(wording, PICKUP_THEN_GOTO), int(wording > PICKUP_THEN_GOTO)
             kinds = [_kind(name, text) for name in named.groups()]
             a, b = kinds[::-1] if after else [*kinds, NOTHING][:2]
@@ -59,12 +59,12 @@ def format_goal(row: np.ndarray) -> str:
 
 
 def check_goals(rows: np.ndarray) -> None:
-    """Raise a ValueError unless every row is a goal. On the device a bad index would be clamped in silence."""
+    """Raise a ValueError unless every row is a goal. On the device a bad index would be silently clamped."""
     if rows.shape[1:] != (len(Goal._fields),):
         raise ValueError(f"a BabyAI-Text goal is a row of {len(Goal._fields)} integers, but got shape {rows.shape[1:]}")
     family, a, b, after, level = rows.T
     objects, doors = range(FIRST_DOOR), range(FIRST_DOOR, len(KINDS))
-    sound = (
+    valid = (
         np.isin(family, range(len(FAMILIES)))
         & np.where(family == OPEN, np.isin(a, doors), np.isin(a, objects))
         & np.where(family >= PUTNEXT, np.isin(b, objects), b == NOTHING)
@@ -72,8 +72,8 @@ def check_goals(rows: np.ndarray) -> None:
         & ((after == 0) | ((after == 1) & (family == PICKUP_THEN_GOTO)))
         & (level >= 0)
     )
-    if not sound.all():
-        raise ValueError(f"{rows[~sound][0].tolist()} is not a BabyAI-Text goal; parse_goal makes one from a mission")
+    if not valid.all():
+        raise ValueError(f"{rows[~valid][0].tolist()} is not a BabyAI-Text goal; parse_goal makes one from a mission")
 
 
 def _kind(words: str, text: str) -> int:

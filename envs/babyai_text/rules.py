@@ -1,4 +1,4 @@
-"""The rules, for one episode."""
+"""The dynamics of one BabyAI-Text episode."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ LEFT, RIGHT, FORWARD, PICK_UP, DROP, TOGGLE = range(6)
 
 
 class Scene(NamedTuple):
-    """Where everything is."""
+    """The agent's pose and the objects' positions."""
 
     agent: jax.Array  # int32: a cell
     direction: jax.Array  # int32
@@ -25,7 +25,7 @@ class Scene(NamedTuple):
 
 
 class Level(NamedTuple):
-    kinds: jax.Array  # int32[10], with NOTHING in a spare slot
+    kinds: jax.Array  # int32[10], with NOTHING in an unused slot
     scene: Scene
 
 
@@ -34,7 +34,7 @@ class State(NamedTuple):
     kinds: jax.Array  # int32[10]
     scenes: Scene  # [history, ...], the present one last
     actions: jax.Array  # int32[history]: the action that led to each scene
-    remembered: jax.Array  # int32[10]: where things were at the reset or the latest `drop`
+    remembered: jax.Array  # int32[10]: object positions at the reset or the latest `drop`
     fetched: jax.Array  # bool: an A object has been picked up
     solved: jax.Array  # bool
     steps: jax.Array  # int32
@@ -60,7 +60,7 @@ def start(goal: Goal, level: Level, limit: jax.Array, history: int) -> State:
 
 
 def step(state: State, action: jax.Array) -> tuple[State, Outcome]:
-    """A finished episode stays as it is and earns nothing more."""
+    """Take one action. A finished episode stays as it is and earns no more reward."""
     running = ~state.solved & (state.steps < state.limit)
     state = jax.tree.map(lambda new, old: jnp.where(running, new, old), _act(state, action), state)
     success = running & state.solved
@@ -69,7 +69,7 @@ def step(state: State, action: jax.Array) -> tuple[State, Outcome]:
 
 
 def reward(steps: Any, limit: Any) -> Any:
-    """For a success at this step."""
+    """Return the reward for a success at this step."""
     return 1 - 0.9 * (steps / limit)
 
 

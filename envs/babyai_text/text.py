@@ -43,13 +43,13 @@ WORDINGS = (
     ("pick up", "then go to"),
     ("go to", "after you pick up"),
 )
-"""The words before the first and the second thing that a mission names, by family + after."""
+"""The words before the first and the second object of a mission, indexed by family + after."""
 
 _table = [""]
 
 
 def _add(phrases: Iterable[str]) -> range:
-    """Append a run of phrases to the table, and give their ids."""
+    """Append phrases to the table, and return their ids."""
     first = len(_table)
     _table.extend(phrases)
     return range(first, len(_table))
@@ -60,7 +60,7 @@ def _steps(count: int) -> str:
 
 
 def _where(aside: int, ahead: int) -> tuple[str, str]:
-    """The words that share a phrase with a thing's name, and the phrase after that."""
+    """Word a position as two parts: one that shares a phrase with the object's name, and the phrase after it."""
     side = "left" if aside < 0 else "right"
     if aside and ahead:
         return _steps(abs(aside)), f" {side} and {_steps(ahead)} forward,"
@@ -80,9 +80,9 @@ _WALL = _add(f" wall {place}" for place in _PLACES if place.endswith(","))
 _THING = _add(f" {kind} {place}" for kind in KINDS[:ANY_DOOR] for place in _PLACES)
 _AND = _add(sorted({_where(*spot)[1] for spot in _VIEW} - {""}))
 _ACTION = _add(f" {action}" for action in ACTIONS)
-_NUMBERED = len(_table)  # then two labels for each observation
+_NUMBERED = len(_table)  # ids from here on are the numbered labels, two per observation
 
-# [wording, first or second]: the id of the words with the article "a", which "the" follows
+# [wording, first or second]: the id of the words with the article "a". The next id has "the".
 _VERB_IDS = np.array([[_table.index(f" {words} a") if words else 0 for words in pair] for pair in WORDINGS], np.int32)
 
 
@@ -92,7 +92,7 @@ def phrases(history: int) -> tuple[str, ...]:
 
 
 def render(state: State) -> Text:
-    """A prompt of 4 + 38 * history slots, and six candidates of one slot."""
+    """Render a prompt of 4 + 38 * history slots, and six candidates of one slot."""
     history = len(state.actions)
     newest = jnp.arange(history) == history - 1
     number = jnp.arange(history) - jnp.maximum(history - 1 - state.steps, 0)  # negative before the episode began
@@ -106,7 +106,7 @@ def render(state: State) -> Text:
 
 
 def longest_text(lengths: np.ndarray, history: int) -> tuple[int, int]:
-    """A description has at most two walls and ten things, of which one may be a door and one carried."""
+    """Bound the text's length. A description has at most two walls and ten things, one a door and one carried."""
 
     def longest(*runs: range) -> int:
         return max(lengths[run].max() for run in runs)
@@ -133,26 +133,26 @@ def _mission(state: State) -> list[jax.Array]:
 
 
 def _describe(kinds: jax.Array, scene: Scene, opened: jax.Array) -> jax.Array:
-    """int32[35]: what is carried, the wall ahead, the wall at one side, and a sentence for each thing in view."""
+    """Describe a scene as int32[35]: the carried object, the walls ahead and aside, and each thing in view."""
     sights, walls, sentences = map(jnp.asarray, _tables())
     pose = scene.agent * 4 + scene.direction
     sight = sights[pose, jnp.maximum(scene.cells, 0)]
     clear = [~(sight & line).any() for line in (_HIDES_AHEAD, _HIDES_ASIDE)]
 
-    # One number names a whole sentence and sorts into its place, so ten comparisons a thing stand in for a sort.
+    # Each code identifies a sentence and is also its sort key, so ten comparisons per thing replace a sort.
     code = (sight >> 2) * _KIND_CODES + jnp.maximum(kinds, 0) + (opened & (kinds >= FIRST_DOOR)) * len(COLOURS)
     rank = (code[:, None] < code).sum(axis=0)
-    listed = jnp.where(rank[:, None] == jnp.arange(SLOTS), code[:, None], len(sentences) - 1).min(axis=0)
+    sorted_codes = jnp.where(rank[:, None] == jnp.arange(SLOTS), code[:, None], len(sentences) - 1).min(axis=0)
 
     held = kind_at(kinds, scene.cells, CARRIED)
     carried = jnp.where(held == NOTHING, 0, _CARRY[0] + held)
     seen_walls = [clear[line] * phrase for line in range(2) for phrase in (_SEE[0], walls[pose, line])]
-    return jnp.hstack([carried, *seen_walls, sentences[listed].ravel()])
+    return jnp.hstack([carried, *seen_walls, sentences[sorted_codes].ravel()])
 
 
 @functools.cache
 def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What is seen from each pose, which is 4 * cell + direction, worked out once on the host.
+    """Precompute on the host what is visible from each pose, which is 4 * cell + direction.
 
     sights[pose, cell] is 4 * the cell's place in `_VIEW`, plus a flag if a thing there hides a wall.
     walls[pose] is the phrases for the walls ahead and aside; the side walls are 7 apart, so just one is in view.

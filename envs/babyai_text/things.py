@@ -1,4 +1,4 @@
-"""The kinds of things, the families of missions, and the cells of a room."""
+"""Constants for object kinds, mission families and room cells."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ import numpy as np
 COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 TYPES = ("key", "ball", "box", "door")
 
-# A kind is type * 6 + colour, so a key's kind is its colour. Only a mission names the last, a door of any colour.
+# A kind is type * 6 + colour, so a key's kind is its colour. The last, a door of any colour, occurs only in missions.
 KINDS = (*(f"{colour} {name}" for name in TYPES for colour in COLOURS), "door")
 FIRST_BOX, FIRST_DOOR, ANY_DOOR = map(KINDS.index, ("red box", "red door", "door"))
 NOTHING = -1
@@ -21,7 +21,7 @@ SLOTS = 10  # things in a level; a door takes the last
 
 # A cell is x + 8 y within the agent's room, whose walls are at 0 and 7. Nobody ever enters the room behind a door.
 SIDE = 8
-CARRIED, GONE = -32, -64  # in place of a cell, and far from any
+CARRIED, GONE = -32, -64  # sentinel positions, far from any real cell
 AHEAD = np.array([1, SIDE, -1, -SIDE], np.int32)  # by direction: east, south, west, north
 
 
@@ -29,7 +29,7 @@ class Goal(NamedTuple):
     """The columns of a goal's row."""
 
     family: Any
-    a: Any  # a kind
+    a: Any  # an index into KINDS
     b: Any = NOTHING
     after: Any = 0  # 1 for the wording "go to B after you pick up A"
     level: Any = 0  # the number of a fixed level, or 0 for a new level at every reset

@@ -13,7 +13,7 @@ from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, text
 
 @dataclass(frozen=True)
 class LittleZoo:
-    """A goal is the row (verb, target, four objects). The goal fixes the episode, so the keys go unused."""
+    """Little-Zoo. A goal is the row (verb, target, four objects), and fixes the episode, so PRNG keys are unused."""
 
     @property
     def version(self) -> int:
@@ -50,7 +50,7 @@ class LittleZoo:
         return text.longest_text(np.asarray(phrase_lengths))
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """One of "500", "25k" (the default), "50k", "100k", "full", "grasp" and "unseen-objects"."""
+        """Build one of the sets "500", "25k" (the default), "50k", "100k", "full", "grasp" and "unseen-objects"."""
         return goal_sets.goal_space("25k" if name is None else name, seed)
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:

@@ -41,9 +41,9 @@ def goal_space(name: str, seed: int) -> GoalSpace:
 
 
 def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
-    """Rows come category by category. A category with too few goals is gone through again, so each counts alike."""
+    """Draw the same number of goals per category, ordered by category. A category with too few repeats its goals."""
     check_counts(counts)
-    rows = None if isinstance(goals, GoalProduct) and goals.radices == TRAIN_RADICES else _listed(goals)
+    rows = None if isinstance(goals, GoalProduct) and goals.radices == TRAIN_RADICES else _goal_rows(goals)
     splits = {split: _draw_split(split, rows, count, seed) for split, count in counts.items() if count}
     return {
         split: decode(np.concatenate([np.resize(codes, counts[split]) for codes in parts if len(codes)]))
@@ -52,7 +52,7 @@ def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> 
     }
 
 
-def _listed(goals: GoalSpace) -> np.ndarray:
+def _goal_rows(goals: GoalSpace) -> np.ndarray:
     size = int(goals.size)
     rows = np.asarray(goals.rows)[:size] if isinstance(goals, GoalList) else np.asarray(goals.at(jnp.arange(size)))
     check_goals(rows)
@@ -60,14 +60,14 @@ def _listed(goals: GoalSpace) -> np.ndarray:
 
 
 def _draw_split(split: str, rows: np.ndarray | None, count: int, seed: int) -> list[np.ndarray]:
-    """Up to `count` distinct codes for each category among `rows`, where None stands for the whole train space."""
-    own = {} if rows is None else by_category(rows)
-    bits = {c: stream(seed, f"evaluate {split} {c}") for c in CATEGORIES if rows is None or len(own[c])}
+    """Draw up to `count` distinct codes for each category in `rows`. None stands for the whole train space."""
+    train_codes = {} if rows is None else by_category(rows)
+    rngs = {c: stream(seed, f"evaluate {split} {c}") for c in CATEGORIES if rows is None or len(train_codes[c])}
     if split == "unseen_objects":
         # A test object stops being unseen once any training goal shows it.
         shown = np.empty(0, np.int32) if rows is None else np.unique(rows[:, 1:])
         pools = {c: codes[~np.isin(decode(codes)[:, 1], shown)] for c, codes in unseen_object_goals().items()}
-        return [shuffled(pools[c], bits[c])[:count] for c in bits]
+        return [shuffled(pools[c], rngs[c])[:count] for c in rngs]
     if split == "unseen_scenes":
-        return [] if rows is None else [draw_train(c, count, bits[c], exclude=own[c]) for c in bits]
-    return [draw_train(c, count, bits[c]) if rows is None else shuffled(own[c], bits[c])[:count] for c in bits]
+        return [] if rows is None else [draw_train(c, count, rngs[c], exclude=train_codes[c]) for c in rngs]
+    return [draw_train(c, count, rngs[c]) if rows is None else shuffled(train_codes[c], rngs[c])[:count] for c in rngs]

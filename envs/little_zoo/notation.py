@@ -1,4 +1,4 @@
-"""Goals as people write them: "Grow cow: water, carrot, cow, door"."""
+"""Parsing and formatting of goals: "Grow cow: water, carrot, cow, door"."""
 
 import difflib
 import re
@@ -15,13 +15,13 @@ _FIRST_PROMPT = re.compile(r"goal: (.*) you see: (.*) you are standing on: nothi
 
 
 def parse_goal(text: str) -> np.ndarray:
-    """Letter case and spacing are free, objects may go by their shown names, and a goal's first prompt will do too."""
-    plain = " ".join(text.lower().split())
-    if prompt := _FIRST_PROMPT.fullmatch(plain):
-        plain = f"{prompt[1]}: {prompt[2]}"
-    elif "you see:" in plain:
+    """Parse a goal or its first prompt, ignoring case and spacing. Objects may go by their labels ("baby cow")."""
+    normalized = " ".join(text.lower().split())
+    if prompt := _FIRST_PROMPT.fullmatch(normalized):
+        normalized = f"{prompt[1]}: {prompt[2]}"
+    elif "you see:" in normalized:
         raise ValueError(f"{text!r} is not a goal's first prompt, in which nothing is underfoot or held")
-    task, colon, scene = plain.removeprefix("goal:").strip().partition(":")
+    task, colon, scene = normalized.removeprefix("goal:").strip().partition(":")
     verb, _, target = task.strip().partition(" ")
     if not (colon and target):
         raise ValueError(f"{text!r} is not a verb, a target, a colon and {SLOTS} objects, as in {_EXAMPLE!r}")
@@ -40,7 +40,7 @@ def format_goal(goal: np.ndarray) -> str:
 
 
 def check_goals(rows: np.ndarray) -> None:
-    """Raise a ValueError unless every row is a goal. On the device a bad index would be clamped in silence."""
+    """Raise a ValueError unless every row is a goal. On the device a bad index would be silently clamped."""
     if rows.shape[1:] != (2 + SLOTS,):
         raise ValueError(f"a Little-Zoo goal is a row of {2 + SLOTS} integers, but got shape {rows.shape[1:]}")
     bad = ((rows < 0) | (rows >= len(NAMES))).any(axis=1) | (rows[:, 0] >= len(VERBS))

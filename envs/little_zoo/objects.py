@@ -1,4 +1,4 @@
-"""The objects: their numbers, their kinds and how they are shown."""
+"""The objects' indices, kinds and labels."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The rules, for one episode. A goal is the row (verb, target, four objects)."""
+"""The dynamics of one Little-Zoo episode. A goal is the row (verb, target, four objects)."""
 
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ STEP_LIMIT = np.array([[3, 3, 3, 3, 3], [10, 6, 10, 15, 10]], np.int32)
 
 
 class State(NamedTuple):
-    """Places need no record: they all look alike, and none ever has two objects on the ground."""
+    """An episode's state. It stores no positions: they all look alike, and none has two objects on the ground."""
 
     goal: jax.Array  # int32[6]
     location: jax.Array  # int32[4]: GROUND, HELD or GONE
@@ -38,7 +38,7 @@ class State(NamedTuple):
 
     @property
     def labels(self) -> jax.Array:
-        """int32[4]: how each slot is shown, as an index into `LABELS`."""
+        """Each slot's label, as int32[4] indices into `LABELS`."""
         return jnp.where(self.grown, self.objects, jnp.asarray(FIRST_LABEL)[self.objects])
 
 
@@ -53,7 +53,7 @@ def reset(goal: jax.Array) -> State:
 
 
 def step(state: State, action: jax.Array) -> tuple[State, Outcome]:
-    """A padding row costs a step and changes nothing. A finished episode stays as it is and earns nothing more."""
+    """Take one action. A padding row only costs a step. A finished episode stays as it is and earns no reward."""
     limit = jnp.asarray(STEP_LIMIT[:, KIND])[state.goal[0], state.goal[1]]
     running = ~_reached(state) & (state.steps < limit)
     state = _act(state, jnp.where(running, action, -1))._replace(steps=state.steps + running)
@@ -63,7 +63,7 @@ def step(state: State, action: jax.Array) -> tuple[State, Outcome]:
 
 
 def listing(state: State) -> jax.Array:
-    """int32[4]: each slot's position in the list of ground objects followed by held ones, or NO_SLOT if it is gone.
+    """Return int32[4]: each slot's position among the ground objects and then the held ones, or NO_SLOT if gone.
 
     The prompt shows the objects in this order, and candidate i + 1 acts on the one at position i.
     """
@@ -73,7 +73,7 @@ def listing(state: State) -> jax.Array:
 
 
 def pick(values: jax.Array, slot: jax.Array) -> jax.Array:
-    """`values[slot]`, or -1 for NO_SLOT. Four selects fuse with their neighbours, where a gather would not."""
+    """Return `values[slot]`, or -1 for NO_SLOT. XLA fuses four selects with their neighbours, but not a gather."""
     value = jnp.int32(-1)
     for i in range(SLOTS):
         value = jnp.where(slot == i, values[i], value)
@@ -81,7 +81,7 @@ def pick(values: jax.Array, slot: jax.Array) -> jax.Array:
 
 
 def first(mask: jax.Array) -> jax.Array:
-    """The lowest slot in a bool[4] mask, or NO_SLOT."""
+    """Return the lowest slot set in a bool[4] mask, or NO_SLOT."""
     slot = jnp.int32(NO_SLOT)
     for i in reversed(range(SLOTS)):
         slot = jnp.where(mask[i], i, slot)
@@ -89,7 +89,7 @@ def first(mask: jax.Array) -> jax.Array:
 
 
 def category(goal: Any, xp: ModuleType = jnp) -> Any:
-    """An index into `CATEGORIES` for goals [..., 6]. With `xp=numpy` it runs on the host and compiles nothing."""
+    """Map goals [..., 6] to indices into `CATEGORIES`. With `xp=numpy` it runs on the host and compiles nothing."""
     verb, target, objects = goal[..., 0], goal[..., 1], goal[..., 2:]
     kind, kinds = xp.asarray(KIND)[target], xp.asarray(KIND)[objects]
     can_grow = (kind >= PLANT) & (kind <= CARNIVORE)
@@ -103,7 +103,7 @@ def _act(state: State, action: jax.Array) -> State:
     slots, labels = jnp.arange(SLOTS), state.labels
     named = first((action > 0) & (listing(state) == action - 1))
     where = pick(state.location, named)
-    # An action is only its text, so among look-alikes it means the lowest slot.
+    # An action is identified by its text, so among objects with the same label it means the lowest slot.
     chosen = first((labels == pick(labels, named)) & (state.location == where))
 
     grasps = (action == 0) & (state.underfoot != NO_SLOT) & ((state.location == HELD).sum() < HANDS)

@@ -1,6 +1,6 @@
 """Uniform draws of one category's goals, without replacement and without listing the train space. Numpy only.
 
-Goals travel as *codes*, one integer each, so that sets of them can be compared and subtracted.
+Goals are encoded as *codes*, one integer each, so that sets of them can be compared and subtracted.
 """
 
 import functools
@@ -13,7 +13,7 @@ from magellax.envs.little_zoo.rules import CATEGORIES, GROW, SLOTS, VERBS, categ
 TRAIN_RADICES = (len(VERBS), *[TRAIN_OBJECTS] * (1 + SLOTS))
 _CODE_RADICES = (len(VERBS), *[len(NAMES)] * (1 + SLOTS))
 _BLOCK = 2**16
-_MAX_BLOCKS = 256  # enough for over half of the Grasp goals; it keeps a search for too many from running for ever
+_MAX_BLOCKS = 256  # enough for over half of the Grasp goals; it bounds the search when too many are asked for
 
 
 def encode(rows: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ def decode(codes: np.ndarray) -> np.ndarray:
 
 
 def stream(seed: int, purpose: str) -> np.random.PCG64:
-    """Numpy promises the same raw bits in every version; it does not promise that for `Generator`'s methods."""
+    """Seed a bit generator. NumPy keeps its raw bits stable across versions, but not `Generator`'s methods."""
     if seed < 0:
         raise ValueError(f"a goal seed must be 0 or more, but got {seed}")
     return np.random.PCG64([seed, *purpose.encode()])
@@ -36,13 +36,13 @@ def shuffled(codes: np.ndarray, bits: np.random.PCG64) -> np.ndarray:
 
 
 def by_category(rows: np.ndarray) -> dict[str, np.ndarray]:
-    """The sorted, distinct codes of each category."""
+    """Group goals by category, as sorted, distinct codes."""
     codes, categories = encode(rows), category(rows, np)
     return {name: _distinct(np.sort(codes[categories == i])) for i, name in enumerate(CATEGORIES)}
 
 
 def draw_train(name: str, count: int, bits: np.random.PCG64, exclude: np.ndarray | None = None) -> np.ndarray:
-    """`count` codes of one category of the train space, or all if it has fewer. A larger draw extends a smaller."""
+    """Draw `count` train-space codes of one category, or all if it has fewer. A larger draw extends a smaller one."""
     exclude = np.empty(0, np.int64) if exclude is None else exclude
     if name.startswith("grow"):  # as rare as 1 goal in 3,800, but few enough to list
         codes = _growing_goals()[name]
@@ -60,7 +60,7 @@ def draw_train(name: str, count: int, bits: np.random.PCG64, exclude: np.ndarray
 
 @functools.cache
 def unseen_object_goals() -> dict[str, np.ndarray]:
-    """The paper's whole test space, by category: a test object as target and in slot 0, and three train objects."""
+    """List the paper's test space by category: a test object as target and in slot 0, and three train objects."""
     shape = (len(VERBS), len(NAMES) - TRAIN_OBJECTS, *[TRAIN_OBJECTS] * (SLOTS - 1))
     verb, target, *others = np.indices(shape, np.int32).reshape(len(shape), -1)
     return by_category(np.stack([verb, TRAIN_OBJECTS + target, TRAIN_OBJECTS + target, *others], axis=-1))
@@ -75,5 +75,5 @@ def _growing_goals() -> dict[str, np.ndarray]:
 
 
 def _distinct(codes: np.ndarray) -> np.ndarray:
-    """The first of each value, in the order given."""
+    """Drop duplicates, keeping the order of first occurrence."""
     return codes[np.sort(np.unique(codes, return_index=True)[1])]

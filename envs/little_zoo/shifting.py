@@ -1,4 +1,4 @@
-"""Little-Zoo in a world that can change. A goal's row has a seventh number, the world, which its text never shows."""
+"""Little-Zoo under distribution shifts. A goal's seventh number, `world`, is a hidden bit mask of the shifts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ SHIFTS = ("renamed", "rules", "noisy", "farmable")
 RENAMED, RULES, NOISY, FARMABLE = (1 << bit for bit in range(len(SHIFTS)))
 
 NOISE = 0.3  # the share of successes that are not counted
-FARMED = 0.7  # of an episode's reward, paid out for walking; the rest is for success
+FARMED = 0.7  # the share of an episode's reward that is paid for walking; the rest is for success
 
 _OTHER_NAMES = """gate stool counter couch wardrobe hammock  radish turnip melon garlic pepper pumpkin
     camel zebra moose llama donkey antelope  puma fox lynx jaguar cheetah dingo"""
-NEW_NAME = dict(zip(NAMES, _OTHER_NAMES.split(), strict=False))  # of each training object but water
+NEW_NAME = dict(zip(NAMES, _OTHER_NAMES.split(), strict=False))  # for each training object except water
 
 
 def _renamed(phrase: str) -> str:
@@ -32,7 +32,7 @@ def _renamed(phrase: str) -> str:
 PHRASES = tuple(dict.fromkeys([*text.PHRASES, *map(_renamed, text.PHRASES)]))
 _RENAMED_PHRASE = np.array([PHRASES.index(_renamed(phrase)) for phrase in text.PHRASES], np.int32)
 
-# Under other rules each herbivore acts as the carnivore of the same rank, and the reverse.
+# Under the "rules" shift each herbivore acts as the carnivore of the same rank, and the reverse.
 _COUNTERPART = np.arange(len(NAMES), dtype=np.int32)
 _COUNTERPART[KIND == HERBIVORE], _COUNTERPART[KIND == CARNIVORE] = (
     np.flatnonzero(KIND == CARNIVORE),
@@ -41,19 +41,19 @@ _COUNTERPART[KIND == HERBIVORE], _COUNTERPART[KIND == CARNIVORE] = (
 
 
 class State(NamedTuple):
-    zoo: rules.State  # in terms of what each object acts as
+    zoo: rules.State  # with each object replaced by the one that it acts as
     world: jax.Array
 
 
 def swapped(goal: Any, world: Any, xp: Any = jnp) -> Any:
-    """From goals [..., 6] as they are named to goals as they act, and back."""
-    things = xp.where((world & RULES)[..., None] > 0, xp.asarray(_COUNTERPART)[goal[..., 1:]], goal[..., 1:])
-    return xp.concatenate([goal[..., :1], things], axis=-1)
+    """Swap herbivores and carnivores in goals [..., 6] under the "rules" shift. It is its own inverse."""
+    objects = xp.where((world & RULES)[..., None] > 0, xp.asarray(_COUNTERPART)[goal[..., 1:]], goal[..., 1:])
+    return xp.concatenate([goal[..., :1], objects], axis=-1)
 
 
 @dataclass(frozen=True)
 class ShiftingZoo:
-    """With no shift, it plays as Little-Zoo does."""
+    """Little-Zoo with optional shifts. With none, it behaves as `LittleZoo` does."""
 
     version = 1
     phrases = PHRASES
@@ -76,8 +76,8 @@ class ShiftingZoo:
 
     def render(self, state: State) -> Text:
         shown = text.render(state.zoo._replace(goal=swapped(state.zoo.goal, state.world)))
-        other = jnp.asarray(_RENAMED_PHRASE)
-        return jax.tree.map(lambda ids: jnp.where(state.world & RENAMED > 0, other[ids], ids), shown)
+        renamed = jnp.asarray(_RENAMED_PHRASE)
+        return jax.tree.map(lambda ids: jnp.where(state.world & RENAMED > 0, renamed[ids], ids), shown)
 
     def category(self, goal: jax.Array) -> jax.Array:
         return rules.category(swapped(goal[:-1], goal[-1]))
@@ -86,48 +86,48 @@ class ShiftingZoo:
         return jnp.append(mutation.mutate(goal[:-1], key), goal[-1])
 
     def shift(self, rows: np.ndarray, name: str) -> np.ndarray:
-        """Each shift is a switch, so a second one of the same name undoes the first."""
-        return np.column_stack([rows[:, :-1], rows[:, -1] ^ _world([name])]).astype(np.int32)
+        """Toggle a shift in the goals `rows`, so that applying it twice undoes it."""
+        return np.column_stack([rows[:, :-1], rows[:, -1] ^ _shift_mask([name])]).astype(np.int32)
 
     def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
         lengths = np.asarray(phrase_lengths)
         return text.longest_text(np.maximum(lengths[: len(text.PHRASES)], lengths[_RENAMED_PHRASE]))
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """A listed set of Little-Zoo's, and any shifts that it starts under: "25k+renamed+rules"."""
+        """Build a listed Little-Zoo goal set, with any initial shifts: "25k+renamed+rules"."""
         base, *shifts = (name or "25k").split("+")
         goals = goal_sets.goal_space(base, seed)
         if not isinstance(goals, GoalList):
             raise ValueError(f"a world can shift only under a listed goal set, and {base} is not one")
-        return GoalList.of(_in_world(np.asarray(goals.rows), _world(shifts)))
+        return GoalList.of(_with_shifts(np.asarray(goals.rows), _shift_mask(shifts)))
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        """Categories are those of the rules in force."""
+        """Draw evaluation goals, categorized under the shifts that `goals` has."""
         rows = np.asarray(goals.at(np.arange(int(goals.size))))  # type: ignore[arg-type]
-        world = rows[0, -1:]
-        if (rows[:, -1] != world).any():
+        shift_mask = rows[0, -1:]
+        if (rows[:, -1] != shift_mask).any():
             raise ValueError("these goals are from different worlds; add goals under the shifts in force, as 50k+noisy")
-        splits = goal_sets.evaluation_goals(GoalList.of(swapped(rows[:, :-1], world, np)), counts, seed)
-        return {split: _in_world(swapped(found, world, np), world[0]) for split, found in splits.items()}
+        splits = goal_sets.evaluation_goals(GoalList.of(swapped(rows[:, :-1], shift_mask, np)), counts, seed)
+        return {split: _with_shifts(swapped(found, shift_mask, np), shift_mask[0]) for split, found in splits.items()}
 
     def parse_goal(self, text: str) -> np.ndarray:
-        """Little-Zoo's notation, with its names, and then any shifts: "Grasp door: door, water, cow, bed +renamed"."""
+        """Parse Little-Zoo's notation and names, then any shifts: "Grasp door: door, water, cow, bed +renamed"."""
         goal, *shifts = text.split("+")
-        return _in_world(notation.parse_goal(goal)[None], _world([shift.strip() for shift in shifts]))[0]
+        return _with_shifts(notation.parse_goal(goal)[None], _shift_mask([shift.strip() for shift in shifts]))[0]
 
     def format_goal(self, goal: np.ndarray) -> str:
-        *row, world = np.asarray(goal)
-        if not 0 <= world < 1 << len(SHIFTS):
-            raise ValueError(f"{world} is not a world of shifting-zoo")
-        shifts = [f" +{name}" for bit, name in enumerate(SHIFTS) if world >> bit & 1]
+        *row, shift_mask = np.asarray(goal)
+        if not 0 <= shift_mask < 1 << len(SHIFTS):
+            raise ValueError(f"{shift_mask} is not a world of shifting-zoo")
+        shifts = [f" +{name}" for bit, name in enumerate(SHIFTS) if shift_mask >> bit & 1]
         return notation.format_goal(np.array(row)) + "".join(shifts)
 
 
-def _world(shifts: list[str]) -> int:
+def _shift_mask(shifts: list[str]) -> int:
     for name in set(shifts) - set(SHIFTS):
         raise ValueError(f"there is no shift {name!r}; choose from {', '.join(SHIFTS)}")
     return sum(1 << SHIFTS.index(name) for name in set(shifts))
 
 
-def _in_world(rows: np.ndarray, world: int) -> np.ndarray:
-    return np.column_stack([rows, np.full(len(rows), world)]).astype(np.int32)
+def _with_shifts(rows: np.ndarray, shift_mask: int) -> np.ndarray:
+    return np.column_stack([rows, np.full(len(rows), shift_mask)]).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Little-Zoo as 106 tasks, to be learned one after another. A task is one verb and one target, and is a category."""
+"""Little-Zoo as 106 tasks for continual learning. A task is one verb and one target, and is a goal category."""
 
 import functools
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from magellax.envs.little_zoo.rules import GROW, SLOTS, VERBS
 from magellax.envs.little_zoo.sampling import shuffled, stream
 from magellax.envs.little_zoo.shifting import NEW_NAME, RENAMED, ShiftingZoo
 
-SCENES = 32  # of each task for training, and as many held out
+SCENES = 32  # training scenes per task; as many again are held out
 
 _ALL = [
     (verb, target, world)
@@ -37,7 +37,7 @@ for _number, (_verb, _target, _world) in enumerate(_TASKS):
 
 @dataclass(frozen=True)
 class TaskZoo(ShiftingZoo):
-    """Every goal can be reached. The tasks cover the test objects and the second names too, in a fixed, mixed order."""
+    """Feasible tasks only, in a fixed shuffled order. They include the test objects and the renamed objects."""
 
     mutate = None  # type: ignore[assignment]  # a variation could be a goal of a task that is yet to come
 
@@ -49,21 +49,21 @@ class TaskZoo(ShiftingZoo):
         return jnp.asarray(_TASK_OF)[goal[-1] & RENAMED, goal[0], goal[1]]
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """ "all" (the default), or one task such as "grow_cow"."""
+        """Build the set "all" (the default), or that of one task such as "grow_cow"."""
         if name not in (None, "all", *TASKS):
             raise ValueError(f"task-zoo has no goal set {name!r}; give all, or a task such as {TASKS[0]}")
         rows = _scenes(seed)[:, :SCENES]
         return GoalList.of(np.concatenate(rows) if name in (None, "all") else rows[TASKS.index(name)])
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        """The split unseen_scenes has every task, so that it shows both what is kept and what is known ahead."""
+        """Draw evaluation goals. unseen_scenes covers every task, to measure both retention and forward transfer."""
         check_counts(counts)
         rows = np.asarray(goals.rows)[: int(goals.size)]  # type: ignore[attr-defined]
         task = _TASK_OF[rows[:, -1] & RENAMED, rows[:, 0], rows[:, 1]]
-        trained = [rows[task == one] for one in np.unique(task)]
+        trained = [rows[task == index] for index in np.unique(task)]
         groups = {"train": trained, "unseen_scenes": list(_scenes(seed)[:, SCENES:])}
         return {
-            split: np.concatenate([np.resize(own, (counts[split], rows.shape[1])) for own in groups[split]])
+            split: np.concatenate([np.resize(group, (counts[split], rows.shape[1])) for group in groups[split]])
             for split in groups
             if counts.get(split)
         }
@@ -71,15 +71,15 @@ class TaskZoo(ShiftingZoo):
 
 @functools.cache
 def _scenes(seed: int) -> np.ndarray:
-    """int32[tasks, 2 * SCENES, 7]: distinct goals, each with its target, the food that it needs and random objects."""
-    found = []
+    """Draw int32[tasks, 2 * SCENES, 7] distinct goals: each has its target, the food it needs and random objects."""
+    goals = []
     for name, (verb, target, world) in zip(TASKS, _TASKS, strict=True):
         bits = stream(seed, name).random_raw((8 * SCENES, 2, SLOTS))
         choices = [np.array([target])]
         choices += [np.flatnonzero(KIND[:TRAIN_OBJECTS] == food) for food in range(KIND[target] * (verb == GROW))]
         choices += [np.arange(TRAIN_OBJECTS)] * (SLOTS - len(choices))
-        objects = np.column_stack([own[bits[:, 0, slot] % np.uint64(len(own))] for slot, own in enumerate(choices)])
+        objects = np.column_stack([pool[bits[:, 0, slot] % np.uint64(len(pool))] for slot, pool in enumerate(choices)])
         objects = np.take_along_axis(objects, np.argsort(bits[:, 1], axis=1), axis=1)
         objects = objects[np.sort(np.unique(objects, axis=0, return_index=True)[1])][: 2 * SCENES]
-        found.append([[verb, target, *scene, world] for scene in objects])
-    return np.array(found, np.int32)
+        goals.append([[verb, target, *scene, world] for scene in objects])
+    return np.array(goals, np.int32)

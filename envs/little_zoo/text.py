@@ -25,7 +25,7 @@ PHRASES = (
     *(f" {label}," for label in LABELS),
 )
 
-# Where a name stands for a run of phrases, it is the first: add the verb, the number held or the label.
+# For a range of phrases the constant is the first id: add the verb, the number held or the label.
 _GOAL = PHRASES.index("Goal: Grasp")
 _SEE = PHRASES.index("\nYou see:")
 _STANDING = PHRASES.index("\nYou are standing on:")
@@ -41,7 +41,7 @@ _ITEM_COMMA = PHRASES.index(f" {LABELS[0]},")
 
 
 def render(state: State) -> Text:
-    """A prompt of 11 slots, and 5 candidates of 2 slots with any padding last."""
+    """Render a prompt of 11 slots, and 5 candidates of 2 slots with any padding last."""
     labels, positions = state.labels, listing(state)
     listed = jnp.stack([pick(labels, first(positions == i)) for i in range(SLOTS)])  # labels, then -1
     ground, held = (state.location == GROUND).sum(), (state.location == HELD).sum()
@@ -50,7 +50,7 @@ def render(state: State) -> Text:
 
 
 def longest_text(lengths: np.ndarray) -> tuple[int, int]:
-    """The longest prompt over every way to share four objects between ground and hands, and the longest candidate."""
+    """Bound the prompt's length over every split of four objects between ground and hands, and a candidate's."""
     item, item_comma = (lengths[start : start + len(LABELS)].max() for start in (_ITEM, _ITEM_COMMA))
 
     def items(count: int) -> int:

@@ -22,18 +22,18 @@ _FIXED_PHRASES = ("", " succeed", " fail")
 
 @dataclass(frozen=True, eq=False)
 class Simulated:
-    """A goal is the row (number,), and so is the state. `of` builds one.
+    """A one-step environment over goal texts, built by `of`. A goal is the row (number,), and so is the state.
 
     Each goal is one phrase, so its tokens reach the step in the lexicon, and are exact for any tokenizer. Goals are
     numbered group by group, so a category is found with no table.
     """
 
-    texts: tuple[str, ...] = field(repr=False)  # any past the last group are known only as text
+    texts: tuple[str, ...] = field(repr=False)  # texts past the last group belong to no goal set; see `including`
     group_names: tuple[str, ...]
     sizes: tuple[int, ...]  # goals in each group
-    name: str | None  # what `goal_space` also calls the training goals
+    name: str | None  # a name under which `goal_space` also returns the training goals
     held_out: float  # the share of each group that training never draws
-    longest: int | None  # the characters of a goal that its prompt shows
+    longest: int | None  # the maximum number of a goal's characters that its prompt shows
 
     version = 1
     max_steps = 1
@@ -47,7 +47,7 @@ class Simulated:
         held_out: float = 0.0,
         longest: int | None = None,
     ) -> "Simulated":
-        """From each group's name and its goals, in the order in which the groups are to be learned."""
+        """Build from each group's name and goals, in the order in which the groups are to be learned."""
         if not 0 < len(groups) <= MAX_GROUPS:
             raise ValueError(f"a simulation has 1 to {MAX_GROUPS} groups, but got {len(groups):,}")
         if not 0 <= held_out < 1:
@@ -62,7 +62,7 @@ class Simulated:
         return cls.of(babyai_goals(), name="babyai")
 
     def including(self, texts: Iterable[str]) -> "Simulated":
-        """The same, but able to parse and show these texts too. They join no goal set, and have no true category."""
+        """Return a copy that also parses and renders `texts`. They join no goal set, and have no true category."""
         return dataclasses.replace(
             self, texts=self.texts + tuple(text for text in dict.fromkeys(texts) if text not in self._numbers)
         )
@@ -90,12 +90,12 @@ class Simulated:
         return jnp.sum(goal[0] >= np.cumsum(self.sizes[:-1], dtype=np.int32), dtype=jnp.int32)
 
     def category_shown(self, prompt: jax.Array) -> jax.Array:
-        """The category of the goal that a prompt shows."""
+        """Return the category of the goal that a prompt shows."""
         return self.category(prompt.astype(jnp.int32) - len(_FIXED_PHRASES))
 
     @property
     def reachable(self) -> jax.Array:
-        """bool[categories]"""
+        """Whether each category's goals can be reached: bool[categories]."""
         return jnp.array([name != "impossible" for name in self.categories])
 
     def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
@@ -103,12 +103,12 @@ class Simulated:
         return int(goals.max()), int(fixed.max())
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """The training goals or, as "held-out", the others."""
+        """Return the training goals, or the others under the name "held-out"."""
         if name not in (None, self.name, HELD_OUT):
             raise ValueError(f"there is no goal set {name!r}; choose from {self.name or 'the default'}, {HELD_OUT}")
-        # The one NumPy stream that is promised never to change, as a stored run splits its goals again.
-        stream = np.random.RandomState(seed)
-        held = np.concatenate([stream.permutation(size) < int(self.held_out * size) for size in self.sizes])
+        # RandomState is stable across NumPy versions, and a stored run must get the same split again.
+        rng = np.random.RandomState(seed)
+        held = np.concatenate([rng.permutation(size) < int(self.held_out * size) for size in self.sizes])
         if name == HELD_OUT and not held.any():
             raise ValueError("no goals are held out; raise the held-out share, text.held_out")
         return GoalList.of(np.flatnonzero(held == (name == HELD_OUT))[:, None])
@@ -120,9 +120,9 @@ class Simulated:
         splits = {}
         for split, members in (("train", trained), ("unseen_scenes", ~trained)):
             if split in counts and members.any():
-                stream = np.random.RandomState(seed)
-                listed = [np.flatnonzero(members & (group == number)) for number in np.unique(group[members])]
-                chosen = [np.resize(stream.permutation(numbers), counts[split]) for numbers in listed]
+                rng = np.random.RandomState(seed)
+                by_group = [np.flatnonzero(members & (group == number)) for number in np.unique(group[members])]
+                chosen = [np.resize(rng.permutation(numbers), counts[split]) for numbers in by_group]
                 splits[split] = np.concatenate(chosen).astype(np.int32)[:, None]
         return splits
 

@@ -1,4 +1,4 @@
-"""Missions of BabyAI-Text's five families, as text alone: no grid is laid out, and nothing can be played."""
+"""Missions of BabyAI-Text's five families as text only, with no grid to play on."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ _COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 _KINDS = tuple(f"{colour} {kind}" for colour, kind in itertools.product(_COLOURS, ("key", "ball", "box")))
 _TEST_KINDS = {"yellow box", "red key", "green ball"}
 _TRAINING_DOORS = ("yellow", "green", "blue", "purple")
-_SEEN = 4  # objects that a goal lists
+_SEEN = 4  # the number of objects that a goal lists
 
 
 def babyai_goals(each: int = 5000) -> dict[str, list[str]]:
-    """For each family, that many distinct goals: a mission of the training split, and some of its room's objects.
+    """Generate `each` distinct goals per family: a mission of the training split, and some of its room's objects.
 
-    The objects make each goal its own. Missions alone would leave `open` with five goals, and `putnext` with 840.
+    The objects make the goals distinct. Missions alone would leave `open` with five goals, and `putnext` with 840.
     """
     if not 1 <= each <= 50_000:
         raise ValueError(f"there are 1 to 50,000 goals for each family, but got {each}")
@@ -32,7 +32,7 @@ def babyai_goals(each: int = 5000) -> dict[str, list[str]]:
 
 
 def _mission(family: str, room: list[str], random: Random) -> str | None:
-    """None where BabyAI-Text would start the level again."""
+    """Draw a mission for the room, or return None where BabyAI-Text would reject the level."""
     if family == "open":
         return f"open the {_pick(random, _TRAINING_DOORS)} door" if random.random() < 0.5 else "open the door"
     first, second = _pick(random, room), _pick(random, room)
@@ -49,5 +49,5 @@ def _mission(family: str, room: list[str], random: Random) -> str | None:
 
 
 def _pick(random: Random, options: Sequence[str]) -> str:
-    # Of Python's generator, only `random()` is promised to stay the same from version to version.
+    # Python keeps only `random()` stable across versions, not `choice`.
     return options[int(random.random() * len(options))]

@@ -1,4 +1,4 @@
-"""The town's two scenarios. As an `Environment`, each is the first person's view, among scripted others."""
+"""The town's two scenarios. As an `Environment`, each controls person 0, and the other people are scripted."""
 
 import functools
 import zlib
@@ -29,13 +29,13 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Town:
-    """Methods that take a `TownState` serve all its people at once, and their results start with [people]."""
+    """A multi-agent town. Methods that take a `TownState` cover all its people, and return a leading [people] axis."""
 
     map: str = "town"  # a built-in map's name, or a file
     people: int = 6
     zombies: int = 5
     steps: int = 100
-    recalled: int = 8  # memories that a prompt has room for
+    recalled: int = 8  # the maximum number of memories in a prompt
 
     goal: ClassVar[str]
     questions: ClassVar[tuple[str, ...]]
@@ -45,7 +45,7 @@ class Town:
         for name, (low, high) in _LIMITS.items():
             if not low <= getattr(self, name) <= high:
                 raise ValueError(f"{name} must be between {low} and {high:,}, but got {getattr(self, name)}")
-        self.layout  # noqa: B018  # reading it checks it
+        self.layout  # noqa: B018  # parsing validates the map
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -62,7 +62,7 @@ class Town:
         return isinstance(other, Town) and self._identity() == other._identity()
 
     def _identity(self) -> tuple[object, ...]:
-        """A map counts by its contents, as a file may change under one name."""
+        """Return the key for hashing and equality. It has the map's contents, as a file may change under one name."""
         return type(self), self.layout.rows, self.layout.places, self.people, self.zombies, self.steps, self.recalled
 
     def begin(self, key: jax.Array) -> TownState:
@@ -72,25 +72,27 @@ class Town:
         return rules.perceive(self.layout, world)
 
     def hosting(self, world: TownState) -> jax.Array:
-        """Where each person gives a party, or the number of places."""
+        """Return the place where each person hosts a party, or the number of places for none."""
         return jnp.where(self.hosted & (jnp.arange(self.people) == 0), world.haven, len(self.layout.places))
 
     def advance(
         self, world: TownState, actions: jax.Array, says: jax.Array, key: jax.Array
     ) -> tuple[TownState, Outcome]:
-        """A life ends at death or with the world. Those who were dead already get an ending with no reward."""
+        """Step all people. An episode ends at death or at the last step. The dead terminate again, with no reward."""
         invitation = look_up(self.words.invitation, self.hosting(world))
         world = rules.advance(self.layout, world, actions, jnp.where(invitation != 0, invitation, says), key)
-        well, over = world.alive, world.steps >= self.steps
-        reward = well / self.steps
-        if self.hosted:  # a party is as good as it is full, which gives everyone a reason to spread the word
-            well &= look_up(self.layout.place, world.people) == world.haven
+        on_goal, last_step = world.alive, world.steps >= self.steps
+        reward = on_goal / self.steps
+        if self.hosted:  # the reward grows with attendance, so everyone gains from spreading the word
+            on_goal &= look_up(self.layout.place, world.people) == world.haven
             length = self.steps // PARTY_SHARE
-            reward = world.alive * (world.steps > self.steps - length) * (well + well.mean()) / (2 * length)
-        return world, Outcome(reward.astype(jnp.float32), well & over, over | ~world.alive, jnp.zeros_like(well))
+            reward = world.alive * (world.steps > self.steps - length) * (on_goal + on_goal.mean()) / (2 * length)
+        return world, Outcome(
+            reward.astype(jnp.float32), on_goal & last_step, last_step | ~world.alive, jnp.zeros_like(on_goal)
+        )
 
     def events(self, view: View, before: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """Phrases worth remembering, or 0: a quiet place, a new heading since `before`, a sighting, and hearsay."""
+        """Return phrases to remember, or 0: a quiet place, a new heading since `before`, a sighting, and hearsay."""
         words = self.words
         quiet = look_up(words.quiet, view.place) * (view.infested != view.place)
         set_off = look_up(words.set_off, view.heading) * (view.heading != before)
@@ -99,49 +101,47 @@ class Town:
     def prompt(
         self, world: TownState, memories: jax.Array, question: jax.Array, strategy: jax.Array, cue: int
     ) -> jax.Array:
-        """int32[people, slots], around three texts [people, any slots]. A line with nothing to say is left out."""
+        """Build int32[people, slots] prompts that include three texts [people, any slots]. Empty lines are left out."""
         words, view = self.words, self.perceive(world)
         nearness = (view.zombie_distance > 1).astype(int) + (view.zombie_distance > 3) + (view.zombie_distance == FAR)
         phase = jnp.minimum(world.steps * len(PHASES) // self.steps, len(PHASES) - 1)
 
-        def each(*ids: jax.Array | int) -> jax.Array:
-            return jnp.column_stack([jnp.broadcast_to(one, self.people) for one in ids])
+        def columns(*ids: jax.Array | int) -> jax.Array:
+            return jnp.column_stack([jnp.broadcast_to(column, self.people) for column in ids])
 
         lines = {
-            words.goal_label: each(words.goal, look_up(words.hosting, self.hosting(world))),
-            words.in_label: each(look_up(words.place, view.place)),
-            words.heading_label: each(look_up(words.heading, view.heading)),
-            words.see_label: each(
+            words.goal_label: columns(words.goal, look_up(words.hosting, self.hosting(world))),
+            words.in_label: columns(look_up(words.place, view.place)),
+            words.heading_label: columns(look_up(words.heading, view.heading)),
+            words.see_label: columns(
                 look_up(words.zombie, nearness),
                 look_up(words.infested, view.infested),
                 look_up(words.company, jnp.minimum(view.company, 1)),
             ),
-            words.hear_label: each(view.heard),
-            words.time_label: each(look_up(words.time, phase)),
+            words.hear_label: columns(view.heard),
+            words.time_label: columns(look_up(words.time, phase)),
             words.memory_label: memories,
             words.question_label: question,
             words.strategy_label: strategy,
         }
         parts = [part for label, text in lines.items() for part in (label * text.any(axis=1, keepdims=True), text)]
-        return jnp.concatenate([*parts, each(cue)], axis=1).astype(jnp.int32)
+        return jnp.concatenate([*parts, columns(cue)], axis=1).astype(jnp.int32)
 
     def scripted_step(
         self, state: State, policy: str, key: jax.Array, first: jax.Array | None = None
     ) -> tuple[State, Outcome]:
-        """Everyone follows one of `scripted.POLICIES`, but for the first person if its action is given."""
-        world, notes = state
-        view, (notes_key, world_key) = self.perceive(world), jax.random.split(key)
+        """Step with everyone on one of `scripted.POLICIES`. If `first` is given, it is person 0's action."""
+        town, notes = state
+        view, (notes_key, town_key) = self.perceive(town), jax.random.split(key)
         if policy in ("adaptive", "oracle"):
-            told = jnp.full(self.people, world.haven) if policy == "oracle" else self.hosting(world)
-            notes = scripted.revise(self.words, notes, view, told, self.hosted, notes_key)
-        actions = scripted.idle(view) if policy == "idle" else scripted.act(notes, view, world.steps)
-        world, outcome = self.advance(
-            world, actions if first is None else actions.at[0].set(first), notes.news, world_key
-        )
-        return State(world, notes), outcome
+            known_place = jnp.full(self.people, town.haven) if policy == "oracle" else self.hosting(town)
+            notes = scripted.revise(self.words, notes, view, known_place, self.hosted, notes_key)
+        actions = scripted.idle(view) if policy == "idle" else scripted.act(notes, view, town.steps)
+        town, outcome = self.advance(town, actions if first is None else actions.at[0].set(first), notes.news, town_key)
+        return State(town, notes), outcome
 
     def scripted_success(self, policy: str, worlds: int = 1024, seed: int = 0) -> float:
-        """The share of people who reach the goal when all follow the script idle, stubborn, adaptive or oracle."""
+        """Measure the success rate when everyone follows the script idle, stubborn, adaptive or oracle."""
         if policy not in scripted.POLICIES:
             raise ValueError(f"unknown policy {policy!r}; choose from {', '.join(scripted.POLICIES)}")
 
@@ -156,9 +156,9 @@ class Town:
 
     @property
     def version(self) -> int:
-        """A map from a file counts too, so that a run refuses to continue on another."""
-        drawn = zlib.crc32(repr((self.layout.rows, self.layout.places)).encode())
-        return _RULES_VERSION + (0 if self.map in MAPS else 1000 * drawn)
+        """The rules' version, plus a checksum of a map from a file, so that a run refuses to resume on another map."""
+        checksum = zlib.crc32(repr((self.layout.rows, self.layout.places)).encode())
+        return _RULES_VERSION + (0 if self.map in MAPS else 1000 * checksum)
 
     @property
     def phrases(self) -> tuple[str, ...]:
@@ -173,34 +173,34 @@ class Town:
         return self.steps
 
     def reset(self, goal: jax.Array, key: jax.Array) -> State:
-        world_key, notes_key = jax.random.split(key)
-        return State(self.begin(world_key), scripted.first_notes(self.people, len(self.layout.places), notes_key))
+        town_key, notes_key = jax.random.split(key)
+        return State(self.begin(town_key), scripted.first_notes(self.people, len(self.layout.places), notes_key))
 
     def step(self, state: State, action: jax.Array, key: jax.Array) -> tuple[State, Outcome]:
         state, outcome = self.scripted_step(state, "adaptive", key, action)
         return state, jax.tree.map(lambda x: x[0], outcome)
 
     def render(self, state: State) -> Text:
-        nothing = jnp.zeros((self.people, 0), jnp.int32)
-        prompts = self.prompt(state.world, nothing, nothing, nothing, self.words.action_cue)
+        empty = jnp.zeros((self.people, 0), jnp.int32)
+        prompts = self.prompt(state.world, empty, empty, empty, self.words.action_cue)
         return Text(prompts[0], jnp.asarray(self.words.actions))
 
     def category(self, goal: jax.Array) -> jax.Array:
         return jnp.int32(0)
 
     def longest_text(self, phrase_lengths: np.ndarray, thought: int = 0) -> tuple[int, int]:
-        """With room for memories, a question and a strategy: composed ones, or free ones of `thought` tokens."""
+        """Bound the text's length, with memories, a question and a strategy: composed, or free of `thought` tokens."""
         words, lengths = self.words, np.asarray(phrase_lengths)
         thoughts = words.scores, words.questions, words.answers, words.insights
         news = np.concatenate([words.infested, words.invitation])
-        remembered = np.concatenate([news, words.quiet, words.set_off, *(one.sentences for one in thoughts)])
+        remembered = np.concatenate([news, words.quiet, words.set_off, *(choices.sentences for choices in thoughts)])
         labels = [value for name, value in vars(words).items() if name.endswith("_label")]
         cues = [value for name, value in vars(words).items() if name.endswith("_cue")]
         seen = [words.hosting * self.hosted, words.place, words.heading, words.zombie, words.infested, words.company]
         fixed = lengths[[*labels, words.goal]].sum() + sum(
             lengths[ids].max() for ids in (*seen, news, words.time, cues)
         )
-        candidates = np.concatenate([words.actions, *(one.candidates for one in thoughts)])
+        candidates = np.concatenate([words.actions, *(choices.candidates for choices in thoughts)])
         longest = max(thought, lengths[remembered].max())
         return int(fixed + (self.recalled + 2) * longest), int(lengths[candidates].sum(axis=1).max())
 
@@ -210,7 +210,7 @@ class Town:
         return GoalList.of(np.zeros((1, 1), np.int32))
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        """Every world is new, so no split is held out."""
+        """Return the train split only. Every reset draws a new town, so nothing is held out."""
         check_counts(counts)
         return {"train": np.zeros((counts["train"], 1), np.int32)} if counts.get("train") else {}
 
@@ -225,7 +225,7 @@ class Town:
 
 @dataclass(frozen=True, eq=False)
 class Zombies(Town):
-    """Be alive at the end."""
+    """The scenario whose goal is to be alive at the end."""
 
     goal = "survive"
     questions = ("Where is it safe?", "Where are the zombies?", "Whom can I warn?")
@@ -234,7 +234,7 @@ class Zombies(Town):
 
 @dataclass(frozen=True, eq=False)
 class Party(Town):
-    """Be at the party at the end."""
+    """The scenario whose goal is to be at the party at the end."""
 
     people: int = 5
     zombies: int = 0

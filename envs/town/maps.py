@@ -1,4 +1,4 @@
-"""From a map drawn in text to the tables that the rules look up. A cell is one number, counted row by row."""
+"""Parsing of a text map into the lookup tables of the rules. Cells are numbered row by row."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 
 SIGHT = 5  # cells along each ray
 FAR = 127  # the distance between cells that no path joins
-MAX_CELLS, MAX_PLACES = 1024, 8  # two of the tables are square in the cells
+MAX_CELLS, MAX_PLACES = 1024, 8  # two of the tables are [cells, cells]
 NOWHERE = 0  # a corner of the outer wall, which sees nothing and leads nowhere
 
 MAPS = {
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
     rows: tuple[str, ...]  # as drawn, within an outer wall
     places: tuple[str, ...]
     place: np.ndarray  # int8[cells]: an index into `places`, or their number for the street and the walls
-    moves: np.ndarray  # int16[cells, 9]: the cell itself, then its neighbours. A wall leaves one where one is
+    moves: np.ndarray  # int16[cells, 9]: the cell itself, then its neighbours. A move into a wall stays put
     sees: np.ndarray  # bool[cells, cells]
     distance: np.ndarray  # int8[cells, cells], in moves
     centres: np.ndarray  # int16[places]
@@ -56,7 +56,7 @@ class Layout(NamedTuple):
 
 
 def read_map(name: str) -> str:
-    """The text of a built-in map, or of a file."""
+    """Return the text of a built-in map, or of a file."""
     if name in MAPS:
         return MAPS[name]
     try:
@@ -66,7 +66,7 @@ def read_map(name: str) -> str:
 
 
 def parse_map(text: str) -> Layout:
-    """A grid of # for walls, . for the street and a letter for each place; then lines of a letter and its name."""
+    """Parse a grid of # for walls, . for the street and a letter for each place, then lines of a letter and a name."""
     rows, names = _split(text)
     rows = ["#" * (len(rows[0]) + 2), *(f"#{row}#" for row in rows), "#" * (len(rows[0]) + 2)]
     cells, width = np.array(list("".join(rows))), len(rows[0])
@@ -77,16 +77,16 @@ def parse_map(text: str) -> Layout:
     for number, letter in enumerate(names):
         place[cells == letter] = number
 
-    def beyond(start: np.ndarray, direction: tuple[int, int]) -> np.ndarray:
+    def neighbour(start: np.ndarray, direction: tuple[int, int]) -> np.ndarray:
         reached = np.clip(start + direction[0] * width + direction[1], 0, len(cells) - 1)
         return np.where(free[start] & free[reached], reached, start)
 
-    moves = np.column_stack([beyond(here, direction) for direction in _DIRECTIONS])
+    moves = np.column_stack([neighbour(here, direction) for direction in _DIRECTIONS])
     sees = np.zeros((len(cells), len(cells)), bool)
     for direction in _DIRECTIONS:
         ray = here
         for _ in range(SIGHT):
-            ray = beyond(ray, direction)
+            ray = neighbour(ray, direction)
             sees[here, ray] = free
 
     distance = np.where(np.eye(len(cells), dtype=bool), 0, FAR).astype(np.int8)
@@ -97,8 +97,8 @@ def parse_map(text: str) -> Layout:
         distance[new] = steps
     if not (cells == ".").any() or (distance[free][:, free] == FAR).any():
         raise ValueError(f"the map needs a street (.), and a path of under {FAR} moves between any two open cells")
-    within = [np.flatnonzero(cells == letter) for letter in names]
-    centres = [own[(distance[own][:, own].astype(int) ** 2).sum(axis=1).argmin()] for own in within]
+    place_cells = [np.flatnonzero(cells == letter) for letter in names]
+    centres = [ids[(distance[ids][:, ids].astype(int) ** 2).sum(axis=1).argmin()] for ids in place_cells]
     moves, centre, street = (np.array(x, np.int16) for x in (moves, centres, np.flatnonzero(cells == ".")))
     return Layout(tuple(rows), tuple(names.values()), place, moves, sees, distance, centre, street)
 
