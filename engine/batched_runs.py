@@ -1,4 +1,4 @@
-"""Many runs in one program, by `vmap` over their seeds and traced settings. They share one frozen model."""
+"""Batched runs: one program is `vmap`ped over seeds and traced settings, and the runs share one frozen model."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,22 +20,22 @@ IDLE = -1
 
 
 class Stack(NamedTuple):
-    """Each array starts with [runs]."""
+    """The engines and states of a batch of runs. Every array has a leading [runs] axis."""
 
-    engines: Engine  # with no agent, so only the traced settings
+    engines: Engine  # only the traced settings: the agent is None
     states: TrainState
 
 
 class Snapshots(NamedTuple):
-    """Room for one `snapshot` of each run, where it waits to be evaluated. Each array starts with [runs]."""
+    """One slot per run for a `snapshot` that awaits evaluation. Every array has a leading [runs] axis."""
 
     states: TrainState
-    due_at: jax.Array | np.ndarray  # int32: the episodes at which the next one is taken, or IDLE
-    full: jax.Array | np.ndarray  # bool: the slot holds one that has not been evaluated
+    due_at: jax.Array | np.ndarray  # int32: the episode count of the next snapshot, or IDLE
+    full: jax.Array | np.ndarray  # bool: the slot's snapshot has not been evaluated yet
 
 
 def stack(engines: Sequence[Engine], template: TrainState) -> Stack:
-    """A slot for each of these engines, which may differ only in traced settings. `put` gives a slot its state."""
+    """Stack engines that differ only in traced settings, with zeroed states. `put` loads a state into a slot."""
     return Stack(stack_settings(engines), zeros(stacked_shapes(engines[0].agent.batching, template, len(engines))))
 
 
@@ -46,17 +46,17 @@ def stack_settings(engines: Sequence[Engine]) -> Engine:
     settings = [engine.replace(agent=None) for engine in engines]
     if len({jax.tree.structure(engine) for engine in engines}) > 1:
         raise ValueError("runs can share a program only if they differ in nothing but seeds and traced settings")
-    return jax.tree.map(lambda *values: jax.device_put(np.array(values), _by_run(batching)), *settings)
+    return jax.tree.map(lambda *values: jax.device_put(np.array(values), _run_sharding(batching)), *settings)
 
 
 def stacked_shapes(batching: Batching, template: Any, runs: int) -> Any:
-    """The shapes, types and placement of so many copies of `template`, with nothing allocated."""
-    sharding = _by_run(batching)
+    """Return the shapes, dtypes and shardings of `runs` stacked copies of `template`, without allocating."""
+    sharding = _run_sharding(batching)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((runs, *x.shape), x.dtype, sharding=sharding), template)
 
 
 def zeros(shapes: Any) -> Any:
-    """Arrays for `stacked_shapes`. They are made on the devices, as a full batch may not fit in the host's memory."""
+    """Allocate zeros for `stacked_shapes` directly on the devices, as a full batch may not fit in host memory."""
     leaves, tree = jax.tree.flatten(shapes)
     return jax.tree.unflatten(tree, _zeros(tuple(leaves)))
 
@@ -68,9 +68,9 @@ def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
 
 @partial(jax.jit, static_argnames="batching", donate_argnames="states")
 def put(batching: Batching, states: TrainState, slot: int, state: TrainState) -> TrainState:
-    """`states`, which is consumed, with one slot replaced."""
+    """Return `states` with one slot replaced. `states` is donated."""
     states = jax.tree.map(lambda stacked, x: jax.lax.dynamic_update_index_in_dim(stacked, x, slot, 0), states, state)
-    return jax.lax.with_sharding_constraint(states, _by_run(batching))
+    return jax.lax.with_sharding_constraint(states, _run_sharding(batching))
 
 
 @partial(jax.jit, static_argnames="batching", donate_argnames="snapshots")
@@ -80,7 +80,7 @@ def put_snapshot(batching: Batching, snapshots: TrainState, slot: int, state: Tr
 
 @partial(jax.jit, static_argnames="batching")
 def take(batching: Batching, states: TrainState, slot: int) -> TrainState:
-    """One run's state, placed as a lone run's is."""
+    """Extract one run's state, with the sharding of an unbatched run."""
     state = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, slot, keepdims=False), states)
     return jax.lax.with_sharding_constraint(state, batching.sharding)
 
@@ -89,9 +89,9 @@ def take(batching: Batching, states: TrainState, slot: int) -> TrainState:
 def advance_stack(
     agent: Agent, engines: Engine, states: TrainState, episodes: jax.Array, updates: int, max_updates: int
 ) -> TrainState:
-    """Step all runs until one of them has its `episodes` [runs] or a fault, for at most `max_updates` steps.
+    """Step all runs until one reaches its `episodes` [runs] or has a fault, for at most `max_updates` steps.
 
-    Every run that is not IDLE must have made just `updates` updates. That count stays outside the `vmap`: mapped, it
+    Every run that is not IDLE must have made exactly `updates` updates. That count stays outside the `vmap`: mapped, it
     would turn each `lax.cond` on it into a select, and the refresh would be computed at every step.
     """
     return advance_with_snapshots(agent, engines, states, None, None, episodes, updates, max_updates)[0]
@@ -108,10 +108,10 @@ def advance_with_snapshots(
     updates: int,
     max_updates: int,
 ) -> tuple[TrainState, Snapshots | None]:
-    """`advance_stack`, in which a run that is due for evaluation leaves a snapshot, clears its metrics and goes on.
+    """Run `advance_stack`, but a run that is due for evaluation saves a snapshot, clears its metrics and continues.
 
-    It is next due at a multiple of `every` [runs]. A run that is due while its slot is still full ends the loop as it
-    is, and leaves its snapshot in the next call, once the slot has been emptied.
+    It is next due at a multiple of `every` [runs]. A run that is due while its slot is still full ends the loop
+    unchanged, and saves its snapshot in the next call, once the slot has been emptied.
     """
 
     def loop(agent: Agent, engines: Engine, carry: Any, every: Any, episodes: jax.Array, first: Any, last: Any) -> Any:
@@ -119,10 +119,10 @@ def advance_with_snapshots(
 
         def unfinished(carry: tuple[TrainState, Snapshots | None, jax.Array]) -> jax.Array:
             states, snapshots, updates = carry
-            going = (states.episodes < episodes) & states.finite & states.text_fits
+            running = (states.episodes < episodes) & states.finite & states.text_fits
             if snapshots is not None:
-                going &= ~(_is_due(states, snapshots) & snapshots.full)
-            stopped = jnp.sum((episodes != IDLE) & ~going)
+                running &= ~(_is_due(states, snapshots) & snapshots.full)
+            stopped = jnp.sum((episodes != IDLE) & ~running)
             if agent.batching.size(RUNS) > 1:
                 stopped = jax.lax.psum(stopped, RUNS)
             return (stopped == 0) & (updates < last)
@@ -149,11 +149,11 @@ def advance_with_snapshots(
 def evaluate_stack(
     agent: Agent, engines: Engine, snapshots: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array
 ) -> Evaluation:
-    """`evaluate` for every slot. Each has its own `rows` and `place` [runs, goals, ...], as goals may change."""
+    """Run `evaluate` for every slot. Each has its own `rows` and `place` [runs, goals, ...], as goals may change."""
 
     def evaluate_all(agent: Agent, embedded: jax.Array, *by_run: Any) -> Evaluation:
         evaluate_one = partial(evaluate, embedded=embedded)
-        return jax.vmap(lambda engine, *own: evaluate_one(engine.replace(agent=agent), *own))(*by_run)
+        return jax.vmap(lambda engine, *args: evaluate_one(engine.replace(agent=agent), *args))(*by_run)
 
     arguments = (agent, embedded, engines, snapshots, rows, place)
     return agent.batching.spread(evaluate_all, *arguments, by_run=(False, False, True, True, True, True))
@@ -164,12 +164,12 @@ def _is_due(state: TrainState, snapshots: Snapshots) -> jax.Array:
 
 
 def _snapshot_if_due(state: TrainState, slot: Snapshots, every: Any) -> tuple[TrainState, Snapshots]:
-    """For one run."""
+    """Snapshot one run and clear its metrics, if it is due and its slot is empty."""
     due = _is_due(state, slot) & ~slot.full & state.finite & state.text_fits
     taken = Snapshots(snapshot(state), (state.episodes // every + 1) * every, jnp.bool(True))
     metrics = jax.tree.map(lambda x: jnp.where(due, jnp.zeros_like(x), x), state.metrics)
     return state.replace(metrics=metrics), jax.tree.map(partial(jnp.where, due), taken, slot)
 
 
-def _by_run(batching: Batching) -> NamedSharding:
+def _run_sharding(batching: Batching) -> NamedSharding:
     return NamedSharding(batching.mesh, PartitionSpec(RUNS)) if batching.size(RUNS) > 1 else batching.sharding

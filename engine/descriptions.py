@@ -1,7 +1,7 @@
-"""Finding goals from a person's description of their text, on the device and for any environment.
+"""Matching of goals against a user's description of their text, on the device and for any environment.
 
-A description is one goal in the environment's notation, or words that a goal's first prompt has in that order.
-`&` joins several such runs of words that must all be there, and `|` joins alternatives.
+A description is one goal in the environment's notation, or a sequence of consecutive words in a goal's first prompt.
+`&` joins sequences that must all occur, and `|` joins alternatives.
 """
 
 import functools
@@ -20,42 +20,40 @@ _NO_WORD, _ANY_WORD = -1, -2
 
 
 def matches(env: Environment, rows: jax.Array, descriptions: Sequence[str]) -> jax.Array:
-    """bool[n]: whether each of the goal rows [n, width] fits any description. A bad one is a ValueError."""
+    """Return bool[n]: whether each goal row [n, width] matches any description. A bad description raises ValueError."""
     parsed = [_parse(env, description) for description in descriptions]
-    goals = [one for one in parsed if isinstance(one, np.ndarray)]
-    alternatives = [runs for one in parsed if isinstance(one, list) for runs in one]
-    prompts, found = goal_prompts(env, rows), jnp.zeros(len(rows), bool)
+    goals = [item for item in parsed if isinstance(item, np.ndarray)]
+    alternatives = [runs for item in parsed if isinstance(item, list) for runs in item]
+    prompts, mask = goal_prompts(env, rows), jnp.zeros(len(rows), bool)
     if goals:
         named = goal_prompts(env, jnp.array(goals))
-        found = jax.lax.scan(lambda found, one: (found | (prompts == one).all(axis=1), None), found, named)[0]
+        mask = jax.lax.scan(lambda mask, item: (mask | (prompts == item).all(axis=1), None), mask, named)[0]
     if not alternatives:
-        return found
+        return mask
 
-    longest = max(len(run) for runs in alternatives for run in runs)
-    wanted = np.full((len(alternatives), max(map(len, alternatives)), longest), _ANY_WORD, np.int32)
+    max_words = max(len(run) for runs in alternatives for run in runs)
+    patterns = np.full((len(alternatives), max(map(len, alternatives)), max_words), _ANY_WORD, np.int32)
     for number, runs in enumerate(alternatives):
         for place, run in enumerate(runs):
-            wanted[number, place, : len(run)] = run
-    words = _words(env, prompts, longest)
-    starts = words.shape[1] - longest
+            patterns[number, place, : len(run)] = run
+    words = _words(env, prompts, max_words)
+    starts = words.shape[1] - max_words
 
     def has(run: jax.Array) -> jax.Array:
-        each = [
-            (words[:, ahead : ahead + starts] == run[ahead]) | (run[ahead] == _ANY_WORD) for ahead in range(longest)
-        ]
-        return functools.reduce(jnp.logical_and, each).any(axis=1)
+        hits = [(words[:, i : i + starts] == run[i]) | (run[i] == _ANY_WORD) for i in range(max_words)]
+        return functools.reduce(jnp.logical_and, hits).any(axis=1)
 
-    def or_all(found: jax.Array, runs: jax.Array) -> tuple[jax.Array, None]:
-        return found | jax.vmap(has)(runs).all(axis=0), None
+    def or_all(mask: jax.Array, runs: jax.Array) -> tuple[jax.Array, None]:
+        return mask | jax.vmap(has)(runs).all(axis=0), None
 
-    return jax.lax.scan(or_all, found, jnp.asarray(wanted))[0]
+    return jax.lax.scan(or_all, mask, jnp.asarray(patterns))[0]
 
 
 @functools.partial(jax.jit, static_argnames=("env", "descriptions", "barred"))
 def count_matches(
     env: Environment, goals: GoalSpace, descriptions: tuple[str, ...], barred: tuple[str, ...] = ()
 ) -> jax.Array:
-    """How many goals fit any of the descriptions, and none of the barred ones."""
+    """Count the goals that match any of `descriptions` and none of `barred`."""
     index = listed(goals)
     rows = goals.at(index)
     return (matches(env, rows, descriptions) & ~matches(env, rows, barred) & (index < goals.size)).sum()
@@ -71,37 +69,37 @@ def _split(text: str) -> list[str]:
 
 @functools.lru_cache(maxsize=8)
 def _vocabulary(texts: tuple[str, ...]) -> tuple[dict[str, int], np.ndarray]:
-    """A number for each word, and each phrase's words as int32[phrases, most words]."""
+    """Return each word's id, and each phrase's word ids as int32[phrases, max words]."""
     phrases = list(map(_split, texts))
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(word for one in phrases for word in one))}
+    ids = {word: number for number, word in enumerate(dict.fromkeys(word for phrase in phrases for word in phrase))}
     table = np.full((len(phrases), max(map(len, phrases))), _NO_WORD, np.int32)
     for row, words in zip(table, phrases, strict=True):
-        row[: len(words)] = [numbers[word] for word in words]
-    return numbers, table
+        row[: len(words)] = [ids[word] for word in words]
+    return ids, table
 
 
-def _words(env: Environment, prompts: jax.Array, spare: int) -> jax.Array:
-    """int32[n, room]: each prompt's words with no gaps, then at least `spare` of _NO_WORD."""
+def _words(env: Environment, prompts: jax.Array, padding: int) -> jax.Array:
+    """Return int32[n, width]: each prompt's word ids with no gaps, then at least `padding` of _NO_WORD."""
     table = _vocabulary(env.phrases)[1]
-    room = int(env.longest_text((table != _NO_WORD).sum(axis=1))[0]) + spare
-    spread = jnp.asarray(table)[prompts].reshape(len(prompts), -1)
-    place = jnp.where(spread != _NO_WORD, jnp.cumsum(spread != _NO_WORD, axis=1) - 1, room)
-    words = jnp.full((len(prompts), room), _NO_WORD)
-    return words.at[jnp.arange(len(prompts))[:, None], place].set(spread, mode="drop")
+    width = int(env.longest_text((table != _NO_WORD).sum(axis=1))[0]) + padding
+    gapped = jnp.asarray(table)[prompts].reshape(len(prompts), -1)
+    place = jnp.where(gapped != _NO_WORD, jnp.cumsum(gapped != _NO_WORD, axis=1) - 1, width)
+    words = jnp.full((len(prompts), width), _NO_WORD)
+    return words.at[jnp.arange(len(prompts))[:, None], place].set(gapped, mode="drop")
 
 
 def _parse(env: Environment, description: str) -> np.ndarray | list[list[list[int]]]:
-    """A goal's row, or alternatives of runs of word numbers."""
+    """Parse a description into a goal's row, or into alternatives, each a list of word-id sequences."""
     try:
         return env.parse_goal(description)
     except ValueError as error:
-        if ":" in description and "," in description:  # surely meant as a goal, and as words it would match none
+        if ":" in description and "," in description:  # meant as a goal: as words it would match nothing
             raise ValueError(f"the description {description!r} is not a goal: {error}") from None
-    numbers = _vocabulary(env.phrases)[0]
+    ids = _vocabulary(env.phrases)[0]
     alternatives = [[_split(run) for run in alternative.split("&")] for alternative in description.split("|")]
     for run in (run for runs in alternatives for run in runs):
         if not run:
             raise ValueError(f'the description {description!r} has a part with no words; write it as "Grow & wolf"')
-        if unknown := [word for word in run if word not in numbers]:
+        if unknown := [word for word in run if word not in ids]:
             raise ValueError(f"the description {description!r} has the word {unknown[0]!r}, which no goal's text has")
-    return [[[numbers[word] for word in run] for run in runs] for runs in alternatives]
+    return [[[ids[word] for word in run] for run in runs] for runs in alternatives]

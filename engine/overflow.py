@@ -1,7 +1,7 @@
-"""Passes through a backbone whose buffers are sized for typical text, made exact by a second pass.
+"""Exact results from a packed backbone, whose buffers are sized for typical text.
 
-The first pass computes the rows that have room. The second runs only if some have none, on those rows alone and with
-room for the longest text. Both lie outside the model's layers, so an accelerator waits for its host once.
+The first pass computes the rows that fit. A second pass runs only if some overflow, on those rows alone and padded to
+the longest text. Both are outside the model's layers, so an accelerator synchronizes with its host only once.
 """
 
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from magellax.engine.batching import Batching, Result
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
 
-OVERFLOW = "overflow"  # names the second pass in a profile
-_SECOND_BATCH = 32  # rows; few ever overflow
+OVERFLOW = "overflow"  # the second pass's named scope in a profile
+_SECOND_BATCH = 32  # its micro-batch size, small because few rows overflow
 
 Loss = Callable[[Backbone, Weights, Any], tuple[jax.Array, Any]]
 
 
 class Sparse(NamedTuple):
-    """Says that a batch's other rows need no pass, and that it seldom has more than `typical` wanted ones."""
+    """Marks the rows of a batch that need computing. There are seldom more than `typical` of them."""
 
     wanted: jax.Array  # bool[rows]
     typical: int
@@ -37,46 +37,46 @@ def map_exactly(
     batch: Any,
     sparse: Sparse | None = None,
 ) -> Result:
-    """`batching.map`, for a `function` of a backbone and rows. Unwanted rows get finite values with no meaning."""
+    """Run `batching.map` on `function(backbone, rows)`. Unwanted rows get arbitrary finite values."""
     first_pass = partial(batching.map, partial(_tracked, packed, function))
     if sparse is None or sparse.typical >= len(sparse.wanted):
-        found, served = first_pass(batch)
+        result, valid = first_pass(batch)
     else:
-        found, served = _on_wanted(first_pass, sparse, batch)
-    if served is None:
-        return found
+        result, valid = _on_wanted(first_pass, sparse, batch)
+    if valid is None:
+        return result
 
-    def completed() -> Result:
-        rest = _small(batching).map_some(partial(function, padded), batch, ~served)
-        return _merged(served, found, rest)
+    def second_pass() -> Result:
+        rest = _second_batching(batching).map_some(partial(function, padded), batch, ~valid)
+        return _merged(valid, result, rest)
 
     with jax.named_scope(OVERFLOW):
-        return jax.lax.cond(served.all(), lambda: found, completed)
+        return jax.lax.cond(valid.all(), lambda: result, second_pass)
 
 
 def mean_gradient_exactly(
     batching: Batching, packed: Any, padded: Backbone, loss: Loss, weights: Weights, batch: Any
 ) -> tuple[jax.Array, Weights, Any]:
-    """`batching.mean_gradient`, for a `loss` that takes a backbone first."""
+    """Run `batching.mean_gradient` on a `loss` whose first argument is a backbone."""
 
-    def served_loss(weights: Weights, rows: Any) -> tuple[jax.Array, Any]:
-        (losses, extras), served = _tracked(packed, lambda backbone, rows: loss(backbone, weights, rows), rows)
-        return losses if served is None else jnp.where(served, losses, 0), (extras, served)
+    def masked_loss(weights: Weights, rows: Any) -> tuple[jax.Array, Any]:
+        (losses, extras), valid = _tracked(packed, lambda backbone, rows: loss(backbone, weights, rows), rows)
+        return losses if valid is None else jnp.where(valid, losses, 0), (extras, valid)
 
-    value, gradient, (extras, served) = batching.mean_gradient(served_loss, weights, batch)
-    if served is None:
+    value, gradient, (extras, valid) = batching.mean_gradient(masked_loss, weights, batch)
+    if valid is None:
         return value, gradient, extras
 
-    def completed() -> tuple[jax.Array, Weights, Any]:
-        *rest, more = _small(batching).mean_gradient_of_some(partial(loss, padded), weights, batch, ~served)
-        return *jax.tree.map(jnp.add, [value, gradient], rest), _merged(served, extras, more)
+    def second_pass() -> tuple[jax.Array, Weights, Any]:
+        *rest, more = _second_batching(batching).mean_gradient_of_some(partial(loss, padded), weights, batch, ~valid)
+        return *jax.tree.map(jnp.add, [value, gradient], rest), _merged(valid, extras, more)
 
     with jax.named_scope(OVERFLOW):
-        return jax.lax.cond(served.all(), lambda: (value, gradient, extras), completed)
+        return jax.lax.cond(valid.all(), lambda: (value, gradient, extras), second_pass)
 
 
 class _Tracker:
-    """A backbone that notes which rows had room in each of its calls, so that no caller can forget one."""
+    """Wraps a packed backbone and records which rows fit in each call, so that no caller can miss an overflow."""
 
     def __init__(self, packed: Any) -> None:
         self._packed = packed
@@ -96,30 +96,30 @@ class _Tracker:
 
 
 def _tracked(packed: Any, function: Callable[[Any, Any], Result], rows: Any) -> tuple[Result, jax.Array | None]:
-    """The function's result, and the rows in which it holds: bool[rows], or None if that must be all."""
+    """Return the function's result and the rows where it is valid: bool[rows], or None if none can overflow."""
     count = len(jax.tree.leaves(rows)[0])
     tracker = _Tracker(packed.for_batch(count))
-    found = function(tracker, rows)
-    # A row may have made several texts, such as one for each candidate. They follow one another.
-    each = [had_room.reshape(count, -1) for had_room in tracker.had_room]
-    return found, jnp.concatenate(each, axis=1).all(axis=1) if each else None
+    result = function(tracker, rows)
+    # A row may give several consecutive texts, such as one per candidate.
+    fits = [had_room.reshape(count, -1) for had_room in tracker.had_room]
+    return result, jnp.concatenate(fits, axis=1).all(axis=1) if fits else None
 
 
 def _on_wanted(first_pass: Callable[[Any], Any], sparse: Sparse, batch: Any) -> tuple[Any, jax.Array]:
-    """The first pass, on as many of the wanted rows as are typical."""
+    """Run the first pass on at most `typical` of the wanted rows."""
     wanted, size = sparse
     rank = jnp.where(wanted, jnp.cumsum(wanted) - 1, size)
-    # Spare places repeat rows that are not wanted, whose text is usually blank.
+    # Unused slots repeat an unwanted row, whose text is usually blank.
     chosen = jnp.full(size, jnp.argmin(wanted)).at[rank].set(jnp.arange(len(wanted)), mode="drop")
-    found, served = first_pass(jax.tree.map(lambda x: x[chosen], batch))
-    served = jnp.ones(size, bool) if served is None else served
-    found, served = jax.tree.map(lambda x: x.at[rank].get(mode="fill", fill_value=0), (found, served))
-    return found, served | ~wanted
+    result, valid = first_pass(jax.tree.map(lambda x: x[chosen], batch))
+    valid = jnp.ones(size, bool) if valid is None else valid
+    result, valid = jax.tree.map(lambda x: x.at[rank].get(mode="fill", fill_value=0), (result, valid))
+    return result, valid | ~wanted
 
 
-def _small(batching: Batching) -> Batching:
+def _second_batching(batching: Batching) -> Batching:
     return replace(batching, micro_batch=min(batching.micro_batch, _SECOND_BATCH))
 
 
-def _merged(served: jax.Array, first: Result, second: Result) -> Result:
-    return jax.tree.map(lambda *pair: jax.vmap(jnp.where)(served, *pair), first, second)
+def _merged(valid: jax.Array, first: Result, second: Result) -> Result:
+    return jax.tree.map(lambda *pair: jax.vmap(jnp.where)(valid, *pair), first, second)

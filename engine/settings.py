@@ -12,10 +12,10 @@ __all__ = ["Settings", "static", "traced"]
 
 
 class Settings(struct.PyTreeNode):
-    """The base of curricula and learners: a `PyTreeNode` that `jit` never mistakes for one of another class.
+    """The base of curricula and learners: a `PyTreeNode` whose tree structure is unique to its class.
 
-    In JAX 0.10, two registered dataclasses with the same layout of fields have equal tree structures, so `jit` now and
-    then runs the program that it compiled for the other. A subclass that overrides only methods is just such a pair.
+    In JAX 0.10, two registered dataclasses with the same layout of fields have equal tree structures, so `jit` can
+    run the program that it compiled for the other. A subclass that overrides only methods is just such a pair.
     """
 
     def __init_subclass__(cls) -> None:
@@ -35,17 +35,17 @@ class Settings(struct.PyTreeNode):
 
 
 def traced(default: float, low: float = 0.0, high: float = math.inf) -> Any:
-    """A float setting that reaches the compiled step as data."""
+    """Declare a float setting that is a traced input of the compiled step."""
     return struct.field(default=default, metadata={"bounds": (low, high)})
 
 
 def static(default: Any = dataclasses.MISSING, low: float = 1, high: float = 2**31 - 1) -> Any:
-    """A setting that shapes the compiled step. The bounds apply to a number, or to each number of a tuple."""
+    """Declare a setting whose change recompiles the step. Bounds apply to a number, or to each number of a tuple."""
     return struct.field(pytree_node=False, default=default, metadata={"bounds": (low, high)})
 
 
 def check_settings(group: str, settings: Any) -> None:
-    """Refuse a value out of bounds. It cannot be a `__post_init__`, as JAX rebuilds pytrees around tracers."""
+    """Raise a ValueError for a value out of bounds. Not a `__post_init__`, as JAX rebuilds pytrees with tracers."""
     for field in dataclasses.fields(settings):
         value, name = getattr(settings, field.name), f"{group}.{field.name}"
         if get_origin(field.type) is Literal and value not in get_args(field.type):

@@ -24,7 +24,7 @@ SIZES = {"known": 200, "learnable": 50, "hopeless": 250}
 
 
 class Student:
-    """Gets better at a kind of prompt when a group's rewards differ, which is when GRPO has a gradient."""
+    """A toy learner that improves on a kind of prompt when a group's rewards differ, as GRPO has a gradient then."""
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)

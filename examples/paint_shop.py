@@ -1,4 +1,4 @@
-"""A text environment and a sampler, in one file.
+"""A custom text environment and a custom curriculum, in one file.
 
 PYTHONPATH=examples magellax train --env paint_shop:PaintShop --sampler paint_shop:Hardest --episodes 20000
 """
@@ -18,7 +18,7 @@ from magellax.envs import GoalList, GoalSpace, Outcome, Text
 THINGS = ("door", "fence", "boat", "chair", "shed", "gate", "bench", "kite")
 UNSEEN_THINGS = 2  # the last ones, which training never shows
 PAINTS = ("red", "yellow", "blue")
-COLOURS = ("bare", "red", "yellow", "orange", "blue", "purple", "green", "brown", "gold")  # by the paints' bits
+COLOURS = ("bare", "red", "yellow", "orange", "blue", "purple", "green", "brown", "gold")  # by paint bit mask
 GOLD = COLOURS.index("gold")  # no mixture gives it
 
 # Each phrase but a prompt's first starts with whitespace, and none ends with it.
@@ -105,7 +105,7 @@ class PaintShop:
 
 
 class Hardest(Shortlisting):
-    """Shortlists the goals on which the estimator expects the least."""
+    """A curriculum that shortlists the goals with the lowest predicted competence."""
 
     def score(self, competence: jax.Array) -> jax.Array:
         return 1 - competence

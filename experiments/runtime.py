@@ -1,4 +1,4 @@
-"""What must be settled before JAX first touches a device, and facts about the machine."""
+"""JAX setup that must precede the first use of a device, and facts about the machine."""
 
 import contextlib
 import ctypes
@@ -19,20 +19,20 @@ from jax.experimental.compilation_cache import compilation_cache
 
 MAX_AUTOMATIC_DEVICES = 2
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
-"""Compiler options: no atomic sums, whose order varies, and no choosing of kernels by timing them."""
+"""Compiler options for determinism: no atomic sums, whose order varies, and no kernel autotuning."""
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 _PACKAGES = ("magellax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 def start_runtime(devices: int | None = None, *, builtin: bool = True, kind: str = "auto") -> Sequence[jax.Device]:
-    """Turn the compilation cache on, and give the devices to compute on: `devices` of each host, of one platform.
+    """Enable the compilation cache and return the devices to use: `devices` per host, all of one platform.
 
     A built-in model's matrices are too small for one CPU device to spread over cores, so each core gets a device.
     """
     enable_compilation_cache()
     automatic = min(usable_cores(), MAX_AUTOMATIC_DEVICES) if builtin else 1
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps the devices that it has
+        with contextlib.suppress(RuntimeError):  # JAX has already started, and keeps its devices
             jax.config.update("jax_num_cpu_devices", devices or automatic)
     local = _local_devices(kind)
     if devices is None:
@@ -45,24 +45,24 @@ def start_runtime(devices: int | None = None, *, builtin: bool = True, kind: str
 def _local_devices(kind: str) -> Sequence[jax.Device]:
     if kind == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    mend = (
+    hint = (
         f"install magellax with the extra {'tpu' if kind == 'tpu' else 'cuda'}, and check the driver and JAX_PLATFORMS"
     )
     try:
         found = jax.local_devices()
     except (RuntimeError, AssertionError) as error:  # the latter when JAX_PLATFORMS names only absent hardware
         raise ValueError(
-            f"JAX found no device to run on ({str(error) or 'none of the kind asked for'}); {mend}"
+            f"JAX found no device to run on ({str(error) or 'none of the kind asked for'}); {hint}"
         ) from error
     if kind == "cpu" != found[0].platform:
         raise ValueError("platform is cpu, but JAX has already started on an accelerator; set JAX_PLATFORMS=cpu")
     if kind not in ("auto", found[0].platform):
-        raise ValueError(f"platform is {kind}, but JAX has only {describe_devices(found)}; {mend}")
+        raise ValueError(f"platform is {kind}, but JAX has only {describe_devices(found)}; {hint}")
     return found
 
 
 def enable_compilation_cache() -> None:
-    """Keep compiled programs in the user's cache folder, unless JAX has been given another. It is only a saving."""
+    """Cache compiled programs in the user's cache folder, unless JAX has another. An unwritable folder is skipped."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
@@ -72,30 +72,30 @@ def enable_compilation_cache() -> None:
     except (OSError, RuntimeError):
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    compilation_cache.reset_cache()  # an earlier compile in this process may have settled on having none
+    compilation_cache.reset_cache()  # an earlier compile in this process may have initialized it as disabled
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @contextlib.contextmanager
 def quick_compiles() -> Iterator[None]:
-    """Processes started within compile in a third of the time, into code that only runs of seconds can afford."""
+    """Make child processes compile in a third of the time, into slower code that suits only very short runs."""
     flags = f"{_QUICK_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
-    trial = [sys.executable, "-P", "-c", "import jax; jax.devices('cpu')"]  # XLA aborts on a flag that it has dropped
-    known = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}, capture_output=True)
-    wanted = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "true"} | ({"XLA_FLAGS": flags} if known.returncode == 0 else {})
-    before = {name: os.environ[name] for name in wanted if name in os.environ}
-    os.environ.update(wanted)
+    probe = [sys.executable, "-P", "-c", "import jax; jax.devices('cpu')"]  # XLA aborts on a flag that it has dropped
+    known = subprocess.run(probe, env=os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}, capture_output=True)
+    overrides = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "true"} | ({"XLA_FLAGS": flags} if known.returncode == 0 else {})
+    before = {name: os.environ[name] for name in overrides if name in os.environ}
+    os.environ.update(overrides)
     try:
         yield
     finally:
-        for name in wanted:
+        for name in overrides:
             del os.environ[name]
         os.environ.update(before)
 
 
 def return_freed_memory() -> None:
-    """The compiler and Orbax free hundreds of megabytes in small pieces, which glibc would keep for good."""
+    """Return freed heap memory to the OS. glibc would keep the hundreds of megabytes that XLA and Orbax free."""
     with contextlib.suppress(AttributeError, OSError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -110,7 +110,7 @@ def usable_cores() -> int:
 
 
 def memory_limit(device: jax.Device) -> int | None:
-    """The bytes of an accelerator, or of the host for a CPU. None if the device does not say."""
+    """Return an accelerator's memory in bytes, or the host's for a CPU, or None if the device does not report it."""
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -125,7 +125,7 @@ def describe_devices(devices: Sequence[jax.Device]) -> str:
 
 
 def idle_accelerators(used: Sequence[jax.Device], present: Sequence[jax.Device]) -> str | None:
-    """In words, how many of the accelerators `present` on this host a run leaves idle, and the mend."""
+    """Return a warning if a run leaves some of the accelerators `present` on this host idle, and otherwise None."""
     idle = sum(device not in used for device in present)
     if not idle or present[0].platform == "cpu":
         return None
@@ -136,7 +136,7 @@ def idle_accelerators(used: Sequence[jax.Device], present: Sequence[jax.Device])
 
 
 def provenance(devices: Sequence[jax.Device]) -> dict[str, Any]:
-    """The versions and the hardware, for config.json."""
+    """Return the package versions and the hardware, for config.json."""
     return {"versions": dict(_versions()), "devices": [f"{device.device_kind}:{device.id}" for device in devices]}
 
 

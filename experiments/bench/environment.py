@@ -1,4 +1,4 @@
-"""How fast an environment runs under random actions, beside XLand-MiniGrid."""
+"""Environment throughput under random actions, compared with XLand-MiniGrid."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ WIDTH = 4096
 
 
 def env_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
-    """Each step draws a goal, resets finished episodes, and makes the built-in model's tokens for all of its text."""
+    """Time steps that draw a goal, reset finished episodes, and tokenize all the text for the built-in model."""
     start_runtime()
     env = make_env(name)
     backbone, _ = load_builtin("tiny", BuiltinSettings(), env.phrases, env.longest_text)
@@ -48,7 +48,7 @@ def env_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
         # Random bits cost a third as much as the rules do, so one draw serves both the action and the next goal.
         bits = jax.random.bits(draw_key, (WIDTH,))
         ranks = list(accumulate(offered.T.astype(jnp.uint32)))
-        action = sum((rank <= (bits >> 22) * ranks[-1] >> 10).astype(jnp.int32) for rank in ranks)  # one on offer
+        action = sum((rank <= (bits >> 22) * ranks[-1] >> 10).astype(jnp.int32) for rank in ranks)  # a valid action
         rows = goals.at((bits % goals.size.astype(jnp.uint32)).astype(jnp.int32))
         states, _, _ = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
             states, action, rows, jax.random.split(env_key, WIDTH)
@@ -56,13 +56,13 @@ def env_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
         return states, observe(lexicon, states)
 
     tables = env.goal_space(), Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
-    rate, compiling, _ = _steps_per_second(start, step, tables, await_turn)
+    rate, compile_s, _ = _steps_per_second(start, step, tables, await_turn)
     label = f"env.{name.partition(',')[0]}"
-    return [Result(label, rate, "steps/s", peer_or_none(_xland_speed)), Result(f"{label}.compile", compiling, "s")]
+    return [Result(label, rate, "steps/s", peer_or_none(_xland_speed)), Result(f"{label}.compile", compile_s, "s")]
 
 
 def town_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
-    """As `env_speed`, for every person of every world. Each prompt is full of memories, and the dead do not count."""
+    """Time a town as `env_speed` does, counting the steps of living people. Every prompt is full of memories."""
     start_runtime()
     town = make_env(name)
     assert isinstance(town, Town)
@@ -90,11 +90,11 @@ def town_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
         return worlds, observe(lexicon, worlds, bits), counts
 
     lexicon = Lexicon.build(backbone.tokenizer, town.phrases, town.longest_text)
-    rate, compiling, (_, _, (living, played)) = _steps_per_second(start, step, lexicon, await_turn)
+    rate, compile_s, (_, _, (living, played)) = _steps_per_second(start, step, lexicon, await_turn)
     label, agents = f"env.{name}", rate * float(living / played)
     return [
         Result(label, agents, "agent steps/s", peer_or_none(_xland_speed)),
-        Result(f"{label}.compile", compiling, "s"),
+        Result(f"{label}.compile", compile_s, "s"),
     ]
 
 
@@ -121,7 +121,7 @@ def _xland_speed() -> float | None:
 def _steps_per_second(
     start: Callable[..., Any], step: Callable[..., Any], tables: Any, await_turn: Turn = at_once
 ) -> tuple[float, float, Any]:
-    """Also the seconds of compiling, and the last carry. Observations are in it, so every step must compute them."""
+    """Return steps/s, compile seconds and the last carry. The carry has the observations, so XLA cannot drop them."""
     steps = 2048 if on_accelerator() else 256
 
     @jax.jit
@@ -130,6 +130,6 @@ def _steps_per_second(
         return jax.lax.scan(lambda carry, key: (step(tables, carry, key), None), start(tables, keys[0]), keys[1:])[0]
 
     key = jax.random.key(0)
-    program, compiling = compiled(play, tables, key)
+    program, compile_s = compiled(play, tables, key)
     await_turn()
-    return WIDTH * steps / median_seconds(lambda: program(tables, key)), compiling, program(tables, key)
+    return WIDTH * steps / median_seconds(lambda: program(tables, key)), compile_s, program(tables, key)

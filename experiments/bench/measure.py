@@ -1,4 +1,4 @@
-"""Timing, and the form of a result."""
+"""Timing helpers, and the result type of a benchmark."""
 
 import statistics
 import sys
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 
 Turn = Callable[[], None]
-"""A benchmark calls it after compiling, and it returns once the device is free for timing."""
+"""A callback that a benchmark calls after compiling. It returns once the device is free for timing."""
 
 
 def at_once() -> None:
-    """The `Turn` of a benchmark that runs alone."""
+    """Return immediately: the `Turn` of a benchmark that runs alone."""
 
 
 class Result(NamedTuple):
@@ -32,12 +32,12 @@ def on_accelerator() -> bool:
 
 
 def note(message: str) -> None:
-    """Standard output is kept for the results."""
+    """Print to standard error, as standard output is reserved for the results."""
     print(message, file=sys.stderr, flush=True)
 
 
 def peer_or_none(measure: Callable[[], float | None]) -> float | None:
-    """A peer that fails is noted, and never costs our own figure."""
+    """Measure a peer. If it fails, report that and return None, so that our own figure is not lost."""
     try:
         return measure()
     except Exception as error:  # a peer can fail in any way
@@ -46,7 +46,7 @@ def peer_or_none(measure: Callable[[], float | None]) -> float | None:
 
 
 def compiled(function: Any, *arguments: Any) -> tuple[Any, float]:
-    """A jitted function compiled for these arguments, and the seconds that took."""
+    """Compile a jitted function for these arguments. Return the executable and the compile time in seconds."""
     started = time.perf_counter()
     return function.lower(*arguments).compile(), time.perf_counter() - started
 
@@ -58,5 +58,5 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def median_seconds(call: Callable[[], Any], repeats: int = 5) -> float:
-    """After one call to warm up."""
+    """Return the median time of `repeats` calls, after one warm-up call."""
     return statistics.median([seconds(call) for _ in range(repeats + 1)][1:])

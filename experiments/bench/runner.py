@@ -1,4 +1,4 @@
-"""The list of benchmarks, and how their results are shown."""
+"""The registry of benchmarks, and the printing of their results."""
 
 import json
 import multiprocessing
@@ -44,16 +44,16 @@ def run_benchmarks(name: str | None, as_json: bool) -> None:
     if name is not None and name not in BENCHMARKS:
         raise ValueError(f"unknown benchmark {name!r}; {suggest(name, BENCHMARKS)}")
     results = []
-    for each in BENCHMARKS if name is None else [name]:
-        note(f"running {each}")
-        # A process of its own gives each benchmark its own device count, and all of an accelerator's memory.
+    for benchmark in BENCHMARKS if name is None else [name]:
+        note(f"running {benchmark}")
+        # A separate process gives each benchmark its own device count, and all of an accelerator's memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                results += process.submit(_measure, each).result()
+                results += process.submit(_measure, benchmark).result()
             except ValueError as error:
                 if name is not None:
                     raise
-                note(f"skipped {each}: {error}")
+                note(f"skipped {benchmark}: {error}")
     if as_json:
         print(json.dumps([result._asdict() | {"ratio": result.ratio} for result in results], indent=2))
     else:

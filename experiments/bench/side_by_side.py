@@ -1,4 +1,4 @@
-"""Benchmarks that compile at the same time, and are then timed one at a time on a device that is otherwise idle."""
+"""Benchmarks that compile concurrently, and are then timed one at a time on an otherwise idle device."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from magellax.experiments.bench.measure import Result, Turn, note
 
 Benchmark = Callable[[Turn], list[Result]]
-"""It compiles, calls its argument, which returns when its turn has come, and then measures."""
+"""A function that compiles, calls its argument to wait for its turn, and then measures."""
 
 
 def side_by_side(benchmarks: Mapping[str, Benchmark]) -> list[Result]:
-    """Their results, in order. One that fails is reported and left out, and an OSError is raised only if all do."""
-    compiled, turn = threading.Barrier(len(benchmarks)), threading.Lock()
+    """Run the benchmarks and return their results in order. A failure is reported; OSError is raised if all fail."""
+    all_compiled, turn = threading.Barrier(len(benchmarks)), threading.Lock()
 
     def run(name: str) -> list[Result]:
         waited = False
@@ -23,12 +23,12 @@ def side_by_side(benchmarks: Mapping[str, Benchmark]) -> list[Result]:
                 nonlocal waited
                 if not waited:
                     waited = True
-                    compiled.wait()
+                    all_compiled.wait()
                     held.enter_context(turn)
 
             try:
                 return benchmarks[name](await_turn)
-            except Exception as error:  # time on a GPU is dear, so the other figures are still taken
+            except Exception as error:  # GPU time is expensive, so the other benchmarks still run
                 note(f"{name} FAILED: {type(error).__name__}: {error}")
                 return []
             finally:

@@ -12,7 +12,7 @@ from magellax.envs.little_zoo.rules import GRASP
 
 
 def sample_states(count: int, seed: int = 0) -> Text:
-    """States from all five categories. Every other episode is an expert's, where the goal can be reached."""
+    """Sample states from all five categories. Every other episode follows an expert, if its goal can be reached."""
     env, generator = LittleZoo(), np.random.default_rng(seed)
     goals = env.evaluation_goals(env.goal_space(), {"train": 2 * -(-count // 40)}, seed)["train"]
     reset, step, render, category = jax.jit(env.reset), jax.jit(env.step), jax.jit(env.render), env.category
@@ -30,7 +30,7 @@ def sample_states(count: int, seed: int = 0) -> Text:
 
 
 def strings(state: Text) -> dict[str, Any]:
-    """One state, as the peer reads it."""
+    """Convert one state to the strings that the peer reads."""
     phrases = LittleZoo().phrases
     return {
         "prompt": spell(phrases, state.prompt),
@@ -39,7 +39,7 @@ def strings(state: Text) -> dict[str, Any]:
 
 
 def _solution(goal: np.ndarray) -> list[str]:
-    """A shortest one: fetch the target, or carry each link of the food chain to the next."""
+    """Return a shortest solution: fetch the target, or carry each link of the food chain to the next."""
     verb, target, *scene = goal
 
     def young(thing: int) -> str:

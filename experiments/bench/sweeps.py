@@ -1,4 +1,4 @@
-"""What a sweep saves over separate commands, and what its bookkeeping costs."""
+"""Benchmarks of a sweep's throughput against separate commands, and of its overhead."""
 
 import os
 import resource
@@ -25,7 +25,7 @@ from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.status import read_states
 
-_RUNS, _TIMED = 16, 4  # of the peer's commands, those after the first all do the same work, so only some are timed
+_RUNS, _TIMED = 16, 4  # only _TIMED of the peer's commands run, as all after the first do the same work
 
 
 def sweep_throughput() -> list[Result]:
@@ -35,7 +35,7 @@ def sweep_throughput() -> list[Result]:
 
 
 def _against_commands(scratch: Path) -> Result:
-    """Each side starts with an empty compilation cache, so only the first of the peer's commands compiles."""
+    """Time a sweep against separate commands. Both start with an empty cache, so only the first command compiles."""
     (scratch / "smoke.toml").write_text(f'preset = "smoke"\nseeds = {_RUNS}\n')
     ours = _seconds(["sweep", scratch / "smoke.toml", "--out", scratch / "sweep"], scratch / "our-cache")
     note(f"the sweep took {ours:.0f} s; now {_TIMED} commands in a row")
@@ -47,7 +47,7 @@ def _against_commands(scratch: Path) -> Result:
 
 
 def _planning(scratch: Path) -> list[Result]:
-    """10,000 runs, from their file to their tasks; and a whole dry run, from the start of Python to the estimates."""
+    """Time the planning of 10,000 runs from file to tasks, and a whole dry run including Python's start."""
     rates, discounts = [1e-4 * n for n in range(1, 26)], [0.7 + 0.01 * n for n in range(20)]
     grid = f'sampler = ["magellan", "frontier"]\nlearner.learning_rate = {rates}\nlearner.gamma = {discounts}'
     (scratch / "large.toml").write_text(f"seeds = 10\n[grid]\n{grid}\n")
@@ -62,13 +62,13 @@ def _planning(scratch: Path) -> list[Result]:
 
 
 def _default_run(scratch: Path) -> list[Result]:
-    """Its time and memory, and the share of its seconds that go to checkpoints, metrics, events and diagnostics."""
+    """Measure the default run's time and memory, and the share of time in checkpoints, metrics and diagnostics."""
     spent: list[float] = []
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
-        def call(*arguments: Any, **named: Any) -> None:
+        def call(*arguments: Any, **kwargs: Any) -> None:
             started = time.perf_counter()
-            function(*arguments, **named)
+            function(*arguments, **kwargs)
             spent.append(time.perf_counter() - started)
 
         return call

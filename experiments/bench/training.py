@@ -1,4 +1,4 @@
-"""How fast the whole training step runs with the built-in model."""
+"""Benchmarks of the whole training step with the built-in model."""
 
 import statistics
 import tempfile
@@ -22,7 +22,7 @@ NO_LIMIT = 2**31 - 1  # episodes
 
 
 class Stepper:
-    """A run that is timed one refresh period at a time, so that every timing holds one refresh."""
+    """Times a run one refresh period at a time, so that every timing includes one refresh."""
 
     def __init__(self, config: RunConfig, load: Callable[[Engine], Engine] = lambda engine: engine) -> None:
         engine, (self.goals,) = plan_run(config)
@@ -47,17 +47,17 @@ class Stepper:
 
     def advance(self, updates: int) -> None:
         self.state = self.program(self.engine, self.state, NO_LIMIT, updates)
-        check_health(self.state)  # waits for the device, and a run that stopped early would be no measurement
+        check_health(self.state)  # blocks on the device, and rejects a run that stopped early
 
 
 def step_speed() -> list[Result]:
-    """The default run's FLOP/s beside a large matrix product's, and steps/s as the number of environments grows."""
+    """Measure the default run's FLOP/s against a large matmul's, and steps/s for growing numbers of environments."""
     default = Stepper(make_config())
-    each = default.median_seconds_per_step(7)
+    step_seconds = default.median_seconds_per_step(7)
     results = [
-        Result("step.builtin", step_flops(default.engine, default.goals) / each, "FLOP/s", _product_rate()),
+        Result("step.builtin", step_flops(default.engine, default.goals) / step_seconds, "FLOP/s", _matmul_rate()),
         Result("step.builtin.compile", default.compile_seconds, "s"),
-        Result(f"step.builtin.envs-{default.engine.rollout.envs}", default.env_steps / each, "env steps/s"),
+        Result(f"step.builtin.envs-{default.engine.rollout.envs}", default.env_steps / step_seconds, "env steps/s"),
     ]
     for envs in (1024, 4096):
         wide = Stepper(make_config("wide", {"rollout.envs": envs, "learner.batch_size": envs}))
@@ -67,7 +67,7 @@ def step_speed() -> list[Result]:
 
 
 def regulation_cost() -> list[Result]:
-    """The self-regulated agent, with its audit log; the peer is the default sampler. They take turns on 25k goals."""
+    """Time the self-regulated agent, with its audit log, against the default curriculum, interleaved on 25k goals."""
     regulated, default = (Stepper(make_config("default", {"sampler": name})) for name in ("self-regulated", "frontier"))
     regulated.advance(regulated.engine.estimator.refresh_every - 1)  # so that each timing ends with a reflection
     with tempfile.TemporaryDirectory() as folder:
@@ -87,7 +87,7 @@ def regulation_cost() -> list[Result]:
 
 
 def curriculum_scaling() -> list[Result]:
-    """The default run on all 19.5M goals; the peer is the same run on 25k. They take turns, to share any drift."""
+    """Time the default run on all 19.5M goals against the same run on 25k, interleaved to cancel drift."""
     full, small = (Stepper(make_config("default", {"goals": goals})) for goals in ("full", "25k"))
     timings = [(full.seconds_per_step(), small.seconds_per_step()) for _ in range(7)]
     ours, peer = (full.env_steps / statistics.median(column) for column in zip(*timings, strict=True))
@@ -98,8 +98,8 @@ def curriculum_scaling() -> list[Result]:
     ]
 
 
-def _product_rate() -> float:
-    """FLOP/s of a float32 product at the precision that the step uses, on all cores."""
+def _matmul_rate() -> float:
+    """Measure the FLOP/s of a float32 matmul at the step's precision, on all cores."""
     size = 8192 if on_accelerator() else 2048
     matrix = jax.random.normal(jax.random.key(0), (size, size))
     return 2 * size**3 / median_seconds(lambda: jnp.matmul(matrix, matrix), repeats=15)

@@ -1,4 +1,4 @@
-"""Choosing a command, and turning what goes wrong into one message and an exit status."""
+"""The CLI's entry point. It dispatches a command, and turns errors into one message and an exit status."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 on success, 2 for a usage or input error, 3 at an alarm, 128 plus a signal's number, and otherwise 1."""
+    """Run the CLI. Return 0 on success, 2 for bad usage or input, 3 for an alarm, 128 + n for signal n, or else 1."""
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except SystemExit as stop:  # tyro has printed the help, or its own message
@@ -41,11 +41,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 3
     except KeyboardInterrupt:
         print("magellax: interrupted", file=sys.stderr)
-        return _at_once(128 + signal.SIGINT, own_process=arguments is None)
+        return _exit_now(128 + signal.SIGINT, own_process=arguments is None)
     except HostLost as error:
         print(f"magellax: error: {error}", file=sys.stderr)
-        return _at_once(1, own_process=arguments is None)
-    except BrokenPipeError:  # the reader has what it wanted; keep Python from flushing into the pipe again
+        return _exit_now(1, own_process=arguments is None)
+    except BrokenPipeError:  # the reader has closed the pipe; keep Python from flushing into it again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (ValueError, OSError, FloatingPointError) as error:
@@ -56,8 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _at_once(status: int, *, own_process: bool) -> int:
-    """An orderly exit would wait for a compile to end, or for a host that is gone."""
+def _exit_now(status: int, *, own_process: bool) -> int:
+    """Exit without cleanup, as a normal exit would wait for a running compile or for a lost host."""
     if own_process:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -75,7 +75,7 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"magellax {metadata.version('magellax')}")
     elif name not in COMMANDS:
         raise ValueError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
-    elif name in ("train", "compile"):  # their flags depend on one another, so they read them themselves
+    elif name in ("train", "compile"):  # their flags depend on one another, so they parse their own
         COMMANDS[name](rest)
     else:
         tyro.cli(COMMANDS[name], args=rest, prog=f"magellax {name}", config=(tyro.conf.FlagCreatePairsOff,))

@@ -1,4 +1,4 @@
-"""`magellax play` in a town: one world as text, with its map and what each person thinks."""
+"""`magellax play` for a town: one episode as text, with the map and each person's thoughts."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,13 +11,13 @@ from magellax.experiments.config import make_config
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.chronicle import chronicle
 
-_ZOMBIE, _DEAD = "!", "+"  # any letter may be a place
-_MARKS = "123456789@"  # of the people, of whom the tenth and later share one
-_SAID = {"heard": "hears", "insight": "reflects", "score": "scores", "question": "asks", "answer": "answers"}
+_ZOMBIE, _DEAD = "!", "+"  # not letters, as any letter may mark a place
+_MARKS = "123456789@"  # one per person; the tenth and later share the last
+_VERBS = {"heard": "hears", "insight": "reflects", "score": "scores", "question": "asks", "answer": "answers"}
 
 
 def untrained_world(env: str, model: str, seed: int) -> dict[str, Any]:
-    """A world whose people are a pretrained model as it comes, thinking in free text."""
+    """Play one town episode with an untuned pretrained model that thinks in free text, and return its record."""
     settings = {"env": env, "model": model, "mind.thoughts": "free", "backbone.scoring": "mean-log-prob"}
     config = make_config("default", settings)
     engine = load_weights(plan_run(config, training=False).engine, config)
@@ -26,25 +26,25 @@ def untrained_world(env: str, model: str, seed: int) -> dict[str, Any]:
 
 
 def tell(world: Mapping[str, Any]) -> Iterator[str]:
-    """The map at each chance to think, and then what each person thinks and does until the next."""
+    """Yield the map at each thinking step, and then what each person thinks and does until the next one."""
     frames, every = world["frames"], world["think_every"]
     yield f"Goal: {world['goal']}. Digits are people, {_ZOMBIE} a zombie, and {_DEAD} someone dead."
     yield "Places: " + ", ".join(f"{_letter(world, place)} {place['name']}" for place in world["places"])
     for step in range(0, len(frames) - 1, every):
-        yield from ["", f"Step {step}", *_drawn(world["map"], frames[step])]
+        yield from ["", f"Step {step}", *_draw_map(world["map"], frames[step])]
         for who in range(len(frames[0]["people"])):
             stretch = [frame["people"][who] for frame in frames[step : step + every]]
             if stretch[0]["alive"]:
-                said = dict.fromkeys(
-                    f"{verb}: {one[name]}" for one in stretch for name, verb in _SAID.items() if name in one
+                thoughts = dict.fromkeys(
+                    f"{verb}: {person[name]}" for person in stretch for name, verb in _VERBS.items() if name in person
                 )
-                done = ", ".join(one["action"] for one in stretch if one["alive"])
+                actions = ", ".join(person["action"] for person in stretch if person["alive"])
                 died = ["dies"] * (not frames[step + every]["people"][who]["alive"])
-                yield f"{who + 1:>2}  " + " | ".join([*said, done, *died])
+                yield f"{who + 1:>2}  " + " | ".join([*thoughts, actions, *died])
     people = frames[-1]["people"]
     place = f"The party was in the {world['haven']}" if world["hosted"] else f"The haven was the {world['haven']}"
-    yield from ["", "The end", *_drawn(world["map"], frames[-1])]
-    yield f"{sum(one['success'] for one in people)} of {len(people)} reached the goal. {place}."
+    yield from ["", "The end", *_draw_map(world["map"], frames[-1])]
+    yield f"{sum(person['success'] for person in people)} of {len(people)} reached the goal. {place}."
 
 
 def _letter(world: Mapping[str, Any], place: Mapping[str, Any]) -> str:
@@ -52,9 +52,9 @@ def _letter(world: Mapping[str, Any], place: Mapping[str, Any]) -> str:
     return world["map"][row][column]
 
 
-def _drawn(rows: list[str], frame: Mapping[str, Any]) -> list[str]:
+def _draw_map(rows: list[str], frame: Mapping[str, Any]) -> list[str]:
     grid = [list(row) for row in rows]
-    people = [(one["cell"], _MARKS[min(who, 9)] if one["alive"] else _DEAD) for who, one in enumerate(frame["people"])]
+    people = [(p["cell"], _MARKS[min(i, 9)] if p["alive"] else _DEAD) for i, p in enumerate(frame["people"])]
     marks = sorted([*people, *((cell, _ZOMBIE) for cell in frame["zombies"])], key=lambda mark: mark[1] != _DEAD)
     for (row, column), mark in marks:
         grid[row][column] = mark

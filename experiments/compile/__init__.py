@@ -1,1 +1,1 @@
-"""`magellax compile`: the training step compiled for a GPU that is not there, and what it would cost."""
+"""`magellax compile`: compile the training step for a GPU without having one, and estimate its cost."""

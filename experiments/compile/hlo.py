@@ -1,4 +1,4 @@
-"""Reading the text of a compiled XLA program: its computations, their instructions and the sizes of their results."""
+"""A parser for the HLO text of a compiled XLA program: its computations, instructions and result shapes."""
 
 import math
 import re
@@ -27,7 +27,7 @@ class Array(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Instruction:
     opcode: str
-    arrays: tuple[Array, ...]  # of its result, which may be a tuple
+    arrays: tuple[Array, ...]  # the result, which may be a tuple
     operands: tuple["Instruction", ...]
     attributes: str = ""
 
@@ -41,13 +41,13 @@ class Instruction:
         return "".join(re.findall(r'op_name="([^"]*)"', self.attributes)[:1])
 
     def called(self, attribute: str) -> list[str]:
-        """The computations named under each attribute that matches this pattern."""
+        """List the computations named by the attributes that match the pattern `attribute`."""
         values = re.findall(rf"\b(?:{attribute})=(\{{.*?\}}|\S+)", self.attributes)
         return _NAME.findall(" ".join(values))
 
 
 class Program(NamedTuple):
-    computations: dict[str, list[Instruction]]  # each in the order in which it runs, so its result comes last
+    computations: dict[str, list[Instruction]]  # each in execution order, so its result comes last
     entry: str
 
 
@@ -59,14 +59,14 @@ def parse_program(text: str) -> Program:
         if header := _HEADER.match(line):
             current, named = computations.setdefault(header["name"], []), {}
             entry = header["name"] if header["entry"] else entry
-        elif computations and (found := _INSTRUCTION.match(line)):
+        elif computations and (match := _INSTRUCTION.match(line)):
             arrays = (
                 Array(dtype, tuple(int(size) for size in sizes.split(",") if size))
-                for dtype, sizes in _ARRAY.findall(found["shape"])
+                for dtype, sizes in _ARRAY.findall(match["shape"])
             )
-            operands = (named[name] for name in _NAME.findall(found["operands"]))
-            named[found["name"]] = Instruction(found["opcode"], tuple(arrays), tuple(operands), found["rest"] or "")
-            current.append(named[found["name"]])
+            operands = (named[name] for name in _NAME.findall(match["operands"]))
+            named[match["name"]] = Instruction(match["opcode"], tuple(arrays), tuple(operands), match["rest"] or "")
+            current.append(named[match["name"]])
     if not entry:
         raise ValueError("the text is not a compiled XLA program")
     return Program(computations, entry)

@@ -1,4 +1,4 @@
-"""Compiling a run's step for an absent GPU. Only shapes are needed, so no weights are read."""
+"""Ahead-of-time compilation of a run's step for an absent GPU. It needs only shapes, so it reads no weights."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -18,24 +18,24 @@ from magellax.experiments.runtime import DETERMINISTIC
 
 # The program is never run, so its machine code need not be optimized. The kernels and their order stay the same.
 _NEVER_RUN: dict[str, Any] = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
-if jax.__version_info__ >= (0, 12):  # from then on, XLA would ask the absent card for cuDNN's plans
+if jax.__version_info__ >= (0, 12):  # these versions would ask the absent GPU for cuDNN's plans
     _NEVER_RUN["xla_gpu_experimental_disable_binary_libraries"] = True
 
 
 class Compiled(NamedTuple):
     plan: Plan
-    text: str  # of the optimized program
+    text: str  # the optimized HLO
     argument_bytes: int  # on one device: the frozen weights, the tables and the state
     working_bytes: int
-    planned_bytes: int  # the estimate by which `train` refuses a run, which also leaves room for a copy of the state
+    planned_bytes: int  # the estimate that `train` checks against memory, which includes a copy of the state
 
 
 def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
-    """The loop around the training step as `train` would compile it there, or as a sweep would for several `runs`."""
+    """Compile the training loop for `target` as `train` would, or as a sweep would for several `runs`."""
     on_host = dataclasses.replace(config, platform="cpu", devices=config.devices or 1)
     plan, estimate, *_ = plan_to_fit(on_host, runs, target=target.device)
     state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
-    engine = _moved(plan.engine, target)
+    engine = _on_target(plan.engine, target)
     lowered = lower_step(engine, _shapes(state, engine.agent.batching.sharding), runs)
     options: dict[str, Any] = _NEVER_RUN | (DETERMINISTIC if config.deterministic else {})
     program: Any = lowered.compile(options)
@@ -44,8 +44,8 @@ def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     return Compiled(plan, program.as_text(), memory.argument_size_in_bytes, working, int(sum(estimate)))
 
 
-def _moved(engine: Engine, target: Target) -> Engine:
-    """The engine with shapes on the target's devices in place of its arrays."""
+def _on_target(engine: Engine, target: Target) -> Engine:
+    """Replace the engine's arrays with shapes sharded on the target's devices."""
     mesh = engine.agent.batching.mesh
     devices = np.reshape(target.absent_devices(mesh.size), mesh.devices.shape)
     batching = dataclasses.replace(engine.agent.batching, mesh=Mesh(devices, mesh.axis_names))

@@ -1,4 +1,4 @@
-"""What `magellax compile` says of a compiled step, as JSON and in words."""
+"""The summary that `magellax compile` prints, as JSON and as text."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from magellax.models.pretrained.transformer import LAYERS
 
 
 def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
-    """Counts are for one update on one device, with a refresh at its frequency and with no text overflowing."""
+    """Summarize one update on one device, with the refresh amortized over its period and no text overflowing."""
     engine = compiled.plan.engine
     frequency = partial(_frequency, refresh_every=engine.estimator.refresh_every)
     events = outer_loop_events(parse_program(compiled.text), target.rates, frequency)
@@ -52,9 +52,9 @@ def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
 
 
 def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
-    several = f", {summary['runs']:,} runs in one program" * (summary["runs"] > 1)
-    several += f", the frozen weights split {summary['frozen_shards']} ways" * (summary["frozen_shards"] > 1)
-    yield f"compiled for {summary['devices']} x {summary['target']}{several}, with jax {summary['jax']}"
+    details = f", {summary['runs']:,} runs in one program" * (summary["runs"] > 1)
+    details += f", the frozen weights split {summary['frozen_shards']} ways" * (summary["frozen_shards"] > 1)
+    yield f"compiled for {summary['devices']} x {summary['target']}{details}, with jax {summary['jax']}"
     yield f"{summary['dtype']}, {summary['attention']} attention, micro-batch {summary['micro_batch']:,}"
     memory, arguments, working, planned, available = (
         size_words(summary[f"{name}_bytes"]) for name in ("memory", "argument", "working", "planned", "available")
@@ -77,9 +77,9 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _frequency(source: str, refresh_every: int) -> float:
-    """The share of the times that it is reached in which a conditional takes its costlier branch."""
-    own = source.rpartition("branch_")[2]  # one that lies in another's branch does not inherit that one's scope
-    return {REFRESH: 1 / refresh_every, OVERFLOW: 0.0}.get(_scope(own), 1.0)
+    """Return the fraction of its executions in which a conditional takes its costlier branch."""
+    innermost = source.rpartition("branch_")[2]  # a nested conditional does not inherit the outer one's scope
+    return {REFRESH: 1 / refresh_every, OVERFLOW: 0.0}.get(_scope(innermost), 1.0)
 
 
 def _scope(source: str) -> str:

@@ -1,4 +1,4 @@
-"""The GPUs that the step can be compiled for: what XLA must know of each, and the rates that model its time."""
+"""The GPUs that the step can be compiled for: XLA's description of each, and its rates in the roofline model."""
 
 import importlib.util
 import os
@@ -12,16 +12,16 @@ from jax.experimental import topologies
 from magellax.experiments.suggestions import suggest
 from magellax.models.device import Device
 
-_JAX_SHARE = 0.75  # of a GPU's memory, which is what JAX takes unless told otherwise
+_JAX_SHARE = 0.75  # the fraction of a GPU's memory that JAX takes by default
 
 
 class Rates(NamedTuple):
-    """Assumed, at about four fifths of what large products and copies reach on the card."""
+    """Assumed rates per second, at about four fifths of what large matmuls and copies reach on the card."""
 
     bfloat16_flops: float
     float32_flops: float  # as TensorFloat-32
     bytes: float
-    kernel_seconds: float = 2.5e-6  # the least that any kernel takes
+    kernel_seconds: float = 2.5e-6  # the minimum time of any kernel
     wait_seconds: float = 15e-6  # for the host to read a flag and answer
 
 
@@ -39,7 +39,7 @@ class Target:
         return Device("gpu", int(share * self.memory), bfloat16=True, cudnn=True, attached=False)
 
     def absent_devices(self, count: int) -> Sequence[jax.Device]:
-        """Devices of one host, which can be compiled for and nothing else."""
+        """Return compile-only devices of one host."""
         fields = " ".join(f"{name}: {value}" for name, value in {**_EVERY_GPU, **self.specification}.items())
         description = (
             f"gpu_device_info {{ {fields} device_memory_size: {self.memory} "
@@ -97,7 +97,7 @@ TARGETS = {
 
 
 def find_target(name: str) -> Target:
-    """Call it before JAX starts: it lets JAX load its CUDA compiler on a machine with no driver."""
+    """Look up a target. Call it before JAX starts, so that JAX can load its CUDA compiler with no driver."""
     if name not in TARGETS:
         raise ValueError(f"unknown target {name!r}; {suggest(name, TARGETS)}")
     if not has_cuda_compiler():

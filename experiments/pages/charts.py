@@ -45,13 +45,13 @@ def lines(frame: Frame, series: Iterable[Series]) -> str:
         marks.append(
             f'<polyline class="{style}" stroke="{color}" points="{frame.path(points)}">{_tip(name)}</polyline>'
         )
-        if points and not dashed:  # it also shows a series of one point
+        if points and not dashed:  # the end marker also makes a one-point series visible
             marks.append(dot(frame, points[-1], color, 2.5, f"{name}: {points[-1][1]:.3f}"))
     return "".join(marks)
 
 
 def stack(frame: Frame, series: Sequence[Series], start: float) -> str:
-    """Stacked steps. Each value holds from the point before it, or from `start`."""
+    """Draw a stacked step chart. Each value spans from the previous point, or from `start`."""
     marks, floor = [], [0.0] * len(series[0].points)
     for name, color, points, _ in series:
         ends = [x for x, _ in points]
@@ -80,7 +80,7 @@ def rule(frame: Frame, start: Point, end: Point) -> str:
 
 
 def figure(title: str, frame: Frame, marks: str, note: str = "") -> str:
-    """The marks on their axes, under a title."""
+    """Wrap the marks in an SVG figure with axes and a title."""
     (left, bottom), (right, top) = frame.at(frame.x[0], frame.y[0]), frame.at(frame.x[1], frame.y[1])
     parts = []
     for value in ticks(*frame.y) if frame.ticks else ():
@@ -93,8 +93,8 @@ def figure(title: str, frame: Frame, marks: str, note: str = "") -> str:
     parts.append(
         f'<text x="{(left + right) / 2}" y="{bottom + 32}" text-anchor="middle">{escape(frame.x_title)}</text>'
     )
-    turned = f"translate(10 {(top + bottom) / 2}) rotate(-90)"
-    parts.append(f'<text transform="{turned}" text-anchor="middle">{escape(frame.y_title)}</text>')
+    rotation = f"translate(10 {(top + bottom) / 2}) rotate(-90)"
+    parts.append(f'<text transform="{rotation}" text-anchor="middle">{escape(frame.y_title)}</text>')
     return (
         f"<figure><figcaption>{escape(title)}<small>{escape(note)}</small></figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {frame.height}" role="img" aria-label="{escape(title)}">'
@@ -103,7 +103,7 @@ def figure(title: str, frame: Frame, marks: str, note: str = "") -> str:
 
 
 def legend(series: Iterable[Series]) -> str:
-    entries = {(one.name, one.color, one.dashed): None for one in series}
+    entries = {(line.name, line.color, line.dashed): None for line in series}
     items = (
         f'<li><i style="border-top:3px {"dotted" if dashed else "solid"} {color}"></i>{escape(name)}</li>'
         for name, color, dashed in entries
@@ -112,7 +112,7 @@ def legend(series: Iterable[Series]) -> str:
 
 
 def ticks(low: float, high: float) -> list[float]:
-    """At most six round values within the range."""
+    """Choose at most six round tick values within the range."""
     if high <= low:
         return [low]
     unit = 10 ** math.floor(math.log10((high - low) / 5))

@@ -1,4 +1,4 @@
-"""The report's sections. Each gives HTML, or nothing if the run has not stored what it shows."""
+"""The sections of a run's report. Each function returns HTML."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,8 +26,8 @@ class History:
     """A run's metrics lines, of which there is at least one."""
 
     lines: Sequence[Line]
-    start: int  # episodes at its first step: a branch starts late
-    changes: Sequence[int]  # episodes at its goal changes
+    start: int  # the episode count at its first step, above 0 for a branch
+    changes: Sequence[int]  # the episode counts at which its goals changed
 
     @cached_property
     def names(self) -> Line:
@@ -35,7 +35,7 @@ class History:
 
     @cached_property
     def colors(self) -> dict[str, str]:
-        """For each category that was evaluated."""
+        """The colour of each evaluated category."""
         reachable = [name for name in names_under(self.names, "share/") if name != IMPOSSIBLE]
         colors = {name: PALETTE[number % len(PALETTE)] for number, name in enumerate(reachable)} | {IMPOSSIBLE: _GREY}
         return {name: color for name, color in colors.items() if f"success/train/{name}" in self.names}
@@ -63,7 +63,7 @@ def section(title: str, about: str, *parts: str) -> str:
 
 def success(history: History) -> str:
     def reachable(prefix: str) -> list[Series]:
-        return [one for one in history.by_category(prefix) if one.name != IMPOSSIBLE]
+        return [curve for curve in history.by_category(prefix) if curve.name != IMPOSSIBLE]
 
     figures = (
         history.chart(words(split), reachable(f"success/{split}/"), _SPLITS.get(split, ""), level=MASTERY_SUCCESS)
@@ -98,9 +98,9 @@ def competence(history: History) -> str:
 
 
 def mastered_share(lines: Sequence[Line], *, branch: bool = False) -> list[Point]:
-    """The share of each stretch's episodes in categories that were above the bar for mastery at both its ends.
+    """Return each interval's share of episodes in categories that were above the mastery threshold at both its ends.
 
-    A branch starts trained and has no evaluation before its first stretch, which is judged by its end alone.
+    A branch starts trained and has no evaluation before its first interval, so only that interval's end is checked.
     """
 
     def above(line: Line, category: str) -> bool:
@@ -122,16 +122,16 @@ def curriculum(history: History) -> str:
     ends = [history.start, *(line["episodes"] for line in history.lines)]
     weights = [(end - begin) / (ends[-1] - ends[0]) for begin, end in pairwise(ends)]
 
-    def in_all(series: Sequence[Series]) -> str:
-        totals = {one.name: sum(w * y for w, (_, y) in zip(weights, one.points, strict=True)) for one in series}
+    def overall(series: Sequence[Series]) -> str:
+        totals = {curve.name: sum(w * y for w, (_, y) in zip(weights, curve.points, strict=True)) for curve in series}
         return "in all, " + ", ".join(f"{total:.1%} {name}" for name, total in totals.items())
 
-    highest = max(y for one in alp for _, y in one.points)
+    highest = max(y for curve in alp for _, y in curve.points)
     figures = [
         charts.figure(
-            "Draws by category", history.frame(), charts.stack(history.frame(), shares, history.start), in_all(shares)
+            "Draws by category", history.frame(), charts.stack(history.frame(), shares, history.start), overall(shares)
         ),
-        history.chart("Draws with little to teach", spent, in_all(spent)),
+        history.chart("Draws with little to teach", spent, overall(spent)),
         history.chart("ALP by category", alp, "the estimator's, with no floor", top=max(1.05 * highest, 0.01)),
     ]
     about = (

@@ -1,6 +1,6 @@
-"""Training several runs in one program. Each has its own folder and host loop; steps and evaluations are shared.
+"""Training of several runs in one program. Each has its own folder and host loop; steps and evaluations are batched.
 
-This thread only drives the device. All that a run writes is left to its `BackgroundWriter`.
+The calling thread only drives the device. Each run's `BackgroundWriter` does all of its writing.
 """
 
 import time
@@ -32,22 +32,22 @@ from magellax.experiments.storage.folder import RunFolder
 
 Ending = tuple[Path, Exception | None]
 
-MAX_BACKLOG = 64  # jobs of one run. Beyond that, training waits for the disk
+MAX_BACKLOG = 64  # queued write jobs per run, beyond which training waits for the disk
 
 
 def train_batch(
     compiled: CompiledRun, runs: Sequence[tuple[RunConfig, Path]], *, quiet: bool = False
 ) -> Iterator[Ending]:
-    """Train up to `compiled.batch` runs, and give each folder once it is written, with what `train` would have raised.
+    """Train up to `compiled.batch` runs. Yield each finished folder, with the error that `train` would have raised.
 
-    The slots share one count of updates. A run that resumes ahead of the others waits for that count to reach its own,
-    and the slot of one that has ended steps on unread.
+    The slots share one update count. A run that resumes ahead of the others waits for that count to reach its own. A
+    finished run's slot keeps stepping, and is ignored.
     """
     console = plain_console(quiet=quiet)
     with rare_collections(), compiled.compiling(console.print) as programs:
         pass
     with deferred_signals() as stop_signal, frozen_heap(), ExitStack() as cleanup:
-        # In reverse: jobs that have not begun are dropped, the others end, and only then are the folders let go.
+        # On exit, in reverse: pending jobs are dropped, running ones finish, and only then are the folders unlocked.
         claims = cleanup.enter_context(ExitStack())
         threads = cleanup.enter_context(writer_threads(usable_cores()))
         batch = _Batch(compiled, programs, [config for config, _ in runs], stop_signal)
@@ -62,13 +62,13 @@ def train_batch(
 
 
 @dataclass
-class _Member:
+class _Run:
     session: Session
     writer: BackgroundWriter
-    opened: ExitStack = field(default_factory=ExitStack)  # the session's block, which the writer leaves
+    opened: ExitStack = field(default_factory=ExitStack)  # the session's context, which the writer exits
     loop: HostLoop = field(init=False)
     updates: int = 0
-    loaded: bool = False  # its state is in its slot, and not with its trainer
+    loaded: bool = False  # its state is in its slot on the device, not in its trainer
 
 
 class _Batch:
@@ -86,8 +86,8 @@ class _Batch:
         self.every = np.array([config.evaluation.every for config in configs], np.int32)
         self.states = zeros(programs.slot_shapes[0])
         self.evaluator = BatchEvaluator(programs, engines[0], self.settings)
-        self.members: dict[int, _Member] = {}  # by slot, those that still train
-        self.closing: dict[Future[None], _Member] = {}
+        self.members: dict[int, _Run] = {}  # the runs still training, by slot
+        self.closing: dict[Future[None], _Run] = {}
         self.chunk = 1
 
     def open(
@@ -95,46 +95,46 @@ class _Batch:
     ) -> None:
         writer, display = BackgroundWriter(threads), Display(config.episodes, console)
         run = Session(config, RunFolder(out), self.compiled, display, writer, partial(self.evaluator.submit, slot))
-        member = self.members[slot] = _Member(run, writer)
+        member = self.members[slot] = _Run(run, writer)
         claims.push(member.opened)
         try:
             member.opened.enter_context(run.opened())
             if not run.prepare():
                 return self._close(slot)
-            run.begin(save=False)  # it would double the saves of a short run
+            run.begin(save=False)  # an initial save would double the saves of a short run
             member.loop = HostLoop(config, run.trainer, run.progress, run.log, display, self.stop_signal, writer)
             member.updates = run.trainer.updates
             steps = member.loop.env_steps(member.updates)
             member.opened.enter_context(display.training(run.trainer.episodes, steps, panel=False))
-        except jax.errors.JaxRuntimeError:  # the device, and its memory, belong to the whole batch
+        except jax.errors.JaxRuntimeError:  # a device error affects the whole batch
             raise
-        except Exception as error:  # whatever else it is, the other runs go on
+        except Exception as error:  # any other error ends only this run
             return self._close(slot, error)
         return self._turn(slot)
 
     def advance(self) -> None:
-        """Train for a chunk, and give a turn to each run that needs more than an evaluation."""
+        """Train for one chunk, then run the host loop of each run that needs more than an evaluation."""
         members, evaluator = self.members, self.evaluator
         updates = min(member.updates for member in members.values())
         loaded = self._load(updates)
         review_in = next(iter(loaded.values())).session.trainer.until_review(updates)
         ahead = [member.updates - updates for member in members.values() if not member.loaded]
-        needy, blocked = self._step(loaded, updates, min(self.chunk, review_in, *ahead))
+        need_host, blocked = self._step(loaded, updates, min(self.chunk, review_in, *ahead))
 
         if next(iter(loaded.values())).updates == updates + review_in:
-            needy |= loaded.keys()
+            need_host |= loaded.keys()
         if self.stop_signal() is not None:
-            needy |= members.keys()
+            need_host |= members.keys()
         saving = {slot for slot, member in loaded.items() if member.loop.save_due}
         failed = {slot for slot, member in members.items() if member.writer.error is not None}
-        for slot in sorted(needy | saving | failed):
+        for slot in sorted(need_host | saving | failed):
             self._turn(slot)
 
-        # An evaluation costs the same however many slots are full, so it waits until something waits for it.
-        behind = [member.writer for member in members.values() if member.writer.backlog > MAX_BACKLOG]
-        if blocked - needy or saving or behind or members.keys() <= evaluator.waiting.keys():
+        # An evaluation costs the same however many slots are full, so it is deferred until something depends on it.
+        backlogged = [member.writer for member in members.values() if member.writer.backlog > MAX_BACKLOG]
+        if blocked - need_host or saving or backlogged or members.keys() <= evaluator.waiting.keys():
             evaluator.flush()
-        for writer in behind:
+        for writer in backlogged:
             writer.wait_for_backlog(MAX_BACKLOG)
 
     def endings(self, closed: Iterable[Future[None]]) -> Iterator[Ending]:
@@ -147,8 +147,8 @@ class _Batch:
         for member in (*self.members.values(), *self.closing.values()):
             member.writer.abandon()
 
-    def _load(self, updates: int) -> dict[int, _Member]:
-        """Give their slots the states of the runs that have made so many updates."""
+    def _load(self, updates: int) -> dict[int, _Run]:
+        """Load the states of the runs that have made `updates` updates into their slots, and return all loaded runs."""
         for slot, member in self.members.items():
             if not member.loaded and member.updates == updates:
                 self.states = put(self.agent.batching, self.states, slot, member.session.trainer.state)
@@ -156,10 +156,10 @@ class _Batch:
                 member.loaded = True
         return {slot: member for slot, member in self.members.items() if member.loaded}
 
-    def _step(self, loaded: dict[int, _Member], updates: int, max_updates: int) -> tuple[set[int], set[int]]:
-        """Run the compiled loop, and note the snapshots that it took.
+    def _step(self, loaded: dict[int, _Run], updates: int, max_updates: int) -> tuple[set[int], set[int]]:
+        """Run the compiled loop, and register the snapshots that it took.
 
-        Gives the slots that have reached their stop or a fault, and those that are due but have no room for a snapshot.
+        Returns the slots that reached their stop or a fault, and those due for evaluation whose snapshot slot is full.
         """
         evaluator = self.evaluator
         stops, due_at = np.full((2, self.compiled.batch), IDLE, np.int32)
@@ -190,7 +190,7 @@ class _Batch:
         )
 
     def _turn(self, slot: int) -> None:
-        """Let a run's host loop act on its state. A state that it changes has to be loaded again."""
+        """Run one iteration of a run's host loop. If that changes the state, the state must be loaded again."""
         member = self.members[slot]
         trainer, taken = member.session.trainer, None
         if member.writer.error is not None:
@@ -201,9 +201,9 @@ class _Batch:
                 check_health(taken)
             if member.loop.turn():
                 return self._close(slot, finish=True)
-        except jax.errors.JaxRuntimeError:  # the device, and its memory, belong to the whole batch
+        except jax.errors.JaxRuntimeError:  # a device error affects the whole batch
             raise
-        except Exception as error:  # whatever else it is, the other runs go on
+        except Exception as error:  # any other error ends only this run
             return self._close(slot, error)
         member.loaded = trainer.state is taken
         if member.loaded:
@@ -211,10 +211,10 @@ class _Batch:
         return None
 
     def _close(self, slot: int, error: Exception | None = None, *, finish: bool = False) -> None:
-        """Leave the end of a run to its writer: the summary, the report and the claim on its folder."""
+        """Hand the end of a run to its writer, which writes the summary and the report and unlocks the folder."""
         member = self.members.pop(slot)
         if hasattr(member.session, "trainer"):
-            vars(member.session.trainer).pop("state", None)  # a save that waits has its own reference
+            vars(member.session.trainer).pop("state", None)  # a pending save has its own reference
 
         def end(failed_write: Exception | None) -> None:
             with member.opened:

@@ -1,4 +1,4 @@
-"""How a run's programs are compiled: with which options, and by which of the workers that need them."""
+"""Compiler options for a run's programs, and the sharing of compiles between worker processes."""
 
 import contextlib
 import fcntl
@@ -20,11 +20,11 @@ LIGHT: dict[str, Any] = {
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": 4,
 }
-"""CPU options that compile sooner, into code that is about a fifth slower."""
+"""CPU options that compile faster, into code that is about a fifth slower."""
 
 
 def compile_program(lowered: jax.stages.Lowered, config: RunConfig, *, seldom_run: bool = False) -> Any:
-    """Compile for a run. On a CPU it is LIGHT if the run asks, or for a built-in model if `seldom_run`."""
+    """Compile a run's program. A CPU uses LIGHT if the run asks for it, or for a built-in model if `seldom_run`."""
     options: dict[str, Any] = DETERMINISTIC if config.deterministic else {}
     if (config.quick_compile or (seldom_run and is_builtin(config.model))) and jax.default_backend() == "cpu":
         return _compile_with_known(lowered, options, LIGHT)
@@ -32,32 +32,32 @@ def compile_program(lowered: jax.stages.Lowered, config: RunConfig, *, seldom_ru
 
 
 def _compile_with_known(lowered: jax.stages.Lowered, options: dict[str, Any], optional: dict[str, Any]) -> Any:
-    """XLA drops options from one version to the next. It refuses one that it does not know at once, by name."""
+    """Compile, dropping any `optional` option that this XLA version rejects. XLA names it before doing any work."""
     try:
         return lowered.compile(options | optional)
     except jax.errors.JaxRuntimeError as error:
-        others = {name: value for name, value in optional.items() if name not in str(error)}
-        if others == optional:
+        supported = {name: value for name, value in optional.items() if name not in str(error)}
+        if supported == optional:
             raise
-    return _compile_with_known(lowered, options, others)
+    return _compile_with_known(lowered, options, supported)
 
 
 @contextlib.contextmanager
 def shared_compiles() -> Iterator[None]:
-    """Within this block, a process waits for another that is compiling the same program, and reads it from the cache.
+    """Make a process wait for another that is compiling the same program, and then read the result from the cache.
 
     JAX has no public hook around a compile, and only a hook also reaches the programs that `jit` compiles on first use.
     """
     original = getattr(compiler, "compile_or_get_cached", None)
-    if original is None:  # sharing is only a saving
+    if original is None:  # sharing is only an optimization
         yield
         return
 
-    def compile_in_turn(backend: Any, computation: Any, *arguments: Any, **named: Any) -> Any:
+    def locked_compile(backend: Any, computation: Any, *arguments: Any, **kwargs: Any) -> Any:
         with _program_lock(computation.operation.get_asm(enable_debug_info=False)):
-            return original(backend, computation, *arguments, **named)
+            return original(backend, computation, *arguments, **kwargs)
 
-    compiler.compile_or_get_cached = compile_in_turn
+    compiler.compile_or_get_cached = locked_compile
     try:
         yield
     finally:
@@ -66,7 +66,7 @@ def shared_compiles() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _program_lock(text: str) -> Iterator[None]:
-    """Lock a file in the compilation cache, if that is a folder with locks. A process that dies drops its lock."""
+    """Lock a file for this program, if the compilation cache is a folder with locks. A dead process's lock is freed."""
     folder = (
         jax.config.values["jax_compilation_cache_dir"] if jax.config.values["jax_enable_compilation_cache"] else None
     )
@@ -76,7 +76,7 @@ def _program_lock(text: str) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(held.enter_context(path.open("a")), fcntl.LOCK_EX)
-                held.callback(_remove, path)  # whoever comes later finds the program in the cache
+                held.callback(_remove, path)  # later processes find the program in the cache
         yield
 
 

@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector from walking the millions of lasting objects that imports and tracing make."""
+"""Garbage-collector tuning, to avoid scanning the millions of long-lived objects that imports and tracing create."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """For imports and tracing, which spend a fifth of their time collecting and free next to nothing."""
+    """Collect rarely, for imports and tracing: they spend a fifth of their time collecting and free almost nothing."""
     before = gc.get_threshold()
     gc.set_threshold(200_000, *before[1:])
     try:
@@ -18,7 +18,7 @@ def rare_collections() -> Iterator[None]:
 
 @contextlib.contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Collections within the block skip all that was made before it. A full one would stop the host for a second."""
+    """Exclude existing objects from collections in this block. A full collection would stall the host for a second."""
     gc.freeze()
     try:
         yield

@@ -1,6 +1,6 @@
-"""One run on several hosts, by `jax.distributed`. All take the same steps, and only the first writes.
+"""Multi-host runs with `jax.distributed`. All hosts take the same steps, and only the first writes.
 
-With one host, everything here is free.
+With one host, nothing here communicates.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ class OtherHostFailed(OSError):
 
 
 def join_hosts(hosts: int, host_id: int | None = None, coordinator: str | None = None) -> None:
-    """Wait for all `hosts` processes. It must come before JAX's first use. What is None comes from the cluster."""
+    """Connect to all `hosts` processes, before JAX's first use. Arguments left None are detected from the cluster."""
     if hosts < 1 or not 0 <= (host_id or 0) < hosts:
         raise ValueError(f"hosts must be at least 1 and host_id from 0 to hosts - 1, but got {hosts} and {host_id}")
     address = re.fullmatch(r"(.+):(\d{1,5})", coordinator or "")
@@ -53,7 +53,7 @@ def is_first() -> bool:
 
 
 def gather(value: int) -> list[int]:
-    """Every host's value, which must not be negative. This is also where a host learns that another has failed."""
+    """Gather every host's non-negative value. Raise `OtherHostFailed` if another host reports a failure instead."""
     values = _exchange(value) if several() else [value]
     if _FAILED in values:
         raise OtherHostFailed(f"host {values.index(_FAILED)} stopped with an error; its output names the cause")
@@ -61,13 +61,13 @@ def gather(value: int) -> list[int]:
 
 
 def agree(value: int = 0) -> int:
-    """The largest of the hosts' values."""
+    """Return the maximum of the hosts' values."""
     return max(gather(value))
 
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """An error on one host ends the block on all, at their next `agree`, where they would otherwise wait for good."""
+    """Propagate an error on one host to the others at their next `agree`, where they would otherwise hang."""
     try:
         yield
     except OtherHostFailed:

@@ -1,4 +1,4 @@
-"""Writing metrics lines, to metrics.jsonl and as TensorBoard events."""
+"""The metrics log, written to metrics.jsonl and as TensorBoard events."""
 
 import json
 import struct
@@ -13,14 +13,14 @@ from magellax.experiments.storage.metrics import Line, read_lines
 
 
 class MetricsLog:
-    """Opens at a checkpoint's count of lines. Later ones go, as the run is about to compute them again.
+    """Appends metrics lines, after truncating the log to a checkpoint's `lines`: the run will recompute later ones.
 
-    With no folder it only counts, for a host that does not write.
+    With no folder it only counts lines, for a host that does not write.
     """
 
     def __init__(self, folder: RunFolder | None, lines: int) -> None:
         self.folder, self.lines = folder, lines
-        self.mirrors: list[Callable[[Line], None]] = []  # each is given every new line too
+        self.mirrors: list[Callable[[Line], None]] = []  # callbacks that also receive every new line
         if folder is None:
             return
         self.lines = folder.keep_lines(METRICS, lines)
@@ -41,7 +41,7 @@ class MetricsLog:
             mirror(line)
 
     def sync(self) -> None:
-        """Wait until every line is on the disk. Only a checkpoint needs that, as later lines are computed again."""
+        """Flush every line to disk. Only a checkpoint needs this, as later lines are recomputed on resuming."""
         if self.folder is not None:
             self.folder.sync(METRICS)
             self.folder.sync(self._events)
@@ -56,6 +56,6 @@ def _scalars(line: Line) -> bytes:
 
 
 def _record(event: Event) -> bytes:
-    """Framed here because SummaryWriter writes from a thread, where a full disk would go unnoticed."""
+    """Frame an event as a TFRecord. SummaryWriter would write it from a thread, where a full disk goes unnoticed."""
     data = event.SerializeToString()
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(data)), data))

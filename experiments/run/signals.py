@@ -1,4 +1,4 @@
-"""Turning a signal into a request to save and stop."""
+"""Signal handling: a signal becomes a request to save and stop."""
 
 import contextlib
 import signal
@@ -10,7 +10,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 
 class Interrupted(Exception):
-    """A signal stopped the run, or the runs of a sweep, which saved first. The same call continues."""
+    """A signal stopped a run or a sweep after it saved. Repeating the call resumes it."""
 
     def __init__(self, number: int, episodes: int | None = None) -> None:
         super().__init__(number, episodes)
@@ -22,7 +22,7 @@ class Interrupted(Exception):
 
 
 class Alarm(Exception):
-    """A self-regulated agent has detected a failure that it was told to stop at, and has saved."""
+    """A self-regulated run saved and stopped, because it detected a failure that it was set to stop at."""
 
     def __init__(self, failure: str, episodes: int, folder: str = "") -> None:
         super().__init__(failure, episodes, folder)
@@ -36,11 +36,11 @@ class Alarm(Exception):
 
 
 class HostLost(OSError):
-    """Another process of the run has died, so JAX cannot shut down in order."""
+    """Another process of the run has died, so JAX cannot shut down cleanly."""
 
 
-class _Note:
-    """A handler that remembers the first signal."""
+class _SignalRecorder:
+    """A signal handler that records the first signal."""
 
     number: int | None = None
     arrived = 0.0
@@ -48,22 +48,22 @@ class _Note:
     def __call__(self, number: int, frame: object) -> None:
         if self.number is None:
             self.number, self.arrived = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() > self.arrived + 1:  # a launcher may pass one Ctrl-C on twice
+        elif number == signal.SIGINT and time.monotonic() > self.arrived + 1:  # a launcher may forward one Ctrl-C twice
             raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Callable[[], int | None]]:
-    """Gives a function that tells which signal has arrived, if any. A second Ctrl-C does not wait for the save.
+    """Defer stop signals, and yield a function that returns the signal received, if any.
 
-    Within another such block, it knows what that one knows.
+    A second Ctrl-C interrupts without waiting for the save. Nested blocks share the recorded signal.
     """
     outer = signal.getsignal(signal.SIGTERM)
-    note = outer if isinstance(outer, _Note) else _Note()
+    recorder = outer if isinstance(outer, _SignalRecorder) else _SignalRecorder()
     main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if main}
+    previous = {number: signal.signal(number, recorder) for number in STOP_SIGNALS if main}
     try:
-        yield lambda: note.number
+        yield lambda: recorder.number
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

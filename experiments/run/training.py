@@ -1,4 +1,4 @@
-"""`train`: start a run, or continue it, and see it to its summary."""
+"""`train`: start or resume a run, and train it to the end."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ from magellax.experiments.storage.metrics import Line
 
 
 def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False) -> Line:
-    """Train in the folder `out`, from its newest checkpoint if it has one, and give what summary.json holds.
+    """Train in the folder `out`, from its newest checkpoint if it has one, and return the contents of summary.json.
 
     Bad settings or a wrong folder raise ValueError, a signal `Interrupted`, a diverged loss FloatingPointError and
     a failed write OSError. None of them harms the last checkpoint. After `join_hosts`, every host calls it alike.
@@ -29,8 +29,8 @@ def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False
 
 
 def train_with(compiled: CompiledRun, config: RunConfig, out: Path, *, quiet: bool = False) -> Line:
-    """`train`, with a compiled that other runs may have used."""
-    if hosts.several():  # asking which host this is starts JAX, so the devices must be settled first
+    """Run `train` with a `CompiledRun` that other runs may share."""
+    if hosts.several():  # asking for the host's index starts JAX, so the devices must be configured first
         start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
     display = Display(config.episodes, plain_console(quiet=quiet or not hosts.is_first()))
     run = Session(config, RunFolder(out), compiled, display)

@@ -12,7 +12,7 @@ from magellax.engine.episodes import reset_key, step_keys
 from magellax.envs import Environment, Text, spell
 
 Replay = Callable[..., tuple[Text, jax.Array]]
-"""What `lower_replay` compiles to."""
+"""The type of the function that `lower_replay` compiles to."""
 
 
 def transcripts(
@@ -23,10 +23,10 @@ def transcripts(
     seed: int = 0,
     replay: Replay | None = None,
 ) -> list[dict[str, Any]]:
-    """The chosen `episodes` of `play_goals(rows, seed)`, whose `Played.actions` are `actions`."""
+    """Replay the chosen `episodes` of `play_goals(rows, seed)` as text. `actions` is its `Played.actions`."""
     replay = replay or partial(_replay, env)
     texts, successes = jax.device_get(replay(rows[episodes], actions[episodes], episodes, np.uint32(seed)))
-    written = []
+    results = []
     for episode, prompts, candidates, success in zip(episodes, *texts, successes, strict=True):
         taken = actions[episode][actions[episode] >= 0]
         steps = [
@@ -37,14 +37,14 @@ def transcripts(
             }
             for prompt, offered, action in zip(prompts, candidates, taken, strict=False)
         ]
-        written.append(
+        results.append(
             {"goal": env.format_goal(rows[episode]), "success": bool(success[len(taken) - 1]), "steps": steps}
         )
-    return written
+    return results
 
 
 def lower_replay(env: Environment, rows: np.ndarray, count: int) -> jax.stages.Lowered:
-    """The replay of `count` episodes, on goals such as `rows`."""
+    """Lower the replay of `count` episodes, for goals shaped like `rows`."""
     episodes = np.zeros(count, int)
     return _replay.lower(env, rows[episodes], np.zeros((count, env.max_steps), np.int16), episodes, np.uint32(0))
 
@@ -58,8 +58,8 @@ def _replay(
     def replay(row: jax.Array, actions: jax.Array, episode: jax.Array) -> tuple[Text, jax.Array]:
         def one_step(state: Any, step: jax.Array) -> tuple[Any, tuple[Text, jax.Array]]:
             action = jnp.maximum(actions[step], 0).astype(jnp.int32)
-            following, outcome = env.step(state, action, step_keys(key, episode, step)[1])
-            return following, (env.render(state), outcome.success)
+            next_state, outcome = env.step(state, action, step_keys(key, episode, step)[1])
+            return next_state, (env.render(state), outcome.success)
 
         return jax.lax.scan(one_step, env.reset(row, reset_key(key, episode)), jnp.arange(len(actions)))[1]
 

@@ -1,4 +1,4 @@
-"""Mirroring a run's metrics to Weights & Biases. The folder stays the record, so a failure here is only a warning."""
+"""A mirror of a run's metrics on Weights & Biases. The run folder is the record, so a failed send only warns."""
 
 import importlib.util
 import re
@@ -24,10 +24,10 @@ def new_id() -> str:
 def mirror(
     config: RunConfig, folder: RunFolder, run_id: str, warn: Callable[[str], None]
 ) -> Iterator[Callable[[Line], None]]:
-    """Gives a function that sends a line. A continued run keeps its id, and first sends the lines that W&B lacks."""
+    """Yield a function that logs a line. A resumed run keeps its id, and first sends the lines that W&B lacks."""
     import wandb
 
-    # Only what the run itself records is sent: no console output, and no survey of the machine.
+    # Only what the run itself records is sent: no console output, and no system metrics or machine details.
     settings = wandb.Settings(
         console="off", quiet=True, x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
     )

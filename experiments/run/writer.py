@@ -1,4 +1,4 @@
-"""Doing the writes of a run in order: at once, or on other threads while the device trains."""
+"""Ordered execution of a run's writes, either inline or on background threads while the device trains."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ MAX_THREADS = 8  # each may hold one state in the host's memory
 
 
 class Writer:
-    """Does each job at once, so an error is raised where the job is submitted."""
+    """Runs each job inline, so an error is raised where the job is submitted."""
 
     saving = False
     """Whether a checkpoint has been submitted and is not yet on disk."""
@@ -38,17 +38,17 @@ class _Entry(NamedTuple):
 
 
 class BackgroundWriter(Writer):
-    """Does one run's jobs in order, on threads that it shares with other runs.
+    """Runs one run's jobs in order, on threads shared with other runs.
 
-    The jobs after one that fails are dropped. So a checkpoint is written only when every line that it counts has been.
+    Jobs after a failed one are dropped, so a checkpoint is written only after every metrics line that it counts.
     """
 
     def __init__(self, threads: Executor) -> None:
-        self.error: Exception | None = None  # of the job that failed
+        self.error: Exception | None = None  # from the job that failed
         self._threads = threads
         self._queue: deque[_Entry] = deque()
         self._changed = threading.Condition()
-        self._working = False  # a thread has the queue, or has been asked to take it
+        self._working = False  # a thread is draining the queue, or is scheduled to
         self._ending: tuple[Callable[[Exception | None], object], Future[None]] | None = None
 
     @property
@@ -59,14 +59,14 @@ class BackgroundWriter(Writer):
         self._add(_Entry(job))
 
     def submit_save(self, job: Job) -> None:
-        """It replaces a save that has not begun, so a run never queues two copies of its state."""
+        """Queue a save in place of any that has not begun, so that a run never queues two copies of its state."""
         with self._changed:
             self._queue = deque(entry for entry in self._queue if not entry.is_save)
             self.saving = True
             self._add(_Entry(job, is_save=True))
 
     def hold_until(self, future: Future[Any]) -> None:
-        """No thread is taken up meanwhile."""
+        """Make later jobs wait for `future`, without blocking a thread."""
         with self._changed:
             self._queue.append(_Entry(future.result, after=future))
         future.add_done_callback(lambda _: self._wake())
@@ -142,9 +142,9 @@ class BackgroundWriter(Writer):
 
 @contextlib.contextmanager
 def writer_threads(cores: int) -> Iterator[Executor]:
-    """Threads that give way to the caller's, since the device idles whenever that one waits."""
+    """Yield a pool of low-priority threads, since the device idles whenever the calling thread waits."""
     before = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)  # a writer would keep the interpreter for 5 ms at each of the caller's calls to JAX
+    sys.setswitchinterval(1e-4)  # by default a writer would hold the GIL for 5 ms at each JAX call of this thread
     try:
         with ThreadPoolExecutor(max(1, min(cores - 1, MAX_THREADS)), "writer", _lower_priority) as threads:
             yield threads
@@ -153,6 +153,6 @@ def writer_threads(cores: int) -> Iterator[Executor]:
 
 
 def _lower_priority() -> None:
-    if sys.platform == "linux":  # only there does it apply to one thread, and to those that Orbax starts from it
+    if sys.platform == "linux":  # only there is it per thread, and inherited by the threads that Orbax starts
         with contextlib.suppress(OSError):
             os.nice(5)

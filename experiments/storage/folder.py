@@ -1,4 +1,4 @@
-"""The files of a run. Whatever is replaced is replaced whole, so a reader or a kill never meets half a file."""
+"""Run folders. Files are replaced atomically, so a reader never sees half a file, even after a kill."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ _LOCK = ".lock"
 
 
 class Busy(ValueError):
-    """A living process holds the folder."""
+    """Another live process holds the folder's lock."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Folder:
                 draft.unlink()
 
     def append(self, name: str, content: str | bytes, *, sync: bool = True) -> None:
-        """Without `sync`, the content outlasts a kill, but perhaps not a loss of power."""
+        """Append to a file. Without `sync`, the content survives a kill, but perhaps not a power loss."""
         _write(self.path / name, "ab", content, sync=sync)
 
     def sync(self, name: str) -> None:
@@ -50,7 +50,7 @@ class Folder:
         self.append(name, b"")
 
     def keep_lines(self, name: str, count: int) -> int:
-        """Cut a file, which may be missing, to its first `count` whole lines. Gives how many it has then."""
+        """Truncate a file, which may be missing, to its first `count` whole lines. Return the number of lines kept."""
         with (self.path / name).open("a+b") as file:
             file.seek(0)
             kept = [len(text) for text in itertools.islice(file, count) if text.endswith(b"\n")]
@@ -61,7 +61,7 @@ class Folder:
         self.write(name, json.dumps(content, indent=indent) + "\n")
 
     def read_json(self, name: str) -> Any:
-        """None if there is no such file."""
+        """Parse a JSON file, or return None if it does not exist."""
         try:
             return json.loads((self.path / name).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -70,10 +70,10 @@ class Folder:
             raise ValueError(f"{self.path / name} is not valid JSON ({error}); restore it from a copy") from error
 
     def is_claimed(self) -> bool:
-        """Whether a living process holds the folder."""
+        """Return whether a live process holds the folder's lock."""
         try:
             with (self.path / _LOCK).open() as lock:
-                return not _take(lock, fcntl.LOCK_SH)
+                return not _try_lock(lock, fcntl.LOCK_SH)
         except OSError:
             return False
 
@@ -82,9 +82,9 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self, activity: str, record: str) -> Iterator[None]:
-        """Be the only process at work here. The system drops the lock when its holder dies, however that is.
+        """Hold the folder's exclusive lock. The OS releases it however its holder dies.
 
-        A folder that is left without the file `record` was never used, and is put back as it was.
+        If the file `record` does not exist on exit, the folder was never used, and is restored to how it was.
         """
         if self.path.is_file():
             raise ValueError(f"{self.path} is a file; give a folder as --out")
@@ -96,7 +96,7 @@ class Folder:
             raise ValueError(f"{self.path} cannot be written ({error.strerror}); give a writable --out") from error
         with lock:
             for _ in range(5):  # `is_claimed` holds the lock for an instant
-                if _take(lock, fcntl.LOCK_EX):
+                if _try_lock(lock, fcntl.LOCK_EX):
                     break
                 time.sleep(0.02)
             else:
@@ -116,7 +116,7 @@ class RunFolder(Folder):
         self.write_json(CONFIG, {**record, "format": FORMAT})
 
     def read_record(self) -> dict[str, Any]:
-        """What config.json holds. A folder that is not a run is a ValueError."""
+        """Read config.json. Raise a ValueError if the folder is not a run."""
         record = self.read_json(CONFIG)
         if not isinstance(record, dict) or "format" not in record or not isinstance(record.get("settings"), dict):
             raise ValueError(f"{self.path} is not a run; give a folder that `magellax train` made")
@@ -129,7 +129,7 @@ class RunFolder(Folder):
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Be the only process that trains here."""
+        """Lock the folder for training, and delete leftover temporary files."""
         if self.has(CONFIG):
             self.read_record()
         elif not self.is_blank():
@@ -140,7 +140,7 @@ class RunFolder(Folder):
             yield
 
 
-def _take(lock: IO[str], kind: int) -> bool:
+def _try_lock(lock: IO[str], kind: int) -> bool:
     try:
         fcntl.flock(lock, kind | fcntl.LOCK_NB)
     except OSError as error:

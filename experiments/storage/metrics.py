@@ -1,4 +1,4 @@
-"""Reading metrics.jsonl, and what follows from its lines."""
+"""Reading of metrics.jsonl, and statistics derived from its lines."""
 
 import json
 from collections import Counter
@@ -14,7 +14,7 @@ IMPOSSIBLE = "impossible"
 
 
 def read_lines(folder: RunFolder, name: str = METRICS) -> Iterator[Line]:
-    """Every whole line. A last one with no end is still being written, or was cut by a kill."""
+    """Yield every complete line. A last line with no newline is still being written, or was cut by a kill."""
     if not folder.has(name):
         return
     with (folder.path / name).open("rb") as file:
@@ -31,16 +31,16 @@ def read_lines(folder: RunFolder, name: str = METRICS) -> Iterator[Line]:
 
 
 def names_under(line: Line, prefix: str) -> list[str]:
-    """The next part of each name that starts with `prefix`: the splits under "success/", say."""
+    """List the distinct path components that follow `prefix` in a line's names, such as the splits in "success/"."""
     return list(dict.fromkeys(name.removeprefix(prefix).split("/")[0] for name in line if name.startswith(prefix)))
 
 
 def mastered_at(
     lines: Iterable[Line], categories: Sequence[str], episodes_each: int, every: int
 ) -> dict[str, int | None]:
-    """For each category, the episodes at the first of three evaluations in a row above 0.9 on the train split.
+    """Return each category's episode count at the first of three consecutive train-split evaluations above 0.9.
 
-    A closing line between two scheduled ones does not count, as it may follow the one before by a single update.
+    A final line between two scheduled ones does not count, as it may follow the previous one by a single update.
     """
     mastered: dict[str, int | None] = dict.fromkeys(categories)
     if episodes_each < MASTERY_EPISODES:  # with 64 episodes, a true 0.86 passes 0.9 one time in five

@@ -1,4 +1,4 @@
-"""Which faculties the people of a town have."""
+"""Settings for the memory, reflection and introspection of a town's people."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from magellax.engine.settings import static
 
 
 class MindSettings(struct.PyTreeNode):
-    """Which faculties the people of a town have."""
+    """Memory, reflection and introspection of a town's people."""
 
     memory: bool = static(True)
     """Keep a memory stream, and recall from it before each decision. Reflection and introspection need it."""
@@ -17,30 +17,30 @@ class MindSettings(struct.PyTreeNode):
     introspection: bool = static(True)
     """System 2: score progress and, when that is low, ask a question and revise the strategy."""
     thoughts: Literal["composed", "random", "free"] = static("composed")
-    """Chosen by the model from the scenario's phrases, drawn at random from them, or written by a pretrained model."""
+    """How thoughts are made: the model picks the scenario's phrases, they are random, or a pretrained model writes."""
     capacity: int = static(32, high=4096)
-    """Memories kept. A new one replaces the least important and recent."""
+    """The number of memories kept. A new one replaces the least important and recent."""
     think_every: int = static(4, high=4096)
-    """Steps between chances to reflect and introspect."""
+    """Steps between opportunities to reflect and introspect."""
     reflect_after: int = static(50)
     """The importance that must accumulate between reflections."""
     low_score: int = static(2, high=5)
     """The highest self-score, from 1 to 5, at which the strategy is revised."""
     thought_tokens: int = static(12, high=256)
-    """The most tokens in a free thought."""
+    """The maximum number of tokens in a free thought."""
 
     @property
     def slots(self) -> int:
-        """The ids that one memory takes: a phrase, or the tokens of a free thought."""
+        """The number of ids in one memory: one phrase, or the tokens of a free thought."""
         return self.thought_tokens if self.thoughts == "free" else 1
 
     @property
     def thoughts_a_cycle(self) -> int:
-        """An insight, a question and an answer."""
+        """The number of thoughts per cycle: an insight if reflecting, and a question and an answer if introspecting."""
         return self.reflection + 2 * self.introspection
 
     def check(self, steps: int, recalled: int) -> None:
-        """For a world of so many steps, whose prompts have room for so many memories."""
+        """Validate against a town with `steps` steps per episode and `recalled` memories per prompt."""
         if self.thoughts_a_cycle and not self.memory:
             raise ValueError("with mind.memory off, turn mind.reflection and mind.introspection off too")
         if self.thoughts != "composed" and not self.thoughts_a_cycle:

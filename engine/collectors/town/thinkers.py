@@ -1,4 +1,4 @@
-"""The forms that thought takes, behind one interface. Every array starts with [lives]."""
+"""The ways to generate thoughts, behind one interface. Every array has a leading [lives] axis."""
 
 from typing import NamedTuple, Protocol
 
@@ -11,31 +11,31 @@ from magellax.envs.town.words import SCORES, Choices, Words
 
 
 class Thought(NamedTuple):
-    text: jax.Array  # int32[lives, slots], blank where the prompt was
+    text: jax.Array  # int32[lives, slots], blank where the prompt is blank
     embedding: jax.Array
-    decision: Decision  # what the learner may train
+    decision: Decision  # the choice that the learner may train on
 
 
 class Thinker(Protocol):
-    """`noise` is Gumbel noise [lives, choices], so that chance depends on neither the batch nor the devices."""
+    """Generates thoughts. `noise` is Gumbel noise [lives, choices], so samples depend on neither batch nor devices."""
 
     def score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
-        """int32[lives]: progress, from 1 to 5."""
+        """Rate progress from 1 to 5, as int32[lives]."""
 
     def think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
-        """An insight, a question or an answer. `choices` are the scenario's phrases for it."""
+        """Generate an insight, a question or an answer. `choices` are the scenario's phrases for it."""
 
 
 def score_of(chance: jax.Array) -> jax.Array:
-    """Each point halves the risk of failure: 2 starts at a chance of 1/2, 3 at 3/4, and 5 at 15/16.
+    """Map a success probability to a score. Each point halves the risk: 2 starts at 1/2, 3 at 3/4, and 5 at 15/16.
 
-    In even fifths, an agent that survives half its worlds would never score low, as its chance only rises with time.
+    With equal bins, an agent that survives half its episodes would never score low, as the probability only rises.
     """
     return 1 + (1 - chance[:, None] <= 0.5 ** jnp.arange(1, SCORES)).sum(axis=1)
 
 
 class Composed(NamedTuple):
-    """The policy picks a phrase, as it picks an action. The score is from the competence head's chance of success."""
+    """The policy picks a phrase as it picks an action. The score comes from the competence head's prediction."""
 
     faculties: Faculties
     embeddings: jax.Array  # [phrases, width]
@@ -50,7 +50,7 @@ class Composed(NamedTuple):
 
 
 class Random(NamedTuple):
-    """The control: the same phrases, and scores, with no regard to the prompt."""
+    """The control: it draws the same phrases and scores uniformly, ignoring the prompt."""
 
     embeddings: jax.Array
 
@@ -64,7 +64,7 @@ class Random(NamedTuple):
 
 
 class Free(NamedTuple):
-    """A pretrained model writes, and gives the digit that it finds likeliest. Neither is trained."""
+    """A pretrained model writes free text, and scores with its likeliest digit. Neither is trained."""
 
     faculties: Faculties
     words: Words

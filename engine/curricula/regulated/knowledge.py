@@ -1,4 +1,4 @@
-"""What the agent knows of itself: how far its predictions hold, and which skills its goals fall into."""
+"""The agent's self-knowledge: the calibration of its predictions, and the clustering of its goals into skills."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 BINS = 5
-ENOUGH = 200  # outcomes in a bin. More add no weight, or the many impossible goals would hide every error.
-EXAMPLES = 3  # of each skill
-_ROUNDS = 3  # of k-means at each reflection
+ENOUGH = 200  # the cap on a bin's weight, in outcomes. Without it the many impossible goals would hide every error
+EXAMPLES = 3  # example goals kept per skill
+_KMEANS_STEPS = 3  # k-means iterations per reflection
 
 
 class Outcomes(NamedTuple):
-    """Sums over episodes, in groups. Each prediction was made before its episode began."""
+    """Episode counts and sums of predictions and successes, by group. Each prediction precedes its episode."""
 
     count: jax.Array  # type: ignore[assignment]
     predicted: jax.Array
@@ -32,7 +32,7 @@ class Outcomes(NamedTuple):
 
     @property
     def bias(self) -> jax.Array:
-        """How much more often goals were reached than predicted."""
+        """The observed success rate minus the predicted one."""
         return (self.reached - self.predicted) / jnp.maximum(self.count, 1)
 
     @property
@@ -45,31 +45,30 @@ def bin_of(predicted: jax.Array) -> jax.Array:
 
 
 def calibration_error(bins: Outcomes) -> jax.Array:
-    """The gap between prediction and outcome, averaged over the bins of prediction. With no outcomes it is 1."""
+    """Return the gap between prediction and outcome, averaged over prediction bins. With no outcomes it is 1."""
     weight = jnp.minimum(bins.count, ENOUGH)
     return jnp.where(weight.sum() > 0, jnp.sum(weight * abs(bins.bias)) / jnp.maximum(weight.sum(), 1e-9), 1.0)
 
 
 def uncertainty(now: jax.Array, earlier: jax.Array, skill: jax.Array, by_skill: Outcomes) -> jax.Array:
-    """A standard error for competence: from its drift, its skill's bias, and how few outcomes measured that."""
+    """Estimate the standard error of competence from its drift, its skill's bias and that skill's sample size."""
     variance = ((now - earlier) / 2) ** 2 + by_skill.bias[skill] ** 2 + now * (1 - now) / (1 + by_skill.count[skill])
     return jnp.sqrt(variance)
 
 
 def distances(vectors: jax.Array, centres: jax.Array) -> jax.Array:
-    """Squared, as [vectors, centres]."""
+    """Return squared Euclidean distances, as [vectors, centres]."""
     return jnp.maximum((vectors**2).sum(-1)[:, None] - 2 * vectors @ centres.T + (centres**2).sum(-1), 0)
 
 
 def cluster(vectors: jax.Array, weight: jax.Array, centres: jax.Array, alive: jax.Array) -> jax.Array:
-    """Weighted k-means from these centres, which keep their numbers. One that is not `alive`, or whose members weigh
-    next to nothing, starts again at the vector that the others explain worst."""
+    """Run weighted k-means, keeping the centres' order. A dead or near-empty one restarts at the worst-fit vector."""
 
-    def reseed(number: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        centres, alive = found
+    def reseed(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        centres, alive = carry
         gap = jnp.where(alive, distances(vectors, centres), 1e9).min(axis=1)
-        centre = jnp.where(alive[number], centres[number], vectors[jnp.argmax(weight * gap)])
-        return centres.at[number].set(centre), alive.at[number].set(True)
+        centre = jnp.where(alive[i], centres[i], vectors[jnp.argmax(weight * gap)])
+        return centres.at[i].set(centre), alive.at[i].set(True)
 
     def members(centres: jax.Array) -> jax.Array:
         return jax.nn.one_hot(distances(vectors, centres).argmin(axis=1), len(centres)) * weight[:, None]
@@ -81,37 +80,37 @@ def cluster(vectors: jax.Array, weight: jax.Array, centres: jax.Array, alive: ja
 
     alive &= members(centres).sum(axis=0) > 0.002 * weight.sum()
     centres, _ = jax.lax.fori_loop(0, len(centres), reseed, (centres, alive))
-    return jax.lax.fori_loop(0, _ROUNDS, move, centres)
+    return jax.lax.fori_loop(0, _KMEANS_STEPS, move, centres)
 
 
 class Inventory(NamedTuple):
-    """Every array starts with [skills]."""
+    """A summary of each skill. Every array has a leading [skills] axis."""
 
-    centres: jax.Array  # [skills, width]. Embeddings move as the estimator trains, so the examples are what lasts
+    centres: jax.Array  # [skills, width]. Embeddings drift as the estimator trains, so the examples identify a skill
     examples: jax.Array  # int32[skills, EXAMPLES]: the goals nearest the centre, or -1
-    goals: jax.Array  # how many of the scored goals belong to it
+    goals: jax.Array  # the number of scored goals in the skill
     competence: jax.Array
-    trend: jax.Array  # competence now, minus under the oldest weights
+    trend: jax.Array  # current competence minus that under the oldest weights
 
 
 def take_inventory(
     centres: jax.Array, index: jax.Array, real: jax.Array, vectors: jax.Array, now: jax.Array, earlier: jax.Array
 ) -> tuple[Inventory, jax.Array]:
-    """And the skill of each of these goals."""
+    """Summarize the skills, and also return the skill of each goal."""
     gaps = distances(vectors, centres)
     skill = gaps.argmin(axis=1)
     member = (skill == jnp.arange(len(centres))[:, None]) & real  # [skills, goals]
     goals = member.sum(axis=1)
     competence, trend = jnp.stack([now, now - earlier]) @ member.T / jnp.maximum(goals, 1)
-    left, examples = jnp.where(member, gaps.T, jnp.inf), []
+    remaining, examples = jnp.where(member, gaps.T, jnp.inf), []
     for _ in range(EXAMPLES):  # a pool may hold one goal several times
-        examples.append(jnp.where(jnp.isfinite(left.min(axis=1)), index[left.argmin(axis=1)], -1))
-        left = jnp.where(index == examples[-1][:, None], jnp.inf, left)
+        examples.append(jnp.where(jnp.isfinite(remaining.min(axis=1)), index[remaining.argmin(axis=1)], -1))
+        remaining = jnp.where(index == examples[-1][:, None], jnp.inf, remaining)
     return Inventory(centres, jnp.stack(examples, axis=1), goals, competence, trend), skill
 
 
 def balanced(chosen: jax.Array, skill: jax.Array, skills: int) -> jax.Array:
-    """Weights for the chosen goals that sum to 1, or to 0 for none, and give each skill among them the same."""
+    """Weight the chosen goals to give each skill among them an equal share. The sum is 1, or 0 if none is chosen."""
     member = (skill[:, None] == jnp.arange(skills)) & chosen[:, None]
     sizes = member.sum(axis=0)
     return member @ (1 / jnp.maximum(sizes, 1)) / jnp.maximum((sizes > 0).sum(), 1)

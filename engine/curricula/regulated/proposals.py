@@ -1,4 +1,4 @@
-"""New goals: which variations of the frontier are worth keeping, and adding them to the goal list."""
+"""Goal proposals: selecting mutations of frontier goals, and appending them to the goal list."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from magellax.envs import GoalList
 
-MIN_LEARNABILITY = 0.02  # of c (1 - c): a predicted competence between 2% and 98%
+MIN_LEARNABILITY = 0.02  # the threshold on c (1 - c): a predicted competence c between 2% and 98%
 
 
 class Proposals(NamedTuple):
@@ -18,10 +18,10 @@ class Proposals(NamedTuple):
 def keep_learnable(
     goals: GoalList, rows: jax.Array, competence: jax.Array, eligible: jax.Array, most: jax.Array
 ) -> Proposals:
-    """The `most` of the eligible rows that are new and look the most learnable, as far as the list has room."""
-    codes, number = _codes(rows), jnp.arange(len(rows))
-    listed = (codes[:, None] == _codes(goals.rows)).any(axis=1)  # spare room repeats a listed goal
-    repeated = ((codes[:, None] == codes) & (number < number[:, None])).any(axis=1)
+    """Keep the most learnable of the new, eligible rows: at most `most`, and no more than the list can hold."""
+    hashes, index = _hash_rows(rows), jnp.arange(len(rows))
+    listed = (hashes[:, None] == _hash_rows(goals.rows)).any(axis=1)  # padding rows repeat a listed goal
+    repeated = ((hashes[:, None] == hashes) & (index < index[:, None])).any(axis=1)
     learnability = jnp.where(eligible & ~listed & ~repeated, competence * (1 - competence), 0)
     rank = jnp.argsort(jnp.argsort(-learnability))
     kept = (learnability > MIN_LEARNABILITY) & (rank < jnp.minimum(most, goals.capacity - goals.size))
@@ -34,8 +34,8 @@ def with_proposals(goals: GoalList, proposals: Proposals) -> GoalList:
     return GoalList(rows, goals.size + kept.sum())
 
 
-def _codes(rows: jax.Array) -> jax.Array:
-    """uint32[rows]. Equal rows share a code. Others do by a chance of 2^-32, which only loses a proposal."""
+def _hash_rows(rows: jax.Array) -> jax.Array:
+    """Hash rows to uint32[rows]. A collision has probability 2^-32, and only loses a proposal."""
     code = jnp.zeros(len(rows), jnp.uint32)
     for column in rows.astype(jnp.uint32).T:
         code = (code ^ column) * jnp.uint32(0x9E3779B1) + 1
