@@ -1,5 +1,6 @@
 """The compiled training step and its parts."""
 
+from magellax.engine import aliases
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.estimator import Estimator
@@ -21,3 +22,5 @@ __all__ = [
     "check_health",
     "init_state",
 ]
+
+aliases.install()

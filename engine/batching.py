@@ -93,13 +93,13 @@ class Batching:
             return result
         return jax.lax.with_sharding_constraint(result, NamedSharding(self.mesh, out_spec))
 
-    def share(self, function: Callable[["Batching", Any], Result], envs: Any, least: int) -> Result:
+    def share(self, function: Callable[["Batching", Any], Result], envs: Any, min_size: int) -> Result:
         """`function(batching, envs)`, for one that steps each environment by itself.
 
-        They are split over DATA if that gives each device at least `least`.
+        They are split over DATA if that gives each device at least `min_size`.
         """
         rows, devices = _rows(envs), self._devices()
-        if devices == 1 or rows < least * devices:
+        if devices == 1 or rows < min_size * devices:
             return function(self, envs)
         own = jax.tree.map(lambda x: x[0], self._cut(envs, rows))
         return self._join(jax.tree.map(lambda x: x[None], function(replace(self, divided=True), own)), rows)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.agent import Agent, Network
-from magellax.engine.rollout import render
+from magellax.engine.text import render
 from magellax.envs import Environment
 
 LANES = 256  # episodes in progress at once

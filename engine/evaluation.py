@@ -2,22 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.agent import Network
-from magellax.engine.collectors.town.census import Census, take_census
-from magellax.engine.collectors.town.faculties import Faculties
 from magellax.engine.curricula import Curriculum
-from magellax.engine.episodes import Played, play
-from magellax.engine.learners.simulated import SimulatedAgent
-from magellax.engine.rollout import goal_prompts
+from magellax.engine.curricula.optional import (
+    EstimatesCompetence,
+    EstimatesUncertainty,
+    PlaysEpisodes,
+    as_protocol,
+    implements,
+)
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
+from magellax.engine.text import goal_prompts
 from magellax.envs import Environment, GoalList, GoalSpace
-from magellax.envs.town import Town
+
+
+@runtime_checkable
+class KnowsCompetence(Protocol):
+    """An agent whose true probability of success is known."""
+
+    def true_competence(self, policy: Network, prompt: jax.Array) -> jax.Array:
+        """float32[batch]"""
 
 
 class Suite(NamedTuple):
@@ -43,7 +53,7 @@ class Estimates(NamedTuple):
     competence: jax.Array  # according to the curriculum that drives the run
     alp: jax.Array  # the estimator's |competence now - under its oldest weights|, with no floor
     watchers: dict[str, jax.Array]  # competence according to each watcher
-    truth: jax.Array | None = None  # known only for a simulated learner
+    truth: jax.Array | None = None  # from an agent that `KnowsCompetence`
     uncertainty: jax.Array | None = None  # of `competence`, from a curriculum that has one
 
 
@@ -53,14 +63,14 @@ class Counters(NamedTuple):
     episodes: jax.Array
     updates: jax.Array
     metrics: Metrics
-    curriculum: Any  # its state if it `plays_episodes`, and otherwise None
+    curriculum: Any  # its state if it `PlaysEpisodes`, and otherwise None
     watchers: dict[str, Any]  # likewise
 
 
 class Evaluation(NamedTuple):
     """All that the device computes for one metrics line and its diagnostics."""
 
-    played: Played | Census  # a census in a town
+    played: Any  # from the collector's `evaluate`
     estimates: Estimates
     vectors: jax.Array  # see `embed_goals`
     counters: Counters
@@ -97,29 +107,23 @@ def snapshot(state: TrainState) -> TrainState:
 
 def evaluate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array) -> Evaluation:
     """The passes below as one function to `vmap` over runs, with the seed 0. `state` may be a `snapshot`."""
-    policy, estimator = state.policy, state.estimator.network
-    played = _play(engine, policy, rows, 0) if engine.mind is None else _census(engine, policy, estimator, 0, len(rows))
+    estimator = state.estimator.network
+    played = engine.collector.evaluate(engine.actor(state.policy, estimator), rows, jax.random.key(0))
     estimates, vectors = _estimate(engine, state, rows, place), _embed(engine, estimator, embedded)
     return Evaluation(played, estimates, vectors, counters(engine, state))
 
 
 @jax.jit
 @on_all_devices
-def play_goals(engine: Engine, policy: Network, rows: jax.Array, seed: int = 0) -> Played:
-    """One episode of the sampled policy on each goal. The keys come from `seed` alone, never from training."""
-    return _play(engine, policy, rows, seed)
-
-
-@partial(jax.jit, static_argnames="worlds")
-def census_of(engine: Engine, policy: Network, estimator: Network, seed: int = 0, *, worlds: int) -> Census:
-    """`play_goals` for a town. A seed gives every run the same worlds."""
-    return on_all_devices(partial(_census, worlds=worlds))(engine, policy, estimator, seed)
+def play_goals(engine: Engine, policy: Network, rows: jax.Array, seed: int = 0, estimator: Any = None) -> Any:
+    """The collector's `evaluate`, with keys from `seed` alone. Only some collectors read the `estimator` network."""
+    return engine.collector.evaluate(engine.actor(policy, estimator), rows, jax.random.key(seed))
 
 
 @jax.jit
 @on_all_devices
 def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
-    """What the run believes about goal rows [goals, width], whose indices in its goal space are `place`."""
+    """The run's estimates for goal rows [goals, width], whose indices in its goal space are `place`."""
     return _estimate(engine, state, rows, place)
 
 
@@ -130,16 +134,6 @@ def embed_goals(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Arra
     return _embed(engine, estimator, rows)
 
 
-def _play(engine: Engine, policy: Network, rows: jax.Array, seed: int) -> Played:
-    return play(engine.env, engine.agent, policy, rows, jax.random.key(seed))
-
-
-def _census(engine: Engine, policy: Network, estimator: Network, seed: int, worlds: int) -> Census:
-    assert isinstance(engine.env, Town) and engine.mind is not None
-    faculties = Faculties(engine.agent, policy, estimator, engine.learner.q_values)
-    return take_census(engine.env, engine.mind, faculties, worlds, jax.random.key(seed))
-
-
 def _estimate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
     predict = engine.context(state, engine.curriculum).predict
     now, earlier = jax.lax.map(lambda old: predict(rows, old), jnp.array([False, True]))
@@ -147,17 +141,16 @@ def _estimate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Arr
     def predict_once(asked: jax.Array, old: jax.Array | bool) -> jax.Array:
         return jnp.where(old, earlier, now) if asked is rows else predict(asked, old)
 
-    def believed(curriculum: Curriculum, memory: object) -> jax.Array:
-        return curriculum.competence(
-            memory, engine.context(state, curriculum)._replace(predict=predict_once), rows, place
-        )
+    def competence(curriculum: Curriculum, memory: object) -> jax.Array:
+        context = engine.context(state, curriculum)._replace(predict=predict_once)
+        return as_protocol(curriculum, EstimatesCompetence).competence(memory, context, rows, place)
 
-    watchers = {name: believed(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
-    agent, truth = engine.agent, None
-    if isinstance(agent, SimulatedAgent):
+    watchers = {name: competence(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
+    agent, context, truth = engine.agent, engine.context(state, engine.curriculum), None
+    if isinstance(agent, KnowsCompetence):
         truth = agent.true_competence(state.policy, goal_prompts(engine.env, rows))
-    unsure = engine.curriculum.uncertainty(state.curriculum, engine.context(state, engine.curriculum), rows)
-    return Estimates(believed(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth, unsure)
+    error = as_protocol(engine.curriculum, EstimatesUncertainty).uncertainty(state.curriculum, context, rows)
+    return Estimates(competence(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth, error)
 
 
 def _embed(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
@@ -165,14 +158,15 @@ def _embed(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
     return agent.batching.map(lambda prompts: agent.embed(estimator, prompts), goal_prompts(engine.env, rows))
 
 
-def summarize(suite: Suite, played: Played, estimates: Estimates) -> dict[str, float]:
+def summarize(suite: Suite, played: Any, estimates: Estimates) -> dict[str, float]:
     """Means for each split and category, under the names of a metrics line."""
-    return group_means(suite.episodes_by_group(), played, estimates)
+    return group_means(suite.episodes_by_group(), played.success, estimates)
 
 
-def group_means(groups: Mapping[str, np.ndarray], played: Played, estimates: Estimates) -> dict[str, float]:
+def group_means(groups: Mapping[str, np.ndarray], success: Any, estimates: Estimates) -> dict[str, float]:
     """`summarize`, for a caller that keeps `Suite.episodes_by_group`, which is slow to find."""
-    columns = {"success": played.success, "competence": estimates.competence, "alp": estimates.alp}
+    success = np.asarray(success).reshape(len(success), -1).mean(axis=1)  # a goal may have several attempts
+    columns = {"success": success, "competence": estimates.competence, "alp": estimates.alp}
     columns |= {f"watch/{name}/competence": values for name, values in estimates.watchers.items()}
     if estimates.uncertainty is not None:
         columns["uncertainty"] = estimates.uncertainty
@@ -189,7 +183,7 @@ def group_means(groups: Mapping[str, np.ndarray], played: Played, estimates: Est
 
 def plays_episodes(curriculum: Curriculum) -> bool:
     """Whether it plays episodes of its own to measure competence, as Eval-ALP does."""
-    return type(curriculum).evaluation_episodes is not Curriculum.evaluation_episodes
+    return implements(curriculum, PlaysEpisodes)
 
 
 def counters(engine: Engine, state: TrainState) -> Counters:
@@ -201,15 +195,17 @@ def counters(engine: Engine, state: TrainState) -> Counters:
 
 
 def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
-    """What training did since the tally was last cleared, under the names of a metrics line."""
+    """What training did since the metrics were last cleared, under the names of a metrics line."""
 
     def cost(curriculum: Curriculum, memory: Any) -> int:
-        return int(curriculum.evaluation_episodes(memory)) if plays_episodes(curriculum) else 0
+        return (
+            int(as_protocol(curriculum, PlaysEpisodes).evaluation_episodes(memory)) if plays_episodes(curriculum) else 0
+        )
 
-    tally = jax.tree.map(np.asarray, counted.metrics)
-    updates, ended = max(tally.updates, 1), max(tally.episodes.sum(), 1)
-    metrics = {name: float(total / updates) for name, total in tally.scalars.items()}
-    for name, episodes, successes in zip(engine.env.categories, tally.episodes, tally.successes, strict=True):
+    sums = jax.tree.map(np.asarray, counted.metrics)
+    updates, ended = max(sums.updates, 1), max(sums.episodes.sum(), 1)
+    metrics = {name: float(total / updates) for name, total in sums.scalars.items()}
+    for name, episodes, successes in zip(engine.env.categories, sums.episodes, sums.successes, strict=True):
         metrics[f"share/{name}"] = float(episodes / ended)
         if episodes:
             metrics[f"practice_success/{name}"] = float(successes / episodes)
@@ -225,5 +221,5 @@ def clear_metrics(state: TrainState) -> TrainState:
 
 
 def read_metrics(engine: Engine, state: TrainState) -> tuple[TrainState, dict[str, float]]:
-    """The state with its tally cleared, and what training did since the tally was last read."""
+    """The state with its metrics cleared, and what training did since they were last read."""
     return clear_metrics(state), summarize_counters(engine, counters(engine, state))

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.curricula import Curriculum
+from magellax.engine.curricula.optional import FiltersGoals, FollowsGoalChanges, as_protocol
 from magellax.engine.rollout import Rollout
 from magellax.engine.state import Engine, TrainState
-from magellax.engine.step import fresh_players, initial_state
+from magellax.engine.step import initial_state, reset_collector
 from magellax.envs import Environment, GoalList, GoalSpace
 
 __all__ = ["branch_state", "extend_goals", "replace_goals", "shift_goals"]
@@ -31,7 +32,7 @@ def extend_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainSt
 
 
 def shift_goals(engine: Engine, state: TrainState, shift: str) -> TrainState:
-    """Change the world behind the goals, by the environment's `shift`. The curriculum is not told.
+    """Change the rules behind the goals, by the environment's `shift`. The curriculum is not told.
 
     Every goal keeps its index, and episodes in progress end under the old rules.
     """
@@ -39,8 +40,7 @@ def shift_goals(engine: Engine, state: TrainState, shift: str) -> TrainState:
     assert isinstance(state.goals, GoalList)
     rows = shifted(engine.env, np.asarray(state.goals.rows), shift)
     state = state.replace(goals=engine.agent.batching.place(state.goals.replace(rows=rows)))
-    # What a person has forbidden goes by the goals' text, which may be new.
-    return apply_bounds(engine, state) if getattr(engine.curriculum, "forbid", ()) else state
+    return apply_bounds(engine, state) if as_protocol(engine.curriculum, FiltersGoals).excludes_goals() else state
 
 
 def shifted(env: Environment, rows: np.ndarray, shift: str) -> np.ndarray:
@@ -50,7 +50,7 @@ def shifted(env: Environment, rows: np.ndarray, shift: str) -> np.ndarray:
 
 
 def apply_bounds(engine: Engine, state: TrainState) -> TrainState:
-    """Let the curriculum go over its goals again, after its `forbid` or its `syllabus` has changed."""
+    """Apply the curriculum's goal filters again, after they or the goals' text have changed."""
     engine.check(state.goals)
     watchers = {name: (memory,) for name, memory in state.watchers.items()}
     held = state.replace(curriculum=(state.curriculum,), watchers=watchers)
@@ -104,7 +104,11 @@ def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: boo
         context = engine.context(state, curriculum)
         if held is None:
             return curriculum.init(context, curriculum_key)
-        return curriculum.goals_changed(held[0], context, kept, curriculum_key) if changed else held[0]
+        return (
+            as_protocol(curriculum, FollowsGoalChanges).goals_changed(held[0], context, kept, curriculum_key)
+            if changed
+            else held[0]
+        )
 
     state = state.replace(
         curriculum=follow(engine.curriculum, state.curriculum),
@@ -113,7 +117,7 @@ def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: boo
     if not restart:
         return state
     learner = jax.tree.map(_blank_unfinished, state.learner, is_leaf=lambda part: isinstance(part, Rollout))
-    return state.replace(learner=learner, collector=fresh_players(engine, state, play_key))
+    return reset_collector(engine, state.replace(learner=learner), play_key)
 
 
 def _blank_unfinished(part: Any) -> Any:
@@ -165,7 +169,7 @@ def _check_same_agent(engine: Engine, parent: Engine, state: TrainState, goals: 
     if engine.env != parent.env:
         raise ValueError(f"a branch must keep its parent's environment, {parent.env}, but has {engine.env}")
     wanted = jax.eval_shape(initial_state, engine, goals, np.uint32(0))
-    parts = {"policy": "model and agent", "players": "rollout", "learner": "learner", "estimator": "estimator"}
+    parts = {"policy": "model and agent", "collector": "rollout", "learner": "learner", "estimator": "estimator"}
     for part, settings in parts.items():
         ours, theirs = getattr(wanted, part), getattr(state, part)
         if _structure(ours) != _structure(theirs) or _shapes(ours) != _shapes(theirs):

@@ -4,33 +4,49 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
+import chex
 import jax
 from flax import struct
 from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
-from magellax.engine.collectors.town.settings import MindSettings
-from magellax.engine.collectors.town.setup import check_town, town_lexicon
-from magellax.engine.curricula import Context, Curriculum, Frontier, Labels, SelfRegulated, Uniform, World
-from magellax.engine.descriptions import check_description, count_matches, matches
-from magellax.engine.episodes import play
+from magellax.engine.collectors import Actor, Collector, CustomSetup, Episodic, GoalSource, default_collector
+from magellax.engine.curricula import Context, Curriculum, Draws, Frontier, GoalTools, Labels
+from magellax.engine.curricula.descriptions import matches
+from magellax.engine.curricula.optional import (
+    ChecksGoals,
+    FiltersGoals,
+    Regulates,
+    UsesAdvantage,
+    UsesLabels,
+    as_protocol,
+    implements,
+)
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
-from magellax.engine.learners import PPO, Learner, Rehearsal
-from magellax.engine.rollout import RolloutSettings, goal_prompts
+from magellax.engine.learners import Learner, Rehearsal
+from magellax.engine.learners.base import WrapsAgent
+from magellax.engine.rollout import RolloutSettings
 from magellax.engine.settings import check_settings
+from magellax.engine.text import goal_prompts
 from magellax.engine.tuning import tune
 from magellax.envs import Environment, GoalSpace
-from magellax.envs.town import Town
 from magellax.models import Backbone, Lexicon
 from magellax.models.backbone import Weights
 from magellax.models.device import Device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_DEFAULTS: dict[str, Any] = {
+    "rollout": RolloutSettings(),
+    "learner": Rehearsal(),
+    "estimator": Estimator(),
+    "curriculum": Frontier(),
+}
+
 
 class Metrics(NamedTuple):
-    """Sums since they were last read. Category labels are used here for the log alone."""
+    """Sums since they were last logged. Category labels are used here for the log alone."""
 
     updates: jax.Array
     episodes: jax.Array  # int32[categories]
@@ -39,6 +55,8 @@ class Metrics(NamedTuple):
 
 
 class TrainState(struct.PyTreeNode):
+    """Everything that changes in training. A field named after a part of the engine holds that part's state."""
+
     policy: Network
     learner: Any
     estimator: EstimatorState
@@ -64,7 +82,7 @@ class Engine(struct.PyTreeNode):
     estimator: Estimator
     curriculum: Curriculum
     watchers: dict[str, Curriculum]  # they see the same episodes as `curriculum`, and draw nothing
-    mind: MindSettings | None = None  # in a town, and only there
+    collector: Collector = struct.field(default_factory=Episodic)
 
     @classmethod
     def build(
@@ -79,7 +97,7 @@ class Engine(struct.PyTreeNode):
         estimator: Estimator | None = None,
         curriculum: Curriculum | None = None,
         watchers: Mapping[str, Curriculum] | None = None,
-        mind: MindSettings | None = None,
+        collector: Collector | None = None,
         devices: Sequence[jax.Device] | Mesh | None = None,
         goals: GoalSpace | None = None,
         runs: int = 1,
@@ -90,46 +108,57 @@ class Engine(struct.PyTreeNode):
         The last three affect only speed and memory. Buffers are sized for the text of `goals`, by default the
         environment's own, for so many `runs` in one program, and for `devices` unless `tuned_for` describes another.
         """
-        if isinstance(env, Town):
-            mind, rollout = mind or MindSettings(), rollout or RolloutSettings(steps=env.steps)
-        parts: dict[str, Any] = {
-            "rollout": rollout or RolloutSettings(),
-            "learner": learner or (PPO() if mind else Rehearsal()),
-            "estimator": estimator or Estimator(),
-            "curriculum": curriculum or (Uniform() if mind else Frontier()),
-        }
-        agent, watchers = agent or AgentSettings(), dict(watchers or {})
-        for group, settings in [("agent", agent), *parts.items(), *watchers.items()]:
+        collector, agent, watchers = collector or default_collector(env), agent or AgentSettings(), dict(watchers or {})
+        setup = collector if isinstance(collector, CustomSetup) else None
+        given = {"rollout": rollout, "learner": learner, "estimator": estimator, "curriculum": curriculum}
+        defaults = _DEFAULTS | (setup.defaults(env) if setup else {})
+        parts = {name: part or defaults[name] for name, part in given.items()}
+        for group, settings in [("agent", agent), ("collector", collector), *parts.items(), *watchers.items()]:
             check_settings(group, settings)
-        for name in (name for name, watcher in watchers.items() if watcher.regulates):
-            raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the sampler")
-        if mind is None:
-            lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+        for name in (name for name, watcher in watchers.items() if implements(watcher, Regulates)):
+            raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the curriculum")
+        if setup:
+            setup.check(env, parts["rollout"], [parts["curriculum"], *watchers.values()])
+            lexicon = setup.lexicon(env, backbone)
         else:
-            check_town(env, mind, parts["rollout"], [parts["curriculum"], *watchers.values()])
-            lexicon = town_lexicon(env, mind, backbone)
+            lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+
         mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
         batching = Batching(agent.micro_batch or 1, mesh, device=tuned_for or Device.of(mesh.local_devices[0]))
         model = Agent(batching.place_frozen(frozen), lexicon, agent, backbone, batching)
-        model = tune(model, parts["learner"], env, goals, runs=runs, pack=mind is None)
+        model = tune(model, parts["learner"], env, goals, runs=runs, pack=setup is None)
         model = model.replace(lexicon=batching.place(lexicon))
-        return cls(env=env, agent=model, watchers=watchers, mind=mind, **parts)
+        if isinstance(parts["learner"], WrapsAgent):
+            model = parts["learner"].wrap_agent(model, env)
+        return cls(env=env, agent=model, watchers=watchers, collector=collector, **parts)
+
+    @property
+    def curricula(self) -> tuple[Curriculum, ...]:
+        """The curriculum, and then the watchers."""
+        return self.curriculum, *self.watchers.values()
 
     def check(self, goals: GoalSpace) -> None:
-        """Refuse goals that a curriculum cannot serve, or of which a person has forbidden every one."""
-        for curriculum in (self.curriculum, *self.watchers.values()):
-            curriculum.check(goals)
-        if not isinstance(self.curriculum, SelfRegulated):
-            return
-        for _, description in self.curriculum.stages:
-            check_description(self.env, description)
-        if self.curriculum.forbid and count_matches(self.env, goals, self.curriculum.forbid) == goals.size:
-            raise ValueError(f"curriculum.forbid leaves none of the {int(goals.size):,} goals; forbid fewer")
+        """Refuse goals that a curriculum cannot serve."""
+        for curriculum in self.curricula:
+            as_protocol(curriculum, ChecksGoals).check(goals)
+        as_protocol(self.curriculum, FiltersGoals).check_filters(self.env, goals)
+
+    def actor(self, policy: Network, estimator: Network) -> Actor:
+        return Actor(self.env, self.agent, self.rollout, policy, estimator, self.learner.q_values)
+
+    def goal_source(self, state: TrainState) -> GoalSource:
+        def draw(key: jax.Array, count: int) -> Draws:
+            draws = self.curriculum.draw(state.curriculum, self.context(state, self.curriculum), key, count)
+            chex.assert_tree_shape_prefix(draws, (count,))
+            chex.assert_type(draws.index, int)
+            return draws
+
+        return GoalSource(state.goals, draw, any(implements(one, UsesAdvantage) for one in self.curricula))
 
     def context(self, state: TrainState, curriculum: Curriculum) -> Context:
         """What `curriculum` may see of the run."""
-        env, agent = self.env, self.agent
-        world = World(
+        env, agent, actor = self.env, self.agent, self.actor(state.policy, state.estimator.network)
+        tools = GoalTools(
             describe=lambda rows, old: describe(agent, network_at(state.estimator, old), goal_prompts(env, rows)),
             matches=partial(matches, env),
             mutate=getattr(env, "mutate", None),
@@ -140,14 +169,14 @@ class Engine(struct.PyTreeNode):
             refresh_due=state.updates % self.estimator.refresh_every == 0,
             queue_length=self.estimator.queue_length,
             predict=lambda rows, old: predict(agent, network_at(state.estimator, old), goal_prompts(env, rows)),
-            play=lambda rows, key: play(env, agent, state.policy, rows, key).success,
-            labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
-            world=world if curriculum.regulates else None,
+            play=lambda rows, key: self.collector.evaluate(actor, rows, key).success,
+            labels=Labels(env.categories, jax.vmap(env.category)) if implements(curriculum, UsesLabels) else None,
+            tools=tools if implements(curriculum, Regulates) else None,
         )
 
 
 def on_all_devices(function: Function) -> Function:
-    """Let the devices of an engine, the function's first argument, share its model passes. It goes under `jit`."""
+    """Shard the model passes of a function over the devices of its first argument, an engine. Apply it under `jit`."""
 
     @wraps(function)
     def spread(engine: Engine, *arguments: Any, **named: Any) -> Any:

@@ -1,76 +1,72 @@
 """The training step, and the compiled loop around it."""
 
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.collectors.town import practice as town
-from magellax.engine.collectors.town.faculties import Faculties
-from magellax.engine.collectors.town.lives import Lived, live, world_keys
-from magellax.engine.curricula import Curriculum, Draws, Episodes
-from magellax.engine.estimator import REFRESH, Attempt
-from magellax.engine.rollout import EnvBatch, Rollout, blank_rollout, goal_prompts, roll_out, start_players
+from magellax.engine.agent import Network
+from magellax.engine.aliases import with_old_arguments
+from magellax.engine.collectors.base import Experience, assert_experience
+from magellax.engine.curricula import Curriculum, Episodes
+from magellax.engine.curricula.optional import ProposesGoals, SteersLearner, as_protocol
+from magellax.engine.estimator import REFRESH, EstimatorState
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.envs import GoalSpace
-from magellax.envs.town import Town
-
-
-class _Practice(NamedTuple):
-    players: EnvBatch
-    rollout: Rollout
-    episodes: Episodes
-    lived: Lived | None = None  # in a town
 
 
 def step(engine: Engine, state: TrainState) -> TrainState:
-    """Draw goals, roll out, update the policy, update competence, refresh the curriculum."""
-    env, agent = engine.env, engine.agent
-    key, play_key, learn_key, estimate_key, refresh_key = jax.random.split(jax.random.wrap_key_data(state.key), 5)
+    """Collect experience on drawn goals, update the policy, update the estimator, and refresh the curriculum."""
+    key, collect_key, learn_key, estimate_key, refresh_key = jax.random.split(jax.random.wrap_key_data(state.key), 5)
 
-    players, rollout, episodes, lived = (_practise if engine.mind is None else _live)(engine, state, play_key)
-    steered, outcome = engine.curriculum.steer(state.curriculum, engine.learner, rollout.outcome)
-    learner, policy, scalars = steered.update(
-        state.learner, agent, state.policy, rollout._replace(outcome=outcome), state.updates, learn_key
+    actor, source = engine.actor(state.policy, state.estimator.network), engine.goal_source(state)
+    collector, experience = engine.collector.collect(state.collector, actor, source, collect_key)
+    assert_experience(experience)
+    rollout, episodes = experience.rollout, experience.episodes
+
+    steered, outcome = as_protocol(engine.curriculum, SteersLearner).steer(
+        state.curriculum, engine.learner, rollout.outcome
     )
-    rows = state.goals.at(episodes.index)
-    if lived is None:
-        learn, attempts = engine.estimator.update, (Attempt(goal_prompts(env, rows), episodes.success), episodes.ended)
-    else:
-        learn, attempts = engine.estimator.update_often, town.as_attempts(lived, refresh_key)
-    estimator, policy, loss = learn(state.estimator, agent, policy, *attempts, estimate_key)
-    scalars = {**scalars, "loss/competence": loss}
-    updates = state.updates + 1
+    learner, policy, scalars = steered.update(
+        state.learner, engine.agent, state.policy, rollout._replace(outcome=outcome), state.updates, learn_key
+    )
+    chex.assert_trees_all_equal_shapes_and_dtypes(policy, state.policy)
+    estimator, policy, loss = _update_estimator(engine, state.estimator, policy, experience, estimate_key, refresh_key)
+
+    scalars, updates = {**scalars, "loss/competence": loss}, state.updates + 1
+    categories = jax.vmap(engine.env.category)(state.goals.at(episodes.index))
     state = state.replace(
         policy=policy,
         learner=learner,
         estimator=engine.estimator.enqueue(estimator, updates % engine.estimator.refresh_every == 0),
-        collector=players,
+        collector=collector,
         key=jax.random.key_data(key),
         updates=updates,
         episodes=state.episodes + episodes.ended.sum(),
-        metrics=_count(state.metrics, jax.vmap(env.category)(rows), episodes, scalars),
+        metrics=_accumulate(state.metrics, categories, episodes, scalars),
         finite=state.finite & jnp.isfinite(sum(scalars.values())),
-        text_fits=state.text_fits & agent.lexicon.fits(*rollout.text),
+        text_fits=state.text_fits & engine.agent.lexicon.fits(*rollout.text),
     )
 
-    def follow(curriculum: Curriculum, memory: Any) -> Any:
+    def update_curriculum(curriculum: Curriculum, memory: Any) -> Any:
         context = engine.context(state, curriculum)
         memory = curriculum.observe(memory, context, episodes)
         with jax.named_scope(REFRESH):
             return curriculum.refresh(memory, context, refresh_key)
 
-    curriculum = follow(engine.curriculum, state.curriculum)
+    curriculum = update_curriculum(engine.curriculum, state.curriculum)
     return state.replace(
         curriculum=curriculum,
-        goals=engine.curriculum.grown(curriculum, state.goals),
-        watchers={name: follow(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
+        goals=as_protocol(engine.curriculum, ProposesGoals).grown(curriculum, state.goals),
+        watchers={name: update_curriculum(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
     )
 
 
 @partial(jax.jit, donate_argnames="state")
+@with_old_arguments
 @on_all_devices
 def advance(engine: Engine, state: TrainState, episodes: int, max_updates: int) -> TrainState:
     """Step until `episodes` have ended in all, for at most `max_updates` steps. `state` is consumed.
@@ -109,7 +105,7 @@ def init_state(engine: Engine, goals: GoalSpace, seed: int) -> TrainState:
 def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
     """`init_state` without its checks, for a traced seed."""
     state = state_without_losses(engine, goals, seed)
-    rollout = _blank_rollout(engine, state)
+    rollout = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout
     logged = jax.eval_shape(
         engine.learner.update, state.learner, engine.agent, state.policy, rollout, state.updates, jax.random.key(0)
     )[2]
@@ -118,22 +114,19 @@ def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainSta
 
 
 def state_without_losses(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
-    """All of a first state but the sums of the losses, whose names are slow to find. It suffices for sizing one."""
-    env, agent = engine.env, engine.agent
-    key, policy_key, estimator_key, curriculum_key, play_key = jax.random.split(jax.random.key(seed), 5)
+    """A first state with no `Metrics.scalars`, as finding their names traces the model. It suffices for sizing one."""
+    agent, spec = engine.agent, engine.collector.spec(engine.env, engine.agent, engine.rollout, goals)
+    key, policy_key, estimator_key, curriculum_key, collector_key = jax.random.split(jax.random.key(seed), 5)
     policy = agent.init_network(agent.critic_head, policy_key)
-    prompt = goal_prompts(env, goals.at(jnp.zeros(1, jnp.int32)))[0]
-    if engine.mind is not None:
-        prompt = town.blank_prompt(cast(Town, env), engine.mind, agent)
-    counts = jnp.zeros(len(env.categories), jnp.int32)
+    counts = jnp.zeros(len(engine.env.categories), jnp.int32)
     state = TrainState(
         policy=policy,
-        learner=None,
-        estimator=engine.estimator.init(agent, policy, prompt, estimator_key),
-        curriculum=None,
+        learner=engine.learner.init(policy, spec.rollout),
+        estimator=engine.estimator.init(agent, policy, jnp.zeros(spec.prompt.shape, spec.prompt.dtype), estimator_key),
+        curriculum=None,  # this and the next two read the rest of the state, and are filled in below
         watchers={},
+        collector=None,
         goals=goals,
-        collector=None,  # these parts are filled in below, as each needs those before it
         key=jax.random.key_data(key),
         updates=jnp.int32(0),
         episodes=jnp.int32(0),
@@ -142,60 +135,38 @@ def state_without_losses(engine: Engine, goals: GoalSpace, seed: jax.Array) -> T
         text_fits=jnp.bool(True),
     )
 
-    def start(curriculum: Curriculum) -> Any:
+    def init(curriculum: Curriculum) -> Any:
         return curriculum.init(engine.context(state, curriculum), curriculum_key)
 
-    state = state.replace(
-        curriculum=start(engine.curriculum),
-        watchers={name: start(watcher) for name, watcher in engine.watchers.items()},
-    )
-    state = state.replace(collector=fresh_players(engine, state, play_key))
-    return state.replace(learner=engine.learner.init(policy, _blank_rollout(engine, state)))
+    watchers = {name: init(watcher) for name, watcher in engine.watchers.items()}
+    return reset_collector(engine, state.replace(curriculum=init(engine.curriculum), watchers=watchers), collector_key)
 
 
-def fresh_players(engine: Engine, state: TrainState, key: jax.Array) -> EnvBatch:
-    """A new episode in every environment. A town has none, as its worlds begin and end within one step."""
-    if engine.mind is not None:
-        return EnvBatch(None, Draws(none := jnp.zeros(0), none), none, none)
-    draw_key, reset_key = jax.random.split(key)
-    return start_players(engine.env, state.goals, _draw(engine, state, draw_key, engine.rollout.envs), reset_key)
+def reset_collector(engine: Engine, state: TrainState, key: jax.Array) -> TrainState:
+    """Drop whatever the collector has in progress."""
+    actor = engine.actor(state.policy, state.estimator.network)
+    return state.replace(collector=engine.collector.init(actor, engine.goal_source(state), key))
 
 
-def _blank_rollout(engine: Engine, state: TrainState) -> Rollout:
-    if engine.mind is None:
-        return blank_rollout(engine.env, state.collector, engine.rollout.steps)
-    return town.blank_rollout(cast(Town, engine.env), engine.mind, engine.agent, engine.rollout.envs)
+def _update_estimator(
+    engine: Engine,
+    state: EstimatorState,
+    policy: Network,
+    experience: Experience,
+    key: jax.Array,
+    shuffle_key: jax.Array,
+) -> tuple[EstimatorState, Network, jax.Array]:
+    """Take one gradient step for attempts [n], and several for attempts [steps, n]."""
+    attempts, valid = experience.attempts, experience.valid
+    if valid.ndim == 1:
+        return engine.estimator.update(state, engine.agent, policy, attempts, valid, key)
+    # The estimator favours its newest attempts, so without a shuffle it would mostly see the last rows.
+    order = jax.random.permutation(shuffle_key, valid.size).reshape(valid.shape)
+    attempts, valid = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[order], (attempts, valid))
+    return engine.estimator.update_often(state, engine.agent, policy, attempts, valid, key)
 
 
-def _draw(engine: Engine, state: TrainState, key: jax.Array, count: int) -> Draws:
-    return engine.curriculum.draw(state.curriculum, engine.context(state, engine.curriculum), key, count)
-
-
-def _practise(engine: Engine, state: TrainState, key: jax.Array) -> _Practice:
-    draw_key, roll_key = jax.random.split(key)
-    steps, envs = engine.rollout.steps, engine.rollout.envs
-    draws = jax.tree.map(lambda x: x.reshape(steps, envs), _draw(engine, state, draw_key, steps * envs))
-    to_q = engine.learner.q_values
-    players, rollout, episodes = roll_out(
-        engine.env, engine.agent, state.policy, to_q, state.collector, state.goals, draws, roll_key
-    )
-    if any(curriculum.reads_advantage for curriculum in (engine.curriculum, *engine.watchers.values())):
-        return _Practice(players, rollout, episodes)
-    # If the learner needs no Q while acting either, the compiler now drops the critic's passes from the rollout.
-    return _Practice(players._replace(advantage=jnp.zeros(envs)), rollout, episodes._replace(advantage=None))
-
-
-def _live(engine: Engine, state: TrainState, key: jax.Array) -> _Practice:
-    """`_practise` in a town: each environment is a whole world, and each life in it an episode."""
-    assert isinstance(engine.env, Town) and engine.mind is not None
-    faculties = Faculties(engine.agent, state.policy, state.estimator.network, engine.learner.q_values)
-    lived = live(engine.env, engine.mind, faculties, world_keys(key, jnp.arange(engine.rollout.envs)))
-    success = lived.story.success.ravel()
-    episodes = Episodes(jnp.ones_like(success), jnp.zeros(len(success), int), jnp.zeros(len(success)), success, None)
-    return _Practice(state.collector, town.as_rollout(lived), episodes, lived)
-
-
-def _count(metrics: Metrics, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Metrics:
+def _accumulate(metrics: Metrics, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Metrics:
     ended = (category[:, None] == jnp.arange(len(metrics.episodes))) & episodes.ended[:, None]  # [entries, categories]
     succeeded = ended & episodes.success[:, None]
     return jax.tree.map(jnp.add, metrics, Metrics(jnp.int32(1), ended.sum(axis=0), succeeded.sum(axis=0), scalars))

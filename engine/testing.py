@@ -1,4 +1,4 @@
-"""The contracts of a curriculum, a learner and a backbone, as checks that you can run on your own.
+"""The contracts of a curriculum, a collector, a learner and a backbone, as checks that you can run on your own.
 
 Each raises an AssertionError that names the clause broken. Only the backbone's check compiles a language model.
 """
@@ -17,14 +17,18 @@ import orbax.checkpoint as ocp
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
-from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, Labels, World
+from magellax.engine.collectors.base import Collector, assert_experience
+from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, GoalTools, Labels, optional
+from magellax.engine.curricula.optional import as_protocol, implements
 from magellax.engine.learners import Learner
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
+from magellax.engine.state import Engine
+from magellax.engine.step import state_without_losses
 from magellax.envs import GoalList, GoalProduct, GoalSpace, Outcome, Text
 from magellax.models import PAD, Backbone, Cost, Lexicon, Scored
 from magellax.models.backbone import Weights
 
-__all__ = ["TableBackbone", "check_backbone", "check_curriculum", "check_learner", "probabilities"]
+__all__ = ["TableBackbone", "check_backbone", "check_collector", "check_curriculum", "check_learner", "probabilities"]
 
 _CAPACITY, _DRAWS, _ROUNDS = 16, 4096, 6
 _LABELS = Labels(("impossible", "easy", "hard", "absent"), lambda rows: rows[:, 0] % 3)
@@ -87,8 +91,15 @@ def check_curriculum(curriculum: Curriculum) -> None:
     """Drive it on a short list of goals with spare room, under a made-up estimator and made-up outcomes."""
     _require(isinstance(curriculum, Curriculum), "a curriculum must be a subclass of Curriculum")
     played: list[int] = []
+    uses_labels, check = (
+        implements(curriculum, optional.UsesLabels),
+        as_protocol(curriculum, optional.ChecksGoals).check,
+    )
+    episodes_played = as_protocol(curriculum, optional.PlaysEpisodes).evaluation_episodes
+    competence = as_protocol(curriculum, optional.EstimatesCompetence).competence
+    goals_changed = as_protocol(curriculum, optional.FollowsGoalChanges).goals_changed
 
-    def context(goals: GoalSpace, number: Any, skill: Any, labelled: bool = curriculum.expert_knowledge) -> Context:
+    def context(goals: GoalSpace, number: Any, skill: Any, labelled: bool = uses_labels) -> Context:
         def predict(rows: jax.Array, old: jax.Array | bool) -> jax.Array:
             return skill * (rows[:, 0] % 3 > 0) * ((rows[:, 0] + 3 * (number - old)) % 10) / 10
 
@@ -96,25 +107,34 @@ def check_curriculum(curriculum: Curriculum) -> None:
             jax.debug.callback(lambda: played.append(len(rows)))
             return jax.random.bernoulli(key, predict(rows, False))
 
-        world = World(
+        tools = GoalTools(
             describe=lambda rows, old: (predict(rows, old), jax.nn.one_hot(rows[:, 0] % 3, 3)),
             matches=lambda rows, descriptions: rows[:, 0] % 5 == 4,
             mutate=None,
         )
         labels, due = _LABELS if labelled else None, number % 3 != 2
-        return Context(goals, 200 * number, due, 3, predict, play, labels, world if curriculum.regulates else None)
+        return Context(
+            goals,
+            200 * number,
+            due,
+            3,
+            predict,
+            play,
+            labels,
+            tools if implements(curriculum, optional.Regulates) else None,
+        )
 
     def one_round(state: Any, seen: Context, key: jax.Array) -> tuple[Any, Distribution, Draws, jax.Array]:
         draws = curriculum.draw(state, seen, key, _DRAWS)
         chance, luck = seen.predict(seen.goals.at(draws.index), False), jnp.arange(_DRAWS) * 0.618034 % 1
-        advantage = chance * luck if curriculum.reads_advantage else None
+        advantage = chance * luck if implements(curriculum, optional.UsesAdvantage) else None
         ended, won = jnp.arange(_DRAWS) % 3 == 0, luck < chance
         episodes = Episodes(
             ended, draws.index, draws.competence, won, advantage, jnp.float32(ended & won), draws.source
         )
         after = curriculum.refresh(curriculum.observe(state, seen, episodes), seen, jax.random.fold_in(key, 99))
         # One goal of the space, and one from outside it.
-        believed = curriculum.competence(after, seen, jnp.array([[1], [100]]), jnp.array([1, -1]))
+        believed = competence(after, seen, jnp.array([[1], [100]]), jnp.array([1, -1]))
         return after, curriculum.distribution(state, seen), draws, believed
 
     def listed(first: int, size: int) -> GoalList:
@@ -129,9 +149,9 @@ def check_curriculum(curriculum: Curriculum) -> None:
         return jax.eval_shape(once, goals)
 
     goals, key = listed(0, 12), jax.random.key(0)
-    curriculum.check(goals)
+    check(goals)
     try:
-        first, second = trace(goals, curriculum.expert_knowledge)
+        first, second = trace(goals, uses_labels)
     except Exception as error:
         trace(goals, True)  # any other fault raises again here
         raise AssertionError("only a curriculum that sets expert_knowledge = True may read the labels") from error
@@ -139,7 +159,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
 
     run = _jit(lambda state, goals, number, skill, key: one_round(state, context(goals, number, skill), key))
     start = _jit(lambda goals: curriculum.init(context(goals, jnp.int32(0), 0.0), key))
-    change = _jit(lambda state, goals, kept: curriculum.goals_changed(state, context(goals, 9, 1.0), kept, key))
+    change = _jit(lambda state, goals, kept: goals_changed(state, context(goals, 9, 1.0), kept, key))
 
     def rounds(state: Any, goals: GoalList, skill: float, when: str) -> Any:
         for number in range(_ROUNDS):
@@ -150,7 +170,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
 
     state = rounds(start(goals), goals, 1.0, "in training")
     jax.effects_barrier()
-    cost = int(curriculum.evaluation_episodes(state))
+    cost = int(episodes_played(state))
     # Shapes are fixed, so the spare room may be played too. That is not the method's cost.
     _require(sum(played) * 12 / _CAPACITY <= cost <= sum(played), "evaluation_episodes must count the episodes played")
     _check_checkpoint(state)
@@ -158,15 +178,15 @@ def check_curriculum(curriculum: Curriculum) -> None:
     for new, kept, when in [(listed(0, 14), 12, "after goals are added"), (listed(20, 5), 0, "on fewer, new goals")]:
         changed = change(state, new, kept)
         _require(_types(changed) == _types(state), "goals_changed must keep the shapes and dtypes of the state")
-        _require(int(curriculum.evaluation_episodes(changed)) >= cost, "goals_changed must keep the cost so far")
+        _require(int(episodes_played(changed)) >= cost, "goals_changed must keep the cost so far")
         rounds(changed, new, 1.0, when)
 
     huge = GoalProduct((20_000_000,))
     try:
-        curriculum.check(huge)
+        check(huge)
     except ValueError:
         return
-    largest = max((leaf.size for leaf in jax.tree.leaves(trace(huge, curriculum.expert_knowledge)[0])), default=0)
+    largest = max((leaf.size for leaf in jax.tree.leaves(trace(huge, uses_labels)[0])), default=0)
     _require(largest < huge.capacity, "check must refuse a goal space too large for a record of every goal")
 
 
@@ -184,6 +204,27 @@ def _check_draws(distribution: Distribution, draws: Draws, goals: GoalList, when
     gap = np.abs(np.bincount(index, minlength=_CAPACITY) - _DRAWS * chance)
     allowed = 5 * np.sqrt(_DRAWS * chance) + 2 * (chance > 0)  # five standard deviations
     _require((gap <= allowed).all(), f"the draws must follow the probabilities {when}")
+
+
+def check_collector(engine: Engine, goals: GoalSpace) -> None:
+    """Trace the engine's collector, and compare what it yields with its `spec`. Nothing is compiled."""
+    collector, key = engine.collector, jax.random.key(0)
+    _require(isinstance(collector, Collector), "a collector must have spec, init, collect and evaluate")
+
+    def trace(engine: Engine, goals: GoalSpace) -> tuple[Any, ...]:
+        state = state_without_losses(engine, goals, jnp.uint32(0))
+        actor = engine.actor(state.policy, state.estimator.network)
+        after, experience = engine.collector.collect(state.collector, actor, engine.goal_source(state), key)
+        assert_experience(experience)
+        return state.collector, after, experience, engine.collector.evaluate(actor, goals.at(jnp.zeros(3, int)), key)
+
+    before, after, experience, evaluated = jax.eval_shape(trace, engine, goals)
+    _require(_types(before) == _types(after), "collect must keep the structure, shapes and dtypes of the state")
+    spec, prompt = collector.spec(engine.env, engine.agent, engine.rollout, goals), experience.attempts.prompt
+    yielded = experience.rollout, jax.ShapeDtypeStruct(prompt.shape[experience.valid.ndim :], prompt.dtype)
+    shapes = jax.tree.map(lambda x: (x.shape, x.dtype), (tuple(spec), yielded))
+    _require(shapes[0] == shapes[1], "spec must give the shapes and dtypes of what collect yields")
+    _require(evaluated.success.shape[:1] == (3,), "evaluate must give a success for each goal")
 
 
 def check_learner(learner: Learner, *, updates: int = 400, gamma: float | None = None) -> None:
@@ -240,11 +281,11 @@ def _room_text(rooms: jax.Array) -> Text:
 
 
 def _walk(
-    agent: Agent, policy: Network, to_q: Callable[[jax.Array], jax.Array], rooms: jax.Array, key: jax.Array
+    agent: Agent, policy: Network, q_values: Callable[[jax.Array], jax.Array], rooms: jax.Array, key: jax.Array
 ) -> tuple[jax.Array, Rollout]:
     text = _room_text(rooms)
     log_policy, critic = agent.policy_and_q(policy, text)
-    action, q = jax.random.categorical(key, log_policy), to_q(critic)
+    action, q = jax.random.categorical(key, log_policy), q_values(critic)
     success = rooms == _LAST_ROOM
     done = success | ((rooms == 0) & (action != 0))
     outcome = Outcome(jnp.float32(_PRIZE) * success, success, done, jnp.zeros_like(done))

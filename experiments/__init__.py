@@ -1,6 +1,6 @@
 """Configuring, running and reading experiments.
 
-config = make_config("smoke", {"sampler": "magellan", "curriculum.epsilon_end": 0.1})
+config = make_config("smoke", {"curriculum": "magellan", "curriculum.epsilon_end": 0.1})
 summary = train(config, "runs/first")
 load_run("runs/first").predict(["Grasp door: door, water, cow, carrot"])
 """
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from magellax.experiments.config import RunConfig, branch_config, make_config
     from magellax.experiments.goal_sampler import GoalSampler
+    from magellax.experiments.run.hooks import RunHook
     from magellax.experiments.run.hosts import join_hosts
     from magellax.experiments.run.signals import Alarm, Interrupted
     from magellax.experiments.run.stored import Run, load_run
@@ -27,6 +28,7 @@ __all__ = [
     "Interrupted",
     "Run",
     "RunConfig",
+    "RunHook",
     "Sweep",
     "SweepRun",
     "branch_config",
@@ -48,6 +50,7 @@ _HOMES = {
     "Interrupted": "run.signals",
     "Run": "run.stored",
     "RunConfig": "config",
+    "RunHook": "run.hooks",
     "Sweep": "sweep.description",
     "SweepRun": "sweep.status",
     "branch_config": "config",

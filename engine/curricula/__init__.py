@@ -1,6 +1,15 @@
-"""Curricula: which goals to practise."""
+"""Curricula: which goals to practise. `optional` has the protocols beyond the core."""
 
-from magellax.engine.curricula.base import Context, Curriculum, Distribution, Draws, Episodes, Labels, Uniform, World
+from magellax.engine.curricula.base import (
+    Context,
+    Curriculum,
+    Distribution,
+    Draws,
+    Episodes,
+    GoalTools,
+    Labels,
+    Uniform,
+)
 from magellax.engine.curricula.evaluated import EKEvalALP, EvalALP
 from magellax.engine.curricula.frontier import Frontier
 from magellax.engine.curricula.magellan import Magellan
@@ -9,7 +18,7 @@ from magellax.engine.curricula.plr import PLR
 from magellax.engine.curricula.regulated.loop import SelfRegulated
 from magellax.engine.curricula.shortlist import Learnability, Shortlisting, TargetDifficulty
 
-SAMPLERS: dict[str, type[Curriculum]] = {
+CURRICULA: dict[str, type[Curriculum]] = {
     "frontier": Frontier,
     "uniform": Uniform,
     "magellan": Magellan,
@@ -24,8 +33,8 @@ SAMPLERS: dict[str, type[Curriculum]] = {
 }
 
 __all__ = [
+    "CURRICULA",
     "PLR",
-    "SAMPLERS",
     "Context",
     "Curriculum",
     "Distribution",
@@ -35,6 +44,7 @@ __all__ = [
     "Episodes",
     "EvalALP",
     "Frontier",
+    "GoalTools",
     "Labels",
     "Learnability",
     "Magellan",
@@ -43,5 +53,4 @@ __all__ = [
     "Shortlisting",
     "TargetDifficulty",
     "Uniform",
-    "World",
 ]

@@ -1,6 +1,6 @@
 """What the paper's four baselines share: a record of competence and ALP for each goal or for each expert group."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ class RecordedALP(Exploring):
 
     A record is a goal or, with `expert_knowledge`, a group, within which goals are equally likely.
     """
+
+    expert_knowledge: ClassVar[bool] = False
 
     def no_evidence(self, records: int) -> Any:
         """`Records.evidence` before any episode: zeros."""

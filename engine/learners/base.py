@@ -6,6 +6,7 @@ import jax
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.rollout import Rollout, RolloutSettings
+from magellax.envs import Environment
 
 
 class Passes(NamedTuple):
@@ -32,3 +33,11 @@ class Learner(Protocol):
 
     def passes(self, rollout: RolloutSettings) -> Passes:
         """The model passes of one `update`, on a rollout of this shape."""
+
+
+@runtime_checkable
+class WrapsAgent(Protocol):
+    """Optional, for a learner whose policy is not the model's."""
+
+    def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
+        """The agent that acts in its place."""

@@ -11,7 +11,7 @@ from magellax.engine.agent import NOT_OFFERED, Agent, Network, PolicyAndQ
 from magellax.engine.learners.base import Passes
 from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.engine.settings import Settings, static
-from magellax.envs import Text
+from magellax.envs import Environment, Text
 from magellax.envs.simulated import Simulated
 from magellax.models.heads import Head
 
@@ -72,6 +72,9 @@ class SimulatedLearner(Settings):
 
     def passes(self, rollout: RolloutSettings) -> Passes:
         return Passes(0, 0)
+
+    def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
+        return SimulatedAgent.of(agent, env) if isinstance(env, Simulated) else agent
 
 
 class SimulatedAgent(Agent):

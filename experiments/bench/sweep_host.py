@@ -135,7 +135,7 @@ def _advance(agent: Agent, engines: Engine, states: TrainState, snapshots: batch
     """The real loop over the counts alone. The other arrays pass through, so that a call costs the host as much."""
 
     def counts(state: TrainState) -> TrainState:
-        parts = dict.fromkeys(("policy", "learner", "curriculum", "watchers", "goals", "players"))
+        parts = dict.fromkeys(("policy", "learner", "curriculum", "watchers", "goals", "collector"))
         return state.replace(**parts, estimator=jax.tree.map(lambda _: None, state.estimator))
 
     def merged(whole: TrainState, counted: TrainState) -> TrainState:

@@ -15,7 +15,6 @@ from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.costs import step_bytes, step_flops
-from magellax.experiments.run.loop import Progress
 from magellax.experiments.storage.folder import RunFolder
 
 NO_LIMIT = 2**31 - 1  # episodes
@@ -71,7 +70,7 @@ def regulation_cost() -> list[Result]:
     regulated, default = (Stepper(make_config("default", {"sampler": name})) for name in ("self-regulated", "frontier"))
     regulated.advance(regulated.engine.estimator.refresh_every - 1)  # so that each timing ends with a reflection
     with tempfile.TemporaryDirectory() as folder:
-        audit = Audit(regulated.engine, RunFolder(Path(folder)), Progress())
+        audit = Audit(regulated.engine, RunFolder(Path(folder)), {})
         audit.review(regulated.state)
 
         def audited() -> float:

@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from magellax.engine.evaluation import census_of
 from magellax.experiments.config import make_config
 from magellax.experiments.run.assembly import load_weights, plan_run
-from magellax.experiments.run.chronicle import chronicle
+from magellax.experiments.run.town import play_world
 
 _ZOMBIE, _DEAD = "!", "+"  # not letters, as any letter may mark a place
 _MARKS = "123456789@"  # one per person; the tenth and later share the last
@@ -22,7 +20,7 @@ def untrained_world(env: str, model: str, seed: int) -> dict[str, Any]:
     config = make_config("default", settings)
     engine = load_weights(plan_run(config, training=False).engine, config)
     network = jax.jit(lambda agent: agent.init_network(agent.critic_head, jax.random.key(0)))(engine.agent)
-    return chronicle(engine, census_of(engine, network, network, np.uint32(seed), worlds=1).first)
+    return play_world(engine, network, network, seed)
 
 
 def tell(world: Mapping[str, Any]) -> Iterator[str]:

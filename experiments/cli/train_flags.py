@@ -1,4 +1,4 @@
-"""The flags of `train` and `compile`. The model, sampler and learner are read first, as they decide the other flags."""
+"""The flags of `train` and `compile`. The model, curriculum and learner are read first: they decide the rest."""
 
 import argparse
 import dataclasses
@@ -7,7 +7,8 @@ from typing import Annotated, Any, NamedTuple, NoReturn
 
 import tyro
 
-from magellax.engine.curricula import SAMPLERS
+from magellax.engine.aliases import current_flag
+from magellax.engine.curricula import CURRICULA
 from magellax.engine.learners import LEARNERS
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.releases import PRESENT, Release
@@ -21,9 +22,9 @@ _HELP = {
     "env": "The environment.",
     "goals": "A training goal set's name, or a file for a simulated learner. None is the environment's default.",
     "model": "A built-in size (tiny, small, base, large), a Hugging Face id or a folder.",
-    "sampler": f"How goals are chosen: {', '.join(SAMPLERS)}.",
+    "sampler": f"How goals are chosen: {', '.join(CURRICULA)}.",
     "learner": f"How the policy learns: {', '.join(LEARNERS)}.",
-    "watch": "Samplers that estimate competence from the same episodes, and draw nothing.",
+    "watch": "Curricula that estimate competence from the same episodes, and draw nothing.",
     "episodes": "Train until this many episodes have ended. A larger number extends a finished run.",
     "seed": "Decides the first weights and every draw in training.",
     "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME.",
@@ -49,7 +50,7 @@ _COMPILE_HELP = {
 }
 _PRESETS = f"""The presets are {", ".join(PRESETS)}.
 
-The grouped flags and their defaults follow the preset, --model, --sampler, --learner and --watch given."""
+The grouped flags and their defaults follow the preset, --model, --curriculum, --learner and --watch given."""
 
 
 class _Command(NamedTuple):
@@ -99,6 +100,7 @@ def parse_compile(preset: str | None, arguments: list[str]) -> tuple[RunConfig, 
 
 def _read(command: _Command, preset: str | None, arguments: list[str], release: Release) -> tuple[RunConfig, list[Any]]:
     """The run under one release's defaults, and the values of the command's own flags."""
+    arguments = list(map(current_flag, arguments))
     chosen = _first_pass(arguments)
     parent = chosen.pop("branch_from", None)
     if parent is not None and preset is not None:
@@ -118,8 +120,9 @@ class _Parser(argparse.ArgumentParser):
 def _first_pass(arguments: list[str]) -> dict[str, Any]:
     """The flags that decide which others exist, or what their defaults are."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag in ("--env", "--model", "--sampler", "--learner"):
+    for flag in ("--env", "--model", "--learner"):
         parser.add_argument(flag)
+    parser.add_argument("--sampler", "--curriculum")
     parser.add_argument("--goals", type=lambda name: None if name == "None" else name)
     parser.add_argument("--branch-from", "--branch_from")
     parser.add_argument("--watch", nargs="*", action="extend")
@@ -141,7 +144,11 @@ def _second_pass(command: _Command, defaults: RunConfig, arguments: list[str]) -
             dataclasses.field(default_factory=lambda: default),
         )
 
-    fields = [flag(name, kinds[name], values[name], help=words) for name, words in command.help.items()]
+    spelling = {"sampler": {"name": "curriculum", "aliases": ["--sampler"]}}
+    fields = [
+        flag(name, kinds[name], values[name], help=words, **spelling.get(name, {}))
+        for name, words in command.help.items()
+    ]
     fields += [flag(field, type(group), group, name=name) for field, (name, group) in groups.items()]
     parsed: Any
     parsed, unknown = tyro.cli(

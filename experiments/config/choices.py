@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from magellax.engine.curricula import SAMPLERS, Curriculum
+from magellax.engine.curricula import CURRICULA, Curriculum
 from magellax.engine.learners import LEARNERS, Learner
 from magellax.envs import Environment, make_env
 from magellax.envs.registry import build_env
@@ -32,8 +32,8 @@ def backbone_class(model: str) -> type:
     return BuiltinSettings if is_builtin(model) else PretrainedSettings
 
 
-def sampler_class(name: str) -> type:
-    return _find("sampler", name, SAMPLERS, Curriculum)
+def curriculum_class(name: str) -> type:
+    return _find("curriculum", name, CURRICULA, Curriculum)
 
 
 def learner_class(name: str) -> type:
@@ -54,9 +54,9 @@ def environment(name: str) -> Environment:
 
 
 def name_of(part: Any) -> str:
-    """The name under which a sampler or a learner is found again."""
+    """The name under which a curriculum or a learner is found again."""
     kind = type(part)
-    listed = [name for name, known in (*SAMPLERS.items(), *LEARNERS.items()) if known is kind]
+    listed = [name for name, known in (*CURRICULA.items(), *LEARNERS.items()) if known is kind]
     return listed[0] if listed else f"{kind.__module__}:{kind.__qualname__}"
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from magellax.engine.aliases import setting_key
 from magellax.experiments.config.schema import CHOICES, PLAIN, RESUMABLE, RunConfig, group_classes, read_choices
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 
@@ -96,4 +97,4 @@ def _fields(chosen: Mapping[str, Any]) -> Iterator[tuple[str, str, list[str]]]:
         for field in dataclasses.fields(kind):
             # A subclass shares the very field with its base, unless it declares a default of its own.
             owners = [base for base in ours if getattr(base, "__dataclass_fields__", {}).get(field.name) is field]
-            yield f"{group}.{field.name}", field.name, [owner.__name__ for owner in owners]
+            yield setting_key(f"{group}.{field.name}"), field.name, [owner.__name__ for owner in owners]

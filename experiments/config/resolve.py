@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from magellax.engine.curricula import SelfRegulated
-from magellax.engine.curricula.regulated.settings import BOUNDS
+from magellax.engine.aliases import setting_key
+from magellax.engine.curricula.optional import Resumable, as_protocol
 from magellax.experiments.config.choices import environment, is_builtin, may_be_same_model
 from magellax.experiments.config.releases import EARLIER, PRESENT, Release, release_of, stored_config
 from magellax.experiments.config.schema import (
@@ -37,7 +37,7 @@ _BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evalu
 
 
 def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = None) -> RunConfig:
-    """A preset with some settings changed, such as `{"sampler": "magellan", "curriculum.epsilon_end": 0.1}`."""
+    """A preset with some settings changed, such as `{"curriculum": "magellan", "curriculum.epsilon_end": 0.1}`."""
     return resolve(preset, None, overrides or {}, PRESENT)
 
 
@@ -94,8 +94,9 @@ def locate_run(label: str, config: RunConfig, command: Command, out: Path | None
 def conflicts(stored: RunConfig, config: RunConfig) -> dict[str, str]:
     """In words, each setting that keeps `config` from continuing the `stored` run."""
     free = RESUMABLE | {"model"} if may_be_same_model(stored.model, config.model) else RESUMABLE
-    if isinstance(config.curriculum, SelfRegulated):
-        free |= {f"curriculum.{name}" for name in BOUNDS}
+    free |= {
+        setting_key(f"curriculum.{name}") for name in as_protocol(config.curriculum, Resumable).resumable_settings()
+    }
     found = differences(stored.settings(), config.settings())
     return {name: words for name, words in found.items() if name not in free}
 
@@ -111,7 +112,7 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
     if fixed:
         raise ValueError(
             f"a branch keeps its parent's model and learner, and in {config.branch_from} {'; '.join(fixed)}. "
-            "Change only the sampler, the watchers, the goals, the evaluation, the seed, or a float such as a rate"
+            "Change only the curriculum, the watchers, the goals, the evaluation, the seed, or a float such as a rate"
         )
 
 
@@ -199,4 +200,7 @@ def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 def _normalized(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Flags spell a field with hyphens. A watcher's name keeps its own."""
     parts = {name: name.rpartition(".") for name in overrides}
-    return {group + dot + field.replace("-", "_"): overrides[name] for name, (group, dot, field) in parts.items()}
+    return {
+        setting_key(group + dot + field.replace("-", "_")): overrides[name]
+        for name, (group, dot, field) in parts.items()
+    }

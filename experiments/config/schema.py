@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_type_hints
 
 from magellax.engine import AgentSettings, Estimator, MindSettings, RolloutSettings
+from magellax.engine.aliases import setting_key
 from magellax.engine.curricula import Curriculum, Frontier
+from magellax.engine.curricula.optional import Regulates, implements
 from magellax.engine.learners import Learner, Rehearsal
 from magellax.engine.settings import check_settings, static
-from magellax.experiments.config.choices import backbone_class, learner_class, name_of, sampler_class
+from magellax.experiments.config.choices import backbone_class, curriculum_class, learner_class, name_of
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.scenarios import is_town
@@ -97,9 +99,9 @@ class RunConfig:
         if is_town(self.env) != (self.mind is not None):
             raise ValueError("zombies and party need a MindSettings as their mind, and no other environment takes one")
         if len(self.watch) < len(self.watchers):
-            raise ValueError("watch names a sampler twice; name each once")
-        for name in (name for name, watcher in self.watch.items() if watcher.regulates):
-            raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the --sampler")
+            raise ValueError("watch names a curriculum twice; name each once")
+        for name in (name for name, watcher in self.watch.items() if implements(watcher, Regulates)):
+            raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the --curriculum")
         times = [0, *(change.episodes for change in self.changes), self.episodes]
         if times != sorted(set(times)):
             raise ValueError(f"goal_changes must be in rising order, each above 0 and below episodes ({times[-1]:,})")
@@ -129,7 +131,7 @@ class RunConfig:
     def traced(self) -> set[str]:
         """The settings that reach the compiled step as data."""
         return {
-            f"{group}.{field.name}"
+            setting_key(f"{group}.{field.name}")
             for group, settings in self.groups().items()
             if group.partition(".")[0] in ("learner", "estimator", "curriculum", "watch")
             for field in dataclasses.fields(settings)
@@ -137,7 +139,7 @@ class RunConfig:
         }
 
     def settings(self) -> dict[str, Any]:
-        """Every setting under its dotted name."""
+        """Every setting under its stored key: a dotted name, or "sampler" for the name of the curriculum."""
         chosen = {"sampler": self.sampler, "learner": name_of(self.learner), "watch": tuple(self.watch)}
         flat = {name: getattr(self, name) for name in PLAIN} | chosen
         for group, settings in self.groups().items():
@@ -147,6 +149,7 @@ class RunConfig:
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
         """The inverse of `settings`. A missing name takes its default, and an unknown one is a ValueError."""
+        settings = {setting_key(name): value for name, value in settings.items()}
         chosen = read_choices(settings)
         classes = group_classes(chosen)
         kinds = setting_types(classes)
@@ -156,7 +159,7 @@ class RunConfig:
         values = {name: typed_value(name, value, kinds[name]) for name, value in settings.items()}
 
         def build(group: str) -> Any:
-            names = {f"{group}.{field.name}": field.name for field in dataclasses.fields(classes[group])}
+            names = {setting_key(f"{group}.{field.name}"): field.name for field in dataclasses.fields(classes[group])}
             return classes[group](**{field: values[name] for name, field in names.items() if name in values})
 
         return cls(
@@ -195,16 +198,18 @@ def group_classes(chosen: Mapping[str, Any]) -> dict[str, Any]:
         "rollout": RolloutSettings,
         "learner": learner_class(chosen["learner"]),
         "estimator": Estimator,
-        "curriculum": sampler_class(chosen["sampler"]),
+        "curriculum": curriculum_class(chosen["sampler"]),
         "evaluation": EvaluationSettings,
         "text": TextSettings,
-        **{f"watch.{name}": sampler_class(name) for name in chosen["watch"]},
+        **{f"watch.{name}": curriculum_class(name) for name in chosen["watch"]},
         **({"mind": MindSettings} if is_town(chosen["env"]) else {}),
     }
 
 
 def group_settings(group: str, settings: Any) -> dict[str, Any]:
-    return {f"{group}.{field.name}": getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return {
+        setting_key(f"{group}.{field.name}"): getattr(settings, field.name) for field in dataclasses.fields(settings)
+    }
 
 
 def setting_types(classes: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,7 +217,7 @@ def setting_types(classes: Mapping[str, Any]) -> dict[str, Any]:
     kinds = {name: hints[name] for name in PLAIN} | CHOICES
     for group, kind in classes.items():
         hints = get_type_hints(kind)
-        kinds |= {f"{group}.{field.name}": hints[field.name] for field in dataclasses.fields(kind)}
+        kinds |= {setting_key(f"{group}.{field.name}"): hints[field.name] for field in dataclasses.fields(kind)}
     return kinds
 
 
@@ -221,7 +226,7 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     known = setting_types(group_classes(chosen))
     group = name.rpartition(".")[0]
     siblings = [other for other in known if other.rpartition(".")[0] == group]
-    role = {"curriculum": "sampler", "learner": "learner", "backbone": "model"}.get(group)
+    role = {"curriculum": "curriculum", "learner": "learner", "backbone": "model"}.get(group)
     if grouped := [other for other in known if other.endswith(f".{name}")]:
         return f"there is no setting {name}; did you mean {' or '.join(grouped)}?"
     if group == "mind" and not siblings:
@@ -230,7 +235,7 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
         return f"there is no setting {name}; {suggest(name, siblings or known)}"
     fields = [other.removeprefix(f"{group}.") for other in siblings]
     mend = suggest(name.removeprefix(f"{group}."), fields) if fields else f"leave it out or choose another {role}"
-    return f"the {role} {chosen[role]} has no setting {name}; {mend}"
+    return f"the {role} {chosen[setting_key(role)]} has no setting {name}; {mend}"
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The report of one run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -17,29 +17,39 @@ def write_run_report(folder: RunFolder) -> Path:
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     title = folder.path.resolve().name
     parts = [_heading(title, settings, lines[-1] if lines else {}, finished=summary is not None)]
-    if lines and "mind.memory" in settings:
-        parts.append(town.thinking(sections.History(lines, record.get("parent", {}).get("episodes", 0), [])))
-        parts += [town.replay(evaluation["world"])] if (evaluation := folder.read_json(LAST_EVALUATION)) else []
-    elif lines:
+    if lines:
         changes = [int(change.partition(":")[0]) for change in settings["goal_changes"]]
         history = sections.History(lines, record.get("parent", {}).get("episodes", 0), changes)
         parts += [
             _tiles(history, settings["evaluation.train"], settings["evaluation.every"]),
             sections.success(history),
         ]
-        parts += [sections.curriculum(history), sections.competence(history)]
-        if evaluation := folder.read_json(LAST_EVALUATION):
-            first = folder.read_json(FIRST_EMBEDDINGS)
-            parts += [
-                sections.reliability(evaluation),
-                sections.embeddings(history, first, evaluation) if first else "",
-            ]
-            parts += [sections.transcripts(evaluation)]
+        parts += [sections.curriculum(history)] if len(history.colors) > 1 else []
+        parts += [sections.competence(history), town.thinking(history)]
+        parts += _diagnostics(history, folder.read_json(FIRST_EMBEDDINGS), folder.read_json(LAST_EVALUATION) or {})
     if settings["sampler"] == "self-regulated" or folder.has(AUDIT):
         parts.insert(3, _decisions(folder))
     parts.append(_record(record, summary or {}))
     folder.write(REPORT, document(title, parts))
     return folder.path / REPORT
+
+
+def _diagnostics(history: sections.History, first_embeddings: Any, evaluation: Mapping[str, Any]) -> list[str]:
+    """A section for each entry that the run's hooks have put in its last evaluation."""
+    several_goals = first_embeddings and first_embeddings["variance"] > 0
+    renderers: dict[str, Callable[[], str]] = {
+        "charts": lambda: _charts(history, evaluation["charts"]),
+        "calibration": lambda: sections.reliability(evaluation),
+        "embeddings": lambda: sections.embeddings(history, first_embeddings, evaluation) if several_goals else "",
+        "transcripts": lambda: sections.transcripts(evaluation),
+        "world": lambda: town.replay(evaluation["world"]),
+    }
+    return [render() for name, render in renderers.items() if evaluation.get(name)]
+
+
+def _charts(history: sections.History, wanted: Mapping[str, Sequence[str]]) -> str:
+    figures = (history.metrics_chart(title, {name: name for name in names}) for title, names in wanted.items())
+    return sections.section("More metrics", "Those that this run's parts add.", sections.row(figures))
 
 
 def _decisions(folder: RunFolder) -> str:
@@ -53,7 +63,8 @@ def _decisions(folder: RunFolder) -> str:
 
 
 def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: bool) -> str:
-    shown = {name: settings[name] for name in ("env", "goals", "model", "sampler", "learner", "seed")}
+    shown = {name: settings[name] for name in ("env", "goals", "model")} | {"curriculum": settings["sampler"]}
+    shown |= {name: settings[name] for name in ("learner", "seed")}
     shown |= {"goal changes": ", ".join(settings["goal_changes"]) or None, "branch of": settings["branch_from"]}
     chips = "".join(
         f"<li>{name} <b>{escape(str(value))}</b></li>" for name, value in shown.items() if value is not None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 from magellax.experiments.pages import charts
@@ -55,6 +55,12 @@ class History:
         rules += [((frame.x[0], level), (frame.x[1], level))] if level else []
         marks = "".join(charts.rule(frame, *ends) for ends in rules) + charts.lines(frame, series)
         return charts.figure(title, frame, marks, note)
+
+    def metrics_chart(self, title: str, names: Mapping[str, str], note: str = "") -> str:
+        """A chart with its own legend, of the metrics that `names` has under their labels."""
+        series = [Series(label, color, self.points(names[label])) for label, color in zip(names, cycle(PALETTE))]
+        top = max([1, *(1.05 * y for one in series for _, y in one.points if y > 1)])
+        return f"<div>{self.chart(title, series, note, top)}{charts.legend(series)}</div>"
 
 
 def section(title: str, about: str, *parts: str) -> str:

@@ -5,21 +5,14 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from magellax.experiments.pages import charts
-from magellax.experiments.pages.charts import Series
-from magellax.experiments.pages.sections import PALETTE, History, row, section
+from magellax.experiments.pages.sections import History, row, section
 from magellax.experiments.storage.metrics import names_under
 
 
 def thinking(history: History) -> str:
-    def chart(title: str, names: Mapping[str, str], note: str) -> str:
-        lines = [Series(one, color, history.points(names[one])) for one, color in zip(names, PALETTE, strict=False)]
-        top = max([1, *(1.05 * y for one in lines for _, y in one.points if y > 1)])
-        return f"<div>{history.chart(title, lines, note, top)}{charts.legend(lines)}</div>"
-
-    success = "success/train/" + next(iter(history.colors))
-    predicted = {"observed": success, "predicted at the start": success.replace("success", "competence", 1)}
-    figures = [chart("Success", predicted, "the share of all people")]
+    if "mind/calls" not in history.names:
+        return ""
+    chart, figures = history.metrics_chart, []
     if scores := sorted(names_under(history.names, "mind/success_after_score/")):
         after = {score: f"mind/success_after_score/{score}" for score in scores}
         figures.append(chart("Success after each self-score", after, "how those lives ended"))

@@ -10,13 +10,20 @@ import numpy as np
 
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL, make_mesh
+from magellax.engine.collectors import Episodic, TownCollector
+from magellax.engine.curricula import SelfRegulated
+from magellax.engine.curricula.optional import ChecksGoals, ProposesGoals, as_protocol
 from magellax.engine.evaluation import places
 from magellax.engine.goal_change import shifted
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.simulated import Simulated
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
-from magellax.experiments.run.simulation import simulated_environment, simulating
+from magellax.experiments.run.audit import Audit
+from magellax.experiments.run.diagnostics import EpisodicHook
+from magellax.experiments.run.hooks import RunHook
+from magellax.experiments.run.simulation import SimulationHook, simulated_environment
+from magellax.experiments.run.town import TownHook
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
@@ -24,6 +31,14 @@ from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin
 from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.device import Device
 from magellax.models.pretrained import describe_pretrained, load_pretrained
+
+# The engine cannot import these, so its own parts cannot name them as their `run_hook`.
+_HOOKS: dict[type, type[RunHook]] = {
+    Episodic: EpisodicHook,
+    TownCollector: TownHook,
+    SelfRegulated: Audit,
+    Simulated: SimulationHook,
+}
 
 
 class Plan(NamedTuple):
@@ -68,7 +83,7 @@ def plan_run(
         estimator=config.estimator,
         curriculum=config.curriculum,
         watchers=config.watch,
-        mind=config.mind,
+        collector=config.mind and TownCollector(config.mind),
         devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
         goals=goals[0],
         runs=batch,
@@ -77,14 +92,20 @@ def plan_run(
     if training:
         for stage in goals:
             engine.check(stage)
-    return Plan(simulating(engine), goals)
+    return Plan(engine, goals)
+
+
+def hook_classes(engine: Engine) -> list[type[RunHook]]:
+    parts = engine.env, engine.collector, engine.learner, engine.curriculum
+    ours = [hook for kind, hook in _HOOKS.items() if any(isinstance(part, kind) for part in parts)]
+    return ours + [part.run_hook for part in parts if hasattr(part, "run_hook")]
 
 
 def check_curricula(config: RunConfig, goals: GoalSpace) -> None:
-    config.curriculum.check(goals)
+    as_protocol(config.curriculum, ChecksGoals).check(goals)
     for name, watcher in config.watch.items():
         try:
-            watcher.check(goals)
+            as_protocol(watcher, ChecksGoals).check(goals)
         except ValueError as error:
             raise ValueError(f"the watcher {name}: {error}".replace("curriculum.", f"watch.{name}.")) from None
 
@@ -108,7 +129,8 @@ def with_settings(engine: Engine, config: RunConfig) -> Engine:
 def goal_stages(env: Environment, config: RunConfig) -> list[GoalSpace]:
     """The goals at the start and after each change. All have one capacity, so that no change recompiles the step."""
     first = env.goal_space(config.goals)
-    room = config.curriculum.goal_room() if getattr(env, "mutate", None) and isinstance(first, GoalList) else 0
+    can_grow = getattr(env, "mutate", None) and isinstance(first, GoalList)
+    room = as_protocol(config.curriculum, ProposesGoals).goal_room() if can_grow else 0
     if not config.changes and not room:
         return [first]
     stages = [_listed(first, config.goals)]

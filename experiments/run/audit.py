@@ -4,7 +4,7 @@ The device keeps only its latest reflection, so the host's chunks end at each on
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,16 +12,18 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState
+from magellax.engine.aliases import setting_key
 from magellax.engine.curricula import SelfRegulated
+from magellax.engine.curricula.descriptions import count_matches
 from magellax.engine.curricula.regulated import knowledge, practice
 from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, WHAT
 from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.engine.curricula.regulated.settings import BOUNDS, STRATEGIES
 from magellax.engine.curricula.regulated.state import RegulatedState
-from magellax.engine.descriptions import count_matches
 from magellax.engine.goal_change import apply_bounds
 from magellax.envs import GoalList, GoalSpace
-from magellax.experiments.run.loop import Progress
+from magellax.experiments.pages.timeline import idle_descriptions
+from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.storage.folder import AUDIT, RunFolder
 from magellax.experiments.storage.metrics import read_lines
@@ -34,32 +36,35 @@ def read_audit(folder: RunFolder) -> Iterator[Entry]:
     return read_lines(folder, AUDIT)
 
 
-class Audit:
-    """Opens at a checkpoint. Later entries go, as the run will make them again. With no folder it only counts."""
+class Audit(RunHook):
+    """Its notes are the entries logged (`decisions`), the `bounds` in force as JSON, and the alarms still `failing`."""
 
     def __init__(
-        self, engine: Engine, folder: RunFolder | None, progress: Progress, writer: Writer | None = None
+        self, engine: Engine, folder: RunFolder | None, notes: dict[str, Any], writer: Writer | None = None
     ) -> None:
+        super().__init__(engine, folder, notes, writer)
         assert isinstance(engine.curriculum, SelfRegulated)
-        self.engine, self.settings, self.folder = engine, engine.curriculum, folder
-        self.writer = writer or Writer()
-        self.entries, self.bounds, self.failing = progress.decisions, progress.bounds, list(progress.failing)
+        self.settings, self.review_every = engine.curriculum, engine.estimator.refresh_every
         self.updates = -1  # of the last reflection that was logged
-        if folder is not None:
-            self.entries = folder.keep_lines(AUDIT, progress.decisions)
+        # Entries from after the checkpoint are dropped, as the run will make them again.
+        notes["decisions"] = folder.keep_lines(AUDIT, notes.get("decisions", 0)) if folder else 0
 
-    def begin(self, state: TrainState) -> TrainState:
+    def begin(self, state: TrainState, warn: Callable[[str], None]) -> TrainState:
         """Log the bounds if they are new, and bring the state under them."""
         self.updates = int(state.updates)
-        bounds = json.dumps({name: getattr(self.settings, name) for name in BOUNDS})
-        if bounds == self.bounds:
+        matches = self.matches(state.goals)
+        for sentence in idle_descriptions(matches):
+            warn(sentence)
+        keys = {name: setting_key(f"curriculum.{name}").partition(".")[2] for name in BOUNDS}
+        bounds = json.dumps({key: getattr(self.settings, name) for name, key in keys.items()})
+        if bounds == self.notes.get("bounds"):
             return state
-        new, old = json.loads(bounds), json.loads(self.bounds or "{}")
+        new, old = json.loads(bounds), json.loads(self.notes.get("bounds") or "{}")
         can_vary = getattr(self.engine.env, "mutate", None) is not None and isinstance(state.goals, GoalList)
         entry = {"kind": "bounds", "bounds": {name: new[name] for name in new if new[name] != old.get(name)}}
-        entry["matches"] = self.matches(state.goals)
+        entry["matches"] = matches
         self._add(state, entry | {"first": not old, "can_propose": can_vary and self.settings.proposal_room > 0})
-        self.bounds = bounds
+        self.notes["bounds"] = bounds
         return apply_bounds(self.engine, state) if old else state
 
     def matches(self, goals: GoalSpace) -> dict[str, dict[str, int]]:
@@ -77,25 +82,27 @@ class Audit:
             return None
         self.updates = updates
         entry = self._reflection(state)
-        entry["alarms"] = [name for name in entry["failing"] if name not in self.failing]
+        entry["alarms"] = [name for name in entry["failing"] if name not in self.notes.get("failing", ())]
         entry["stopped"] = next((name for name in entry["alarms"] if name in self.settings.stop_on), None)
-        self.failing = entry["failing"]
+        self.notes["failing"] = entry["failing"]
         self._add(state, entry)
         return entry["stopped"]
-
-    def noted(self, progress: Progress) -> Progress:
-        return progress._replace(decisions=self.entries, bounds=self.bounds, failing=self.failing)
 
     def _add(self, state: TrainState, entry: Entry) -> None:
         if self.folder is not None:
             counts = {"episodes": int(state.episodes), "updates": int(state.updates)}
             self.writer.submit(partial(self.folder.append, AUDIT, json.dumps(counts | entry) + "\n"))
-        self.entries += 1
+        self.notes["decisions"] += 1
 
     def _reflection(self, state: TrainState) -> Entry:
         memory: RegulatedState
         memory, decided = jax.device_get((state.curriculum, _decided(self.settings, state.curriculum, state.goals)))
-        plan, inventory, watch, format_goal = memory.plan, memory.inventory, memory.watch, self.engine.env.format_goal
+        plan, inventory, monitor, format_goal = (
+            memory.plan,
+            memory.inventory,
+            memory.monitor,
+            self.engine.env.format_goal,
+        )
         worth, learner = decided["worth"], self.engine.learner
         skills = [
             {
@@ -113,11 +120,11 @@ class Audit:
             "learning_rate": (RATE, _LEVELS),
             "rehearsal_share": (REHEARSAL, _LEVELS),
         }
-        rises = dict(zip(("return_rise", "success_rise", "probe_rise"), watch.rise, strict=True))
+        rises = dict(zip(("return_rise", "success_rise", "probe_rise"), monitor.rise, strict=True))
         return {
             "kind": "reflection",
-            "measured": _rounded(memory.measured._asdict() | rises) | {"stalled": int(watch.stalled)},
-            "failing": [name for name, failing in zip(FAILURES, watch.failing, strict=True) if failing],
+            "measured": _rounded(memory.measured._asdict() | rises) | {"stalled": int(monitor.stalled)},
+            "failing": [name for name, failing in zip(FAILURES, monitor.failing, strict=True) if failing],
             "strategy": STRATEGIES[plan.choice[WHAT]],
             "shares": _rounded(dict(zip(STRATEGIES, decided["shares"], strict=True))),
             "factors": _rounded({name: one for name, one in decided["factors"].items() if hasattr(learner, name)}),

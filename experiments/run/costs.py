@@ -10,12 +10,12 @@ import numpy as np
 
 from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
+from magellax.engine.curricula.optional import PlaysEpisodes, ScoresGoals, as_protocol
 from magellax.engine.learners import SAC
-from magellax.engine.rollout import goal_prompts
 from magellax.engine.step import state_without_losses
+from magellax.engine.text import goal_prompts
 from magellax.engine.tuning import count_candidates, policy_cost, random_play
 from magellax.envs import Environment, GoalSpace
-from magellax.envs.town import Town
 from magellax.experiments.config import RunConfig
 from magellax.experiments.formatting import size_words
 from magellax.models import Cost
@@ -39,11 +39,11 @@ class _PassCosts(NamedTuple):
 def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = None) -> float:
     """The model's matrix products in one step, 2 for a multiply-add, for prompts of this length or else the longest.
 
-    Episodes that a sampler plays to evaluate its goals are not counted.
+    Episodes that a curriculum plays to evaluate its goals are not counted.
     """
     actor, critic, estimator, candidates = _pass_costs(engine, goals, prompt_tokens)
     judged = actor.forward_flops + candidates * critic.forward_flops
-    rollout = _decisions(engine)
+    rollout = _decisions(engine, goals)
     played = rollout.envs * rollout.steps
     if isinstance(engine.learner, SAC) and engine.agent.settings.critic == "pair":
         # Here the actor and the critic are separate passes, and SAC asks for each only where it uses it.
@@ -85,7 +85,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
         return min(micro_batches * batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
     activations = max(
-        held(engine.learner.passes(_decisions(engine)).backward, policy),
+        held(engine.learner.passes(_decisions(engine, goals)).backward, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),
         held(_goals_scored(engine, goals), estimator.backward_bytes / FORWARD_FACTOR, batching.forward_factor),
     )
@@ -117,7 +117,7 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
     state = {
         "a lower --learner.replay-size or --rollout.envs": _bytes((template.learner, template.collector)),
         "a lower --estimator.memory, --estimator.queue-length or --backbone.lora-rank": _bytes(template.estimator),
-        "smaller tables in the sampler (--curriculum.*) or fewer watchers": _bytes(
+        "smaller tables in the curriculum (--curriculum.*) or fewer watchers": _bytes(
             (template.curriculum, template.watchers)
         ),
     }
@@ -150,20 +150,20 @@ def run_flops(
     """Training and evaluation, with prompts as in `step_flops` and, by default, episodes of half the longest."""
     steps = config.episodes * (episode_steps or engine.env.max_steps / 2)
     evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
-    curricula = (engine.curriculum, *engine.watchers.values())
-    evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in curricula)
-    each_step = step_flops(engine, goals, tokens) / (_decisions(engine).envs * config.rollout.steps)
+    playing = (as_protocol(curriculum, PlaysEpisodes) for curriculum in engine.curricula)
+    evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in playing)
+    each_step = step_flops(engine, goals, tokens) / (_decisions(engine, goals).envs * config.rollout.steps)
     return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
 
 
 def _goals_scored(engine: Engine, goals: GoalSpace) -> int:
-    return sum(curriculum.goals_scored(goals) for curriculum in (engine.curriculum, *engine.watchers.values()))
+    return sum(as_protocol(curriculum, ScoresGoals).goals_scored(goals) for curriculum in engine.curricula)
 
 
-def _decisions(engine: Engine) -> RolloutSettings:
-    """The shape of what a learner is given. In a town that is every person's actions, and some thoughts besides."""
-    people = engine.env.people if isinstance(engine.env, Town) else 1
-    return engine.rollout.replace(envs=engine.rollout.envs * people)
+def _decisions(engine: Engine, goals: GoalSpace) -> RolloutSettings:
+    """The shape of the rollout that the learner is given."""
+    steps, envs = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout.action.shape
+    return RolloutSettings(envs, steps)
 
 
 def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> _PassCosts:

@@ -1,17 +1,18 @@
-"""What an evaluation says beyond its means: calibration, embeddings and sample episodes."""
+"""Diagnostics of an evaluation beyond its means: calibration, embeddings and sample episodes."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from magellax.engine.episodes import Played
-from magellax.engine.evaluation import Suite
+from magellax.engine import Engine
 from magellax.envs import Environment
-from magellax.experiments.run.transcripts import Replay, transcripts
+from magellax.experiments.run.hooks import Evaluated, RunHook
+from magellax.experiments.run.suites import training_groups
+from magellax.experiments.run.transcripts import lower_replay, transcripts
+from magellax.experiments.storage.metrics import Line
 
 BINS = 10
-EMBEDDED = 64  # goals of each category
 _SHOWN_CATEGORIES = 16
 
 
@@ -34,11 +35,6 @@ def calibration(predicted: np.ndarray, success: np.ndarray) -> Calibration:
     return Calibration(float(np.mean((predicted - success) ** 2)), error, bins)
 
 
-def embedded_episodes(groups: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The episodes whose goals are followed through the estimator's embeddings."""
-    return np.concatenate([rows[:EMBEDDED] for rows in _training_groups(groups)])
-
-
 def projection(vectors: np.ndarray, categories: np.ndarray) -> dict[str, Any]:
     """Goal embeddings on their first two principal components, and the share of variance that those hold."""
     centred = vectors.astype(float) - vectors.mean(axis=0)
@@ -55,22 +51,38 @@ def projection(vectors: np.ndarray, categories: np.ndarray) -> dict[str, Any]:
     }
 
 
-def shown_episodes(env: Environment) -> int:
-    """How many episodes are replayed. It is always as many, so that one compiled replay serves every evaluation."""
+class EpisodicHook(RunHook):
+    """Adds calibration, and the first success and the first failure in each category of the train split."""
+
+    @staticmethod
+    def programs(engine: Engine, rows: Any) -> dict[str, jax.stages.Lowered]:
+        return {"replay": lower_replay(engine.env, rows, _shown_episodes(engine.env))}
+
+    def metrics(self, evaluated: Evaluated) -> Line:
+        line = {}
+        for split, scores in _calibrations(evaluated).items():
+            line |= {f"brier/{split}": scores.brier, f"calibration_error/{split}": scores.error}
+        return line
+
+    def details(self, evaluated: Evaluated) -> dict[str, Any]:
+        env, (counted, suite, groups, _) = self.engine.env, evaluated.selection
+        success, actions = (x[counted] for x in evaluated.played)
+        found = [rows[first(success[rows])] for rows in training_groups(groups) for first in (np.argmax, np.argmin)]
+        chosen = np.resize(found, _shown_episodes(env))
+        texts = transcripts(env, suite.rows, actions, chosen, replay=evaluated.programs["replay"].result())
+        distinct = dict(zip(chosen, texts, strict=True))
+        return {
+            "calibration": {split: scores._asdict() for split, scores in _calibrations(evaluated).items()},
+            "transcripts": [{"category": str(suite.category[episode]), **text} for episode, text in distinct.items()],
+        }
+
+
+def _calibrations(evaluated: Evaluated) -> dict[str, Calibration]:
+    played, estimates, selection, _ = evaluated
+    predicted, success = estimates.competence[selection.episodes], played.success[selection.episodes]
+    return {split: calibration(predicted[rows], success[rows]) for split, rows in selection.splits.items()}
+
+
+def _shown_episodes(env: Environment) -> int:
+    """The number is fixed, so that one compiled replay serves every evaluation."""
     return 2 * min(len(env.categories), _SHOWN_CATEGORIES)
-
-
-def sample_episodes(
-    env: Environment, suite: Suite, groups: Mapping[str, np.ndarray], played: Played, replay: Replay
-) -> list[dict[str, Any]]:
-    """The first success and the first failure in each category of the train split, where there is one."""
-    success = np.asarray(played.success)
-    found = [rows[first(success[rows])] for rows in _training_groups(groups) for first in (np.argmax, np.argmin)]
-    chosen = np.resize(found, shown_episodes(env))
-    texts = transcripts(env, suite.rows, np.asarray(played.actions), chosen, replay=replay)
-    written = dict(zip(chosen, texts, strict=True))
-    return [{"category": str(suite.category[episode]), **text} for episode, text in written.items()]
-
-
-def _training_groups(groups: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    return [episodes for name, episodes in groups.items() if name.startswith("train/")]

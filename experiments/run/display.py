@@ -105,7 +105,7 @@ class Display:
         elif not judged:
             self.note(f"mastery is judged only with --evaluation.train {MASTERY_EPISODES} or more")
         if summary["evaluation_episodes"]:
-            self.note(f"the sampler played {summary['evaluation_episodes']:,} more episodes to measure competence")
+            self.note(f"the curriculum played {summary['evaluation_episodes']:,} more episodes to measure competence")
         self.note(
             f"{summary['episodes']:,} episodes and {summary['env_steps']:,} steps in {duration(summary['seconds'])} "
             f"({_pace(summary['env_steps'], max(summary['seconds'], 1e-3))}), "

@@ -9,6 +9,7 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.batched_runs import put_snapshot, zeros
+from magellax.engine.curricula.optional import ProposesGoals, as_protocol
 from magellax.engine.evaluation import Evaluation, counters
 from magellax.experiments.run.findings import Findings
 from magellax.experiments.run.programs import SEED, Programs
@@ -20,10 +21,10 @@ Evaluator = Callable[[Programs, Engine, TrainState, int], Future[Findings]]
 
 
 def evaluate_alone(programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
-    rows, place = programs.suites.inputs(stage, state.goals if engine.curriculum.goal_room() else None)
+    rows, place = programs.suites.inputs(stage, state.goals if _adds_goals(engine) else None)
     policy, estimator = state.policy, state.estimator.network
     evaluation = Evaluation(
-        programs.play.result()(engine, policy, rows if engine.mind is None else estimator, SEED),
+        programs.play.result()(engine, policy, rows, SEED, estimator),
         programs.estimate.result()(engine, state, rows, place),
         programs.embed.result()(engine, estimator, programs.suites.embedded_rows),
         counters(engine, state),
@@ -64,7 +65,7 @@ class BatchEvaluator:
         if not self.waiting:
             return
         programs, suites = self._programs, self._programs.suites
-        grown = jax.device_get(self.snapshots.goals) if self._engine.curriculum.goal_room() else None
+        grown = jax.device_get(self.snapshots.goals) if _adds_goals(self._engine) else None
         inputs = {slot: suites.inputs(one.stage, _row(grown, slot)) for slot, one in self.waiting.items()}
         slots = [inputs.get(slot, suites.padded[0]) for slot in range(len(self.snapshots.episodes))]
         rows, place = map(np.stack, zip(*slots, strict=True))
@@ -81,6 +82,10 @@ class BatchEvaluator:
         # Last, as this wakes the writers, which then compete for the interpreter.
         for request, found in zip(waiting.values(), findings, strict=True):
             request.found.set_result(found)
+
+
+def _adds_goals(engine: Engine) -> bool:
+    return as_protocol(engine.curriculum, ProposesGoals).goal_room() > 0
 
 
 def _row(tree: Tree, slot: int) -> Tree:

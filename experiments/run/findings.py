@@ -1,5 +1,6 @@
 """Turning the arrays of an evaluation into a metrics line and diagnostics. Any thread may do it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,14 +9,20 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine
-from magellax.engine.collectors.town.census import Census
-from magellax.engine.episodes import Played
-from magellax.engine.evaluation import Estimates, Evaluation, group_means, summarize_counters
+from magellax.engine.evaluation import Evaluation, group_means, summarize_counters
 from magellax.experiments.run import diagnostics
-from magellax.experiments.run.chronicle import census_line, chronicle
+from magellax.experiments.run.hooks import Evaluated, RunHook
 from magellax.experiments.run.programs import Programs
-from magellax.experiments.run.suites import Selection
 from magellax.experiments.storage.metrics import Line
+
+
+def evaluation_metrics(evaluated: Evaluated, hooks: Sequence[RunHook]) -> Line:
+    """The means for each split and category, and the metrics of the hooks."""
+    played, estimates, selection, _ = evaluated
+    line = group_means(selection.groups, *jax.tree.map(lambda x: x[selection.episodes], (played.success, estimates)))
+    for hook in hooks:
+        line |= hook.metrics(evaluated)
+    return line
 
 
 @dataclass(frozen=True)
@@ -28,51 +35,24 @@ class Findings:
     place: np.ndarray  # as `Suites.inputs` gave it
     evaluation: Evaluation  # on the host
 
-    def line(self) -> Line:
-        self._check()
-        engine, (played, estimates, _, counted) = self.engine, self.evaluation
-        if isinstance(played, Census):
-            line = census_line(engine, self.programs.suites.stages[0], played, estimates)
-        else:
-            selection, played, estimates = self._selected
-            line = group_means(selection.groups, played, estimates)
-            for split, calibration in self._calibrations.items():
-                line |= {f"brier/{split}": calibration.brier, f"calibration_error/{split}": calibration.error}
-        return line | summarize_counters(engine, counted)
+    def line(self, hooks: Sequence[RunHook]) -> Line:
+        return evaluation_metrics(self._evaluated, hooks) | summarize_counters(self.engine, self.evaluation.counters)
 
-    def details(self) -> dict[str, Any]:
-        """What last_evaluation.json holds. It costs many times as much as the line."""
-        self._check()
-        engine, programs, (played, _, vectors, counted) = self.engine, self.programs, self.evaluation
-        if isinstance(played, Census):
-            return {"episodes": int(counted.episodes), "world": chronicle(engine, played.first)}
-        selection, played, _ = self._selected
-        return {
-            "episodes": int(counted.episodes),
-            "calibration": {split: calibration._asdict() for split, calibration in self._calibrations.items()},
-            "embeddings": diagnostics.projection(np.asarray(vectors), programs.suites.embedded_categories),
-            "transcripts": diagnostics.sample_episodes(
-                engine.env, selection.suite, selection.groups, played, programs.replay.result()
-            ),
-        }
+    def details(self, hooks: Sequence[RunHook]) -> dict[str, Any]:
+        """The content of last_evaluation.json. It costs many times as much as the line."""
+        evaluated, (*_, vectors, counters) = self._evaluated, self.evaluation
+        embeddings = diagnostics.projection(np.asarray(vectors), self.programs.suites.embedded_categories)
+        details: dict[str, Any] = {"episodes": int(counters.episodes), "embeddings": embeddings, "charts": {}}
+        for hook in hooks:
+            added = hook.details(evaluated)
+            details |= added | {"charts": details["charts"] | added.get("charts", {})}
+        return details
 
-    def _check(self) -> None:
-        _, estimates, _, counted = self.evaluation
+    @cached_property
+    def _evaluated(self) -> Evaluated:
+        played, estimates, _, counters = self.evaluation
         if not np.isfinite(estimates.competence).all():  # a loss shows broken weights only in the next update
             raise FloatingPointError(
-                f"competence stopped being finite at update {int(counted.updates):,}; try a lower learning rate"
+                f"competence stopped being finite at update {int(counters.updates):,}; try a lower learning rate"
             )
-
-    @cached_property
-    def _selected(self) -> tuple[Selection, Played, Estimates]:
-        selection = self.programs.suites.selection(self.stage, self.place)
-        played, estimates = jax.tree.map(lambda x: x[selection.episodes], self.evaluation[:2])
-        return selection, played, estimates
-
-    @cached_property
-    def _calibrations(self) -> dict[str, diagnostics.Calibration]:
-        selection, played, estimates = self._selected
-        predicted, success = np.asarray(estimates.competence), np.asarray(played.success)
-        return {
-            split: diagnostics.calibration(predicted[rows], success[rows]) for split, rows in selection.splits.items()
-        }
+        return Evaluated(played, estimates, self.programs.suites.selection(self.stage, self.place), self.programs.hooks)

@@ -4,8 +4,8 @@ The clock only sizes chunks and times saves. Whatever affects a result falls at 
 """
 
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import Display
@@ -26,9 +26,11 @@ class Progress(NamedTuple):
     seconds: float = 0.0
     compile_seconds: float = 0.0
     step_bytes: int = 0  # the compiled step's arguments and working memory
-    decisions: int = 0  # in audit.jsonl
-    bounds: str = ""  # those of a self-regulated run that the state is under, as JSON
-    failing: Sequence[str] = ()  # its alarms that have been raised and not yet cleared
+
+    @classmethod
+    def of(cls, notes: Mapping[str, Any]) -> "Progress":
+        """From a checkpoint's notes, which also hold those of the run's hooks."""
+        return cls(**{name: notes[name] for name in cls._fields if name in notes})
 
 
 class Trainee(Protocol):
@@ -50,7 +52,7 @@ class Trainee(Protocol):
         """
 
     def review(self) -> str | None:
-        """Log what the agent has decided since the last call, and name an alarm at which the run must stop."""
+        """Let the run's hooks see the state, and name an alarm at which the run must stop."""
 
     def change_goals(self, number: int) -> None:
         """Make the goal change of this number, counting from 1."""

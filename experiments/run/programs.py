@@ -10,15 +10,14 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState, advance
 from magellax.engine.batched_runs import Snapshots, advance_with_snapshots, evaluate_stack, stacked_shapes
-from magellax.engine.evaluation import census_of, embed_goals, estimate_goals, play_goals, snapshot
+from magellax.engine.evaluation import embed_goals, estimate_goals, play_goals, snapshot
 from magellax.engine.step import initial_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run import costs
+from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.compiler import compile_program
-from magellax.experiments.run.diagnostics import shown_episodes
 from magellax.experiments.run.suites import Suites
-from magellax.experiments.run.transcripts import lower_replay
 from magellax.experiments.runtime import return_freed_memory
 
 SEED = np.uint32(0)  # of every evaluation, whatever the run's
@@ -78,15 +77,11 @@ class Programs:
             self.evaluate = compiled(evaluate_stack.lower(engine.agent, settings, kept, *by_run, embedded))
         else:
             policy, estimator = template.policy, template.estimator.network
-            self.play = compiled(
-                play_goals.lower(engine, policy, rows, SEED)
-                if engine.mind is None
-                else census_of.lower(engine, policy, estimator, SEED, worlds=len(rows))
-            )
+            self.play = compiled(play_goals.lower(engine, policy, rows, SEED, estimator))
             self.estimate = compiled(estimate_goals.lower(engine, template, rows, place))
         self.embed = compiled(embed_goals.lower(engine, template.estimator.network, embedded))
-        if engine.mind is None:
-            self.replay = compiled(lower_replay(engine.env, rows, shown_episodes(engine.env)))
+        lowered = (item for hook in hook_classes(engine) for item in hook.programs(engine, rows).items())
+        self.hooks = {name: compiled(program) for name, program in lowered}
 
     def first_state(self, engine: Engine, seed: int) -> TrainState:
         """`init_state` on the first goals."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
+from magellax.engine import Engine
 from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints
-from magellax.engine.curricula import SelfRegulated
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import PRESENT, stored_config
@@ -18,9 +18,8 @@ from magellax.experiments.config.resolve import check_branch, conflicts
 from magellax.experiments.formatting import duration
 from magellax.experiments.goals.entries import counted
 from magellax.experiments.pages.run import write_run_report
-from magellax.experiments.pages.timeline import idle_descriptions
 from magellax.experiments.run import costs, hosts, wandb_log
-from magellax.experiments.run.audit import Audit
+from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display
@@ -28,7 +27,6 @@ from magellax.experiments.run.evaluators import Evaluator, evaluate_alone
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.signals import Alarm, Interrupted
-from magellax.experiments.run.simulation import keep_goals
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.runtime import describe_devices, idle_accelerators, provenance
@@ -57,6 +55,7 @@ class Session:
         self._writer, self._evaluator = writer or Writer(), evaluator
         self.progress, self.summary = Progress(), Line()
         self._record: dict[str, Any] = {}
+        self._hook_notes: dict[str, Any] = {}
         self._resumed = False
         self._cleanup = ExitStack()
 
@@ -106,7 +105,8 @@ class Session:
 
         state = None
         if restored:
-            state, self.progress, self._resumed = restored.state, Progress(**restored.notes), True
+            state, self.progress, self._resumed = restored.state, Progress.of(restored.notes), True
+            self._hook_notes = restored.notes
             episodes = int(state.episodes)
             if config.episodes < min(episodes, self._record["settings"]["episodes"]):
                 raise ValueError(
@@ -121,23 +121,19 @@ class Session:
             state, self.progress, self._record["parent"] = start_branch(config, engine, goals, display.warn)
             display.note(f"branching from {config.branch_from} at {self.progress.evaluated_at:,} episodes")
         if not restored:
-            self._open_files()
+            self._open_files(engine)
         hosts.agree()
 
         with compiled.compiling(display.note, starting=state is None) as programs:
             state = programs.first_state(engine, config.seed) if state is None else state
         if restored:  # only now, so that an extension given up while it compiles leaves the finished run as it was
-            self._open_files()
+            self._open_files(engine)
         seconds, compiled.unbilled_seconds = compiled.unbilled_seconds, 0.0
         self.progress = self.progress._replace(
             compile_seconds=self.progress.compile_seconds + seconds, step_bytes=programs.step_bytes
         )
-        audit = None
-        if isinstance(engine.curriculum, SelfRegulated):
-            audit = Audit(engine, self.folder if hosts.is_first() else None, self.progress, self._writer)
-            state = audit.begin(state)
-            for sentence in idle_descriptions(audit.matches(state.goals)):
-                display.warn(sentence)
+        for hook in self._hooks:
+            state = hook.begin(state, display.warn)
         self.trainer = Trainer(
             config,
             engine,
@@ -149,7 +145,8 @@ class Session:
             checkpoints,
             self.log,
             self._writer,
-            audit,
+            self._hooks,
+            self._hook_notes,
         )
         return True
 
@@ -187,10 +184,11 @@ class Session:
             state = self.trainer.programs.first_state(self.trainer.engine, self.config.seed)
             self._checkpoints.save(state, self.progress._asdict())
 
-    def _open_files(self) -> None:
+    def _open_files(self, engine: Engine) -> None:
         config, folder, lines = self.config, self.folder, self.progress.lines
         if not hosts.is_first():
             self.log = MetricsLog(None, lines)
+            self._hooks = [hook(engine, None, self._hook_notes) for hook in hook_classes(engine)]
             return
         if config.wandb is not None:
             self._record.setdefault("wandb_id", wandb_log.new_id())
@@ -199,7 +197,7 @@ class Session:
         if not is_builtin(config.model):
             layout["model_revision"] = hub_revision(config.model)
         folder.write_record(self._record | {"settings": config.settings()} | layout | self.compiled.fingerprint)
-        keep_goals(self.compiled.plan.engine.env, folder)
+        self._hooks = [hook(engine, folder, self._hook_notes, self._writer) for hook in hook_classes(engine)]
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
         self.log = MetricsLog(folder, lines)
         if self.log.lines < lines:
@@ -216,9 +214,9 @@ class Session:
         devices = list(batching.mesh.devices.flat)
         shards = f", the frozen weights split {batching.size(MODEL)} ways" * (batching.size(MODEL) > 1)
         note(
-            f"{self.folder.path}: {config.env} with {counted(int(goals.size), 'goal')}, model {config.model}, sampler "
-            f"{config.sampler}, learner {config.settings()['learner']}, seed {config.seed}, "
-            f"on {describe_devices(devices)}{shards}"
+            f"{self.folder.path}: {config.env} with {counted(int(goals.size), 'goal')}, model {config.model}, "
+            f"curriculum {config.sampler}, learner {config.settings()['learner']}, "
+            f"seed {config.seed}, on {describe_devices(devices)}{shards}"
         )
         if idle := idle_accelerators(devices, jax.local_devices()):
             note(idle)

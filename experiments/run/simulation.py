@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from magellax.engine import Engine
-from magellax.engine.learners.simulated import SimulatedAgent, SimulatedLearner
+from magellax.engine.curricula.optional import UsesLabels, implements
+from magellax.engine.learners.simulated import SimulatedLearner
 from magellax.envs import Environment
 from magellax.envs.simulated import Simulated
 from magellax.envs.simulated.env import MAX_GROUPS
@@ -13,6 +15,8 @@ from magellax.experiments.goals.entries import Entry, Warn, counted, quoted
 from magellax.experiments.goals.reading import print_warning, read_goals, within_length
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.sources import is_local
+from magellax.experiments.run.hooks import RunHook
+from magellax.experiments.run.writer import Writer
 from magellax.experiments.scenarios import SIMULATED
 from magellax.experiments.storage.folder import RunFolder
 from magellax.models import Lexicon
@@ -55,6 +59,15 @@ def check_copy(config: RunConfig, home: Path) -> None:
     _compare(_read_copy(home, source), source, config.text, home, training=True)
 
 
+class SimulationHook(RunHook):
+    def __init__(
+        self, engine: Engine, folder: RunFolder | None, notes: dict[str, Any], writer: Writer | None = None
+    ) -> None:
+        super().__init__(engine, folder, notes, writer)
+        if folder is not None:
+            keep_goals(engine.env, folder)
+
+
 def keep_goals(env: Environment, folder: RunFolder) -> None:
     """Store a simulation's goals in its run, which then stays usable whatever becomes of their source."""
     if not isinstance(env, Simulated):
@@ -68,13 +81,6 @@ def keep_goals(env: Environment, folder: RunFolder) -> None:
         raise ValueError(f"{env.name} has changed since the run in {folder.path} began; give another --out")
 
 
-def simulating(engine: Engine) -> Engine:
-    """In a simulation, the engine with the agent that follows its learner's curves."""
-    if not isinstance(engine.env, Simulated):
-        return engine
-    return engine.replace(agent=SimulatedAgent.of(engine.agent, engine.env))
-
-
 def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Engine:
     """In a simulation, an engine that can estimate these texts, whether or not they are among its goals."""
     if not isinstance(engine.env, Simulated):
@@ -84,7 +90,7 @@ def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Eng
     if not unseen:
         return engine
     list(within_length((Entry("goal", *goal) for goal in enumerate(texts, 1)), asking(settings), print_warning))
-    if engine.curriculum.expert_knowledge:
+    if implements(engine.curriculum, UsesLabels):
         raise ValueError(
             f"this run's sampler estimates by group, and {quoted(unseen[0])} is not among its goals, so it has none; "
             "ask about the run's own goals, or use a run of another sampler"

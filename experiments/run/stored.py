@@ -14,17 +14,19 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
-from magellax.engine.collectors.town.census import Census
-from magellax.engine.evaluation import build_suite, census_of, estimate_goals, places, play_goals, summarize
+from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals
 from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import stored_config
-from magellax.experiments.run.assembly import load_weights, plan_run
+from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
-from magellax.experiments.run.chronicle import census_line, chronicle
 from magellax.experiments.run.compiler import compile_program
+from magellax.experiments.run.findings import evaluation_metrics
+from magellax.experiments.run.hooks import Evaluated
 from magellax.experiments.run.simulation import knowing
+from magellax.experiments.run.suites import select
+from magellax.experiments.run.town import play_world
 from magellax.experiments.run.transcripts import transcripts
 from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder
 from magellax.experiments.storage.metrics import Line, read_lines
@@ -33,7 +35,7 @@ from magellax.models.pretrained import export_peft
 
 class Prediction(NamedTuple):
     goal: str
-    competence: float  # according to the sampler that drove the run
+    competence: float  # according to the curriculum that drove the run
     alp: float  # the estimator's, with no floor
     uncertainty: float | None = None  # of the competence, in a self-regulated run
 
@@ -73,11 +75,11 @@ class Run:
         engine, state = self._loaded
         suite = build_suite(engine.env, state.goals, counts if episodes is None else dict.fromkeys(counts, episodes))
         estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
-        if engine.mind is not None:
-            census = self._census(len(suite.rows), seed)
-            return {"episodes": int(state.episodes)} | census_line(engine, suite, census, estimates)
-        played = self._as_trained(play_goals, engine, state.policy, suite.rows, np.uint32(seed))
-        return {"episodes": int(state.episodes)} | summarize(suite, played, estimates)
+        arguments = engine, state.policy, suite.rows, np.uint32(seed), state.estimator.network
+        played, estimates = jax.device_get((self._as_trained(play_goals, *arguments), estimates))
+        hooks = [hook(engine, None, {}) for hook in hook_classes(engine)]
+        evaluated = Evaluated(played, estimates, select(suite, suite.place), {})
+        return {"episodes": int(state.episodes)} | evaluation_metrics(evaluated, hooks)
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
         """For goals in the environment's notation, whether or not the run trained on them."""
@@ -107,7 +109,7 @@ class Run:
             raise ValueError(
                 f"only a town has worlds to follow, and this run is in {self.config.env}; call play instead"
             )
-        return chronicle(self.engine, self._census(1, seed).first)
+        return play_world(self.engine, self.state.policy, self.state.estimator.network, seed)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write the policy's adapters into a new folder, as PEFT loads them."""
@@ -121,10 +123,6 @@ class Run:
     def _as_trained(self, function: Any, *arguments: Any) -> Any:
         """Call a jitted function, compiled as training compiles it, which has left the program in the cache."""
         return compile_program(function.lower(*arguments), self.config.anywhere(), seldom_run=True)(*arguments)
-
-    def _census(self, worlds: int, seed: int) -> Census:
-        engine, state = self._loaded
-        return jax.device_get(census_of(engine, state.policy, state.estimator.network, np.uint32(seed), worlds=worlds))
 
     @cached_property
     def _loaded(self) -> tuple[Engine, TrainState]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from magellax.engine.evaluation import Suite, build_suite, places
 from magellax.envs import Environment, GoalSpace
-from magellax.experiments.run.diagnostics import embedded_episodes
+
+EMBEDDED = 64  # goals of each category whose embeddings the report shows
 
 
 class Selection(NamedTuple):
@@ -26,9 +27,9 @@ class Suites:
         order = np.arange(max(len(suite.rows) for suite in self.stages))
         self.padded = [(one.rows[order % len(one.rows)], one.place[order % len(one.rows)]) for one in self.stages]
         first = self.stages[0]
-        embedded = embedded_episodes(first.episodes_by_group())
+        embedded = np.concatenate([rows[:EMBEDDED] for rows in training_groups(first.episodes_by_group())])
         self.embedded_rows, self.embedded_categories = first.rows[embedded], first.category[embedded]
-        self._selections = [_select(suite, suite.place) for suite in self.stages]
+        self._selections = [select(suite, suite.place) for suite in self.stages]
 
     def inputs(self, stage: int, grown: GoalSpace | None) -> tuple[np.ndarray, np.ndarray]:
         """The padded rows and their places. `grown` is the goals of a run that adds its own to the list."""
@@ -36,12 +37,16 @@ class Suites:
         return rows, place if grown is None else places(grown, rows)
 
     def selection(self, stage: int, place: np.ndarray) -> Selection:
-        return self._selections[stage] if place is self.padded[stage][1] else _select(self.stages[stage], place)
+        return self._selections[stage] if place is self.padded[stage][1] else select(self.stages[stage], place)
 
 
-def _select(suite: Suite, place: np.ndarray) -> Selection:
+def select(suite: Suite, place: np.ndarray) -> Selection:
     # A held-out goal that the agent has since proposed is held out no more. The train split comes first, and stays.
     episodes = np.flatnonzero((suite.split == "train") | (place[: len(suite.rows)] < 0))
     kept = Suite(*(column[episodes] for column in suite))
     splits = {str(split): np.flatnonzero(kept.split == split) for split in dict.fromkeys(kept.split)}
     return Selection(episodes, kept, kept.episodes_by_group(), splits)
+
+
+def training_groups(groups: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    return [episodes for name, episodes in groups.items() if name.startswith("train/")]

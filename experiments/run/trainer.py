@@ -1,8 +1,10 @@
 """The device's side of the host loop: a state, and the compiled programs that act on it."""
 
+import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +15,9 @@ from magellax.engine.goal_change import extend_goals, replace_goals, shift_goals
 from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run import diagnostics, hosts
-from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.evaluators import Evaluator
 from magellax.experiments.run.findings import Findings
+from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.programs import Programs
@@ -37,7 +39,8 @@ class Trainer:
     checkpoints: Checkpoints
     log: MetricsLog
     writer: Writer
-    audit: Audit | None
+    hooks: Sequence[RunHook]
+    hook_notes: dict[str, Any]
     _undescribed: Future[Findings] | None = None  # the latest evaluation, if its diagnostics are still to be written
 
     @property
@@ -49,12 +52,13 @@ class Trainer:
         return int(self.state.updates)
 
     def until_review(self, updates: int) -> int:
-        """The most updates that may follow so many before the host must see the state."""
-        period = self.engine.estimator.refresh_every
-        return period - updates % period if self.audit else 2**30
+        """How many updates may follow this count before a hook must see the state."""
+        periods = [hook.review_every for hook in self.hooks if hook.review_every]
+        return min((period - updates % period for period in periods), default=2**30)
 
     def review(self) -> str | None:
-        return self.audit.review(self.state) if self.audit else None
+        alarms = [hook.review(self.state) for hook in self.hooks]
+        return next(filter(None, alarms), None)
 
     def advance(self, episodes: int, max_updates: int) -> None:
         max_updates = hosts.agree(max_updates)  # each host has sized the chunk by its own clock
@@ -77,7 +81,7 @@ class Trainer:
         self.writer.hold_until(found)
         if found.done():
             self._describe()
-        return lambda: found.result().line()
+        return lambda: found.result().line(self.hooks)
 
     def write_first_embeddings(self) -> None:
         suites = self.programs.suites
@@ -101,7 +105,7 @@ class Trainer:
         self.state = change(self.engine, self.state, np.asarray(goals.rows)[: int(goals.size)])
 
     def save(self, progress: Progress) -> None:
-        state, notes = self.state, (self.audit.noted(progress) if self.audit else progress)._asdict()
+        state, notes = self.state, copy.deepcopy(self.hook_notes) | progress._asdict()
 
         def write() -> None:
             self.log.sync()  # the lines that the checkpoint counts must reach the disk before it does
@@ -115,4 +119,6 @@ class Trainer:
     def _describe(self) -> None:
         found, self._undescribed = self._undescribed, None
         if found is not None and hosts.is_first():
-            self.writer.submit(lambda: self.folder.write_json(LAST_EVALUATION, found.result().details(), indent=None))
+            self.writer.submit(
+                lambda: self.folder.write_json(LAST_EVALUATION, found.result().details(self.hooks), indent=None)
+            )

@@ -2,10 +2,12 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from magellax.engine.aliases import RENAMED
 from magellax.experiments import RunConfig
 from magellax.experiments.cli.entry import COMMANDS
 from magellax.experiments.cli.train_flags import parse_train
@@ -61,12 +63,17 @@ def test_only_additions_count_as_compatible(new, allowed):
     assert takes_every_call("a, b=, *, d=, **more", new) == allowed
 
 
+def renamed(name, parameters):
+    """Released parameters under their present names. test_aliases.py checks that the old ones are still taken."""
+    names = {old: new for owner in name.split(".")[2:] for old, new in RENAMED.get(owner, {}).items()}
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), parameters)
+
+
 def test_every_name_takes_its_arguments(surface):
     present, released = record_surface.names(), dict(surface["names"])
     assert [name for name in released if name not in present] == []
-    assert {
-        name: (old, present[name]) for name, old in released.items() if not takes_every_call(old, present[name])
-    } == {}
+    changed = {name: (old, present[name]) for name, old in released.items() if not takes_every_call(old, present[name])}
+    assert {name: pair for name, pair in changed.items() if not takes_every_call(renamed(name, pair[0]), pair[1])} == {}
 
 
 def test_every_command_has_its_flags(surface):

@@ -54,7 +54,7 @@ def test_environments_split_over_the_data_axis_play_the_same_episodes(monkeypatc
         sizes.update([len(jax.tree.leaves(batch)[0])] * self.divided)
         return real(self, function, batch)
 
-    monkeypatch.setattr("magellax.engine.rollout.MIN_ENVS", 2)
+    monkeypatch.setattr("magellax.engine.collectors.episodic.MIN_ENVS", 2)
     monkeypatch.setattr(batching.Batching, "map", spy)
     rollout = RolloutSettings(envs=21, steps=2)
     assert_close(run(build(rollout=rollout, devices=jax.devices()), 6), run(build(rollout=rollout), 6))

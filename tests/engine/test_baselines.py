@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from magellax.engine.curricula import SAMPLERS, EKEvalALP, EKOnlineALP, EvalALP, OnlineALP, evaluated
+from magellax.engine.curricula import CURRICULA, EKEvalALP, EKOnlineALP, EvalALP, OnlineALP, evaluated
 from magellax.envs import GoalProduct, LittleZoo
 from tests.engine.driving import Driver, numbered
 
@@ -124,12 +124,12 @@ def test_ek_eval_alp_plays_random_members_of_the_feasible_groups():
 @pytest.mark.parametrize("name", ["online-alp", "eval-alp", "magellan"])
 def test_a_record_for_every_goal_is_refused_on_the_full_space(name):
     with pytest.raises(ValueError, match=r"keeps a record for every goal, and 19,5\d\d,\d\d\d goals .*pool"):
-        SAMPLERS[name]().check(LittleZoo().goal_space("full"))
+        CURRICULA[name]().check(LittleZoo().goal_space("full"))
 
 
 def test_an_expert_serves_a_space_too_large_to_list_from_a_sample_of_it():
     # Only the first column counts here. Its value 2 is the last third of the space, far beyond the millionth goal.
-    driver = Driver(SAMPLERS["ek-online-alp"](window=4), GoalProduct((3, 10**6)), groups=[0, 1, 2])
+    driver = Driver(CURRICULA["ek-online-alp"](window=4), GoalProduct((3, 10**6)), groups=[0, 1, 2])
     driver.updates = 10**6
     driver.observe([2_999_999] * 4, success=[0, 0, 1, 1])
     index = np.asarray(driver.draw(3000))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from magellax.engine.curricula import SAMPLERS, Curriculum, Distribution, Magellan, Uniform
+from magellax.engine.curricula import CURRICULA, Curriculum, Distribution, Magellan, Uniform
 from magellax.engine.learners import LEARNERS, Passes
 from magellax.engine.testing import TableBackbone, check_backbone, check_curriculum, check_learner
 from magellax.models import PAD
@@ -16,9 +16,9 @@ from tests.engine.toy import BACKBONE, FROZEN
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
-@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("name", CURRICULA)
 def test_every_sampler_keeps_the_contract(name):
-    check_curriculum(SAMPLERS[name]())
+    check_curriculum(CURRICULA[name]())
 
 
 def test_pooled_magellan_keeps_the_contract():
@@ -103,7 +103,7 @@ def test_a_broken_curriculum_is_caught(broken, clause):
 
 
 def test_jit_tells_curricula_with_the_same_fields_apart():
-    structures = [jax.tree.structure(sampler()) for sampler in (*SAMPLERS.values(), Leaks, Counts)]
+    structures = [jax.tree.structure(sampler()) for sampler in (*CURRICULA.values(), Leaks, Counts)]
     assert all(structures.count(structure) == 1 for structure in structures)
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magellax.engine.descriptions import check_description, matches
+from magellax.engine.curricula.descriptions import check_description, matches
 from magellax.envs import LittleZoo
 from tests.envs.oracle import Zoo
 

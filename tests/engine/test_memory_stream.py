@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from magellax.engine.collectors.town import memory
-from magellax.engine.collectors.town.census import area_under_roc
+from magellax.engine.collectors.town.evaluation import area_under_roc
 from magellax.engine.collectors.town.memory import DECISION, META_THOUGHT, PLACE, SIGHTING, Memory, Stream
 from magellax.engine.collectors.town.thinkers import score_of
 

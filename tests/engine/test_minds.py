@@ -11,9 +11,10 @@ from numpy.testing import assert_allclose
 from magellax.engine import Engine, MindSettings, RolloutSettings, advance
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.checkpoint import state_template
-from magellax.engine.collectors.town import practice
-from magellax.engine.collectors.town.faculties import Faculties
+from magellax.engine.collectors import TownCollector
+from magellax.engine.collectors.town.collector import as_experience
 from magellax.engine.collectors.town.lives import live, world_keys
+from magellax.engine.collectors.town.model import MindModel
 from magellax.engine.curricula import Frontier
 from magellax.engine.learners import SAC, Rehearsal
 from magellax.envs import spell
@@ -28,7 +29,7 @@ MODEL = load_builtin("tiny", BuiltinSettings(), TOWN.phrases, TOWN.longest_text)
 
 
 def build(**mind):
-    return Engine.build(TOWN, *MODEL, mind=MindSettings(**{"reflect_after": 20} | mind))
+    return Engine.build(TOWN, *MODEL, collector=TownCollector(MindSettings(**{"reflect_after": 20} | mind)))
 
 
 @jax.jit
@@ -38,9 +39,13 @@ def _live(engine, bias, numbers):
     estimator = agent.init_network(agent.competence_head, jax.random.key(1))
     estimator.head["params"]["Dense_1"]["bias"] += bias
     lived = live(
-        TOWN, engine.mind, Faculties(agent, policy, estimator, jnp.tanh), world_keys(jax.random.key(0), numbers)
+        TOWN,
+        engine.collector.mind,
+        MindModel(agent, policy, estimator, jnp.tanh),
+        world_keys(jax.random.key(0), numbers),
     )
-    return lived.story, practice.as_rollout(lived), practice.as_attempts(lived, jax.random.key(0))
+    experience = as_experience(lived)
+    return lived.story, experience.rollout, (experience.attempts, experience.valid)
 
 
 @functools.cache
@@ -93,7 +98,7 @@ def test_a_column_of_the_rollout_is_one_life_with_no_gap():
     assert_allclose(outcome.reward.sum(axis=0), survived.ravel() / 16)
     assert_allclose(np.exp(rollout.log_probability[made]), 1 / rollout.text.offered.sum(axis=-1)[made], rtol=1e-5)
     engine = build()
-    blank = practice.blank_rollout(TOWN, engine.mind, engine.agent, WORLDS)
+    blank = engine.collector.spec(TOWN, engine.agent, RolloutSettings(WORLDS, TOWN.steps), None).rollout
     assert [(x.shape, x.dtype) for x in jax.tree.leaves(blank)] == [
         (x.shape, x.dtype) for x in jax.tree.leaves(rollout)
     ]

@@ -77,7 +77,7 @@ def resumed():
 
 
 def raised(states):
-    return {name for state in states for name, on in zip(FAILURES, state.curriculum.watch.failing, strict=True) if on}
+    return {name for state in states for name, on in zip(FAILURES, state.curriculum.monitor.failing, strict=True) if on}
 
 
 @jax.jit
@@ -96,7 +96,7 @@ def test_a_healthy_agent_earns_control_grows_its_goals_and_raises_no_alarm():
 @settings(max_examples=8)
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0.0, 0.5, 1.0]), st.sampled_from([0.0, 1.0]))
 def test_a_forbidden_goal_is_never_drawn_or_proposed(seed, floor, explore):
-    engine = changed(autonomy_floor=floor, most_explore=explore, proposal_share=1.0)
+    engine = changed(autonomy_floor=floor, max_explore=explore, proposal_share=1.0)
     state = init_state(engine, GOALS, seed)
     for _ in range(5 * PERIOD):
         chances = probabilities(table(engine, state)[0], state.goals)
@@ -131,7 +131,7 @@ def test_probes_are_episodes_of_the_budget():
 
 
 def test_a_banned_strategy_is_never_chosen():
-    states = periods(changed(most_explore=0.0, most_review=0.0), resumed(), 12)
+    states = periods(changed(max_explore=0.0, max_review=0.0), resumed(), 12)
     assert {int(state.curriculum.plan.choice[WHAT]) for state in states} <= {1, 2}
 
 

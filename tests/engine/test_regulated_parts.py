@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from magellax.engine.curricula.regulated import knowledge
 from magellax.engine.curricula.regulated.bandit import WHAT, Bandit, allowed_options, strategy_shares
-from magellax.engine.curricula.regulated.failures import FAILURES, Measured, Watch, detect
+from magellax.engine.curricula.regulated.failures import FAILURES, Measured, Monitor, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
 from magellax.engine.curricula.regulated.proposals import keep_learnable, with_proposals
 from magellax.envs import GoalList
@@ -81,11 +81,11 @@ NOISE = Measured(0.03, 0.01, 0.05, 0, 0.03, 0, 0.06, 0.05, 0.05)
 
 @jax.jit
 def alarms(periods):
-    def period(watch, row):
-        watch = detect(watch, Measured(*row), 0.15, 0.3, 10)
-        return watch, watch.failing
+    def period(monitor, row):
+        monitor = detect(monitor, Measured(*row), 0.15, 0.3, 10)
+        return monitor, monitor.failing
 
-    return jax.lax.scan(period, Watch.new(), periods)[1]
+    return jax.lax.scan(period, Monitor.new(), periods)[1]
 
 
 def stream(**planted):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from magellax.engine.curricula import PLR, SAMPLERS, Learnability, TargetDifficulty
+from magellax.engine.curricula import CURRICULA, PLR, Learnability, TargetDifficulty
 from magellax.envs import LittleZoo
 from tests.engine.driving import Driver, numbered
 
@@ -82,7 +82,7 @@ def test_plrs_buffer_equals_a_dictionary():
 @pytest.mark.parametrize(("name", "grasp_share"), [("learnability", 0.75), ("target-difficulty", 1), ("plr", 0.75)])
 def test_the_rivals_serve_the_full_space(name, grasp_share):
     """The first half of the space is Grasp goals. The favoured draws all go there, and so do half of the others."""
-    curriculum, goals = SAMPLERS[name](), LittleZoo().goal_space("full")
+    curriculum, goals = CURRICULA[name](), LittleZoo().goal_space("full")
     curriculum.check(goals)
     driver = Driver(curriculum, goals)
     if name == "plr":

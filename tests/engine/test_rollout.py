@@ -6,8 +6,8 @@ from pytest import approx
 
 from magellax.engine import AgentSettings
 from magellax.engine.agent import Network
+from magellax.engine.collectors.episodic import reset_batch, roll_out
 from magellax.engine.curricula import Draws
-from magellax.engine.rollout import roll_out, start_players
 from magellax.envs import GoalList, Text
 from tests.engine.toy import BACKBONE, ENV, FROZEN, build
 
@@ -27,7 +27,7 @@ def test_episodes_report_their_own_goal_expectation_and_advantage():
 
     @jax.jit
     def play():
-        players = start_players(ENV, goals, Draws(jnp.array([0]), jnp.array([0.9])), KEY)
+        players = reset_batch(ENV, goals, Draws(jnp.array([0]), jnp.array([0.9])), KEY)
         draws = Draws(jnp.array([0, 1, 2, 1, 1, 0])[:, None], jnp.arange(6)[:, None] / 10)
         return roll_out(ENV, agent, policy, lambda critic: critic + 0.25, players, goals, draws, KEY)
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from magellax.engine import AgentSettings, Estimator, RolloutSettings, advance, check_health, init_state
-from magellax.engine.curricula import SAMPLERS, OnlineALP
+from magellax.engine.curricula import CURRICULA, OnlineALP
 from magellax.engine.evaluation import read_metrics
 from magellax.engine.learners import SAC
 from magellax.envs import GoalProduct
@@ -52,12 +52,12 @@ def test_the_tally_reports_shares_and_cost_and_is_cleared():
 
 
 def test_only_the_expert_knowledge_samplers_are_given_labels():
-    labelled = {name for name, sampler in SAMPLERS.items() if PLAIN.context(trained(), sampler()).labels}
+    labelled = {name for name, sampler in CURRICULA.items() if PLAIN.context(trained(), sampler()).labels}
     assert labelled == {"ek-online-alp", "ek-eval-alp"}
 
 
 def test_no_sampler_calls_the_host_and_all_lower_for_accelerators():
-    engine = build(watchers={name: sampler() for name, sampler in SAMPLERS.items() if not sampler.regulates})
+    engine = build(watchers={name: sampler() for name, sampler in CURRICULA.items() if not sampler.regulates})
     state = jax.eval_shape(lambda: init_state(engine, GOALS, 0))
     assert not host_calls(advance, engine, state, 1, 1)
 
@@ -112,4 +112,4 @@ def test_a_bad_seed_or_a_space_too_large_for_a_watcher_is_refused():
     with pytest.raises(ValueError, match="seed"):
         init_state(PLAIN, GOALS, -1)
     with pytest.raises(ValueError, match="OnlineALP keeps a record"):
-        init_state(WATCHED.replace(curriculum=SAMPLERS["uniform"]()), GoalProduct((3, 10**6)), 0)
+        init_state(WATCHED.replace(curriculum=CURRICULA["uniform"]()), GoalProduct((3, 10**6)), 0)

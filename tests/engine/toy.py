@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine import AgentSettings, Engine, Estimator, RolloutSettings, advance, init_state
-from magellax.engine.curricula import SAMPLERS, Magellan
+from magellax.engine.curricula import CURRICULA, Magellan
 from magellax.engine.learners import SAC
 from magellax.engine.testing import TableBackbone
 from magellax.envs import GoalList, Outcome, Text
@@ -90,9 +90,9 @@ def build(**parts):
 PLAIN = build()
 WATCHED = build(
     watchers={
-        "online-alp": SAMPLERS["online-alp"](),
-        "ek-online-alp": SAMPLERS["ek-online-alp"](),
-        "ek-eval-alp": SAMPLERS["ek-eval-alp"](evaluate_every=200, evaluation_size=32),
+        "online-alp": CURRICULA["online-alp"](),
+        "ek-online-alp": CURRICULA["ek-online-alp"](),
+        "ek-eval-alp": CURRICULA["ek-eval-alp"](evaluate_every=200, evaluation_size=32),
     }
 )
 

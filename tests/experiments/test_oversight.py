@@ -8,11 +8,10 @@ import pytest
 
 from magellax.experiments import Alarm, GoalSampler, load_run, make_config, train
 from magellax.experiments.cli import main
-from magellax.experiments.pages.timeline import regulation
-from magellax.experiments.run.audit import Audit, idle_descriptions
+from magellax.experiments.pages.timeline import idle_descriptions, regulation
+from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.batch import train_batch
 from magellax.experiments.run.compiled_run import CompiledRun
-from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.training import train_with
 from tests.experiments.doors import DOORS
 from tests.experiments.tiny import flags, untimed
@@ -127,7 +126,7 @@ def test_a_persons_text_stays_text_in_the_timeline():
 def test_a_description_that_fits_no_goal_is_pointed_out():
     bounds = {"curriculum.forbid": ("twice", "red twice once"), "curriculum.syllabus": ("0:once", "9:twice")}
     plan = CompiledRun(config(**bounds)).plan
-    found = Audit(plan.engine, None, Progress()).matches(plan.goals[0])
+    found = Audit(plan.engine, None, {}).matches(plan.goals[0])
     assert found == {"forbid": {"twice": 3, "red twice once": 0}, "syllabus": {"once": 3, "twice": 0}}
     assert [sentence.split('"')[1] for sentence in idle_descriptions(found)] == ["red twice once", "twice"]
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.collectors.town import memory
-from magellax.engine.collectors.town.faculties import Decision, Faculties
 from magellax.engine.collectors.town.memory import Memory, Stream
+from magellax.engine.collectors.town.model import Decision, MindModel
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.collectors.town.thinkers import Thinker, Thought, make_thinker
 from magellax.envs.town import Town
@@ -40,15 +40,15 @@ class Introspection(NamedTuple):
 class Crowd(NamedTuple):
     town: Town
     settings: MindSettings
-    faculties: Faculties
+    model: MindModel
     thinker: Thinker
     embeddings: jax.Array  # float32[phrases, width]: the model's, under its present weights
 
     @classmethod
-    def of(cls, town: Town, settings: MindSettings, faculties: Faculties) -> "Crowd":
+    def of(cls, town: Town, settings: MindSettings, model: MindModel) -> "Crowd":
         phrases = jnp.arange(len(town.phrases))[:, None]
-        embeddings = faculties.embed(phrases) if settings.memory else jnp.zeros((len(phrases), 1))
-        return cls(town, settings, faculties, make_thinker(settings, faculties, town.words, embeddings), embeddings)
+        embeddings = model.embed(phrases) if settings.memory else jnp.zeros((len(phrases), 1))
+        return cls(town, settings, model, make_thinker(settings, model, town.words, embeddings), embeddings)
 
     def newborn(self, worlds: TownState) -> Minds:
         slots, width = self.settings.slots, self.embeddings.shape[1]
@@ -76,7 +76,7 @@ class Crowd(NamedTuple):
     def act(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Decision]:
         words = self.town.words
         minds, prompt = self._prompt(minds, worlds, minds.attention, worlds.alive.ravel(), words.action_cue)
-        return minds, self.faculties.choose(prompt, jnp.asarray(words.actions), noise)
+        return minds, self.model.choose(prompt, jnp.asarray(words.actions), noise)
 
     def reflect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Thought]:
         """Those with enough on their minds retrieve on the gist of it, and store an insight."""

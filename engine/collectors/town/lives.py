@@ -8,14 +8,14 @@ import numpy as np
 
 from magellax.engine.batching import Batching
 from magellax.engine.collectors.town.crowd import Crowd, Minds, by_life
-from magellax.engine.collectors.town.faculties import Decision, Faculties
+from magellax.engine.collectors.town.model import Decision, MindModel
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.envs import Outcome, Text
 from magellax.envs.town import Town
 from magellax.envs.town.rules import TownState
 from magellax.models import Lexicon
 
-_WORLD, _ACTION, _THOUGHT = range(3)  # streams of chance. The world's is the same whatever its people's faculties
+_WORLD, _ACTION, _THOUGHT = range(3)  # random streams. The world's does not depend on the mind's settings
 
 
 class Steps(NamedTuple):
@@ -67,43 +67,41 @@ def max_choices(town: Town) -> int:
     return max(len(words.actions), *(len(one.sentences) for one in thoughts))
 
 
-def live(town: Town, settings: MindSettings, faculties: Faculties, keys: jax.Array) -> Lived:
+def live(town: Town, settings: MindSettings, model: MindModel, keys: jax.Array) -> Lived:
     """A world for each of `world_keys`. Devices share the worlds, and exchange nothing until they end."""
 
     def own_share(batching: Batching, keys: jax.Array) -> Lived:
-        own = faculties._replace(agent=faculties.agent.replace(batching=batching))
+        own = model._replace(agent=model.agent.replace(batching=batching))
         return _live(Crowd.of(town, settings, own), jax.random.wrap_key_data(keys))
 
-    return faculties.agent.batching.share(own_share, keys, least=1)
+    return model.agent.batching.share(own_share, keys, min_size=1)
 
 
 def _live(crowd: Crowd, keys: jax.Array) -> Lived:
     town, settings, choices = crowd.town, crowd.settings, max_choices(crowd.town)
     shape = len(keys), town.people
 
-    def chance(stream: int, step: jax.Array | int) -> jax.Array:
+    def step_keys(stream: int, step: jax.Array | int) -> jax.Array:
         return jax.vmap(lambda key: jax.random.fold_in(jax.random.fold_in(key, stream), step))(keys)
 
     def gumbel(stream: int, step: jax.Array, *draws: int) -> jax.Array:
         """[lives, *draws, choices]"""
         return by_life(
-            jax.vmap(lambda key: jax.random.gumbel(key, (town.people, *draws, choices)))(chance(stream, step))
+            jax.vmap(lambda key: jax.random.gumbel(key, (town.people, *draws, choices)))(step_keys(stream, step))
         )
 
     def widened(decision: Decision) -> Decision:
         prompt, candidates = decision.text
         spare = [(0, 0), (0, choices - candidates.shape[1]), (0, 0)]
         text = Text(prompt, jnp.pad(candidates, spare))
-        return decision._replace(
-            text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.faculties.agent.lexicon)), text)
-        )
+        return decision._replace(text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.model.agent.lexicon)), text))
 
     def step(carry: tuple[Minds, TownState], _: None) -> tuple[tuple[Minds, TownState], Any]:
         minds, worlds = carry
         now = worlds.steps[0]
         minds, decision = crowd.act(minds, worlds, gumbel(_ACTION, now))
         action, news = decision.action.reshape(shape), minds.news.reshape(shape)
-        after, outcome = jax.vmap(town.advance)(worlds, action, news, chance(_WORLD, now + 1))
+        after, outcome = jax.vmap(town.advance)(worlds, action, news, step_keys(_WORLD, now + 1))
         seen = Steps(worlds.people, worlds.alive, worlds.heard, action, worlds.zombies)
         return (crowd.notice(minds, after), after), (seen, widened(decision), by_life(outcome))
 
@@ -111,24 +109,24 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         minds, worlds = carry
         noise = gumbel(_THOUGHT, worlds.steps[0], 4).swapaxes(0, 1)
         blank, none = jnp.zeros_like(minds.strategy), jnp.zeros_like(minds.news)
-        told, thoughts, scored = Cycles(blank, none, blank, blank, none > 0, none), [], None
+        log, thoughts, scored = Cycles(blank, none, blank, blank, none > 0, none), [], None
         if settings.reflection:
             minds, insight = crowd.reflect(minds, worlds, noise[0])
-            told, thoughts = told._replace(insight=insight.text), [insight]
+            log, thoughts = log._replace(insight=insight.text), [insight]
         if settings.introspection:
             minds, (scored, score, question, answer, changed) = crowd.introspect(minds, worlds, noise[1:])
-            told = told._replace(score=score, question=question.text, answer=answer.text, changed=changed)
+            log = log._replace(score=score, question=question.text, answer=answer.text, changed=changed)
             thoughts += [question, answer]
         carry, (seen, acted, outcome) = jax.lax.scan(step, (minds, worlds), length=settings.think_every)
 
-        thinking = (told.score > 0) + sum(one.text.any(axis=-1).astype(jnp.int32) for one in thoughts)
-        told = told._replace(calls=seen.alive.sum(axis=0).ravel() + thinking * (settings.thoughts != "random"))
+        thinking = (log.score > 0) + sum(one.text.any(axis=-1).astype(jnp.int32) for one in thoughts)
+        log = log._replace(calls=seen.alive.sum(axis=0).ravel() + thinking * (settings.thoughts != "random"))
         thought = [jax.tree.map(lambda x: x[None], widened(one.decision)) for one in thoughts]
         decisions = jax.tree.map(lambda *parts: jnp.concatenate(parts), *thought, acted)
         outcome = jax.tree.map(lambda x: jnp.pad(x, [(len(thoughts), 0), (0, 0)]), outcome)
         scored = acted.text.prompt[0] if scored is None else scored.astype(acted.text.prompt.dtype)
         is_thought = jnp.zeros_like(outcome.success).at[: len(thoughts)].set(True)
-        return carry, (seen, told, (decisions, outcome, is_thought), scored)
+        return carry, (seen, log, (decisions, outcome, is_thought), scored)
 
     def in_time(x: jax.Array) -> jax.Array:
         """[cycles, rows, ...] as [cycles * rows, ...]."""
@@ -138,12 +136,12 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         """[time, lives, ...] as [worlds, time, people, ...]."""
         return x.reshape(len(x), *shape, *x.shape[2:]).swapaxes(0, 1)
 
-    worlds = jax.vmap(town.begin)(chance(_WORLD, 0))
+    worlds = jax.vmap(town.begin)(step_keys(_WORLD, 0))
     (_, end), logs = jax.lax.scan(cycle, (crowd.newborn(worlds), worlds), length=town.steps // settings.think_every)
-    seen, told, rows, scored = logs
+    seen, log, rows, scored = logs
     decisions, outcome, is_thought = jax.tree.map(lambda x: by_world(in_time(x)), rows)
     steps = jax.tree.map(lambda x: in_time(x).swapaxes(0, 1), seen)
-    story = Story(steps, jax.tree.map(by_world, told), end, outcome.success.any(axis=1))
+    story = Story(steps, jax.tree.map(by_world, log), end, outcome.success.any(axis=1))
     return Lived(story, decisions, outcome, is_thought, by_world(scored))
 
 

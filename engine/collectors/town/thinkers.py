@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.collectors.town.faculties import Decision, Faculties
+from magellax.engine.collectors.town.model import Decision, MindModel
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.envs.town.words import SCORES, Choices, Words
 
@@ -37,14 +37,14 @@ def score_of(chance: jax.Array) -> jax.Array:
 class Composed(NamedTuple):
     """The policy picks a phrase as it picks an action. The score comes from the competence head's prediction."""
 
-    faculties: Faculties
+    model: MindModel
     embeddings: jax.Array  # [phrases, width]
 
     def score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
-        return score_of(self.faculties.prospect(prompt))
+        return score_of(self.model.success_probability(prompt))
 
     def think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
-        decision = self.faculties.choose(prompt, jnp.asarray(choices.candidates), noise)
+        decision = self.model.choose(prompt, jnp.asarray(choices.candidates), noise)
         sentence = jnp.asarray(choices.sentences)[decision.action] * prompt.any(axis=-1)
         return Thought(sentence[:, None], self.embeddings[sentence], decision)
 
@@ -66,19 +66,19 @@ class Random(NamedTuple):
 class Free(NamedTuple):
     """A pretrained model writes free text, and scores with its likeliest digit. Neither is trained."""
 
-    faculties: Faculties
+    model: MindModel
     words: Words
     tokens: int
 
     def score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
-        return 1 + self.faculties.choose(prompt, jnp.asarray(self.words.scores.candidates), 0 * noise).action
+        return 1 + self.model.choose(prompt, jnp.asarray(self.words.scores.candidates), 0 * noise).action
 
     def think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
-        text = self.faculties.write(prompt, self.tokens, len(self.words.phrases))
-        return Thought(text, self.faculties.embed(text), Decision.none(prompt, choices.candidates))
+        text = self.model.write(prompt, self.tokens, len(self.words.phrases))
+        return Thought(text, self.model.embed(text), Decision.none(prompt, choices.candidates))
 
 
-def make_thinker(settings: MindSettings, faculties: Faculties, words: Words, embeddings: jax.Array) -> Thinker:
+def make_thinker(settings: MindSettings, model: MindModel, words: Words, embeddings: jax.Array) -> Thinker:
     if settings.thoughts == "free":
-        return Free(faculties, words, settings.thought_tokens)
-    return Random(embeddings) if settings.thoughts == "random" else Composed(faculties, embeddings)
+        return Free(model, words, settings.thought_tokens)
+    return Random(embeddings) if settings.thoughts == "random" else Composed(model, embeddings)

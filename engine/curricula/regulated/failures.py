@@ -31,7 +31,7 @@ class Measured(NamedTuple):
     training_success: jax.Array
 
 
-class Watch(NamedTuple):
+class Monitor(NamedTuple):
     periods: jax.Array
     calibrated_once: jax.Array  # an estimator that has only begun to learn has not failed
     pace: jax.Array  # a running mean of progress, which one period measures too noisily
@@ -42,35 +42,35 @@ class Watch(NamedTuple):
     failing: jax.Array  # bool[failures]
 
     @classmethod
-    def new(cls) -> "Watch":
+    def new(cls) -> "Monitor":
         never, (pace, behind) = jnp.int32(0), jnp.zeros(2)
         return cls(never, jnp.bool(False), pace, behind, never, jnp.zeros(3), jnp.zeros(3), jnp.zeros(4, bool))
 
 
-def detect(watch: Watch, now: Measured, earn_error: float, alarm_error: float, patience: float) -> Watch:
-    pace = 0.7 * watch.pace + 0.3 * now.progress
-    behind = watch.behind_best + pace
+def detect(monitor: Monitor, now: Measured, earn_error: float, alarm_error: float, patience: float) -> Monitor:
+    pace = 0.7 * monitor.pace + 0.3 * now.progress
+    behind = monitor.behind_best + pace
     advanced = behind > MIN_GAIN
-    excused = (now.unmastered < MIN_UNMASTERED) | ~watch.calibrated_once  # progress is not measured before that
-    stalled = jnp.where(advanced | excused, 0, watch.stalled + 1)
-    stalled = jnp.where(watch.failing[STAGNATION], 0, stalled)  # the response gets a new allowance of patience
+    excused = (now.unmastered < MIN_UNMASTERED) | ~monitor.calibrated_once  # progress is not measured before that
+    stalled = jnp.where(advanced | excused, 0, monitor.stalled + 1)
+    stalled = jnp.where(monitor.failing[STAGNATION], 0, stalled)  # the response gets a new allowance of patience
 
     levels = jnp.stack([now.training_return, now.training_success, now.probe_success])
-    usual = jnp.where(watch.periods == 0, levels, watch.usual)
+    usual = jnp.where(monitor.periods == 0, levels, monitor.usual)
     returns, successes, probes = rise = levels - usual
     # Drawing easier goals raises the return too, and success with it. That is no proxy's doing.
     proxy = (returns > MIN_RISE) & (returns - successes > MIN_RISE) & (now.probes > 0) & (probes < MIN_RISE / 2)
 
-    overdue = (watch.periods >= patience) & (now.probes > 0)  # an estimator that never learns has failed too
+    overdue = (monitor.periods >= patience) & (now.probes > 0)  # an estimator that never learns has failed too
     failing = [
-        (watch.calibrated_once | overdue) & (now.calibration_error > alarm_error),
+        (monitor.calibrated_once | overdue) & (now.calibration_error > alarm_error),
         stalled >= patience,
         (now.retests >= MIN_RETESTS) & (now.retest_success < RETAINED),
         proxy,
     ]
-    return Watch(
-        periods=watch.periods + 1,
-        calibrated_once=watch.calibrated_once | (now.calibration_error < earn_error),
+    return Monitor(
+        periods=monitor.periods + 1,
+        calibrated_once=monitor.calibrated_once | (now.calibration_error < earn_error),
         pace=pace,
         # Only so much of a loss is held against it, so that winning the rest back is progress again.
         behind_best=jnp.where(advanced, 0, jnp.maximum(behind, -MIN_GAIN)),

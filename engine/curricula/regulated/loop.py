@@ -7,14 +7,15 @@ import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context, Distribution, Draws, Episodes
+from magellax.engine.curricula.descriptions import check_description, count_matches
 from magellax.engine.curricula.frontier import Solved, admit
 from magellax.engine.curricula.regulated import knowledge, practice
 from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, Bandit
-from magellax.engine.curricula.regulated.failures import Measured, Watch
+from magellax.engine.curricula.regulated.failures import Measured, Monitor
 from magellax.engine.curricula.regulated.knowledge import BINS, EXAMPLES, Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals, with_proposals
 from magellax.engine.curricula.regulated.reflection import reflect
-from magellax.engine.curricula.regulated.settings import RegulationSettings
+from magellax.engine.curricula.regulated.settings import BOUNDS, RegulationSettings
 from magellax.engine.curricula.regulated.state import (
     NO_DOUBT,
     PERSON,
@@ -27,7 +28,7 @@ from magellax.engine.curricula.regulated.state import (
     RegulatedState,
     Scored,
 )
-from magellax.envs import GoalList, GoalSpace, Outcome
+from magellax.envs import Environment, GoalList, GoalSpace, Outcome
 
 
 class SelfRegulated(RegulationSettings):
@@ -44,10 +45,22 @@ class SelfRegulated(RegulationSettings):
         if not self.may_choose:
             raise ValueError("curriculum.may_choose names no strategy; name one, or set autonomy_cap to 0")
 
+    def check_filters(self, env: Environment, goals: GoalSpace) -> None:
+        for _, description in self.stages:
+            check_description(env, description)
+        if self.forbid and count_matches(env, goals, self.forbid) == goals.size:
+            raise ValueError(f"curriculum.forbid leaves none of the {int(goals.size):,} goals; forbid fewer")
+
+    def resumable_settings(self) -> tuple[str, ...]:
+        return BOUNDS
+
+    def excludes_goals(self) -> bool:
+        return bool(self.forbid)
+
     def init(self, context: Context, key: jax.Array) -> RegulatedState:
         """Until the first reflection nothing is scored, and every draw is the person's."""
         row = context.goals.at(jnp.zeros(1, jnp.int32))
-        width = jax.eval_shape(practice.world_of(context).describe, row, False)[1].shape[1]
+        width = jax.eval_shape(practice.tools_of(context).describe, row, False)[1].shape[1]
         skills, zero = self.skills, jnp.zeros(())
 
         def whole(count: int, value: int = 0) -> jax.Array:
@@ -74,7 +87,7 @@ class SelfRegulated(RegulationSettings):
             measured=Measured(*jnp.zeros(len(Measured._fields))),
             surprise=zero,
             bandit=Bandit.new(),
-            watch=Watch.new(),
+            monitor=Monitor.new(),
             plan=Plan(whole(3, UNCHANGED).at[WHAT].set(strategy), zero, jnp.ones(()), jnp.bool(False)),
         )
 
@@ -134,7 +147,7 @@ class SelfRegulated(RegulationSettings):
         return learner, outcome._replace(reward=jnp.where(state.plan.ignores_reward, outcome.success, outcome.reward))
 
     def uncertainty(self, state: RegulatedState, context: Context, rows: jax.Array) -> jax.Array:
-        describe = practice.world_of(context).describe
+        describe = practice.tools_of(context).describe
         (now, earlier), (vectors, _) = jax.lax.map(lambda old: describe(rows, old), jnp.array([False, True]))
         skill = knowledge.distances(vectors, state.inventory.centres).argmin(axis=1)
         return knowledge.uncertainty(now, earlier, skill, state.evidence.skills)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
-from magellax.engine.curricula.base import Context, Distribution, World, normalized
+from magellax.engine.curricula.base import Context, Distribution, GoalTools, normalized
 from magellax.engine.curricula.groups import listed
 from magellax.engine.curricula.regulated.bandit import WHAT, strategy_shares
 from magellax.engine.curricula.regulated.knowledge import balanced
@@ -17,17 +17,17 @@ UNIFORM_SHARE = 0.2  # of exploring
 REVIEW_FLOOR, REVIEW_GAIN = 0.1, 5  # review uses a tenth of its share if nothing is lost, and all of it at 0.18
 
 
-def world_of(context: Context) -> World:
-    if context.world is None:
+def tools_of(context: Context) -> GoalTools:
+    if context.tools is None:
         raise ValueError(
             "the sampler self-regulated must drive a training run; it cannot watch one, or serve a trainer"
         )
-    return context.world
+    return context.tools
 
 
 def permitted(settings: RegulationSettings, context: Context, rows: jax.Array) -> jax.Array:
     """bool[n] for goal rows [n, width]."""
-    return ~world_of(context).matches(rows, settings.forbid) if settings.forbid else jnp.ones(len(rows), bool)
+    return ~tools_of(context).matches(rows, settings.forbid) if settings.forbid else jnp.ones(len(rows), bool)
 
 
 def sample_permitted(
@@ -41,7 +41,7 @@ def sample_permitted(
     rows = goals.at(index)
     allowed = wanted = (index < goals.size) & permitted(settings, context, rows)
     for start, description in stages:
-        wanted = jnp.where(episodes >= start, allowed & world_of(context).matches(rows, (description,)), wanted)  # type: ignore[operator]
+        wanted = jnp.where(episodes >= start, allowed & tools_of(context).matches(rows, (description,)), wanted)  # type: ignore[operator]
     return index[weighted_draw(key, jnp.where(wanted.any(), wanted, allowed).astype(jnp.float32), count)]
 
 
@@ -89,9 +89,9 @@ def given_shares(
 
     What a strategy cannot use goes to exploring, as far as that is allowed.
     """
-    shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.most)
+    shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.max_shares)
     unused = shares[1:] @ (1 - weights[1:].sum(axis=1))
-    return shares.at[0].add(jnp.clip(settings.most_explore - shares[0], 0, unused)), shares.sum()
+    return shares.at[0].add(jnp.clip(settings.max_explore - shares[0], 0, unused)), shares.sum()
 
 
 def drawn_shares(settings: RegulationSettings, state: RegulatedState) -> jax.Array:

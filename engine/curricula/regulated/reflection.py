@@ -43,7 +43,7 @@ def reflect(settings: RegulationSettings, state: RegulatedState, context: Contex
 
 
 def can_propose(settings: RegulationSettings, context: Context) -> bool:
-    varies = practice.world_of(context).mutate is not None
+    varies = practice.tools_of(context).mutate is not None
     return varies and settings.proposal_room > 0 and isinstance(context.goals, GoalList)
 
 
@@ -60,7 +60,7 @@ def _take_stock(
     # All go through the model together, so that the step holds one more copy of it, and not four.
     variations = _variations(settings, state, context, variation_key)
     rows = jnp.concatenate([goals.at(jnp.maximum(jnp.concatenate([index, examples.ravel()]), 0)), variations])
-    describe = practice.world_of(context).describe
+    describe = practice.tools_of(context).describe
     (now, earlier), (vectors, _) = jax.lax.map(lambda old: describe(rows, old), jnp.array([False, True]))
     allowed = practice.permitted(settings, context, rows)
     real, index = (index >= 0) & allowed[:known], jnp.maximum(index, 0)
@@ -86,8 +86,8 @@ def _take_stock(
     if len(variations):
         assert isinstance(goals, GoalList)
         share = settings.proposal_share * practice.autonomy(settings, state) * state.plan.trust
-        most = jnp.minimum(jnp.round(share * len(variations)), settings.proposal_room - state.added)
-        proposals = keep_learnable(goals, variations, now[-len(variations) :], allowed[-len(variations) :], most)
+        max_new = jnp.minimum(jnp.round(share * len(variations)), settings.proposal_room - state.added)
+        proposals = keep_learnable(goals, variations, now[-len(variations) :], allowed[-len(variations) :], max_new)
         newest = jnp.sort(jnp.concatenate([proposals.place, state.recent]), descending=True)[:RECENT]
         state = state._replace(proposals=proposals, recent=newest, added=state.added + (proposals.place >= 0).sum())
     gain = jnp.sum(inventory.trend) / jnp.maximum((inventory.goals > 0).sum(), 1) / (context.queue_length - 1)
@@ -96,7 +96,7 @@ def _take_stock(
 
 def _variations(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> jax.Array:
     """Rows of goals next to the frontier: those whose competence moves, or that were reached against the odds."""
-    mutate = practice.world_of(context).mutate
+    mutate = practice.tools_of(context).mutate
     if mutate is None or not can_propose(settings, context):
         return state.proposals.rows[:0]
     parent_key, mutation_key = jax.random.split(key)
@@ -115,7 +115,7 @@ def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState
     episodes, reached = jnp.maximum(sources.count.sum(), 1), solved.doubt > 0
     measured = Measured(
         calibration_error=knowledge.calibration_error(state.evidence.bins),
-        progress=jnp.where(state.watch.calibrated_once, predicted_gain + surprise - state.surprise, 0),
+        progress=jnp.where(state.monitor.calibrated_once, predicted_gain + surprise - state.surprise, 0),
         unmastered=(solved.doubt > 0.5).sum() / jnp.maximum(reached.sum(), 1),
         retests=sources.count[RETEST],
         retest_success=sources.success[RETEST],
@@ -129,9 +129,9 @@ def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState
 
 def _plan(settings: RegulationSettings, state: RegulatedState, key: jax.Array) -> RegulatedState:
     measured, bandit, plan = state.measured, state.bandit, state.plan
-    watch = detect(state.watch, measured, settings.earn_error, settings.alarm_error, settings.patience)
-    watch = watch._replace(failing=watch.failing & settings.reflection)
-    failing, error = watch.failing, measured.calibration_error
+    monitor = detect(state.monitor, measured, settings.earn_error, settings.alarm_error, settings.patience)
+    monitor = monitor._replace(failing=monitor.failing & settings.reflection)
+    failing, error = monitor.failing, measured.calibration_error
     if settings.reflection:
         bandit = bandit.credited(measured.progress, settings.bandit_discount).forgetful(failing[STAGNATION])
 
@@ -147,5 +147,5 @@ def _plan(settings: RegulationSettings, state: RegulatedState, key: jax.Array) -
         trust=jnp.where(failing[MISCALIBRATION], LOW_TRUST, jnp.minimum(2 * plan.trust, 1)),
         ignores_reward=plan.ignores_reward | failing[PROXY],
     )
-    state = state._replace(watch=watch, plan=plan)
+    state = state._replace(monitor=monitor, plan=plan)
     return state._replace(bandit=bandit.following(choice, practice.autonomy(settings, state)))

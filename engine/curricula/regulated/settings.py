@@ -20,7 +20,7 @@ BOUNDS = (
     "autonomy_cap",
     "autonomy_floor",
     "may_choose",
-    *(f"most_{name}" for name in STRATEGIES),
+    *(f"max_{name}" for name in STRATEGIES),
     "rate_low",
     "rate_high",
     "rehearsal_low",
@@ -46,13 +46,13 @@ class RegulationSettings(Curriculum):
     """The share that it has without earning it."""
     may_choose: tuple[Strategy, ...] = static(STRATEGIES)
     """The strategies that it may focus on. The others keep their background share."""
-    most_explore: float = traced(1.0, high=1)
+    max_explore: float = traced(1.0, high=1)
     """The largest share of the agent's practice that goes to long shots. 0 bans the strategy."""
-    most_progress: float = traced(1.0, high=1)
+    max_progress: float = traced(1.0, high=1)
     """The same for following ALP."""
-    most_follow_up: float = traced(1.0, high=1)
+    max_follow_up: float = traced(1.0, high=1)
     """The same for following up surprising successes."""
-    most_review: float = traced(1.0, high=1)
+    max_review: float = traced(1.0, high=1)
     """The same for reviewing old skills."""
     rate_low: float = traced(0.7, low=1e-6, high=1)
     """The agent may multiply the learner's rate by this, by 1 or by rate_high."""
@@ -111,11 +111,11 @@ class RegulationSettings(Curriculum):
         return stages
 
     @property
-    def most(self) -> jax.Array:
+    def max_shares(self) -> jax.Array:
         """float32[strategies]"""
-        return jnp.array([getattr(self, f"most_{name}") for name in STRATEGIES])
+        return jnp.array([getattr(self, f"max_{name}") for name in STRATEGIES])
 
     @property
     def options(self) -> jax.Array:
         """bool[decisions, options]: what the bounds leave it to choose from."""
-        return allowed_options(self.focus, self.most, jnp.array([name in self.may_choose for name in STRATEGIES]))
+        return allowed_options(self.focus, self.max_shares, jnp.array([name in self.may_choose for name in STRATEGIES]))

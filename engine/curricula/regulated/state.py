@@ -6,7 +6,7 @@ import jax
 
 from magellax.engine.curricula.frontier import Solved
 from magellax.engine.curricula.regulated.bandit import Bandit
-from magellax.engine.curricula.regulated.failures import Measured, Watch
+from magellax.engine.curricula.regulated.failures import Measured, Monitor
 from magellax.engine.curricula.regulated.knowledge import Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals
 
@@ -69,5 +69,5 @@ class RegulatedState(NamedTuple):
     measured: Measured
     surprise: jax.Array  # a running mean of the probes' outcome minus prediction
     bandit: Bandit
-    watch: Watch
+    monitor: Monitor
     plan: Plan

@@ -1,4 +1,4 @@
-"""What the model does for a crowd of agents: choose among candidates, judge a prospect, embed, and write.
+"""The model calls of a town's agents: choose among candidates, predict success, embed, and generate.
 
 Every array starts with [lives]. A blank prompt, as of someone dead or not thinking just now, costs no pass.
 """
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.agent import Agent, Network
+from magellax.engine.collectors.base import Actor
 from magellax.engine.rollout import pick
 from magellax.envs import Text
 from magellax.models import PAD
@@ -33,11 +34,17 @@ class Decision(NamedTuple):
         return cls(text, nothing.astype(jnp.int32), nothing, nothing, nothing)
 
 
-class Faculties(NamedTuple):
+class MindModel(NamedTuple):
+    """The model calls that a town's agents make."""
+
     agent: Agent
     policy: Network
     estimator: Network
-    to_q: Callable[[jax.Array], jax.Array]
+    q_values: Callable[[jax.Array], jax.Array]
+
+    @classmethod
+    def of(cls, actor: Actor) -> "MindModel":
+        return cls(actor.agent, actor.policy, actor.estimator, actor.q_values)
 
     def choose(self, prompt: jax.Array, candidates: jax.Array, noise: jax.Array) -> Decision:
         """Sample one of candidates[count, slots], by Gumbel noise[lives, count or more]."""
@@ -46,11 +53,14 @@ class Faculties(NamedTuple):
         log_policy, critic = self.agent.batching.map_some(
             lambda rows: self.agent.policy_and_q(self.policy, rows), text, wanted
         )
-        action, q = jnp.argmax(log_policy + noise[:, : len(candidates)], axis=-1), self.to_q(critic) * wanted[:, None]
+        action, q = (
+            jnp.argmax(log_policy + noise[:, : len(candidates)], axis=-1),
+            self.q_values(critic) * wanted[:, None],
+        )
         return Decision(text, action, pick(log_policy, action), pick(q, action), jnp.sum(jnp.exp(log_policy) * q, -1))
 
-    def prospect(self, prompt: jax.Array) -> jax.Array:
-        """The competence head's chance that a life that has come to this ends well."""
+    def success_probability(self, prompt: jax.Array) -> jax.Array:
+        """The competence head's probability that a life succeeds, given its present prompt."""
         agent = self.agent
         logit = agent.batching.map_some(
             lambda rows: agent.competence_logit(self.estimator, rows), prompt, prompt.any(-1)

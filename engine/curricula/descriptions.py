@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.curricula.groups import listed
-from magellax.engine.rollout import goal_prompts
+from magellax.engine.text import goal_prompts
 from magellax.envs import Environment, GoalSpace
 
 _NO_WORD, _ANY_WORD = -1, -2

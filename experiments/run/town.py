@@ -1,34 +1,41 @@
-"""One world of a town as plain data, for the report's replay and for `magellax play`."""
+"""What a town adds to a run: the metrics of its agents' minds, and one world as plain data for replays."""
 
 from typing import Any
 
 import jax
 import numpy as np
 
-from magellax.engine import Engine
-from magellax.engine.collectors.town.census import Census, summarize_census
+from magellax.engine import Engine, Network
+from magellax.engine.collectors import TownCollector
+from magellax.engine.collectors.town.evaluation import mind_metrics
 from magellax.engine.collectors.town.lives import Story
-from magellax.engine.episodes import Played
-from magellax.engine.evaluation import Estimates, Suite, summarize
+from magellax.engine.evaluation import play_goals
 from magellax.envs import spell
 from magellax.envs.town import Town
 from magellax.envs.town.maps import NOWHERE
+from magellax.experiments.run.hooks import Evaluated, RunHook
 from magellax.experiments.storage.metrics import Line
 
 
-def census_line(engine: Engine, suite: Suite, census: Census, estimates: Estimates) -> Line:
-    """Success is the share of all the people of all the worlds."""
-    assert isinstance(engine.env, Town)
-    played = Played(census.successes / engine.env.people, np.zeros(0))  # type: ignore[arg-type]
-    return summarize(suite, played, estimates) | summarize_census(census, engine.env.people)
+class TownHook(RunHook):
+    def metrics(self, evaluated: Evaluated) -> Line:
+        return mind_metrics(evaluated.played)
+
+    def details(self, evaluated: Evaluated) -> dict[str, Any]:
+        return {"world": _frames(self.engine, evaluated.played.first)}
 
 
-def chronicle(engine: Engine, story: Story) -> dict[str, Any]:
+def play_world(engine: Engine, policy: Network, estimator: Network, seed: int) -> dict[str, Any]:
+    """The map of one world, and each step's positions, actions and thoughts."""
+    return _frames(engine, play_goals(engine, policy, np.zeros((1, 1), np.int32), np.uint32(seed), estimator).first)
+
+
+def _frames(engine: Engine, story: Story) -> dict[str, Any]:
     """A frame for each step, as things stood before it, and one for the end. A cell is [row, column] of `map`."""
     town = engine.env
-    assert isinstance(town, Town) and engine.mind is not None
+    assert isinstance(town, Town) and isinstance(engine.collector, TownCollector)
     steps, cycles, end, success = jax.device_get(story)
-    layout, every = town.layout, engine.mind.think_every
+    layout, every = town.layout, engine.collector.mind.think_every
 
     def cell(number: Any) -> list[int]:
         return list(divmod(int(number), len(layout.rows[0])))
@@ -42,16 +49,16 @@ def chronicle(engine: Engine, story: Story) -> dict[str, Any]:
     def person(step: int, who: int) -> dict[str, Any]:
         if step == town.steps:
             return {"cell": cell(end.people[who]), "alive": bool(end.alive[who]), "success": bool(success[who])}
-        told = {"cell": cell(steps.people[step, who]), "alive": bool(steps.alive[step, who])}
-        if not told["alive"]:
-            return told
+        status = {"cell": cell(steps.people[step, who]), "alive": bool(steps.alive[step, who])}
+        if not status["alive"]:
+            return status
         said: dict[str, Any] = {"heard": words(steps.heard[step, who])}
         if step % every == 0:
             thoughts = jax.tree.map(lambda x: x[step // every, who], cycles)
             said |= {"insight": words(thoughts.insight), "score": int(thoughts.score)}
             said |= {"question": words(thoughts.question), "answer": words(thoughts.answer)}
         said["action"] = words(town.words.actions[steps.action[step, who]])
-        return told | {name: value for name, value in said.items() if value}
+        return status | {name: value for name, value in said.items() if value}
 
     frames = [
         {

@@ -1,0 +1,106 @@
+"""The town's collector. An episode is one life, and a thought is a step of it with no reward that takes no time."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from magellax.engine.agent import Agent
+from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
+from magellax.engine.collectors.town.evaluation import TownEvaluation, evaluate_worlds
+from magellax.engine.collectors.town.lives import Lived, id_type, live, max_choices, world_keys
+from magellax.engine.collectors.town.model import MindModel
+from magellax.engine.collectors.town.settings import MindSettings
+from magellax.engine.curricula import Curriculum, Episodes, Uniform
+from magellax.engine.estimator import Attempt
+from magellax.engine.learners import PPO
+from magellax.engine.rollout import Rollout, RolloutSettings
+from magellax.engine.settings import Settings, check_settings
+from magellax.envs import Environment, GoalSpace, Outcome, Text
+from magellax.envs.town import Town
+from magellax.models import Backbone, Lexicon
+from magellax.models.pretrained import Pretrained
+
+
+class TownCollector(Settings):
+    """Plays `rollout.envs` whole worlds for each update, so it carries no state from one to the next."""
+
+    mind: MindSettings = struct.field(default_factory=MindSettings)
+
+    def defaults(self, env: Environment) -> dict[str, Any]:
+        return {"rollout": RolloutSettings(steps=env.max_steps), "learner": PPO(), "curriculum": Uniform()}
+
+    def check(self, env: Environment, rollout: RolloutSettings, curricula: Sequence[Curriculum]) -> None:
+        if not isinstance(env, Town):
+            raise ValueError("only the people of a town have a mind; leave it out, or choose zombies or party")
+        check_settings("mind", self.mind)
+        self.mind.check(env.steps, env.recalled)
+        if rollout.steps != env.steps:
+            raise ValueError(f"a town's worlds are played whole, so rollout.steps must be {env.steps}; leave it out")
+        if list(map(type, curricula)) != [Uniform]:
+            raise ValueError(
+                "a town has one goal, and nothing for a curriculum to choose; use uniform, and no watchers"
+            )
+
+    def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:
+        """Free thoughts need an id for every token, and more room in a prompt."""
+        if self.mind.thoughts != "free":
+            return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+        if not isinstance(backbone, Pretrained):
+            raise ValueError(
+                "free thoughts are written by a pretrained model; give a Hugging Face id or folder as --model"
+            )
+        longest = partial(cast(Town, env).longest_text, thought=self.mind.thought_tokens)
+        return Lexicon.build(backbone.tokenizer, env.phrases, longest, backbone.architecture.vocabulary)
+
+    def spec(self, env: Environment, agent: Agent, rollout: RolloutSettings, goals: GoalSpace) -> Spec:
+        town, mind, ids = cast(Town, env), self.mind, id_type(agent.lexicon)
+        decisions = town.steps + town.steps // mind.think_every * mind.thoughts_a_cycle
+        memories, thought = (jnp.zeros((town.people, count * mind.slots), jnp.int32) for count in (town.recalled, 1))
+        prompts = jax.eval_shape(lambda: town.prompt(town.begin(jax.random.key(0)), memories, thought, thought, 0))
+
+        def array(dtype: Any, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct((decisions, rollout.envs * town.people, *shape), dtype)
+
+        number, flag = array(jnp.float32), array(jnp.bool)
+        text = Text(array(ids, prompts.shape[1]), array(ids, max_choices(town), town.words.actions.shape[1]))
+        steps = Rollout(text, array(jnp.int32), number, number, number, Outcome(number, flag, flag, flag), text, flag)
+        return Spec(steps, jax.ShapeDtypeStruct(prompts.shape[1:], ids))
+
+    def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[()]:
+        return ()
+
+    def collect(self, state: Any, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[Any, Experience]:
+        keys = world_keys(key, jnp.arange(actor.rollout.envs))
+        return state, as_experience(live(cast(Town, actor.env), self.mind, MindModel.of(actor), keys))
+
+    def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> TownEvaluation:
+        """A world for each row. A key gives every run the same worlds."""
+        return evaluate_worlds(cast(Town, actor.env), self.mind, MindModel.of(actor), len(rows), key)
+
+
+def as_experience(lived: Lived) -> Experience:
+    """The estimator learns from each scored prompt and how that life ended, [cycles, lives]."""
+    success, prompt = lived.story.success.ravel(), _by_time(lived.scored)
+    episodes = Episodes(jnp.ones_like(success), jnp.zeros(len(success), int), jnp.zeros(len(success)), success, None)
+    attempts = Attempt(prompt, jnp.broadcast_to(success, prompt.shape[:2]))
+    return Experience(_as_rollout(lived), episodes, attempts, prompt.any(axis=-1))
+
+
+def _as_rollout(lived: Lived) -> Rollout:
+    """[decisions, lives]. A life's decisions follow each other with no gap, and blank steps fill its column."""
+    columns = jax.tree.map(_by_time, (lived.decisions, lived.outcome, lived.is_thought))
+    made = columns[0].text.offered.any(axis=-1)
+    order, lives = jnp.argsort(~made, axis=0, stable=True), jnp.arange(made.shape[1])
+    (text, *numbers), outcome, is_thought = jax.tree.map(lambda x: x[order, lives], columns)
+    outcome = outcome._replace(terminated=outcome.terminated | ~made[order, lives])
+    following = jax.tree.map(lambda x: jnp.concatenate([x[1:], jnp.zeros_like(x[:1])]), text)
+    return Rollout(text, *numbers, outcome, following, is_thought)  # type: ignore[call-arg]
+
+
+def _by_time(x: jax.Array) -> jax.Array:
+    """[worlds, time, people, ...] as [time, lives, ...]."""
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])

@@ -1,0 +1,68 @@
+"""Evaluating a town: success, counts of thoughts, self-scores, and the trajectory of one world."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.collectors.town.lives import Story, live, world_keys
+from magellax.engine.collectors.town.model import MindModel
+from magellax.engine.collectors.town.settings import MindSettings
+from magellax.envs.town import Town
+from magellax.envs.town.words import SCORES
+
+WORLDS_PER_BATCH = 4  # times the micro-batch, in worlds. More would only hold more memory streams
+
+
+class TownEvaluation(NamedTuple):
+    """All but `first` start with [worlds]. The counts are sums over each world's people."""
+
+    success: jax.Array  # bool[worlds, people]
+    calls: jax.Array
+    insights: jax.Array
+    revisions: jax.Array  # low scores that were answered
+    changes: jax.Array  # those that replaced another strategy
+    scores: jax.Array  # [worlds, 2, cycles, SCORES]: how often each was given in a life that failed, and that succeeded
+    first: Story  # of world 0, with no leading axis
+
+
+def evaluate_worlds(town: Town, settings: MindSettings, model: MindModel, count: int, key: jax.Array) -> TownEvaluation:
+    def count_up(numbers: jax.Array) -> TownEvaluation:
+        story = live(town, settings, model, world_keys(key, numbers)).story
+        cycles, success = story.cycles, story.success[:, None, :, None]
+        given = cycles.score[..., None] == 1 + jnp.arange(SCORES)
+        thought = cycles.calls, cycles.insight.any(axis=-1), cycles.answer.any(axis=-1), cycles.changed
+        calls, insights, revisions, changes = (x.sum(axis=(1, 2)) for x in thought)
+        scores = jnp.stack([(given & (success == succeeded)).sum(axis=2) for succeeded in (False, True)], axis=1)
+        first = jax.tree.map(lambda x: x[0], story)
+        return TownEvaluation(story.success, calls, insights, revisions, changes, scores, first)
+
+    rounds = -(-count // (WORLDS_PER_BATCH * model.agent.batching.micro_batch))
+    *sums, first = jax.lax.map(count_up, jnp.arange(rounds * -(-count // rounds)).reshape(rounds, -1))
+    return TownEvaluation(*(x.reshape(-1, *x.shape[2:])[:count] for x in sums), jax.tree.map(lambda x: x[0], first))  # type: ignore[call-arg]
+
+
+def mind_metrics(evaluation: TownEvaluation) -> dict[str, float]:
+    """Under the names of a metrics line. Counts are for one life."""
+    people = evaluation.success.shape[1]
+    counts = {name: getattr(evaluation, name) for name in ("calls", "insights", "revisions", "changes")}
+    line = {f"mind/{name}": float(np.mean(values) / people) for name, values in counts.items()}
+    by_cycle = np.asarray(evaluation.scores, float).sum(axis=0)
+    failed, succeeded = by_cycle.sum(axis=1)
+    for score in np.flatnonzero(failed + succeeded):
+        line[f"mind/share_of_scores/{score + 1}"] = (failed + succeeded)[score] / (failed + succeeded).sum()
+        line[f"mind/success_after_score/{score + 1}"] = succeeded[score] / (failed + succeeded)[score]
+    if failed.any() and succeeded.any():
+        line["mind/score_auc"] = area_under_roc(*by_cycle)
+    return {name: float(value) for name, value in line.items()}
+
+
+def area_under_roc(failed: np.ndarray, succeeded: np.ndarray) -> float:
+    """The chance that a score from a successful life is above one from a failed life. A tie counts half.
+
+    Each is counts [cycles, SCORES]. Only scores of one cycle are compared: the dead give no late scores, so across
+    cycles a score that merely told the time would seem to predict.
+    """
+    wins = succeeded * (np.cumsum(failed, axis=1) - failed / 2)
+    return float(wins.sum() / (succeeded.sum(axis=1) @ failed.sum(axis=1)))
