@@ -1,20 +1,25 @@
-"""Summaries over seeds. The first axis of every array is the runs, and every interval is a 95% one."""
+"""Statistics over seeds, for sweeps and studies. The first axis of every array is the seeds. Intervals are at 95%."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # scipy.stats is slow to import, and this loads it on first use
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from magellax.experiments.storage.metrics import IMPOSSIBLE, Line, names_under
 
-RESAMPLES = 2000
+Statistic = Callable[..., Any]  # takes the values and `axis`
+Measure = str | Callable[[Line], float]  # a metric's name, or a function of a metrics line
+
+_TAIL = 0.025
+_RESAMPLES = 2000
+_MAX_TRIALS = 1e12  # for seeds that agree exactly
 
 
 class Interval(NamedTuple):
-    """Floats, or arrays for a curve. One run has no spread to resample, so its bounds are NaN."""
+    """An estimate and its bounds: floats, or arrays for a curve. With one seed, the bounds are NaN."""
 
     value: Any
     low: Any
@@ -22,64 +27,138 @@ class Interval(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    difference: Interval  # the mean, over seeds that both sides have
+    """A comparison paired by seed."""
+
+    difference: Interval  # the mean, over the seeds that both sides have
     wins: int
     pairs: int
-    p: float  # two-sided, from flipping the differences' signs. With 5 pairs it cannot be under 0.0625.
+    p: float  # of the two-sided sign-flip test. With 5 pairs it cannot be under 0.0625
 
 
 def iqm(values: ArrayLike, axis: int = 0) -> Any:
     """The interquartile mean (Agarwal et al., arXiv 2108.13264). With under four values it is their mean."""
-    return stats.trim_mean(np.asarray(values, float), 0.25, axis=axis)
+    return scipy.stats.trim_mean(np.asarray(values, float), 0.25, axis=axis)
 
 
-def interval(values: ArrayLike, statistic: Callable[..., Any] = iqm) -> Interval:
-    """`statistic(values, axis)` with its percentile bootstrap over runs. The same values give the same bounds."""
+def t_interval(
+    values: ArrayLike, statistic: Statistic = np.mean, limits: tuple[float, float] = (-math.inf, math.inf)
+) -> Interval:
+    """A statistic with Student's t interval, clipped to `limits`. It suits differences, and all else but rates."""
     values = np.asarray(values, float)
     value = statistic(values, axis=0)
     if len(values) < 2:
         return Interval(value, value * math.nan, value * math.nan)
-    bounds = stats.bootstrap(
-        (values,),
+    margin = scipy.special.stdtrit(len(values) - 1, 1 - _TAIL) * _standard_error(values, statistic)
+    return Interval(value, np.clip(value - margin, *limits), np.clip(value + margin, *limits))
+
+
+def interval(values: ArrayLike, statistic: Statistic = iqm) -> Interval:
+    """A statistic of rates, with an interval inside [0, 1]. Values outside [0, 1] get `t_interval` instead.
+
+    This is Korn and Graubard's (1998) interval: Clopper and Pearson's, for the number of Bernoulli trials that would
+    be as precise as the t interval. Far from 0 and 1 the two nearly agree. Seeds that all score exactly 0, or all 1,
+    show no spread, so each counts as one trial. Coverage falls short if a rare kind of seed is missing from the sample.
+    """
+    values = np.asarray(values, float)
+    value, _, high = student = t_interval(values, statistic)
+    if len(values) < 2 or any(np.any((x < 0) | (x > 1)) for x in (values, value)):
+        return student
+    # An IQM can be 0 or 1 although the seeds differ, so a trial's variance is taken halfway to their mean.
+    center, error = (value + values.mean(axis=0)) / 2, (high - value) / scipy.special.ndtri(1 - _TAIL)
+    variance = center * (1 - center)
+    trials = np.where(variance == 0, len(values), np.minimum(variance / (error**2 + 1e-300), _MAX_TRIALS))
+    successes, failures = value * trials, (1 - value) * trials
+    low = np.where(value == 0, 0, scipy.special.betaincinv(successes, failures + 1, _TAIL))
+    high = np.where(value == 1, 1, scipy.special.betaincinv(successes + 1, failures, 1 - _TAIL))
+    return Interval(value, low[()], high[()])
+
+
+def band(curves: ArrayLike, statistic: Statistic = iqm) -> Interval:
+    """`interval` for plotting float[seeds, points]. It has no width where all seeds agree, or it would spike there."""
+    value, low, high = interval(curves, statistic)
+    agreed = np.ptp(np.asarray(curves, float), axis=0) == 0
+    return Interval(value, np.where(agreed, value, low), np.where(agreed, value, high))
+
+
+def _standard_error(values: np.ndarray, statistic: Statistic) -> Any:
+    """Exact for a mean. Any other statistic is bootstrapped with a fixed seed, and gets Bessel's correction too."""
+    count = len(values)
+    if statistic is np.mean or (statistic is iqm and count < 4):
+        return values.std(axis=0, ddof=1) / math.sqrt(count)
+    resampled = scipy.stats.bootstrap(
+        (np.sort(values, axis=0),),  # so that the seeds' order does not matter
         statistic,
-        n_resamples=RESAMPLES,
+        n_resamples=_RESAMPLES,
         batch=max(1, 2**22 // values.size),
         vectorized=True,
         method="percentile",
         rng=np.random.default_rng(0),
-    ).confidence_interval
-    return Interval(value, bounds.low, bounds.high)
+    )
+    return resampled.standard_error * math.sqrt(count / (count - 1))
 
 
 def paired(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Comparison | None:
-    """Ours minus theirs, seed by seed, or None if they share no seed."""
-    gaps = np.array([ours[seed] - theirs[seed] for seed in sorted(ours.keys() & theirs.keys())])
+    """Ours minus theirs, seed by seed, with Student's t interval. None if they share no seed."""
+    gaps = np.array(list(differences(ours, theirs).values()))
     if not len(gaps):
         return None
     p = 1.0
     if len(gaps) > 1:
         rng = np.random.default_rng(0)
-        p = float(stats.permutation_test((gaps,), np.mean, permutation_type="samples", vectorized=True, rng=rng).pvalue)
-    return Comparison(interval(gaps, np.mean), int((gaps > 0).sum()), len(gaps), p)
+        p = scipy.stats.permutation_test((gaps,), np.mean, permutation_type="samples", vectorized=True, rng=rng).pvalue
+    return Comparison(t_interval(gaps), int((gaps > 0).sum()), len(gaps), float(p))
+
+
+def differences(ours: Mapping[int, float], theirs: Mapping[int, float]) -> dict[int, float]:
+    """Ours minus theirs, for each seed that both have."""
+    return {seed: ours[seed] - theirs[seed] for seed in sorted(ours.keys() & theirs.keys())}
+
+
+def median_interval(episodes: Sequence[int | None]) -> Interval:
+    """The median of episodes to mastery, with the sign test's interval. A run without mastery (None) counts as inf.
+
+    The bounds are order statistics, so they hold under censoring. They are NaN with under six seeds, whose whole range
+    covers the median less than 95% of the time.
+    """
+    ordered = sorted(math.inf if count is None else count for count in episodes)
+    rank = int(scipy.stats.binom.ppf(_TAIL, len(ordered), 0.5))
+    low, high = (ordered[rank - 1], ordered[-rank]) if rank else (math.nan, math.nan)
+    return Interval(float(np.median(ordered)), low, high)
 
 
 def median_episodes(episodes: Sequence[int | None]) -> float | None:
-    """A run that never got there (None) counts as the slowest. The median is None unless more than half did."""
-    median = float(np.median([math.inf if count is None else count for count in episodes]))
+    """The median of episodes to mastery, or None unless more than half of the runs got there."""
+    median = median_interval(episodes).value
     return median if math.isfinite(median) else None
 
 
-def curve(lines: Sequence[Line], measure: str | Callable[[Line], float], episodes: ArrayLike) -> np.ndarray:
+def format_interval(found: Interval, style: str = ".3f") -> str:
+    """Such as "0.870 [0.838, 0.893]", or the value alone if it has no bounds."""
+    bounds = "" if math.isnan(found.low) else f" [{found.low:{style}}, {found.high:{style}}]"
+    return f"{found.value:{style}}{bounds}"
+
+
+def format_median(episodes: Sequence[int | None], otherwise: str = "-") -> str:
+    found = median_interval(episodes)
+    return format_interval(found, ",.0f") if math.isfinite(found.value) else otherwise
+
+
+def curve(lines: Sequence[Line], measure: Measure, episodes: ArrayLike) -> np.ndarray:
     """A metric at the first evaluation from each count of `episodes` on, and NaN where there is none.
 
-    Runs pass a multiple of `evaluation.every` at slightly different counts. This is what lines them up.
+    This aligns runs, which pass a multiple of `evaluation.every` at slightly different counts.
     """
     values = [measure(line) if callable(measure) else line.get(measure, math.nan) for line in lines]
     return np.array([*values, math.nan])[np.searchsorted([line["episodes"] for line in lines], episodes)]
 
 
+def reachable(lines: Sequence[Line], split: str = "train") -> list[str]:
+    """The categories that these lines evaluate on a split, apart from the impossible one."""
+    names = {name: None for line in lines for name in line}
+    return [name for name in names_under(names, f"success/{split}/") if name != IMPOSSIBLE]
+
+
 def mean_success(line: Line, split: str = "train") -> float:
-    """Over the categories that can be reached, each counting alike."""
-    prefix = f"success/{split}/"
-    values = [line[prefix + name] for name in names_under(line, prefix) if name != IMPOSSIBLE]
+    """The unweighted mean of the reachable categories' success."""
+    values = [line[f"success/{split}/{name}"] for name in reachable([line], split)]
     return sum(values) / len(values) if values else math.nan

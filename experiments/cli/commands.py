@@ -101,8 +101,8 @@ def predict(
     else:
         print("competence    ALP  goal")
         for goal, competence, alp, uncertainty in predictions:
-            known_to = f"{competence:.3f}" if uncertainty is None else f"{competence:.2f} ±{uncertainty:.2f}"
-            print(f"{known_to:>10}  {alp:.3f}  {' '.join(goal.splitlines())}")
+            estimate = f"{competence:.3f}" if uncertainty is None else f"{competence:.2f} ±{uncertainty:.2f}"
+            print(f"{estimate:>10}  {alp:.3f}  {' '.join(goal.splitlines())}")
 
 
 def play(
@@ -166,7 +166,7 @@ def sweep(
         launcher: Train on this machine, or submit jobs as the file's [slurm] table says.
         dry_run: Print the runs, their groups, and estimated time and memory. Write nothing.
         workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
-        batch: The most runs in one vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
+        batch: The maximum runs per vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs have ended, and write the report.
         store: The folder of the runs' folders, which sweeps may share. None is runs/ in the sweep's own.
     """
@@ -174,21 +174,15 @@ def sweep(
         raise ValueError(f"{file} is not a file; give a sweep's TOML file")
 
     from magellax.experiments.sweep.description import read_sweep
+    from magellax.experiments.sweep.launch import Launch, run_sweep
 
     described, out = read_sweep(file), out or Path("runs", file.stem)
     if dry_run:
         from magellax.experiments.sweep.dry_run import dry_run as show_plan
 
-        return show_plan(described, out, launcher, workers, batch, store)
-
-    from magellax.experiments.sweep.launch import run_sweep
-
+        return show_plan(described, out, Launch(launcher, workers, batch), store)
     runs = run_sweep(described, out, launcher=launcher, workers=workers, batch=batch, wait=wait, store=store)
-    if any(run.job for run in runs):
-        print(f"jobs are in Slurm's queue; `magellax status {out}` follows them")
-    elif left := sum(run.state != "done" for run in runs):
-        raise OSError(f"{left:,} of {len(runs):,} runs did not finish; `magellax status {out}` says why")
-    return None
+    return _check_finished(out, sum(run.state != "done" for run in runs), len(runs), any(run.job for run in runs))
 
 
 def study(
@@ -217,14 +211,14 @@ def study(
         quick: A few short runs, to test the plumbing. Its numbers mean nothing.
         dry_run: Print the arms, and the runs that are left to train. Write nothing.
         model: A built-in size, a Hugging Face id or a folder. None is tiny, or the model of --preset.
-        seeds: How many for each arm. None is the study's own: 3, or 5 for the headline samplers.
+        seeds: How many for each arm. None is the study's own: 3, or 5 for the headline curricula.
         episodes: The length of each run. None is the study's own.
         preset: The preset under the study's settings, such as paper. None is the study's own.
         first_seed: The defaults were chosen on seeds under 201 and from 1000 on.
         settings: A TOML file with a sweep's tables [base], for every run, and [slurm].
         launcher: Train on this machine, or submit jobs as the [slurm] table says.
         workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
-        batch: The most runs in one vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
+        batch: The maximum runs per vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs of every stage have ended.
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
     """
@@ -258,11 +252,8 @@ def study(
         wait=wait,
         store=store,
     )
-    if results["missing_runs"] and launcher == "slurm" and not wait:
-        print(f"`magellax status {out}` follows the jobs; when they have ended, repeat this command")
-    elif results["missing_runs"]:
-        raise OSError(f"the study lacks {results['missing_runs']:,} of its runs; `magellax status {out}` says why")
-    return None
+    total = sum(len(arm["seeds"]) for arm in results["arms"])
+    return _check_finished(out, results["missing_runs"], total, launcher == "slurm" and not wait)
 
 
 def status(sweep: Positional[Path], json: bool = False) -> None:
@@ -309,6 +300,14 @@ def bench(name: Positional[str | None] = None, json: bool = False) -> None:
     run_benchmarks(name, json)
 
 
+def _check_finished(out: Path, missing: int, total: int, queued: bool) -> None:
+    """Fail if a sweep or a study lacks runs, unless its jobs were left in Slurm's queue."""
+    if missing and queued:
+        print(f"jobs are in Slurm's queue; `magellax status {out}` follows them. Repeat this command when they end")
+    elif missing:
+        raise OSError(f"{missing:,} of {total:,} runs did not finish; `magellax status {out}` says why")
+
+
 def _load(folder: Path, model: str | None) -> "Run":
     RunFolder(folder).read_record()  # a wrong path need not wait for JAX
 
@@ -318,7 +317,7 @@ def _load(folder: Path, model: str | None) -> "Run":
 
 
 def _split_preset(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """The preset stands first, or anywhere that a flag does not claim it as its value."""
+    """Separate the preset from the flags. It may stand anywhere, except as a flag's value."""
     if arguments and not arguments[0].startswith("-") and arguments[0] not in PRESETS:
         raise ValueError(f"unknown preset {arguments[0]!r}; {suggest(arguments[0], PRESETS)}")
     for place, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):

@@ -1,11 +1,12 @@
 """Success curves and mastery: what most studies keep of a run, and how they show it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from magellax.experiments.statistics import mean_success, median_episodes
-from magellax.experiments.studies.findings import Cell, Estimate, Figure, Panel, Series, Table, estimate, gap
+from magellax.experiments.statistics import format_median, mean_success, t_interval
+from magellax.experiments.studies.findings import Cell, Estimate, Figure, Panel, Series, Table, estimate, gap, rate
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
 MAJORITY_MASTER_ALL = 3.5
@@ -39,7 +40,7 @@ def ahead(results: Results, label: str, other: str) -> Estimate:
 
 def categories_mastered(results: Results, label: str) -> Estimate:
     counts = results.each(label, lambda record: sum(at is not None for at in record["mastered"].values()))
-    return estimate(counts, ".1f")
+    return estimate(counts, ".1f", partial(t_interval, limits=(0, len(results.first()["mastered"]))))
 
 
 def all_mastered(record: Record) -> int | None:
@@ -71,7 +72,7 @@ def success_table(results: Results, baseline: str) -> Table:
         final = results.each(label, lambda record: success(record)[-1])
         unseen = [results.each(label, lambda record, split=split: record["unseen"][split]) for split in splits]  # type: ignore[misc]
         lead = "" if label == baseline else ahead(results, label, baseline)
-        return [label, len(final), estimate(area(results, label)), lead, *map(estimate, [final, *unseen])]
+        return [label, len(final), rate(area(results, label)), lead, *map(rate, [final, *unseen])]
 
     header = ["arm", "seeds", "over training", f"minus {baseline}", "at the end"]
     header += [f"{split.replace('_', ' ')}, at the end" for split in splits]
@@ -94,5 +95,4 @@ def mastery_table(results: Results) -> Table:
 
 
 def mastery_words(times: Sequence[int | None]) -> str:
-    median = median_episodes(times)
-    return f"{'-' if median is None else f'{median:,.0f}'} ({sum(at is not None for at in times)} of {len(times)})"
+    return f"{format_median(times)} ({sum(at is not None for at in times)} of {len(times)})"

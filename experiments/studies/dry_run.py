@@ -11,11 +11,11 @@ from magellax.experiments.sweep.launch import store_of
 
 
 def dry_run_lines(name: str, options: Options, out: Path, store: Path | None) -> list[str]:
-    """It checks the folder and the arms' settings, a branch's only once its parent has run."""
+    """A line for each arm. This checks the folder and the settings, but a branch's only once its parent is done."""
     folder = StudyFolder(out)
     stored = folder.continued(name, find_study(name).arms(options), quick=options.quick)
     staged = stage(stored, store_of(folder.sweep, store))
-    left = set(stored.missing) - {(run.variant.label, run.seed) for run in staged if run.last and run.done}
+    left = set(stored.missing) - {(run.label, run.seed) for run in staged if run.is_final and run.state == "done"}
 
     def line(arm: Arm) -> str:
         count = sum((arm.label, seed) in left for seed in arm.seeds)

@@ -1,12 +1,13 @@
 """What an analysis gives: estimates over seeds, verdicts on claims, tables and figures, all as plain data."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+
+from magellax.experiments.statistics import Interval, differences, format_interval, interval, t_interval
 
 Verdict = Literal["reproduced", "not reproduced", "undecided"]
 MIN_SEEDS = 3  # for a verdict
@@ -22,31 +23,29 @@ class Estimate(NamedTuple):
     style: str = ".3f"
 
     def __str__(self) -> str:
-        bounds = "" if math.isnan(self.low) else f" [{self.low:{self.style}}, {self.high:{self.style}}]"
-        return f"{self.mean:{self.style}}{bounds}" if self.seeds else "-"
+        return format_interval(Interval(self.mean, self.low, self.high), self.style) if self.seeds else "-"
 
 
 Cell = str | int | Estimate
 
 
-def mean_interval(values: ArrayLike) -> tuple[Any, Any, Any]:
-    """The mean over the first axis, and Student's t interval. A bootstrap could not leave the seeds' range."""
-    values = np.asarray(values, float)
-    mean, count = values.mean(axis=0), len(values)
-    half = stats.t.ppf(0.975, count - 1) * values.std(axis=0, ddof=1) / count**0.5 if count > 1 else math.nan
-    return mean, mean - half, mean + half
-
-
-def estimate(by_seed: Mapping[int, float | None], style: str = ".3f") -> Estimate:
-    """Seeds that have no value are left out."""
+def estimate(
+    by_seed: Mapping[int, float | None], style: str = ".3f", method: Callable[..., Interval] = t_interval
+) -> Estimate:
+    """The mean of the seeds that have a value, by default with Student's t interval."""
     values = [value for value in by_seed.values() if value is not None and math.isfinite(value)]
-    mean, low, high = map(float, mean_interval(values)) if values else [math.nan] * 3
+    mean, low, high = map(float, method(values, np.mean)) if values else [math.nan] * 3
     return Estimate(mean, low, high, len(values), style)
 
 
-def gap(ours: Mapping[int, float], theirs: Mapping[int, float], style: str = "+.3f") -> Estimate:
+def rate(by_seed: Mapping[int, float | None], style: str = ".3f") -> Estimate:
+    """The mean of a quantity in [0, 1], such as a success rate, an error or an AUC. Its interval stays in [0, 1]."""
+    return estimate(by_seed, style, interval)
+
+
+def gap(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Estimate:
     """Ours minus theirs, paired by seed."""
-    return estimate({seed: ours[seed] - theirs[seed] for seed in ours if seed in theirs}, style)
+    return estimate(differences(ours, theirs), "+.3f")
 
 
 class Test(NamedTuple):

@@ -14,6 +14,7 @@ from magellax.experiments.studies.findings import (
     Test,
     estimate,
     gap,
+    rate,
 )
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
@@ -73,7 +74,7 @@ def analyse(results: Results) -> Findings:
         reflecting = lift(scenario, "with it minus without", (BOTH, REFLECTION), (INTROSPECTION, MEMORY))
         remembering = lift(scenario, "memory alone minus none", (MEMORY,), (NOTHING,))
         choosing = lift(scenario, "both minus random thoughts", (BOTH,), (RANDOM,))
-        predicting = Test("area under the ROC curve", estimate(found(scenario, BOTH, "score_auc"), ".2f"), above=0.5)
+        predicting = Test("area under the ROC curve", rate(found(scenario, BOTH, "score_auc"), ".2f"), above=0.5)
         return [
             Claim(f"Introspection lifts {outcome}", paper, introspecting),
             Claim(f"Reflection lifts {outcome}", paper, reflecting),
@@ -85,9 +86,10 @@ def analyse(results: Results) -> Findings:
     def table(scenario: str) -> Table:
         def row(variant: str) -> list[Cell]:
             lead = "" if variant == MEMORY else gap(found(scenario, variant), found(scenario, MEMORY))
-            columns = {"score_auc": ".2f", "revisions": ".1f", "changes": ".1f", "insights": ".1f", "calls": ".0f"}
+            columns = {"revisions": ".1f", "changes": ".1f", "insights": ".1f", "calls": ".0f"}
             thought = [estimate(found(scenario, variant, name), style) for name, style in columns.items()]
-            return [variant, estimate(found(scenario, variant)), lead, *thought]
+            auc = rate(found(scenario, variant, "score_auc"), ".2f")
+            return [variant, rate(found(scenario, variant)), lead, auc, *thought]
 
         about = (
             "Every run is evaluated in the same worlds. Both is introspection and reflection. Counts are for one life, "

@@ -3,13 +3,11 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.run.display import plain_console
 from magellax.experiments.runtime import quick_compiles
 from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.studies.catalogue import find_study
@@ -22,7 +20,6 @@ from magellax.experiments.studies.staging import Staged, plan_of, stage
 from magellax.experiments.sweep.description import Sweep, make_sweep
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS
 from magellax.experiments.sweep.launch import Launch, Launcher, run_plan, store_of
-from magellax.experiments.sweep.status import SweepRun
 
 
 def run_study(
@@ -43,7 +40,7 @@ def run_study(
     store: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Train the runs that the study in `out` lacks, and give what its results.json then holds.
+    """Train the runs that the study in `out` lacks, and return the content of its results.json.
 
     `settings` has the tables `base` and `slurm` of a sweep's file. A run that fails raises nothing, and counts in
     "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue.
@@ -52,20 +49,18 @@ def run_study(
     arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base))
     if study.timed and (batch or 1) > 1:
         raise ValueError(f"the study {name} times each run alone; leave batch out")
-    launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, given.slurm)
+    launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, given.slurm, quiet)
     folder = StudyFolder(Path(out))
-    note = partial(plain_console(quiet=quiet).print, soft_wrap=True)
 
     folder.continued(name, arms, quick=quick)  # a wrong folder is refused before a lock is put in it
     with folder.locked("running the study", STUDY_RESULTS), quick_compiles() if quick else nullcontext():
         stored, runs_at = folder.continued(name, arms, quick=quick), store_of(folder.sweep, store)
-        staged = stage(stored, runs_at)
-        _publish(folder, stored, staged)
+        _publish(folder, stored, stage(stored, runs_at))
         try:
-            _train(folder, stored, runs_at, launch, note)
+            _train(folder, stored, runs_at, launch)
         finally:
             findings = _publish(folder, stored, stage(stored, runs_at))
-    note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
+    launch.note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
     return json.loads((folder.path / STUDY_RESULTS).read_bytes())
 
 
@@ -76,41 +71,42 @@ def read_settings(settings: Mapping[str, Any] | None) -> Sweep:
 
 
 def write_study_report(path: Path) -> Path:
-    """Take in the runs that have finished since, as in Slurm's jobs, and write the results and the report again."""
+    """Record any runs that have finished since the last launch, and rewrite results.json and the report."""
     folder = StudyFolder(path)
     stored = folder.read()
     _publish(folder, stored, stage(stored, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else [])
     return path / REPORT
 
 
-def _train(folder: StudyFolder, stored: Stored, store: Path, launch: Launch, note: Callable[[str], None]) -> None:
+def _train(folder: StudyFolder, stored: Stored, store: Path, launch: Launch) -> None:
+    """Launch stage after stage, until no run is left to try or jobs are left in Slurm's queue."""
     tried: set[tuple[Path, int]] = set()
     while True:
         staged = stage(stored, store)
         if tried:
             _publish(folder, stored, staged)
-        wanted = {(run.folder, run.variant.value("episodes")) for run in staged if not run.done}
+        wanted = {(run.folder, run.variant.value("episodes")) for run in staged if run.state != "done"}
         if wanted <= tried:
             return
         tried |= wanted
         plan = dataclasses.replace(plan_of(staged), release=stored.release)
-        if any(run.job for run in run_plan(plan, folder.sweep, store, launch, note)):
+        if any(run.job for run in run_plan(plan, folder.sweep, store, launch)):
             return
 
 
 def _publish(folder: StudyFolder, stored: Stored, staged: list[Staged]) -> Findings:
+    """Record the finished runs, analyse all records, and write results.json, the figures and the report."""
     study = find_study(stored.study)
     for run in staged:
-        label = run.variant.label
-        if run.last and not stored.has(label, run.seed) and run.done:
-            finished = Finished(SweepRun(run.folder.name, run.variant, run.seed, run.folder, "done"))
-            stored.records.setdefault(label, {})[run.seed] = rounded(study.record(finished))
+        if run.is_final and run.state == "done" and not stored.has(run.label, run.seed):
+            finished = Finished(run)
+            stored.records.setdefault(run.label, {})[run.seed] = rounded(study.record(finished))
             record = finished.folder.read_record()
             if (machine := {"versions": record["versions"], "devices": record["devices"]}) not in stored.machines:
                 stored.machines.append(machine)
     try:
         findings = study.analyse(stored.results) if stored.results.labels else Findings()
-        findings = findings.unjudged() if stored.quick else findings
+        findings = findings.undecided() if stored.quick else findings
         files = draw_page(stored, study.question, findings)
     except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
         if not folder.has(STUDY_RESULTS):

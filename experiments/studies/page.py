@@ -10,18 +10,20 @@ from magellax.experiments.studies.findings import MIN_SEEDS, Cell, Claim, Findin
 from magellax.experiments.studies.folder import Stored
 from magellax.experiments.studies.plots import as_svg
 from magellax.experiments.studies.protocol import Arm
+from magellax.experiments.sweep.page import common_settings, header
 
 _RULE = (
     "A claim is reproduced if every interval lies where it says, and not reproduced if any lies wholly elsewhere. "
-    f"Otherwise, and with under {MIN_SEEDS} seeds, it is undecided. Differences are paired by seed."
+    f"Otherwise, and with under {MIN_SEEDS} seeds, it is undecided. Differences are paired by seed. Rates have Korn "
+    "and Graubard's interval, and the rest Student's t. Curves have a band wherever their seeds differ."
 )
 
 
 def draw_page(stored: Stored, question: str, findings: Findings) -> dict[str, str]:
     """The text of each file, by its path in the study's folder."""
     files = {}
-    about = f"{escape(question)} {stored.status} Figures are means over seeds, with 95% Student's t intervals."
-    parts = [f'<header><p class="brand">magellax study</p><h1>{escape(stored.study)}</h1><p>{about}</p></header>']
+    about = f"{question} {stored.status} Figures are means over seeds, with 95% intervals."
+    parts = [header("study", stored.study, about)]
     if findings.claims:
         parts.append(section("Claims", _RULE, *map(_claim, findings.claims)))
     for figure in findings.figures:
@@ -64,9 +66,7 @@ def _claim(claim: Claim) -> str:
 
 
 def _arms(stored: Stored) -> str:
-    roots = [arm.settings for arm in stored.arms if arm.parent is None]
-    common = {name: value for name, value in roots[0].items() if all(own.get(name) == value for own in roots)}
-
+    common = common_settings([arm.settings for arm in stored.arms if arm.parent is None])
     rows = (
         [
             arm.label,

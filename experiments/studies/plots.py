@@ -11,7 +11,8 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from magellax.experiments.pages.charts import short
-from magellax.experiments.studies.findings import Figure, Panel, mean_interval
+from magellax.experiments.statistics import band, t_interval
+from magellax.experiments.studies.findings import Figure, Panel
 
 _COLORS = ("#2f6fdb", "#e89a12", "#14a073", "#d6455d", "#8a5cd6", "#19a7c4", "#a3703c", "#d160b4", "#5d6778")
 _COLUMNS = 4
@@ -57,7 +58,7 @@ def _draw(axes: Axes, panel: Panel, colors: dict[str, str]) -> None:
         if panel.kind == "points":
             axes.plot(x, values[0], ".", color=color, label=label, markersize=4, alpha=0.8)
             continue
-        mean, low, high = np.exp(mean_interval(np.log(values))) if logarithmic else mean_interval(values)
+        mean, low, high = np.exp(t_interval(np.log(values))) if logarithmic else band(values, np.mean)
         axes.fill_between(x, low, high, color=color, alpha=0.13, linewidth=0)
         axes.plot(x, mean, "o-" if len(mean) < 12 else "-", color=color, label=label, linewidth=1.5, markersize=3.5)
     axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)

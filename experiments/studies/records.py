@@ -1,16 +1,16 @@
-"""The little that a study keeps of each run. Its whole analysis works from these, with no run folder."""
+"""Records: the small summary that a study stores for each run. The analysis reads these, and no run folder."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from magellax.experiments.statistics import curve
+from magellax.experiments.statistics import Measure, curve, reachable
 from magellax.experiments.storage.folder import RunFolder
-from magellax.experiments.storage.metrics import IMPOSSIBLE, Line, mastered_at, names_under
+from magellax.experiments.storage.metrics import Line
 from magellax.experiments.sweep.status import SweepRun
 
 Record = dict[str, Any]  # plain JSON
@@ -19,7 +19,7 @@ BySeed = dict[int, float]
 
 @dataclass(frozen=True)
 class Finished:
-    """A run that is done, as far as its arm asked for."""
+    """A finished run's metrics, up to the length that its arm asks for."""
 
     run: SweepRun
 
@@ -33,28 +33,30 @@ class Finished:
 
     @cached_property
     def episodes(self) -> range:
-        """Its scheduled evaluations. A branch's start after its parent's."""
+        """The episode counts of its scheduled evaluations. A branch's begin after its parent's end."""
         every, wanted = map(self.run.variant.value, ("evaluation.every", "episodes"))
         start = self.folder.read_record().get("parent", {}).get("episodes", 0)
         return range((start // every + 1) * every, wanted + 1, every)
 
     def categories(self, split: str = "train") -> list[str]:
-        """Those that can be reached."""
         return reachable(self.lines, split)
 
-    def values(self, measure: str | Callable[[Line], float]) -> np.ndarray:
+    def values(self, measure: Measure) -> np.ndarray:
         return curve(self.lines, measure, self.episodes)
 
-    def curve(self, measure: str | Callable[[Line], float]) -> list[float]:
+    def curve(self, measure: Measure) -> list[float]:
         return rounded(self.values(measure))
 
     def grid(self) -> dict[str, list[int]]:
-        """The entry of a record that `episodes_of` reads."""
+        """The evaluation schedule as a record's entry, which `episodes_of` reads."""
         return {"episodes": [self.episodes.start, self.episodes[-1], self.episodes.step]}
 
     def mastered(self) -> dict[str, int | None]:
-        each, every = map(self.run.variant.value, ("evaluation.train", "evaluation.every"))
-        found = mastered_at(self.lines, self.categories(), each, every)
+        """Episodes to mastery for each category, rounded down to the evaluation schedule."""
+        every, found = (
+            self.run.variant.value("evaluation.every"),
+            self.run.variant.mastered_at(self.lines, self.categories()),
+        )
         return {name: None if at is None else at // every * every for name, at in found.items()}
 
 
@@ -71,18 +73,13 @@ class Results:
         return [label for label in self.settings if self.records.get(label)]
 
     def each(self, label: str, measure: Callable[[Record], Any]) -> dict[int, Any]:
-        """By seed. It is empty for an arm that has not run, or that the study's quick form leaves out."""
+        """A measure of each seed's record. It is empty for an arm that has not run, or that --quick leaves out."""
         return {seed: measure(record) for seed, record in sorted(self.records.get(label, {}).items())}
 
     def first(self, label: str | None = None) -> Record:
-        """Any one record of an arm, or of the study, for what all have alike."""
+        """The first record of an arm, or of the study. Use it for what all records share, such as the categories."""
         records = self.records[label or self.labels[0]]
         return records[min(records)]
-
-
-def reachable(lines: Sequence[Line], split: str = "train") -> list[str]:
-    names = {name: None for line in lines for name in line}
-    return [name for name in names_under(names, f"success/{split}/") if name != IMPOSSIBLE]
 
 
 def episodes_of(record: Record) -> np.ndarray:
@@ -91,7 +88,7 @@ def episodes_of(record: Record) -> np.ndarray:
 
 
 def rounded(values: Any, digits: int = 3) -> Any:
-    """Floats in any nesting of lists and dicts, as short JSON. NaN becomes None, which numpy reads back as NaN."""
+    """Round the floats in nested lists and dicts for JSON. NaN becomes None, which numpy reads back as NaN."""
     if isinstance(values, Mapping):
         return {name: rounded(value, digits) for name, value in values.items()}
     if isinstance(values, list | tuple | np.ndarray):

@@ -1,34 +1,29 @@
 """Which runs a study can train next. A branch waits for its parent, and some runs grow in stretches until mastery."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from magellax.experiments.statistics import reachable
 from magellax.experiments.storage.folder import RunFolder
-from magellax.experiments.storage.metrics import MASTERY_STREAK, mastered_at, read_lines
+from magellax.experiments.storage.metrics import MASTERY_STREAK, read_lines
 from magellax.experiments.studies.folder import Stored
 from magellax.experiments.studies.protocol import Arm
-from magellax.experiments.studies.records import reachable
 from magellax.experiments.sweep.description import Point, SlurmSettings, Sweep
 from magellax.experiments.sweep.folder import Plan, Variant, is_done
 from magellax.experiments.sweep.planning import plan_sweep, regrouped
+from magellax.experiments.sweep.status import State, SweepRun
 
 
-class Staged(NamedTuple):
-    """One arm's run for one seed. Arms whose settings coincide name the same folder."""
+@dataclass(frozen=True)
+class Staged(SweepRun):
+    """One arm's run for one seed, either done or pending. Arms with equal settings share a folder."""
 
-    variant: Variant
-    seed: int
-    folder: Path
-    last: bool  # whether the episodes that it now asks for are all that it needs
-
-    @property
-    def done(self) -> bool:
-        return is_done(self.folder, self.variant.value)
+    is_final: bool = True  # False if another stretch of episodes may follow
 
 
 def stage(stored: Stored, store: Path) -> list[Staged]:
-    """The runs that are in `store` or wanted there. One that is recorded is wanted only by a branch that is not."""
+    """The runs that are done or can start. A recorded run is trained again only as the parent of a missing branch."""
     wanted = set(stored.missing)
     for arm in reversed(stored.arms):
         wanted |= {(arm.parent, seed) for seed in arm.seeds if arm.parent and (arm.label, seed) in wanted}
@@ -37,15 +32,15 @@ def stage(stored: Stored, store: Path) -> list[Staged]:
     for arm in stored.arms:
         for seed in arm.seeds:
             parent = None if arm.parent is None else staged.get((arm.parent, seed))
-            if arm.parent is None or (parent is not None and parent.done):
+            if arm.parent is None or (parent is not None and parent.state == "done"):
                 run = _staged(arm, seed, store, parent, stored.release, exact=arm.label in parents)
-                if (arm.label, seed) in wanted or run.done:
+                if (arm.label, seed) in wanted or run.state == "done":
                     staged[arm.label, seed] = run
     return list(staged.values())
 
 
 def plan_of(staged: list[Staged]) -> Plan:
-    """Each folder once, as far as any arm wants it."""
+    """A plan with each folder once, at the greatest length that any arm asks for."""
     furthest: dict[Path, Staged] = {}
     for run in staged:
         other = furthest.setdefault(run.folder, run)
@@ -60,13 +55,14 @@ def _staged(arm: Arm, seed: int, store: Path, parent: Staged | None, release: in
     # Episodes on an axis count in a run's name. No other sweep can then take a parent past its branching point.
     point = Point(arm.label, {"episodes": base.pop("episodes")} if exact else {})
     (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings()), release).variants
-    most, every = variant.value("episodes"), variant.value("evaluation.every")
-    if most % every:
-        raise ValueError(f"a study's episodes must be a multiple of evaluation.every ({every:,}), but got {most:,}")
+    budget, every = variant.value("episodes"), variant.value("evaluation.every")
+    if budget % every:
+        raise ValueError(f"a study's episodes must be a multiple of evaluation.every ({every:,}), but got {budget:,}")
     folder = store / variant.run_name(seed)
-    episodes, mastered = (most, True) if arm.stretch is None else _next_stretch(folder, variant, arm.stretch)
-    variant = variant._replace(changes={**variant.changes, "episodes": min(episodes, most)})
-    return Staged(variant, seed, folder, mastered or episodes >= most)
+    episodes, mastered = (budget, True) if arm.stretch is None else _next_stretch(folder, variant, arm.stretch)
+    variant = variant._replace(changes={**variant.changes, "episodes": min(episodes, budget)})
+    state: State = "done" if is_done(folder, variant.value) else "pending"
+    return Staged(folder.name, variant, seed, folder, state, is_final=mastered or episodes >= budget)
 
 
 def _next_stretch(folder: Path, variant: Variant, stretch: int) -> tuple[int, bool]:
@@ -74,7 +70,7 @@ def _next_stretch(folder: Path, variant: Variant, stretch: int) -> tuple[int, bo
     every = variant.value("evaluation.every")
     stretch = math.ceil(stretch / every) * every
     lines = list(read_lines(RunFolder(folder)))
-    found = mastered_at(lines, reachable(lines), variant.value("evaluation.train"), every).values()
+    found = variant.mastered_at(lines, reachable(lines)).values()
     if not lines or None in found:
         return ((lines[-1]["episodes"] if lines else 0) // stretch + 1) * stretch, False
     confirmed = (max(at or 0 for at in found) // every + MASTERY_STREAK - 1) * every

@@ -1,15 +1,15 @@
-"""What a sweep would do, and roughly what that would take. Nothing is written."""
+"""`magellax sweep --dry-run`. It writes nothing."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from magellax.experiments.formatting import duration, size_words
 from magellax.experiments.sweep.description import Sweep
 from magellax.experiments.sweep.display import describe_layout, run_lines
 from magellax.experiments.sweep.folder import Plan, SweepFolder, Task
-from magellax.experiments.sweep.launch import Launcher, check_options, missing_tasks, store_of
+from magellax.experiments.sweep.launch import Launch, missing_tasks, store_of
 from magellax.experiments.sweep.layout import Layout, Preflight, lay_out, preflight_request, wanted_kind
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.preflight import run_preflight
@@ -18,16 +18,8 @@ from magellax.experiments.sweep.status import count_states, read_states
 _SHOWN = 200  # runs
 
 
-def dry_run(
-    sweep: Sweep,
-    out: Path,
-    launcher: Launcher = "local",
-    workers: int | None = None,
-    batch: int | None = None,
-    store: Path | None = None,
-    show: Callable[[str], None] = print,
-) -> None:
-    check_options(launcher, workers, batch)
+def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None) -> None:
+    """Print the runs by group, with estimates of time and memory."""
     folder = SweepFolder(out)
     plan = plan_sweep(sweep, folder.release())
     folder.check_usable()
@@ -43,30 +35,28 @@ def dry_run(
         if found and group in samples:
             need = found.need(group)
             about += f"; memory {size_words(need.shared_bytes)} a process and {size_words(need.run_bytes)} a run"
-        show("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
+        print("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
     if len(runs) > len(shown):
-        show(f"and {len(runs) - len(shown):,} more runs")
-    show("\n".join([f"\n{_counts(plan)}: {count_states(runs)}", *plan.notes()]))
+        print(f"and {len(runs) - len(shown):,} more runs")
+    print("\n".join([f"\n{_counts(plan)}: {count_states(runs)}", *plan.notes()]))
     if found is None:
         return
-    if launcher == "slurm":
+    if launch.launcher == "slurm":
         jobs = math.ceil(len(tasks) / sweep.slurm.runs_per_job)
-        show(
+        print(
             f"on Slurm: {jobs:,} jobs of up to {sweep.slurm.runs_per_job} runs, in arrays of up to "
             f"{sweep.slurm.array_size:,}. The estimates below are for this machine alone"
         )
-    layout = lay_out(found, tasks, workers, batch) if launcher == "local" else lay_out(found, _on_one_device(tasks))
-    show(describe_layout(found.machine, layout))
-    show(_estimates(found, layout, tasks))
+        layout = lay_out(found, [task._replace(settings=task.settings | {"devices": 1}) for task in tasks])
+    else:
+        layout = lay_out(found, tasks, launch.workers, launch.batch)
+    print(describe_layout(found.machine, layout))
+    print(_estimates(found, layout, tasks))
 
 
 def _counts(plan: Plan) -> str:
     groups = len(plan.groups())
     return f"{len(plan):,} runs ({len(plan.variants):,} variants x {len(plan.seeds):,} seeds) in {groups:,} group(s)"
-
-
-def _on_one_device(tasks: Sequence[Task]) -> list[Task]:
-    return [task._replace(settings=task.settings | {"devices": 1}) for task in tasks]
 
 
 def _estimates(found: Preflight, layout: Layout, tasks: Sequence[Task]) -> str:

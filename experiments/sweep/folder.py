@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from magellax.experiments.scenarios import MAX_PEOPLE, is_town
 from magellax.experiments.storage.folder import CONFIG, SUMMARY, Folder, RunFolder
-from magellax.experiments.storage.metrics import MASTERY_EPISODES, read_lines
+from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastered_at, read_lines
 
 FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
@@ -18,15 +18,15 @@ _JOBS = f"{SLURM}/jobs.json"
 
 
 class Variant(NamedTuple):
-    """The settings of a run for each seed."""
+    """One combination of settings, which is run once for each seed."""
 
-    name: str  # it follows from the settings alone, so a run is found again however the axes grow
+    name: str  # a hash of the settings alone, so a run keeps its name when the axes grow
     label: str
     group: int  # variants of one group share a compiled program
     preset: str
     base: Mapping[str, Any]  # every setting, and shared by many variants
     changes: Mapping[str, Any]
-    seeds: Sequence[int] | None = None  # its own, in a study; otherwise the plan's
+    seeds: Sequence[int] | None = None  # None takes the plan's. Only studies set it
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -36,8 +36,11 @@ class Variant(NamedTuple):
         return f"{self.name}-s{seed}"
 
     def value(self, name: str) -> Any:
-        """A setting or the preset. None also if the variant's sampler, say, has no such setting."""
+        """A setting or the preset. None also if the variant's curriculum, say, has no such setting."""
         return self.preset if name == "preset" else self.changes.get(name, self.base.get(name))
+
+    def mastered_at(self, lines: Sequence[Line], categories: Sequence[str]) -> dict[str, int | None]:
+        return mastered_at(lines, categories, self.value("evaluation.train"), self.value("evaluation.every"))
 
 
 class Task(NamedTuple):
@@ -47,8 +50,8 @@ class Task(NamedTuple):
     folder: str
     group: int
     settings: dict[str, Any]
-    peers: int = 0  # the group's runs that are done or elsewhere. Batches are sized as if they were here too
-    home: str | None = None  # a run that has stored its goals
+    peers: int = 0  # runs of its group that are done or elsewhere. They count when batches are sized
+    goal_folder: str | None = None  # a run folder with a copy of its goals
 
     @property
     def is_done(self) -> bool:
@@ -57,10 +60,12 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The variants and seeds to train, as sweep.json stores them."""
+
     axes: Sequence[str]  # the settings that vary
     seeds: Sequence[int]
     variants: Sequence[Variant]
-    merged: Sequence[str] = ()  # in words, the points that repeat another
+    merged: Sequence[str] = ()  # a message for each point that repeats another
     release: int = 1  # the number of the release whose defaults it takes
 
     def __len__(self) -> int:
@@ -71,7 +76,7 @@ class Plan:
         return ((one.run_name(seed), one, seed) for one in self.variants for seed in one.seeds or self.seeds)
 
     def notes(self) -> list[str]:
-        """What its author may not expect."""
+        """Warnings to print with the plan."""
         notes = [*self.merged[:5], *[f"and so are {len(self.merged) - 5:,} more points"] * (len(self.merged) > 5)]
         if any(variant.value("evaluation.train") < MASTERY_EPISODES for variant in self.variants):
             notes.append(f"mastery is judged only where evaluation.train is {MASTERY_EPISODES} or more")
@@ -85,10 +90,10 @@ class Plan:
 
 
 def is_done(run: Path, setting: Callable[[str], Any]) -> bool:
-    """A run that has been sent further counts too, if it was evaluated where this one would have ended."""
+    """Whether a run has reached its episodes. A longer run counts too, if it was evaluated at that length."""
     folder, wanted = RunFolder(run), setting("episodes")
-    each = max(setting("rollout.steps"), MAX_PEOPLE * is_town(setting("env")))
-    ending = range(wanted, wanted + setting("rollout.envs") * each)  # within one step
+    max_per_env = max(setting("rollout.steps"), MAX_PEOPLE * is_town(setting("env")))
+    ending = range(wanted, wanted + setting("rollout.envs") * max_per_env)  # within one step
     try:
         if folder.has(SUMMARY) and folder.read_json(SUMMARY)["episodes"] in ending:
             return True
@@ -156,7 +161,7 @@ class SweepFolder(Folder):
         self.write_versioned(_JOBS, {"jobs": self.jobs() | dict(jobs)})
 
     def forget_attempts(self, runs: set[str]) -> None:
-        """These runs are done, or about to be tried again."""
+        """Clear the recorded failures and Slurm jobs of these runs."""
         for run in runs & self.failures().keys():
             (self.path / FAILURES / f"{run}.json").unlink(missing_ok=True)
         if jobs := self.jobs():
@@ -166,7 +171,7 @@ class SweepFolder(Folder):
         self.write(name, json.dumps({"format": FORMAT, **content}) + "\n")
 
     def read_versioned(self, name: str) -> Any:
-        """None if there is no such file."""
+        """The content of a JSON file in this format, or None if it is missing."""
         content = self.read_json(name)
         if content is not None and not (isinstance(content, dict) and content.get("format") == FORMAT):
             raise ValueError(f"{self.path / name} is not in format {FORMAT}; use the version of magellax that wrote it")

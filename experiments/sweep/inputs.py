@@ -8,13 +8,13 @@ from magellax.experiments.run.simulation import COPY, SIMULATED, check_copy
 from magellax.experiments.sweep.status import SweepRun
 
 
-def goal_homes(runs: Sequence[SweepRun]) -> dict[str, Path]:
+def goal_folders(runs: Sequence[SweepRun]) -> dict[str, Path]:
     """For each simulated variant, a run that has stored the same goals, if there is one. The others take them from it.
 
     A file of goals that has changed since is a ValueError.
     """
     sources: dict[str, str] = {}
-    homes: dict[str, Path] = {}
+    folders: dict[str, Path] = {}
     for run in runs:
         variant = run.variant
         if variant.value("env") != SIMULATED:
@@ -22,7 +22,7 @@ def goal_homes(runs: Sequence[SweepRun]) -> dict[str, Path]:
         if variant.name not in sources:
             reading = [value for name, value in variant.settings.items() if name.startswith("text.")]
             sources[variant.name] = repr([variant.value("goals"), *reading])
-        if sources[variant.name] not in homes and (run.folder / COPY).exists():
+        if sources[variant.name] not in folders and (run.folder / COPY).exists():
             check_copy(RunConfig.from_settings(variant.settings), run.folder)
-            homes[sources[variant.name]] = run.folder.absolute()
-    return {name: homes[source] for name, source in sources.items() if source in homes}
+            folders[sources[variant.name]] = run.folder.absolute()
+    return {name: folders[source] for name, source in sources.items() if source in folders}

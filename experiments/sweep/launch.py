@@ -1,11 +1,10 @@
-"""`run_sweep`: do whatever a sweep still lacks, and report on it."""
+"""Launching the unfinished runs of a plan, locally or on Slurm. Sweeps and studies both go through `run_plan`."""
 
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +14,7 @@ from magellax.experiments.sweep import slurm
 from magellax.experiments.sweep.description import SlurmSettings, Sweep
 from magellax.experiments.sweep.display import describe_layout
 from magellax.experiments.sweep.folder import MANIFEST, RUNS, Plan, SweepFolder, Task
-from magellax.experiments.sweep.inputs import goal_homes
+from magellax.experiments.sweep.inputs import goal_folders
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
 from magellax.experiments.sweep.page import write_sweep_report
@@ -28,16 +27,24 @@ _POLL_SECONDS = 10
 
 @dataclass(frozen=True)
 class Launch:
-    """Where and how runs are trained. None of it changes what they are."""
+    """Where and how the runs of a sweep or a study are trained. None of it changes their settings or names."""
 
     launcher: Launcher = "local"
     workers: int | None = None
     batch: int | None = None
     wait: bool = True
     slurm: SlurmSettings = field(default_factory=SlurmSettings)
+    quiet: bool = False
 
     def __post_init__(self) -> None:
-        check_options(self.launcher, self.workers, self.batch)
+        if self.launcher not in ("local", "slurm"):
+            raise ValueError(f"unknown launcher {self.launcher!r}; choose local or slurm")
+        for name, value in (("workers", self.workers), ("batch", self.batch)):
+            if value is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, but got {value}")
+
+    def note(self, text: str) -> None:
+        plain_console(quiet=self.quiet).print(text, soft_wrap=True)
 
 
 def run_sweep(
@@ -51,24 +58,21 @@ def run_sweep(
     store: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> list[SweepRun]:
-    """Train the runs that are not done, write the report, and give every run with its state.
+    """Train the runs that are not done, write the report, and return every run with its state.
 
     A run that fails is recorded and raises nothing. Without `wait`, Slurm's jobs are left in its queue, and no report
     is written. Sweeps with one `store`, the folder of the runs' folders, share the runs whose settings coincide.
     """
-    launch = Launch(launcher, workers, batch, wait, sweep.slurm)
-    folder, note = SweepFolder(Path(out)), partial(plain_console(quiet=quiet).print, soft_wrap=True)
-    runs = run_plan(plan_sweep(sweep, folder.release()), folder, store, launch, note)
+    launch, folder = Launch(launcher, workers, batch, wait, sweep.slurm, quiet), SweepFolder(Path(out))
+    runs = run_plan(plan_sweep(sweep, folder.release()), folder, store, launch)
     if not any(run.job for run in runs):
-        note(f"{count_states(runs)}\nreport: {write_sweep_report(folder, None)}")
+        launch.note(f"{count_states(runs)}\nreport: {write_sweep_report(folder)}")
     return runs
 
 
-def run_plan(
-    plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch, note: Callable[[str], None]
-) -> list[SweepRun]:
-    """Train the runs that are not done, and give every run with its state."""
-    launcher, workers, batch = launch.launcher, launch.workers, launch.batch
+def run_plan(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch) -> list[SweepRun]:
+    """Train the runs that are not done, and return every run with its state."""
+    launcher, workers, batch, note = launch.launcher, launch.workers, launch.batch, launch.note
     if any(variant.value("wandb") is not None for variant in plan.variants):
         require_wandb()
     if launcher == "slurm":
@@ -91,43 +95,31 @@ def run_plan(
         elif tasks:
             slurm.submit(folder, tasks, launch.slurm, {"workers": workers, "batch": batch}, note)
 
+    shown = ""
     runs = read_states(folder, plan, runs_at)
-    return _wait(runs, partial(read_states, folder, plan, runs_at), note) if launch.wait else runs
-
-
-def check_options(launcher: str, workers: int | None, batch: int | None) -> None:
-    if launcher not in ("local", "slurm"):
-        raise ValueError(f"unknown launcher {launcher!r}; choose local or slurm")
-    for name, value in (("workers", workers), ("batch", batch)):
-        if value is not None and value < 1:
-            raise ValueError(f"{name} must be at least 1, but got {value}")
+    while launch.wait and any(run.job for run in runs):
+        held = ", ".join(sorted({run.cause for run in runs if run.job and run.cause}))
+        if (now := count_states(runs) + f"; Slurm holds jobs back for {held}" * bool(held)) != shown:
+            note(shown := now)
+        time.sleep(_POLL_SECONDS)
+        runs = read_states(folder, plan, runs_at)
+    return runs
 
 
 def store_of(folder: SweepFolder, store: str | os.PathLike[str] | None) -> Path:
-    """A sweep keeps to the store of its earlier launches."""
+    """The folder of the run folders: `store` if it is given, or else that of the last launch."""
     if store is not None:
         return Path(store)
     return folder.read_plan()[1] if folder.has(MANIFEST) else folder.path / RUNS
 
 
 def missing_tasks(runs: Sequence[SweepRun]) -> list[Task]:
-    """The runs that are not done, and are in the hands of neither a process nor a Slurm job."""
+    """A task for each run that is not done, running or queued."""
     missing = [run for run in runs if run.state not in ("done", "running") and run.job is None]
     others = Counter(run.variant.group for run in runs) - Counter(run.variant.group for run in missing)
-    homes = {name: str(folder) for name, folder in goal_homes(runs).items()}
+    goals = {name: str(folder) for name, folder in goal_folders(runs).items()}
     return [
-        Task(run.name, str(run.folder.absolute()), group, run.settings, others[group], homes.get(run.variant.name))
+        Task(run.name, str(run.folder.absolute()), group, run.settings, others[group], goals.get(run.variant.name))
         for run in missing
         for group in [run.variant.group]
     ]
-
-
-def _wait(runs: list[SweepRun], read: Callable[[], list[SweepRun]], note: Callable[[str], None]) -> list[SweepRun]:
-    shown = ""
-    while any(run.job for run in runs):
-        held = ", ".join(sorted({run.cause for run in runs if run.job and run.cause}))
-        if (now := count_states(runs) + f"; Slurm holds jobs back for {held}" * bool(held)) != shown:
-            note(shown := now)
-        time.sleep(_POLL_SECONDS)
-        runs = read()
-    return runs

@@ -70,7 +70,7 @@ def preflight_request(tasks: Sequence[Task]) -> dict[int, tuple[Mapping[str, Any
     """For each sampled group, the settings and the home of one of its runs."""
     members = {task.group: task for task in tasks}
     sampled = sample_groups({group: task.settings for group, task in members.items()})
-    return {group: (settings, members[group].home) for group, settings in sampled.items()}
+    return {group: (settings, members[group].goal_folder) for group, settings in sampled.items()}
 
 
 def wanted_kind(tasks: Sequence[Task]) -> str:

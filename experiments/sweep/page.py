@@ -5,30 +5,40 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from magellax.experiments.pages import charts
 from magellax.experiments.pages.charts import Frame, Series
 from magellax.experiments.pages.document import document
 from magellax.experiments.pages.sections import PALETTE, row, section, table, words
-from magellax.experiments.statistics import Interval, interval, iqm, mean_success, median_episodes, paired
+from magellax.experiments.statistics import (
+    Measure,
+    format_interval,
+    format_median,
+    interval,
+    iqm,
+    mean_success,
+    paired,
+    reachable,
+)
 from magellax.experiments.storage.folder import REPORT, RunFolder
-from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
+from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
 from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep.folder import RESULTS, SweepFolder
 from magellax.experiments.sweep.status import SweepRun, count_states, read_states
-from magellax.experiments.sweep.table import as_csv, as_read, rows
-from magellax.experiments.sweep.variants import Measure, Seeds, by_variant
+from magellax.experiments.sweep.table import as_csv, check_metrics, rows
+from magellax.experiments.sweep.variants import Seeds, by_variant
 
 MAX_ROWS = 200
 
 
 def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path:
-    """`baseline` is the label of the variant that the others are compared with. None is the first."""
+    """Write both files. `baseline` is the label of the variant to compare the others with, by default the first."""
     plan, store = folder.read_plan()
     labels = [variant.label for variant in plan.variants]
     if baseline is not None and baseline not in labels:
         raise ValueError(f"the sweep has no variant {baseline!r}; {suggest(baseline, labels[:MAX_ROWS])}")
-    runs = list(map(as_read, read_states(folder, plan, store)))
+    runs = list(map(check_metrics, read_states(folder, plan, store)))
     folder.write(RESULTS, as_csv(rows(plan.axes, runs)))
 
     variants = by_variant(runs)
@@ -40,30 +50,40 @@ def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path
     about += f" {RESULTS} has every evaluation."
     if len(listed) < len(variants):
         about += f" The tables show the baseline and the best variants, {len(listed)} in all."
-    parts = [f'<header><p class="brand">magellax sweep</p><h1>{escape(title)}</h1><p>{about}</p></header>']
+    parts = [header("sweep", title, about), _mixed(listed)]
     if names:
         parts += [_curves(drawn, names, len(variants)), _scores(listed, names), _mastery(listed, names)]
         parts += [_true_errors(drawn, names)]
         parts += [_comparisons(listed, reference)] * (len(variants) > 1)
-    parts[1:1] = [_mixed(listed)]
     folder.write(REPORT, document(title, [*parts, _unfinished(runs), _settings(listed, plan.axes)]))
     return folder.path / REPORT
 
 
-def banded_chart(title: str, variants: Sequence[Seeds], measure: Measure) -> str:
+def header(kind: str, title: str, about: str) -> str:
+    return f'<header><p class="brand">magellax {kind}</p><h1>{escape(title)}</h1><p>{escape(about)}</p></header>'
+
+
+def common_settings(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The settings on which all agree, apart from the seed."""
+    return {
+        name: value for name, value in each[0].items() if name != "seed" and all(own.get(name) == value for own in each)
+    }
+
+
+def _band_chart(title: str, variants: Sequence[Seeds], measure: Measure) -> str:
     """Each variant's interquartile mean within its band, for a measure between 0 and 1."""
     frame = Frame((0, max(one.variant.value("episodes") for one in variants)), (0, 1))
     bands, series = [], []
     for one, color in zip(variants, PALETTE, strict=False):
         if found := one.band(measure):
-            episodes, (middle, low, high) = found
+            episodes, (center, low, high) = found
             bands += [charts.band(frame, episodes, low, high, color)] * (len(one.drawn) > 1)
-            series.append(Series(one.variant.label, color, list(zip(episodes, middle, strict=True))))
+            series.append(Series(one.variant.label, color, list(zip(episodes, center, strict=True))))
     return charts.figure(title, frame, "".join(bands) + charts.lines(frame, series))
 
 
 def _best(variants: list[Seeds], count: int, reference: Seeds) -> list[Seeds]:
-    """In the sweep's order."""
+    """The reference and the variants with the best success over training, `count` in all, in the sweep's order."""
     if len(variants) <= count:
         return variants
 
@@ -75,21 +95,17 @@ def _best(variants: list[Seeds], count: int, reference: Seeds) -> list[Seeds]:
     return [one for one in variants if id(one) in chosen]
 
 
-def _categories(names: Line, split: str) -> list[str]:
-    return [name for name in names_under(names, f"success/{split}/") if name != IMPOSSIBLE]
-
-
 def _curves(variants: Sequence[Seeds], names: Line, total: int) -> str:
     def split_row(split: str) -> str:
-        figures = [banded_chart("Mean of the categories", variants, partial(mean_success, split=split))]
-        figures += [banded_chart(name, variants, f"success/{split}/{name}") for name in _categories(names, split)]
+        figures = [_band_chart("Mean of the categories", variants, partial(mean_success, split=split))]
+        figures += [_band_chart(name, variants, f"success/{split}/{name}") for name in reachable([names], split)]
         return (
             f"<details{' open' * (split == 'train')}><summary>{escape(words(split))}</summary>{row(figures)}</details>"
         )
 
     about = (
-        "The interquartile mean over seeds, in its 95% bootstrap band. A variant's finished runs count, or those under "
-        "way until one has finished. With under five seeds, a band is narrower than the true uncertainty."
+        "The interquartile mean over seeds, with its 95% interval wherever they differ. A variant's finished runs "
+        "count, or those under way until one has finished."
     )
     if len(variants) < total:
         about += (
@@ -100,7 +116,7 @@ def _curves(variants: Sequence[Seeds], names: Line, total: int) -> str:
 
 
 def _true_errors(variants: Sequence[Seeds], names: Line) -> str:
-    """For simulated learners, whose success no sampler can change."""
+    """The section on the estimates' true error, which only simulated learners have."""
 
     def mean_error(line: Line, split: str) -> float:
         errors = [value for name, value in line.items() if name.startswith(f"true_error/{split}/")]
@@ -109,16 +125,14 @@ def _true_errors(variants: Sequence[Seeds], names: Line) -> str:
     measures = {words(split): partial(mean_error, split=split) for split in names_under(names, "true_error/")}
     if not measures:
         return ""
-    figures = row(banded_chart(title, variants, measure) for title, measure in measures.items())
+    figures = row(_band_chart(title, variants, measure) for title, measure in measures.items())
     body = ([one.variant.label, *(_summary(one.average(each)) for each in measures.values())] for one in variants)
-    about = (
-        "The gap between the sampler's estimate and the truth, as the mean of the groups. The table is over training."
-    )
+    about = "The curriculum's estimate against the truth, as the mean gap over groups. The table is over training."
     return section("True error", about, figures, table(["variant", *map(str.lower, measures)], body))
 
 
 def _summary(by_seed: Mapping[int, float]) -> str:
-    return _interval(interval(list(by_seed.values()))) if by_seed else "-"
+    return format_interval(interval(list(by_seed.values()))) if by_seed else "-"
 
 
 def _scores(variants: Sequence[Seeds], names: Line) -> str:
@@ -130,18 +144,14 @@ def _scores(variants: Sequence[Seeds], names: Line) -> str:
         count = f"{len(one.done)} of {len(one.runs)}" + f", {failed} failed" * (failed > 0)
         return [one.variant.label, count, _summary(one.average()), *finals]
 
-    header = [
-        "variant",
-        "finished",
-        "train, over training",
-        *(f"{words(split).lower()}, at the end" for split in splits),
-    ]
+    columns = ["variant", "finished", "train, over training"]
+    columns += [f"{words(split).lower()}, at the end" for split in splits]
     about = "Success, as the mean of the categories that can be reached: over finished seeds, with 95% intervals."
-    return section("Interquartile means", about, table(header, map(cells, variants)))
+    return section("Interquartile means", about, table(columns, map(cells, variants)))
 
 
 def _mastery(variants: Sequence[Seeds], names: Line) -> str:
-    categories = _categories(names, "train")
+    categories = reachable([names])
 
     def cell(one: Seeds, category: str) -> str:
         if one.variant.value("evaluation.train") < MASTERY_EPISODES:
@@ -150,15 +160,15 @@ def _mastery(variants: Sequence[Seeds], names: Line) -> str:
         if not by_seed or (any(by_seed) and not any(category in mastered for mastered in by_seed)):
             return "-"
         episodes = [mastered.get(category) for mastered in by_seed]
-        reached, median = [count for count in episodes if count is not None], median_episodes(episodes)
-        middle = f"not within {one.variant.value('episodes'):,}" if median is None else f"{median:,.0f}"
+        reached = [count for count in episodes if count is not None]
+        median = format_median(episodes, f"not within {one.variant.value('episodes'):,}")
         spread = f", {min(reached):,} to {max(reached):,}" if len(reached) > 1 else ""
         failed = sum(run.state == "failed" for run in one.runs)
-        return f"{middle} ({len(reached)} of {len(episodes)}{spread}{f'; {failed} failed' * (failed > 0)})"
+        return f"{median} ({len(reached)} of {len(episodes)}{spread}{f'; {failed} failed' * (failed > 0)})"
 
     about = (
-        "The median over seeds, then how many got there and their range. A run that ended or failed without mastery "
-        "counts as the slowest, so there is a median only where more than half got there."
+        "The median over seeds, with its 95% interval from six seeds on, then how many got there and their range. A "
+        "run that ended or failed without mastery counts as inf, so there is a median only if more than half got there."
     )
     body = ([one.variant.label, *(cell(one, name) for name in categories)] for one in variants)
     return section("Episodes to mastery", about, table(["variant", *categories], body))
@@ -168,21 +178,21 @@ def _comparisons(variants: Sequence[Seeds], reference: Seeds) -> str:
     def cells(one: Seeds) -> list[str]:
         found = [paired(one.average(), reference.average()), paired(one.final(), reference.final())]
         each = [
-            ["-"] * 3 if c is None else [_interval(c.difference, "+.3f"), f"{c.wins} of {c.pairs}", f"{c.p:.3f}"]
+            ["-"] * 3 if c is None else [format_interval(c.difference, "+.3f"), f"{c.wins} of {c.pairs}", f"{c.p:.3f}"]
             for c in found
         ]
         return [one.variant.label, *each[0], *each[1]]
 
     about = (
         f"Success on the train split, minus that of {reference.variant.label} under the same seed: the mean, with its "
-        "95% interval. p is the two-sided sign-flip test, uncorrected; it takes six seeds to fall under 0.05."
+        "95% t interval. p is the two-sided sign-flip test, uncorrected; it takes six seeds to fall under 0.05."
     )
-    header = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead", "p"]
-    return section("Paired by seed", about, table(header, (cells(one) for one in variants if one is not reference)))
+    columns = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead", "p"]
+    return section("Paired by seed", about, table(columns, (cells(one) for one in variants if one is not reference)))
 
 
 def _mixed(variants: Sequence[Seeds]) -> str:
-    """A model's folder, a file of goals or an environment can change between launches under the same name."""
+    """A warning if a variant's seeds had different weights, goal text or environment versions."""
 
     def inputs(run: SweepRun) -> tuple[str, int] | None:
         try:
@@ -197,10 +207,7 @@ def _mixed(variants: Sequence[Seeds]) -> str:
 
 
 def _settings(variants: Sequence[Seeds], axes: Sequence[str]) -> str:
-    each = [one.variant.settings for one in variants]
-    common = {
-        name: value for name, value in each[0].items() if name != "seed" and all(own.get(name) == value for own in each)
-    }
+    common = common_settings([one.variant.settings for one in variants])
     varied = (
         [one.variant.label, one.variant.name, *(str(one.variant.value(name)) for name in axes)] for one in variants
     )
@@ -215,8 +222,3 @@ def _unfinished(runs: Sequence[SweepRun]) -> str:
     body = ([run.name, run.variant.label, run.state, f"{run.episodes:,}", run.cause] for run in left[:MAX_ROWS])
     about = f"{len(left):,} runs" + f", of which these are the first {MAX_ROWS}" * (len(left) > MAX_ROWS) + "."
     return section("Not finished", about, table(["run", "variant", "state", "episodes", "cause"], body)) if left else ""
-
-
-def _interval(found: Interval, style: str = ".3f") -> str:
-    bounds = "" if math.isnan(found.low) else f" [{found.low:{style}}, {found.high:{style}}]"
-    return f"{found.value:{style}}{bounds}"

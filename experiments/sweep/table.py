@@ -10,20 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from magellax.experiments.storage.folder import METRICS
-from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastered_at, names_under
+from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.status import SweepRun, read_states
 
 Row = dict[str, Any]
 
-_BY_GROUP = (
-    "success",
-    "competence",
-    "alp",
-    "uncertainty",
-    "true_competence",
-    "true_error",
-)  # these end in /<split>/<category>
+# Metrics whose names end in /<split>/<category>, in /<split>, and in /<category>.
+_BY_GROUP = ("success", "competence", "alp", "uncertainty", "true_competence", "true_error")
 _BY_SPLIT = ("brier", "calibration_error")
 _BY_CATEGORY = ("share", "practice_success", "mastered_at")
 
@@ -32,11 +26,11 @@ def load_results(sweep: str | os.PathLike[str]) -> list[Row]:
     """The rows of results.csv, read from the runs as they are now. `pandas.DataFrame` takes them as they are."""
     folder = SweepFolder(Path(sweep))
     plan, store = folder.read_plan()
-    return list(rows(plan.axes, map(as_read, read_states(folder, plan, store))))
+    return list(rows(plan.axes, map(check_metrics, read_states(folder, plan, store))))
 
 
 def rows(axes: Sequence[str], runs: Iterable[SweepRun]) -> Iterator[Row]:
-    """A run with no evaluation still has a row, and so does a category that was never mastered."""
+    """The table's rows. A run with no evaluation has one too, and so does a category that was never mastered."""
     for run in runs:
         settings = {"episodes_wanted" if name == "episodes" else name: _plain(run.variant.value(name)) for name in axes}
         common = {"run": run.name, "variant": run.variant.label, **settings, "seed": run.seed, "state": run.state}
@@ -58,15 +52,15 @@ def rows(axes: Sequence[str], runs: Iterable[SweepRun]) -> Iterator[Row]:
 
 
 def readable_metrics(run: SweepRun) -> list[Line]:
-    """A damaged file may be the very reason that a run failed, and must not cost the others their report."""
+    """A run's metrics lines, or none if the file is damaged, so that the other runs still get their report."""
     try:
         return run.metrics()
     except ValueError:
         return []
 
 
-def as_read(run: SweepRun) -> SweepRun:
-    """A finished run whose metrics are damaged or gone is reported as failed."""
+def check_metrics(run: SweepRun) -> SweepRun:
+    """The run, marked as failed if it is done but its metrics are damaged or missing."""
     if run.state != "done" or readable_metrics(run):
         return run
     return dataclasses.replace(
@@ -76,11 +70,10 @@ def as_read(run: SweepRun) -> SweepRun:
 
 def mastery(run: SweepRun, lines: Sequence[Line]) -> dict[str, int | None]:
     """Episodes to mastery for each category that was evaluated, or nothing if the evaluations are too small to tell."""
-    each = run.variant.value("evaluation.train")
+    if run.variant.value("evaluation.train") < MASTERY_EPISODES:
+        return {}
     categories = names_under({name: None for line in lines for name in line}, "success/train/")
-    return (
-        mastered_at(lines, categories, each, run.variant.value("evaluation.every")) if each >= MASTERY_EPISODES else {}
-    )
+    return run.variant.mastered_at(lines, categories)
 
 
 def as_csv(table: Iterable[Row]) -> Iterator[str]:
@@ -96,7 +89,7 @@ def as_csv(table: Iterable[Row]) -> Iterator[str]:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escape text that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
@@ -105,7 +98,7 @@ def _plain(value: Any) -> Any:
 
 
 def _parts(name: str) -> tuple[str | None, str | None, str | None]:
-    """The metric, the split and the category. A watcher's metric keeps its prefix."""
+    """Split a name into metric, split and category. A watcher's metric keeps its prefix."""
     words = name.split("/")
     start = 2 if words[0] == "watch" and len(words) > 2 else 0
     metric, rest = "/".join(words[: start + 1]), words[start + 1 :]

@@ -7,13 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from magellax.experiments.statistics import Interval, curve, interval, mean_success
+from magellax.experiments.statistics import Interval, Measure, band, curve, mean_success
 from magellax.experiments.storage.metrics import Line
 from magellax.experiments.sweep.folder import Variant
 from magellax.experiments.sweep.status import SweepRun
 from magellax.experiments.sweep.table import mastery, readable_metrics
-
-Measure = str | Callable[[Line], float]
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Seeds:
         """The episodes at which every drawn seed has the measure, and its interquartile mean there."""
         values = self.curves(measure)
         known = np.isfinite(values).all(axis=0)
-        return (self.episodes[known], interval(values[:, known])) if values.size and known.any() else None
+        return (self.episodes[known], band(values[:, known])) if values.size and known.any() else None
 
     def final(self, measure: Measure = mean_success) -> dict[int, float]:
         """For each seed that is done."""

@@ -88,7 +88,7 @@ def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
     ]
     if not compiled_runs:
         first = next(iter(tasks.values()))
-        compiled_runs.append(CompiledRun(runs[0][0], request["batch"], Path(first.home or first.folder)))
+        compiled_runs.append(CompiledRun(runs[0][0], request["batch"], Path(first.goal_folder or first.folder)))
     if (
         request["batch"] > 1
     ):  # an error of the batch as a whole ends this process, and its runs are tried in smaller ones

@@ -19,7 +19,7 @@ class Trainer:
     def __init__(self):
         self.trained, self.failing, self.launches = [], (), []
 
-    def __call__(self, plan, folder, store, launch, note):
+    def __call__(self, plan, folder, store, launch):
         self.launches.append(launch)
         runs_at = store_of(folder, store)
         folder.path.mkdir(exist_ok=True)

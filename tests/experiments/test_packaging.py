@@ -1,4 +1,5 @@
 import ast
+import functools
 import json
 import os
 import shutil
@@ -18,16 +19,24 @@ MAY_IMPORT = {
     "engine": {"envs", "models"},
     "experiments": {"envs", "models", "engine"},
 }
+# The parts of experiments/, lowest first. Its __init__.py exports from all of them, so none may import from that.
+LAYERS = [
+    *("formatting", "suggestions", "scenarios", "presets", "runtime", "storage", "statistics", "goals", "config"),
+    *("pages", "run", "goal_sampler", "sweep", "studies", "report", "compile", "bench", "cli", "__main__", "__init__"),
+]
 
 
+@functools.cache
 def imported_modules(path):
-    package = ["magellax", *path.relative_to(ROOT).parts[:-1]]
+    """Every import as a list of names, also those inside functions and under TYPE_CHECKING."""
+    package, found = ["magellax", *path.relative_to(ROOT).parts[:-1]], []
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            found += [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) + 1 - node.level] if node.level else []
-            yield from ([*base, *(node.module.split(".") if node.module else []), alias.name] for alias in node.names)
+            found += [[*base, *(node.module.split(".") if node.module else []), alias.name] for alias in node.names]
+    return found
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
@@ -38,6 +47,27 @@ def test_a_package_imports_only_those_below_it(package):
         assert top not in {*MAY_IMPORT, "tests", "torch"}, f"{path} imports {top}"
         if top == "magellax" and rest:
             assert rest[0] in {package, *MAY_IMPORT[package]}, f"{path} imports magellax.{rest[0]}"
+
+
+def test_a_part_of_experiments_imports_only_those_below_it():
+    paths = {path: path.relative_to(ROOT).parts[1].removesuffix(".py") for path in ROOT.glob("experiments/**/*.py")}
+    assert set(paths.values()) == set(LAYERS), "give every module and subpackage of experiments/ a place in LAYERS"
+    upward = [
+        f"{path.relative_to(ROOT)} imports {'.'.join(module)}"
+        for path, layer in paths.items()
+        for module in imported_modules(path)
+        if module[:2] == ["magellax", "experiments"]
+        and [*module, "__init__"][2] not in LAYERS[: LAYERS.index(layer) + 1]
+    ]
+    assert not upward
+
+
+def test_the_report_modules_import_without_jax_or_scipys_statistics():
+    script = (
+        "import sys, magellax.experiments.report; assert 'jax' not in sys.modules;"
+        "assert not {'scipy.stats', 'matplotlib'} & sys.modules.keys()"
+    )
+    call(sys.executable, "-c", script)
 
 
 def call(*arguments, **options):

@@ -13,7 +13,7 @@ from magellax.experiments import run_study
 from magellax.experiments.cli import main
 from magellax.experiments.studies import findings, launch
 from magellax.experiments.studies.catalogue import STUDIES
-from magellax.experiments.studies.findings import Claim, estimate, gap
+from magellax.experiments.studies.findings import Claim, estimate, gap, rate
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
 from magellax.experiments.studies.regulation.retention import summary
@@ -49,6 +49,11 @@ def test_an_interval_is_students_and_a_gap_is_paired():
     assert (found.low, found.high) == pytest.approx(tuple(oracle))
     assert str(gap({1: 10.1, 2: 20.1, 3: 5}, {1: 10, 2: 20, 4: 0})) == "+0.100 [+0.100, +0.100]"
     assert (str(estimate({1: 0.5, 2: math.nan, 3: None})), str(estimate({}))) == ("0.500", "-")
+
+
+def test_a_rate_stays_inside_its_range():
+    by_seed = {1: 0.77, 2: 0.98, 3: 1.0}
+    assert 0 < rate(by_seed).low < rate(by_seed).mean < rate(by_seed).high <= 1 < estimate(by_seed).high
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,16 @@
-"""Status, statistics, the table and the page, on a sweep whose runs' files are made up."""
+"""Status, the table and the page, on a sweep whose runs' files are made up."""
 
 import csv
 import json
-import math
 import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from magellax.envs.town import Zombies
 from magellax.experiments import load_results, make_sweep, sweep_runs
 from magellax.experiments.cli import main
-from magellax.experiments.report.statistics import curve, interval, iqm, mean_success, median_episodes, paired
 from magellax.experiments.scenarios import MAX_PEOPLE
 from magellax.experiments.storage.folder import METRICS, SUMMARY, RunFolder
 from magellax.experiments.sweep import status
@@ -21,37 +18,6 @@ from magellax.experiments.sweep.folder import SweepFolder, is_done
 from magellax.experiments.sweep.planning import plan_sweep
 
 HOSTILE = '=cmd|"<blink>",\n'
-
-
-def test_the_interquartile_mean_drops_a_quarter_at_each_end():
-    assert iqm([100, 1, 2, 3, 4, -50, 0, 9]) == 2.5
-    assert iqm([[1, 0], [2, 0], [6, 3]]).tolist() == [3, 1]
-
-
-def test_a_bootstrap_interval_agrees_with_the_normal_one_and_repeats():
-    values = np.random.default_rng(0).normal(size=(400, 2)) * [1, 3]
-    found = interval(values, np.mean)
-    np.testing.assert_allclose(found.high - found.low, 2 * 1.96 * values.std(axis=0) / 20, rtol=0.1)
-    np.testing.assert_array_equal(interval(values, np.mean), found)
-    assert interval([0.5])[0] == 0.5 and math.isnan(interval([0.5]).low)
-
-
-def test_pairing_finds_a_small_gap_under_a_wide_spread():
-    theirs = {seed: 10.0 * seed for seed in range(7)}
-    found = paired({seed: 10 * seed + 0.1 + 0.01 * seed for seed in (0, 1, 2, 3, 4, 5, 99)}, theirs)
-    assert (found.wins, found.pairs, found.p) == (6, 6, 2 / 2**6)
-    assert 0.1 < found.difference.low < found.difference.value == pytest.approx(0.125)
-    assert paired({8: 1.0}, theirs) is None
-
-
-@pytest.mark.parametrize(("episodes", "median"), [([10, 30, None], 30), ([10, None], None), ([10, 20], 15)])
-def test_a_run_without_mastery_counts_as_the_slowest(episodes, median):
-    assert median_episodes(episodes) == median
-
-
-def test_curves_line_up_on_the_schedule():
-    lines = [{"episodes": 103, "success/train/a": 0.5, "success/train/impossible": 0}, {"episodes": 200}]
-    np.testing.assert_array_equal(curve(lines, mean_success, [100, 200, 300]), [0.5, math.nan, math.nan])
 
 
 @pytest.fixture
@@ -116,10 +82,10 @@ def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep,
     assert "<blink" not in page and not re.search(r"src=|href=|url\(|@import|\bnan\b", page)
     assert page.count('class="band"') == 4
     for cells in (
-        "2 of 3, 1 failed</td><td>0.875 [0.750, 1.000]",
+        "2 of 3, 1 failed</td><td>0.875 [0.000, 1.000]",
         "201 (2 of 3, 100 to 201; 1 failed)",
         "not within 400 (0 of 2)",
-        "+0.625 [+0.500, +0.750]</td><td>2 of 2</td><td>0.500",
+        "+0.625 [-0.963, +2.213]</td><td>2 of 2</td><td>0.500",  # 0.625 ± 12.706 * 0.125
         "&lt;blink&gt;diverged",
     ):
         assert cells in page

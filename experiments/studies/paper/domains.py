@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, estimate, gap
+from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, gap, rate
 from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, error_curves, error_panel, mean_error
 from magellax.experiments.studies.protocol import QUICK, Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
@@ -72,9 +72,7 @@ def analyse(results: Results) -> Findings:
         Claim("MAGELLAN tracks the truth better than Online-ALP", "paper: on maths and BabyAI-Text", better),
         Claim("The choice of model matters little", "paper: Flan-T5-small, -base and Qwen2.5-0.5B do alike", alike),
     ]
-    rows: list[list[Cell]] = [
-        [label, *(estimate(error(label, name)) for name in ESTIMATORS)] for label in results.labels
-    ]
+    rows: list[list[Cell]] = [[label, *(rate(error(label, name)) for name in ESTIMATORS)] for label in results.labels]
     about = "The gap between a group's mean estimate and its true competence. All watch the same uniform draws."
     panels = [error_panel(results, label) for label in results.labels]
     return Findings(

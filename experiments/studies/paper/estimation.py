@@ -1,7 +1,7 @@
 """Q1: how well each method knows the agent's competence as goals grow in number, and what that knowledge costs."""
 
 from magellax.engine.curricula import EKEvalALP
-from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, estimate, gap
+from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, gap, rate
 from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, error_curves, error_panel, mean_error
 from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER, Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
@@ -53,7 +53,7 @@ def analyse(results: Results) -> Findings:
 
     def row(label: str) -> list[Cell]:
         first = results.first(label)
-        errors = [estimate(mean_error(results, label, name)) for name in ESTIMATORS]
+        errors = [rate(mean_error(results, label, name)) for name in ESTIMATORS]
         costs = first["ek_eval_alp_cost"], GOALS[label] * EVAL_ALP_EPISODES * first["evaluations"]
         return [label, *(error if error.seeds else "cannot run" for error in errors), *costs]
 

@@ -14,8 +14,8 @@ from magellax.experiments.studies.findings import (
     Series,
     Table,
     Test,
-    estimate,
     gap,
+    rate,
 )
 from magellax.experiments.studies.paper.curricula import sampler_arms
 from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, category_errors
@@ -74,7 +74,7 @@ def analyse(results: Results) -> Findings:
     def table(split: str) -> Table:
         categories = list(results.first()["error"][split])
         rows: list[list[Cell]] = [
-            [label, *(estimate(error(label, split, name), ".2f") for name in [*categories, None])]
+            [label, *(rate(error(label, split, name), ".2f") for name in [*categories, None])]
             for label in results.labels
         ]
         about = "The gap between observed and predicted competence in each sampler's own runs, averaged over training."

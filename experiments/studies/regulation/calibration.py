@@ -10,7 +10,7 @@ import numpy as np
 from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.experiments.storage.metrics import names_under
 from magellax.experiments.studies.curves import series
-from magellax.experiments.studies.findings import Cell, Claim, Estimate, Figure, Findings, Panel, Table, Test, estimate
+from magellax.experiments.studies.findings import Cell, Claim, Estimate, Figure, Findings, Panel, Table, Test, rate
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
@@ -81,7 +81,7 @@ def analyse(results: Results) -> Findings:
         return results.each(HEALTHY, lambda record: record["groups"].get(group, {}).get(name))
 
     def error(label: str, measure: Any) -> Estimate:
-        return estimate(results.each(label, lambda record: measure(record["error"])), ".2f")
+        return rate(results.each(label, lambda record: measure(record["error"])), ".2f")
 
     def detections(label: str, failure: str) -> list[int]:
         """For each seed that raised the alarm after the trouble began, how many episodes later."""
@@ -96,7 +96,7 @@ def analyse(results: Results) -> Findings:
     groups = list(results.first(HEALTHY)["groups"]) if HEALTHY in results.labels else []
     names = ("predicted", "observed", "error", "uncertainty")
     by_group: list[list[Cell]] = [
-        [*group.replace("_", " ").split("/"), *(estimate(of_group(group, name), ".2f") for name in names)]
+        [*group.replace("_", " ").split("/"), *(rate(of_group(group, name), ".2f") for name in names)]
         for group in groups
     ]
     stresses = [label for label in (HEALTHY, *STRESSES) if label in results.labels]
@@ -111,7 +111,7 @@ def analyse(results: Results) -> Findings:
 
     def reliable(split: str) -> list[Test]:
         return [
-            Test(f"error on {group}", estimate(of_group(group, "error"), ".2f"), below=UNRELIABLE)
+            Test(f"error on {group}", rate(of_group(group, "error"), ".2f"), below=UNRELIABLE)
             for group in groups
             if group.startswith(split)
         ]

@@ -18,6 +18,7 @@ from magellax.experiments.studies.findings import (
     Test,
     estimate,
     gap,
+    rate,
 )
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
@@ -90,7 +91,7 @@ def analyse(results: Results) -> Findings:
 
     def of_kind(label: str, kind: str) -> Estimate:
         kept = results.each(label, lambda one: [x for x, own in zip(one["final"], KINDS, strict=False) if own == kind])
-        return estimate({seed: float(np.mean(values)) for seed, values in kept.items() if values}, ".2f")
+        return rate({seed: float(np.mean(values)) for seed, values in kept.items() if values}, ".2f")
 
     def more(label: str, other: str) -> list[Test]:
         return [Test(f"retained, {label} minus {other}", gap(found(label, "retained"), found(other, "retained")), 0)]
@@ -113,7 +114,8 @@ def analyse(results: Results) -> Findings:
         "first task."
     )
     kinds = sorted(set(KINDS), key=("grasp", "grow_plant", "grow_herbivore", "grow_carnivore").index)
-    rows: list[list[Cell]] = [[one, *(estimate(found(one, name)) for name in measures)] for one in results.labels]
+    methods = dict(zip(measures, (rate, rate, estimate, estimate), strict=True))  # the last two are differences
+    rows: list[list[Cell]] = [[one, *(methods[name](found(one, name)) for name in measures)] for one in results.labels]
     by_kind: list[list[Cell]] = [[one, *(of_kind(one, kind) for kind in kinds)] for one in results.labels]
     tables = [
         Table("Retention", about, ["practice", *measures], rows),

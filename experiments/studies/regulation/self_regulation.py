@@ -1,5 +1,6 @@
 """The full loop against fixed ways of choosing goals, in a steady world and in one that shifts."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.statistics import mean_success
 from magellax.experiments.studies.curves import series
-from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Panel, Table, Test, estimate, gap
+from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Panel, Table, Test, estimate, gap, rate
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
@@ -99,12 +100,10 @@ def analyse(results: Results) -> Findings:
 
     def table(world: str) -> Table:
         def row(method: str) -> list[Cell]:
-            kept = [
-                estimate(results.each(f"{world}: {method}", lambda record, name=name: record[name]), style)  # type: ignore[misc]
-                for name, style in (("skills", ".2f"), ("variety", ".2f"), ("unseen_scenes", ".3f"))
-            ]
+            label = f"{world}: {method}"
+            counts = [estimate(results.each(label, itemgetter(name)), ".2f") for name in ("skills", "variety")]
             behind = "" if method == FULL else gap(area(world, FULL), area(world, method))
-            return [method, estimate(area(world, method)), behind, *kept]
+            return [method, rate(area(world, method)), behind, *counts, rate(held_out(label))]
 
         about = (
             "Speed is the area under the success curve. Skills are the categories above 0.5, averaged over training. "
