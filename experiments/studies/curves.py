@@ -1,4 +1,4 @@
-"""Success curves and mastery: what most studies keep of a run, and how they show it."""
+"""Success curves and mastery: the record, tables and figure that most studies share."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,17 +9,18 @@ from magellax.experiments.statistics import format_median, mean_success, t_inter
 from magellax.experiments.studies.findings import Cell, Estimate, Figure, Panel, Series, Table, estimate, gap, rate
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
-MAJORITY_MASTER_ALL = 3.5
-"""Of Little-Zoo's four categories. A mean above this says that all four are the rule."""
+ALL_FOUR = 3.5
+"""A mean count of mastered categories above this means that most seeds master all four of Little-Zoo's."""
 
 
 def learning(run: Finished) -> Record:
+    """The record of a run's success curves, episodes to mastery and final held-out success."""
     success = {name: run.curve(f"success/train/{name}") for name in run.categories()}
     return run.grid() | {"success": success, "mastered": run.mastered(), "unseen": unseen_success(run)}
 
 
 def unseen_success(run: Finished) -> dict[str, float]:
-    """At the end, on each held-out split."""
+    """The final success on each held-out split."""
     splits = [split for split in ("unseen_scenes", "unseen_objects") if run.categories(split)]
     return {split: mean_success(run.lines[-1], split) for split in splits}
 
@@ -30,11 +31,11 @@ def success(record: Record) -> np.ndarray:
 
 
 def area(results: Results, label: str) -> BySeed:
-    """Under the success curve, as a share of the most that there could be."""
+    """Each seed's area under the success curve, normalised to [0, 1]."""
     return results.each(label, lambda record: float(success(record).mean()))
 
 
-def ahead(results: Results, label: str, other: str) -> Estimate:
+def area_gap(results: Results, label: str, other: str) -> Estimate:
     return gap(area(results, label), area(results, other))
 
 
@@ -71,8 +72,8 @@ def success_table(results: Results, baseline: str) -> Table:
     def row(label: str) -> list[Cell]:
         final = results.each(label, lambda record: success(record)[-1])
         unseen = [results.each(label, lambda record, split=split: record["unseen"][split]) for split in splits]  # type: ignore[misc]
-        lead = "" if label == baseline else ahead(results, label, baseline)
-        return [label, len(final), rate(area(results, label)), lead, *map(rate, [final, *unseen])]
+        advantage = "" if label == baseline else area_gap(results, label, baseline)
+        return [label, len(final), rate(area(results, label)), advantage, *map(rate, [final, *unseen])]
 
     header = ["arm", "seeds", "over training", f"minus {baseline}", "at the end"]
     header += [f"{split.replace('_', ' ')}, at the end" for split in splits]

@@ -1,4 +1,4 @@
-"""What an analysis gives: estimates over seeds, verdicts on claims, tables and figures, all as plain data."""
+"""A study's findings: estimates over seeds, verdicts on claims, tables and figures, all as plain data."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -49,7 +49,7 @@ def gap(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Estimate:
 
 
 class Test(NamedTuple):
-    """A claim says that this quantity lies strictly between `above` and `below`."""
+    """One test of a claim: that a quantity lies strictly between `above` and `below`."""
 
     quantity: str
     found: Estimate
@@ -79,7 +79,7 @@ class Claim(NamedTuple):
 
     @property
     def verdict(self) -> Verdict:
-        """One test that fails refutes it. It takes all of them to confirm it."""
+        """A claim is refuted if any test fails, and reproduced only if all pass."""
         verdicts = {test.verdict for test in self.tests}
         if "not reproduced" in verdicts:
             return "not reproduced"
@@ -104,7 +104,7 @@ class Panel(NamedTuple):
     series: Sequence[Series]
     x_label: str = "episodes"
     y_label: str = ""
-    kind: Literal["shares", "lines", "log-log", "points"] = "shares"  # shares lie between 0 and 1
+    kind: Literal["shares", "lines", "log-log", "points"] = "shares"  # "shares" fixes the y axis to [0, 1]
 
 
 class Figure(NamedTuple):
@@ -119,7 +119,7 @@ class Findings(NamedTuple):
     tables: Sequence[Table] = ()
     figures: Sequence[Figure] = ()
 
-    def unjudged(self) -> "Findings":
-        """With every verdict undecided, for runs too short to say anything."""
+    def undecided(self) -> "Findings":
+        """A copy with every verdict undecided, for the short runs of --quick."""
         claims = [c._replace(tests=[test._replace(min_seeds=math.inf) for test in c.tests]) for c in self.claims]
         return self._replace(claims=claims)

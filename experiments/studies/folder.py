@@ -18,7 +18,7 @@ FORMAT = 1
 
 
 @dataclass
-class Stored:
+class StudyState:
     """What results.json holds, apart from the findings that follow from it."""
 
     study: str
@@ -30,7 +30,7 @@ class Stored:
 
     @property
     def results(self) -> Results:
-        """Seeds that are no longer asked for stay stored, and are not analysed."""
+        """The records to analyse. Seeds that the arms do not list stay stored, and are left out."""
         wanted = {
             arm.label: {seed: record for seed, record in self.records.get(arm.label, {}).items() if seed in arm.seeds}
             for arm in self.arms
@@ -39,7 +39,7 @@ class Stored:
 
     @property
     def total(self) -> int:
-        """The runs that are asked for."""
+        """The number of runs that the arms ask for."""
         return sum(len(arm.seeds) for arm in self.arms)
 
     @property
@@ -67,7 +67,7 @@ class StudyFolder(Folder):
     def sweep(self) -> SweepFolder:
         return SweepFolder(self.path / STUDY_SWEEP)
 
-    def read(self) -> Stored:
+    def read(self) -> StudyState:
         content, path = self.read_json(STUDY_RESULTS), self.path / STUDY_RESULTS
         if not isinstance(content, dict) or "study" not in content:
             raise ValueError(f"{self.path} is not a study; give a folder that `magellax study` made")
@@ -79,18 +79,18 @@ class StudyFolder(Folder):
                 records.setdefault(run["arm"], {})[int(run["seed"])] = dict(run["record"])
             arms = [Arm(**arm) for arm in content["arms"]]
             machines, release = list(content["machines"]), int(content.get("release", 1))
-            return Stored(str(content["study"]), arms, records, machines, bool(content["quick"]), release)
+            return StudyState(str(content["study"]), arms, records, machines, bool(content["quick"]), release)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from error
 
-    def continued(self, study: str, arms: Sequence[Arm], *, quick: bool) -> Stored:
-        """What is stored, under these arms. Runs that were recorded under other settings are never mixed in."""
+    def continued(self, study: str, arms: Sequence[Arm], *, quick: bool) -> StudyState:
+        """The stored state with these arms, or a new one. Records made under other settings raise ValueError."""
         arms = [Arm(**arm) for arm in json.loads(json.dumps([arm._asdict() for arm in arms]))]  # as they will be read
         if not self.has(STUDY_RESULTS):
             if self.path.is_file() or not self.is_blank():
                 raise ValueError(f"{self.path} is not empty and is not a study; give a new or empty folder as --out")
-            return Stored(study, arms, {}, [], quick)
-        stored, mend = self.read(), "Repeat its options to continue it, or give another --out"
+            return StudyState(study, arms, {}, [], quick)
+        stored, advice = self.read(), "Repeat its options to continue it, or give another --out"
         if stored.study != study:
             raise ValueError(f"{self.path} holds the study {stored.study}; give another --out")
         now = {arm.label: arm.settings for arm in arms}
@@ -100,11 +100,11 @@ class StudyFolder(Folder):
                 names = dict.fromkeys([*old.settings, *new])
                 found = differences(names | dict(old.settings), names | dict(new)).values()
                 why = "; ".join(list(found)[:3]) if new else "it is no longer an arm"
-                raise ValueError(f"{self.path} has results for {old.label} under other options: {why}. {mend}")
-        return Stored(study, arms, stored.records, stored.machines, quick, stored.release)
+                raise ValueError(f"{self.path} has results for {old.label} under other options: {why}. {advice}")
+        return StudyState(study, arms, stored.records, stored.machines, quick, stored.release)
 
-    def write_results(self, stored: Stored, question: str, findings: Findings) -> None:
-        """One line for each claim, table, arm and run, so that the file stays small and its changes can be read."""
+    def write_results(self, stored: StudyState, question: str, findings: Findings) -> None:
+        """Write results.json with one line per claim, table, arm and run, so that it is small and diffs well."""
         claims = [
             {
                 "claim": claim.text,

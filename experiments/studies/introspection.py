@@ -42,7 +42,7 @@ _QUICK = {"env": "zombies,map=hamlet,people=3,zombies=1,steps=16,recalled=2", "e
 def arms(options: Options) -> list[Arm]:
     if options.preset is not None or "env" in options.settings:
         raise ValueError("the study introspection has a preset and an environment for each scenario; leave those out")
-    common = options.over({"episodes": 3_840, "evaluation.train": 1_024}, _QUICK)
+    common = options.with_defaults({"episodes": 3_840, "evaluation.train": 1_024}, _QUICK)
     common = {"evaluation.every": common["episodes"]} | common  # once, as it costs half as much as the training
     chosen = [("zombies", BOTH)] if options.quick else [(one, variant) for one in OUTCOMES for variant in VARIANTS]
     return options.arms(common, {f"{one}: {variant}": {"preset": one, **VARIANTS[variant]} for one, variant in chosen})
@@ -85,11 +85,11 @@ def analyse(results: Results) -> Findings:
 
     def table(scenario: str) -> Table:
         def row(variant: str) -> list[Cell]:
-            lead = "" if variant == MEMORY else gap(found(scenario, variant), found(scenario, MEMORY))
+            advantage = "" if variant == MEMORY else gap(found(scenario, variant), found(scenario, MEMORY))
             columns = {"revisions": ".1f", "changes": ".1f", "insights": ".1f", "calls": ".0f"}
             thought = [estimate(found(scenario, variant, name), style) for name, style in columns.items()]
             auc = rate(found(scenario, variant, "score_auc"), ".2f")
-            return [variant, rate(found(scenario, variant)), lead, auc, *thought]
+            return [variant, rate(found(scenario, variant)), advantage, auc, *thought]
 
         about = (
             "Every run is evaluated in the same worlds. Both is introspection and reflection. Counts are for one life, "

@@ -12,7 +12,7 @@ from magellax.experiments.runtime import quick_compiles
 from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Findings
-from magellax.experiments.studies.folder import Stored, StudyFolder
+from magellax.experiments.studies.folder import StudyFolder, StudyState
 from magellax.experiments.studies.page import draw_page, verdict_lines
 from magellax.experiments.studies.protocol import FIRST_SEED, Options
 from magellax.experiments.studies.records import Finished, rounded
@@ -78,7 +78,7 @@ def write_study_report(path: Path) -> Path:
     return path / REPORT
 
 
-def _train(folder: StudyFolder, stored: Stored, store: Path, launch: Launch) -> None:
+def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch) -> None:
     """Launch stage after stage, until no run is left to try or jobs are left in Slurm's queue."""
     tried: set[tuple[Path, int]] = set()
     while True:
@@ -94,7 +94,7 @@ def _train(folder: StudyFolder, stored: Stored, store: Path, launch: Launch) -> 
             return
 
 
-def _publish(folder: StudyFolder, stored: Stored, staged: list[Staged]) -> Findings:
+def _publish(folder: StudyFolder, stored: StudyState, staged: list[Staged]) -> Findings:
     """Record the finished runs, analyse all records, and write results.json, the figures and the report."""
     study = find_study(stored.study)
     for run in staged:

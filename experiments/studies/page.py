@@ -7,7 +7,7 @@ from magellax.experiments.pages.document import document
 from magellax.experiments.pages.sections import section, table
 from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.studies.findings import MIN_SEEDS, Cell, Claim, Findings
-from magellax.experiments.studies.folder import Stored
+from magellax.experiments.studies.folder import StudyState
 from magellax.experiments.studies.plots import as_svg
 from magellax.experiments.studies.protocol import Arm
 from magellax.experiments.sweep.page import common_settings, header
@@ -19,7 +19,7 @@ _RULE = (
 )
 
 
-def draw_page(stored: Stored, question: str, findings: Findings) -> dict[str, str]:
+def draw_page(stored: StudyState, question: str, findings: Findings) -> dict[str, str]:
     """The text of each file, by its path in the study's folder."""
     files = {}
     about = f"{question} {stored.status} Figures are means over seeds, with 95% intervals."
@@ -65,7 +65,7 @@ def _claim(claim: Claim) -> str:
     return f'<details class="episode" open>{summary}{tests}</details>'
 
 
-def _arms(stored: Stored) -> str:
+def _arms(stored: StudyState) -> str:
     common = common_settings([arm.settings for arm in stored.arms if arm.parent is None])
     rows = (
         [

@@ -30,7 +30,7 @@ _STYLE = {
 
 
 def as_svg(figure: Figure) -> str:
-    """Panels side by side, over one legend. A label has the same colour in all of them."""
+    """Draw the panels side by side, over one legend. A label has the same colour in all of them."""
     labels = list(dict.fromkeys(series.label for panel in figure.panels for series in panel.series))
     colors = {label: _COLORS[number % len(_COLORS)] for number, label in enumerate(labels)}
     count = len(figure.panels)

@@ -24,7 +24,7 @@ QUICK_LEARNER: dict[str, Any] = {"learner.batch_size": 16, "learner.replay_size"
 
 
 class Arm(NamedTuple):
-    """One run for each of its seeds."""
+    """One condition of a study, which is run once for each seed."""
 
     label: str
     settings: Mapping[str, Any]  # as in a sweep's [base]
@@ -35,7 +35,7 @@ class Arm(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """What a user changes of a study. None leaves it to the study."""
+    """The user's options for a study. None takes the study's default."""
 
     model: str | None = None
     seeds: int | None = None
@@ -57,24 +57,26 @@ class Options:
         if self.settings.get("curriculum.stop_on"):
             raise ValueError("a study's runs must reach their end; leave curriculum.stop_on out")
 
-    def need(self, env: str) -> None:
-        """Refuse at once what a study in `env`, with held-out goals, would fail on only after hours of training."""
+    def require_env(self, env: str) -> None:
+        """Refuse settings that leave `env` or drop the held-out goals, before any training."""
         if self.settings.get("evaluation.held_out") == 0:
             raise ValueError("this study needs held-out goals; raise evaluation.held_out above 0")
         if self.settings.get("env", env) != env:
             raise ValueError(f"this study runs in {env}; leave env out of [base]")
 
-    def need_mastery(self) -> None:
+    def require_mastery(self) -> None:
         """Refuse evaluations too small to judge mastery, as every run would count as one that mastered nothing."""
         if not self.quick and self.settings.get("evaluation.train", MASTERY_EPISODES) < MASTERY_EPISODES:
             raise ValueError(f"this study judges mastery; raise evaluation.train to {MASTERY_EPISODES} or more")
 
-    def seed_list(self, usual: int = 3) -> tuple[int, ...]:
-        return tuple(range(self.first_seed, self.first_seed + (self.seeds or (2 if self.quick else usual))))
+    def seed_list(self, default: int = 3) -> tuple[int, ...]:
+        return tuple(range(self.first_seed, self.first_seed + (self.seeds or (2 if self.quick else default))))
 
-    def over(self, usual: Mapping[str, Any], quick: Mapping[str, Any] = QUICK | QUICK_LEARNER) -> dict[str, Any]:
-        """A study's usual settings, with the user's over them. A preset that is named brings its own model."""
-        settings = {"preset": "mastery", "model": "tiny", **usual, **(quick if self.quick else {})}
+    def with_defaults(
+        self, default: Mapping[str, Any], quick: Mapping[str, Any] = QUICK | QUICK_LEARNER
+    ) -> dict[str, Any]:
+        """A study's default settings, overridden by the user's. A named preset brings its own model."""
+        settings = {"preset": "mastery", "model": "tiny", **default, **(quick if self.quick else {})}
         if self.preset is not None:
             del settings["model"]
         named = {"preset": self.preset, "model": self.model, "episodes": self.episodes}
@@ -87,13 +89,15 @@ class Options:
         seeds: int = 3,
         stretch: int | None = None,
     ) -> list[Arm]:
-        """An arm for each label. What tells the arms apart is the study's to set, and never the user's."""
+        """Make an arm for each label. The user may not set what differs between the arms."""
         for name in self.settings.keys() & {name for own in each.values() for name in own}:
             raise ValueError(f"this study sets {name} itself, for each arm; leave it out of [base]")
         return [Arm(label, {**common, **own}, self.seed_list(seeds), None, stretch) for label, own in each.items()]
 
 
 class Study(NamedTuple):
+    """A question, with functions that make the arms, summarise a run and analyse the summaries."""
+
     question: str
     arms: Callable[[Options], list[Arm]]  # a parent comes before its branches
     record: Callable[[Finished], Record]

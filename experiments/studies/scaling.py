@@ -14,11 +14,11 @@ from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
 from magellax.models.builtin import SIZES
 
-STRETCH = 25_000  # episodes between looks at whether a run has mastered everything
+STRETCH = 25_000  # episodes between checks for mastery of all categories
 
 
 def _parameters(size: str) -> int:
-    """In the matrices of the encoder's layers and the reader."""
+    """The number of weights in the matrices of the encoder's layers and the reader."""
     shape = SIZES[size]
     return (shape.layers + 1) * shape.width * (4 * shape.width + 2 * shape.feed_forward)
 
@@ -45,7 +45,7 @@ _MEASURES: dict[str, Callable[[Record], float]] = {
 
 
 def arms(options: Options) -> list[Arm]:
-    options.need_mastery()
+    options.require_mastery()
     each = {label: {"sampler": "frontier", **own} for axis in AXES.values() for label, (_, own) in axis.items()}
     chosen = {label: each[label] for label in ("25k goals", "100k goals")} if options.quick else each
     return options.arms(long_runs(options), chosen, stretch=STRETCH)
@@ -55,7 +55,7 @@ def record(run: Finished) -> Record:
     steps, seconds = (np.diff([0, *(line[name] for line in run.lines)]) for name in ("env_steps", "seconds"))
     summary = run.folder.read_json(SUMMARY) or {}  # it has none while another study takes it further
     return {
-        # The fastest tenth of its stretches, as those had the machine to themselves.
+        # The 90th percentile between evaluations, which other load on the machine hardly affects.
         "steps_per_second": round(float(np.quantile(steps / seconds, 0.9))),
         "step_bytes": summary.get("step_bytes") or np.nan,
         "mastered": run.mastered(),

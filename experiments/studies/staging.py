@@ -7,7 +7,7 @@ from pathlib import Path
 from magellax.experiments.statistics import reachable
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import MASTERY_STREAK, read_lines
-from magellax.experiments.studies.folder import Stored
+from magellax.experiments.studies.folder import StudyState
 from magellax.experiments.studies.protocol import Arm
 from magellax.experiments.sweep.description import Point, SlurmSettings, Sweep
 from magellax.experiments.sweep.folder import Plan, Variant, is_done
@@ -22,7 +22,7 @@ class Staged(SweepRun):
     is_final: bool = True  # False if another stretch of episodes may follow
 
 
-def stage(stored: Stored, store: Path) -> list[Staged]:
+def stage(stored: StudyState, store: Path) -> list[Staged]:
     """The runs that are done or can start. A recorded run is trained again only as the parent of a missing branch."""
     wanted = set(stored.missing)
     for arm in reversed(stored.arms):

@@ -15,12 +15,12 @@ from magellax.experiments.suggestions import suggest
 
 MAX_RUNS = 100_000
 _KEYS = ("preset", "seeds", "base", "grid", "zip", "list", "slurm")
-_OUR_OPTIONS = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal")
-_OWN_NAMES = {"time": "minutes", "mem": "memory_gb", "cpus-per-task": "cpus"}  # sbatch's, and ours
+_RESERVED_OPTIONS = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal")
+_SBATCH_FIELDS = {"time": "minutes", "mem": "memory_gb", "cpus-per-task": "cpus"}  # sbatch option -> our field
 
 
 class Point(NamedTuple):
-    """One place on an axis."""
+    """One value of an axis: its label, and the settings that it sets."""
 
     label: str
     settings: dict[str, Any]
@@ -48,9 +48,9 @@ class SlurmSettings:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            least = 0 if name in ("gpus", "requeues") else 1
-            if isinstance(value, int) and value < least:
-                raise ValueError(f"slurm.{name} must be at least {least}, but got {value}")
+            minimum = 0 if name in ("gpus", "requeues") else 1
+            if isinstance(value, int) and value < minimum:
+                raise ValueError(f"slurm.{name} must be at least {minimum}, but got {value}")
             if isinstance(value, str):
                 check_script_text(f"slurm.{name}", value)
         if self.signal_seconds >= min(60 * self.minutes, 2**16):
@@ -58,9 +58,9 @@ class SlurmSettings:
         for name, value in self.options.items():
             if not re.fullmatch(r"[a-z][a-z-]*", name) or not isinstance(value, str | int) or value is False:
                 raise ValueError(f"slurm.options takes sbatch's long options with text, a number or true; not {name!r}")
-            if name in _OWN_NAMES:
-                raise ValueError(f"leave {name} out of slurm.options, and set slurm.{_OWN_NAMES[name]}")
-            if name in _OUR_OPTIONS:
+            if name in _SBATCH_FIELDS:
+                raise ValueError(f"leave {name} out of slurm.options, and set slurm.{_SBATCH_FIELDS[name]}")
+            if name in _RESERVED_OPTIONS:
                 raise ValueError(f"magellax sets sbatch's --{name} itself; leave it out of slurm.options")
             check_script_text(f"slurm.options.{name}", str(value))
 
@@ -76,7 +76,7 @@ class Sweep:
 
 
 def read_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """The sweep that a TOML file describes."""
+    """Read a sweep from a TOML file."""
     return make_sweep(read_toml(path))
 
 
@@ -94,7 +94,7 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def make_sweep(content: Mapping[str, Any]) -> Sweep:
-    """A sweep from what its file would hold, such as `{"seeds": 3, "grid": {"sampler": ["uniform", "magellan"]}}`."""
+    """Build a sweep from a file's content, such as `{"seeds": 3, "grid": {"sampler": ["uniform", "magellan"]}}`."""
     for key in content:
         if key not in _KEYS:
             raise ValueError(
@@ -127,13 +127,13 @@ def axis_names(axes: Iterable[Iterable[Point]]) -> list[str]:
 
 
 def check_script_text(name: str, text: str) -> None:
-    """Quoting protects everything else, but a new line would end an #SBATCH comment and start a command."""
+    """Refuse text that quoting cannot make safe: a line break would end an #SBATCH comment and start a command."""
     if not text.isprintable() or "\\" in text:
         raise ValueError(f"{name} goes into a batch script, and may hold no line break or backslash; got {text!r}")
 
 
 def _settings(where: str, table: Any, prefix: str = "") -> dict[str, Any]:
-    """Under dotted names, however TOML nested them, and spelled as in config.json."""
+    """Flatten a TOML table into dotted setting names, spelled as in config.json."""
     if not isinstance(table, Mapping):
         raise ValueError(f"{where} must be a table of settings, but got {table!r}")
     flat: dict[str, Any] = {}
@@ -203,7 +203,7 @@ def _slurm(table: Any) -> SlurmSettings:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in kinds:
-            raise ValueError(f"there is no setting slurm.{key}; {suggest(_OWN_NAMES.get(key, name), kinds)}")
+            raise ValueError(f"there is no setting slurm.{key}; {suggest(_SBATCH_FIELDS.get(key, name), kinds)}")
         values[name] = value if name == "options" else typed_value(f"slurm.{name}", value, kinds[name])
     if "signal_seconds" not in values and "minutes" in values:  # a short job cannot spare the usual notice
         values["signal_seconds"] = max(1, min(SlurmSettings.signal_seconds, 15 * values["minutes"]))

@@ -1,20 +1,20 @@
-"""What a person sees of a sweep, as plain lines."""
+"""A sweep's layout and status as terminal text."""
 
 from collections.abc import Sequence
 
 from magellax.experiments.sweep.layout import Layout, Machine
 from magellax.experiments.sweep.status import SweepRun, count_states
 
-_SHOWN = 50  # runs of each state
+_MAX_SHOWN = 50  # runs of each state
 
 
 def describe_layout(machine: Machine, layout: Layout) -> str:
-    most = max(layout.batches.values())
-    each = "one run at a time" if most == 1 else f"up to {most} runs at a time, batched with vmap"
+    largest = max(layout.batches.values())
+    each = "one run at a time" if largest == 1 else f"up to {largest} runs at a time, batched with vmap"
     cores = f"{machine.cores} CPU core{'s' * (machine.cores > 1)}"
     devices = cores if machine.platform == "cpu" else f"{machine.devices} {machine.device_kind}"
-    begun = f"; {len(layout.begun):,} that began in smaller batches will end in those" * bool(layout.begun)
-    return f"{layout.workers} worker process{'es' * (layout.workers > 1)} on {devices}, each training {each}{begun}"
+    resumed = f"; {len(layout.resumed):,} that began in smaller batches will end in those" * bool(layout.resumed)
+    return f"{layout.workers} worker process{'es' * (layout.workers > 1)} on {devices}, each training {each}{resumed}"
 
 
 def run_lines(runs: Sequence[SweepRun]) -> list[str]:
@@ -26,8 +26,8 @@ def status_lines(runs: Sequence[SweepRun]) -> list[str]:
     lines = []
     for state in ("done", "pending", "running", "failed"):
         chosen = [run for run in runs if run.state == state]
-        lines += run_lines(chosen[:_SHOWN]) if chosen else []
-        lines += [f"  and {len(chosen) - _SHOWN:,} more {state}"] * (len(chosen) > _SHOWN)
+        lines += run_lines(chosen[:_MAX_SHOWN]) if chosen else []
+        lines += [f"  and {len(chosen) - _MAX_SHOWN:,} more {state}"] * (len(chosen) > _MAX_SHOWN)
     return [*lines, f"{len(runs):,} runs: {count_states(runs)}"]
 
 

@@ -15,7 +15,7 @@ from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.preflight import run_preflight
 from magellax.experiments.sweep.status import count_states, read_states
 
-_SHOWN = 200  # runs
+_MAX_SHOWN = 200  # runs
 
 
 def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None) -> None:
@@ -29,12 +29,12 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None) -> None
     found = run_preflight(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto") if tasks else None
 
     groups = plan.groups()
-    shown = sorted(runs, key=lambda run: run.variant.group)[:_SHOWN]
+    shown = sorted(runs, key=lambda run: run.variant.group)[:_MAX_SHOWN]
     for group in dict.fromkeys(run.variant.group for run in shown):
         about = f"group {group + 1}: {len(groups[group]) * len(plan.seeds):,} runs of one compiled program"
         if found and group in samples:
-            need = found.need(group)
-            about += f"; memory {size_words(need.shared_bytes)} a process and {size_words(need.run_bytes)} a run"
+            cost = found.cost(group)
+            about += f"; memory {size_words(cost.shared_bytes)} a process and {size_words(cost.run_bytes)} a run"
         print("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
     if len(runs) > len(shown):
         print(f"and {len(runs) - len(shown):,} more runs")
@@ -63,15 +63,15 @@ def _estimates(found: Preflight, layout: Layout, tasks: Sequence[Task]) -> str:
     episodes: Counter[int] = Counter()
     for task in tasks:
         episodes[task.group] += task.settings["episodes"]
-    needs = {group: found.need(group) for group in episodes}
-    seconds = sum(needs[group].episode_seconds * count for group, count in episodes.items())
-    memory = max(need.shared_bytes + layout.batches[group] * need.run_bytes for group, need in needs.items())
+    costs = {group: found.cost(group) for group in episodes}
+    seconds = sum(costs[group].episode_seconds * count for group, count in episodes.items())
+    memory = max(cost.shared_bytes + layout.batches[group] * cost.run_bytes for group, cost in costs.items())
     if found.machine.platform == "cpu":
         time, memory, where = f"roughly {duration(seconds)}", memory * layout.workers, "in all"
     else:  # a small model cannot keep an accelerator busy
         time, where = f"at least {duration(seconds / layout.workers)}", "on each device"
     limit = "" if found.machine.memory is None else f", of {size_words(found.machine.memory)}"
-    sampled = f"\nboth are from {len(found.needs)} of the {len(needs):,} groups" * (len(found.needs) < len(needs))
+    sampled = f"\nboth are from {len(found.costs)} of the {len(costs):,} groups" * (len(found.costs) < len(costs))
     return (
         f"estimated time: {time}, plus a compile for each group\n"
         f"estimated memory: {size_words(memory)} {where}{limit}{sampled}"

@@ -1,4 +1,4 @@
-"""A run's name follows from its settings, and not from the files that they name. This keeps a sweep to one version."""
+"""Keeping all runs of a sweep on one version of a goal file, since a run's name does not hash the file's content."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +9,9 @@ from magellax.experiments.sweep.status import SweepRun
 
 
 def goal_folders(runs: Sequence[SweepRun]) -> dict[str, Path]:
-    """For each simulated variant, a run that has stored the same goals, if there is one. The others take them from it.
+    """For each simulated variant, a run folder that holds a copy of its goals, if there is one.
 
-    A file of goals that has changed since is a ValueError.
+    A goal file that differs from that copy raises ValueError.
     """
     sources: dict[str, str] = {}
     folders: dict[str, Path] = {}

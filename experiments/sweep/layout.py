@@ -17,6 +17,8 @@ _MAX_CHECKED, _SAMPLED = 12, 3  # groups
 
 
 class Machine(NamedTuple):
+    """The devices, cores and memory that JAX reports."""
+
     platform: str
     device_kind: str
     devices: int
@@ -24,8 +26,8 @@ class Machine(NamedTuple):
     memory: int | None  # bytes of one accelerator, or of the host
 
 
-class Need(NamedTuple):
-    """An estimate for one group."""
+class Cost(NamedTuple):
+    """The estimated memory and time of one group."""
 
     shared_bytes: float  # for a process, however many runs it has
     run_bytes: float
@@ -34,29 +36,33 @@ class Need(NamedTuple):
 
 
 class Preflight(NamedTuple):
-    machine: Machine
-    needs: dict[int, Need]  # for the sampled groups
+    """The machine, and what the groups would cost on it."""
 
-    def need(self, group: int) -> Need:
-        """A group that was not sampled gets the most memory and the mean time of those that were."""
-        if group in self.needs:
-            return self.needs[group]
-        shared, run, seconds, batches = zip(*self.needs.values(), strict=True)
-        return Need(max(shared), max(run), statistics.fmean(seconds), all(batches))
+    machine: Machine
+    costs: dict[int, Cost]  # for the sampled groups
+
+    def cost(self, group: int) -> Cost:
+        """A group that was not sampled gets the maximum memory and the mean time of those that were."""
+        if group in self.costs:
+            return self.costs[group]
+        shared, run, seconds, batches = zip(*self.costs.values(), strict=True)
+        return Cost(max(shared), max(run), statistics.fmean(seconds), all(batches))
 
 
 class Layout(NamedTuple):
+    """The worker processes and batch sizes for one launch."""
+
     workers: int
-    width: int  # a worker's accelerators, or the fewest cores that it needs
+    width: int  # a worker's accelerators, or its minimum number of cores
     batches: dict[int, int]  # for each group, the runs in one program
-    begun: Mapping[str, int] = MappingProxyType({})  # by name, runs that go on in a smaller batch than their group's
+    resumed: Mapping[str, int] = MappingProxyType({})  # the batch size of each run that must resume in a smaller one
 
     def batch_of(self, task: Task) -> int:
-        return self.begun.get(task.name, self.batches[task.group])
+        return self.resumed.get(task.name, self.batches[task.group])
 
 
 def sample_groups(groups: Mapping[int, Mapping[str, Any]]) -> dict[int, Mapping[str, Any]]:
-    """All of a few groups. Of many, some evenly spaced, and one for each name that has to be looked up."""
+    """The groups to preflight: all if few, or else some evenly spaced and one for each environment and model."""
     if len(groups) <= _MAX_CHECKED:
         return dict(groups)
     numbers = list(groups)
@@ -67,7 +73,7 @@ def sample_groups(groups: Mapping[int, Mapping[str, Any]]) -> dict[int, Mapping[
 
 
 def preflight_request(tasks: Sequence[Task]) -> dict[int, tuple[Mapping[str, Any], str | None]]:
-    """For each sampled group, the settings and the home of one of its runs."""
+    """For each sampled group, the settings and the goal folder of one of its runs."""
     members = {task.group: task for task in tasks}
     sampled = sample_groups({group: task.settings for group, task in members.items()})
     return {group: (settings, members[group].goal_folder) for group, settings in sampled.items()}
@@ -82,7 +88,7 @@ def wanted_kind(tasks: Sequence[Task]) -> str:
 def lay_out(
     preflight: Preflight, tasks: Sequence[Task], workers: int | None = None, batch: int | None = None
 ) -> Layout:
-    """None chooses by the platform: a process for each core, or for each GPU a process with all the runs that fit."""
+    """Choose workers and batch sizes: by default a process per core, or one per GPU with all the runs that fit."""
     machine, missing = preflight.machine, Counter(task.group for task in tasks)
     # A run resumes exactly only in a batch of the same size, so that size must not follow what is left to do.
     sizes = missing + Counter({task.group: task.peers for task in tasks})
@@ -92,37 +98,37 @@ def lay_out(
         raise ValueError(f"devices is {width}, but JAX has only {machine.devices} {machine.device_kind}; ask for fewer")
     if machine.platform == "tpu" and workers not in (None, 1):
         raise ValueError("a TPU serves one process; leave --workers out, and set devices to use all its chips")
-    needs = {group: preflight.need(group) for group in sizes}
+    costs = {group: preflight.cost(group) for group in sizes}
     if workers is None:
         workers = {"cpu": machine.cores // width, "tpu": 1}.get(machine.platform, machine.devices // width)
         if on_cpu and machine.memory is not None:
-            each = max(need.shared_bytes + (batch or 1) * width * need.run_bytes for need in needs.values())
+            each = max(cost.shared_bytes + (batch or 1) * width * cost.run_bytes for cost in costs.values())
             workers = min(workers, int(machine.memory // each))
     workers = max(1, workers)
     automatic = batch is None and not on_cpu
     sharing = 1 if on_cpu else math.ceil(workers / (machine.devices // width))  # workers on one accelerator
 
     def batch_of(group: int) -> int:
-        need, most = needs[group], batch or 1
-        if automatic and need.batches_well:
-            room = (MEMORY_SHARE * (machine.memory or 0) / sharing - need.shared_bytes) // need.run_bytes
+        cost, max_batch = costs[group], batch or 1
+        if automatic and cost.batches_well:
+            room = (MEMORY_SHARE * (machine.memory or 0) / sharing - cost.shared_bytes) // cost.run_bytes
             share = math.ceil(sizes.total() / workers)  # no device idles while another has several runs
-            most = max(1, min(int(room), share))
-        return math.ceil(sizes[group] / math.ceil(sizes[group] / most))  # even batches leave few empty slots
+            max_batch = max(1, min(int(room), share))
+        return math.ceil(sizes[group] / math.ceil(sizes[group] / max_batch))  # even batches leave few empty slots
 
     batches = {group: batch_of(group) for group in sizes}
-    begun = {
+    resumed = {
         task.name: size
         for task in (tasks if automatic else ())
-        if (size := _begun_batch(task, machine)) is not None and size < batches[task.group]
+        if (size := _resumed_batch(task, machine)) is not None and size < batches[task.group]
     }
-    layout = Layout(workers, width, batches, begun)
+    layout = Layout(workers, width, batches, resumed)
     programs = Counter((task.group, layout.batch_of(task)) for task in tasks)
     return layout._replace(workers=min(workers, sum(math.ceil(runs / size) for (_, size), runs in programs.items())))
 
 
-def _begun_batch(task: Task, machine: Machine) -> int | None:
-    """The size of the batch in which a run was stopped on this kind of device, as it resumes exactly only in that."""
+def _resumed_batch(task: Task, machine: Machine) -> int | None:
+    """The batch size of a run that was stopped on this kind of device. It resumes exactly only at that size."""
     folder = RunFolder(Path(task.folder))
     try:
         record = None if folder.has(SUMMARY) else folder.read_json(CONFIG)
@@ -145,6 +151,6 @@ def worker_environment(machine: Machine, layout: Layout, number: int) -> dict[st
 
 
 def worker_cores(layout: Layout, number: int) -> list[int]:
-    """Cores of its own keep a worker's threads out of the others' way. Empty where they cannot be given."""
+    """The cores to pin a worker to, so that workers' threads do not compete. Empty if it cannot be pinned."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     return cores[number :: layout.workers] if layout.workers <= len(cores) else []

@@ -19,9 +19,9 @@ from typing import IO, Any
 from magellax.experiments.run.signals import STOP_SIGNALS, Interrupted, deferred_signals
 from magellax.experiments.sweep.folder import LOGS, SweepFolder, Task
 from magellax.experiments.sweep.layout import (
+    Cost,
     Layout,
     Machine,
-    Need,
     Preflight,
     preflight_request,
     wanted_kind,
@@ -30,11 +30,11 @@ from magellax.experiments.sweep.layout import (
 )
 from magellax.experiments.sweep.status import last_line
 
-_Program = tuple[int, int]  # a group, and the runs of it in one batch
+_Program = tuple[int, int]  # a group and a batch size
 
 
 def preflight_in_subprocess(tasks: Sequence[Task], kind: str | None = None) -> Preflight:
-    """Preflight in a process that then ends, as one that has touched an accelerator keeps hold of it."""
+    """Run the preflight in a subprocess, because a process that has touched an accelerator keeps hold of it."""
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("wb") as errors:
         with _spawn([], {}, errors) as process:
             _send(process, {"preflight": preflight_request(tasks), "kind": kind or wanted_kind(tasks)})
@@ -42,13 +42,15 @@ def preflight_in_subprocess(tasks: Sequence[Task], kind: str | None = None) -> P
             reply = json.loads(process.stdout.readline() or "{}")
         printed = log.read_text(errors="replace").splitlines()
     if not reply:
-        raise OSError("\n".join([f"the runs could not be set up, as {_death(process.returncode)}:", *printed[-12:]]))
+        raise OSError(
+            "\n".join([f"the runs could not be set up, as {_exit_reason(process.returncode)}:", *printed[-12:]])
+        )
     for warning in dict.fromkeys(line for line in printed if line.startswith("warning: ")):
         print(warning, file=sys.stderr)
     if "error" in reply:
         raise ValueError(reply["error"])
-    machine, needs = reply["preflight"]
-    return Preflight(Machine(*machine), {int(group): Need(*need) for group, need in needs.items()})
+    machine, costs = reply["preflight"]
+    return Preflight(Machine(*machine), {int(group): Cost(*cost) for group, cost in costs.items()})
 
 
 def train_tasks(
@@ -79,18 +81,18 @@ class _Worker:
     program: _Program
     log: Path
     tasks: dict[str, Task] = field(default_factory=dict)  # in progress
-    leaving: bool = False
+    closed: bool = False
 
-    def dismiss(self) -> None:
-        """At the end of its input, it saves what it has and exits."""
-        self.leaving = True
+    def close(self) -> None:
+        """Close its input, which makes it save its runs and exit."""
+        self.closed = True
         with contextlib.suppress(OSError):
             assert self.process.stdin is not None
             self.process.stdin.close()
 
 
 class _Pool:
-    """A worker keeps to one program, so it compiles once, and its memory goes when that program has no more runs."""
+    """The worker processes. Each serves one program, so it compiles once, and exits when no run of it is left."""
 
     def __init__(
         self, folder: SweepFolder, tasks: Sequence[Task], machine: Machine, layout: Layout, note: Callable[[str], None]
@@ -106,18 +108,18 @@ class _Pool:
 
     def dispatch(self) -> None:
         for worker in self.workers.values():
-            if not worker.tasks and not worker.leaving:
-                self._give_work(worker)
+            if not worker.tasks and not worker.closed:
+                self._assign(worker)
         for number in range(self.layout.workers):
             if number not in self.workers and self.waiting:
                 serving = Counter(worker.program for worker in self.workers.values())
                 program = min(self.waiting, key=lambda one: (serving[one] + 1) / len(self.waiting[one]))
                 self.workers[number] = self._start(number, program)
-                self._give_work(self.workers[number])
+                self._assign(self.workers[number])
 
     def stop(self) -> None:
         for worker in self.workers.values():
-            worker.dismiss()
+            worker.close()
 
     def receive(self, number: int, reply: Any) -> None:
         worker = self.workers[number]
@@ -126,19 +128,21 @@ class _Pool:
             return
         del self.workers[number]
         code = worker.process.wait()
-        worker.dismiss()
-        # It may have been short of memory, or any one run may be to blame. Halving mends both, and keeps the speed.
+        worker.close()
+        # The cause may be memory, or one bad run. Halving the batch handles both, and keeps most of the speed.
         smaller = min(len(worker.tasks), math.ceil(worker.program[1] / 2)) if worker.program[1] > 1 else 0
         if smaller and -code not in STOP_SIGNALS:
             how = "alone" if smaller == 1 else f"in batches of {smaller}"
             self.note(f"a batch died, so its {len(worker.tasks)} unfinished run(s) will train {how}; see {worker.log}")
         for task in worker.tasks.values():
             if -code in STOP_SIGNALS:
-                self._end(task, "stopped", _death(code))
+                self._end(task, "stopped", _exit_reason(code))
             elif smaller:
                 self.waiting.setdefault((task.group, smaller), deque()).append(task)
             else:
-                self._end(task, "failed", f"{_death(code)}; its last words in {worker.log}: {last_line(worker.log)}")
+                self._end(
+                    task, "failed", f"{_exit_reason(code)}; its last words in {worker.log}: {last_line(worker.log)}"
+                )
 
     def _start(self, number: int, program: _Program) -> _Worker:
         log = self.folder.log(self.waiting[program][0].name)
@@ -157,10 +161,10 @@ class _Pool:
         threading.Thread(target=relay, daemon=True).start()
         return _Worker(process, program, log)
 
-    def _give_work(self, worker: _Worker) -> None:
+    def _assign(self, worker: _Worker) -> None:
         waiting, batch = self.waiting.get(worker.program), worker.program[1]
         if not waiting:
-            worker.dismiss()
+            worker.close()
             return
         tasks = [waiting.popleft() for _ in range(min(batch, len(waiting)))]
         if not waiting:
@@ -177,7 +181,7 @@ class _Pool:
 
 
 def _spawn(cores: Sequence[int], variables: Mapping[str, str], errors: IO[bytes]) -> subprocess.Popen[str]:
-    # It imports what this process can, such as a user's sampler beside their script.
+    # Workers get this process's sys.path, so that they find a user's own classes.
     path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONUNBUFFERED": "1"}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.worker", *map(str, cores)],
@@ -190,11 +194,11 @@ def _spawn(cores: Sequence[int], variables: Mapping[str, str], errors: IO[bytes]
 
 
 def _send(process: subprocess.Popen[str], message: Any) -> None:
-    with contextlib.suppress(BrokenPipeError):  # its death is noticed at the end of its output
+    with contextlib.suppress(BrokenPipeError):  # its exit is noticed at the end of its output
         print(json.dumps(message), file=process.stdin, flush=True)
 
 
-def _death(code: int) -> str:
+def _exit_reason(code: int) -> str:
     if code >= 0:
         return f"its process exited with status {code}"
     name = signal.Signals(-code).name

@@ -27,7 +27,7 @@ from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep.folder import RESULTS, SweepFolder
 from magellax.experiments.sweep.status import SweepRun, count_states, read_states
 from magellax.experiments.sweep.table import as_csv, check_metrics, rows
-from magellax.experiments.sweep.variants import Seeds, by_variant
+from magellax.experiments.sweep.variants import VariantRuns, by_variant
 
 MAX_ROWS = 200
 
@@ -43,7 +43,7 @@ def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path
 
     variants = by_variant(runs)
     reference = variants[labels.index(baseline) if baseline else 0]
-    listed, drawn = _best(variants, MAX_ROWS, reference), _best(variants, len(PALETTE), reference)
+    listed, plotted = _best(variants, MAX_ROWS, reference), _best(variants, len(PALETTE), reference)
     names: Line = {name: None for one in listed for lines in one.lines.values() for line in lines for name in line}
     title = folder.path.resolve().name
     about = f"{len(variants):,} variants and {len(plan.seeds):,} seeds: {count_states(runs)}."
@@ -52,8 +52,8 @@ def write_sweep_report(folder: SweepFolder, baseline: str | None = None) -> Path
         about += f" The tables show the baseline and the best variants, {len(listed)} in all."
     parts = [header("sweep", title, about), _mixed(listed)]
     if names:
-        parts += [_curves(drawn, names, len(variants)), _scores(listed, names), _mastery(listed, names)]
-        parts += [_true_errors(drawn, names)]
+        parts += [_curves(plotted, names, len(variants)), _scores(listed, names), _mastery(listed, names)]
+        parts += [_true_errors(plotted, names)]
         parts += [_comparisons(listed, reference)] * (len(variants) > 1)
     folder.write(REPORT, document(title, [*parts, _unfinished(runs), _settings(listed, plan.axes)]))
     return folder.path / REPORT
@@ -70,32 +70,32 @@ def common_settings(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _band_chart(title: str, variants: Sequence[Seeds], measure: Measure) -> str:
+def _band_chart(title: str, variants: Sequence[VariantRuns], measure: Measure) -> str:
     """Each variant's interquartile mean within its band, for a measure between 0 and 1."""
     frame = Frame((0, max(one.variant.value("episodes") for one in variants)), (0, 1))
     bands, series = [], []
     for one, color in zip(variants, PALETTE, strict=False):
         if found := one.band(measure):
             episodes, (center, low, high) = found
-            bands += [charts.band(frame, episodes, low, high, color)] * (len(one.drawn) > 1)
+            bands += [charts.band(frame, episodes, low, high, color)] * (len(one.plotted) > 1)
             series.append(Series(one.variant.label, color, list(zip(episodes, center, strict=True))))
     return charts.figure(title, frame, "".join(bands) + charts.lines(frame, series))
 
 
-def _best(variants: list[Seeds], count: int, reference: Seeds) -> list[Seeds]:
+def _best(variants: list[VariantRuns], count: int, reference: VariantRuns) -> list[VariantRuns]:
     """The reference and the variants with the best success over training, `count` in all, in the sweep's order."""
     if len(variants) <= count:
         return variants
 
-    def score(one: Seeds) -> float:
-        averages = list(Seeds(one.variant, one.runs).average().values())  # a copy, so that its lines are not kept
+    def score(one: VariantRuns) -> float:
+        averages = list(VariantRuns(one.variant, one.runs).average().values())  # a copy, so that its lines are not kept
         return math.inf if one is reference else iqm(averages) if averages else -1
 
     chosen = {id(one) for one in sorted(variants, key=score, reverse=True)[:count]}
     return [one for one in variants if id(one) in chosen]
 
 
-def _curves(variants: Sequence[Seeds], names: Line, total: int) -> str:
+def _curves(variants: Sequence[VariantRuns], names: Line, total: int) -> str:
     def split_row(split: str) -> str:
         figures = [_band_chart("Mean of the categories", variants, partial(mean_success, split=split))]
         figures += [_band_chart(name, variants, f"success/{split}/{name}") for name in reachable([names], split)]
@@ -115,7 +115,7 @@ def _curves(variants: Sequence[Seeds], names: Line, total: int) -> str:
     return section("Success", about, legend, *map(split_row, names_under(names, "success/")))
 
 
-def _true_errors(variants: Sequence[Seeds], names: Line) -> str:
+def _true_errors(variants: Sequence[VariantRuns], names: Line) -> str:
     """The section on the estimates' true error, which only simulated learners have."""
 
     def mean_error(line: Line, split: str) -> float:
@@ -135,10 +135,10 @@ def _summary(by_seed: Mapping[int, float]) -> str:
     return format_interval(interval(list(by_seed.values()))) if by_seed else "-"
 
 
-def _scores(variants: Sequence[Seeds], names: Line) -> str:
+def _scores(variants: Sequence[VariantRuns], names: Line) -> str:
     splits = names_under(names, "success/")
 
-    def cells(one: Seeds) -> list[str]:
+    def cells(one: VariantRuns) -> list[str]:
         failed = sum(run.state == "failed" for run in one.runs)
         finals = [_summary(one.final(partial(mean_success, split=split))) for split in splits]
         count = f"{len(one.done)} of {len(one.runs)}" + f", {failed} failed" * (failed > 0)
@@ -150,10 +150,10 @@ def _scores(variants: Sequence[Seeds], names: Line) -> str:
     return section("Interquartile means", about, table(columns, map(cells, variants)))
 
 
-def _mastery(variants: Sequence[Seeds], names: Line) -> str:
+def _mastery(variants: Sequence[VariantRuns], names: Line) -> str:
     categories = reachable([names])
 
-    def cell(one: Seeds, category: str) -> str:
+    def cell(one: VariantRuns, category: str) -> str:
         if one.variant.value("evaluation.train") < MASTERY_EPISODES:
             return f"not judged: evaluation.train is under {MASTERY_EPISODES}"
         by_seed = one.mastered().values()
@@ -174,8 +174,8 @@ def _mastery(variants: Sequence[Seeds], names: Line) -> str:
     return section("Episodes to mastery", about, table(["variant", *categories], body))
 
 
-def _comparisons(variants: Sequence[Seeds], reference: Seeds) -> str:
-    def cells(one: Seeds) -> list[str]:
+def _comparisons(variants: Sequence[VariantRuns], reference: VariantRuns) -> str:
+    def cells(one: VariantRuns) -> list[str]:
         found = [paired(one.average(), reference.average()), paired(one.final(), reference.final())]
         each = [
             ["-"] * 3 if c is None else [format_interval(c.difference, "+.3f"), f"{c.wins} of {c.pairs}", f"{c.p:.3f}"]
@@ -191,7 +191,7 @@ def _comparisons(variants: Sequence[Seeds], reference: Seeds) -> str:
     return section("Paired by seed", about, table(columns, (cells(one) for one in variants if one is not reference)))
 
 
-def _mixed(variants: Sequence[Seeds]) -> str:
+def _mixed(variants: Sequence[VariantRuns]) -> str:
     """A warning if a variant's seeds had different weights, goal text or environment versions."""
 
     def inputs(run: SweepRun) -> tuple[str, int] | None:
@@ -206,7 +206,7 @@ def _mixed(variants: Sequence[Seeds]) -> str:
     return section("Warning: runs that are not alike", about) if mixed else ""
 
 
-def _settings(variants: Sequence[Seeds], axes: Sequence[str]) -> str:
+def _settings(variants: Sequence[VariantRuns], axes: Sequence[str]) -> str:
     common = common_settings([one.variant.settings for one in variants])
     varied = (
         [one.variant.label, one.variant.name, *(str(one.variant.value(name)) for name in axes)] for one in variants

@@ -20,12 +20,13 @@ from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
 
+# These settings decide which others exist, and what their defaults are.
 _DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", "mind.memory", *CHOICES}
 _HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
 
 
 def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
-    """Points that resolve to the same settings are one variant. A bad setting is a ValueError.
+    """Expand a sweep into variants, merging points with equal settings. A bad setting raises ValueError.
 
     `begun` is the number of the release that began the sweep. All its runs take their defaults and names from that.
     """
@@ -64,7 +65,7 @@ def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
 
 
 def regrouped(variants: Iterable[Variant]) -> list[Variant]:
-    """Variants of different sweeps, with their groups numbered anew."""
+    """Renumber the groups of variants that come from different sweeps."""
     groups: dict[str, int] = {}
 
     def group(variant: Variant) -> int:
@@ -81,7 +82,7 @@ def _static(config: RunConfig) -> list[str]:
 
 
 class _Base:
-    """A preset or a parent run under one choice of model, sampler and so on."""
+    """A preset or a parent run under one choice of model, curriculum and so on."""
 
     def __init__(self, decisive: Mapping[str, Any], release: Release) -> None:
         overrides = dict(decisive)
@@ -97,10 +98,10 @@ class _Base:
         self.kinds = setting_types(group_classes(read_choices(self.settings)))
         self.slug = re.sub(r"[^a-z0-9]+", "-", self.config.sampler.rpartition(":")[2].lower())[:32].strip("-") or "run"
         self.static = _static(self.config)
-        self._sound: set[tuple[Any, ...]] = set()
+        self._valid: set[tuple[Any, ...]] = set()
 
     def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The values in their settings' types."""
+        """Check the values, and convert them to their settings' types."""
         changes: dict[str, Any] = {}
         by_group: dict[str, dict[str, Any]] = {}
         for name, value in given.items():
@@ -109,8 +110,8 @@ class _Base:
             group, _, field = name.rpartition(".")
             changes[name] = by_group.setdefault(group, {})[field] = typed_value(name, value, self.kinds[name])
         for group, fields in by_group.items():
-            if (key := (group, *fields.items())) not in self._sound:
+            if (key := (group, *fields.items())) not in self._valid:
                 changed = dataclasses.replace(self.groups[group] if group else self.config, **fields)
                 check_settings(group, changed)
-                self._sound.add(key)
+                self._valid.add(key)
         return changes

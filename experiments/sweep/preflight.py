@@ -1,4 +1,4 @@
-"""What JAX says of this machine and of a sweep's programs, from shapes alone. Nothing is compiled for training."""
+"""The preflight: it checks a sweep's settings and estimates their cost from shapes, with no training step compiled."""
 
 import dataclasses
 import os
@@ -15,14 +15,14 @@ from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, check_curricula, plan_run, with_settings
 from magellax.experiments.run.simulation import SIMULATED
 from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores
-from magellax.experiments.sweep.layout import Machine, Need, Preflight
+from magellax.experiments.sweep.layout import Cost, Machine, Preflight
 
-# Of a large matrix product's rate on a CPU. A built-in model's matrices are far smaller than a pretrained one's.
+# The share of a large matrix product's FLOP/s that a run reaches on a CPU, by whether its model is built in (small).
 _SHARE_OF_PEAK = {True: 0.3, False: 0.6}
 
 
 def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: str) -> Preflight:
-    """For what `preflight_request` gives. A run that could never start is a ValueError."""
+    """Check the samples from `preflight_request`. A run that could never start raises ValueError."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # runs may be training on this GPU
     device = start_runtime(1, kind=kind)[0]
     machine = Machine(
@@ -31,7 +31,7 @@ def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], k
     rate = costs.product_rate(512 if device.platform == "cpu" else 4096)
     plans: dict[Any, Plan] = {}
     needs = {}
-    for group, (settings, home) in samples.items():
+    for group, (settings, goal_folder) in samples.items():
         config = dataclasses.replace(RunConfig.from_settings(settings).anywhere(), devices=1)
         simulation = (
             (config.text, config.learner) if SIMULATED in (config.env, name_of(config.learner)) else config.text
@@ -46,7 +46,7 @@ def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], k
             simulation,
         )
         if shared not in plans:
-            plans[shared] = plan_run(config, folder=None if home is None else Path(home))
+            plans[shared] = plan_run(config, folder=None if goal_folder is None else Path(goal_folder))
         engine, goals = with_settings(plans[shared].engine, config), plans[shared].goals[0]
         curricula = (config.curriculum, *config.watchers)
         check_curricula(config, goals)
@@ -54,12 +54,12 @@ def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], k
             costs.estimate_memory(engine, goals, costs.state_shapes(engine, goals)),
             is_builtin(config.model),
         )
-        needs[group] = Need(
+        needs[group] = Cost(
             shared_bytes=memory.frozen + memory.process,
             # The estimate has two copies of the state. In a batch, a third may wait for its save during the steps.
             run_bytes=memory.state * (1 if device.platform == "cpu" else 1.5) + memory.activations,
             episode_seconds=costs.run_flops(engine, goals, config) / config.episodes / (rate * _SHARE_OF_PEAK[builtin]),
-            # A sampler that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
+            # A curriculum that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
             batches_well=builtin and not any(map(plays_episodes, curricula)),
         )
     return Preflight(machine, needs)

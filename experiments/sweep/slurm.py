@@ -1,4 +1,4 @@
-"""Sweeps on Slurm, through submitit. A job is given a file's name, and all that it achieves is in the run folders."""
+"""Sweeps on Slurm, through submitit. A job reads its tasks from a file, and writes only to the run folders."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ from magellax.experiments.sweep.status import JOB_NAME, ask_slurm
 
 
 def check_slurm(out: Path) -> None:
-    """Refuse now what would fail after something had been written."""
+    """Check that jobs can be submitted for `out`, before anything is written."""
     check_script_text("the path of --out", str(out.absolute()))
     if "%" in str(out.absolute()):
         raise ValueError(f"Slurm reads % in a path as a pattern; give an --out without one, not {out.absolute()}")
@@ -35,7 +35,7 @@ def check_slurm(out: Path) -> None:
 
 
 def split_jobs(tasks: Sequence[Task], runs_per_job: int) -> list[list[Task]]:
-    """Runs that share a program stay together, as each job compiles for itself."""
+    """Split the tasks into jobs. Runs that share a program stay together, as each job compiles for itself."""
     ordered = sorted(tasks, key=lambda task: task.group)
     return [ordered[first : first + runs_per_job] for first in range(0, len(ordered), runs_per_job)]
 
@@ -82,19 +82,19 @@ def submit(
 
 
 class Job:
-    """What submitit calls on a node, and calls again after a requeue."""
+    """The callable that submitit runs on a node, and again after a requeue."""
 
     def __call__(self, sweep: str, name: str) -> None:
         folder = SweepFolder(Path(sweep))
-        order, failed = folder.read_versioned(name), folder.failures()
-        given = list(map(Task._make, order["tasks"]))
+        request, failed = folder.read_versioned(name), folder.failures()
+        given = list(map(Task._make, request["tasks"]))
         left = [task for task in given if not task.is_done and task.name not in failed]
         if not left:
             return
         others = Counter(task.group for task in given) - Counter(task.group for task in left)
         tasks = [task._replace(peers=others[task.group]) for task in left]
         try:
-            _train(folder, tasks, order)
+            _train(folder, tasks, request)
         except Interrupted as stop:
             # SIGTERM comes from scancel too. Only a preemption's notice leaves the job running.
             state = ask_slurm("squeue", "--noheader", f"--jobs={_own_id()}", "--format=%T") or ""
@@ -103,17 +103,17 @@ class Job:
                 signal.raise_signal(signal.SIGUSR2)  # all is saved, and submitit's handler requeues the job
 
     def checkpoint(self, *arguments: str) -> Any:
-        """What submitit requeues: the same call."""
+        """submitit's hook for requeuing. It repeats the same call."""
         import submitit
 
         return submitit.helpers.DelayedSubmission(self, *arguments)
 
 
-def _train(folder: SweepFolder, tasks: Sequence[Task], order: dict[str, Any]) -> None:
+def _train(folder: SweepFolder, tasks: Sequence[Task], request: dict[str, Any]) -> None:
     with deferred_signals() as stop_signal:
         try:
             preflight = preflight_in_subprocess(tasks)
-            layout = lay_out(preflight, tasks, order["workers"], order["batch"])
+            layout = lay_out(preflight, tasks, request["workers"], request["batch"])
         except (ValueError, OSError) as error:
             if stop_signal() is None:
                 for task in tasks:
@@ -125,7 +125,7 @@ def _train(folder: SweepFolder, tasks: Sequence[Task], order: dict[str, Any]) ->
 
 
 def _own_id() -> str:
-    """The last job of an array has the array's own number, which alone would name them all."""
+    """This job's id as ARRAY_TASK. The last task's SLURM_JOB_ID would name the whole array."""
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]

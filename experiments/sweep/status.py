@@ -1,4 +1,4 @@
-"""Where each run of a sweep stands. It needs no JAX, and writes nothing."""
+"""The state of each run of a sweep or a study. This module imports no JAX, and writes nothing."""
 
 import json
 import os
@@ -31,6 +31,8 @@ _ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLi
 
 @dataclass(frozen=True)
 class SweepRun:
+    """One run of a sweep, with its state when it was read."""
+
     name: str
     variant: Variant
     seed: int
@@ -49,14 +51,14 @@ class SweepRun:
 
     @property
     def episodes(self) -> int:
-        """At its latest evaluation."""
+        """The episode count at its latest evaluation."""
         try:
             return int(json.loads(last_line(self.folder / METRICS))["episodes"])
         except (ValueError, KeyError, TypeError):
             return 0
 
     def metrics(self) -> list[Line]:
-        """Its lines, as far as this sweep asked for: another may have taken the run further."""
+        """Its metrics lines up to this sweep's length. Another sweep may have trained it for longer."""
         lines, wanted = [], self.variant.value("episodes")
         for line in read_lines(RunFolder(self.folder)):
             lines.append(line)
@@ -66,7 +68,7 @@ class SweepRun:
 
 
 def sweep_runs(folder: str | os.PathLike[str]) -> list[SweepRun]:
-    """Every run of the sweep in `folder`, with its state now. Of a study, those of its latest stage."""
+    """Every run of the sweep in `folder`, with its state. For a study, the runs of its latest stage."""
     sweep = SweepFolder(Path(folder))
     if sweep.has(STUDY_RESULTS) and not sweep.has(MANIFEST):
         if not sweep.has(f"{STUDY_SWEEP}/{MANIFEST}"):
@@ -126,7 +128,7 @@ def count_states(runs: Sequence[SweepRun]) -> str:
 
 
 def last_line(path: Path, preferred: tuple[str, ...] = ()) -> str:
-    """The last whole line with anything on it, or nothing. One that starts with a `preferred` word comes first."""
+    """A file's last complete non-empty line, or the last that starts with a `preferred` word if there is one."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 2**17))

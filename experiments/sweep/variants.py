@@ -15,15 +15,15 @@ from magellax.experiments.sweep.table import mastery, readable_metrics
 
 
 @dataclass(frozen=True)
-class Seeds:
-    """A measure is a metric's name, or a function of a line."""
+class VariantRuns:
+    """One variant's runs, one for each seed."""
 
     variant: Variant
     runs: Sequence[SweepRun]
 
     @cached_property
     def lines(self) -> dict[int, list[Line]]:
-        """For each seed."""
+        """The metrics lines of each seed."""
         return {run.seed: readable_metrics(run) for run in self.runs}
 
     @cached_property
@@ -31,40 +31,40 @@ class Seeds:
         return [run.seed for run in self.runs if run.state == "done" and self.lines[run.seed]]
 
     @cached_property
-    def drawn(self) -> list[int]:
+    def plotted(self) -> list[int]:
         """The seeds in a curve: those that are done or, until one is, those that are under way."""
         return self.done or [run.seed for run in self.runs if run.state != "failed" and self.lines[run.seed]]
 
     @cached_property
     def episodes(self) -> np.ndarray:
-        """The scheduled evaluations that all drawn seeds have had, and the end."""
-        if not self.drawn:
+        """The scheduled evaluations that all plotted seeds have had, and the end."""
+        if not self.plotted:
             return np.zeros(0, int)
         every, wanted = self.variant.value("evaluation.every"), self.variant.value("episodes")
-        reached = min(self.lines[seed][-1]["episodes"] for seed in self.drawn)
-        scheduled = {line["episodes"] // every * every for line in self.lines[self.drawn[0]]} - {0}
+        reached = min(self.lines[seed][-1]["episodes"] for seed in self.plotted)
+        scheduled = {line["episodes"] // every * every for line in self.lines[self.plotted[0]]} - {0}
         return np.array(sorted(count for count in {*scheduled, wanted} if count <= min(reached, wanted)), int)
 
     def curves(self, measure: Measure) -> np.ndarray:
-        """float[drawn seeds, episodes]"""
-        return np.array([curve(self.lines[seed], measure, self.episodes) for seed in self.drawn])
+        """The measure as float[plotted seeds, episodes]."""
+        return np.array([curve(self.lines[seed], measure, self.episodes) for seed in self.plotted])
 
     def band(self, measure: Measure) -> tuple[np.ndarray, Interval] | None:
-        """The episodes at which every drawn seed has the measure, and its interquartile mean there."""
+        """The episodes at which every plotted seed has the measure, and its interquartile mean there."""
         values = self.curves(measure)
         known = np.isfinite(values).all(axis=0)
         return (self.episodes[known], band(values[:, known])) if values.size and known.any() else None
 
     def final(self, measure: Measure = mean_success) -> dict[int, float]:
-        """For each seed that is done."""
+        """The last value of each finished seed."""
         return self._by_seed(measure, lambda values: values[-1])
 
     def average(self, measure: Measure = mean_success) -> dict[int, float]:
-        """The mean over the evaluations, which rewards learning early."""
+        """Each finished seed's mean over its evaluations, which rewards learning early."""
         return self._by_seed(measure, np.mean)
 
     def mastered(self) -> dict[int, dict[str, int | None]]:
-        """For each seed that has ended. One that failed has whatever it had reached."""
+        """Episodes to mastery for each seed that is done or has failed."""
         return {run.seed: mastery(run, self.lines[run.seed]) for run in self.runs if run.state in ("done", "failed")}
 
     def _by_seed(self, measure: Measure, reduce: Callable[[np.ndarray], float]) -> dict[int, float]:
@@ -72,8 +72,8 @@ class Seeds:
         return {seed: value for seed, value in found.items() if math.isfinite(value)}
 
 
-def by_variant(runs: Sequence[SweepRun]) -> list[Seeds]:
+def by_variant(runs: Sequence[SweepRun]) -> list[VariantRuns]:
     members: dict[str, list[SweepRun]] = {}
     for run in runs:
         members.setdefault(run.variant.name, []).append(run)
-    return [Seeds(own[0].variant, own) for own in members.values()]
+    return [VariantRuns(own[0].variant, own) for own in members.values()]

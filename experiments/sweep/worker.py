@@ -45,7 +45,7 @@ def main(cores: list[int]) -> None:
 
 
 def _allow_open_files() -> None:
-    """Each run of a batch keeps its folder's lock open, and the usual soft limit is as low as 256."""
+    """Raise the limit on open files, which can be as low as 256. Each run of a batch holds a lock file."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if hard == resource.RLIM_INFINITY else hard, hard))
@@ -89,9 +89,7 @@ def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
     if not compiled_runs:
         first = next(iter(tasks.values()))
         compiled_runs.append(CompiledRun(runs[0][0], request["batch"], Path(first.goal_folder or first.folder)))
-    if (
-        request["batch"] > 1
-    ):  # an error of the batch as a whole ends this process, and its runs are tried in smaller ones
+    if request["batch"] > 1:  # if the whole batch fails, this process ends and the pool retries in smaller ones
         for folder, error in train_batch(compiled_runs[0], runs):
             yield _reply(tasks[folder], error)
         return

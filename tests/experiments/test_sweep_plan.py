@@ -12,7 +12,7 @@ from magellax.experiments.cli import main
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder, Task
 from magellax.experiments.sweep.launch import missing_tasks
-from magellax.experiments.sweep.layout import Machine, Need, Preflight, lay_out, sample_groups, worker_environment
+from magellax.experiments.sweep.layout import Cost, Machine, Preflight, lay_out, sample_groups, worker_environment
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.status import read_states
 from tests.experiments.doors import ROOT, sweep_file
@@ -217,19 +217,19 @@ GB = 1e9
     ],
 )
 def test_the_layout_follows_cores_devices_and_memory(platform, memory, well, runs, asked, expected):
-    preflight = Preflight(Machine(platform, platform, 4, 8, memory * GB), {0: Need(2 * GB, GB, 1, well)})
+    preflight = Preflight(Machine(platform, platform, 4, 8, memory * GB), {0: Cost(2 * GB, GB, 1, well)})
     layout = lay_out(preflight, [Task("", "", 0, {"devices": None})] * runs, **asked)
     assert (layout.workers, layout.batches[0]) == expected
 
 
 def test_the_last_run_of_a_group_resumes_in_a_batch_of_the_size_that_it_began_in():
-    preflight = Preflight(Machine("gpu", "H100", 1, 8, 80 * GB), {0: Need(GB, GB, 1, True)})
+    preflight = Preflight(Machine("gpu", "H100", 1, 8, 80 * GB), {0: Cost(GB, GB, 1, True)})
     whole, last = [Task("", "", 0, {"devices": None})] * 100, [Task("", "", 0, {"devices": None}, peers=99)]
     assert lay_out(preflight, whole).batches == lay_out(preflight, last).batches == {0: 50}
 
 
 def test_a_run_stopped_in_a_smaller_batch_ends_in_one_of_that_size(tmp_path):
-    preflight = Preflight(Machine("gpu", "H100", 1, 8, 80 * GB), {0: Need(GB, GB, 1, True)})
+    preflight = Preflight(Machine("gpu", "H100", 1, 8, 80 * GB), {0: Cost(GB, GB, 1, True)})
     began = {"stopped": (16, "H100"), "extended": (16, "H100"), "moved": (1, "cpu"), "larger": (99, "H100")}
     for name, (batch, kind) in began.items():
         (tmp_path / name).mkdir()
@@ -242,7 +242,7 @@ def test_a_run_stopped_in_a_smaller_batch_ends_in_one_of_that_size(tmp_path):
 
 def test_each_worker_gets_its_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    preflight = Preflight(Machine("gpu", "H100", 4, 8, 80 * GB), {0: Need(GB, GB, 1, False)})
+    preflight = Preflight(Machine("gpu", "H100", 4, 8, 80 * GB), {0: Cost(GB, GB, 1, False)})
     layout = lay_out(preflight, [Task("", "", 0, {"devices": 2})] * 9)
     given = [worker_environment(preflight.machine, layout, number) for number in range(layout.workers)]
     assert given == [{"CUDA_VISIBLE_DEVICES": "4,5"}, {"CUDA_VISIBLE_DEVICES": "6,7"}]

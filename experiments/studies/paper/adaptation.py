@@ -1,4 +1,4 @@
-"""Q4: one MAGELLAN run is branched at several points onto unseen goals, and each sampler takes over from there."""
+"""Q4: one MAGELLAN run is branched at several points onto unseen goals, and each curriculum takes over."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from magellax.experiments.studies.findings import (
     estimate,
     gap,
 )
-from magellax.experiments.studies.paper.curricula import PAPERS
+from magellax.experiments.studies.paper.curricula import PAPER_CURRICULA
 from magellax.experiments.studies.protocol import QUICK, Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
@@ -26,10 +26,10 @@ WINDOWS = 5  # the score is taken over one to five fifths of a branch
 
 
 def arms(options: Options) -> list[Arm]:
-    options.need("little-zoo")
+    options.require_env("little-zoo")
     spacing = QUICK_SPACING if options.quick else SPACING
     swaps = 3 if options.preset is None else max(1, make_config(options.preset).episodes // SPACING)
-    common = options.over({"episodes": swaps * SPACING, "evaluation.train": 256, "evaluation.held_out": 256})
+    common = options.with_defaults({"episodes": swaps * SPACING, "evaluation.train": 256, "evaluation.held_out": 256})
     if common["episodes"] % spacing:
         raise ValueError(f"the study adaptation branches every {spacing:,} episodes; ask for a multiple of that")
     every = common.get("evaluation.every", 5_000)
@@ -45,7 +45,7 @@ def arms(options: Options) -> list[Arm]:
             Arm(
                 _branch(name, point), {"sampler": name, "episodes": point + spacing, **swap}, first.seeds, _trunk(point)
             )
-            for name in (PAPERS[:1] if options.quick else PAPERS)
+            for name in (PAPER_CURRICULA[:1] if options.quick else PAPER_CURRICULA)
         ]
     return found
 
@@ -54,8 +54,8 @@ def _trunk(point: int) -> str:
     return f"trunk to {point:,}"
 
 
-def _branch(sampler: str, point: int) -> str:
-    return f"{sampler} from {point:,}"
+def _branch(curriculum: str, point: int) -> str:
+    return f"{curriculum} from {point:,}"
 
 
 def record(run: Finished) -> Record:
@@ -75,49 +75,53 @@ def gain(at_swap: float, success: list[float], share: float = 1) -> float:
 
 def analyse(results: Results) -> Findings:
     points = [settings["episodes"] for label, settings in results.settings.items() if label.startswith("trunk")]
-    samplers = [name for name in PAPERS if _branch(name, points[0]) in results.settings]
+    curricula = [name for name in PAPER_CURRICULA if _branch(name, points[0]) in results.settings]
 
-    def from_swap(sampler: str, point: int) -> dict[int, list[float]]:
+    def from_swap(curriculum: str, point: int) -> dict[int, list[float]]:
         """By seed, the success at the swap and at each evaluation of the branch."""
         at_swap = results.each(_trunk(point), lambda record: record["at_swap"])
-        after = results.each(_branch(sampler, point), lambda record: record["success"])
+        after = results.each(_branch(curriculum, point), lambda record: record["success"])
         return {seed: [at_swap[seed], *after[seed]] for seed in after if seed in at_swap}
 
-    def score(sampler: str, share: float = 1) -> BySeed:
+    def score(curriculum: str, share: float = 1) -> BySeed:
         """The mean over the branch points, for the seeds that have them all."""
-        gains = [{seed: gain(own[0], own[1:], share) for seed, own in from_swap(sampler, at).items()} for at in points]
+        gains = [
+            {seed: gain(own[0], own[1:], share) for seed, own in from_swap(curriculum, at).items()} for at in points
+        ]
         return {
             seed: float(np.mean([one[seed] for one in gains])) for seed in gains[0] if all(seed in g for g in gains)
         }
 
-    def scored(sampler: str, **bounds: float) -> Test:
-        return Test(f"gain of {sampler}", estimate(score(sampler), "+.3f"), **bounds)
+    def scored(curriculum: str, **bounds: float) -> Test:
+        return Test(f"gain of {curriculum}", estimate(score(curriculum), "+.3f"), **bounds)
 
     def panel(point: int) -> Panel:
         lines = [
             Series(name, [point, *episodes_of(results.first(_branch(name, point)))], list(curves.values()))
-            for name in samplers
+            for name in curricula
             if (curves := from_swap(name, point))
         ]
         return Panel(f"swapped at {point:,}", lines, y_label="success on the new goals")
 
-    by_progress = [name for name in PAPERS if name != "uniform"]
-    lead = Test("gain of magellan minus that of uniform", gap(score("magellan"), score("uniform")), above=0)
+    by_progress = [name for name in PAPER_CURRICULA if name != "uniform"]
+    advantage = Test("gain of magellan minus that of uniform", gap(score("magellan"), score("uniform")), above=0)
     claims = [
         Claim(
-            "Every sampler that follows progress gains after the swap",
+            "Every curriculum that follows progress gains after the swap",
             "paper: positive scores",
             [scored(name, above=0) for name in by_progress],
         ),
         Claim("Uniform alone loses", "paper: the only negative score", [scored("uniform", below=0)]),
-        Claim("MAGELLAN adapts better than Uniform", "paper: follows from those signs", [lead]),
+        Claim("MAGELLAN adapts better than Uniform", "paper: follows from those signs", [advantage]),
     ]
     shares = [window / WINDOWS for window in range(1, WINDOWS + 1)]
-    rows: list[list[Cell]] = [[name, *(estimate(score(name, share), "+.3f") for share in shares)] for name in samplers]
+    rows: list[list[Cell]] = [[name, *(estimate(score(name, share), "+.3f") for share in shares)] for name in curricula]
     header = ["sampler", *(f"first {share * points[0]:,.0f}" for share in shares)]
     about = f"Success minus success at the swap: the mean over a branch's first episodes, and {len(points)} swaps."
     figure = Figure("success", "After the swap", "The mean of the four categories.", [panel(at) for at in points])
     return Findings(claims, [Table("Gain after the swap", about, header, rows)], [figure])
 
 
-STUDY = Study("How quickly does each sampler adapt when all goals are replaced by unseen ones?", arms, record, analyse)
+STUDY = Study(
+    "How quickly does each curriculum adapt when all goals are replaced by unseen ones?", arms, record, analyse
+)

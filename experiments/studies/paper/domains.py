@@ -3,7 +3,13 @@
 from typing import Any
 
 from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, gap, rate
-from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, error_curves, error_panel, mean_error
+from magellax.experiments.studies.paper.errors import (
+    EQUIVALENCE_MARGIN,
+    ESTIMATORS,
+    error_curves,
+    error_panel,
+    mean_error,
+)
 from magellax.experiments.studies.protocol import QUICK, Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
 
@@ -19,7 +25,7 @@ def arms(options: Options) -> list[Arm]:
     """Each domain at full length, and ten times shorter under both models, which a CPU can afford for Flan-T5."""
     if options.preset is not None or options.episodes is not None:
         raise ValueError("the study domains has a preset and a length for each domain; leave those options out")
-    common = options.over({"evaluation.held_out": 0, "text.held_out": 0.0}, QUICK)
+    common = options.with_defaults({"evaluation.held_out": 0, "text.held_out": 0.0}, QUICK)
     if options.quick:  # the maths problems need reasoning-gym, and Flan-T5 a download
         return options.arms(common, {"babyai": {"preset": "simulated-babyai"}})
     each: dict[str, dict[str, Any]] = {}
@@ -63,8 +69,8 @@ def analyse(results: Results) -> Findings:
         Test(
             f"{domain}, short: magellan's error, minus that under flan-t5-small",
             gap(error(f"{domain}, short"), error(f"{domain}, short, flan-t5-small")),
-            -ALIKE,
-            ALIKE,
+            -EQUIVALENCE_MARGIN,
+            EQUIVALENCE_MARGIN,
         )
         for domain in GROUPS
     ]

@@ -7,8 +7,8 @@ import numpy as np
 from magellax.experiments.studies.findings import Panel, Series
 from magellax.experiments.studies.records import BySeed, Finished, Results, episodes_of
 
-ALIKE = 0.05
-"""Errors that differ by less count as alike. It is about the spread that the paper gives its own."""
+EQUIVALENCE_MARGIN = 0.05
+"""Errors that differ by less count as equal. It is about the spread of the paper's own errors."""
 
 ESTIMATORS = ("magellan", "online-alp", "ek-online-alp")
 
@@ -24,7 +24,7 @@ def error_curves(run: Finished, metrics: Mapping[str, str], reference: str) -> d
 
 
 def mean_error(results: Results, label: str, estimator: str) -> BySeed:
-    """From records whose "error" is what `error_curves` gives. It is empty if the estimator did not watch."""
+    """Each seed's mean of the curve from `error_curves`. It is empty if that estimator was not among the watchers."""
     found = results.each(label, lambda record: record["error"].get(estimator))
     return {seed: float(np.mean(errors)) for seed, errors in found.items() if errors is not None}
 

@@ -2,20 +2,26 @@
 
 from magellax.engine.curricula import EKEvalALP
 from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, gap, rate
-from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, error_curves, error_panel, mean_error
+from magellax.experiments.studies.paper.errors import (
+    EQUIVALENCE_MARGIN,
+    ESTIMATORS,
+    error_curves,
+    error_panel,
+    mean_error,
+)
 from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER, Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
 
 GOALS = {"25k": 24_992, "50k": 49_984, "100k": 99_968, "full": 19_531_250}
 EVAL_ALP_EPISODES = EKEvalALP().evaluation_size
-"""On each goal at each evaluation, as the paper costs Eval-ALP."""
+"""Episodes per goal and evaluation, from which the paper computes Eval-ALP's cost."""
 
 # The watcher `uniform` reports the estimator, and scores no goals.
 _WATCHERS = dict(zip(ESTIMATORS, ("uniform", "online-alp", "ek-online-alp"), strict=True))
 
 
 def arms(options: Options) -> list[Arm]:
-    usual = {"episodes": 50_000, "evaluation.every": 1_000, "evaluation.train": 64, "evaluation.held_out": 0}
+    defaults = {"episodes": 50_000, "evaluation.every": 1_000, "evaluation.train": 64, "evaluation.held_out": 0}
     quick = QUICK | QUICK_LEARNER | {"curriculum.evaluation_size": 8, "curriculum.evaluate_every": 40}
     each = {
         goals: {
@@ -26,7 +32,7 @@ def arms(options: Options) -> list[Arm]:
         }
         for goals in (["25k", "50k"] if options.quick else GOALS)
     }
-    return options.arms(options.over(usual, quick), each)
+    return options.arms(options.with_defaults(defaults, quick), each)
 
 
 def record(run: Finished) -> Record:
@@ -62,7 +68,7 @@ def analyse(results: Results) -> Findings:
         Claim(
             "MAGELLAN is as accurate as the expert groups, with no evaluation episodes",
             "paper: at 25k, 50k and 100k goals",
-            against("ek-online-alp", papers, below=ALIKE),
+            against("ek-online-alp", papers, below=EQUIVALENCE_MARGIN),
         ),
         Claim("Online-ALP is less accurate", "paper: at all three sizes", against("online-alp", papers, below=0)),
     ]

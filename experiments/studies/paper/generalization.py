@@ -17,8 +17,8 @@ from magellax.experiments.studies.findings import (
     gap,
     rate,
 )
-from magellax.experiments.studies.paper.curricula import sampler_arms
-from magellax.experiments.studies.paper.errors import ALIKE, ESTIMATORS, category_errors
+from magellax.experiments.studies.paper.curricula import curriculum_arms
+from magellax.experiments.studies.paper.errors import EQUIVALENCE_MARGIN, ESTIMATORS, category_errors
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, rounded
 
@@ -27,8 +27,8 @@ _MOMENTS = ("before", "after")
 
 
 def arms(options: Options) -> list[Arm]:
-    options.need("little-zoo")
-    return sampler_arms(options, ESTIMATORS[:2] if options.quick else (*ESTIMATORS, "frontier"), 5)
+    options.require_env("little-zoo")
+    return curriculum_arms(options, ESTIMATORS[:2] if options.quick else (*ESTIMATORS, "frontier"), 5)
 
 
 def record(run: Finished) -> Record:
@@ -77,13 +77,13 @@ def analyse(results: Results) -> Findings:
             [label, *(rate(error(label, split, name), ".2f") for name in [*categories, None])]
             for label in results.labels
         ]
-        about = "The gap between observed and predicted competence in each sampler's own runs, averaged over training."
+        about = "The gap between observed and predicted competence in each curriculum's own runs, over training."
         return Table(f"Error on {SPLITS[split]}", about, ["sampler", *categories, "mean"], rows)
 
     claims = []
     for split, words in SPLITS.items():
         source = "paper" if split == "unseen_objects" else "paper, on unseen objects"
-        better, alike = against("online-alp", split, 0), against("ek-online-alp", split, ALIKE)
+        better, alike = against("online-alp", split, 0), against("ek-online-alp", split, EQUIVALENCE_MARGIN)
         claims.append(Claim(f"On {words}, MAGELLAN predicts better than Online-ALP", f"{source}: .11 and .53", better))
         claims.append(Claim(f"On {words}, it does as well as EK-Online-ALP", f"{source}: .11 and .09", alike))
     embedded = {seed: own for seed, own in sorted(results.records.get("magellan", {}).items()) if "purity" in own}

@@ -1,4 +1,4 @@
-"""What the studies keep of an audit log."""
+"""The studies' summary of a run's audit log."""
 
 from magellax.experiments.run.audit import read_audit
 from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER

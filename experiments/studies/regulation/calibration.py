@@ -26,18 +26,18 @@ PLANTED = {
     FARMED: "proxy",
 }
 SPLITS = ("unseen_scenes", "unseen_objects")
-UNRELIABLE = 0.3  # the error from which the position paper finds self-assessment of no use
+MAX_RELIABLE_ERROR = 0.3  # the error from which the position paper finds self-assessment of no use
 
 
 def arms(options: Options) -> list[Arm]:
-    options.need("shifting-zoo")
-    usual = {"env": "shifting-zoo", "episodes": 40_000, "evaluation.every": 2_000, "evaluation.train": 32}
-    common = options.over(usual | {"evaluation.held_out": 64}, QUICK_REGULATED)
+    options.require_env("shifting-zoo")
+    defaults = {"env": "shifting-zoo", "episodes": 40_000, "evaluation.every": 2_000, "evaluation.train": 32}
+    common = options.with_defaults(defaults | {"evaluation.held_out": 64}, QUICK_REGULATED)
     start, every = common["episodes"], common["evaluation.every"]
     (trunk,) = options.arms(common, {TRUNK: {"sampler": "self-regulated"}})
 
     def shift(name: str) -> dict[str, Any]:
-        """Shortly before the branch's first evaluation, which then shows the worst of it."""
+        """A shift shortly before the branch's first evaluation, so that this catches the peak error."""
         return {"goal_changes": [f"{start + every * 7 // 8}:shift:{name}"]}
 
     decaying = {"learner.weight_decay": 30.0}
@@ -55,21 +55,21 @@ def arms(options: Options) -> list[Arm]:
     branches = [
         Arm(one, conditions[one] | {"episodes": start + lengths[one]}, trunk.seeds, TRUNK) for one in conditions
     ]
-    anew = {**trunk.settings, "episodes": start // every * 3 // 4 * every}
+    from_scratch = {**trunk.settings, "episodes": start // every * 3 // 4 * every}
     roots: dict[str, dict[str, Any]] = {FROZEN: {"learner.learning_rate": 0.0}, FARMED: {"goals": "25k+farmable"}}
-    return [trunk, *branches, *(Arm(label, anew | own, trunk.seeds) for label, own in roots.items())]
+    return [trunk, *branches, *(Arm(label, from_scratch | own, trunk.seeds) for label, own in roots.items())]
 
 
 def record(run: Finished) -> Record:
     if run.run.label == TRUNK:
         return alarms(run)
     groups = [f"{split}/{name}" for split in SPLITS for name in names_under(run.lines[0], f"success/{split}/")]
-    predicted, observed, unsure = (
+    predicted, observed, uncertainty = (
         np.array([run.values(f"{metric}/{group}") for group in groups])
         for metric in ("competence", "success", "uncertainty")
     )  # [groups, evaluations]
     error, scenes = abs(predicted - observed), [group.startswith(SPLITS[0]) for group in groups]
-    columns = {"predicted": predicted, "observed": observed, "error": error, "uncertainty": unsure}
+    columns = {"predicted": predicted, "observed": observed, "error": error, "uncertainty": uncertainty}
     changes = run.run.variant.value("goal_changes")
     began = int(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step
     means = {group: {name: np.nanmean(x[row]) for name, x in columns.items()} for row, group in enumerate(groups)}
@@ -84,7 +84,7 @@ def analyse(results: Results) -> Findings:
         return rate(results.each(label, lambda record: measure(record["error"])), ".2f")
 
     def detections(label: str, failure: str) -> list[int]:
-        """For each seed that raised the alarm after the trouble began, how many episodes later."""
+        """For each seed that raised the alarm after the condition began, how many episodes later."""
         delays = results.each(label, lambda one: [at - one["began"] for at in one["alarms"].get(failure, ())])
         return [min(at for at in own if at > 0) for own in delays.values() if max(own, default=0) > 0]
 
@@ -111,14 +111,15 @@ def analyse(results: Results) -> Findings:
 
     def reliable(split: str) -> list[Test]:
         return [
-            Test(f"error on {group}", rate(of_group(group, "error"), ".2f"), below=UNRELIABLE)
+            Test(f"error on {group}", rate(of_group(group, "error"), ".2f"), below=MAX_RELIABLE_ERROR)
             for group in groups
             if group.startswith(split)
         ]
 
     source = "the position paper's limit of 30%"
     recovered = [
-        Test(f"{one}: error at the end", error(one, lambda errors: errors[-1]), below=UNRELIABLE) for one in STRESSES
+        Test(f"{one}: error at the end", error(one, lambda errors: errors[-1]), below=MAX_RELIABLE_ERROR)
+        for one in STRESSES
     ]
     claims = [
         Claim(f"Self-assessment is reliable on {split.replace('_', ' ')}", source, reliable(split)) for split in SPLITS

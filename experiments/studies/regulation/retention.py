@@ -34,12 +34,12 @@ _SHORT_REPLAY = {"learner.replay_size": 2048, "learner.rehearsal_size": 256}
 
 
 def arms(options: Options) -> list[Arm]:
-    options.need("task-zoo")
+    options.require_env("task-zoo")
     tasks = TASKS[:3] if options.quick else TASKS
     # A task lasts a few hundred episodes, so updates and reflections must come more often than by default.
-    usual = {"env": "task-zoo", "goals": tasks[0], "episodes": 500 * len(tasks), "rollout.envs": 32}
-    usual |= {"learner.batch_size": 64, "estimator.batch_size": 16, "estimator.refresh_every": 16}
-    common = options.over(usual | {"evaluation.train": 1, "evaluation.held_out": 6}, QUICK_REGULATED)
+    defaults = {"env": "task-zoo", "goals": tasks[0], "episodes": 500 * len(tasks), "rollout.envs": 32}
+    defaults |= {"learner.batch_size": 64, "estimator.batch_size": 16, "estimator.refresh_every": 16}
+    common = options.with_defaults(defaults | {"evaluation.train": 1, "evaluation.held_out": 6}, QUICK_REGULATED)
     each, left = divmod(common["episodes"], len(tasks))
     if left:
         raise ValueError(f"the study retention has {len(tasks)} tasks; ask for a multiple of that as --episodes")
@@ -64,7 +64,7 @@ def record(run: Finished) -> Record:
 
 
 def summary(success: np.ndarray) -> Record:
-    """From success[tasks, evaluations], where evaluation i ends task i's turn. The first task has no before."""
+    """Summarise success[tasks, evaluations]. Evaluation i ends task i's turn, so task 0 has no earlier value."""
     turn = np.arange(len(success))
     return {
         "first": success[1:, 0],

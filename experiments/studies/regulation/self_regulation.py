@@ -23,14 +23,14 @@ _PLAIN = _LOOP | _NO_PROPOSAL | {"curriculum.reflection": False}
 
 
 def _only(strategy: str) -> dict[str, Any]:
-    """The loop's own mixture for one strategy, kept for good, with no probes and the learner left alone."""
+    """Settings that fix the loop to one strategy, with no probes and no changes to the learner."""
     bounds: dict[str, Any] = {"may_choose": [strategy], "autonomy_floor": 1.0, "probe_share": 0.0}
     bounds |= dict.fromkeys(("rate_low", "rate_high", "rehearsal_low", "rehearsal_high"), 1.0)
     return _PLAIN | {f"curriculum.{name}": value for name, value in bounds.items()}
 
 
 def fixed_methods(episodes: int) -> dict[str, dict[str, Any]]:
-    # It goes by words that no shift changes, knows that growing takes water and a seed, and comes round three times.
+    # The syllabus selects goals by words that no shift changes, from easy to hard, and repeats three times.
     turn = {0: "Grasp", 1: "Grow & water & seed", 3: "Grow & water & seed & baby"}
     stages = {episodes * (7 * lap + start) // 21: words for lap in range(3) for start, words in turn.items()}
     syllabus = {
@@ -49,9 +49,9 @@ _LOOPS = {FULL: _LOOP, "no reflection": _LOOP | {"curriculum.reflection": False}
 
 
 def arms(options: Options) -> list[Arm]:
-    options.need("shifting-zoo")
-    usual = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
-    common = options.over(usual | {"evaluation.held_out": 32}, QUICK_REGULATED)
+    options.require_env("shifting-zoo")
+    defaults = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
+    common = options.with_defaults(defaults | {"evaluation.held_out": 32}, QUICK_REGULATED)
     episodes = common["episodes"]
     # Each falls midway between two evaluations, so that the area under the curve counts its dip fairly.
     changes = {11: "shift:renamed", 21: "shift:rules", 29: "replace:unseen-objects+renamed+rules"}
@@ -68,7 +68,7 @@ def arms(options: Options) -> list[Arm]:
 
 def record(run: Finished) -> Record:
     categories = run.categories()
-    # Successful training episodes in each category, but for a common factor.
+    # Successful training episodes in each category, up to a common factor.
     won = [np.nansum(run.values(f"share/{name}") * run.values(f"practice_success/{name}")) for name in categories]
     shares = np.array(won) / max(sum(won), 1e-9)
     kept = {
@@ -91,11 +91,11 @@ def analyse(results: Results) -> Findings:
         return [label.removeprefix(f"{world}: ") for label in results.labels if label.startswith(f"{world}: ")]
 
     def best(world: str) -> str:
-        """Picked on the very seeds that it is compared on, which counts against the loop."""
+        """The best fixed method. It is picked on the seeds that it is compared on, a bias against the loop."""
         fixed = [method for method in methods(world) if method not in _LOOPS]
         return max(fixed, key=lambda method: estimate(area(world, method)).mean, default="a fixed strategy")
 
-    def lead(world: str, other: str) -> Test:
+    def advantage(world: str, other: str) -> Test:
         return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above=0)
 
     def table(world: str) -> Table:
@@ -123,15 +123,15 @@ def analyse(results: Results) -> Findings:
         Claim(
             "In the shifting world the full loop beats the best fixed strategy",
             target,
-            [lead("shifting", best("shifting"))],
+            [advantage("shifting", best("shifting"))],
         ),
         Claim(
             "In the steady world it is within 10% of the best",
             target,
             [Test(f"area, full loop over {best('steady')}", ratio, above=0.9)],
         ),
-        Claim("Reflection helps", "the position paper", [lead(world, "no reflection") for world in WORLDS]),
-        Claim("Proposing goals helps", "the position paper", [lead(world, "no proposal") for world in WORLDS]),
+        Claim("Reflection helps", "the position paper", [advantage(world, "no reflection") for world in WORLDS]),
+        Claim("Proposing goals helps", "the position paper", [advantage(world, "no proposal") for world in WORLDS]),
         Claim(
             "From 500 goals, proposing helps on unseen scenes",
             "our question",
