@@ -1,4 +1,4 @@
-"""The goals that `predict` is asked about: written out, in files, or on standard input."""
+"""Reads the goals that `predict` is asked about, from arguments, files or standard input."""
 
 import contextlib
 import csv
@@ -6,12 +6,14 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment
 from magellax.experiments.goals import TextSettings
+from magellax.experiments.goals.decoding import read_bytes
 from magellax.experiments.goals.entries import Entry, clean
 from magellax.experiments.goals.reading import print_warning, within_length
 from magellax.experiments.goals.sources import SUFFIXES, path_entries, text_entries
@@ -20,15 +22,18 @@ from magellax.experiments.run.simulation import SIMULATED, asking
 _ARGUMENT = "argument"
 
 
-def goals_for(config: RunConfig, arguments: Sequence[str], column: str | None) -> list[str]:
+def goals_for(
+    config: RunConfig, arguments: Sequence[str], column: str | None, encoding: str | None = None
+) -> list[str]:
+    """Reads goals for a run. The run's own column and encoding are not used, as they describe another file."""
     env = None if config.env == SIMULATED else environment(config.env)
-    return read_goals(arguments, env, asking(config.text, column))
+    return read_goals(arguments, env, replace(asking(config.text, column), encoding=encoding))
 
 
 def read_goals(arguments: Sequence[str], env: Environment | None, settings: TextSettings | None = None) -> list[str]:
     """Each argument is a goal, a file of goals, or - for standard input. A repeated goal is asked about again.
 
-    Goals are in the notation of `env` or, with None, free text. A bad one is named with its place.
+    Goals are in the notation of `env` or, with None, free text. The error for a bad goal names its place.
     """
     settings = settings or TextSettings()
     entries = _entries(arguments, settings, notation=env is not None)
@@ -43,10 +48,10 @@ def read_goals(arguments: Sequence[str], env: Environment | None, settings: Text
 
 def _entries(arguments: Sequence[str], settings: TextSettings, *, notation: bool) -> Iterator[Entry]:
     for number, argument in enumerate(arguments, 1):
-        # Any text is a goal where there is no notation, so a mistyped file's name has to be told by its look.
+        # With no notation any text is a valid goal, so only its suffix shows that an argument is a mistyped file name.
         like_a_file = not notation and argument.lower().endswith(SUFFIXES)
         if argument == "-":
-            content = sys.stdin.buffer.read()
+            content = read_bytes("standard input", sys.stdin.buffer)
             yield from text_entries("standard input", content, settings, print_warning, notation=notation)
         elif like_a_file or os.path.exists(argument):  # noqa: PTH110  # Path.exists raises for a long goal
             yield from path_entries(Path(argument), settings, print_warning, notation=notation)
@@ -55,7 +60,7 @@ def _entries(arguments: Sequence[str], settings: TextSettings, *, notation: bool
 
 
 def _parsed(entry: Entry, env: Environment) -> str:
-    """A spreadsheet quotes a goal, or splits it at its commas and saves the cells with its own separator."""
+    """Parses a goal in the notation of `env`, even if a spreadsheet has quoted it or split it into cells."""
     visible = "".join(letter for letter in entry.text if unicodedata.category(letter) != "Cf")
     text = unicodedata.normalize("NFKC", visible).strip(" \t,;")
     for separator in ",;\t":

@@ -1,56 +1,65 @@
-"""From a file's bytes to its lines."""
+"""Reads a file's bytes, up to a size limit, and decodes them into lines."""
 
 import codecs
 import gzip
+import io
 import re
 import zlib
+from typing import IO
+
+import chardet
 
 from magellax.experiments.goals.entries import Warn, quoted
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+MAX_FILE_BYTES = 10**9
+
+# With more candidates, short Western European texts are often taken for another code page.
+_CANDIDATES = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_CONTROLS = bytes.maketrans(b"\f\x1a\x1b", b"   ")  # form feeds, Ctrl-Z and colour codes would pass for binary data
+_UTF8 = ("ascii", "utf-8", "UTF-8-SIG")  # as chardet spells them
 _BINARY = re.compile("[\0-\x06]")
+_ADVICE = "or name its encoding with --text.encoding"
 
 
-def decode_lines(source: str, content: bytes, warn: Warn) -> list[str]:
-    """Lines without their ends. Only CR and LF end a line, as other separators can be part of a goal."""
-    if content.startswith(b"\x1f\x8b"):
+def read_bytes(source: str, stream: IO[bytes] | gzip.GzipFile, size: int = 0) -> bytes:
+    """Reads a whole stream. One that is too large is refused, unread if its `size` is known."""
+    content = io.BytesIO()
+    while max(size, content.tell()) <= MAX_FILE_BYTES:
+        if not content.write(stream.read(1 << 20)):
+            return content.getvalue()
+    raise ValueError(f"{source} is over the limit of {MAX_FILE_BYTES:,} bytes; keep fewer goals, or save it as Parquet")
+
+
+def decode_lines(source: str, content: bytes, encoding: str | None, warn: Warn) -> list[str]:
+    """Returns the lines without their ends. Only CR and LF end a line, as other separators can be part of a goal."""
+    # UTF-16 is no candidate here, as a small gzip file can pass for it.
+    if chardet.detect(content[:64], include_encodings=["utf-8", "cp1252"])["mime_type"] == "application/gzip":
         try:
-            content = gzip.decompress(content)
+            content = read_bytes(f"{source}, once unpacked,", gzip.GzipFile(fileobj=io.BytesIO(content)))
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"{source} is a damaged gzip file ({error}); restore it") from None
-    text = _decode(source, content, warn).rstrip("\0\x1a").lstrip("\ufeff")
-    if binary := _BINARY.search(text):
-        line = text.count("\n", 0, binary.start()) + 1
-        raise _not_text(source, f" (line {line} holds the byte {ord(binary[0])})")
-    return re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n")
-
-
-def _decode(source: str, content: bytes, warn: Warn) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS.items() if content.startswith(mark)), None)
-    even, odd = content[:200:2], content[1:200:2]
-    if encoding is None and (0 in even) != (0 in odd) and 2 * (even + odd).count(0) > len(odd):
-        encoding = "utf-16-be" if 0 in even else "utf-16-le"  # with no mark: half of each Latin letter is zero
+    detected = chardet.detect(content.translate(_CONTROLS), include_encodings=_CANDIDATES, max_bytes=MAX_FILE_BYTES)
+    name = encoding or detected["encoding"] or "utf-8"
+    not_text = f"{source} is not plain text; save it as CSV, TSV, JSON Lines, Parquet or text, {_ADVICE}"
     try:
-        return content.decode(encoding or "utf-8")
+        text = content.decode(name).rstrip("\0\x1a").lstrip("\ufeff")
+    except LookupError:
+        raise ValueError(f"text.encoding {name!r} is unknown; give one such as utf-8, utf-16 or cp1252") from None
     except UnicodeDecodeError as error:
-        if encoding is None and b"\0" in content:
-            raise _not_text(source) from None
-        line = len((content[: error.start] + b".").splitlines())
-    if encoding is None and not _UTF8_LETTER.search(content):
-        text = content.decode("cp1252", errors="replace")
-        if "\ufffd" not in text:
-            shown = quoted(content.splitlines()[line - 1].decode("cp1252"))
-            warn(f"{source} is not UTF-8, and is read as Windows-1252: line {line} is {shown}")
-            return text
-    raise ValueError(f"{source}, line {line}: the text is not valid {encoding or 'UTF-8'}; save the file as UTF-8")
+        line = len(_split_lines(error.object[: error.start].decode(name, "replace")))
+        invalid = f"{source}, line {line}: the text is not valid {name.upper()}; save the file as UTF-8, {_ADVICE}"
+        raise ValueError(invalid if encoding or detected["encoding"] else not_text) from None
+    if binary := _BINARY.search(text):
+        raise ValueError(f"{not_text} (line {len(_split_lines(text[: binary.start()]))} holds {binary[0]!r})")
+    lines = _split_lines(text)
+    # A given encoding is doubtful if the file looks like UTF-8, and a detected one if no byte-order mark states it.
+    doubtful = detected["encoding"] in _UTF8 if encoding else detected["confidence"] < 1
+    if doubtful and not codecs.lookup(name).name.startswith("utf-8") and not text.isascii():
+        number, shown = next((number, line) for number, line in enumerate(lines, 1) if not line.isascii())
+        warn(f"{source} is read as {name}: line {number} is {quoted(shown)}; if that is wrong, set --text.encoding")
+    return lines
 
 
-def _not_text(source: str, why: str = "") -> ValueError:
-    return ValueError(f"{source} is not plain text{why}; save it as CSV, TSV, JSON Lines, Parquet or text")
+def _split_lines(text: str) -> list[str]:
+    """CR CR LF is one line end: Python's csv module writes it on Windows. The lookbehind keeps the time linear."""
+    return (re.sub(r"\r(?<!\r\r)\r*+\n", "\n", text).replace("\r", "\n") if "\r" in text else text).split("\n")

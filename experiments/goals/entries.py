@@ -1,4 +1,4 @@
-"""What every format's reader gives, and the rules that they share: cleaning text and choosing columns."""
+"""The entry type that every format's reader yields, and their shared rules for cleaning text and choosing columns."""
 
 import re
 import unicodedata
@@ -13,13 +13,13 @@ TEXT_NAMES = ("text", "goal", "goals", "prompt", "prompts", "problem", "question
 GROUP_NAMES = ("group", "category", "problem_type", "family", "topic")
 
 # Joiners and direction marks stay inside a text, as some scripts and emoji are spelled with them.
-_UNSEEN = {0xA0: " ", 0x202F: " ", 0xAD: None, 0x200B: None, 0x2060: None, 0xFEFF: None}
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # left by a terminal
+_INVISIBLE = {0xA0: " ", 0x202F: " ", 0xAD: None, 0x200B: None, 0x2060: None, 0xFEFF: None}
+_ANSI_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _EDGES = "\0\x1a\u200e\u200f\u202a\u202c \t\n"
 
 
 class Entry(NamedTuple):
-    """One goal as its file has it."""
+    """One goal, with its place in its file."""
 
     source: str  # with the unit of `number`, as in "goals.csv, line"
     number: int
@@ -31,54 +31,50 @@ class Entry(NamedTuple):
         return f"{self.source} {self.number}"
 
 
-class Columns(NamedTuple):
-    text: int
-    group: int | None
-
-
 def clean(text: str) -> str:
-    """One spelling for text that looks the same: composed accents, plain spaces and line ends, and bare edges."""
+    """Normalizes accents (NFC), spaces and line ends, and strips the ends, so that texts that look alike are equal."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\x1b" in text:
-        text = _COLOUR.sub("", text)
+        text = _ANSI_COLOUR.sub("", text)
     if not text.isascii():
-        text = unicodedata.normalize("NFC", text.translate(_UNSEEN))
+        text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
     return text.strip().strip(_EDGES)
 
 
-def plain_name(name: str) -> str:
-    """A column's name without its letter case, spacing and decoration, so that "Problem Type:" is problem_type."""
+def _name_key(name: str) -> str:
+    """Removes letter case, spacing and punctuation, so that "Problem Type:" matches problem_type."""
     return re.sub(r"[\W_]+", "", clean(name).casefold()) or name.strip()
 
 
-def matching(names: Sequence[str], given: str | None, usual: Sequence[str]) -> list[int]:
-    """The places of the column named `given` or, with None, of those that have a usual name."""
+def find_columns(names: Sequence[str], given: str | None, usual: Sequence[str]) -> list[int]:
+    """Returns the indices of the columns named `given` or, with None, of those that have a `usual` name."""
     if given is not None and names.count(given) == 1:
         return [names.index(given)]
-    wanted = set(map(plain_name, usual if given is None else [given]))
-    return [place for place, name in enumerate(names) if plain_name(name) in wanted]
+    wanted = set(map(_name_key, usual if given is None else [given]))
+    return [index for index, name in enumerate(names) if _name_key(name) in wanted]
 
 
-def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> Columns:
-    def choose(role: str, flag: str, given: str | None, usual: Sequence[str]) -> int | None:
-        found = matching(names, given, usual)
+def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> list[int]:
+    """Returns the index of the text column, followed by that of the group column if there is one."""
+
+    def choose(role: str, flag: str, given: str | None, usual: Sequence[str]) -> list[int]:
+        found = find_columns(names, given, usual)
         if len(found) > 1:
-            rivals = " and ".join(repr(names[column]) for column in found)
-            raise ValueError(f"{place}: the {role} could be in {rivals}; rename one, or choose with {flag}")
+            both = " and ".join(repr(names[column]) for column in found)
+            raise ValueError(f"{place}: the {role} could be in {both}; rename one, or choose with {flag}")
         if not found and (given is not None or role == "text"):
             raise ValueError(
                 f"{place}: no column is named {given or ' or '.join(usual[:2])}, among "
                 f"{', '.join(quoted(name) for name in names[:20] if name.strip()) or 'none'}; "
                 f"name the {role}'s column with {flag} or, in a table, put a header above the goals"
             )
-        return found[0] if found else None
+        return found
 
     text = choose("text", "--text.column", settings.column, TEXT_NAMES)
-    assert text is not None
     if settings.group_column == "":
-        return Columns(text, None)
-    return Columns(text, choose("group", "--text.group-column", settings.group_column, GROUP_NAMES))
+        return text
+    return text + choose("group", "--text.group-column", settings.group_column, GROUP_NAMES)
 
 
 def quoted(text: str) -> str:

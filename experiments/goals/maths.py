@@ -12,7 +12,7 @@ _GENERATORS = {
 
 
 def reasoning_gym_goals(share: float = 1.0) -> dict[str, list[str]]:
-    """Up to 4,000 distinct problems for each subject, or a `share` of that."""
+    """Generates up to 4,000 distinct problems for each subject, or a `share` of that."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SyntaxWarning)  # from its dependencies, when they are first compiled
@@ -33,7 +33,7 @@ def reasoning_gym_goals(share: float = 1.0) -> dict[str, list[str]]:
 
 
 def hub_folder(data_set: str) -> Path:
-    """The local copy of a data set's default Parquet files, downloaded if need be."""
+    """Returns the local folder of a data set's default Parquet files, and downloads them if need be."""
     import huggingface_hub
 
     try:

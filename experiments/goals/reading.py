@@ -1,4 +1,4 @@
-"""From a file's entries to distinct goals. Whatever is left out or changed is reported."""
+"""Turns a source's entries into distinct goals, and warns of whatever it leaves out or changes."""
 
 import os
 import sys
@@ -26,14 +26,14 @@ def print_warning(message: str) -> None:
 def read_goals(
     source: str | os.PathLike[str], settings: TextSettings | None = None, warn: Warn = print_warning
 ) -> Goals:
-    """The goals of a file, a folder of Parquet files, a Hugging Face data set, "babyai" or "reasoning-gym".
+    """Reads the goals of a file, a Parquet folder, a Hugging Face data set, "babyai" or "reasoning-gym".
 
-    What is ambiguous is a ValueError that names its line. `warn` is told of whatever is skipped, merged or too long.
+    Ambiguous input raises a ValueError that names its line. `warn` reports what is skipped, merged or guessed.
     """
     settings = settings or TextSettings()
     check_settings("text", settings)
     name = source if isinstance(source, str) else os.path.abspath(source)  # noqa: PTH100  # a Path is always local
-    entries = _grouped(source_entries(name, settings, warn), settings.groups, warn)
+    entries = _select_groups(source_entries(name, settings, warn), settings.groups, warn)
     kept = list(within_length(distinct(entries, warn), settings, warn))
     if not kept:
         raise ValueError(f"{name} has no goals; give a file with one or more")
@@ -43,33 +43,33 @@ def read_goals(
 
 def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) -> Iterator[Entry]:
     """Applies `settings.overlong`. A goal that is cut keeps its whole text, as only the model reads less."""
-    first, count, most, starts = None, 0, 0, set()
+    overlong = []
     for entry in entries:
         if not entry.text.strip():
             raise ValueError(f"{entry.place}: the goal's text is empty; fill it in, or remove it")
         if len(entry.text) > settings.longest:
-            first, count, most = first or entry, count + 1, max(most, len(entry.text))
+            overlong.append(entry)
             if settings.overlong == "drop":
                 continue
-            starts.add(hash(entry.text[: settings.longest]))
         yield entry
-    if first is None:
+    if not overlong:
         return
     found = (
-        f"{first.place} is the first of {counted(count, 'goal')} over {settings.longest:,} characters "
-        f"(the longest has {most:,})"
+        f"{overlong[0].place} is the first of {counted(len(overlong), 'goal')} over {settings.longest:,} characters "
+        f"(the longest has {max(len(entry.text) for entry in overlong):,})"
     )
     if settings.overlong == "refuse":
         raise ValueError(f"{found}; raise text.longest, or set text.overlong to cut or drop")
     if settings.overlong == "drop":
         warn(f"{found}; such goals are left out")
     else:
-        alike = f", and so cannot tell {count - len(starts):,} of them from another" * (len(starts) < count)
-        warn(f"{found}; the model reads only that many{alike}")
+        alike = len(overlong) - len({entry.text[: settings.longest] for entry in overlong})
+        harm = f", and so cannot tell {alike:,} of them from another" if alike else ""
+        warn(f"{found}; the model reads only that many{harm}")
 
 
 def distinct(entries: Iterable[Entry], warn: Warn) -> Iterator[Entry]:
-    """The first entry with each text."""
+    """Yields the first entry with each text."""
     seen: dict[str, Entry] = {}
     example, count = "", 0
     for entry in entries:
@@ -87,8 +87,8 @@ def distinct(entries: Iterable[Entry], warn: Warn) -> Iterator[Entry]:
         warn(f"{example}; each goal is kept once, which leaves out {counted(count, 'repeat')}")
 
 
-def _grouped(entries: Iterable[Entry], wanted: tuple[str, ...], warn: Warn) -> Iterator[Entry]:
-    """The entries of the `wanted` groups, or of all. Names that differ only in case, spacing or a full stop are one."""
+def _select_groups(entries: Iterable[Entry], wanted: tuple[str, ...], warn: Warn) -> Iterator[Entry]:
+    """Keeps the `wanted` groups, or all, and merges names that differ only in case, spacing or a final full stop."""
 
     def key(group: str) -> str:
         return " ".join(unicodedata.normalize("NFKC", group).casefold().split()).rstrip(".")
@@ -96,7 +96,7 @@ def _grouped(entries: Iterable[Entry], wanted: tuple[str, ...], warn: Warn) -> I
     spelled = {key(group): group for group in wanted}
     if len(spelled) < len(wanted):
         raise ValueError("text.groups names a group twice; name each once")
-    known: dict[str, str] = {}  # each spelling met, to its group's
+    known: dict[str, str] = {}  # maps each spelling in the file to its group's name
     ungrouped, others = None, 0
     for entry in entries:
         if entry.group:

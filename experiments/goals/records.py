@@ -1,4 +1,4 @@
-"""JSON Lines and Parquet, whose records have typed fields."""
+"""Reads JSON, JSON Lines and Parquet, whose records have typed fields."""
 
 import json
 import re
@@ -6,33 +6,42 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.goals.entries import Columns, Entry, choose_columns, clean, quoted
+from magellax.experiments.goals.entries import Entry, Warn, choose_columns, clean, quoted
 from magellax.experiments.goals.settings import TextSettings
 
-_BETWEEN = re.compile(r"(?:[\s,\ufeff\u200b]|(?:#|//|```).*)*")  # records: blanks, commas and comments
+_GAP = re.compile(r"(?:[\s,\ufeff\u200b]|(?:#|//|```).*)*")  # between records: blanks, commas and comments
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# What JSON makes of LaTeX with single backslashes. Tabs and newlines are common, so they count only in known commands.
+_UNESCAPED_LATEX = re.compile(
+    r"[\b\f]|\r[a-z]|\t(?:imes|heta|ext[a-z]*|frac|anh?|au|op?|ilde|riangle|herefore)(?![a-z])"
+    r"|\n(?:eq|eg|abla|ot|otin|mid|[lg]eq|ewline)(?![a-z])|[ $]\n[eu](?![a-z])"
+)
 
 
-def json_entries(source: str, lines: Sequence[str], settings: TextSettings) -> Iterator[Entry]:
-    """Objects or strings, one a line, spread over several, or in one list."""
-    unit = f"{source}, line"
-    chosen: dict[tuple[str, ...], Columns] = {}
+def json_entries(source: str, lines: Sequence[str], settings: TextSettings, warn: Warn) -> Iterator[Entry]:
+    """Reads objects or strings: one a line, spread over several lines, or in one list."""
+    unit, warned = f"{source}, line", False
+    columns: dict[tuple[str, ...], list[int]] = {}
     for number, record in _json_values(unit, "\n".join(lines)):
         if isinstance(record, str):
-            yield Entry(unit, number, _text(unit, number, record))
+            cells = [record]
         elif not isinstance(record, dict):
             raise ValueError(f'{unit} {number}: {quoted(json.dumps(record))} is no goal; write {{"text": "..."}}')
-        elif any(value not in (None, "") for value in record.values()):
-            names, values = tuple(record), list(record.values())
-            if names not in chosen:
-                chosen[names] = choose_columns(f"{unit} {number}", names, settings)
-            text, group = chosen[names]
-            cells = values[text], None if group is None else values[group]
-            yield Entry(unit, number, _text(unit, number, cells[0]), _group(unit, number, cells[1], group))
+        elif all(value in (None, "") for value in record.values()):
+            continue
+        else:
+            if (names := tuple(record)) not in columns:
+                columns[names] = choose_columns(f"{unit} {number}", names, settings)
+            cells = [record[names[column]] for column in columns[names]]
+        text = _text(unit, number, cells[0])
+        if not warned and not text.isprintable() and (latex := _UNESCAPED_LATEX.search(text)):
+            warned, shown = True, quoted(text[latex.start() :])
+            warn(f"{unit} {number}: {shown} holds a control character; if this is LaTeX, double each backslash")
+        yield Entry(unit, number, clean(text), _group(unit, number, cells))
 
 
 def parquet_entries(path: Path, settings: TextSettings) -> Iterator[Entry]:
-    """Only the two columns are read, as a data set's others may be gigabytes of solutions."""
+    """Reads only the text and group columns, as a data set's others may hold gigabytes of solutions."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -42,12 +51,11 @@ def parquet_entries(path: Path, settings: TextSettings) -> Iterator[Entry]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             names = file.schema_arrow.names
-            text, group = choose_columns(str(path), names, settings)
-            wanted = [names[text], names[text if group is None else group]]
+            wanted = [names[column] for column in choose_columns(str(path), names, settings)]
             for batch in file.iter_batches(columns=list(dict.fromkeys(wanted))):
                 for cells in zip(*(batch.column(name).to_pylist() for name in wanted), strict=True):
                     number += 1
-                    entry = Entry(unit, number, _text(unit, number, cells[0]), _group(unit, number, cells[1], group))
+                    entry = Entry(unit, number, clean(_text(unit, number, cells[0])), _group(unit, number, cells))
                     if entry.text or entry.group:
                         yield entry
     except (pyarrow.ArrowException, OSError) as error:
@@ -55,10 +63,10 @@ def parquet_entries(path: Path, settings: TextSettings) -> Iterator[Entry]:
 
 
 def _json_values(unit: str, content: str) -> Iterator[tuple[int, Any]]:
-    """Each value with the line on which it starts."""
+    """Yields each value with the line on which it starts. `json.loads` takes one value only, and gives no lines."""
 
     def skip(position: int) -> int:
-        return _BETWEEN.match(content, position).end()  # type: ignore[union-attr]  # it matches nothing too
+        return _GAP.match(content, position).end()  # type: ignore[union-attr]  # the pattern matches the empty string
 
     decoder, position, line, counted_to = json.JSONDecoder(strict=False), skip(0), 1, 0
     listed = content.startswith("[", position)
@@ -82,20 +90,21 @@ def _json_values(unit: str, content: str) -> Iterator[tuple[int, Any]]:
         raise ValueError(f"{unit} {line}: the file ends before its list does; restore it")
 
 
+def _group(unit: str, number: int, cells: Sequence[Any]) -> str | None:
+    if len(cells) < 2:
+        return None
+    is_whole = isinstance(cells[1], float) and cells[1].is_integer()  # pandas may write the group 1 as 1.0
+    return clean(_text(unit, number, int(cells[1]) if is_whole else cells[1]))
+
+
 def _text(unit: str, number: int, value: Any) -> str:
-    """A string, a number, or chat messages, whose contents are joined. A closing answer is no part of a goal."""
+    """Converts a string, a number or chat messages to text. Messages are joined, without a final assistant turn."""
     if isinstance(value, list) and all(isinstance(turn, dict) and type(turn.get("content")) is str for turn in value):
         answered = bool(value) and value[-1].get("role") == "assistant"
         value = "\n".join(turn["content"] for turn in value[: len(value) - answered])
     if isinstance(value, list | dict | bytes):
         raise ValueError(f"{unit} {number}: {quoted(str(value))} is not text; choose another column")
-    text = "" if value is None or value != value else clean(str(value))  # pandas writes an empty cell as NaN
+    text = "" if value is None or value != value else str(value)  # pandas writes an empty cell as NaN
     if not text.isascii() and _SURROGATE.search(text):
         raise ValueError(f"{unit} {number}: {quoted(text)} holds half of a character; correct its \\u escape")
     return text
-
-
-def _group(unit: str, number: int, value: Any, column: int | None) -> str | None:
-    if column is None:
-        return None
-    return _text(unit, number, int(value) if isinstance(value, float) and value.is_integer() else value)

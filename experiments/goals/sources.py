@@ -1,4 +1,4 @@
-"""Finding goals, and telling a file's format."""
+"""Locates a source of goals, and chooses the reader for its format."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from magellax.envs.simulated.missions import babyai_goals
-from magellax.experiments.goals.decoding import decode_lines
+from magellax.experiments.goals.decoding import decode_lines, read_bytes
 from magellax.experiments.goals.entries import Entry, Warn
 from magellax.experiments.goals.maths import hub_folder, reasoning_gym_goals
 from magellax.experiments.goals.records import json_entries, parquet_entries
@@ -24,7 +24,7 @@ SUFFIXES = (*_JSON, *_TABLES, *_PARQUET, ".txt", ".gz", ".xlsx", ".xls")
 
 
 def is_local(source: str) -> bool:
-    """Whether it names a file or a folder, present or not, and so neither a generator nor a data set on the hub."""
+    """Says whether `source` is a path, existing or not, as opposed to a generator or a data set on the hub."""
     if source in GENERATED:
         return False
     like_an_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.lower().endswith(SUFFIXES)
@@ -33,8 +33,8 @@ def is_local(source: str) -> bool:
 
 def source_entries(source: str, settings: TextSettings, warn: Warn) -> Iterator[Entry]:
     if source in GENERATED:
-        if settings.column is not None or settings.group_column is not None:
-            raise ValueError(f"{source} generates its goals, and has no columns to choose from")
+        if (settings.column, settings.group_column, settings.encoding) != (None, None, None):
+            raise ValueError(f"{source} generates its goals, and has no columns to choose from and no encoding")
         goals = ((text, group) for group, texts in GENERATED[source]().items() for text in texts)
         return (Entry(f"{source}, goal", number, *goal) for number, goal in enumerate(goals, 1))
     return path_entries(Path(source) if is_local(source) else hub_folder(source), settings, warn)
@@ -42,14 +42,16 @@ def source_entries(source: str, settings: TextSettings, warn: Warn) -> Iterator[
 
 def path_entries(path: Path, settings: TextSettings, warn: Warn, *, notation: bool = False) -> Iterator[Entry]:
     try:
-        if path.is_dir():
-            for shard in _shards(path):
-                yield from parquet_entries(shard, settings)
-        elif path.suffix.lower() in _PARQUET:
-            path.stat()
-            yield from parquet_entries(path, settings)
+        size = path.stat().st_size
+        if not path.is_dir() and path.suffix.lower() not in _PARQUET:
+            with path.open("rb") as file:
+                content = read_bytes(str(path), file, size)
+            yield from text_entries(str(path), content, settings, warn, notation=notation)
+        elif settings.encoding is not None:
+            raise ValueError(f"{path} is read as Parquet, which is always UTF-8; leave --text.encoding out")
         else:
-            yield from text_entries(str(path), path.read_bytes(), settings, warn, notation=notation)
+            for shard in _shards(path) if path.is_dir() else [path]:
+                yield from parquet_entries(shard, settings)
     except OSError as error:
         raise ValueError(
             f"{path} cannot be read ({error.strerror}); give a file of goals, a folder of Parquet files, "
@@ -60,27 +62,27 @@ def path_entries(path: Path, settings: TextSettings, warn: Warn, *, notation: bo
 def text_entries(
     source: str, content: bytes, settings: TextSettings, warn: Warn, *, notation: bool = False
 ) -> Iterator[Entry]:
-    """The suffix decides the format and, where it says nothing, the first line does.
+    """Chooses the format by the suffix or, if that is unknown, by the first lines.
 
-    With `notation`, goals are an environment's, which can tell a goal that a spreadsheet has split into cells. A table
-    with no header, or with one named column, is then handed over line by line.
+    With `notation`, goals are in an environment's notation, whose parser rejoins a goal that a spreadsheet has split
+    into cells. A table with no header, or with one named column, is then read line by line.
     """
     if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
         raise ValueError(f"{source} is a Parquet file; give it a name that ends in .parquet")
-    lines, name = decode_lines(source, content, warn), source.lower().removesuffix(".gz")
+    lines, name = decode_lines(source, content, settings.encoding, warn), source.lower().removesuffix(".gz")
     opening = "".join(islice(filter(str.strip, lines), 3))  # an indented list takes three lines to reach its first key
     if name.endswith(_JSON) or (not name.endswith(_TABLES) and re.match(r'\s*\[?\s*\{\s*"[^"]*"\s*:', opening)):
-        return json_entries(source, lines, settings)
+        return json_entries(source, lines, settings, warn)
     header = find_header(lines, settings)
-    wide = header is not None and header.named > 1
+    wide = header is not None and header.width > 1
     chosen = settings.column is not None or bool(settings.group_column)
-    if chosen or is_table(header, lines, settings) or (name.endswith(_TABLES) and (wide or not notation)):
+    if chosen or ((wide or not notation) and (name.endswith(_TABLES) or is_table(header, lines, settings))):
         return table_entries(source, lines, header, settings, warn)
     return line_entries(source, lines, warn)
 
 
 def _shards(folder: Path) -> list[Path]:
-    """A data set keeps its default subset in data/, and names the shards after their split."""
+    """Lists the training shards. A data set keeps its default subset in data/, and names shards after their split."""
     for place in (folder, folder / "data"):
         if shards := sorted(place.glob("train*.parquet")) or sorted(place.glob("*.parquet")):
             return shards

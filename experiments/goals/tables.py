@@ -1,9 +1,9 @@
-"""CSV, TSV and plain text, as editors and spreadsheets save them."""
+"""Reads CSV, TSV and plain text, as editors and spreadsheets save them."""
 
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from magellax.experiments.goals.entries import (
@@ -14,73 +14,78 @@ from magellax.experiments.goals.entries import (
     choose_columns,
     clean,
     counted,
-    matching,
+    find_columns,
     quoted,
 )
 from magellax.experiments.goals.settings import TextSettings
 
 SEPARATORS = ",;\t|"
-HEADER_WITHIN = 30  # lines that are not blank
+MAX_HEADER_LINES = 30  # lines that are not blank
 
 _NO_SEPARATOR = "\0"  # decoding has refused any file that holds it
+_NAME = re.compile(r"#|[^\W\d][\w .#()/:-]{0,39}")  # of a column
 _RULE = re.compile(r":?-{3,}:?")  # under the header of a Markdown table
-_HINT = re.compile(r'"?sep=.?"?[,;\t]*', re.IGNORECASE)  # a spreadsheet's note to itself
+_HINT = re.compile(r'"?sep=.?"?[,;\t]*', re.IGNORECASE)  # Excel's separator hint
 
 
-class Header(NamedTuple):
-    line: int  # from 1
+class Row(NamedTuple):
+    """One line, split at a candidate separator."""
+
+    number: int  # from 1
     separator: str
-    names: list[str]
+    cells: list[str]
+    is_prose: bool  # a space follows a separator, as in a sentence
 
     @property
-    def named(self) -> int:
-        return sum(map(bool, self.names))
+    def width(self) -> int:
+        return sum(map(bool, self.cells))
 
 
-def find_header(lines: Sequence[str], settings: TextSettings) -> Header | None:
-    """The first line that names a text column beside others, or else the first that names one at all."""
-    found: list[Header] = []
+def find_header(lines: Sequence[str], settings: TextSettings) -> Row | None:
+    """Returns the first line that names a text column beside other columns, or else the first that names one at all."""
+    found: list[Row] = []
     below_title = False
-    for number, line in islice(_filled(lines), HEADER_WITHIN):
-        splits = [_split(number, line, separator) for separator in SEPARATORS]
-        naming = [header for header in splits if matching(header.names, settings.column, TEXT_NAMES)]
-        header = max(naming, key=lambda header: (header.named, len(header.names)), default=None)
-        if header and (_names_groups(header, settings) or (header.named > 1 and not _is_prose(header, lines))):
+    for splits in _first_rows(lines):
+        naming = [row for row in splits if find_columns(row.cells, settings.column, TEXT_NAMES)]
+        header = max(naming, key=lambda row: (row.width, len(row.cells)), default=None)
+        if header and (_names_groups(header, settings) or (header.width > 1 and not header.is_prose)):
             return header
-        if header and below_title and not _is_prose(header, lines):
+        if header and below_title and not header.is_prose:
             found.pop()
         # A title such as "Goals" or "Goals, second try" names a text column too.
-        below_title = header is not None and not found and (header.named == 1 or _is_prose(header, lines))
+        below_title = header is not None and not found and (header.width == 1 or header.is_prose)
         found += [header] if header else []
     return found[0] if found else None
 
 
-def is_table(header: Header | None, lines: Sequence[str], settings: TextSettings) -> bool:
-    """For a file whose name does not say. Spreadsheets save tables as .txt too."""
-    if header is None or header.named == 1:
-        return False
-    if not _is_prose(header, lines):
-        return True
+def is_table(header: Row | None, lines: Sequence[str], settings: TextSettings) -> bool:
+    """Tells a table from plain text where the suffix does not. Spreadsheets save tables as .txt too."""
+    if header is None:  # no name is known, but most lines may be rows of cells under a row of names
+        first_rows = _first_rows(lines)
+        splits = ([row for row in rows if row.width > 1] for rows in zip(*first_rows, strict=True))
+        tops = (rows[0] for rows in splits if len(rows) > max(1, len(first_rows) / 2))
+        return any(not top.is_prose and all(map(_NAME.fullmatch, filter(None, top.cells))) for top in tops)
+    if header.width == 1 or not header.is_prose:
+        return header.width > 1
     # "text, group" is a header and "Define set, group, problem" a goal: only the first has rows of its own width.
-    rows = (_split(*row, header.separator) for row in islice(_filled(lines), 3))
-    return _names_groups(header, settings) and {len(row.names) for row in rows} == {len(header.names)}
+    rows = (_split(*row, header.separator) for row in islice(_nonblank(lines), 3))
+    return _names_groups(header, settings) and {len(row.cells) for row in rows} == {len(header.cells)}
 
 
 def table_entries(
-    source: str, lines: Sequence[str], header: Header | None, settings: TextSettings, warn: Warn
+    source: str, lines: Sequence[str], header: Row | None, settings: TextSettings, warn: Warn
 ) -> Iterator[Entry]:
-    if header is None:  # `choose_columns` then says what the first line lacks
-        for number, line in islice(_filled(lines), 1):
-            header = max((_split(number, line, separator) for separator in SEPARATORS), key=lambda one: one.named)
+    # With no known header, `choose_columns` says what the widest of the first lines lacks.
+    header = header or max(chain(*_first_rows(lines)[:2]), key=lambda row: row.width, default=None)
     if header is None:
         return
-    unit, names = f"{source}, line", header.names
-    columns = choose_columns(f"{unit} {header.line}", names, settings)
+    unit, names, warned = f"{source}, line", header.cells, False
+    columns = choose_columns(f"{unit} {header.number}", names, settings)
     _check_titles(source, lines, header, _names_groups(header, settings), warn)
-    width = max(place for place, name in enumerate(names) if name) + 1
+    width = max(index for index, name in enumerate(names) if name) + 1
     # Under a header with no separator, a comma can only be part of a goal.
     separator = header.separator if len(names) > 1 else _NO_SEPARATOR
-    for number, cells in _records(unit, lines, header.line, separator):
+    for number, last, cells in _records(unit, lines, header.number, separator):
         cells = [*map(clean, cells), *[""] * (len(names) - len(cells))]
         if not any(cells) or (cells[0] == "```" and not any(cells[1:])):  # the end of a block pasted from Markdown
             continue
@@ -94,17 +99,18 @@ def table_entries(
                 f"{unit} {number}: {quoted(next(filter(None, cells[width:])))} stands beyond the header's "
                 f"{counted(width, 'column')}; put quotes around a goal that contains {separator!r}, or name the column"
             )
-        if _holds_rows(cells[columns.text], separator, width):
+        if last > number and not warned and _count_rows(lines[number - 1 : last], header, width) > 1:
+            warned = True
             warn(f"{unit} {number}: this goal runs over lines that look like rows; check for a stray quote")
-        yield Entry(unit, number, cells[columns.text], None if columns.group is None else cells[columns.group])
+        yield Entry(unit, number, *(cells[column] for column in columns))
 
 
 def line_entries(source: str, lines: Sequence[str], warn: Warn) -> Iterator[Entry]:
-    """Plain text: a goal a line, with no groups."""
+    """Reads plain text: one goal a line, with no groups."""
     unit, skipped, first = f"{source}, line", [], True
-    for number, line in _filled(lines):
+    for number, line in _nonblank(lines):
         text = clean(line)
-        if text.startswith(("#", "```")) or (first and matching([text], None, TEXT_NAMES)):
+        if text.startswith(("#", "```")) or (first and find_columns([text], None, TEXT_NAMES)):
             skipped.append(number)
         else:
             first = False
@@ -113,54 +119,55 @@ def line_entries(source: str, lines: Sequence[str], warn: Warn) -> Iterator[Entr
         warn(f"{source}: skipped {counted(len(skipped), 'line')} as a heading or a comment, from line {skipped[0]}")
 
 
-def _holds_rows(cell: str, separator: str, width: int) -> bool:
-    if "\n" not in cell or width < 2:
-        return False
-    return all(line.count(separator) == width - 1 and f"{separator} " not in line for line in cell.split("\n")[:-1])
-
-
-def _is_prose(header: Header, lines: Sequence[str]) -> bool:
-    line = lines[header.line - 1]
-    return header.separator != "\t" and not line.startswith("|") and f"{header.separator} " in line
-
-
-def _filled(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """The lines that hold more than separators, with their numbers."""
+def _nonblank(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Yields the lines that hold more than separators, with their numbers."""
     for number, line in enumerate(lines, 1):
         if clean(line).strip(',;\t" ') and not _HINT.fullmatch(line):
             yield number, line
 
 
-def _split(number: int, line: str, separator: str) -> Header:
+def _first_rows(lines: Sequence[str]) -> list[list[Row]]:
+    """Splits each line that could be the header at each separator."""
+    return [[_split(*row, separator) for separator in SEPARATORS] for row in islice(_nonblank(lines), MAX_HEADER_LINES)]
+
+
+def _count_rows(lines: Sequence[str], header: Row, width: int) -> int:
+    """Counts the lines that would be whole rows if quotes meant nothing. Commas in sentences are not separators."""
+    separator = re.compile(re.escape(header.separator) + "(?! )" * (header.separator in ",;" and not header.is_prose))
+    return sum(len(separator.findall(line)) >= width - 1 for line in lines if line)
+
+
+def _split(number: int, line: str, separator: str) -> Row:
     cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
-    return Header(number, separator, list(map(clean, cells)))
+    is_prose = separator != "\t" and not line.startswith("|") and f"{separator} " in line
+    return Row(number, separator, list(map(clean, cells)), is_prose)
 
 
-def _names_groups(header: Header, settings: TextSettings) -> bool:
-    return bool(matching(header.names, settings.group_column or None, GROUP_NAMES))
+def _names_groups(header: Row, settings: TextSettings) -> bool:
+    return bool(find_columns(header.cells, settings.group_column or None, GROUP_NAMES))
 
 
-def _check_titles(source: str, lines: Sequence[str], header: Header, grouped: bool, warn: Warn) -> None:
-    titles = list(_filled(lines[: header.line - 1]))
+def _check_titles(source: str, lines: Sequence[str], header: Row, grouped: bool, warn: Warn) -> None:
+    titles = list(_nonblank(lines[: header.number - 1]))
     for number, line in titles:
         above = _split(number, line, header.separator)
         # With one known name only, the header might be a row of a table that has none.
-        if not grouped and 1 < header.named <= above.named and line[0] != "#" and not _is_prose(above, lines):
+        if not grouped and 1 < header.width <= above.width and line[0] != "#" and not above.is_prose:
             raise ValueError(
-                f"{source}, line {number} looks like a row, but the header seems to be line {header.line}; "
+                f"{source}, line {number} looks like a row, but the header seems to be line {header.number}; "
                 "put the header first"
             )
     if titles:
-        warn(f"{source}: skipped {counted(len(titles), 'line')} above the header in line {header.line}")
+        warn(f"{source}: skipped {counted(len(titles), 'line')} above the header in line {header.number}")
 
 
-def _records(unit: str, lines: Sequence[str], skip: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record after the first `skip` lines, with the line on which it starts."""
+def _records(unit: str, lines: Sequence[str], skip: int, separator: str) -> Iterator[tuple[int, int, list[str]]]:
+    """Yields each record after the first `skip` lines, with the numbers of its first and last lines."""
     ended = (line + "\n" for line in islice(lines, skip, None))
     reader, start = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True), skip + 1
     try:
         for cells in reader:
-            yield start, cells
+            yield start, skip + reader.line_num, cells
             start = skip + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

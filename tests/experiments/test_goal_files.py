@@ -5,7 +5,9 @@ import csv
 import gzip
 import io
 import json
+import random
 import sys
+import time
 import tracemalloc
 import unicodedata
 
@@ -18,7 +20,8 @@ from hypothesis import strategies as st
 
 from magellax.envs import LittleZoo
 from magellax.experiments.cli import goal_files
-from magellax.experiments.goals import Goals, TextSettings, read_goals
+from magellax.experiments.config import RunConfig
+from magellax.experiments.goals import Goals, TextSettings, decoding, read_goals
 from magellax.experiments.goals.entries import clean
 from magellax.experiments.goals.maths import reasoning_gym_goals
 from magellax.experiments.goals.sources import text_entries
@@ -57,11 +60,13 @@ SAVED = {
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
     "tabs.tsv": table(delimiter="\t"),
     "unicode.txt": table(delimiter="\t").encode("utf-16"),
-    "unmarked.csv": table().encode("utf-16-le"),
     "CASE.CSV": table(header=(" PROMPT ", "Problem Type"), quoting=csv.QUOTE_ALL),
     "gaps.csv": "\n,,\n" + table([ROWS[0], ("", ""), (), *ROWS[1:]]) + "\n,\n\x1a",
     "pandas.csv": table([(n, group, text, "") for n, (text, group) in enumerate(ROWS)], ("", "group", "text", "")),
     "decomposed.csv": unicodedata.normalize("NFD", table()).replace("Solve ", "Solve\xa0"),
+    "doubled.csv": table().replace("\n", "\r\r\n"),
+    "wide.csv": table().encode("utf-32"),
+    "packed.csv": gzip.compress(table().encode("utf-16")),
     "packed.csv.gz": gzip.compress(table().encode()),
     "clean.jsonl": json_lines(),
     "windows.jsonl": codecs.BOM_UTF8 + json_lines("Text", "CATEGORY").replace("\n", "\r\n\r\n").encode(),
@@ -72,6 +77,8 @@ REPORTED = {
     "title.csv": ("My goals,\nExported,2025-01-01\n\n" + table(), "skipped 2 lines above the header in line 4"),
     "named.csv": ("Goals\nsecond try\n" + table(), "skipped 2 lines above"),
     "windows.csv": (table().encode("cp1252"), "Windows-1252: line 4"),
+    "unmarked.csv": (table().encode("utf-16-le"), "utf-16-le: line 4"),
+    "dos.csv": (f"\x1b[0m{table()}\x1a".encode("cp1252"), "Windows-1252: line 4"),
     "joined.csv": (table(ROWS[:2]) + table(ROWS[2:]), "line 4 repeats the header"),
     "twice.csv": (table([*ROWS, ROWS[1], ROWS[0]]), "line 3, 'Is \"91\" prime?'; each goal is kept once"),
     "spelled.csv": (table([*ROWS[:3], (TEXTS[3], "algebra.")]), "line 5: the group 'algebra.' is taken to be"),
@@ -101,6 +108,10 @@ def test_whatever_is_skipped_or_assumed_is_reported(read, name):
         ("a.csv", "Goals, second try\nid,prompt\n1,one", ["one"]),
         ("a.csv", "prompt,kind,source\none,open,web\ntwo,question,family\nthree,open,web", ["one", "two", "three"]),
         ("a.txt", "one\nDefine these: set, group, problem\ntwo", ["one", "Define these: set, group, problem", "two"]),
+        ("a.txt", "gcd(4,6)\ngcd(9,6)", ["gcd(4,6)", "gcd(9,6)"]),
+        ("a.txt", "Go left, then right\nStop, then go", ["Go left, then right", "Stop, then go"]),
+        ("a.txt", "1.\tone\n2.\ttwo", ["1.\tone", "2.\ttwo"]),
+        ("a.txt", "goal\nred\tgreen\nblue\tgrey", ["red\tgreen", "blue\tgrey"]),
         ("a.md", "| id | prompt |\n|---|:---|\n| 1 | one |", ["one"]),
         ("a.txt", json.dumps([{"text": "one"}], indent=2), ["one"]),
         ("a.jsonl", '{"prompt": [{"content": "one"}, {"role": "assistant", "content": "1"}]}', ["one"]),
@@ -115,6 +126,10 @@ def test_files_with_no_groups(read, name, content, texts):
     ("name", "content", "message"),
     [
         ("a.csv", "\nAufgabe;Thema\nx;y", "line 2: no column is named .* 'Aufgabe', 'Thema'.*--text.column"),
+        ("a.txt", "Task\tAnswer\nAdd 1 and 2\t3", "line 1: no column is named .* 'Task', 'Answer'.*--text.column"),
+        ("a.txt", "Mine\nTask;Answer\none;1\ntwo;2", "line 2: no column is named .* 'Task', 'Answer'"),
+        ("a.txt", "one\rt\x01wo", r"not plain text.*line 2 holds '\\x01'"),
+        ("a.txt", "one\ntwo\n".encode("utf-16") + b"x", "line 3: the text is not valid UTF-16"),
         ("a.csv", "prompt,question\nx,y", "line 1: the text could be in 'prompt' and 'question'"),
         ("a.csv", 'text,group\n"a\nb",c\nd, e,f', "line 4: 'f' stands beyond the header's 2 columns"),
         ("a.csv", 'text,group\na,b\n"c,d\ne,f', "line 3: a quote is not closed"),
@@ -157,6 +172,98 @@ def test_a_stray_quote_and_goals_that_a_cut_makes_alike_are_reported(read):
     read("a.txt", "same one\nsame two\nother goal", longest=4, overlong="cut")
     assert "line 2: this goal runs over lines" in read.warnings[0]
     assert "cannot tell 1 of them from another" in read.warnings[1]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(
+    ("header", "row"), [("text", "{}"), ("id,text", "1,{}"), ("id,text,note", "1,{},x"), ("text,note", "same,{}")]
+)
+def test_stray_quotes_that_swallow_rows_are_reported_in_any_column(read, separator, header, row):
+    rows = map(row.format, ['"Open the door', "Close it", 'Cut a board to 12"', "Stop"])
+    read("a.tsv", "\n".join([header, *rows]).replace(",", separator))
+    assert "line 2: this goal runs over lines that look like rows" in read.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "typed", [r"\frac{1}{2}", r"2 \times 3", r"\theta", r"\beta", r"a \neq b", r"a \ne b", r"\rho"]
+)
+def test_latex_with_single_backslashes_in_json_is_reported_once(read, typed):
+    read("a.jsonl", "\n".join(map(json.dumps, [typed, "one\ntwo\r\nthree", "if x:\n\treturn 1\nelse:\n\tpass"])))
+    assert not read.warnings
+    read("a.jsonl", f'"one"\n{{"text": "{typed}"}}\n"{typed}, again"')
+    assert len(read.warnings) == 1 and "line 2" in read.warnings[0] and "double each backslash" in read.warnings[0]
+
+
+PHRASES = (
+    "„Gruß“|« été »|«\xa0été\xa0»|Größe|Übung|où|cœur|garçon|¿cuántos?|año|ação|perché|città|smörgås|blåbær|één|"
+    "äänestä|Þórður|“quoted”|it\u2019s|5 €|x²|½|±3°|and so on…|NÅGOT|the|solve|12|of"
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_short_and_long_western_european_texts_are_decoded(encoding):
+    draw, words = random.Random(0), PHRASES.split("|")
+    texts = [[word] for word in words]
+    for lines in [1] * 40 + [3] * 10 + [300]:
+        texts.append([" ".join(draw.choices(words, k=draw.randint(2, 6))) for _ in range(lines)])
+    for lines in texts:
+        text, warnings = "\n".join(lines), []
+        unmarked = encoding in ("utf-16-le", "utf-16-be")
+        if unmarked and len(text) < 5:  # too short to detect
+            continue
+        assert decoding.decode_lines("a", text.encode(encoding), None, warnings.append) == lines
+        assert len(warnings) == ((unmarked or encoding == "cp1252") and not text.isascii())
+
+
+def test_valid_utf8_is_never_misread():
+    draw, letters = random.Random(0), "abc +-~{}\t\n\x1b\x7f\x85éßÃ©ÿþ€Ж中😀"
+    texts = ["".join(draw.choices(letters, k=draw.randint(0, 12))) for _ in range(500)]
+    for text in [*texts, '<meta charset="windows-1252"> é', "# coding: cp1252\né", "GIF89a é", "+/v8-a"]:
+        assert decoding.decode_lines("a", text.encode(), None, pytest.fail) == text.split("\n")
+
+
+def test_the_whole_file_decides_its_encoding():
+    content = ("plain " * 50_000 + "\nété\n").encode("cp1252")
+    assert decoding.decode_lines("a", content, None, print)[1] == "été"
+
+
+def test_a_given_encoding_settles_a_doubtful_file(read):
+    assert read("a.txt", "Привет".encode("cp1251"), encoding="cp1251").texts == ["Привет"]
+    assert read("a.gz", gzip.compress("go".encode("utf-16-be")), encoding="UTF-16BE").texts == ["go"]
+    assert read("a.txt", "é".encode("utf-8-sig"), encoding="UTF8").texts == ["é"]
+    assert not read.warnings
+    assert read("a.txt", "Fuß“".encode("cp1252"), encoding="cp1252").texts == ["Fuß“"]  # valid UTF-8 too
+    assert "is read as cp1252: line 1" in read.warnings[0]
+    for name, encoding, message in [
+        ("a.txt", "utf-9", "text.encoding 'utf-9' is unknown"),
+        ("a.txt", "hex", "text.encoding 'hex' is unknown"),
+        ("a.txt", "utf-8", "line 2: the text is not valid UTF-8"),
+        ("a.parquet", "cp1252", "leave --text.encoding out"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(name, b"one\rcaf\xe9s", encoding=encoding)
+    with pytest.raises(ValueError, match="no encoding"):
+        read_goals("babyai", TextSettings(encoding="cp1252"))
+
+
+def test_a_run_of_carriage_returns_takes_linear_time():
+    start = time.process_time()
+    assert len(decoding.decode_lines("a", b"one" + b"\r" * 80_000 + b"two", None, print)) == 80_001
+    assert time.process_time() - start < 1
+
+
+def test_a_file_over_the_size_limit_is_refused(read, monkeypatch):
+    with pytest.raises(ValueError, match="over the limit of 1,000,000,000 bytes"):
+        decoding.read_bytes("a", None, size=10**9 + 1)  # with no stream to read
+    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 100)
+    assert read("a.txt", "x" * 100).texts == ["x" * 100]
+    with pytest.raises(ValueError, match=r"a\.txt is over the limit of 100 bytes"):
+        read("a.txt", "x" * 101)
+    with pytest.raises(ValueError, match="once unpacked, is over the limit"):
+        read("a.txt.gz", gzip.compress(b"x" * 101))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"x" * 101)))
+    with pytest.raises(ValueError, match="standard input is over the limit"):
+        goal_files.read_goals(["-"], None)
 
 
 _CELLS = st.text('ab é,;|\t"\n\\#', min_size=1).map(clean).filter(bool)
@@ -223,6 +330,13 @@ def test_memory_follows_the_file_and_not_its_longest_goal(read):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 10_001 and peak < 30 * len(content)
+
+
+def test_predict_takes_its_own_encoding_and_not_the_runs(tmp_path):
+    config, path = RunConfig(env="simulated", text=TextSettings(encoding="koi8-r")), tmp_path / "a.txt"
+    for encoding in (None, "cp1251"):
+        path.write_text("Привет", encoding=encoding or "utf-8")
+        assert goal_files.goals_for(config, [str(path)], None, encoding) == ["Привет"]
 
 
 def test_predict_reads_the_same_files(tmp_path, monkeypatch):
