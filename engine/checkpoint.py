@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
+from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, CustomSteps, LatestN
 
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import initial_state
@@ -31,7 +32,7 @@ MIGRATIONS = {
 }
 """For each format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
 
-_DRAFT = "draft"
+_TRASH = "draft"  # old checkpoints move here before deletion, so that a kill never leaves half of one under a number
 
 
 class Restored(NamedTuple):
@@ -40,12 +41,12 @@ class Restored(NamedTuple):
 
 
 def state_digest(state: Any) -> str:
-    """A hash of every array's path, type, shape and bytes."""
+    """Hash every array's path, type, shape and bytes."""
     return _digest(_hashes(_flat(state).items()))
 
 
 def fingerprint(engine: Engine) -> dict[str, Any]:
-    """What a state depends on and a checkpoint does not hold."""
+    """Identify the frozen weights and the environment, which a state depends on and a checkpoint does not hold."""
     # Rounded, so that a run may move between a CPU, which loads float32, and an accelerator, which loads bfloat16.
     rounded = (
         (path, _gathered(leaf).astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else _gathered(leaf))
@@ -55,58 +56,56 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
 
 
 def state_template(engine: Engine, goals: GoalSpace) -> TrainState:
-    """The shapes, types and placement of a state, with nothing allocated."""
+    """Give the shapes, types and placement of a state, with nothing allocated."""
     batching = engine.agent.batching
     shapes = jax.eval_shape(initial_state, engine, *batching.place((goals, np.uint32(0))))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=batching.sharding), shapes)
 
 
 class Checkpoints:
-    """Numbered checkpoints in one folder. Each appears whole or not at all, and the last good one before it stays."""
+    """Orbax's `CheckpointManager`, plus checksums, fsync, a fingerprint, and a fallback past damaged checkpoints."""
 
     def __init__(self, folder: Path, fingerprint: Mapping[str, Any]) -> None:
         self.folder, self.fingerprint = folder, dict(fingerprint)
         self.digest: str | None = None  # the `state_digest` that the last state saved or restored had when saved
-        self._good: Path | None = None
+        self._good_step = -1  # of that state. The next save keeps it, and deletes all other earlier steps
 
     def stored(self) -> list[Path]:
-        """Newest first."""
-        return sorted(self.folder.glob("[0-9]" * 8), reverse=True)
+        """List the checkpoints, newest first."""
+        with self._manager() as manager:
+            return [self.folder / f"{step:08d}" for step in reversed(manager.all_steps())]
 
     def save(self, state: Any, notes: Mapping[str, Any]) -> None:
         """Store `state` with `notes`, which must suit JSON. A failure is an OSError, and harms nothing stored."""
-        older = self.stored()
-        draft, final = self.folder / _DRAFT, self.folder / f"{int(older[0].name) + 1 if older else 0:08d}"
         leaves = jax.device_get(_flat(state))
         arrays = {path: np.asarray(leaf) for path, leaf in leaves.items() if leaf.size}  # Orbax refuses size 0
         hashes = _hashes(arrays.items())
-        content = {"format": FORMAT, "fingerprint": self.fingerprint, "notes": dict(notes)}
+        record = {"format": FORMAT, "fingerprint": self.fingerprint, "notes": dict(notes)}
+        record["checksum"] = _checksum(hashes, record)
+        items = ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), record=ocp.args.JsonSave(record))
+        self._remove_leftovers()
         try:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            _checkpointer().save((draft / "state").resolve(), arrays)
-            record = json.dumps(content | {"checksum": _checksum(hashes, content)}, indent=2)
-            (draft / "record.json").write_text(record, encoding="utf-8")
-            _flush([*draft.rglob("*"), draft])
-            draft.rename(final)
-            _flush([self.folder])
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            shutil.rmtree(draft, ignore_errors=True)
+            with self._manager() as manager:
+                step = max(manager.all_steps(), default=-1) + 1
+                manager.save(step, args=items, force=True)
+        except (OSError, ValueError, NotImplementedError) as error:  # the last two: TensorStore has no space or locks
             raise OSError(f"a checkpoint could not be written in {self.folder} ({_brief(error)})") from error
-        for path in older:
-            if path != self._good:
-                path.rename(draft)  # so that a kill never leaves half a checkpoint under a number
-                shutil.rmtree(draft, ignore_errors=True)
-        self._good, self.digest = final, _digest(hashes + _empty_hashes(leaves))
+        finally:
+            self._remove_leftovers()
+        self._good_step, self.digest = step, _digest(hashes + _empty_hashes(leaves))
 
     def restore(self, template: Any, warn: Callable[[str], None]) -> Restored | None:
-        """The newest sound checkpoint, placed as `template` says, or None if none was ever stored. Writes nothing."""
+        """Load the newest undamaged checkpoint onto the template's devices, or give None. It writes nothing."""
         stored = self.stored()
         for path in stored:
             try:
-                content = json.loads((path / "record.json").read_bytes())
-                if (version := content.get("format", 1)) <= FORMAT:
-                    arrays, hashes = _read(path, content)
+                record = _read_record(path)
+                if (version := record.get("format", 1)) <= FORMAT:
+                    with self._manager() as manager:
+                        items = manager.restore(int(path.name), args=ocp.args.Composite(state=ocp.args.PyTreeRestore()))
+                    hashes = _hashes(items.state.items())
+                    if record.pop("checksum") != _checksum(hashes, record):
+                        raise ValueError("its checksum does not match")
             except Exception as error:  # damage surfaces as almost any error, from JSON, Orbax or TensorStore
                 warn(f"the checkpoint {path} is damaged ({_brief(error)}); looking for an earlier one")
                 continue
@@ -116,26 +115,54 @@ class Checkpoints:
                     f"{FORMAT}; upgrade magellax, or start another run"
                 )
             for name, expected in self.fingerprint.items():
-                if (found := content["fingerprint"].get(name)) != expected:
+                if (found := record["fingerprint"].get(name)) != expected:
                     raise ValueError(
                         f"{path} was trained with {name.replace('_', ' ')} {found}, and this is {expected}; "
                         "use the model files and the version of magellax that made it, or start another run"
                     )
             leaves = _flat(template)
-            wanted = {_stored_path(name, version, leaves, arrays): leaf for name, leaf in leaves.items()}
-            state = jax.tree.unflatten(jax.tree.structure(template), _placed(wanted, arrays, path))
-            self._good, self.digest = path, _digest(hashes + _empty_hashes(wanted))
-            return Restored(state, content["notes"])
+            wanted = {_stored_path(name, version, leaves, items.state): leaf for name, leaf in leaves.items()}
+            state = jax.tree.unflatten(jax.tree.structure(template), _placed(wanted, items.state, path))
+            self._good_step, self.digest = int(path.name), _digest(hashes + _empty_hashes(wanted))
+            return Restored(state, record["notes"])
         if stored:
             raise ValueError(f"every checkpoint in {self.folder} is damaged; restore one, or start another run")
         return None
 
+    def _remove_leftovers(self) -> None:
+        for path in [self.folder / _TRASH, *self.folder.glob(f"*{ocp.path.step.TMP_DIR_SUFFIX}*")]:
+            shutil.rmtree(path, ignore_errors=True)
 
-def _checkpointer() -> ocp.Checkpointer:
-    """Every host holds the whole state, so one saves or restores it without waiting for the others."""
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+    def _manager(self) -> ocp.CheckpointManager:
+        """Open a manager for this host alone. Every host holds the whole state, so none waits for the others."""
+        host = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+        options = ocp.CheckpointManagerOptions(
+            step_format_fixed_length=8,
+            preservation_policy=AnyPreservationPolicy([LatestN(1), CustomSteps([self._good_step])]),
+            todelete_subdir=_TRASH,
+            temporary_path_class=_SyncedTemporaryPath,
+            multiprocessing_options=alone,
+            enable_async_checkpointing=False,
+            create=False,  # only a save makes the folder
+            lightweight_initialize=True,  # or one checkpoint's damaged metadata would make all unreadable
+        )
+        handlers = {
+            "state": ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+            "record": ocp.JsonCheckpointHandler("record.json", multiprocessing_options=alone),
+        }
+        return ocp.CheckpointManager(self.folder.resolve(), options=options, item_handlers=handlers)
+
+
+class _SyncedTemporaryPath(ocp.path.atomicity.AtomicRenameTemporaryPath):
+    """Adds fsync to Orbax's atomic rename, which must not reach the disk before the data does."""
+
+    async def finalize(self) -> None:
+        temporary, final = Path(self.get()), Path(self.get_final())
+        is_step = final.name.isdigit()  # and not one of a step's items, which are synced with it
+        _fsync([*temporary.rglob("*"), temporary] if is_step else [])
+        await super().finalize()
+        _fsync([final.parent] if is_step else [])
 
 
 def _gathered(leaf: jax.Array | np.ndarray) -> np.ndarray:
@@ -167,20 +194,17 @@ def _digest(hashes: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(hashes)).encode()).hexdigest()
 
 
-def _checksum(hashes: Iterable[str], content: Mapping[str, Any]) -> str:
-    return hashlib.sha256((_digest(hashes) + json.dumps(content, sort_keys=True)).encode()).hexdigest()
+def _checksum(hashes: Iterable[str], record: Mapping[str, Any]) -> str:
+    return hashlib.sha256((_digest(hashes) + json.dumps(record, sort_keys=True)).encode()).hexdigest()
 
 
-def _read(path: Path, content: dict[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
-    arrays = _checkpointer().restore((path / "state").resolve())
-    hashes = _hashes(arrays.items())
-    if content.pop("checksum") != _checksum(hashes, content):
-        raise ValueError("its checksum does not match")
-    return arrays, hashes
+def _read_record(path: Path) -> dict[str, Any]:
+    folder = path / "record" if (path / "record").exists() else path  # format 1 has no folder for it
+    return json.loads((folder / "record.json").read_bytes())
 
 
 def _stored_path(path: str, version: int, template: Collection[str], stored: Collection[str]) -> str:
-    """The name under which format `version` stored an array. A user's class may have either name, and keeps it."""
+    """Give the path under which format `version` stored an array. A user's class with either name keeps it."""
     for step in range(FORMAT, version, -1):
         for old, new in MIGRATIONS[step].items():
             earlier = old + path.removeprefix(new)
@@ -203,8 +227,7 @@ def _placed(wanted: Mapping[str, Any], arrays: Mapping[str, np.ndarray], path: P
     ]
 
 
-def _flush(paths: Iterable[Path]) -> None:
-    """A rename must not reach the disk before the data does."""
+def _fsync(paths: Iterable[Path]) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -214,4 +237,5 @@ def _flush(paths: Iterable[Path]) -> None:
 
 
 def _brief(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [source locations")[0][:400] or type(error).__name__
+    """TensorStore's messages end with the cause, which long details in brackets follow."""
+    return str(error).partition("\n")[0].partition(" [")[0][-400:] or type(error).__name__

@@ -15,6 +15,7 @@ import pytest
 from magellax.engine.checkpoint import FORMAT, Checkpoints, state_digest
 
 MADE_WITH = {"frozen_weights": "abc", "environment_version": 1}
+RECORD = "record/record.json"
 
 
 class State(NamedTuple):
@@ -80,7 +81,7 @@ def flip_a_bit(path):
 
 
 def edit_the_notes(path):
-    (path / "record.json").write_text((path / "record.json").read_text().replace('"number": 2', '"number": 3'))
+    (path / RECORD).write_text((path / RECORD).read_text().replace('"number": 2', '"number": 3'))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def edit_the_notes(path):
         flip_a_bit,
         edit_the_notes,
         lambda path: shutil.rmtree(path / "state"),
-        lambda path: (path / "record.json").write_text(""),
+        lambda path: (path / RECORD).write_text(""),
     ],
 )
 def test_a_damaged_newest_falls_back_with_a_warning(saved, damage):
@@ -106,6 +107,36 @@ def test_the_next_save_keeps_the_sound_checkpoint_and_not_the_damaged_one(saved)
     checkpoints.restore(jax.device_put(state(0)), lambda message: None)
     checkpoints.save(state(3), {})
     assert [path.name for path in checkpoints.stored()] == ["00000003", "00000001"]
+
+
+@pytest.mark.parametrize("text", ["", '{"commit_timestamp_nsecs": "x"}'])
+def test_damage_to_orbaxs_own_metadata_stops_neither_a_restore_nor_a_save(saved, text):
+    (saved.stored()[1] / "_CHECKPOINT_METADATA").write_text(text)
+    assert restore(saved.folder).notes == {"number": 2}
+    saved.save(state(3), {})
+    assert [path.name for path in saved.stored()] == ["00000003", "00000002"]
+
+
+def test_a_restore_is_silent_and_leaves_a_save_in_progress_alone(saved, caplog):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in [saved.folder, *saved.folder.rglob("*")]}
+
+    shutil.copytree(saved.stored()[1], saved.folder / "00000003.orbax-checkpoint-tmp")
+    before = files()
+    assert restore(saved.folder).notes == {"number": 2}
+    assert restore(saved.folder / "absent") is None
+    assert files() == before
+    saved.save(state(3), {})
+    assert sorted(path.name for path in saved.folder.iterdir()) == ["00000002", "00000003"]
+    assert not caplog.records
+
+
+def test_arrays_and_record_are_synced_before_the_checkpoint_gets_its_number(saved, monkeypatch):
+    synced, final = {}, saved.folder / "00000003"
+    monkeypatch.setattr(os, "fsync", lambda file: synced.setdefault(os.fstat(file).st_ino, final.exists()))
+    saved.save(state(3), {})
+    assert {synced[path.stat().st_ino] for path in [final, final / RECORD, *(final / "state").rglob("*")]} == {False}
+    assert synced[saved.folder.stat().st_ino]
 
 
 def test_no_checkpoint_is_none_but_no_sound_one_is_an_error(saved):
@@ -137,6 +168,7 @@ def test_a_write_that_fails_inside_orbax_keeps_the_last_good_checkpoint(saved):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert restore(saved.folder).notes == {"number": 2}
+    assert sorted(path.name for path in saved.folder.iterdir()) == ["00000001", "00000002"]
 
 
 def test_a_disk_that_fills_at_the_flush_leaves_no_draft(saved, monkeypatch):
@@ -171,7 +203,7 @@ def test_format_1_is_migrated_keeps_its_digest_and_continues(tmp_path):
 
     checkpoints.save(restored.state, {})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["00000007", "00000008"]
-    assert json.loads((tmp_path / "00000008" / "record.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "00000008" / RECORD).read_text())["format"] == 2
     assert state_digest(restore(tmp_path, new).state) == checkpoints.digest == state_digest(new)
 
 
@@ -189,6 +221,6 @@ def test_the_present_format_is_not_migrated(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_not_called_damaged(saved):
-    (saved.stored()[0] / "record.json").write_text(json.dumps({"format": FORMAT + 1}))
+    (saved.stored()[0] / RECORD).write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(ValueError, match=f"has checkpoint format {FORMAT + 1}.*upgrade magellax"):
         restore(saved.folder)

@@ -18,26 +18,23 @@ from tests.experiments.tiny import contents, flags
 
 # A real SIGKILL, sent from within the save that follows the first new metrics line.
 KILLED_AT = """
-import os, pathlib, shutil, signal, sys
-from magellax.engine import checkpoint
+import os, signal, sys
+from pathlib import Path
 from magellax.experiments.cli import main
 from magellax.experiments.run.log import MetricsLog
 
+def kill(event, arguments):
+    at, name = {
+        "arrays written": ("os.rename", "state.orbax-checkpoint-tmp"),
+        "draft complete": ("os.rename", "[0-9]*.orbax-checkpoint-tmp"),
+        "pruning": ("shutil.rmtree", "draft"),
+    }[sys.argv[1]]
+    if event == at and (path := Path(arguments[0])).match(name) and path.exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+
 def arm(self, line, add=MetricsLog.add):
     add(self, line)
-    owner, name = {
-        "arrays written": (checkpoint, "_checksum"),
-        "draft complete": (pathlib.Path, "rename"),
-        "pruning": (shutil, "rmtree"),
-    }[sys.argv[1]]
-    real = getattr(owner, name)
-
-    def kill(*arguments, **named):
-        if name != "rmtree" or arguments[0].exists():
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(*arguments, **named)
-
-    setattr(owner, name, kill)
+    sys.addaudithook(kill)
 
 MetricsLog.add = arm
 main(sys.argv[2:])
@@ -79,7 +76,7 @@ def test_a_kill_at_each_stage_of_a_save_changes_nothing(straight, tmp_path, caps
     for stage in ("arrays written", "draft complete", "pruning"):
         arguments = [sys.executable, "-c", KILLED_AT, stage, *command(tmp_path, checkpoint_seconds=0)]
         assert subprocess.run(arguments, env=environment()).returncode == -signal.SIGKILL
-        assert (tmp_path / "checkpoints" / "draft" / "state").exists()
+        assert not all(path.name.isdigit() for path in (tmp_path / "checkpoints").iterdir())
     assert main(command(tmp_path)) == 0
     assert "damaged" not in capsys.readouterr().err
     assert record(tmp_path) == straight
