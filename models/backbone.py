@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import chex
 import jax
+import jax.numpy as jnp
 
 from magellax.models.lexicon import Tokenizer
 
@@ -11,14 +13,14 @@ Weights = Any  # a tree of arrays
 
 
 class Scored(NamedTuple):
-    """A backbone's reading of each candidate. A candidate that is all padding gets finite values with no meaning."""
+    """A score and a hidden vector for each candidate. One that is all padding gets finite, meaningless values."""
 
     scores: jax.Array  # float32[batch, candidates]
     hidden: jax.Array  # float32[batch, candidates, width]
 
 
 class Cost(NamedTuple):
-    """What one state costs in one pass."""
+    """The FLOPs and memory of one pass over one state."""
 
     forward_flops: float  # matrix products only, 2 for a multiply-add
     backward_flops: float  # the same, for the gradient of the adapters
@@ -45,16 +47,16 @@ class Backbone(Protocol):
         """The model's own tokenizer, used on the host to build a `Lexicon`."""
 
     def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
-        """Fresh float32 adapters. Runs under `jit`."""
+        """Returns fresh float32 adapters. Runs under `jit`."""
 
     def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> Scored:
-        """Read prompt[batch, tokens] once, and score candidates[batch, candidates, tokens] as its continuations."""
+        """Reads prompt[batch, tokens] once, and scores candidates[batch, candidates, tokens] as its continuations."""
 
     def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
-        """float32[batch, width]: one vector for each prompt[batch, tokens]."""
+        """Returns float32[batch, width], one vector for each prompt[batch, tokens]."""
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
-        """The cost of `score` for one state of this shape, or of `embed` when there are no candidates."""
+        """Estimates the cost of `score` for one state of this shape, or of `embed` when there are no candidates."""
 
 
 @runtime_checkable
@@ -65,13 +67,30 @@ class PacksTightly(Protocol):
     """
 
     def packed_for(self, samples: Iterable[tuple[str, jax.Array, jax.Array | None]]) -> Any:
-        """The same model, sized for calls like these (method, prompt, candidates). None if that would gain nothing."""
+        """Returns the model sized for these sample calls (method, prompt, candidates), or None if it gains nothing."""
 
     def prepared(self, frozen: Weights) -> Weights:
-        """The weights in a form that makes its passes faster. It is worth computing once before a loop of many."""
+        """Rearranges the weights for faster passes. Call it once, before a loop of many passes."""
 
     def for_batch(self, states: int) -> Any:
-        """The form to call on the texts of so many states. For a few, that may be one in which all have room."""
+        """Returns the model to use for a batch of this size. A small batch may be padded instead of packed."""
 
     def has_room(self, method: str, prompt: jax.Array, candidates: jax.Array | None = None) -> jax.Array | None:
-        """bool[batch]: the rows that this call computes, or None for all. The others get finite, meaningless values."""
+        """Returns bool[batch], the rows that fit, or None if all do. The others get finite, meaningless values."""
+
+
+def check_tokens(prompt: jax.Array, candidates: jax.Array | None = None) -> None:
+    """Asserts the shapes and dtypes of a backbone's inputs."""
+    chex.assert_rank(prompt, 2, custom_message="prompt must be [batch, tokens]")
+    chex.assert_type(prompt, int, custom_message="prompt must hold token ids")
+    if candidates is not None:
+        message = "candidates must be [batch, candidates, tokens]"
+        chex.assert_shape(candidates, (len(prompt), None, None), custom_message=message)
+        chex.assert_type(candidates, int, custom_message="candidates must hold token ids")
+
+
+def check_outputs(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Asserts that a backbone's output is float32 of this shape, and returns it."""
+    chex.assert_shape(array, shape)
+    chex.assert_type(array, jnp.float32)
+    return array

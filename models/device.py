@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 import jax
 
 Dtype = Literal["auto", "float32", "bfloat16"]
-Kernel = Literal["plain", "xla", "cudnn"]
+Kernel = Literal["plain", "elementwise", "xla", "cudnn"]
 
 _CPU_SHORT_TEXT, _CPU_LONG_TEXT = 256, 32  # states in a micro-batch whose activations stay in a CPU's cache
 _MAX_SHORT_TEXT = 48  # tokens
 _MAX_ELEMENTWISE = 16  # positions
-_MAX_UNROLLED_LAYERS, _UNROLLED_SHARE = 32, 0.05  # and of the memory
+_MAX_UNROLLED_LAYERS, _MAX_UNROLLED_SHARE = 32, 0.05  # the second is their share of the memory
 _ACTIVATION_SHARE = 0.4  # of the memory that the frozen weights leave
 _MAX_BATCH_FLOPS = 2**45  # a larger pass fills an accelerator no better
 _MAX_BATCH = 2**16
@@ -23,7 +23,7 @@ _ASSUMED_MEMORY = 16 * 2**30  # of an accelerator that does not report its own
 
 
 class MicroBatch(NamedTuple):
-    """The most states that one device passes through the model at once."""
+    """The maximum number of states in one pass on one device, with a gradient and without."""
 
     backward: int
     forward: int
@@ -31,7 +31,7 @@ class MicroBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
-    """What the model's code needs to know of a device. It may describe one that this machine does not have."""
+    """The properties of a device that the models depend on. It may describe a compile target that is not attached."""
 
     platform: str = "cpu"
     memory: int | None = None  # bytes that JAX may use of an accelerator
@@ -41,7 +41,7 @@ class Device:
 
     @classmethod
     def of(cls, device: jax.Device | None = None) -> "Device":
-        """Describe a device of this machine, by default the first."""
+        """Describes a device of this machine, by default the first."""
         device = device or jax.local_devices()[0]
         if device.platform == "cpu":
             return cls()
@@ -58,27 +58,27 @@ class Device:
         return self.platform != "cpu"
 
     def dtype(self, setting: Dtype) -> str:
-        """The type of the matrix products."""
+        """Resolves the dtype of the matmuls."""
         return setting if setting != "auto" else "bfloat16" if self.bfloat16 else "float32"
 
     def attention(self, dtype: str, head_width: int) -> Kernel:
-        """A pretrained model's attention. Only the plain kernel keeps all of float32's digits on an accelerator."""
+        """Chooses a pretrained model's kernel. Only the plain one keeps full float32 precision on an accelerator."""
         if not self.is_accelerator or dtype == "float32":
             return "plain"
         return "cudnn" if self.cudnn and head_width % 8 == 0 and head_width <= 128 else "xla"
 
-    def attends_elementwise(self, positions: int) -> bool:
-        """The built-in model's attention. A handful of positions would leave a fused kernel's tiles nearly empty."""
-        return self.is_accelerator and positions <= _MAX_ELEMENTWISE
+    def builtin_attention(self, positions: int) -> Kernel:
+        """Chooses the built-in model's kernel. A few positions would leave the tiles of a matmul nearly empty."""
+        return "elementwise" if self.is_accelerator and positions <= _MAX_ELEMENTWISE else "plain"
 
     def unrolls(self, layers: int, layer_bytes: int) -> bool:
-        """Whether to write a pretrained model's layers out. That takes a second copy of them, and longer to compile."""
-        return layers <= _MAX_UNROLLED_LAYERS and layer_bytes <= _UNROLLED_SHARE * (self.memory or _ASSUMED_MEMORY)
+        """Says whether to unroll a pretrained model's layers, which takes a copy of them and a longer compile."""
+        return layers <= _MAX_UNROLLED_LAYERS and layer_bytes <= _MAX_UNROLLED_SHARE * (self.memory or _ASSUMED_MEMORY)
 
     def micro_batch(
         self, *, tokens: int, pretrained: bool, flops: float, activation_bytes: float, frozen_bytes: float
     ) -> MicroBatch:
-        """For states of at most `tokens`, each of which costs `flops` and holds `activation_bytes` for a gradient."""
+        """Sizes micro-batches for states of up to `tokens`, which each cost `flops` and save `activation_bytes`."""
         if not self.is_accelerator:
             size = _CPU_LONG_TEXT if pretrained or tokens > _MAX_SHORT_TEXT else _CPU_SHORT_TEXT
             return MicroBatch(size, size)
@@ -89,5 +89,5 @@ class Device:
 
 
 def _power_of_two(limit: float) -> int:
-    """The largest that is at most `limit`, or 1. Rounded so, a little more or less memory compiles the same program."""
+    """Rounds down to a power of two, at least 1, so that slightly more or less memory compiles the same program."""
     return 1 << max(int(limit), 1).bit_length() - 1

@@ -22,5 +22,5 @@ class Head(nn.Module):
         return nn.Dense(1, kernel_init=nn.initializers.zeros)(x).reshape(hidden.shape[:-1])
 
     def flops(self, width: int) -> int:
-        """For one hidden vector, 2 for a multiply-add."""
+        """Counts the FLOPs for one hidden vector, 2 for a multiply-add."""
         return 2 * sum(inputs * outputs for inputs, outputs in pairwise((width, *self.layers, 1)))

@@ -1,4 +1,4 @@
-"""Phrase ids to tokens on the device, by a gather and a compaction."""
+"""Turns phrase ids into tokens on the device, by a gather and a compaction."""
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -24,11 +24,11 @@ class Tokenizer(Protocol):
     def suffix(self) -> tuple[int, ...]: ...
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of a phrase or of a whole text, with no special tokens."""
+        """Returns the tokens of a phrase or of a whole text, with no special tokens."""
 
 
 def join_rows(rows: Iterable[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of tokens laid end to end, and their lengths. Both are int32."""
+    """Concatenates rows of tokens, and also returns their lengths. Both are int32."""
     tokens, lengths = array("i"), array("i")
     for row in rows:
         tokens.extend(row)
@@ -53,7 +53,7 @@ class Lexicon(struct.PyTreeNode):
         longest_text: Callable[[np.ndarray], tuple[int, int]],
         vocabulary: int = 0,
     ) -> "Lexicon":
-        """`longest_text` turns each phrase's token count into bounds on a prompt's and on a candidate's.
+        """Tokenizes the phrases. `longest_text` maps their lengths to the maximum of a prompt and of a candidate.
 
         The ids after the phrases stand for the first `vocabulary` tokens, so that a prompt can hold generated text.
         """
@@ -69,31 +69,31 @@ class Lexicon(struct.PyTreeNode):
 
     @classmethod
     def flat(cls, tokens: np.ndarray, lengths: np.ndarray, prompt_length: int, candidate_length: int) -> "Lexicon":
-        """From rows laid end to end. It costs one more gather, and one long phrase does not pad a million others."""
+        """Builds a lexicon of concatenated rows. It costs one more gather, but a long phrase pads no other."""
         if len(tokens) >= 2**31:
             raise ValueError(f"the text has {len(tokens):,} tokens, and a lexicon holds under 2**31; use less text")
         firsts = (np.cumsum(lengths) - lengths).astype(np.int32)
         return cls(jnp.asarray(tokens), jnp.asarray(lengths), prompt_length, candidate_length, jnp.asarray(firsts))
 
     def prompt(self, phrases: jax.Array) -> jax.Array:
-        """int32[..., prompt_length], special tokens included, from phrase ids [..., slots]."""
-        return self._assemble(self._framed(phrases), self.prompt_length)
+        """Assembles int32[..., prompt_length], special tokens included, from phrase ids [..., slots]."""
+        return self._assemble(self._with_special_tokens(phrases), self.prompt_length)
 
     def candidates(self, phrases: jax.Array) -> jax.Array:
-        """int32[..., candidate_length], with no special tokens."""
+        """Assembles int32[..., candidate_length], with no special tokens."""
         return self._assemble(phrases, self.candidate_length)
 
     def pair(self, prompt: jax.Array, candidate: jax.Array) -> jax.Array:
-        """The tokens of a prompt followed by one candidate, framed as one prompt."""
+        """Assembles a prompt followed by one candidate, between the special tokens of a single prompt."""
         phrases = jnp.concatenate([prompt, candidate], axis=-1)
-        return self._assemble(self._framed(phrases), self.prompt_length + self.candidate_length)
+        return self._assemble(self._with_special_tokens(phrases), self.prompt_length + self.candidate_length)
 
     def fits(self, prompt: jax.Array, candidates: jax.Array) -> jax.Array:
-        """bool: whether all the text is within the bounds, which an environment may have stated wrongly."""
-        prompt_fits = self.lengths[self._framed(prompt)].sum(-1) <= self.prompt_length
+        """Says whether all the text is within the length bounds, which an environment may have stated wrongly."""
+        prompt_fits = self.lengths[self._with_special_tokens(prompt)].sum(-1) <= self.prompt_length
         return prompt_fits.all() & (self.lengths[candidates].sum(-1) <= self.candidate_length).all()
 
-    def _framed(self, phrases: jax.Array) -> jax.Array:
+    def _with_special_tokens(self, phrases: jax.Array) -> jax.Array:
         prefix = jnp.full((*phrases.shape[:-1], 1), len(self.lengths) - 2, jnp.int32)
         return jnp.concatenate([prefix, phrases, prefix + 1], axis=-1)
 
@@ -113,7 +113,7 @@ class Lexicon(struct.PyTreeNode):
 
 
 def _starts(lengths: jax.Array) -> jax.Array:
-    """int32[..., slots + 1]: the sum of the lengths before each slot, and then of all."""
+    """Returns int32[..., slots + 1]: the exclusive cumulative sum of the lengths, and then their total."""
     slots = lengths.shape[-1]
     before = np.triu(np.ones((slots, slots + 1), np.int32), 1)
     if slots <= 4:

@@ -1,4 +1,4 @@
-"""`bench accelerator`: on a real card, the times that `magellax compile` can only model. It needs no network."""
+"""`bench accelerator`: measures on a real card what `magellax compile` only models. It needs no network."""
 
 import dataclasses
 import statistics
@@ -51,14 +51,14 @@ def accelerator_speed() -> list[Result]:
 
 
 def paper_speed(name: str, config: RunConfig, peer: Callable[[], float | None], await_turn: Turn) -> list[Result]:
-    """An update is the paper's cycle, so its rate stands beside the peer's."""
+    """Times an update, and compares its rate with the peer's. One update is one cycle of the paper."""
     update, compiling = update_time(name, config, await_turn)
     rate = config.rollout.envs * config.rollout.steps / (update.value / 1e3)
     return [update, Result(f"{name}.cycle", rate, "env steps/s", peer()), compiling]
 
 
 def update_time(name: str, config: RunConfig, await_turn: Turn) -> list[Result]:
-    """With a refresh at its frequency, once the estimator's queue has filled and the actor trains."""
+    """Times an update, with refreshes at their frequency, once the estimator's queue has filled and the actor trains."""
     run = Stepper(config, _with_random_weights)
     await_turn()
     run.advance(config.estimator.refresh_every * (config.estimator.queue_length - 1))
@@ -69,7 +69,7 @@ def update_time(name: str, config: RunConfig, await_turn: Turn) -> list[Result]:
 
 
 def batched_update_time(name: str, config: RunConfig, runs: int, await_turn: Turn) -> list[Result]:
-    """One update of all `runs`, which differ in their seeds, in the loop that a sweep uses."""
+    """Times one update of all `runs`, which differ in their seeds, in the loop that a sweep uses."""
     engine, (goals,) = plan_run(config, runs)
     batching, first = engine.agent.batching, init_state(engine, goals, 0)
     engines, states = stack([engine] * runs, first)
@@ -96,7 +96,7 @@ def batched_update_time(name: str, config: RunConfig, runs: int, await_turn: Tur
 def model_error(
     config: RunConfig, await_turn: Turn, states: int = _STATES, target: Device | None = None
 ) -> list[Result]:
-    """The tuned path's largest gap to float32 with plain attention, relative to the largest value of the state."""
+    """Measures the tuned path's maximum error from float32 with plain attention, relative to a state's maximum."""
     engine = _with_random_weights(plan_run(config, target=target).engine)
     tuned, text = engine.agent, sample_states(states)
     assert isinstance(tuned.backbone, Pretrained)

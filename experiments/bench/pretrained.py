@@ -1,4 +1,4 @@
-"""How fast a pretrained model scores and trains, beside transformers + PEFT on the same states."""
+"""Times a pretrained model's scoring and training, beside transformers + PEFT on the same states."""
 
 import json
 import os
@@ -33,7 +33,7 @@ ENV_STEPS, UPDATE, REFRESHED = 64, 256, 25_000 / 32
 
 
 class _Setup(NamedTuple):
-    """Both sides time `repeats` rounds over the same batches, after one batch to warm up, and keep the best."""
+    """A benchmark's inputs. Both sides warm up on one batch, then keep the best of `repeats` rounds over all."""
 
     model: str
     batches: list[Text]
@@ -49,7 +49,7 @@ def score_speed(name: str, model: str) -> list[Result]:
 
 
 def cycle_speed(name: str, model: str) -> list[Result]:
-    """64 env steps, a SAC update and a competence update of 256, and 1/32 of a refresh, scaled from batches."""
+    """Times 64 env steps, a SAC and a competence update of 256, and 1/32 of a refresh, each scaled from batches."""
     setup = _set_up(model)
     agent, estimator = setup.engine.agent, setup.engine.estimator
     policy = _network(agent, agent.critic_head)
@@ -76,7 +76,7 @@ def cycle_speed(name: str, model: str) -> list[Result]:
 
 
 def paper_speed() -> list[Result]:
-    """The whole step of the `paper` preset, over one refresh period, once the actor has begun to train."""
+    """Times the whole step of the `paper` preset, over one refresh period, once the actor has begun to train."""
     if not on_accelerator():
         raise ValueError("step.paper needs an accelerator; on a CPU, `magellax train paper` estimates its time")
     config = make_config("paper")
@@ -99,7 +99,7 @@ def _set_up(model: str) -> _Setup:
 
 
 def _with_weights(engine: Engine, model: str) -> tuple[Engine, bool]:
-    """And whether they are the real ones."""
+    """Loads the model's weights into the engine, or random ones if that fails. Also says whether they are real."""
     try:
         frozen, real = load_pretrained(model)[1], True
     except ValueError as error:
@@ -113,7 +113,7 @@ def _network(agent: Agent, head: Any) -> Network:
 
 
 def _time(setup: _Setup, function: Callable[..., Any], *arguments: Any) -> tuple[float, float]:
-    """Seconds a state for `function(*arguments, batch)`, and seconds of compiling."""
+    """Returns the seconds per state of `function(*arguments, batch)`, and its compile time."""
     batches = jax.device_put(setup.batches)
     program, compiling = compiled(jax.jit(function), *arguments, batches[0])
     jax.block_until_ready(program(*arguments, batches[0]))
@@ -129,7 +129,7 @@ def _time_scoring(setup: _Setup, agent: Agent) -> tuple[float, float]:
 
 
 def _time_sac(setup: _Setup, agent: Agent) -> tuple[float, float]:
-    """The learner's own update, late enough to train the actor, with the batch's states as all of its replay."""
+    """Times the learner's update, late enough to train the actor, with the batch's states as all of its replay."""
     learner, policy = setup.engine.learner, _network(agent, agent.critic_head)
 
     def as_rollout(text: Text) -> Rollout:
@@ -153,7 +153,7 @@ def _peer(benchmark: str, setup: _Setup) -> float | None:
 def peer_speed(
     benchmark: str, model: str, states: Text, batch: int, repeats: int, *, real_weights: bool = False
 ) -> float | None:
-    """The figure of transformers with PEFT, or None if they are not installed."""
+    """Runs the benchmark in transformers with PEFT. Returns None if they are not installed."""
     python = os.environ.get("MAGELLAX_PEER_PYTHON")
     if not python or not PEER_SCRIPT.exists():
         note("no peer: in a checkout, set MAGELLAX_PEER_PYTHON to a Python that has peers/requirements.txt")

@@ -1,16 +1,16 @@
-"""The built-in transformer as a backbone: a random frozen base, and what trains on top of it."""
+"""The built-in transformer as a backbone: a random frozen base, trained with LoRA or in full."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from magellax.models.backbone import Cost, Scored, Weights
+from magellax.models.backbone import Cost, Scored, Weights, check_outputs, check_tokens
 from magellax.models.builtin.text_tokenizer import TextTokenizer
 from magellax.models.builtin.tokenizer import PhraseTokenizer
 from magellax.models.builtin.transformer import Shape, Transformer, initial_weight
@@ -51,8 +51,8 @@ class BuiltinBackbone:
     shape: Shape
     tokenizer: PhraseTokenizer | TextTokenizer
     lora_rank: int | None
-    prompt_tokens: int  # the most that a prompt has
-    prompt_positions: int  # the most of those that are not labels
+    prompt_tokens: int  # the maximum length of a prompt
+    prompt_positions: int  # the same, without its labels
     dtype: str = "float32"  # the setting, with "auto" resolved
     device: Device = field(default_factory=Device)
 
@@ -72,41 +72,40 @@ class BuiltinBackbone:
         return adapters
 
     def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> Scored:
-        return Scored(*self._apply(frozen, adapters, prompt, candidates))
+        return self._apply(frozen, adapters, prompt, candidates)
 
     def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
-        return self._apply(frozen, adapters, prompt, None)[1][:, 0]
+        return self._apply(frozen, adapters, prompt, None).hidden[:, 0]
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
         width, inner, layers = self.shape.width, self.shape.feed_forward, self.shape.layers
-        keys, queries = self._positions(prompt_tokens), max(candidates, 1)
+        keys, queries = self._max_positions(prompt_tokens), max(candidates, 1)
         encoder = layers * keys * (4 * width + 2 * inner + 2 * keys) * width
         reader = (2 * keys * width + queries * (2 * width + 2 * inner + 2 * keys)) * width
         floats = (layers * keys + queries) * (10 * width + 2 * inner + 3 * self.shape.heads * keys)
         return Cost(2 * (encoder + reader), 4 * (encoder + reader), jnp.dtype(self.dtype).itemsize * floats)
 
-    def _positions(self, tokens: int) -> int:
-        """Room for the tokens that are not labels. Tokens beyond a prompt's bound are an appended candidate."""
+    def _max_positions(self, tokens: int) -> int:
+        """Bounds the number of non-label tokens. Tokens beyond `prompt_tokens` are an appended candidate."""
         return min(tokens, self.prompt_positions + max(tokens - self.prompt_tokens, 0))
 
-    def _apply(
-        self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
-        weights, positions = _merged(frozen["weights"], adapters, self.dtype), self._positions(prompt.shape[1])
+    def _apply(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None) -> Scored:
+        check_tokens(prompt, candidates)
+        weights, positions = _merge_lora(frozen["weights"], adapters, self.dtype), self._max_positions(prompt.shape[1])
         content, labels = fold_labels(prompt, frozen["is_label"], positions)
-        model = Transformer(
-            self.shape, len(weights["embedding"]), self.dtype, self.device.attends_elementwise(positions)
-        )
+        model = Transformer(self.shape, len(weights["embedding"]), self.dtype, self.device.builtin_attention(positions))
         variables = {"params": unflatten_dict(weights, sep=".")}
-        return model.apply(variables, frozen["token_words"], frozen["relations"], content, labels, candidates)  # type: ignore[return-value]
+        outputs: Any = model.apply(variables, frozen["token_words"], frozen["relations"], content, labels, candidates)
+        shape = len(prompt), 1 if candidates is None else candidates.shape[1]
+        return Scored(check_outputs(outputs[0], shape), check_outputs(outputs[1], (*shape, self.width)))
 
 
-def _merged(base: Weights, adapters: Weights, dtype: str) -> Weights:
-    """Each adapter added to its matrix, which is the cheap order: a batch has far more rows than a matrix does."""
+def _merge_lora(base: Weights, adapters: Weights, dtype: str) -> Weights:
+    """Merges each LoRA into its kernel. That is cheaper than `LoRADense`, as a batch has far more rows than a kernel."""
     weights, by_shape = dict(adapters), defaultdict(list)
     for name in (name for name, adapter in adapters.items() if isinstance(adapter, dict)):
         by_shape[base[name].shape].append(name)
-    for names in by_shape.values():  # one product serves all the matrices of a shape
+    for names in by_shape.values():  # one matmul serves all the matrices of a shape
         down, up = (jnp.stack([adapters[name][half] for name in names]) for half in ("down", "up"))
         merged = jnp.stack([base[name] for name in names]) + down @ up
         weights.update(zip(names, jnp.unstack(merged.astype(dtype)), strict=True))
@@ -114,9 +113,9 @@ def _merged(base: Weights, adapters: Weights, dtype: str) -> Weights:
 
 
 def fold_labels(prompt: jax.Array, is_label: jax.Array, positions: int) -> tuple[jax.Array, jax.Array]:
-    """Split prompt[batch, tokens] into its other tokens and the label before each: two of int[batch, positions].
+    """Splits prompt[batch, tokens] into its non-label tokens and the label before each. Both are [batch, positions].
 
-    A label such as "You see:" then costs no position, and every token knows which list it stands in.
+    A label such as "You see:" then costs no position, and is added to the embedding of each token that follows it.
     """
     column = jnp.arange(prompt.shape[1])
     labelling = (prompt != PAD) & is_label[prompt]
@@ -138,7 +137,7 @@ def load_builtin(
     longest_text: Callable[[np.ndarray], tuple[int, int]],
     device: Device | None = None,
 ) -> tuple[BuiltinBackbone, Weights]:
-    """A built-in model for an environment's phrases, and its frozen weights. `device` is by default this machine's."""
+    """Builds a model and its frozen weights for an environment's phrases. `device` is by default this machine's."""
     shape, tokenizer, device = _shape(size), PhraseTokenizer.fit(phrases), device or Device.of()
     is_label, encoded = tokenizer.labels(), [tokenizer.encode(phrase) for phrase in phrases]
     tokens, _ = longest_text(np.array([len(row) for row in encoded]))
@@ -151,8 +150,8 @@ def load_builtin(
 def load_builtin_for_text(
     size: str, settings: BuiltinSettings, texts: Iterable[str], device: Device | None = None
 ) -> tuple[BuiltinBackbone, Weights]:
-    """A built-in model that reads any text, of any length. The commonest words of `texts` get tokens of their own."""
-    # With no labels to fold away, every token takes a position, which is what two equal bounds say.
+    """Builds a model for any text, of any length. The commonest words of `texts` get tokens of their own."""
+    # There are no labels, so every token takes a position. Equal `prompt_tokens` and `prompt_positions` mean that.
     shape, tokenizer, device = _shape(size), TextTokenizer.fit(texts), device or Device.of()
     backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, 0, 0, device.dtype(settings.dtype), device)
     return backbone, _random_base(backbone, settings)

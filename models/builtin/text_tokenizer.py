@@ -12,15 +12,15 @@ import numpy as np
 
 MAX_ENTRIES = 2048
 HASHED_TOKENS = 1024
-LONGEST_PIECE = 16  # letters
+MAX_PIECE_LENGTH = 16  # letters
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han put no spaces between words, so a run of them is a whole sentence.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_PIECE = re.compile(rf"[^\W\d_{_UNSPACED}]{{1,{LONGEST_PIECE}}}|\S")
+_PIECE = re.compile(rf"[^\W\d_{_UNSPACED}]{{1,{MAX_PIECE_LENGTH}}}|\S")
 
 
 def pieces(text: str) -> list[str]:
-    """Words in lower case, and each digit, symbol or unspaced letter by itself. Only whitespace is left out."""
+    """Splits a text into lower-case words and single digits, symbols or unspaced letters. Only whitespace is lost."""
     return _PIECE.findall(unicodedata.normalize("NFC", text).lower())
 
 
@@ -54,13 +54,13 @@ class TextTokenizer:
         ]
 
     def labels(self) -> np.ndarray:
-        """bool[tokens]: none, as a colon in free text says nothing sure about what follows it."""
+        """Returns bool[tokens], all false, as a colon in free text need not end a label."""
         return np.zeros(self.size, bool)
 
     def words(self) -> np.ndarray:
-        """int32[tokens, 1]: each token is one word."""
+        """Returns int32[tokens, 1]: each token is one word."""
         return np.arange(self.size, dtype=np.int32)[:, None]
 
     def relations(self) -> np.ndarray:
-        """int8[tokens, tokens], as in `PhraseTokenizer`: a token is related to itself alone."""
+        """Returns int8[tokens, tokens], as in `PhraseTokenizer`: a token is related to itself alone."""
         return 3 * np.eye(self.size, dtype=np.int8)

@@ -11,13 +11,13 @@ import numpy as np
 
 Words = tuple[str, ...]
 
-LONGEST_FIXED_PHRASE = 5  # words
+MAX_PHRASE_WORDS = 5  # words
 MAX_ENTRIES = 2048  # bounds the square table of `relations`; rarer words are hashed
 HASHED_TOKENS = 128
 
 
 def _runs(text: str) -> Iterator[Words]:
-    """The runs of words that no token may cross. Commas and line ends are dropped; a colon ends its run."""
+    """Splits a text into runs of words that no token may cross. Commas and line ends are dropped; a colon ends its run."""
     for run in re.split(r"[,\n]|(?<=:)", text):
         if words := tuple(run.split()):
             yield words
@@ -33,11 +33,11 @@ class PhraseTokenizer:
 
     @classmethod
     def fit(cls, phrases: Sequence[str]) -> "PhraseTokenizer":
-        """The vocabulary of an environment: each short run in its phrases, and the single words of longer runs."""
+        """Builds a vocabulary of each short run in the phrases, and the single words of longer runs."""
         counts: Counter[Words] = Counter()
         for phrase in phrases:
             for run in _runs(phrase):
-                counts.update([run] if len(run) <= LONGEST_FIXED_PHRASE else [(word,) for word in run])
+                counts.update([run] if len(run) <= MAX_PHRASE_WORDS else [(word,) for word in run])
         return cls(tuple(sorted(entry for entry, _ in counts.most_common(MAX_ENTRIES))))
 
     @cached_property
@@ -56,15 +56,15 @@ class PhraseTokenizer:
         return tokens
 
     def _known_sizes(self, run: Words) -> list[int]:
-        """The sizes of the entries that `run` starts with, longest first."""
-        return [size for size in range(min(len(run), LONGEST_FIXED_PHRASE), 0, -1) if run[:size] in self._ids]
+        """Lists the sizes of the entries that `run` starts with, longest first."""
+        return [size for size in range(min(len(run), MAX_PHRASE_WORDS), 0, -1) if run[:size] in self._ids]
 
     def labels(self) -> np.ndarray:
-        """bool[tokens]: the tokens that end in a colon, and so label what follows them."""
+        """Returns bool[tokens]: the tokens that end in a colon, and so label what follows them."""
         return np.array([entry[-1].endswith(":") for entry in self.entries] + [False] * HASHED_TOKENS)
 
     def words(self) -> np.ndarray:
-        """int32[tokens, words of the longest token]: each token's word ids, filled with -1."""
+        """Returns int32[tokens, words of the longest token]: each token's word ids, filled with -1."""
         spelled: list[Sequence[str | int]] = [*self.entries, *((bucket,) for bucket in range(HASHED_TOKENS))]
         ids: dict[str | int, int] = {}
         table = np.full((len(spelled), max(map(len, spelled))), -1, np.int32)
@@ -73,7 +73,7 @@ class PhraseTokenizer:
         return table
 
     def relations(self) -> np.ndarray:
-        """int8[tokens, tokens]: 1 if the first token's words are all in the second, 2 for the reverse, 3 for both."""
+        """Returns int8[tokens, tokens]: 1 if the first's words are all in the second, 2 for the reverse, 3 for both."""
         words = self.words()
         has = np.zeros((len(words), words.max() + 2), np.float32)
         np.put_along_axis(has, words, 1, axis=1)

@@ -1,4 +1,4 @@
-"""A model's config.json as the few numbers that vary our one transformer. What we cannot follow is refused."""
+"""Parses a model's config.json into the transformer's hyperparameters, and refuses unsupported options."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _CLASSES = {
     "qwen2": ("Qwen2ForCausalLM",),
 }
 
-# Fields that would change the computation in a way we do not follow, each with the value that leaves it alone.
+# Unsupported fields, each with the value at which it has no effect.
 _NEUTRAL = {
     "auto_map": None,
     "quantization_config": None,
@@ -32,7 +32,7 @@ _NEUTRAL = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """An encoder-decoder has `encoder_layers` and `buckets`; a decoder-only model has `rotary`."""
+    """A model's hyperparameters. An encoder-decoder has `encoder_layers` and `buckets`, any other `rotary`."""
 
     vocabulary: int
     width: int
@@ -53,9 +53,14 @@ class Architecture:
     buckets: Buckets | None = None
     rotary: Rotary | None = None
 
+    @property
+    def own_head(self) -> bool:
+        """A T5 that leaves its output unscaled has its own head, even where transformers 5 saved it as tied."""
+        return not self.tied or (self.encoder_layers > 0 and self.logit_scale == 1)
+
 
 def parse_architecture(model: str, config: Config) -> Architecture:
-    config = _given(config)
+    config = _drop_none(config)
     try:
         family = _one_of("model_type", config["model_type"], tuple(_CLASSES))
         for name in config.get("architectures", ()):
@@ -73,17 +78,17 @@ def parse_architecture(model: str, config: Config) -> Architecture:
 def _t5(config: Config) -> Architecture:
     projection = str(config.get("feed_forward_proj", "relu"))
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    width, heads, layers = (_count(config, name) for name in ("d_model", "num_heads", "num_layers"))
+    width, heads, layers = (_positive_int(config, name) for name in ("d_model", "num_heads", "num_layers"))
     tied = config.get("tie_word_embeddings", True)
     return Architecture(
-        vocabulary=_count(config, "vocab_size"),
+        vocabulary=_positive_int(config, "vocab_size"),
         width=width,
         heads=heads,
         key_heads=heads,
-        head_width=_count(config, "d_kv"),
-        inner_width=_count(config, "d_ff"),
+        head_width=_positive_int(config, "d_kv"),
+        inner_width=_positive_int(config, "d_ff"),
         encoder_layers=layers,
-        decoder_layers=_count(config, "num_decoder_layers", layers),
+        decoder_layers=_positive_int(config, "num_decoder_layers", layers),
         activation=_one_of("feed_forward_proj", config.get("dense_act_fn", activation), tuple(ACTIVATIONS)),
         gated=config.get("is_gated_act", projection.startswith("gated-")),
         epsilon=float(config.get("layer_norm_epsilon", 1e-6)),
@@ -92,14 +97,18 @@ def _t5(config: Config) -> Architecture:
         logit_scale=width**-0.5 if config.get("scale_decoder_outputs", tied) else 1.0,
         start_token=int(config.get("decoder_start_token_id", config.get("pad_token_id", 0))),
         buckets=Buckets(
-            _count(config, "relative_attention_num_buckets", 32), _count(config, "relative_attention_max_distance", 128)
+            _positive_int(config, "relative_attention_num_buckets", 32),
+            _positive_int(config, "relative_attention_max_distance", 128),
         ),
     )
 
 
 def _llama(config: Config) -> Architecture:
-    width, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-    key_heads, head_width = _count(config, "num_key_value_heads", heads), _count(config, "head_dim", width // heads)
+    width, heads = _positive_int(config, "hidden_size"), _positive_int(config, "num_attention_heads")
+    key_heads, head_width = (
+        _positive_int(config, "num_key_value_heads", heads),
+        _positive_int(config, "head_dim", width // heads),
+    )
     if heads % key_heads:
         raise ValueError(f"num_key_value_heads ({key_heads}) does not divide num_attention_heads ({heads})")
     for kind in config.get("layer_types", ()):
@@ -113,18 +122,18 @@ def _llama(config: Config) -> Architecture:
     rope = {
         "rope_theta": config.get("rope_theta", 10_000),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
-        **_given(dict(config.get("rope_scaling") or config.get("rope_parameters", {}))),
+        **_drop_none(dict(config.get("rope_scaling") or config.get("rope_parameters", {}))),
     }
     _require_neutral(rope)
     kind = _one_of("rope_type", rope.get("rope_type", rope.get("type", "default")), ROTARY_TYPES)
     return Architecture(
-        vocabulary=_count(config, "vocab_size"),
+        vocabulary=_positive_int(config, "vocab_size"),
         width=width,
         heads=heads,
         key_heads=key_heads,
         head_width=head_width,
-        inner_width=_count(config, "intermediate_size"),
-        decoder_layers=_count(config, "num_hidden_layers"),
+        inner_width=_positive_int(config, "intermediate_size"),
+        decoder_layers=_positive_int(config, "num_hidden_layers"),
         activation=_one_of("hidden_act", config.get("hidden_act", "silu"), tuple(ACTIVATIONS)),
         gated=True,
         epsilon=float(config.get("rms_norm_eps", 1e-6)),
@@ -135,7 +144,7 @@ def _llama(config: Config) -> Architecture:
     )
 
 
-def _given(config: Config) -> Config:
+def _drop_none(config: Config) -> Config:
     return {name: value for name, value in config.items() if value is not None}
 
 
@@ -151,7 +160,7 @@ def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _count(config: Config, name: str, default: int | None = None) -> int:
+def _positive_int(config: Config, name: str, default: int | None = None) -> int:
     value = config[name] if default is None else config.get(name, default)
     if type(value) is not int or value < 1:
         raise ValueError(f"{name} is {value!r}, not a positive whole number")

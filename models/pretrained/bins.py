@@ -1,7 +1,7 @@
 """Packing for accelerators: the tokens of a few states lie end to end in each bin, and all bins have one length.
 
 Shapes are fixed and no layer loops. Attention runs within a bin, under a mask that keeps its states apart. A bin is
-sized for typical text, so a state may find no room: it then has no rows, and the caller must pass it again.
+sized for typical text, so a state may overflow: it then gets no rows, and the caller must pass it again.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from magellax.models.pretrained.packing import HIDDEN, Mask, Packing
+from magellax.models.attention import MASKED, Mask
+from magellax.models.pretrained.packing import Packing
 
 MIN_BINNED = 64  # states. Fewer vary too much in length to share bins, and cost too little to repay it
 
 _ALIGNMENT = 8  # rows; fused attention needs it
 _STATES_IN_A_BIN = (2, 4, 6, 8)  # even, so that `deal` pairs long states with short ones
-_ATTENTION_DOUBLES_AT = 4096  # the length of a bin in which a token's attention costs as much as all the rest
+_ATTENTION_DOUBLES_AT = 4096  # the bin length at which a token's attention costs as much as its matmuls
 _HEADROOM = 1.04  # over the fullest bin in the trials, as text drifts while a policy learns
 _TRIALS, _TRIAL_BATCH = 64, 256
 
@@ -31,7 +32,7 @@ class Bins(NamedTuple):
 
 
 class Binned(Packing):
-    """The rows are `bins` equal runs, and no state has rows in two."""
+    """A packing whose rows are split into `bins` equal bins. All the rows of a state are in one bin."""
 
     bins: int = struct.field(pytree_node=False, default=1)
 
@@ -45,29 +46,31 @@ class Binned(Packing):
         state, slot = jnp.divmod(self.to_groups(self.slot)[:, :, None], self.row.shape[1])  # [bins, queries, 1]
         key_state, key_slot = jnp.divmod(keys.to_groups(keys.slot)[:, None], keys.row.shape[1])  # [bins, 1, keys]
         visible = state == key_state
-        if sees is not None:  # a shared prefix has its row under another slot than the one that the query sees
+        if sees is not None:  # the row of a shared prefix may belong to another branch's slot, so compare rows
             seen = jnp.asarray(sees)[slot, key_slot]
             visible &= (seen >= 0) & (keys.row[state, seen] == keys.to_groups(jnp.arange(len(keys.slot)))[:, None])
-        # An unused row sees everything, as a softmax over nothing gives NaN in a fused kernel's gradient.
+        # An unused row attends to every key, as a fully masked softmax gives NaN in a fused kernel's gradient.
         visible |= state == len(self.row)
         added = 0.0 if bias is None else bias[jnp.arange(len(bias))[:, None, None], slot[:, None], key_slot[:, None]]
-        return Mask(jnp.where(visible[:, None], added, HIDDEN).astype(dtype), None)
+        return Mask(jnp.where(visible[:, None], added, MASKED).astype(dtype))
 
 
 def padded_bins(slots: Sequence[int]) -> Bins:
-    """One state in each bin, with room for all its slots."""
+    """Returns bins of one state each, with a row for every slot."""
     return Bins(1, tuple(_aligned(count) if count > 1 else 1 for count in slots))
 
 
 def fit_bins(sizes: np.ndarray, slots: Sequence[int]) -> Bins:
-    """The cheapest bins that hold batches drawn from a sample, where sizes[states, stacks] are its states' rows."""
+    """Finds the cheapest bins that hold random batches of a sample, whose states need sizes[states, stacks] rows."""
     trials = np.random.default_rng(0).choice(sizes, (_TRIALS, _TRIAL_BATCH))
 
     def fitted(states: int) -> Bins:
-        fullest = np.max([_with_blank(batch, np)[deal(batch, states, np)].sum(1).max(0) for batch in trials], axis=0)
-        rows = (min(_HEADROOM * rows, states * most) for rows, most in zip(fullest, slots, strict=True))
+        fullest = np.max(
+            [_with_empty_state(batch, np)[deal(batch, states, np)].sum(1).max(0) for batch in trials], axis=0
+        )
+        rows = (min(_HEADROOM * rows, states * limit) for rows, limit in zip(fullest, slots, strict=True))
         return Bins(
-            states, tuple(_aligned(size) if most > 1 else states for size, most in zip(rows, slots, strict=True))
+            states, tuple(_aligned(size) if limit > 1 else states for size, limit in zip(rows, slots, strict=True))
         )
 
     def cost(bins: Bins) -> float:
@@ -77,7 +80,7 @@ def fit_bins(sizes: np.ndarray, slots: Sequence[int]) -> Bins:
 
 
 def deal(sizes: Any, states: int, xp: Any = jnp) -> Any:
-    """int[bins, states]: the states of each bin, dealt back and forth from the longest. `len(sizes)` is no state."""
+    """Assigns states to int[bins, states] in snake order, longest first. The index `len(sizes)` is padding."""
     bins = -(-len(sizes) // states)
     order = xp.argsort(-sizes[:, 0], stable=True) if states > 1 else xp.arange(len(sizes))
     rounds = xp.pad(order, (0, bins * states - len(sizes)), constant_values=len(sizes)).reshape(states, bins)
@@ -85,24 +88,24 @@ def deal(sizes: Any, states: int, xp: Any = jnp) -> Any:
 
 
 def place(sizes: jax.Array, bins: Bins) -> tuple[jax.Array, jax.Array]:
-    """For states of sizes[batch, stacks]: the first row of each in each stack, and whether it has room in all."""
-    members, room = deal(sizes, bins.states), np.array(bins.rows)
-    own = _with_blank(sizes, jnp)[members]  # [bins, states, stacks]
+    """Places states of sizes[batch, stacks]. Returns their first rows, or -1, and bool[batch] for those that fit."""
+    members, capacity = deal(sizes, bins.states), np.array(bins.rows)
+    own = _with_empty_state(sizes, jnp)[members]  # [bins, states, stacks]
     end = jnp.cumsum(own, axis=1)
-    first = np.arange(len(members))[:, None, None] * room + end - own
-    first = jnp.where((end <= room).all(-1, keepdims=True), first, -1)
+    first = np.arange(len(members))[:, None, None] * capacity + end - own
+    first = jnp.where((end <= capacity).all(-1, keepdims=True), first, -1)
     first = jnp.zeros_like(sizes).at[members].set(first, mode="drop", unique_indices=True)
     return first, (first[:, 0] >= 0) | (sizes[:, 0] == 0)
 
 
 def owned(filled: jax.Array, owner: jax.Array) -> jax.Array:
-    """bool[batch, slots]: the slots that need a row of their own. `owner` is a slot of the same state."""
+    """Returns bool[batch, slots]: the slots that need a row of their own. `owner` is a slot of the same state."""
     return filled & (owner == jnp.arange(filled.shape[1]))
 
 
-def pack_bins(filled: jax.Array, owner: jax.Array, first: jax.Array, bins: int, room: int) -> Binned:
-    """Give each state consecutive rows from its first[batch] on, or none where that is -1."""
-    size, filled = bins * room, filled & (first[:, None] >= 0)
+def pack_bins(filled: jax.Array, owner: jax.Array, first: jax.Array, bins: int, capacity: int) -> Binned:
+    """Gives each state consecutive rows from its first[batch] on, or none where that is -1."""
+    size, filled = bins * capacity, filled & (first[:, None] >= 0)
     owns = owned(filled, owner)
     own_row = first[:, None] + jnp.cumsum(owns, axis=1) - 1
     slots = jnp.arange(filled.size).reshape(filled.shape)
@@ -115,7 +118,7 @@ def pack_bins(filled: jax.Array, owner: jax.Array, first: jax.Array, bins: int, 
     )
 
 
-def _with_blank(sizes: Any, xp: Any) -> Any:
+def _with_empty_state(sizes: Any, xp: Any) -> Any:
     return xp.pad(sizes, ((0, 1), (0, 0)))
 
 

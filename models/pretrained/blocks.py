@@ -1,48 +1,72 @@
-"""Work on the rows in use and skip the rest, under fixed shapes.
+"""Applies row-wise functions to the rows in use and skips the padding, with static shapes.
 
 A loop runs over blocks of rows, for as many blocks as hold tokens. JAX cannot differentiate a loop of unknown length
 in reverse, so the gradient is a second such loop.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial, reduce
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from magellax.models.pretrained.packing import Packing
 
 Rows = Any  # a tree of float arrays [rows, ...]
 
 # (rows, frozen, adapters) -> rows, with no row affecting another, and closed over no array. The backward pass keeps a
-# stage's inputs and recomputes the rest, so a stage should *end* with its matrix products: those are then never redone.
+# stage's inputs and recomputes the rest, so a stage should *end* with its matmuls, which are then never recomputed.
 Stage = Callable[[Rows, Any, Any], Rows]
 
 
+def map_module_rows(
+    module: nn.Module, stages: Sequence[Callable[..., Rows]], rows: Rows, packing: Packing, lora: str | None = None
+) -> Rows:
+    """`map_rows` lifted to Flax, for stages that are methods of `module`.
+
+    The stages may read the adapters whose path starts with `lora`. The backward loop sums a gradient for each of those.
+    """
+    if module.is_initializing():
+        return reduce(lambda rows, stage: stage(module, rows), stages, rows)
+    unbound, variables = module.unbind()
+    flat = {} if lora is None else flatten_dict(variables["lora"], sep="/")
+    adapters = unflatten_dict({path: x for path, x in flat.items() if path.startswith(lora)}, sep="/")
+    return map_rows([_pure(unbound, stage) for stage in stages], rows, variables["params"], adapters, packing=packing)
+
+
+@cache
+def _pure(module: nn.Module, method: Callable[..., Rows]) -> Stage:
+    """Turns a method into a `Stage`. Cached and jitted, so that Flax runs once for each shape and not at every pass."""
+    apply = nn.apply(method, module)
+    return jax.jit(lambda rows, params, lora: apply({"params": params, "lora": lora}, rows), inline=True)
+
+
 def map_rows(stages: Sequence[Stage], rows: Rows, frozen: Any, adapters: Any, *, packing: Packing) -> Rows:
-    """Apply the stages in turn to the rows in use. The others come out finite, and must not be read."""
+    """Applies the stages in step to the rows in use. The others come out finite, and must not be read."""
     count, block = packing.count, packing.block
     if len(packing.slot) == block:
-        # No loop is needed. The gradient keeps only the products, about what the loop's does and `estimate_cost` says.
-        lean = partial(jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
-        return _chain([lean(stage) for stage in stages], frozen, adapters, rows)[0]
-    return _blockwise(tuple(stages), block, _most((count + block - 1) // block), rows, frozen, adapters)
+        # No loop is needed. Saving only the matmuls' outputs takes about the memory that `estimate_cost` assumes.
+        remat = partial(jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+        return _chain([remat(stage) for stage in stages], frozen, adapters, rows)[0]
+    return _blockwise(tuple(stages), block, _max_over_vmap((count + block - 1) // block), rows, frozen, adapters)
 
 
 @jax.custom_batching.custom_vmap
-def _most(blocks: jax.Array) -> jax.Array:
-    """Under `vmap`, the largest of the batch: a loop with several lengths would copy all its buffers at every turn."""
+def _max_over_vmap(blocks: jax.Array) -> jax.Array:
+    """Takes the maximum over a `vmap` axis. A loop of batched length would copy all its buffers at every iteration."""
     return blocks
 
 
-@_most.def_vmap
-def _most_of_batch(axis_size: int, batched: Sequence[bool], blocks: jax.Array) -> tuple[jax.Array, bool]:
-    return _most(blocks.max()), False
+@_max_over_vmap.def_vmap
+def _max_over_vmap_rule(axis_size: int, batched: Sequence[bool], blocks: jax.Array) -> tuple[jax.Array, bool]:
+    return _max_over_vmap(blocks.max()), False
 
 
 def _chain(stages: Sequence[Stage], frozen: Any, adapters: Any, rows: Rows) -> tuple[Rows, list[Rows]]:
-    """The last stage's output, and the inputs of all stages but the first."""
+    """Runs the stages. Returns the last one's output, and the inputs of all stages but the first."""
     outputs = []
     for stage in stages:
         rows = stage(rows, frozen, adapters)
@@ -51,7 +75,7 @@ def _chain(stages: Sequence[Stage], frozen: Any, adapters: Any, rows: Rows) -> t
 
 
 def _loop(body: Callable[[Rows], tuple[Rows, Any]], rows: Rows, block: int, blocks: jax.Array) -> tuple[Rows, Any]:
-    """Run `body` on each block of rows. Its first results are joined, and its second summed."""
+    """Runs `body` on each block of rows. Its first outputs are concatenated, and its second outputs summed."""
     size = len(jax.tree.leaves(rows)[0])
 
     def read(index: jax.Array | int) -> Rows:
@@ -60,14 +84,14 @@ def _loop(body: Callable[[Rows], tuple[Rows, Any]], rows: Rows, block: int, bloc
     # Traced once, for the shapes here and for the loop below.
     body = jax.jit(body, inline=True)
 
-    def turn(index: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
+    def step(index: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
         write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * block, axis=0)
         part, term = body(read(index))
         return jax.tree.map(write, carry[0], part), jax.tree.map(jnp.add, carry[1], term)
 
     part, term = jax.eval_shape(body, read(0))
     joined = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), part)
-    return jax.lax.fori_loop(0, blocks, turn, (joined, jax.tree.map(jnp.zeros_like, term)))
+    return jax.lax.fori_loop(0, blocks, step, (joined, jax.tree.map(jnp.zeros_like, term)))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

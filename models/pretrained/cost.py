@@ -1,4 +1,4 @@
-"""The arithmetic and the memory of one pass, from the architecture alone."""
+"""Estimates the FLOPs and the memory of one pass, from the architecture alone."""
 
 from magellax.models.backbone import Cost
 from magellax.models.pretrained.architecture import Architecture
@@ -15,7 +15,7 @@ def estimate_cost(
     *,
     keeps_logits: bool = False,
 ) -> Cost:
-    """One state's cost, for `prompt` tokens and matrix products on values of `itemsize` bytes.
+    """Estimates one state's cost, for `prompt` tokens and matmuls on values of `itemsize` bytes.
 
     An accelerator `keeps_logits` over the whole vocabulary for the gradient, where a CPU recomputes them in blocks.
     """
@@ -24,36 +24,36 @@ def estimate_cost(
     inner = arch.inner_width * (2 if arch.gated else 1)
     branches = candidates * candidate_tokens
 
-    # A gradient repeats a product with a frozen kernel once, and a product of two varying factors twice.
+    # The backward pass repeats a matmul with a frozen kernel once, and any other matmul twice.
     def cost(frozen: float, varying: float, stream: float, activations: float) -> Cost:
         return Cost(2 * (frozen + varying), 2 * (frozen + 2 * varying), 4 * stream + itemsize * activations)
 
-    def attention(readers: int, read: int) -> Cost:
-        frozen = 2 * width * (readers * queries + read * keys)
-        lora = rank * (readers * (width + queries) + read * (width + keys))
-        pairs = readers * read * arch.heads
-        activations = 2 * (readers * queries + read * keys) + pairs
-        return cost(frozen, lora + 2 * pairs * arch.head_width, 2 * readers * width + pairs, activations)
+    def attention(targets: int, sources: int) -> Cost:
+        frozen = 2 * width * (targets * queries + sources * keys)
+        lora = rank * (targets * (width + queries) + sources * (width + keys))
+        pairs = targets * sources * arch.heads
+        activations = 2 * (targets * queries + sources * keys) + pairs
+        return cost(frozen, lora + 2 * pairs * arch.head_width, 2 * targets * width + pairs, activations)
 
-    def lone_attention() -> Cost:
-        """A single token reads only itself, so it needs no query and no key."""
+    def single_token_attention() -> Cost:
+        """A single token attends only to itself, so it needs no query and no key."""
         return cost(width * (keys + queries), rank * (width + keys), 2 * width, 2 * keys)
 
-    def folded_attention() -> Cost:
+    def absorbed_attention() -> Cost:
         lora = rank * (width + 2 * queries + arch.heads * width)
         stream = 2 * width + 2 * arch.heads * prompt
         return cost(4 * width * queries, lora + 2 * prompt * arch.heads * width, stream, 2 * arch.heads * width)
 
     def stack(layers: int, tokens: int, *cross: Cost) -> Cost:
         feed_forward = cost(tokens * width * (inner + arch.inner_width), 0, 2 * tokens * width, tokens * inner)
-        forward, backward, held = _total(
-            attention(tokens, tokens) if tokens > 1 else lone_attention(), *cross, feed_forward
+        forward, backward, saved = _total(
+            attention(tokens, tokens) if tokens > 1 else single_token_attention(), *cross, feed_forward
         )
         # Beside what the layers keep, one layer's activations and their gradients are in use.
         if settings.remat:
-            redone = forward - 2 * tokens * width * arch.inner_width  # a layer's last product feeds no gradient
-            return Cost(layers * forward, layers * (backward + redone), layers * 4 * tokens * width + 2 * held)
-        return Cost(layers * forward, layers * backward, (layers + 2) * held)
+            recomputed = forward - 2 * tokens * width * arch.inner_width  # a layer's last matmul feeds no gradient
+            return Cost(layers * forward, layers * (backward + recomputed), layers * 4 * tokens * width + 2 * saved)
+        return Cost(layers * forward, layers * backward, (layers + 2) * saved)
 
     vocabulary = 0 if settings.scoring == "logits" else 2 * branches * width * arch.vocabulary
     head = Cost(
@@ -61,7 +61,7 @@ def estimate_cost(
     )
     if not arch.encoder_layers:
         return _total(stack(arch.decoder_layers, prompt + branches), head)
-    cross = attention(1 + branches, prompt) if branches else folded_attention()
+    cross = attention(1 + branches, prompt) if branches else absorbed_attention()
     return _total(stack(arch.encoder_layers, prompt), stack(arch.decoder_layers, 1 + branches, cross), head)
 
 

@@ -1,4 +1,4 @@
-"""Trained adapters as a folder that PEFT loads."""
+"""Exports trained adapters as a folder that PEFT loads."""
 
 import json
 import os
@@ -10,13 +10,12 @@ import numpy as np
 import safetensors.numpy
 
 from magellax.models.backbone import Backbone, Weights
-from magellax.models.pretrained.layers import Lora
-from magellax.models.pretrained.layout import Source, adapted, layout
+from magellax.models.pretrained.layout import Source, adapted
 from magellax.models.pretrained.model import Pretrained
 
 
 def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike[str]) -> None:
-    """Write adapter_config.json and adapter_model.safetensors into a new folder, which appears whole or not at all."""
+    """Writes adapter_config.json and adapter_model.safetensors into a new folder, atomically."""
     if not isinstance(backbone, Pretrained):
         raise ValueError("only a pretrained model has LoRA adapters to export; train with a Hugging Face id or folder")
     folder = Path(folder)
@@ -47,7 +46,7 @@ def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike
 
 
 def peft_tensors(backbone: Pretrained, adapters: Weights) -> dict[str, np.ndarray]:
-    """The adapters, layer by layer, under PEFT's names."""
+    """Returns each layer's adapters under PEFT's names."""
     shapes = jax.eval_shape(backbone.init_adapters, None, jax.random.key(0))
     if jax.tree.map(np.shape, adapters) != jax.tree.map(np.shape, shapes):
         raise ValueError(
@@ -56,10 +55,10 @@ def peft_tensors(backbone: Pretrained, adapters: Weights) -> dict[str, np.ndarra
         )
     tensors = {}
 
-    def add(kernel: Source, lora: Lora) -> None:
+    def add(kernel: Source, lora: dict[str, jax.Array]) -> None:
         for half, stacked in lora.items():
             for name, matrix in zip(kernel.names, np.ascontiguousarray(stacked, np.float32), strict=True):
                 tensors[f"base_model.model.{name.removesuffix('.weight')}.lora_{half.upper()}.weight"] = matrix
 
-    jax.tree.map(add, adapted(layout(backbone.architecture, own_head=False)), adapters)
+    jax.tree.map(add, adapted(backbone.architecture), adapters)
     return tensors

@@ -1,4 +1,4 @@
-"""A model's files, from a folder or from the Hugging Face hub."""
+"""Finds a model's files in a folder or on the Hugging Face hub."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ _INDEX = "model.safetensors.index.json"
 
 
 def fetch(model: str, name: str) -> Path:
-    """The local path of one of a model's files, downloaded if need be."""
+    """Returns the local path of one of a model's files, downloaded if need be."""
     path = _find(model, name)
     if path is None:
         raise ValueError(f"{model} has no {name}; use a complete model, as transformers' save_pretrained writes it")
@@ -20,7 +20,7 @@ def fetch(model: str, name: str) -> Path:
 
 
 def hub_revision(model: str) -> str | None:
-    """The commit that a Hugging Face id stands for, which `id@commit` asks for again. None for a folder."""
+    """Returns the commit that a Hugging Face id resolves to, which `id@commit` pins. None for a folder."""
     return None if Path(model).is_dir() else fetch(model, "config.json").parent.name
 
 
@@ -36,7 +36,7 @@ def read_json(model: str, name: str) -> dict[str, Any]:
 
 
 def weight_files(model: str) -> list[Path]:
-    """The one safetensors file, or all the shards."""
+    """Returns the one safetensors file, or all the shards."""
     repository, _, revision = model.partition("@")
     # Offline, an absent file looks like one not yet downloaded, so a cached index must be tried before giving up.
     index_is_cached = not Path(model).is_dir() and isinstance(

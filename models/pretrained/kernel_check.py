@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.models.attention import MASKED, Mask, attend
 from magellax.models.device import Device, Kernel
 from magellax.models.pretrained.architecture import Architecture
-from magellax.models.pretrained.attention import attend
-from magellax.models.pretrained.packing import HIDDEN, Mask
 
 _TOLERANCE = 0.05  # of the largest value; bfloat16 itself errs by about 0.01
 _GROUPS, _QUERIES, _KEYS, _STATES = 3, 136, 200, 4  # lengths past one tile of the kernel, and short of two
@@ -18,7 +17,7 @@ _GROUPS, _QUERIES, _KEYS, _STATES = 3, 136, 200, 4  # lengths past one tile of t
 
 @cache
 def checked_kernel(arch: Architecture, device: Device, dtype: str) -> Kernel:
-    """The device's attention kernel. cuDNN's gives way to XLA's, with a warning, unless it matches the plain one."""
+    """Chooses the attention kernel. If cuDNN's fails or differs from the plain one, it warns and chooses XLA's."""
     kernel = device.attention(dtype, arch.head_width)
     if kernel != "cudnn" or not device.attached:
         return kernel
@@ -34,7 +33,7 @@ def checked_kernel(arch: Architecture, device: Device, dtype: str) -> Kernel:
 
 
 def kernel_error(arch: Architecture, kernel: Kernel) -> float:
-    """The largest relative gap to the plain kernel, in the output and the three gradients, on packed random input."""
+    """Measures the maximum relative error from the plain kernel, in the output and gradients, on random input."""
     generator = np.random.default_rng(0)
 
     def noise(tokens: int, heads: int, scale: float = 1.0) -> np.ndarray:
@@ -44,15 +43,13 @@ def kernel_error(arch: Architecture, kernel: Kernel) -> float:
     operands = noise(_QUERIES, arch.heads, unit_logits), noise(_KEYS, arch.key_heads), noise(_KEYS, arch.key_heads)
     same_state = np.arange(_QUERIES)[:, None] * _STATES // _QUERIES == np.arange(_KEYS) * _STATES // _KEYS
     bias = generator.standard_normal((_GROUPS, 1 if arch.buckets is None else arch.heads, _QUERIES, _KEYS))
-    mask, cotangent = (
-        Mask(jnp.asarray(np.where(same_state, bias, HIDDEN).astype("bfloat16")), None),
-        noise(_QUERIES, arch.heads),
-    )
+    mask = Mask(jnp.asarray(np.where(same_state, bias, MASKED).astype("bfloat16")))
+    cotangent = noise(_QUERIES, arch.heads)
 
     @partial(jax.jit, static_argnums=0)
     def outputs(kernel: Kernel, operands: tuple[jax.Array, ...], mask: Mask, cotangent: jax.Array) -> list[jax.Array]:
-        output, pull_back = jax.vjp(lambda q, k, v: attend(arch, kernel, q, k, v, mask), *operands)
+        output, pull_back = jax.vjp(partial(attend, mask=mask, scale=arch.attention_scale, kernel=kernel), *operands)
         return [x.astype(np.float32) for x in (output, *pull_back(cotangent))]
 
-    found, wanted = jax.device_get([outputs(one, operands, mask, cotangent) for one in (kernel, "plain")])
-    return float(np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in zip(found, wanted, strict=True)]))
+    actual, expected = jax.device_get([outputs(one, operands, mask, cotangent) for one in (kernel, "plain")])
+    return float(np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in zip(actual, expected, strict=True)]))

@@ -1,23 +1,40 @@
-"""Which tensors of a Hugging Face checkpoint fill each array of `Frozen`. Loading, shapes and export all read this."""
+"""The tree of frozen weights, and the tensors of a Hugging Face checkpoint that fill it."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from magellax.models.pretrained.architecture import Architecture
-from magellax.models.pretrained.layers import Attention, Dense, FeedForward, Frozen, Layer, Norm, Stack
 
 HEAD = "lm_head.weight"
+ADAPTED_MODULES = {"attention": "attention", "cross": "cross_attention"}  # by their keys in stored adapters
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Params(dict[str, Any]):
+    """A Flax parameter dict with attribute access. Its leaves keep their order, on which `random_weights` depends."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self else super().__getattribute__(name)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[str, ...]]:
+        return [(jax.tree_util.GetAttrKey(name), child) for name, child in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], children: Any) -> "Params":
+        return cls(zip(names, children, strict=True))
 
 
 @dataclass(frozen=True)
 class Source:
-    """One tensor, or one for each layer, whose number replaces the {} in `name`."""
+    """Names one checkpoint tensor, or one for each layer, whose number replaces the {} in `name`."""
 
     name: str
     shape: tuple[int, ...]
     layers: int | None = None
     float32: bool = False  # whatever the model's dtype
-    transposed: bool = False  # whether we keep it the other way round
+    transposed: bool = False  # whether it is transposed when loaded
 
     @property
     def names(self) -> list[str]:
@@ -29,32 +46,29 @@ class Source:
         return shape if self.layers is None else (self.layers, *shape)
 
 
-def layout(arch: Architecture, *, own_head: bool) -> Any:
-    """A `Frozen` with a `Source` in place of every array."""
-    table = (arch.vocabulary, arch.width)
-    head = _source(HEAD, table) if own_head else None
-    if arch.encoder_layers:
-        return Frozen(_source("shared.weight", table), head, _t5_stack(arch, "encoder"), _t5_stack(arch, "decoder"))
-    return Frozen(_source("model.embed_tokens.weight", table), head, None, _llama_stack(arch))
+def layout(arch: Architecture) -> Params:
+    """Returns the "params" of a `Transformer`, with a `Source` in place of every array and None for absent parts."""
+    table, t5 = (arch.vocabulary, arch.width), arch.encoder_layers > 0
+    return Params(
+        embedding=Source("shared.weight" if t5 else "model.embed_tokens.weight", table),
+        head=Source(HEAD, table) if arch.own_head else None,
+        encoder=_t5_stack(arch, "encoder") if t5 else None,
+        decoder=_t5_stack(arch, "decoder") if t5 else _llama_stack(arch),
+    )
 
 
-def adapted(frozen: Frozen) -> dict[str, dict[str, Any]]:
-    """The kernels that take a LoRA, nested as the adapters are: by stack, attention block and projection."""
-    stacks = {"encoder": frozen.encoder, "decoder": frozen.decoder}
+def adapted(arch: Architecture) -> dict[str, dict[str, Any]]:
+    """Returns the sources of the kernels that take a LoRA, nested as the adapters are: stack, block, projection."""
+    sources = layout(arch)
     return {
         name: {
             kind: {"query": block.query.kernel, "value": block.value.kernel}
-            for kind, block in (("attention", stack.layers.attention), ("cross", stack.layers.cross_attention))
-            if block is not None
+            for kind, module in ADAPTED_MODULES.items()
+            if (block := sources[name].layers[module]) is not None
         }
-        for name, stack in stacks.items()
-        if stack is not None
+        for name in ("encoder", "decoder")
+        if sources[name] is not None
     }
-
-
-def _source(name: str, shape: tuple[int, ...], layers: int | None = None, **options: bool) -> Any:
-    """Typed as anything, to stand where an array does."""
-    return Source(name, shape, layers, **options)
 
 
 @dataclass(frozen=True)
@@ -65,19 +79,19 @@ class _Parts:
     prefix: str
     layers: int
 
-    def norm(self, module: str) -> Norm:
-        scale = _source(f"{self.prefix}.{module}.weight", (self.arch.width,), self.layers, float32=True)
-        return Norm(scale, self.arch.epsilon)
+    def norm(self, module: str) -> Params:
+        scale = Source(f"{self.prefix}.{module}.weight", (self.arch.width,), self.layers, float32=True)
+        return Params(scale=scale)
 
-    def dense(self, role: str, module: str, outputs: int, inputs: int) -> Dense:
+    def dense(self, role: str, module: str, outputs: int, inputs: int) -> Params:
         name = f"{self.prefix}.{module}"
-        bias = _source(f"{name}.bias", (outputs,), self.layers) if role in self.arch.biased else None
-        return Dense(_source(f"{name}.weight", (outputs, inputs), self.layers, transposed=True), bias)
+        bias = Source(f"{name}.bias", (outputs,), self.layers) if role in self.arch.biased else None
+        return Params(kernel=Source(f"{name}.weight", (outputs, inputs), self.layers, transposed=True), bias=bias)
 
-    def attention(self, norm: str, module: str, suffix: str = "") -> Attention:
+    def attention(self, norm: str, module: str, suffix: str = "") -> Params:
         arch = self.arch
         queries, keys = arch.heads * arch.head_width, arch.key_heads * arch.head_width
-        return Attention(
+        return Params(
             norm=self.norm(norm),
             query=self.dense("query", f"{module}.q{suffix}", queries, arch.width),
             key=self.dense("key", f"{module}.k{suffix}", keys, arch.width),
@@ -85,41 +99,40 @@ class _Parts:
             output=self.dense("output", f"{module}.o{suffix}", arch.width, queries),
         )
 
-    def feed_forward(self, norm: str, module: str, *, gate: str, up: str, down: str) -> FeedForward:
+    def feed_forward(self, norm: str, module: str, *, gate: str, up: str, down: str) -> Params:
         arch = self.arch
-        return FeedForward(
+        return Params(
             norm=self.norm(norm),
             gate=self.dense("gate", f"{module}.{gate}", arch.inner_width, arch.width) if arch.gated else None,
             up=self.dense("up", f"{module}.{up}", arch.inner_width, arch.width),
             down=self.dense("down", f"{module}.{down}", arch.width, arch.inner_width),
-            activation=arch.activation,
         )
 
 
-def _t5_stack(arch: Architecture, name: str) -> Stack:
+def _t5_stack(arch: Architecture, name: str) -> Params:
     assert arch.buckets is not None
     decoder = name == "decoder"
     parts = _Parts(arch, f"{name}.block.{{}}.layer", arch.decoder_layers if decoder else arch.encoder_layers)
     last = 2 if decoder else 1
-    layers = Layer(
+    layers = Params(
         attention=parts.attention("0.layer_norm", "0.SelfAttention"),
         cross_attention=parts.attention("1.layer_norm", "1.EncDecAttention") if decoder else None,
         feed_forward=parts.feed_forward(
             f"{last}.layer_norm", f"{last}.DenseReluDense", gate="wi_0", up="wi_1" if arch.gated else "wi", down="wo"
         ),
     )
-    norm = Norm(_source(f"{name}.final_layer_norm.weight", (arch.width,), float32=True), arch.epsilon)
+    norm = Params(scale=Source(f"{name}.final_layer_norm.weight", (arch.width,), float32=True))
     bias = f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    return Stack(layers, norm, _source(bias, (arch.buckets.number, arch.heads), float32=True))
+    return Params(layers=layers, norm=norm, position_bias=Source(bias, (arch.buckets.number, arch.heads), float32=True))
 
 
-def _llama_stack(arch: Architecture) -> Stack:
+def _llama_stack(arch: Architecture) -> Params:
     parts = _Parts(arch, "model.layers.{}", arch.decoder_layers)
-    layers = Layer(
+    layers = Params(
         attention=parts.attention("input_layernorm", "self_attn", "_proj"),
         cross_attention=None,
         feed_forward=parts.feed_forward(
             "post_attention_layernorm", "mlp", gate="gate_proj", up="up_proj", down="down_proj"
         ),
     )
-    return Stack(layers, Norm(_source("model.norm.weight", (arch.width,), float32=True), arch.epsilon), None)
+    return Params(layers=layers, norm=Params(scale=Source("model.norm.weight", (arch.width,), float32=True)))

@@ -1,4 +1,4 @@
-"""From a name or a folder to a backbone and its frozen weights."""
+"""Loads a backbone and its frozen weights from a Hugging Face id or a folder."""
 
 import os
 from pathlib import Path
@@ -24,7 +24,7 @@ _DEFAULTS = PretrainedSettings()
 _BLOCK_OVERHEAD = 64  # what it costs a CPU, in tokens, to rearrange each kernel for a block
 
 # Copies and buffers that some checkpoints carry and no model reads.
-_SPARE = (
+_UNUSED_TENSORS = (
     "encoder.embed_tokens.weight",
     "decoder.embed_tokens.weight",
     "EncDecAttention.relative_attention_bias.weight",
@@ -35,7 +35,7 @@ _SPARE = (
 def describe_pretrained(
     name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS, device: Device | None = None
 ) -> tuple[Pretrained, Weights]:
-    """The backbone, and its frozen weights as `ShapeDtypeStruct`s. Reads only config.json and tokenizer.json.
+    """Returns the backbone and the shapes of its frozen weights. Reads only config.json and tokenizer.json.
 
     The backbone is tuned for `device`, which is by default this machine's first.
     """
@@ -60,7 +60,7 @@ def describe_pretrained(
         kernel=checked_kernel(arch, device, dtype),
     )
     shapes = jax.tree.map(
-        lambda source: jax.ShapeDtypeStruct(source.stacked_shape, _dtype(source, backbone)), _layout(backbone)
+        lambda source: jax.ShapeDtypeStruct(source.stacked_shape, _dtype(source, backbone)), layout(arch)
     )
     return backbone, shapes
 
@@ -68,12 +68,12 @@ def describe_pretrained(
 def load_pretrained(
     name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS, device: Device | None = None
 ) -> tuple[Pretrained, Weights]:
-    """The backbone and its frozen weights, from a Hugging Face id or a folder. The host holds one array at a time."""
+    """Loads the backbone and its frozen weights. The host holds one array at a time."""
     backbone, _ = describe_pretrained(name_or_folder, settings, device)
     checkpoint = _Checkpoint(backbone.name)
-    sources = _layout(backbone)
+    sources = layout(backbone.architecture)
     if HEAD not in checkpoint.paths and backbone.architecture.tied and sources.head is not None:
-        sources = sources.replace(head=sources.embedding)
+        sources["head"] = sources.embedding
     checkpoint.check(jax.tree.leaves(sources))
     if (
         sources.head is None
@@ -95,7 +95,7 @@ def load_pretrained(
 
 
 def random_weights(shapes: Weights, seed: int = 0) -> Weights:
-    """Frozen weights in the shapes that `describe_pretrained` gave: as fast as the real ones, with no download."""
+    """Draws random frozen weights in the shapes from `describe_pretrained`, for timing with no download."""
     generator = np.random.default_rng(seed)
 
     def draw(path: Any, shape: jax.ShapeDtypeStruct) -> jax.Array:
@@ -106,12 +106,6 @@ def random_weights(shapes: Weights, seed: int = 0) -> Weights:
         return jax.device_put(values.astype(shape.dtype, copy=False))
 
     return jax.tree.map_with_path(draw, shapes)
-
-
-def _layout(backbone: Pretrained) -> Any:
-    arch = backbone.architecture
-    # A T5 that leaves its output unscaled has a head of its own, even where transformers 5 saved it as tied.
-    return layout(arch, own_head=not arch.tied or (arch.encoder_layers > 0 and arch.logit_scale == 1))
 
 
 def _dtype(source: Source, backbone: Pretrained) -> np.dtype:
@@ -135,19 +129,19 @@ class _Checkpoint:
                 raise ValueError(f"{path} cannot be read ({error}); restore it or download it again") from error
 
     def check(self, sources: list[Source]) -> None:
-        """Refuse weights that are not exactly those of the configured model, before any are read."""
+        """Refuses weights that are not exactly those of the configured model, before any are read."""
         mismatch = f"the weights of {self.model} do not match its config.json"
-        mend = "use the files of one model, unquantised and with any adapter merged"
+        advice = "use the files of one model, unquantised and with any adapter merged"
         expected = {name: source.shape for source in sources for name in source.names}
         for name, shape in expected.items():
             if name not in self._headers:
-                raise ValueError(f"{mismatch}: {name} is missing; {mend}")
+                raise ValueError(f"{mismatch}: {name} is missing; {advice}")
             found, dtype = self._headers[name]
             if found != shape or dtype not in ("F32", "BF16", "F16"):
-                raise ValueError(f"{mismatch}: {name} is {dtype}{list(found)}, not floats {list(shape)}; {mend}")
+                raise ValueError(f"{mismatch}: {name} is {dtype}{list(found)}, not floats {list(shape)}; {advice}")
         for name in self._headers:
-            if name not in expected and name != HEAD and not name.endswith(_SPARE):
-                raise ValueError(f"{mismatch}: {name} has no place in it; {mend}")
+            if name not in expected and name != HEAD and not name.endswith(_UNUSED_TENSORS):
+                raise ValueError(f"{mismatch}: {name} has no place in it; {advice}")
 
     def read(self, name: str) -> np.ndarray:
         # Opened for each tensor, so that the pages mapped for it leave memory again.

@@ -1,65 +1,55 @@
 """Tokens sit in a padded grid of *slots* for attention, and in a dense list of *rows* for everything else.
 
-Padding gets no row, and slots that must come out the same (one prefix in several texts) share one.
+Padding gets no row, and slots with equal activations (a prefix common to several texts) share one.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from magellax.models.attention import MASKED, Mask
 from magellax.models.lexicon import PAD
-
-# Added to a logit to hide its key. It is finite, so that a query that sees nothing gives no NaN, and it is no larger
-# because cuDNN gives NaN for the difference of two huge values.
-HIDDEN = -1e9
-
-
-class Mask(NamedTuple):
-    """What attention adds to its logits, and which keys it may read. None leaves them as they are."""
-
-    bias: jax.Array | None  # [groups or 1, heads or 1, queries, keys]
-    filled: jax.Array | None  # bool[groups, keys]
 
 
 class Packing(struct.PyTreeNode):
-    """An index past the end stands for nothing: it reads zeros, and its gradient is dropped."""
+    """Maps between slots and rows. An index past the end is padding: it reads zeros, and its gradient is dropped."""
 
     row: jax.Array  # int32[batch, slots]: each slot's row
     slot: jax.Array  # int32[rows]: each row's first slot, in the flattened grid
     count: jax.Array  # int32: the rows in use, which come first
-    block: int = struct.field(pytree_node=False)  # the rows that go through a matrix product together
+    block: int = struct.field(pytree_node=False)  # the rows that go through a matmul together
 
     @property
     def filled(self) -> jax.Array:
-        """bool[batch, slots]"""
+        """The slots that hold a token: bool[batch, slots]."""
         return self.row < len(self.slot)
 
     def to_rows(self, slots: jax.Array) -> jax.Array:
-        """[rows, ...] from [batch, slots, ...]."""
+        """Gathers [rows, ...] from [batch, slots, ...]."""
         return take(slots.reshape(self.row.size, *slots.shape[2:]), self.slot)
 
     def to_slots(self, rows: jax.Array) -> jax.Array:
-        """[batch, slots, ...] from [rows, ...]."""
+        """Gathers [batch, slots, ...] from [rows, ...]."""
         return take(rows, self.row)
 
     def to_groups(self, rows: jax.Array) -> jax.Array:
-        """[groups, tokens, ...] from [rows, ...]. Attention runs within each group, which here is one state's slots."""
+        """Gathers [groups, tokens, ...] from [rows, ...]. Attention runs within a group, here one state's slots."""
         return self.to_slots(rows)
 
     def from_groups(self, groups: jax.Array) -> jax.Array:
         return self.to_rows(groups)
 
     def mask(self, keys: "Packing", bias: jax.Array | None, sees: np.ndarray | None, dtype: Any) -> Mask:
-        """The mask under which these queries read `keys`, given a state's bias[heads, query slots, key slots].
+        """Builds the mask from these queries to `keys`, given a state's bias[heads, query slots, key slots].
 
-        `sees` is as in `Order`. A mask that is too large to keep in float32 takes `dtype`.
+        `sees` is as in `Inputs`. A mask that is too large to keep in float32 takes `dtype`.
         """
         if sees is not None:
-            bias = jnp.where((sees == np.arange(len(sees)))[None], 0.0 if bias is None else bias, HIDDEN)
+            bias = jnp.where((sees == np.arange(len(sees)))[None], 0.0 if bias is None else bias, MASKED)
         return Mask(None if bias is None else bias[None], keys.filled)
 
 
@@ -68,7 +58,7 @@ def take(table: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def pack(filled: jax.Array, block_overhead: int, owner: jax.Array | None = None) -> Packing:
-    """Give rows to the slots in filled[batch, slots]. A slot uses the row of its `owner`, a flat index, if given.
+    """Gives rows to the slots in filled[batch, slots]. A slot uses the row of its `owner`, a flat index, if given.
 
     There is room for every slot, in whole blocks, so nothing is ever cut.
     """
@@ -87,14 +77,14 @@ def pack(filled: jax.Array, block_overhead: int, owner: jax.Array | None = None)
 
 
 def _block_size(slots: int, overhead: int) -> int:
-    """Each block costs `overhead` rows to start, and half of the last is wasted. With half the slots in use, the sum
-    of the two is least at the root below; a grid too small to repay it is one block."""
+    """Chooses the rows of a block. Each costs `overhead` rows to start, and half of the last is wasted. With half the
+    slots in use, the square root below minimises the sum. A small grid is one block."""
     block = 64 * max(round(math.sqrt(slots * overhead) / 64), 1)
     return slots if slots <= 2 * block else block
 
 
 def prefix_owners(texts: jax.Array) -> jax.Array:
-    """For each token of texts[texts, tokens], its flat index in the first text that is the same up to and with it."""
+    """Finds, for each token of texts[texts, tokens], its flat index in the first text that has the same prefix."""
     length = texts.shape[1]
     position = jnp.arange(length)
 

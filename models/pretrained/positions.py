@@ -1,4 +1,4 @@
-"""How attention sees order: T5's buckets of distance, and rotary angles. Tables are built on the host."""
+"""Position encodings: T5's relative position buckets, and rotary embeddings. Tables are built on the host."""
 
 import math
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 class Buckets(NamedTuple):
-    """T5's classes of distance: one each for the nearest, then wider and wider up to `max_distance`."""
+    """T5's relative position buckets: one for each short distance, then logarithmic up to `max_distance`."""
 
     number: int
     max_distance: int
 
     def classify(self, positions: np.ndarray, *, causal: bool) -> np.ndarray:
-        """int[query, key] for slots at positions[slots]."""
+        """Returns the buckets int[query, key] for slots at positions[slots]."""
         ahead = positions[None, :] - positions[:, None]
         number = self.number if causal else self.number // 2
         distance = np.maximum(-ahead, 0) if causal else np.abs(ahead)
@@ -31,36 +31,39 @@ class Buckets(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """Rotary embedding: features i and i + head_width / 2 of a head turn together."""
+    """Rotary embedding: features i and i + head_width / 2 of a head rotate together."""
 
     frequencies: tuple[float, ...]  # radians a position, for each pair
     amplitude: float
 
-    def turns(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The cosines and sines, float32[..., pairs], for positions[...]."""
+    def angles(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the cosines and sines, float32[..., pairs], for positions[...]."""
         angles = positions[..., None] * jnp.array(self.frequencies, jnp.float32)
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
 
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turn every head of x[rows, heads * head_width] by its row's cos and sin [rows, pairs]."""
+def rotate(x: jax.Array, angles: tuple[jax.Array, jax.Array] | None) -> jax.Array:
+    """Rotates every head of x[rows, heads * head_width] by its row's cosines and sines [rows, pairs], if given."""
+    if angles is None:
+        return x
+    cos, sin = angles
     halves = x.reshape(len(x), -1, 2, cos.shape[-1])
     first, second, cos, sin = halves[:, :, 0], halves[:, :, 1], cos[:, None], sin[:, None]
     return jnp.stack([first * cos - second * sin, second * cos + first * sin], axis=2).reshape(x.shape).astype(x.dtype)
 
 
 def build_rotary(kind: str, head_width: int, rope: Mapping[str, Any]) -> Rotary:
-    """From a config's rope parameters. Scaling slows the slowest pairs by `factor`, to stretch the context."""
+    """Reads a config's rope parameters. Scaling divides the lowest frequencies by `factor`, to extend the context."""
     pairs = np.arange(head_width // 2)
     frequencies = float(rope["rope_theta"]) ** (-2 * pairs / head_width)
     if kind == "default":
         return Rotary(tuple(frequencies.tolist()), 1.0)
 
     factor, context, amplitude = rope["factor"], rope["original_max_position_embeddings"], 1.0
-    slowed = np.ones_like(frequencies)  # for each pair, how much of the slowing it takes
+    ramp = np.ones_like(frequencies)  # for each pair, the share of the scaling that applies
     if kind == "llama3":
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        slowed = (high - context * frequencies / math.tau) / (high - low)
+        ramp = (high - context * frequencies / math.tau) / (high - low)
     elif kind == "yarn":
         # The pairs that turn beta_fast and beta_slow times over the original context bound the ramp.
         low, high = (
@@ -70,7 +73,7 @@ def build_rotary(kind: str, head_width: int, rope: Mapping[str, Any]) -> Rotary:
         if rope.get("truncate", True):
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, head_width - 1)
-        slowed = (pairs - low) / (high - low or 1e-3)
+        ramp = (pairs - low) / (high - low or 1e-3)
         amplitude = rope.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    slowed = np.clip(slowed, 0, 1)
-    return Rotary(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), float(amplitude))
+    ramp = np.clip(ramp, 0, 1)
+    return Rotary(tuple((frequencies * (1 - ramp + ramp / factor)).tolist()), float(amplitude))

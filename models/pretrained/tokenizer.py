@@ -31,7 +31,7 @@ class PretrainedTokenizer:
         self._word_length = len(own)
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of a text, with no special tokens. Text that opens with whitespace continues other text."""
+        """Returns the tokens of a text, with no special tokens. Text that opens with whitespace continues other text."""
         if text[:1].isspace():
             # SentencePiece marks the start of a text with a space of its own, which a later phrase must not get.
             return self._tokenizer.encode(_WORD + text, add_special_tokens=False).ids[self._word_length :]
@@ -42,7 +42,7 @@ class PretrainedTokenizer:
 
     @cached_property
     def line_ends(self) -> tuple[int, ...]:
-        """The tokens with a line break, and the special ones, among which is the end of a text."""
+        """The tokens that end a line: those with a line break, and special ones such as the end of text."""
         texts = self._tokenizer.decode_batch([[token] for token in range(self.size)])
         special = {token for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special}
         return tuple(token for token, text in enumerate(texts) if "\n" in text or token in special)

@@ -1,5 +1,6 @@
 import math
 
+import chex
 import jax
 import jax.extend
 import numpy as np
@@ -69,7 +70,7 @@ def test_the_builtin_model_keeps_the_contract():
 def test_an_accelerators_path_gives_a_cpus_outputs_and_gradients(dtype, tolerance, quick_compile):
     plain, frozen = load()
     tuned, _ = load_builtin("tiny", BuiltinSettings(dtype=dtype), ENV.phrases, ENV.longest_text, ACCELERATOR)
-    assert tuned.device.attends_elementwise(tuned.prompt_positions)
+    assert tuned.device.builtin_attention(tuned.prompt_positions) == "elementwise"
     adapters = jax.eval_shape(plain.init_adapters, frozen, KEY)
     adapters = jax.tree.map_with_path(lambda path, x: 0.1 * noise(str(path), x.shape), adapters)
     generator, words = np.random.default_rng(0), np.flatnonzero(~plain.tokenizer.labels())
@@ -130,7 +131,7 @@ def test_a_heads_flops_count_its_matrix_products():
 
 def test_full_training_starts_from_the_base_and_lora_adds_nothing_at_first():
     backbone, frozen = load(lora_rank=None)
-    assert jax.tree.all(jax.tree.map(np.array_equal, backbone.init_adapters(frozen, KEY), frozen["weights"]))
+    chex.assert_trees_all_equal(backbone.init_adapters(frozen, KEY), frozen["weights"])
     adapters = jax.jit(load(lora_rank=3)[0].init_adapters)(frozen, KEY)
     pairs = jax.device_get([adapter for adapter in adapters.values() if isinstance(adapter, dict)])
     assert pairs and all(len(pair["up"]) == 3 and pair["down"].any() and not pair["up"].any() for pair in pairs)

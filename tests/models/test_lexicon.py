@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ def padded(tokens, length):
 
 
 @jax.jit
+@chex.assert_max_traces(n=1)
 def assemble(prompt, candidate):
     parts = LEXICON.prompt(prompt), LEXICON.candidates(candidate), LEXICON.pair(prompt, candidate)
     return LEXICON.fits(prompt, candidate), parts

@@ -15,7 +15,7 @@ from magellax.models import PAD
 from magellax.models.device import Device
 from magellax.models.pretrained import PretrainedSettings, load_pretrained
 from magellax.models.pretrained.export import peft_tensors
-from magellax.models.pretrained.layout import adapted, layout
+from magellax.models.pretrained.layout import adapted
 
 HERE = Path(__file__).parent
 TINY = sorted(folder.name for folder in (HERE / "tiny").iterdir())
@@ -46,7 +46,7 @@ def load(name, device=None, **settings):
 
     adapters = jax.tree.map(
         lambda kernel: {"a": draw(kernel, "A", (4, kernel.shape[1])), "b": draw(kernel, "B", (kernel.shape[0], 4))},
-        adapted(layout(backbone.architecture, own_head=False)),
+        adapted(backbone.architecture),
     )
     # Small blocks, so that these few tokens fill several.
     return dataclasses.replace(backbone, block_overhead=16), frozen, adapters

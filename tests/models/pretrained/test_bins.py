@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 
 from magellax.models.device import Device
 from magellax.models.pretrained import describe_pretrained, kernel_check
-from magellax.models.pretrained.attention import attend
 from magellax.models.pretrained.bins import MIN_BINNED, Bins, deal, fit_bins, place
-from magellax.models.pretrained.packing import Mask
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import ACCELERATOR, OFFERED, REAL, assert_close, expected, load, noise, padded
 
@@ -115,18 +113,6 @@ def test_bins_fit_typical_text_and_are_not_shared_where_nothing_is_padding():
     states, (rows,) = fit_bins(sizes, (61,))
     assert 38 < rows / states < 43
     assert fit_bins(np.full((100, 1), 64), (64,)) == Bins(1, (64,))
-
-
-def test_fused_attention_maps_over_runs_that_share_keys_and_a_mask():
-    arch = describe_pretrained(fixtures.TINY_LLAMA)[0].architecture
-    q, k = noise("q", (3, 2, 8, arch.heads, arch.head_width)), noise("k", (2, 16, arch.key_heads, arch.head_width))
-    bias = noise("bias", (2, 1, 8, 16))
-
-    def gradients(kernel):
-        loss = jax.grad(lambda q, k: (attend(arch, kernel, q, k, k, Mask(bias, None)) ** 2).sum(), (0, 1))
-        return fixtures.quick_jit(jax.vmap(loss, (0, None)))(q, k)
-
-    jax.tree.map(lambda x, y: assert_close(x, np.asarray(y), 1e-3), gradients("xla"), gradients("plain"))
 
 
 GPU = Device("gpu", bfloat16=True, cudnn=True)

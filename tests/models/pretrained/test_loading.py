@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-import jax
+import chex
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -12,10 +12,6 @@ from safetensors.numpy import load_file, save_file
 from magellax.models.device import Device
 from magellax.models.pretrained import PretrainedSettings, describe_pretrained, load_pretrained, random_weights
 from tests.models.pretrained.fixtures import TINY, TINY_LLAMA, TINY_T5, edited_copy, locate
-
-
-def shapes_of(tree):
-    return jax.tree.map(lambda x: (x.shape, x.dtype), tree)
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -26,13 +22,13 @@ def test_describing_needs_no_weights_and_agrees_with_loading(name, tmp_path):
         path.unlink()
     described, shapes = describe_pretrained(folder, settings)
     assert {described} == {backbone}
-    assert shapes_of(shapes) == shapes_of(frozen)
+    chex.assert_trees_all_equal_shapes_and_dtypes(shapes, frozen)
 
 
 def test_random_weights_fit_the_shapes_and_follow_the_seed():
     _, shapes = describe_pretrained(TINY_T5, PretrainedSettings(dtype="bfloat16"))
     first, again, other = (random_weights(shapes, seed) for seed in (1, 1, 2))
-    assert shapes_of(first) == shapes_of(shapes)
+    chex.assert_trees_all_equal_shapes_and_dtypes(first, shapes)
     assert np.array_equal(first.head, again.head)
     assert not np.array_equal(first.head, other.head)
 

@@ -1,5 +1,6 @@
 """Padding and shared prefixes must cost no rows: speed rests on that, and no comparison of outputs would show it."""
 
+import chex
 import jax
 import numpy as np
 
@@ -24,6 +25,7 @@ def test_owners_are_found_across_a_large_batch():
 
 def test_only_blocks_that_hold_tokens_are_computed():
     @jax.jit
+    @chex.assert_max_traces(n=1)
     def computed(count):
         packing = pack(np.arange(250)[None] < count, 16)
         return map_rows([lambda x, *_: x + 1], np.zeros(len(packing.slot)), None, None, packing=packing).sum()

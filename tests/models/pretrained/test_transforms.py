@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from magellax.models import PAD
 from magellax.models.pretrained import PretrainedSettings, describe_pretrained
+from magellax.models.pretrained.packing import pack
+from magellax.models.pretrained.transformer import Inputs
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import assert_close, expected, load, padded, quick_jit
 
@@ -35,6 +38,24 @@ def test_fresh_adapters_are_pefts():
     assert not first["b"].any()
     assert 0.9 < -first["a"].min() * 32**0.5 <= 1
     assert len(np.unique([first["a"], second["a"]])) > 1000
+
+
+@pytest.mark.parametrize("name", ["t5", "qwen2-yarn-sharded"])
+def test_flax_initialises_the_variables_that_are_loaded_and_trained(name):
+    backbone, frozen, adapters = described(name, dtype="bfloat16")
+
+    def both(frozen, adapters, tokens):
+        model, variables = backbone.bind(frozen, adapters).unbind()
+        inputs = Inputs(tokens, pack(tokens != PAD, 16), np.arange(4) if name == "t5" else tokens)
+        return model.init(jax.random.key(0), inputs, inputs if name == "t5" else None), variables
+
+    def by_path(tree):
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(tree)
+        }
+
+    fresh, loaded = jax.eval_shape(both, frozen, adapters, np.zeros((2, 4), np.int32))
+    chex.assert_trees_all_equal_shapes_and_dtypes(by_path(fresh), by_path(loaded))
 
 
 def test_runs_batched_over_one_frozen_model_equal_runs_alone():
