@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Generic, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -28,6 +29,8 @@ class Ring(struct.PyTreeNode, Generic[Rows]):
 
     def add(self, rows: Rows, keep: jax.Array) -> "Ring[Rows]":
         """Append the rows where `keep` holds, in order."""
+        chex.assert_rank(keep, 1)
+        chex.assert_tree_shape_prefix(rows, keep.shape)
         rank = jnp.cumsum(keep)
         added = rank[-1]
         # Rows that this same call would overwrite are skipped, so that no slot is written twice.

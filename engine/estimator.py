@@ -2,14 +2,14 @@
 
 from typing import Any, Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring
-from magellax.engine.optimizer import AdamState, adam_init, adam_step
+from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
 from magellax.engine.settings import static, traced
 from magellax.models.backbone import Weights
 
@@ -28,7 +28,7 @@ class EstimatorState(NamedTuple):
     queue: Network  # [queue_length, ...]: the weights at the latest refreshes, oldest first
 
 
-class Estimator(struct.PyTreeNode):
+class Estimator(OptimizerSettings):
     """How competence is learned from the outcomes of training episodes."""
 
     adapters: Literal["separate", "shared", "policy", "frozen"] = static("separate")
@@ -43,14 +43,16 @@ class Estimator(struct.PyTreeNode):
     queue_length: int = static(4, low=2, high=1024)
     """Sets of weights kept. ALP compares the newest with the oldest."""
     learning_rate: float = traced(1e-3)
-    """Adam's rate."""
+    """Adam's rate. Its schedule counts the estimator's own steps."""
+    max_gradient_norm: float | None = traced(None, low=1e-9)
+    """Larger gradients are scaled down to this norm."""
 
     @property
     def trains_adapters(self) -> bool:
         return self.adapters in ("separate", "shared")
 
     def init(self, agent: Agent, policy: Network, prompt: jax.Array, key: jax.Array) -> EstimatorState:
-        network = self._reading(agent.init_network(agent.competence_head, key), policy)
+        network = self._with_shared_adapters(agent.init_network(agent.competence_head, key), policy)
         return EstimatorState(
             network=network,
             adam=adam_init(self._trained(network)),
@@ -62,8 +64,9 @@ class Estimator(struct.PyTreeNode):
         self, state: EstimatorState, agent: Agent, policy: Network, attempts: Attempt, ended: jax.Array, key: jax.Array
     ) -> tuple[EstimatorState, Network, jax.Array]:
         """Store the attempts that ended and take one step of cross-entropy. Also gives the policy and the loss."""
+        chex.assert_shape(attempts.success, ended.shape)
         stored = state.attempts.add(attempts, ended)
-        network = self._reading(state.network, policy)
+        network = self._with_shared_adapters(state.network, policy)
 
         def whole(trained: Weights) -> Network:
             return trained if self.trains_adapters else network._replace(head=trained)
@@ -74,7 +77,7 @@ class Estimator(struct.PyTreeNode):
 
         trained = self._trained(network)
         value, gradient, _ = agent.mean_gradient(loss, trained, stored.sample_recent(key, self.batch_size))
-        trained, adam = adam_step(trained, state.adam, gradient, self.learning_rate)
+        trained, adam = AdamW.of(self).step(trained, state.adam, gradient, state.adam.count)
         if self.adapters == "shared":
             policy = policy._replace(adapters=trained.adapters)
         return EstimatorState(whole(trained), adam, stored, state.queue), policy, value
@@ -101,7 +104,7 @@ class Estimator(struct.PyTreeNode):
         with jax.named_scope(REFRESH):
             return state._replace(queue=jax.lax.cond(due, shifted, lambda queue: queue, state.queue))
 
-    def _reading(self, network: Network, policy: Network) -> Network:
+    def _with_shared_adapters(self, network: Network, policy: Network) -> Network:
         return network._replace(adapters=policy.adapters) if self.adapters in ("shared", "policy") else network
 
     def _trained(self, network: Network) -> Weights:

@@ -34,8 +34,8 @@ class Settings(struct.PyTreeNode):
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
-def traced(default: float, low: float = 0.0, high: float = math.inf) -> Any:
-    """Declare a float setting that is a traced input of the compiled step."""
+def traced(default: float | None, low: float = 0.0, high: float = math.inf) -> Any:
+    """Declare a float setting that is a traced input of the compiled step. None switches it off, and recompiles."""
     return struct.field(default=default, metadata={"bounds": (low, high)})
 
 

@@ -42,7 +42,9 @@ def test_every_page_of_the_manual_is_linked_to():
 
 
 def test_python_blocks_parse():
-    blocks = [(page, code) for page, text in PAGES.items() for kind, code in CODE_BLOCK.findall(text) if kind == "python"]
+    blocks = [
+        (page, code) for page, text in PAGES.items() for kind, code in CODE_BLOCK.findall(text) if kind == "python"
+    ]
     assert blocks
     for page, code in blocks:
         ast.parse(code, page)

@@ -8,9 +8,10 @@ from jax.typing import ArrayLike
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.learners.base import Passes
-from magellax.engine.optimizer import AdamState, adam_init, adam_step, clip_by_norm
+from magellax.engine.learners.returns import assert_rollout
+from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
 from magellax.engine.rollout import Rollout, RolloutSettings, pick, policy_and_q
-from magellax.engine.settings import Settings, static, traced
+from magellax.engine.settings import static, traced
 from magellax.envs import Text
 
 _LOGGED = ("loss/actor", "loss/critic", "entropy", "approximate_kl", "clipped_share")
@@ -53,7 +54,7 @@ class Sample(NamedTuple):
     target: jax.Array  # the lambda-return
 
 
-class PPO(Settings):
+class PPO(OptimizerSettings):
     """On-policy: it learns from each rollout alone, so advantages look at most rollout.steps ahead."""
 
     batch_size: int = static(256)
@@ -76,8 +77,8 @@ class PPO(Settings):
     """The critic's squared error against the actor's loss."""
     entropy_weight: float = traced(0.01)
     """The bonus for the policy's entropy."""
-    max_gradient_norm: float = traced(0.5, low=1e-9)
-    """Larger gradients are scaled down to this."""
+    max_gradient_norm: float | None = traced(0.5, low=1e-9)
+    """Larger gradients are scaled down to this norm."""
 
     def init(self, policy: Network, rollout: Rollout) -> AdamState:
         return adam_init(policy)
@@ -93,8 +94,9 @@ class PPO(Settings):
     def update(
         self, state: AdamState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
     ) -> tuple[AdamState, Network, dict[str, jax.Array]]:
+        assert_rollout(rollout)
         samples = self.samples(agent, policy, rollout)
-        real = samples.text.offered.any(axis=-1)  # a town's rollout has blank steps, which cost nothing here
+        real = samples.text.offered.any(axis=-1)  # padding steps offer no candidate, and are skipped
         count, (_, size) = real.sum(), self._minibatches(len(real))
         minibatches = -(-count // size)
         shuffles = jax.vmap(lambda key: jax.random.permutation(key, len(real)))(jax.random.split(key, self.epochs))
@@ -111,8 +113,7 @@ class PPO(Settings):
         def descend(number: jax.Array, carry: tuple[Network, AdamState, dict]) -> tuple[Network, AdamState, dict]:
             policy, adam, sums = carry
             _, gradient, logged = agent.mean_gradient(loss, policy, minibatch(number))
-            gradient = clip_by_norm(gradient, self.max_gradient_norm)
-            policy, adam = adam_step(policy, adam, gradient, self.learning_rate)
+            policy, adam = AdamW.of(self).step(policy, adam, gradient, updates)
             return policy, adam, {name: sums[name] + logged[name].mean() for name in sums}
 
         steps = self.epochs * minibatches

@@ -11,6 +11,7 @@ from magellax.engine.buffers import Ring, weighted_draw
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import (
     Transition,
+    assert_rollout,
     blank_steps,
     bootstrapped_target,
     discounted_return,
@@ -18,7 +19,7 @@ from magellax.engine.learners.returns import (
     extend,
     n_step_transitions,
 )
-from magellax.engine.optimizer import AdamState, adam_init, adam_step, clip_by_norm
+from magellax.engine.optimizer import AdamState, AdamW, Schedule, adam_init
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
@@ -71,13 +72,13 @@ class Rehearsal(Settings):
     gamma: float = traced(0.8, high=1)
     """The discount."""
     learning_rate: float = traced(2e-3)
-    """Adam's first rate."""
+    """Adam's peak rate."""
     decay_updates: float = traced(600.0, low=1)
-    """The rate is divided by sqrt(1 + updates / this)."""
-    weight_decay: float = traced(0.1)
-    """Each update shrinks what trains by this times the rate."""
-    max_gradient_norm: float = traced(1.0, low=1e-9)
-    """Larger gradients are scaled down to this."""
+    """Updates after the warm-up at which linear and cosine reach 0. inverse-sqrt is 1 / sqrt(1 + updates / this)."""
+    weight_decay: float | None = traced(0.1)
+    """AdamW's decay: each step shrinks the trained weights by this times the learning rate."""
+    max_gradient_norm: float | None = traced(1.0, low=1e-9)
+    """Larger gradients are scaled down to this norm."""
     target_rate: float = traced(0.08, high=1)
     """How far the policy, which is also the target network, moves toward Adam's weights at each update."""
     critic_weight: float = traced(30.0)
@@ -90,6 +91,11 @@ class Rehearsal(Settings):
     """The share of each batch drawn from successful steps."""
     return_floor: float = traced(0.6, high=1)
     """A rehearsed step's target is at least this share of the return that followed it."""
+    # Inheriting these from OptimizerSettings would reorder the positional arguments above.
+    schedule: Schedule = static("inverse-sqrt")
+    """How the learning rate decays after the warm-up."""
+    warmup_updates: int = static(0, low=0)
+    """Updates over which the learning rate rises linearly from 0."""
 
     def init(self, policy: Network, rollout: Rollout) -> RehearsalState:
         transition = example_transition(rollout)
@@ -118,6 +124,7 @@ class Rehearsal(Settings):
     def update(
         self, state: RehearsalState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
     ) -> tuple[RehearsalState, Network, dict[str, jax.Array]]:
+        assert_rollout(rollout)
         admit_key, replay_key, rehearse_key = jax.random.split(key, 3)
         state = self._remember(state, rollout, admit_key)
 
@@ -155,10 +162,7 @@ class Rehearsal(Settings):
         _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(
             loss, online, (batch.text, batch.action, target)
         )
-        gradient = clip_by_norm(gradient, self.max_gradient_norm)
-        rate = self.learning_rate * jax.lax.rsqrt(1 + updates / self.decay_updates)
-        online = jax.tree.map(lambda weight: weight * (1 - rate * self.weight_decay), online)
-        online, adam = adam_step(online, state.adam, gradient, rate)
+        online, adam = AdamW.of(self).step(online, state.adam, gradient, updates)
         policy = optax.incremental_update(online, policy, self.target_rate)
 
         slots = jnp.where(rehearsed, slots, self.rehearsal_size)

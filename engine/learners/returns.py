@@ -1,9 +1,10 @@
-"""Turning a stream of steps into n-step transitions."""
+"""Discounted returns, and the n-step transitions that replay buffers store."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -21,13 +22,21 @@ class Transition(NamedTuple):
     next_text: Text  # blank after an ending, so that a backbone that packs tokens skips it
 
 
+def assert_rollout(rollout: Rollout) -> None:
+    """Assert that every array starts with [time, envs], and that per-step scalars have the right types."""
+    scalars = rollout.action, rollout.log_probability, rollout.q, rollout.value, *jax.tree.leaves(rollout.outcome)
+    chex.assert_rank(scalars, 2)
+    chex.assert_tree_shape_prefix(rollout, rollout.action.shape)
+    chex.assert_type(scalars[:4], [int, float, float, float])
+
+
 def blank_steps(rollout: Rollout, steps: int) -> Rollout:
-    """The steps that wait for their future before a run has any. No candidate is offered in them."""
+    """Make the padding that fills the n-step window at the start of a run. Its steps offer no candidate."""
     return jax.tree.map(lambda x: jnp.zeros((steps, *x.shape[1:]), x.dtype), rollout)
 
 
 def extend(waiting: Rollout, rollout: Rollout) -> tuple[Rollout, Rollout]:
-    """The waiting steps followed by the new ones, and the tail of that, which waits for the next rollout."""
+    """Append a rollout to the waiting steps. Gives that window, and its tail, which waits for the next rollout."""
     window = jax.tree.map(lambda old, new: jnp.concatenate([old, new]), waiting, rollout)
     return window, jax.tree.map(lambda x: x[len(rollout.action) :], window)
 
@@ -35,23 +44,26 @@ def extend(waiting: Rollout, rollout: Rollout) -> tuple[Rollout, Rollout]:
 def discounted_return(
     reward: jax.Array, done: jax.Array, gamma: jax.Array | float, steps: int, starts: int
 ) -> tuple[jax.Array, jax.Array]:
-    """For the first `starts` rows of [time, envs]: the return over `steps` steps or to the end, and the steps taken.
+    """Sum rewards [time, envs] over `steps` steps, or to the episode's end, from each of the first `starts` rows.
 
-    `gamma` is one number, or one for each step.
+    Gives the returns and the steps summed, both [starts, envs]. `gamma` is a scalar, or has one for each step.
     """
+    chex.assert_equal_shape([reward, done])
+    chex.assert_type([reward, done], [float, bool])
+    chex.assert_axis_dimension_gteq(reward, 0, starts + steps - 1)
     total, taken = jnp.zeros_like(reward[:starts]), jnp.zeros_like(reward[:starts], jnp.int32)
     for ahead in reversed(range(steps)):
         rows = slice(ahead, ahead + starts)
-        goes_on, discount = ~done[rows], jnp.asarray(gamma)[rows] if jnp.ndim(gamma) else gamma
-        total = reward[rows] + discount * goes_on * total
-        taken = 1 + goes_on * taken
+        continues, discount = ~done[rows], jnp.asarray(gamma)[rows] if jnp.ndim(gamma) else gamma
+        total = reward[rows] + discount * continues * total
+        taken = 1 + continues * taken
     return total, taken
 
 
 def n_step_transitions(
     window: Rollout, starts: int, steps: int, gamma: jax.Array | float, bootstrap_at_limit: bool
 ) -> tuple[Transition, jax.Array]:
-    """Transitions [starts * envs] from the window's first `starts` steps, and which of them are real."""
+    """Make transitions [starts * envs] from the window's first `starts` steps, and a mask that is False on padding."""
     done = window.outcome.done
     reward, taken = discounted_return(window.outcome.reward, done, window.decay(gamma), steps, starts)
     elapsed = taken if window.instant is None else discounted_return(1.0 - window.instant, done, 1.0, steps, starts)[0]
@@ -66,16 +78,17 @@ def n_step_transitions(
 def bootstrapped_target(
     agent: Agent, value: Callable[[Agent, Text], jax.Array], batch: Transition, steps: int, bootstrap_at_limit: bool
 ) -> jax.Array:
-    """The reward plus the discounted `value` of the next text. An episode's last `steps` transitions have none."""
-    rows, going_on = len(batch.reward), 1.0 if bootstrap_at_limit else max(1 - steps / agent.episode_steps, 0)
-    typical = math.ceil(rows * going_on + 3 * math.sqrt(rows * going_on * (1 - going_on)))  # three deviations over
+    """Add the discounted `value` of the next text to the reward. An episode's last `steps` transitions skip it."""
+    chex.assert_shape([batch.reward, batch.discount], batch.action.shape)
+    rows, share = len(batch.reward), 1.0 if bootstrap_at_limit else max(1 - steps / agent.episode_steps, 0)
+    typical = math.ceil(rows * share + 3 * math.sqrt(rows * share * (1 - share)))  # mean + 3 standard deviations
     return batch.reward + batch.discount * agent.map(
         value, batch.next_text, Sparse(batch.discount > 0, max(typical, 1))
     )
 
 
 def example_transition(rollout: Rollout) -> Transition:
-    """One row with the shapes and dtypes that replay stores."""
+    """Make one row with the shapes and dtypes that replay stores."""
     text, action, reward = jax.tree.map(
         lambda x: jnp.zeros(x.shape[2:], x.dtype), (rollout.text, rollout.action, rollout.outcome.reward)
     )

@@ -12,15 +12,16 @@ from magellax.engine.buffers import Ring
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import (
     Transition,
+    assert_rollout,
     blank_steps,
     bootstrapped_target,
     example_transition,
     extend,
     n_step_transitions,
 )
-from magellax.engine.optimizer import AdamState, adam_init, adam_step
+from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
-from magellax.engine.settings import Settings, static, traced
+from magellax.engine.settings import static, traced
 from magellax.envs import Text
 from magellax.models.backbone import Weights
 
@@ -54,7 +55,7 @@ class SACState(NamedTuple):
     replay: Ring[Transition]
 
 
-class SAC(Settings):
+class SAC(OptimizerSettings):
     """The paper's learner, with the paper's values."""
 
     batch_size: int = static(256)
@@ -76,7 +77,9 @@ class SAC(Settings):
     initial_alpha: float = traced(math.exp(-3), low=1e-30)
     """The entropy bonus's first weight."""
     alpha_learning_rate: float = traced(1e-3)
-    """Adam's rate for log alpha."""
+    """Adam's rate for log alpha, which has no decay, schedule or clipping."""
+    max_gradient_norm: float | None = traced(None, low=1e-9)
+    """Larger gradients are scaled down to this norm."""
 
     def init(self, policy: Network, rollout: Rollout) -> SACState:
         log_alpha = jnp.log(jnp.float32(self.initial_alpha))
@@ -99,6 +102,7 @@ class SAC(Settings):
     def update(
         self, state: SACState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
     ) -> tuple[SACState, Network, dict[str, jax.Array]]:
+        assert_rollout(rollout)
         window, waiting = extend(state.waiting, _without_critic(rollout))
         new = n_step_transitions(window, len(rollout.action), self.n_step, self.gamma, self.bootstrap_at_limit)
         state = state._replace(waiting=waiting, replay=state.replay.add(*new))
@@ -109,21 +113,24 @@ class SAC(Settings):
             return soft_value(agent.log_policy(policy, text), agent.policy_and_q(state.target, text).critic, alpha)
 
         target = bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit)
-        has_data = state.replay.size > 0
-        acts = has_data & (updates + 1 >= self.actor_start)
         train = self._train_in_turn if agent.settings.critic == "pair" else self._train_together
-        state, policy, losses = train(state, agent, policy, (batch.text, batch.action, target), has_data, acts)
+        state, policy, losses = train(state, agent, policy, (batch.text, batch.action, target), updates)
         gradient = jax.grad(alpha_loss)(state.log_alpha, losses.log_policy, batch.text.offered)
         before = state.log_alpha, state.alpha_adam
-        log_alpha, alpha_adam = _where(acts, adam_step(*before, gradient, self.alpha_learning_rate), before)
-        following = optax.incremental_update(policy, state.target, self.target_rate)
+        after = AdamW(self.alpha_learning_rate).step(*before, gradient, updates)
+        log_alpha, alpha_adam = _where(self._trains_actor(state, updates), after, before)
+        polyak = optax.incremental_update(policy, state.target, self.target_rate)
         scalars = {"loss/critic": losses.critic.mean(), "loss/actor": losses.actor.mean(), "alpha": jnp.exp(log_alpha)}
-        return state._replace(target=following, log_alpha=log_alpha, alpha_adam=alpha_adam), policy, scalars
+        return state._replace(target=polyak, log_alpha=log_alpha, alpha_adam=alpha_adam), policy, scalars
+
+    def _trains_actor(self, state: SACState, updates: jax.Array) -> jax.Array:
+        return (state.replay.size > 0) & (updates + 1 >= self.actor_start)
 
     def _train_together(
-        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, has_data: jax.Array, acts: jax.Array
+        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
     ) -> tuple[SACState, Network, _Losses]:
         """Q comes from the actor's own pass, so one pass and one step of Adam serve both losses."""
+        has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
         def loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
             text, action, target = rows
@@ -133,20 +140,21 @@ class SAC(Settings):
             return critic + actor, _Losses(critic, actor, log_policy)
 
         _, gradient, losses = agent.mean_gradient(loss, policy, rows)
-        policy, adam = adam_step(policy, state.critic_adam, gradient, self.learning_rate)
+        policy, adam = AdamW.of(self).step(policy, state.critic_adam, gradient, updates)
         return state._replace(critic_adam=adam), policy, losses
 
     def _train_in_turn(
-        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, has_data: jax.Array, acts: jax.Array
+        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
     ) -> tuple[SACState, Network, _Losses]:
         """The paper's order: the critic's step, then the actor's against the new critic, each with its own Adam."""
+        has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
         def critic_loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, None]:
             text, action, target = rows
             return has_data * (agent.critic_of(policy, text, action) - target) ** 2, None
 
         critic, gradient, _ = agent.mean_gradient(critic_loss, policy, rows)
-        policy, critic_adam = adam_step(policy, state.critic_adam, gradient, self.learning_rate)
+        policy, critic_adam = AdamW.of(self).step(policy, state.critic_adam, gradient, updates)
         text = rows[0]
 
         def actor_loss(agent: Agent, adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
@@ -158,13 +166,13 @@ class SAC(Settings):
 
         actor, gradient, log_policy = agent.mean_gradient(actor_loss, policy.adapters, text)
         before = policy.adapters, state.actor_adam
-        adapters, actor_adam = _where(acts, adam_step(*before, gradient, self.learning_rate), before)
+        adapters, actor_adam = _where(acts, AdamW.of(self).step(*before, gradient, updates), before)
         losses = _Losses(critic, jnp.where(acts, actor, 0), log_policy)
         return state._replace(critic_adam=critic_adam, actor_adam=actor_adam), Network(adapters, policy.head), losses
 
 
 def _where(condition: jax.Array, new: Any, old: Any) -> Any:
-    """Only the first few updates keep `old`, and a `lax.cond` would have an accelerator wait for its host in all."""
+    """A select, not a `lax.cond`: only the first few updates keep `old`, and a cond is a host sync in every one."""
     return jax.tree.map(lambda *pair: jnp.where(condition, *pair), new, old)
 
 

@@ -58,7 +58,7 @@ def paper_speed(name: str, config: RunConfig, peer: Callable[[], float | None], 
 
 
 def update_time(name: str, config: RunConfig, await_turn: Turn) -> list[Result]:
-    """Times an update, with refreshes at their frequency, once the estimator's queue has filled and the actor trains."""
+    """Times an update, with refreshes at their frequency, once the estimator's queue is full and the actor trains."""
     run = Stepper(config, _with_random_weights)
     await_turn()
     run.advance(config.estimator.refresh_every * (config.estimator.queue_length - 1))

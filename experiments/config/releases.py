@@ -15,10 +15,17 @@ from magellax.engine.aliases import setting_key
 from magellax.experiments.config.schema import CHOICES, PLAIN, RESUMABLE, RunConfig, group_classes, read_choices
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 
-ADDED: dict[str, dict[str, Any]] = {"BuiltinSettings": {"dtype": "float32"}, "TextSettings": {"encoding": None}}
+ADDED: dict[str, dict[str, Any]] = {
+    "BuiltinSettings": {"dtype": "float32"},
+    "TextSettings": {"encoding": None},
+    "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
+    "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0},
+    "SAC": {"max_gradient_norm": None},
+    "Estimator": {"max_gradient_norm": None},
+}
 """For each setting that a release lacked, the value that gives that release's behaviour, under the name of its class.
 
-An example is `{"BuiltinSettings": {"dtype": "float32"}}`. A resumable setting may be left out, and takes its default.
+A resumable setting may be left out, and takes its default.
 """
 
 

@@ -135,7 +135,7 @@ class RunConfig:
             for group, settings in self.groups().items()
             if group.partition(".")[0] in ("learner", "estimator", "curriculum", "watch")
             for field in dataclasses.fields(settings)
-            if field.metadata.get("pytree_node", True) and field.type in (float, "float")
+            if field.metadata.get("pytree_node", True) and field.type in (float, "float", float | None)
         }
 
     def settings(self) -> dict[str, Any]:

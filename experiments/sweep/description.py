@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
+from magellax.engine.aliases import setting_key
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.suggestions import suggest
 
@@ -142,7 +143,7 @@ def _settings(where: str, table: Any, prefix: str = "") -> dict[str, Any]:
         if isinstance(value, Mapping) and value:
             found = _settings(where, value, f"{prefix}{key}.")
         else:
-            found = {group + dot + last.replace("-", "_"): value}
+            found = {setting_key(group + dot + last.replace("-", "_")): value}
         if repeated := found.keys() & flat.keys():
             raise ValueError(f"{where} gives {repeated.pop()} twice; give it once")
         flat |= found

@@ -33,7 +33,7 @@ def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
     axes, release = axis_names(sweep.axes), find_release(begun)
     merged: list[str] = []
     bases: dict[str, _Base] = {}
-    groups: dict[tuple[Any, ...], int] = {}
+    groups: dict[str, int] = {}
     variants: dict[str, Variant] = {}
     for points in itertools.product(*sweep.axes):
         label = ", ".join(point.label for point in points) or "base"
@@ -57,7 +57,7 @@ def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
         identity = json.dumps([(name, settings[name]) for name in base.names if name not in ignored])
         name = f"{base.slug}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
         if name not in variants:
-            group = groups.setdefault(tuple(map(settings.get, base.static)), len(groups))
+            group = groups.setdefault(_program(settings, base.static), len(groups))
             variants[name] = Variant(name, label, group, base.preset, base.settings, changes)
         elif label != variants[name].label:
             merged.append(f"{label} has the same settings as {variants[name].label}, and is left out")
@@ -70,15 +70,20 @@ def regrouped(variants: Iterable[Variant]) -> list[Variant]:
 
     def group(variant: Variant) -> int:
         settings = variant.settings
-        program = repr([(name, settings[name]) for name in _static(RunConfig.from_settings(settings))])
-        return groups.setdefault(program, len(groups))
+        return groups.setdefault(_program(settings, _static(RunConfig.from_settings(settings))), len(groups))
 
     return [variant._replace(group=group(variant)) for variant in variants]
 
 
-def _static(config: RunConfig) -> list[str]:
+def _static(config: RunConfig) -> set[str]:
     """The settings that shape the compiled programs."""
-    return sorted(config.settings().keys() - _HOST_ONLY - config.traced())
+    return config.settings().keys() - _HOST_ONLY - config.traced()
+
+
+def _program(settings: Mapping[str, Any], static: set[str]) -> str:
+    """A key that is equal for runs that compile to one program. A traced setting that is None leaves its step out."""
+    shaping = (name for name, value in settings.items() if name in static or (value is None and name not in _HOST_ONLY))
+    return repr([(name, settings[name]) for name in sorted(shaping)])
 
 
 class _Base:

@@ -101,7 +101,7 @@ class BuiltinBackbone:
 
 
 def _merge_lora(base: Weights, adapters: Weights, dtype: str) -> Weights:
-    """Merges each LoRA into its kernel. That is cheaper than `LoRADense`, as a batch has far more rows than a kernel."""
+    """Merges each LoRA into its kernel. That beats `LoRADense`, as a batch has far more rows than a kernel."""
     weights, by_shape = dict(adapters), defaultdict(list)
     for name in (name for name, adapter in adapters.items() if isinstance(adapter, dict)):
         by_shape[base[name].shape].append(name)

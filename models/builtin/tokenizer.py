@@ -17,7 +17,7 @@ HASHED_TOKENS = 128
 
 
 def _runs(text: str) -> Iterator[Words]:
-    """Splits a text into runs of words that no token may cross. Commas and line ends are dropped; a colon ends its run."""
+    """Splits a text into runs of words that no token crosses. Commas and newlines are dropped; a colon ends a run."""
     for run in re.split(r"[,\n]|(?<=:)", text):
         if words := tuple(run.split()):
             yield words

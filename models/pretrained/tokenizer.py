@@ -31,7 +31,7 @@ class PretrainedTokenizer:
         self._word_length = len(own)
 
     def encode(self, text: str) -> list[int]:
-        """Returns the tokens of a text, with no special tokens. Text that opens with whitespace continues other text."""
+        """Returns a text's tokens, with no special tokens. Text that opens with whitespace continues other text."""
         if text[:1].isspace():
             # SentencePiece marks the start of a text with a space of its own, which a later phrase must not get.
             return self._tokenizer.encode(_WORD + text, add_special_tokens=False).ids[self._word_length :]

@@ -21,6 +21,8 @@ def shared_compiles(request):
             patch.setenv(name.upper(), str(value))
             jax.config.update(name, value)
         compilation_cache.reset_cache()
+        # A program that an earlier module compiled with other options would round differently from a subprocess's.
+        jax.clear_caches()
         yield
     for name, value in before.items():
         jax.config.update(name, value)
