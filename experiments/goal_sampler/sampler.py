@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.checkpoint import state_digest
+from magellax.engine.curricula.optional import UsesLabels, implements
 from magellax.envs import GoalList
 from magellax.experiments.goal_sampler import steps
 from magellax.experiments.goal_sampler.archive import filled, read_archive, write_archive
@@ -170,7 +171,7 @@ class GoalSampler:
     def _checked(self, texts: list[str], groups: Iterable[str] | None, known: Iterable[Entry]) -> list[Entry]:
         """The entries that are new."""
         config, held = self._config, list(known)
-        if config.curriculum.expert_knowledge != (groups is not None):
+        if implements(config.curriculum, UsesLabels) != (groups is not None):
             need = "needs each goal's group" if groups is None else "uses no groups; leave them out"
             raise ValueError(f"the sampler {config.sampler} {need}")
         names = [None] * len(texts) if groups is None else checked_texts(groups, "groups")
@@ -200,7 +201,7 @@ class GoalSampler:
         groups = np.zeros(capacity, np.int32)
         groups[: len(entries)] = [names.setdefault(entry.group, len(names)) for entry in entries]
         agent = self._agent.replace(lexicon=tokens.lexicon(self._agent.backbone.tokenizer, capacity))
-        known = tuple(names) if config.curriculum.expert_knowledge else ()
+        known = tuple(names) if implements(config.curriculum, UsesLabels) else ()
         return steps.Parts(agent, config.estimator, config.curriculum, goals, jnp.asarray(groups), known)
 
     def _chances(self) -> np.ndarray:

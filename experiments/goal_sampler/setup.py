@@ -9,6 +9,7 @@ import numpy as np
 from magellax.engine.agent import Agent
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.curricula import EvalALP
+from magellax.engine.curricula.optional import Regulates, implements
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.runtime import enable_compilation_cache
 from magellax.models.builtin import BuiltinSettings
@@ -43,7 +44,7 @@ def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], 
     config = make_config("default", {"sampler": sampler, "model": model, "seed": seed, **defaults, **settings})
     if isinstance(config.curriculum, EvalALP):
         raise ValueError(f"{sampler} plays extra episodes, which only your trainer could run; choose another sampler")
-    if config.curriculum.regulates:
+    if implements(config.curriculum, Regulates):
         raise ValueError(f"{sampler} steers a learner, and yours is out of its reach; choose another sampler")
     if config.estimator.adapters in ("shared", "policy"):
         raise ValueError("a GoalSampler has no policy to share with; set estimator.adapters to separate or frozen")

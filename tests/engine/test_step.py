@@ -1,5 +1,8 @@
 """The whole step, on a toy environment and a table."""
 
+import sys
+
+import chex
 import jax
 import numpy as np
 import pytest
@@ -15,9 +18,10 @@ from tests.engine.toy import GOALS, PLAIN, WATCHED, build, host_calls, run, same
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
-def test_the_step_compiles_once():
+def test_the_step_compiles_once(monkeypatch):
     state = run(PLAIN, 1)
-    compiled = advance._cache_size()
+    module = sys.modules[advance.__module__]
+    monkeypatch.setattr(module, "step", chex.assert_max_traces(module.step, n=0))
     state, _ = read_metrics(PLAIN, advance(PLAIN, state, 50, 7))
     tuned = PLAIN.replace(
         learner=PLAIN.learner.replace(learning_rate=0.0), curriculum=PLAIN.curriculum.replace(epsilon_end=0.5)
@@ -25,7 +29,8 @@ def test_the_step_compiles_once():
     before = jax.tree.map(np.array, state.policy)
     assert same(run(tuned, 3, state).policy, before)  # so the new rate did reach the step
     run(build(), 2, seed=1)
-    assert advance._cache_size() == compiled
+    with pytest.raises(AssertionError, match="traced > 0 times"):  # a static setting does recompile
+        advance(PLAIN.replace(estimator=PLAIN.estimator.replace(refresh_every=5)), run(PLAIN, 1), 50, 1)
 
 
 def test_a_run_depends_on_its_seed_and_not_on_its_chunks():

@@ -58,6 +58,7 @@ CHOICES = {
     "model": ["tiny", "a/b"],
     "learner": ["sac", "rehearsal"],
     "learner.learning_rate": [1, 1e-5],
+    "learner.weight_decay": [None, 0.1, 0.2],  # None compiles another program, and the numbers share one
     "agent.micro_batch": [8, 512],
     "agent.critic_layers": [[4], [8, 8]],
     "estimator.learning_rate": [0.5, 0.25],
@@ -78,6 +79,12 @@ def test_the_fast_plan_equals_make_config_and_groups_by_tree_structure(names, ra
         program = (parts, config.model, config.backbone, config.goals, *config.evaluation.counts.values())
         assert programs.setdefault(program, variant.group) == variant.group
     assert len(set(programs.values())) == len(programs)
+
+
+def test_the_old_and_the_new_name_of_a_setting_give_the_same_runs():
+    old, new = (plan(grid={name: ["uniform", "magellan"]}) for name in ("sampler", "curriculum"))
+    assert [variant.name for variant in old.variants] == [variant.name for variant in new.variants]
+    assert [variant.settings["sampler"] for variant in new.variants] == ["uniform", "magellan"]
 
 
 def test_a_run_keeps_its_name_as_the_sweep_grows():
