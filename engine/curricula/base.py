@@ -19,27 +19,27 @@ class Labels(NamedTuple):
 
 
 class GoalTools(NamedTuple):
-    """Further functions of goals, for a curriculum that `regulates`. They read the goals' text, and never labels."""
+    """Extra functions for a curriculum that `regulates`. They use no category labels."""
 
     describe: Callable[[jax.Array, jax.Array | bool], tuple[jax.Array, jax.Array]]
-    """As `Context.predict`, and with it the embeddings [n, width] that the competence head reads."""
+    """Like `Context.predict`, but also returns the goal embeddings [n, width]."""
     matches: Callable[[jax.Array, Sequence[str]], jax.Array]
-    """(goal rows [n, width], a user's descriptions) to whether each goal fits any, bool[n]."""
+    """(goal rows [n, width], descriptions) -> bool[n]: whether each goal matches any."""
     mutate: Callable[[jax.Array, jax.Array], jax.Array] | None
-    """(goal row, key) to a goal like it, if the environment has that hook."""
+    """(goal row, key) -> a similar goal. None if the environment has no `mutate`."""
 
 
 class Context(NamedTuple):
-    """All that a curriculum may see of a run. It is made anew inside each step."""
+    """A curriculum's view of the run, rebuilt at each step."""
 
     goals: GoalSpace
     updates: jax.Array  # policy updates so far
-    refresh_due: jax.Array  # the estimator's weights have just joined its queue
+    refresh_due: jax.Array  # the estimator has just saved its weights
     queue_length: int
     predict: Callable[[jax.Array, jax.Array | bool], jax.Array]
-    """(goal rows [n, width], old) to the estimator's competence [n]: now, or under the queue's oldest weights."""
+    """(goal rows [n, width], old) -> competence [n], under the current or, if `old`, the oldest saved weights."""
     play: Callable[[jax.Array, jax.Array], jax.Array]
-    """(goal rows [n, width], key) to success, bool[n], in episodes that train nothing. Count them as cost."""
+    """(goal rows [n, width], key) -> success, bool[n], in extra episodes. Report them in `evaluation_episodes`."""
     labels: Labels | None  # only for a curriculum with `expert_knowledge`
     tools: GoalTools | None = None  # only for one that `regulates`
 
@@ -48,12 +48,12 @@ class Draws(NamedTuple):
     """Goals to practise."""
 
     index: jax.Array  # type: ignore[assignment]  # int32, into the goal space
-    competence: jax.Array  # what the curriculum expected of each; 0 if it was drawn uniformly
-    source: jax.Array | None = None  # int32: a tag of the curriculum's choice, which comes back with the episode
+    competence: jax.Array  # the predicted success; 0 for a draw from `Distribution.uniform`
+    source: jax.Array | None = None  # int32: the curriculum's own tag, returned in `Episodes.source`
 
 
 class Episodes(NamedTuple):
-    """One entry for each step of a rollout, in time order. Only those where `ended` holds mean anything."""
+    """One entry per rollout step, in time order. Except for `reward`, an entry is valid only where `ended`."""
 
     ended: jax.Array
     index: jax.Array  # type: ignore[assignment]  # the episode's goal
@@ -65,7 +65,7 @@ class Episodes(NamedTuple):
 
 
 class Distribution(NamedTuple):
-    """A goal's probability is `uniform` / size, plus `probability` summed over the entries that name it."""
+    """A sparse distribution: goal g has probability `uniform` / size + sum(probability[index == g])."""
 
     index: jax.Array  # type: ignore[assignment]  # int32[entries]
     probability: jax.Array  # float32[entries]
@@ -119,5 +119,5 @@ def normalized(scores: jax.Array) -> jax.Array:
 
 
 def with_uniform_rest(index: jax.Array, probability: jax.Array, competence: jax.Array) -> Distribution:
-    """Whatever probability the entries leave goes to the whole goal space."""
+    """Build a distribution whose leftover probability is uniform over all goals."""
     return Distribution(index, probability, competence, jnp.maximum(1 - probability.sum(), 0))

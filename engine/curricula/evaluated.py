@@ -1,4 +1,4 @@
-"""Eval-ALP: learning progress measured in extra episodes, which train nothing and count as cost."""
+"""Eval-ALP: learning progress measured in extra evaluation episodes."""
 
 from typing import ClassVar, NamedTuple
 
@@ -10,12 +10,12 @@ from magellax.engine.curricula.groups import draw_members, feasible
 from magellax.engine.curricula.recorded import RecordedALP, RecordedState, Records
 from magellax.engine.settings import static
 
-BLOCK = 4096  # goals played at a time, so that the spare room of a goal list costs little
+BLOCK = 4096  # goals per block, so that a list's unused capacity is mostly skipped
 
 
 class Counters(NamedTuple):
-    since: jax.Array  # training episodes since an evaluation last fell due
-    measured: jax.Array  # uint32[2]: records evaluated so far, as the low and the high word of one number
+    since: jax.Array  # training episodes since the last evaluation was due
+    measured: jax.Array  # uint32[2]: the number of records evaluated, as low and high words
 
 
 class EvalALP(RecordedALP):
@@ -27,7 +27,7 @@ class EvalALP(RecordedALP):
     evaluate_every: int = static(1000, high=2**30)
     """Training episodes between evaluations."""
     evaluation_size: int = static(2)
-    """Episodes on each goal in one evaluation. The paper costs the method at 2,048, and never runs it."""
+    """Episodes per goal in one evaluation. The paper estimates the cost with 2,048, but does not run it."""
 
     def no_evidence(self, records: int) -> jax.Array:
         return jnp.zeros(records, bool)  # whether each record has been evaluated
@@ -54,7 +54,7 @@ class EvalALP(RecordedALP):
         return RecordedState(records, state.groups, counters)
 
     def measure(self, state: RecordedState, context: Context, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each record's share of successes, and whether it was evaluated at all."""
+        """Return each record's success rate, and whether it was evaluated."""
         goals = context.goals
         block = min(BLOCK, goals.capacity)
 
@@ -73,7 +73,7 @@ class EvalALP(RecordedALP):
         return real * successes / self.evaluation_size, real
 
     def evaluation_episodes(self, state: RecordedState) -> int:
-        # A Python int, as the paper's settings pass 2**31 within 50,000 training episodes.
+        # A Python int: with the paper's settings, this exceeds 2**31 within 50,000 training episodes.
         low, high = map(int, jax.device_get(state.counters.measured))
         return (low + (high << 32)) * self.evaluation_size
 
@@ -82,12 +82,12 @@ class EvalALP(RecordedALP):
 
 
 class EKEvalALP(EvalALP):
-    """Eval-ALP for each expert group. The impossible goals are never played."""
+    """Eval-ALP per category. Impossible goals are not evaluated."""
 
     expert_knowledge: ClassVar[bool] = True
 
     evaluation_size: int = static(2048, high=2**20)
-    """Episodes on random members of each group in one evaluation."""
+    """Episodes per category in one evaluation, on random goals."""
 
     def measure(self, state: RecordedState, context: Context, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         groups = state.groups

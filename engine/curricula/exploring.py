@@ -9,9 +9,9 @@ from magellax.engine.settings import traced
 
 class Exploring(Curriculum):
     epsilon_start: float = traced(1.0, high=1)
-    """The share of draws that explore at first."""
+    """The initial probability of a uniform draw."""
     epsilon_end: float = traced(0.2, high=1)
-    """The share that it decays toward."""
+    """The value that epsilon decays to."""
     epsilon_decay: float = traced(320.0, low=1e-6)
     """The decay's time constant, in updates."""
 

@@ -1,4 +1,4 @@
-"""The default curriculum: MAGELLAN, with follow-up of surprising successes and a search among long shots."""
+"""The default curriculum: MAGELLAN, plus replay of solved goals (follow-up) and hard goals (long shots)."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from magellax.envs import GoalSpace
 
 
 class Solved(NamedTuple):
-    """Goals that have been reached at least once. Goal i can only stand in slot i % slots."""
+    """A hash table of goals solved at least once. Goal i maps to slot i % slots."""
 
     index: jax.Array  # type: ignore[assignment]  # int32[slots]
     doubt: jax.Array  # float32[slots]: 1 - competence, and 0 in an empty slot
@@ -25,25 +25,25 @@ class FrontierState(NamedTuple):
 
 
 def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
-    """Each slot keeps the goal with the most doubt. Ties go to the higher index, so that no write order matters."""
+    """Insert goals. A slot keeps the highest `doubt`; ties go to the higher index, so order is irrelevant."""
     slot = index % len(solved.index)
-    most = solved.doubt.at[slot].max(doubt)
-    wins = (doubt == most[slot]) & (doubt > solved.doubt[slot])
+    max_doubt = solved.doubt.at[slot].max(doubt)
+    wins = (doubt == max_doubt[slot]) & (doubt > solved.doubt[slot])
     winner = jnp.full_like(solved.index, -1).at[slot].max(jnp.where(wins, index, -1))
-    return Solved(jnp.where(winner < 0, solved.index, winner), most)
+    return Solved(jnp.where(winner < 0, solved.index, winner), max_doubt)
 
 
 class Frontier(Exploring):
-    """One lucky success proves a goal possible long before ALP shows anything."""
+    """Samples by ALP, and also retries solved goals: one success shows that a goal is feasible before ALP does."""
 
     epsilon_end: float = traced(0.125, high=1)
-    """The share of draws, follow-up aside, that stay uniform."""
+    """The final share of uniform draws, among those that are not follow-up."""
     epsilon_decay: float = traced(150.0, low=1e-6)
     """The decay's time constant, in updates."""
     pool_size: int = static(2048)
     """Goals sampled and scored at each refresh."""
     solved_size: int = static(512)
-    """Goals kept for follow-up."""
+    """Solved goals kept for follow-up, that is, for retrying."""
     alp_floor: float = traced(0.05, high=1)
     """ALP under this counts as 0."""
     follow_up_share: float = traced(0.4, high=1)
@@ -51,9 +51,9 @@ class Frontier(Exploring):
     follow_up_power: float = traced(2.5, low=1e-3)
     """A solved goal's weight is (1 - competence) to this power."""
     goal_share: float = traced(0.04, high=1)
-    """The largest share of draws that follow up any one goal."""
+    """The maximum share of draws that retry any one solved goal."""
     long_shot_share: float = traced(0.6, high=1)
-    """Of the draws that are neither follow-up nor uniform, the share that go to long shots and not by ALP."""
+    """Of the remaining non-uniform draws, the share for long shots (goals of low competence). The rest use ALP."""
     long_shot_power: float = traced(0.45, low=1e-3)
     """A long shot's weight is competence to this power, times (1 - competence) to follow_up_power."""
 
@@ -83,7 +83,7 @@ class Frontier(Exploring):
         long_shot = pool.real * competence**self.long_shot_power * (1 - competence) ** self.follow_up_power
         chosen = (1 - self.long_shot_share) * normalized(alp) + self.long_shot_share * normalized(long_shot)
         chosen *= 1 - self.epsilon(context.updates)
-        # Uniform draws go through the pool too, once there is one, so that each success has an expectation to beat.
+        # Once the pool is scored, uniform draws come from it too, so that every episode has a prediction.
         from_pool = (1 - follow_up.sum()) * (chosen + (1 - chosen.sum()) * pool.real / self.pool_size)
         return with_uniform_rest(
             jnp.concatenate([pool.index, solved.index]),

@@ -1,4 +1,4 @@
-"""Expert groups: the goals of a space, listed by their true category."""
+"""Goals grouped by their true category, for the expert-knowledge baselines."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from magellax.envs import GoalSpace
 
 
 class Groups(NamedTuple):
-    of: jax.Array  # int32[listed]: each listed goal's group, and one past the last group for spare room
+    of: jax.Array  # int32[listed]: each goal's group, or the number of groups for padding
     members: jax.Array  # int32[listed]: the listed goals, sorted by group
     sizes: jax.Array  # int32[groups]
 
@@ -23,7 +23,7 @@ def labels_of(context: Context) -> Labels:
 
 
 def listed(goals: GoalSpace) -> jax.Array:
-    """Every index or, of a space too large to list, a uniform sample that is always the same."""
+    """Return every goal index or, above MAX_RECORDS, a fixed uniform sample of that size."""
     if goals.capacity <= MAX_RECORDS:
         return jnp.arange(goals.capacity)
     return jax.random.randint(jax.random.key(0), (MAX_RECORDS,), 0, goals.size)
@@ -38,7 +38,7 @@ def list_groups(context: Context) -> Groups:
 
 
 def feasible(groups: Groups, context: Context) -> jax.Array:
-    """bool[groups]: those with goals, but for the one that the expert knows to be impossible."""
+    """bool[groups]: the non-empty groups, except "impossible"."""
     return (groups.sizes > 0) & jnp.array([name != "impossible" for name in labels_of(context).names])
 
 

@@ -12,14 +12,14 @@ from magellax.engine.settings import static
 
 
 class Windows(NamedTuple):
-    """A record's outcome number n stands in slot n % window."""
+    """A ring buffer of outcomes per record: outcome n is in slot n % window."""
 
     outcomes: jax.Array  # bool[records, window]
     seen: jax.Array  # int32[records]
 
 
 def append(windows: Windows, record: jax.Array, success: jax.Array) -> Windows:
-    """Add each entry's outcome to its record, in the entries' order. A record past the last stands for none."""
+    """Append each outcome to its record, in order. Out-of-range records are ignored."""
     records, window = windows.outcomes.shape
     record, success = jax.lax.sort((record, success), num_keys=1, is_stable=True)
     position = jnp.arange(len(record))
@@ -32,7 +32,7 @@ def append(windows: Windows, record: jax.Array, success: jax.Array) -> Windows:
 
 
 def half_means(windows: Windows) -> tuple[jax.Array, jax.Array]:
-    """The mean of the older n // 2 outcomes and that of the rest, for each record. Both are 0 under two outcomes."""
+    """Return each record's mean over its older n // 2 outcomes, and over the rest. Both are 0 if n < 2."""
     window = windows.outcomes.shape[1]
     held = jnp.minimum(windows.seen, window)
     older, newer = held // 2, held - held // 2
@@ -43,7 +43,7 @@ def half_means(windows: Windows) -> tuple[jax.Array, jax.Array]:
 
 
 class OnlineALP(RecordedALP):
-    """A goal's ALP is the gap between the two halves of its latest outcomes; the newer half is its competence."""
+    """ALP is the absolute difference in success between the halves of a window. Competence is the newer half's."""
 
     window: int = static(100, low=2, high=10_000)
     """The latest outcomes kept for each goal or group."""
@@ -56,7 +56,7 @@ class OnlineALP(RecordedALP):
         record = episodes.index if state.groups is None else labels_of(context).of(context.goals.at(episodes.index))
         record = jnp.where(episodes.ended, record, len(alp))
         windows = append(windows, record, episodes.success)
-        # Only the records that changed are read again, unless there are fewer records than entries.
+        # Recompute only the changed records, unless recomputing all is cheaper.
         touched = record if len(record) < len(alp) else jnp.arange(len(alp))
         older, newer = half_means(jax.tree.map(lambda x: x[touched], windows))
         competence = competence.at[touched].set(newer, mode="drop")
@@ -65,6 +65,6 @@ class OnlineALP(RecordedALP):
 
 
 class EKOnlineALP(OnlineALP):
-    """Online-ALP for each expert group."""
+    """Online-ALP per category."""
 
     expert_knowledge: ClassVar[bool] = True

@@ -1,6 +1,6 @@
 """Optional protocols of a curriculum. To implement one, define its members; there is nothing to inherit.
 
-The body of each member is what the engine does for a curriculum that lacks it.
+Each member's body is the default for a curriculum that does not define it.
 """
 
 from collections.abc import Callable
@@ -49,13 +49,13 @@ class FiltersGoals(Protocol):
 
 class FollowsGoalChanges(Protocol):
     def goals_changed(self: Any, state: Any, context: Context, kept: jax.Array, key: jax.Array) -> Any:
-        """The state for new `context.goals`, of which the first `kept` are as they were."""
+        """Return the state for new `context.goals`, whose first `kept` are unchanged."""
         return self.init(context, key)
 
 
 class EstimatesCompetence(Protocol):
     def competence(self, state: Any, context: Context, rows: jax.Array, index: jax.Array) -> jax.Array:
-        """float32[n]: its estimate for goal rows [n, width]. `index` is each one's place in the goal space, or -1."""
+        """Estimate float32[n] for goal rows [n, width]. `index` is their index in the goal space, or -1."""
         return context.predict(rows, False)
 
 
@@ -67,7 +67,7 @@ class EstimatesUncertainty(Protocol):
 
 class SteersLearner(Protocol):
     def steer(self, state: Any, learner: Any, outcome: Outcome) -> tuple[Any, Outcome]:
-        """The learner, with its traced settings as they should be for this update, and the outcomes to learn from."""
+        """Return the learner and outcomes for this update. Only traced settings may change."""
         return learner, outcome
 
 
@@ -85,11 +85,11 @@ class PlaysEpisodes(Protocol):
     """It measures competence in extra episodes, through `Context.play`."""
 
     def evaluation_episodes(self, state: Any) -> jax.Array | int:
-        """How many it has played. Runs on the host."""
+        """Count the extra episodes so far. Runs on the host."""
         return jnp.int32(0)
 
     def evaluation_rate(self, goals: int, categories: int) -> float:
-        """About how many it plays for each training episode, for estimating a run's time."""
+        """Estimate the extra episodes per training episode, to predict a run's time."""
         return 0.0
 
 
@@ -114,7 +114,7 @@ def members(protocol: Any) -> dict[str, Any]:
 
 
 def implements(curriculum: Curriculum, protocol: Any) -> bool:
-    """Whether any member of the protocol is other than its default."""
+    """Whether the curriculum overrides any default of the protocol."""
     found = ((getattr(curriculum, name, default), default) for name, default in members(protocol).items())
     return any(getattr(member, "__func__", member) != default for member, default in found)
 

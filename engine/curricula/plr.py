@@ -1,4 +1,4 @@
-"""Prioritized level replay (arXiv 2010.03934): go back to the goals on which the critic was most surprised."""
+"""Prioritized level replay (arXiv 2010.03934): replay the goals with the highest positive advantage."""
 
 from typing import ClassVar, NamedTuple
 
@@ -10,7 +10,7 @@ from magellax.engine.settings import static, traced
 
 
 class Buffer(NamedTuple):
-    """Distinct goals, by falling score and then the newest first. Each is [slots], with the empty slots last."""
+    """Distinct goals [slots], sorted by descending score, then newest first. Empty slots are last."""
 
     index: jax.Array  # type: ignore[assignment]  # -1 in an empty slot
     score: jax.Array  # the mean positive advantage of the goal's latest episode
@@ -23,7 +23,7 @@ class PLRState(NamedTuple):
 
 
 def best_of(entries: Buffer, slots: int) -> Buffer:
-    """Each goal's latest entry, and of those the `slots` best."""
+    """Keep each goal's latest entry, then the top `slots` by score."""
     index, recency, score = jax.lax.sort((entries.index, -entries.played, entries.score), num_keys=2)
     latest = (index >= 0) & (index != jnp.roll(index, 1).at[0].set(-1))
     loss, recency, index = jax.lax.sort((jnp.where(latest, -score, jnp.inf), recency, index), num_keys=2)
@@ -34,7 +34,7 @@ def best_of(entries: Buffer, slots: int) -> Buffer:
 
 
 def ranks(score: jax.Array) -> jax.Array:
-    """From 1, for falling scores. Equal scores share a rank, so that their order in the buffer decides nothing."""
+    """Rank descending scores from 1. Ties share a rank, so buffer order is irrelevant."""
     return 1 + jax.lax.cummax(jnp.where(score != jnp.roll(score, 1), jnp.arange(len(score)), 0))
 
 

@@ -12,7 +12,7 @@ MAX_RECORDS = 1_000_000
 
 
 def require_records(goals: GoalSpace, who: str, mend: str) -> None:
-    """Refuse a goal space too large for one record a goal."""
+    """Raise if the goal space is too large for per-goal records."""
     if goals.capacity > MAX_RECORDS:
         raise ValueError(
             f"{who} keeps a record for every goal, and {goals.capacity:,} goals are more than its limit of "
@@ -22,7 +22,7 @@ def require_records(goals: GoalSpace, who: str, mend: str) -> None:
 
 class Pool(NamedTuple):
     index: jax.Array  # type: ignore[assignment]  # int32[entries], into the goal space
-    real: jax.Array  # bool[entries]: false for the spare room of a goal list, and before the first refresh
+    real: jax.Array  # bool[entries]: False for padding, and before the first refresh
     competence: jax.Array  # float32[entries], as of the last refresh
     earlier: jax.Array  # float32[entries], under the oldest weights in the queue
     history: jax.Array  # float32[queue_length - 1, entries or 0]: competence at past refreshes, oldest first
@@ -46,7 +46,7 @@ def rescore(pool: Pool, context: Context, key: jax.Array, *, compare: bool = Tru
     index = jnp.where(real, index, 0)
     rows = goals.at(index)
 
-    # For fixed goals, the oldest weights' predictions were computed when those weights were new. So the second pass
+    # When every goal is scored, `history` caches the oldest weights' predictions, so the second pass
     # runs only in the first few refreshes.
     remembered = pool.known >= len(pool.history)
     scores = jnp.stack([pool.competence, pool.history[0] if exact else pool.earlier])

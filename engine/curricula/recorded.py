@@ -1,4 +1,4 @@
-"""What the paper's four baselines share: a record of competence and ALP for each goal or for each expert group."""
+"""The base of the paper's four baselines: a record of competence and ALP per goal or per category."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,17 +14,17 @@ from magellax.envs import GoalSpace
 
 
 class Records(NamedTuple):
-    """Every array starts with [records]. Zeros stand for a record of which nothing is known."""
+    """Every array has a leading [records] axis, and is 0 where there is no data."""
 
     competence: jax.Array
     alp: jax.Array
-    evidence: Any  # what a sampler keeps to compute those two
+    evidence: Any  # the subclass's data for computing those two
 
 
 class RecordedState(NamedTuple):
     records: Records
     groups: Groups | None  # with expert knowledge
-    counters: Any = ()  # what outlasts a change of goals
+    counters: Any = ()  # kept across goal changes
 
 
 class RecordedALP(Exploring):
@@ -75,7 +75,7 @@ class RecordedALP(Exploring):
         return jnp.where(index < 0, 0, state.records.competence[index])
 
     def goals_changed(self, state: RecordedState, context: Context, kept: jax.Array, key: jax.Array) -> RecordedState:
-        """A group's record outlasts its members. A goal's goes with the goal."""
+        """Keep every category's record, but only the records of kept goals."""
         if self.expert_knowledge:
             return state._replace(groups=list_groups(context))
         index = jnp.arange(context.goals.capacity)  # a branch may have another capacity

@@ -1,4 +1,4 @@
-"""Two rivals that shortlist goals by the estimator's competence alone, with no notion of progress."""
+"""Two baselines that select the top goals by predicted competence alone, without learning progress."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Shortlist(NamedTuple):
 
 
 class Shortlisting(Curriculum):
-    """Draws uniformly among the pool's top scorers, or else from the whole goal space."""
+    """Draws a `top_share` of goals from the pool's top scorers, and the rest uniformly."""
 
     pool_size: int | None = static(4096)
     """Goals sampled and scored at each refresh. None scores every goal."""

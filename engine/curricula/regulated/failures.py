@@ -1,4 +1,4 @@
-"""Detecting the four failures of a learning loop, from one period's measurements at a time."""
+"""Detection of miscalibration, stagnation, forgetting and a proxy reward, once per period."""
 
 from typing import NamedTuple, get_args
 
@@ -10,35 +10,35 @@ from magellax.engine.curricula.regulated.settings import Failure
 FAILURES: tuple[str, ...] = get_args(Failure)
 MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)
 
-MIN_GAIN = 0.04  # of summed progress over its best so far, to count as progress at all
-MIN_UNMASTERED = 0.25  # of the goals known to be reachable. With fewer, there is nothing to stagnate on
-MIN_RETESTS, RETAINED = 20, 0.6  # retests of mastered goals in a period, and the share that should succeed
-MIN_RISE = 0.1  # of the training return over its running mean
-MEMORY = 0.9  # of the running means
+MIN_GAIN = 0.04  # cumulative progress must beat its best by this to reset the stagnation count
+MIN_UNMASTERED = 0.25  # stagnation needs at least this fraction of solved goals to be unmastered
+MIN_RETESTS, RETAINED = 20, 0.6  # forgetting needs this many retests, with a success rate below RETAINED
+MIN_RISE = 0.1  # the rise of the training return over its running mean that can signal a proxy reward
+MEMORY = 0.9  # the decay of `Monitor.usual`
 
 
 class Measured(NamedTuple):
-    """One period, from a reflection to the next. All are float32 scalars."""
+    """Measurements of one period between reflections, as float32 scalars."""
 
     calibration_error: jax.Array
     progress: jax.Array
-    unmastered: jax.Array  # the share of once-reached goals whose competence is under a half
+    unmastered: jax.Array  # the fraction of solved goals with competence below 0.5
     retests: jax.Array
     retest_success: jax.Array
     probes: jax.Array
-    probe_success: jax.Array  # on fresh goals
+    probe_success: jax.Array  # on goals from the pool
     training_return: jax.Array
     training_success: jax.Array
 
 
 class Monitor(NamedTuple):
     periods: jax.Array
-    calibrated_once: jax.Array  # an estimator that has only begun to learn has not failed
-    pace: jax.Array  # a running mean of progress, which one period measures too noisily
-    behind_best: jax.Array  # the sum of that, minus its best so far
+    calibrated_once: jax.Array  # calibration error has been below `earn_error` at least once
+    pace: jax.Array  # a running mean of progress, as one period is too noisy
+    behind_best: jax.Array  # cumulative pace minus its best so far
     stalled: jax.Array  # periods since that best
     usual: jax.Array  # float32[3]: running means of the training return, the training success and the probes' success
-    rise: jax.Array  # float32[3]: the latest period's, minus those means before it
+    rise: jax.Array  # float32[3]: the latest values minus the previous means
     failing: jax.Array  # bool[failures]
 
     @classmethod
@@ -53,12 +53,12 @@ def detect(monitor: Monitor, now: Measured, earn_error: float, alarm_error: floa
     advanced = behind > MIN_GAIN
     excused = (now.unmastered < MIN_UNMASTERED) | ~monitor.calibrated_once  # progress is not measured before that
     stalled = jnp.where(advanced | excused, 0, monitor.stalled + 1)
-    stalled = jnp.where(monitor.failing[STAGNATION], 0, stalled)  # the response gets a new allowance of patience
+    stalled = jnp.where(monitor.failing[STAGNATION], 0, stalled)  # restart the count after an alarm
 
     levels = jnp.stack([now.training_return, now.training_success, now.probe_success])
     usual = jnp.where(monitor.periods == 0, levels, monitor.usual)
     returns, successes, probes = rise = levels - usual
-    # Drawing easier goals raises the return too, and success with it. That is no proxy's doing.
+    # Easier goals raise both return and success. A proxy reward raises only the return.
     proxy = (returns > MIN_RISE) & (returns - successes > MIN_RISE) & (now.probes > 0) & (probes < MIN_RISE / 2)
 
     overdue = (monitor.periods >= patience) & (now.probes > 0)  # an estimator that never learns has failed too
@@ -72,7 +72,7 @@ def detect(monitor: Monitor, now: Measured, earn_error: float, alarm_error: floa
         periods=monitor.periods + 1,
         calibrated_once=monitor.calibrated_once | (now.calibration_error < earn_error),
         pace=pace,
-        # Only so much of a loss is held against it, so that winning the rest back is progress again.
+        # The deficit is capped, so that recovering from a large drop counts as progress.
         behind_best=jnp.where(advanced, 0, jnp.maximum(behind, -MIN_GAIN)),
         stalled=stalled,
         usual=usual + (1 - MEMORY) * rise,

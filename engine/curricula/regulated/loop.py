@@ -1,4 +1,4 @@
-"""The self-regulated agent behind the curriculum interface."""
+"""The self-regulated curriculum."""
 
 from typing import Any
 
@@ -32,10 +32,10 @@ from magellax.envs import Environment, GoalList, GoalSpace, Outcome
 
 
 class SelfRegulated(RegulationSettings):
-    """Judges its own judgement, invents goals and chooses how to learn. It reflects at every refresh."""
+    """Checks its calibration, proposes goals and tunes the learner. It replans (reflects) at every refresh."""
 
     def check(self, goals: GoalSpace) -> None:
-        self.stages  # noqa: B018  # reading them checks them
+        self.stages  # noqa: B018  # parsing validates the syllabus
         if self.autonomy_floor > self.autonomy_cap or self.earn_error > self.alarm_error:
             raise ValueError("autonomy_floor must not be above autonomy_cap, nor earn_error above alarm_error")
         if self.stop_on and not self.reflection:
@@ -58,7 +58,7 @@ class SelfRegulated(RegulationSettings):
         return bool(self.forbid)
 
     def init(self, context: Context, key: jax.Array) -> RegulatedState:
-        """Until the first reflection nothing is scored, and every draw is the person's."""
+        """Until the first reflection, every draw follows the syllabus, or is uniform."""
         row = context.goals.at(jnp.zeros(1, jnp.int32))
         width = jax.eval_shape(practice.tools_of(context).describe, row, False)[1].shape[1]
         skills, zero = self.skills, jnp.zeros(())
@@ -114,7 +114,7 @@ class SelfRegulated(RegulationSettings):
         # An episode may have begun before its goal was forbidden.
         won = ended & success & practice.permitted(self, context, context.goals.at(episodes.index))
         old, best, known_skill = state.reached
-        # Nothing was expected of the person's goals, so they can be no surprise, and take only empty slots.
+        # Syllabus goals have no prediction, so they get the minimum doubt and fill only empty slots.
         solved = admit(old, episodes.index, won * jnp.where(source == PERSON, NO_DOUBT, 1 - expected))
         same = (solved.index == old.index) & (old.doubt > 0)
         return state._replace(
@@ -134,7 +134,7 @@ class SelfRegulated(RegulationSettings):
         return self.proposal_room
 
     def factors(self, state: RegulatedState) -> dict[str, jax.Array]:
-        """What it multiplies the learner's settings by. They move as far from 1 as it has autonomy."""
+        """Return the multipliers of the learner's settings: each chosen level to the power of autonomy."""
         levels = {
             "learning_rate": jnp.array([self.rate_low, 1, self.rate_high])[state.plan.choice[RATE]],
             "rehearsal_share": jnp.array([self.rehearsal_low, 1, self.rehearsal_high])[state.plan.choice[REHEARSAL]],
@@ -153,7 +153,7 @@ class SelfRegulated(RegulationSettings):
         return knowledge.uncertainty(now, earlier, skill, state.evidence.skills)
 
     def goals_changed(self, state: RegulatedState, context: Context, kept: jax.Array, key: jax.Array) -> RegulatedState:
-        """It keeps what it knows of itself, and of the goals that stay. This also applies changed bounds."""
+        """Drop removed and forbidden goals, and keep the rest of the state. Also called when the bounds change."""
 
         def stays(index: jax.Array) -> jax.Array:
             there = (index >= 0) & (index < kept)

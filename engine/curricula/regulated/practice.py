@@ -1,4 +1,4 @@
-"""Planning what to learn: from the agent's plan and the person's bounds to a probability for each goal."""
+"""The goal distribution, computed from the agent's plan and the user's bounds."""
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ from magellax.engine.curricula.regulated.knowledge import balanced
 from magellax.engine.curricula.regulated.settings import RegulationSettings
 from magellax.engine.curricula.regulated.state import MASTERED, PERSON, PRACTICE, PROBE, RETEST, RegulatedState
 
-# The shapes of `frontier`'s weights.
+# Counterparts of `Frontier`'s settings.
 DOUBT_POWER, LONG_SHOT_POWER, ALP_FLOOR, GOAL_SHARE = 2.5, 0.45, 0.05, 0.1
-UNIFORM_SHARE = 0.2  # of exploring
-REVIEW_FLOOR, REVIEW_GAIN = 0.1, 5  # review uses a tenth of its share if nothing is lost, and all of it at 0.18
+UNIFORM_SHARE = 0.2  # of the explore strategy's draws
+REVIEW_FLOOR, REVIEW_GAIN = 0.1, 5  # review uses 10% of its share with no loss of competence, and all at a loss of 0.18
 
 
 def tools_of(context: Context) -> GoalTools:
@@ -26,14 +26,14 @@ def tools_of(context: Context) -> GoalTools:
 
 
 def permitted(settings: RegulationSettings, context: Context, rows: jax.Array) -> jax.Array:
-    """bool[n] for goal rows [n, width]."""
+    """bool[n]: whether each goal row [n, width] is not forbidden."""
     return ~tools_of(context).matches(rows, settings.forbid) if settings.forbid else jnp.ones(len(rows), bool)
 
 
 def sample_permitted(
     settings: RegulationSettings, context: Context, key: jax.Array, count: int, episodes: jax.Array | None = None
 ) -> jax.Array:
-    """int32[count], uniformly. Given `episodes`, among the goals of the syllabus's stage then, if it has any."""
+    """Sample int32[count] permitted goals uniformly. With `episodes`, from that syllabus stage, unless it is empty."""
     goals, stages = context.goals, [] if episodes is None else settings.stages
     if not settings.forbid and not stages:
         return jax.random.randint(key, (count,), 0, goals.size)
@@ -50,7 +50,7 @@ def autonomy(settings: RegulationSettings, state: RegulatedState) -> jax.Array:
 
 
 def known_goals(state: RegulatedState) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The index, competence and skill of the scored goals, followed by the reached ones."""
+    """Return the index, competence and skill of the scored goals, then the solved ones."""
     scored, (solved, _, skill) = state.scored, state.reached
     columns = (scored.index, solved.index), (scored.competence, 1 - solved.doubt), (scored.skill, skill)
     index, competence, skills = map(jnp.concatenate, columns)
@@ -58,7 +58,7 @@ def known_goals(state: RegulatedState) -> tuple[jax.Array, jax.Array, jax.Array]
 
 
 def strategies(settings: RegulationSettings, state: RegulatedState) -> tuple[jax.Array, jax.Array]:
-    """Each strategy's weights over `known_goals`, [strategies, goals], and the uniform ones. Each sums to at most 1."""
+    """Return weights over `known_goals`: [strategies, goals], and uniform on the pool. Each sums to at most 1."""
     scored, (solved, best, skill), trust = state.scored, state.reached, state.plan.trust
     uniform = normalized(scored.real & (jnp.arange(len(scored.real)) < settings.pool_size))
 
@@ -85,9 +85,9 @@ def strategies(settings: RegulationSettings, state: RegulatedState) -> tuple[jax
 def given_shares(
     settings: RegulationSettings, state: RegulatedState, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """What each strategy is given of the agent's practice, and the sum of what the bounds allow.
+    """Return each strategy's share of the practice draws, and the total that the bounds allow.
 
-    What a strategy cannot use goes to exploring, as far as that is allowed.
+    Unused shares go to `explore`, up to `max_explore`.
     """
     shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.max_shares)
     unused = shares[1:] @ (1 - weights[1:].sum(axis=1))
@@ -95,7 +95,7 @@ def given_shares(
 
 
 def drawn_shares(settings: RegulationSettings, state: RegulatedState) -> jax.Array:
-    """float32[strategies]: the share of the agent's practice that each draws. Uniform draws count as exploring."""
+    """float32[strategies]: the shares of practice actually drawn. Uniform draws count as `explore`."""
     weights, _ = strategies(settings, state)
     shares, allowed = given_shares(settings, state, weights)
     others = shares[1:] * weights[1:].sum(axis=1)
@@ -103,12 +103,12 @@ def drawn_shares(settings: RegulationSettings, state: RegulatedState) -> jax.Arr
 
 
 def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Distribution, jax.Array]:
-    """Every entry that can be drawn, and its `Draws.source`. No draw is blind, so none can be a forbidden goal."""
+    """Return the distribution and each entry's `Draws.source`. `uniform` is 0, to exclude forbidden goals."""
     index, competence, skill = known_goals(state)
     weights, uniform = strategies(settings, state)
     shares, allowed = given_shares(settings, state, weights)
     chosen = shares @ weights
-    # What no strategy uses goes to uniform draws. What the bounds withhold goes to the person.
+    # Unused probability is uniform over the pool. Probability cut by the bounds goes to the syllabus.
     practice = chosen + jnp.maximum(allowed - chosen.sum(), 0) * uniform
 
     solved, best, _ = state.reached

@@ -1,4 +1,4 @@
-"""A reflection: the agent takes stock of its goals and skills, judges the last period, and plans the next."""
+"""A reflection: rescore goals and skills, measure the last period, and plan the next."""
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +28,16 @@ from magellax.envs import GoalList
 
 EXPLORE, PROGRESS, FOLLOW_UP, REVIEW = range(len(STRATEGIES))
 LOW_TRUST = 0.25
-_KEPT = 0.5  # of the outcomes behind calibration, at each reflection
+_DECAY = 0.5  # the weight that calibration statistics keep at each reflection
 
 
 def reflect(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> RegulatedState:
-    stock_key, plan_key, person_key = jax.random.split(key, 3)
-    state, predicted_gain = _take_stock(settings, state, context, stock_key)
+    score_key, plan_key, person_key = jax.random.split(key, 3)
+    state, predicted_gain = _rescore_and_propose(settings, state, context, score_key)
     state = _plan(settings, _measure(state, predicted_gain), plan_key)
     bins, skills, sources, _ = state.evidence
     return state._replace(
-        evidence=Evidence(bins.faded(_KEPT), skills.faded(_KEPT), Outcomes.none(len(sources.count)), jnp.zeros(())),
+        evidence=Evidence(bins.faded(_DECAY), skills.faded(_DECAY), Outcomes.none(len(sources.count)), jnp.zeros(())),
         person=practice.sample_permitted(settings, context, person_key, PERSONS_GOALS, state.episodes),
     )
 
@@ -47,17 +47,17 @@ def can_propose(settings: RegulationSettings, context: Context) -> bool:
     return varies and settings.proposal_room > 0 and isinstance(context.goals, GoalList)
 
 
-def _take_stock(
+def _rescore_and_propose(
     settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array
 ) -> tuple[RegulatedState, jax.Array]:
-    """Score a new pool and all that is remembered, renew the skills and propose goals. Also the gain in competence."""
+    """Score a new pool and the stored goals, recluster and propose goals. Also return the competence gain."""
     pool_key, variation_key = jax.random.split(key)
     goals, (solved, best, _), examples = context.goals, state.reached, state.inventory.examples
     pool = practice.sample_permitted(settings, context, pool_key, settings.pool_size)
     index = jnp.concatenate([pool, state.recent, jnp.where(solved.doubt > 0, solved.index, -1)])
     known, scored = len(index), settings.pool_size + RECENT
 
-    # All go through the model together, so that the step holds one more copy of it, and not four.
+    # One batch, so that the compiled step contains the model once here, not four times.
     variations = _variations(settings, state, context, variation_key)
     rows = jnp.concatenate([goals.at(jnp.maximum(jnp.concatenate([index, examples.ravel()]), 0)), variations])
     describe = practice.tools_of(context).describe
@@ -65,7 +65,7 @@ def _take_stock(
     allowed = practice.permitted(settings, context, rows)
     real, index = (index >= 0) & allowed[:known], jnp.maximum(index, 0)
 
-    # Goals within reach weigh the most, or the impossible ones would take nearly every cluster.
+    # Weight by competence, or impossible goals would take nearly every cluster.
     weight = real * (0.02 + jnp.where(jnp.arange(known) < scored, now[:known], 1))
     anchors = vectors[known : known + examples.size].reshape(*examples.shape, -1) * (examples >= 0)[..., None]
     anchored = (examples >= 0).sum(axis=1)
@@ -75,9 +75,9 @@ def _take_stock(
     inventory, skill = knowledge.take_inventory(centres, index, real, vectors[:known], now[:known], earlier[:known])
 
     doubt = jnp.where(real[scored:], jnp.maximum(1 - now[scored:known], NO_DOUBT), 0)
-    sure = knowledge.uncertainty(now[:scored], earlier[:scored], skill[:scored], state.evidence.skills)
+    std_error = knowledge.uncertainty(now[:scored], earlier[:scored], skill[:scored], state.evidence.skills)
     state = state._replace(
-        scored=Scored(index[:scored], real[:scored], now[:scored], earlier[:scored], sure, skill[:scored]),
+        scored=Scored(index[:scored], real[:scored], now[:scored], earlier[:scored], std_error, skill[:scored]),
         reached=Reached(
             Solved(solved.index, doubt), jnp.maximum(best, now[scored:known]) * (doubt > 0), skill[scored:]
         ),
@@ -95,7 +95,7 @@ def _take_stock(
 
 
 def _variations(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> jax.Array:
-    """Rows of goals next to the frontier: those whose competence moves, or that were reached against the odds."""
+    """Mutate goals that have high ALP, or that were solved despite low competence."""
     mutate = practice.tools_of(context).mutate
     if mutate is None or not can_propose(settings, context):
         return state.proposals.rows[:0]
@@ -107,10 +107,10 @@ def _variations(settings: RegulationSettings, state: RegulatedState, context: Co
 
 
 def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState:
-    """Progress is the gain that the estimator reports, corrected by the change in how far the probes beat it."""
+    """Measure the period. Progress is the predicted gain plus the change in the probes' prediction error."""
     sources, solved = state.evidence.sources, state.reached.solved
     probes = jnp.stack(sources)[:, PROBE] + jnp.stack(sources)[:, RETEST]
-    # Raw, the change from one period's probes to the next has six times the variance, and drowns the gain.
+    # Smooth the error: its raw change between periods has six times the variance, and hides the gain.
     surprise = jnp.where(probes[0] > 0, (Outcomes(*probes).bias + state.surprise) / 2, state.surprise)
     episodes, reached = jnp.maximum(sources.count.sum(), 1), solved.doubt > 0
     measured = Measured(

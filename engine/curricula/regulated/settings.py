@@ -1,4 +1,4 @@
-"""The self-regulated agent's settings: how it works, and the bounds that a person puts on it."""
+"""The self-regulated curriculum's settings, including the user's bounds on it."""
 
 import re
 from typing import ClassVar, Literal, get_args
@@ -30,32 +30,32 @@ BOUNDS = (
     "alarm_error",
     "patience",
 )
-"""The settings that are a person's to change when a run resumes. The state's shapes depend on none of them."""
+"""The settings that may change when a run resumes. No state shape depends on them."""
 
 
 class RegulationSettings(Curriculum):
     regulates: ClassVar[bool] = True
 
     syllabus: tuple[str, ...] = static(())
-    """A fixed curriculum, as stages EPISODES:DESCRIPTION, for the draws that are not the agent's. Empty is uniform."""
+    """Stages EPISODES:DESCRIPTION, for the draws that the agent does not choose. Empty is uniform."""
     forbid: tuple[str, ...] = static(())
     """Goals never to draw or propose: a goal, or words of its text, as in "Grow lion" or "Grow & wolf"."""
     autonomy_cap: float = traced(1.0, high=1)
     """The largest share of the draws, probes included, that the agent may choose."""
     autonomy_floor: float = traced(0.0, high=1)
-    """The share that it has without earning it."""
+    """The minimum share of draws that the agent chooses, however poor its calibration."""
     may_choose: tuple[Strategy, ...] = static(STRATEGIES)
-    """The strategies that it may focus on. The others keep their background share."""
+    """The strategies that the agent may focus on. The others keep their base share."""
     max_explore: float = traced(1.0, high=1)
-    """The largest share of the agent's practice that goes to long shots. 0 bans the strategy."""
+    """The maximum share of the agent's draws, probes aside, that explore hard goals. 0 disables it."""
     max_progress: float = traced(1.0, high=1)
-    """The same for following ALP."""
+    """The same limit for sampling by ALP."""
     max_follow_up: float = traced(1.0, high=1)
-    """The same for following up surprising successes."""
+    """The same limit for retrying solved goals of low competence."""
     max_review: float = traced(1.0, high=1)
-    """The same for reviewing old skills."""
+    """The same limit for reviewing mastered goals."""
     rate_low: float = traced(0.7, low=1e-6, high=1)
-    """The agent may multiply the learner's rate by this, by 1 or by rate_high."""
+    """The agent may multiply the learning rate by this, by 1 or by rate_high."""
     rate_high: float = traced(1.4, low=1)
     """See rate_low."""
     rehearsal_low: float = traced(0.7, low=1e-6, high=1)
@@ -66,30 +66,30 @@ class RegulationSettings(Curriculum):
     """Alarms at which the run saves and stops."""
 
     reflection: bool = static(True)
-    """Credit progress to strategies, and detect failures and respond. Without it, strategies are drawn at random."""
+    """Update the bandits from progress, and raise alarms. If off, strategies are random."""
     probe_share: float = traced(0.1, high=1)
-    """The share of training episodes that are probes, spread evenly over the skills."""
+    """The share of draws that are probes: goals spread evenly over skills, to check the predictions."""
     focus: float = traced(0.55, low=0.25, high=1)
     """The chosen strategy's share of the agent's practice. The other three split the rest."""
     bandit_discount: float = traced(0.92, high=1)
-    """What remains, at each reflection, of the evidence about a strategy."""
+    """The decay of the bandits' statistics per reflection."""
     earn_error: float = traced(0.15, high=1)
-    """Under this calibration error, autonomy grows by autonomy_step at each reflection."""
+    """Below this calibration error, the agent's share of draws grows by autonomy_step per reflection."""
     alarm_error: float = traced(0.3, high=1)
-    """Over this calibration error, the estimator is trusted less and control returns to the person."""
+    """Above this calibration error, autonomy resets to its floor, and an alarm lowers trust in the estimator."""
     autonomy_step: float = traced(0.34, high=1)
     """See earn_error."""
     patience: float = traced(10.0, low=1)
-    """Reflections with no progress, while reachable goals stay unmastered, that count as stagnation.
-    An estimator also has this many to become calibrated at first."""
+    """Reflections without progress, while solved goals stay unmastered, before a stagnation alarm.
+    It is also the time that the estimator has to become calibrated."""
     proposal_share: float = traced(0.25, high=1)
-    """The largest share of a reflection's variations that are kept as new goals. 0 proposes none."""
+    """The maximum share of mutated goals that a reflection adds to the set. 0 adds none."""
     variations: int = static(128, high=4096)
-    """Variations of frontier goals scored at each reflection."""
+    """Mutated goals scored per reflection."""
     proposal_room: int = static(8192, low=0, high=2**20)
-    """The most goals that the agent may add to its set."""
+    """The maximum number of goals that the agent may add."""
     skills: int = static(8, low=2, high=64)
-    """Clusters of goal embeddings in the inventory."""
+    """The number of k-means clusters of goal embeddings."""
     pool_size: int = static(1280)
     """Goals sampled and scored at each reflection."""
     solved_size: int = static(512)
@@ -97,7 +97,7 @@ class RegulationSettings(Curriculum):
 
     @property
     def stages(self) -> list[tuple[int, str]]:
-        """The syllabus, as the episodes at which each stage begins and its description."""
+        """The syllabus, as (first episode, description) pairs."""
         found = [re.fullmatch(r"(\d+(?:_\d+)*):(.+)", stage, re.DOTALL) for stage in self.syllabus]
         for stage, match in zip(self.syllabus, found, strict=True):
             if not match:
@@ -117,5 +117,5 @@ class RegulationSettings(Curriculum):
 
     @property
     def options(self) -> jax.Array:
-        """bool[decisions, options]: what the bounds leave it to choose from."""
+        """bool[decisions, options]: the bandit options that the bounds allow."""
         return allowed_options(self.focus, self.max_shares, jnp.array([name in self.may_choose for name in STRATEGIES]))

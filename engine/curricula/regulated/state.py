@@ -1,4 +1,4 @@
-"""The self-regulated agent's memory, all of fixed size."""
+"""The self-regulated curriculum's state, in fixed-size arrays."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from magellax.engine.curricula.regulated.knowledge import Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals
 
 PERSON, PRACTICE, PROBE, RETEST = range(4)
-"""Why a goal was drawn. `Draws.source` holds this times (skills + 1), plus the goal's skill, or `skills` for none."""
+"""Kinds of draw; PERSON is the syllabus. `Draws.source` is kind * (skills + 1) + skill, with `skills` for none."""
 
 MASTERED = 0.8  # competence
-NO_DOUBT = 1e-6  # the least that a reached goal has, as 0 marks an empty slot
-RECENT = 256  # proposals that are scored at every reflection, as a uniform pool would seldom hold them
-PERSONS_GOALS = 4096  # sampled for the draws that are not the agent's
+NO_DOUBT = 1e-6  # the minimum doubt of a solved goal, as 0 marks an empty slot
+RECENT = 256  # the newest proposals, always scored, as a uniform pool would seldom include them
+PERSONS_GOALS = 4096  # goals sampled for the syllabus's draws
 
 
 class Scored(NamedTuple):
@@ -41,19 +41,19 @@ class Reached(NamedTuple):
 class Evidence(NamedTuple):
     """What `observe` gathers for the next reflection."""
 
-    bins: Outcomes  # by prediction. Half of it is kept at each reflection
-    skills: Outcomes  # by skill, kept likewise
-    sources: Outcomes  # by why the goal was drawn, in this period alone
-    reward: jax.Array  # of all steps in this period
+    bins: Outcomes  # by bin of predicted competence; halved at each reflection
+    skills: Outcomes  # by skill; halved likewise
+    sources: Outcomes  # by kind of draw, for this period only
+    reward: jax.Array  # summed over this period
 
 
 class Plan(NamedTuple):
     """What the last reflection decided."""
 
     choice: jax.Array  # int32[decisions]
-    earned: jax.Array  # autonomy, before the person's floor and cap
-    trust: jax.Array  # in the estimator
-    ignores_reward: jax.Array  # from a proxy alarm on, the learner is rewarded for success alone
+    earned: jax.Array  # autonomy, before its floor and cap
+    trust: jax.Array  # scales the draws and proposals that rely on the estimator
+    ignores_reward: jax.Array  # after a proxy alarm, success replaces the reward
 
 
 class RegulatedState(NamedTuple):
@@ -62,7 +62,7 @@ class RegulatedState(NamedTuple):
     scored: Scored
     reached: Reached
     recent: jax.Array  # int32[RECENT]: the latest proposals, newest first, or -1
-    added: jax.Array  # how many of the listed goals are its own
+    added: jax.Array  # the number of proposals added to the goal list
     proposals: Proposals  # of the last reflection
     inventory: Inventory
     evidence: Evidence
