@@ -1,4 +1,4 @@
-"""The town's collector. An episode is one life, and a thought is a step of it with no reward that takes no time."""
+"""The town's collector. An episode is one person's life; a thought is an undiscounted step with no reward."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -26,7 +26,7 @@ from magellax.models.pretrained import Pretrained
 
 
 class TownCollector(Settings):
-    """Plays `rollout.envs` whole worlds for each update, so it carries no state from one to the next."""
+    """Plays `rollout.envs` worlds to the end per update, so it is stateless."""
 
     mind: MindSettings = struct.field(default_factory=MindSettings)
 
@@ -46,7 +46,7 @@ class TownCollector(Settings):
             )
 
     def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:
-        """Free thoughts need an id for every token, and more room in a prompt."""
+        """Build the lexicon. Free-text thoughts need an id for every token, and longer prompts."""
         if self.mind.thoughts != "free":
             return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
         if not isinstance(backbone, Pretrained):
@@ -78,12 +78,12 @@ class TownCollector(Settings):
         return state, as_experience(live(cast(Town, actor.env), self.mind, MindModel.of(actor), keys))
 
     def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> TownEvaluation:
-        """A world for each row. A key gives every run the same worlds."""
+        """Play one world per row. The same key gives the same worlds."""
         return evaluate_worlds(cast(Town, actor.env), self.mind, MindModel.of(actor), len(rows), key)
 
 
 def as_experience(lived: Lived) -> Experience:
-    """The estimator learns from each scored prompt and how that life ended, [cycles, lives]."""
+    """Convert to `Experience`. The estimator trains on `scored` prompts [cycles, lives] and final success."""
     success, prompt = lived.story.success.ravel(), _by_time(lived.scored)
     episodes = Episodes(jnp.ones_like(success), jnp.zeros(len(success), int), jnp.zeros(len(success)), success, None)
     attempts = Attempt(prompt, jnp.broadcast_to(success, prompt.shape[:2]))
@@ -91,7 +91,7 @@ def as_experience(lived: Lived) -> Experience:
 
 
 def _as_rollout(lived: Lived) -> Rollout:
-    """[decisions, lives]. A life's decisions follow each other with no gap, and blank steps fill its column."""
+    """Build a rollout [decisions, lives], with each life's padding steps moved to the end."""
     columns = jax.tree.map(_by_time, (lived.decisions, lived.outcome, lived.is_thought))
     made = columns[0].text.offered.any(axis=-1)
     order, lives = jnp.argsort(~made, axis=0, stable=True), jnp.arange(made.shape[1])

@@ -1,6 +1,6 @@
-"""The people of many worlds at once: how they notice, act (System 1), reflect and introspect (System 2).
+"""Batched town agents: perception, action (System 1), reflection and introspection (System 2).
 
-A `TownState` here starts with [worlds]. All else starts with [lives], which is each world's people in turn.
+A `TownState` has a leading [worlds] axis. Other arrays have [lives], which is [worlds, people] flattened.
 """
 
 from typing import Any, NamedTuple
@@ -17,20 +17,20 @@ from magellax.engine.collectors.town.thinkers import Thinker, Thought, make_thin
 from magellax.envs.town import Town
 from magellax.envs.town.rules import TownState
 
-_EVENTS = np.array([memory.PLACE, memory.DECISION, memory.SIGHTING, memory.HEARSAY])  # as `Town.events` has them
+_EVENTS = np.array([memory.PLACE, memory.DECISION, memory.SIGHTING, memory.HEARSAY])  # in `Town.events` order
 
 
 class Minds(NamedTuple):
     stream: Stream
-    question: jax.Array  # int32[lives, slots]: the last that it asked itself
-    strategy: jax.Array  # int32[lives, slots]: its answer
-    news: jax.Array  # the phrase that it would say by talking, or 0
-    heading: jax.Array  # as it last noticed
-    attention: jax.Array  # float32[lives, width]: the summed embeddings of what it perceives now
+    question: jax.Array  # int32[lives, slots]: the latest question from introspection
+    strategy: jax.Array  # int32[lives, slots]: the latest answer
+    news: jax.Array  # the phrase that the talk action would say, or 0
+    heading: jax.Array  # the destination at the last observation
+    attention: jax.Array  # float32[lives, width]: the retrieval query, a sum of the observation's embeddings
 
 
 class Introspection(NamedTuple):
-    prompt: jax.Array  # that it scored
+    prompt: jax.Array  # the prompt of the self-score
     score: jax.Array  # from 1 to 5, or 0 for the dead
     question: Thought
     answer: Thought
@@ -42,7 +42,7 @@ class Crowd(NamedTuple):
     settings: MindSettings
     model: MindModel
     thinker: Thinker
-    embeddings: jax.Array  # float32[phrases, width]: the model's, under its present weights
+    embeddings: jax.Array  # float32[phrases, width], under the current policy weights
 
     @classmethod
     def of(cls, town: Town, settings: MindSettings, model: MindModel) -> "Crowd":
@@ -79,7 +79,7 @@ class Crowd(NamedTuple):
         return minds, self.model.choose(prompt, jnp.asarray(words.actions), noise)
 
     def reflect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Thought]:
-        """Those with enough on their minds retrieve on the gist of it, and store an insight."""
+        """Where accumulated importance exceeds `reflect_after`, retrieve related memories and store an insight."""
         words, stream = self.town.words, minds.stream
         due = worlds.alive.ravel() & (stream.unreflected > self.settings.reflect_after)
         minds, prompt = self._prompt(minds, worlds, stream.gist, due, words.insight_cue)
@@ -89,7 +89,7 @@ class Crowd(NamedTuple):
         return minds._replace(stream=stream), insight
 
     def introspect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Introspection]:
-        """Score progress on what the goal brings to mind. If it is low, ask, retrieve, and answer with a strategy."""
+        """Score progress toward the goal. If it is low, ask a question, and answer it with a new strategy."""
         words, alive, meta = self.town.words, worlds.alive.ravel(), memory.META_THOUGHT
         goal = jnp.broadcast_to(self.embeddings[words.goal], minds.attention.shape)
         minds, scored = self._prompt(minds, worlds, goal, alive, words.score_cue)
@@ -113,7 +113,7 @@ class Crowd(NamedTuple):
     def _prompt(
         self, minds: Minds, worlds: TownState, query: jax.Array, wanted: jax.Array, cue: int
     ) -> tuple[Minds, jax.Array]:
-        """With the memories that `query` retrieves. Those not `wanted` retrieve nothing, and get a blank prompt."""
+        """Build prompts with the memories that `query` retrieves. Rows not `wanted` get a blank prompt."""
         town, stream = self.town, minds.stream
         recalled = jnp.zeros((len(wanted), town.recalled, self.settings.slots), jnp.int32)
         if self.settings.memory:

@@ -12,18 +12,18 @@ from magellax.engine.collectors.town.settings import MindSettings
 from magellax.envs.town import Town
 from magellax.envs.town.words import SCORES
 
-WORLDS_PER_BATCH = 4  # times the micro-batch, in worlds. More would only hold more memory streams
+WORLDS_PER_BATCH = 4  # worlds per batch, as a multiple of the micro-batch. More would only cost memory
 
 
 class TownEvaluation(NamedTuple):
-    """All but `first` start with [worlds]. The counts are sums over each world's people."""
+    """All but `first` have a leading [worlds] axis. Counts are summed over people."""
 
     success: jax.Array  # bool[worlds, people]
     calls: jax.Array
     insights: jax.Array
-    revisions: jax.Array  # low scores that were answered
-    changes: jax.Array  # those that replaced another strategy
-    scores: jax.Array  # [worlds, 2, cycles, SCORES]: how often each was given in a life that failed, and that succeeded
+    revisions: jax.Array  # low scores that led to a strategy
+    changes: jax.Array  # revisions that replaced a different strategy
+    scores: jax.Array  # [worlds, 2, cycles, SCORES]: score counts in failed (0) and successful (1) lives
     first: Story  # of world 0, with no leading axis
 
 
@@ -44,7 +44,7 @@ def evaluate_worlds(town: Town, settings: MindSettings, model: MindModel, count:
 
 
 def mind_metrics(evaluation: TownEvaluation) -> dict[str, float]:
-    """Under the names of a metrics line. Counts are for one life."""
+    """Return the `mind/*` metrics. Counts are means per life."""
     people = evaluation.success.shape[1]
     counts = {name: getattr(evaluation, name) for name in ("calls", "insights", "revisions", "changes")}
     line = {f"mind/{name}": float(np.mean(values) / people) for name, values in counts.items()}
@@ -61,8 +61,8 @@ def mind_metrics(evaluation: TownEvaluation) -> dict[str, float]:
 def area_under_roc(failed: np.ndarray, succeeded: np.ndarray) -> float:
     """The chance that a score from a successful life is above one from a failed life. A tie counts half.
 
-    Each is counts [cycles, SCORES]. Only scores of one cycle are compared: the dead give no late scores, so across
-    cycles a score that merely told the time would seem to predict.
+    Both are counts [cycles, SCORES]. Scores are compared within a cycle: the dead give no late scores, so across
+    cycles a score that only rose with time would look predictive.
     """
     wins = succeeded * (np.cumsum(failed, axis=1) - failed / 2)
     return float(wins.sum() / (succeeded.sum(axis=1) @ failed.sum(axis=1)))

@@ -1,4 +1,4 @@
-"""Whole worlds, from their first step to their last. A *cycle* is a chance to think, and then a few steps."""
+"""Rollouts of whole worlds. A *cycle* is an optional round of thoughts, then `think_every` steps."""
 
 from typing import Any, NamedTuple
 
@@ -15,11 +15,11 @@ from magellax.envs.town import Town
 from magellax.envs.town.rules import TownState
 from magellax.models import Lexicon
 
-_WORLD, _ACTION, _THOUGHT = range(3)  # random streams. The world's does not depend on the mind's settings
+_WORLD, _ACTION, _THOUGHT = range(3)  # PRNG streams, separate so that the mind's settings do not alter the world's
 
 
 class Steps(NamedTuple):
-    """Each is [worlds, steps, people], or for `zombies` [worlds, steps, zombies], as they were before the step."""
+    """Each action and the state before it, as [worlds, steps, people or zombies]."""
 
     people: jax.Array
     alive: jax.Array
@@ -29,14 +29,14 @@ class Steps(NamedTuple):
 
 
 class Cycles(NamedTuple):
-    """Each starts with [worlds, cycles, people]. A text is blank, and a score 0, where there was none."""
+    """Thoughts, as [worlds, cycles, people, ...]. A missing text or score is 0."""
 
     insight: jax.Array
     score: jax.Array
     question: jax.Array
     answer: jax.Array
     changed: jax.Array  # bool: the answer replaced another strategy
-    calls: jax.Array  # of the model, for actions and thoughts
+    calls: jax.Array  # model calls, for actions and thoughts
 
 
 class Story(NamedTuple):
@@ -47,7 +47,7 @@ class Story(NamedTuple):
 
 
 class Lived(NamedTuple):
-    """The story, and what training needs. Its caller's compiler drops whatever is not used."""
+    """The trajectory and the training data. Under `jit`, unused fields are not computed."""
 
     story: Story
     decisions: Decision  # [worlds, decisions, people]: in each cycle its thoughts, then its actions
@@ -57,7 +57,7 @@ class Lived(NamedTuple):
 
 
 def world_keys(key: jax.Array, numbers: jax.Array) -> jax.Array:
-    """Raw key data. A world depends on its number and on no other world."""
+    """Return one key per world number, as raw key data."""
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
 
 
@@ -68,7 +68,7 @@ def max_choices(town: Town) -> int:
 
 
 def live(town: Town, settings: MindSettings, model: MindModel, keys: jax.Array) -> Lived:
-    """A world for each of `world_keys`. Devices share the worlds, and exchange nothing until they end."""
+    """Play one world per key. Worlds are sharded over devices, which communicate only at the end."""
 
     def own_share(batching: Batching, keys: jax.Array) -> Lived:
         own = model._replace(agent=model.agent.replace(batching=batching))
@@ -146,5 +146,5 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
 
 
 def id_type(lexicon: Lexicon) -> np.dtype:
-    """The narrowest that holds any phrase or token."""
+    """Return the smallest dtype that holds any phrase or token id."""
     return np.min_scalar_type(len(lexicon.lengths))

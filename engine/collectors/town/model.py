@@ -1,6 +1,6 @@
 """The model calls of a town's agents: choose among candidates, predict success, embed, and generate.
 
-Every array starts with [lives]. A blank prompt, as of someone dead or not thinking just now, costs no pass.
+Every array has a leading [lives] axis. Blank prompts (dead or not thinking) are skipped.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from magellax.models.pretrained import Pretrained, generate
 
 
 class Decision(NamedTuple):
-    """What a learner needs of one choice. With no candidate on offer, none was made."""
+    """One choice, for the learner. A row with no candidates is padding."""
 
     text: Text
     action: jax.Array
@@ -47,7 +47,7 @@ class MindModel(NamedTuple):
         return cls(actor.agent, actor.policy, actor.estimator, actor.q_values)
 
     def choose(self, prompt: jax.Array, candidates: jax.Array, noise: jax.Array) -> Decision:
-        """Sample one of candidates[count, slots], by Gumbel noise[lives, count or more]."""
+        """Sample one of `candidates` [count, slots] by the Gumbel-max trick. `noise` is [lives, >= count]."""
         wanted = prompt.any(axis=-1)
         text = Text(prompt, candidates * wanted[:, None, None])
         log_policy, critic = self.agent.batching.map_some(
@@ -68,14 +68,14 @@ class MindModel(NamedTuple):
         return jax.nn.sigmoid(logit)
 
     def embed(self, text: jax.Array) -> jax.Array:
-        """Vectors of length 1, or 0 for a blank text."""
+        """Return unit-norm embeddings, or 0 for a blank text."""
         vectors = self.agent.batching.map_some(
             lambda rows: self.agent.embed(self.policy, rows), text, text.any(axis=-1)
         )
         return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
 
     def write(self, prompt: jax.Array, tokens: int, first_id: int) -> jax.Array:
-        """The greedy continuation up to a line's end, as ids: token 0 has `first_id`, and 0 fills the rest."""
+        """Decode greedily to the end of a line. Return token ids plus `first_id`, padded with 0."""
         agent, backbone = self.agent, self.agent.backbone
         assert isinstance(backbone, Pretrained)
 

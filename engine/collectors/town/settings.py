@@ -17,7 +17,7 @@ class MindSettings(struct.PyTreeNode):
     introspection: bool = static(True)
     """System 2: score progress and, when that is low, ask a question and revise the strategy."""
     thoughts: Literal["composed", "random", "free"] = static("composed")
-    """How thoughts are made: the model picks the scenario's phrases, they are random, or a pretrained model writes."""
+    """composed: the policy picks fixed phrases. random: uniform phrases. free: a pretrained model writes text."""
     capacity: int = static(32, high=4096)
     """The number of memories kept. A new one replaces the least important and recent."""
     think_every: int = static(4, high=4096)
