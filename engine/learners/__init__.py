@@ -1,4 +1,4 @@
-"""Learners: transitions in, a new policy out."""
+"""The RL algorithms that update the policy."""
 
 from magellax.engine.learners.base import Learner, Passes
 from magellax.engine.learners.ppo import PPO

@@ -18,13 +18,13 @@ class Passes(NamedTuple):
 
 @runtime_checkable
 class Learner(Protocol):
-    """Transitions in, a new policy out. A learner is a pytree of its settings; its state is a pytree of arrays."""
+    """An RL algorithm. A learner is a pytree of its settings; its state is a pytree of arrays."""
 
     def init(self, policy: Network, rollout: Rollout) -> Any:
-        """The first state. `rollout` gives only shapes and dtypes."""
+        """Return the initial state. `rollout` gives only shapes and dtypes."""
 
     def q_values(self, critic: jax.Array) -> jax.Array:
-        """The expected return that each raw output of the critic head stands for."""
+        """Convert the critic head's raw outputs to Q-values."""
 
     def update(
         self, state: Any, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
@@ -32,7 +32,7 @@ class Learner(Protocol):
         """Learn from one rollout, after `updates` earlier ones. The dict holds scalars to log, such as losses."""
 
     def passes(self, rollout: RolloutSettings) -> Passes:
-        """The model passes of one `update`, on a rollout of this shape."""
+        """Count the model passes of one `update`."""
 
 
 @runtime_checkable
@@ -40,4 +40,4 @@ class WrapsAgent(Protocol):
     """Optional, for a learner whose policy is not the model's."""
 
     def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
-        """The agent that acts in its place."""
+        """Return the agent to use instead of `agent`."""

@@ -28,8 +28,8 @@ def generalized_advantage(
 ) -> jax.Array:
     """A_t = r_t + gamma V(s_t+1) - V(s_t) + gamma lambda A_t+1, on arrays [time, ...] (eq. 11 and 12).
 
-    `next_value` is that of the state before any reset, and 0 after an ending. No advantage flows back across `done`.
-    `gamma` and `gae_lambda` are numbers, or have one for each step.
+    `next_value` is taken before any reset, and is 0 at a terminal state. The recursion stops at `done`.
+    `gamma` and `gae_lambda` are scalars, or per step.
     """
 
     def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -55,28 +55,28 @@ class Sample(NamedTuple):
 
 
 class PPO(OptimizerSettings):
-    """On-policy: it learns from each rollout alone, so advantages look at most rollout.steps ahead."""
+    """On-policy PPO with GAE. Advantages look at most rollout.steps ahead."""
 
     batch_size: int = static(256)
-    """The most steps in one minibatch. A rollout is cut into the fewest equal minibatches that keep to it."""
+    """The maximum minibatch size. A rollout is split into equal minibatches."""
     epochs: int = static(4, high=1024)
     """Passes over each rollout."""
     bootstrap_at_limit: bool = static(False)
-    """Bootstrap where the step limit cut an episode short, instead of counting that as an ending."""
+    """Bootstrap on truncation by the step limit, instead of treating it as termination."""
     normalize_advantages: bool = static(True)
     """Give each rollout's advantages mean 0 and variance 1."""
     gamma: float = traced(0.99, high=1)
     """The discount."""
     gae_lambda: float = traced(0.95, high=1)
-    """From 0, which trusts the critic after one step, to 1, which trusts it only at the end of the rollout."""
+    """GAE's lambda: 0 is one-step TD, and 1 bootstraps only at the end of the rollout."""
     clip: float = traced(0.2)
-    """How far an action's probability ratio may leave 1 before it stops gaining."""
+    """PPO's epsilon: the probability ratio is clipped to 1 +/- this."""
     learning_rate: float = traced(1e-3)
     """Adam's rate."""
     critic_weight: float = traced(0.5)
-    """The critic's squared error against the actor's loss."""
+    """The coefficient of the value loss."""
     entropy_weight: float = traced(0.01)
-    """The bonus for the policy's entropy."""
+    """The coefficient of the entropy bonus."""
     max_gradient_norm: float | None = traced(0.5, low=1e-9)
     """Larger gradients are scaled down to this norm."""
 
@@ -103,7 +103,7 @@ class PPO(OptimizerSettings):
         shuffles = jnp.take_along_axis(shuffles, jnp.argsort(~real[shuffles], axis=1, stable=True), axis=1)
 
         def minibatch(number: jax.Array | int) -> Sample:
-            # Where the minibatches do not come out even, an epoch's first steps also fill its last minibatch.
+            # The last minibatch of an epoch wraps around to its first steps.
             rows = shuffles[number // minibatches, (number % minibatches * size + jnp.arange(size)) % count]
             return jax.tree.map(lambda x: x[rows], samples)
 
@@ -130,7 +130,7 @@ class PPO(OptimizerSettings):
         outcome = rollout.outcome
         if self.bootstrap_at_limit:
             next_value = jnp.where(outcome.terminated, 0, value_of(rollout.next_text))
-        else:  # acting has already valued every next state that counts, but for the last
+        else:  # the rollout already has every next value but the last
             last = value_of(jax.tree.map(lambda x: x[-1:], rollout.next_text))
             next_value = jnp.where(outcome.done, 0, jnp.concatenate([rollout.value[1:], last]))
         advantage = generalized_advantage(
@@ -148,7 +148,7 @@ class PPO(OptimizerSettings):
         return jax.tree.map(_flatten, Sample(rollout.text, rollout.action, rollout.log_probability, advantage, target))
 
     def loss(self, log_policy: jax.Array, q: jax.Array, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """For each step (eq. 9). The critic has a Q for each candidate, and V is the policy's mean of those."""
+        """Return the per-step loss (eq. 9). The critic gives Q per candidate, and V is its mean under the policy."""
         log_ratio = pick(log_policy, batch.action) - batch.log_probability
         ratio = jnp.exp(log_ratio)
         actor = clipped_loss(ratio, batch.advantage, self.clip)
@@ -159,7 +159,7 @@ class PPO(OptimizerSettings):
         return actor + self.critic_weight * critic - self.entropy_weight * entropy, logged
 
     def _minibatches(self, steps: int) -> tuple[int, int]:
-        """How many an epoch has, and their size."""
+        """Return the number of minibatches per epoch, and their size."""
         count = -(-steps // self.batch_size)
         return count, -(-steps // count)
 

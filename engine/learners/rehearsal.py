@@ -1,4 +1,4 @@
-"""The default learner, for sparse rewards: a critic of success, an actor that follows it, and rehearsal."""
+"""The default learner: off-policy actor-critic for sparse rewards, with prioritized replay of successes."""
 
 from typing import NamedTuple
 
@@ -24,11 +24,11 @@ from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
-PRIORITY_FLOOR = 0.15  # keeps a success in rehearsal after the critic has come to expect it
+PRIORITY_FLOOR = 0.15  # a success is still replayed once the critic predicts it
 
 
 def surprise(q: jax.Array, achieved: jax.Array) -> jax.Array:
-    """The share of an achieved return that the critic did not expect, from 0 to 1."""
+    """Return the fraction of an achieved return that Q did not predict, in [0, 1]."""
     return jnp.clip(1 - q / jnp.maximum(achieved, 1e-9), 0, 1) * (achieved > 0)
 
 
@@ -37,7 +37,7 @@ def _priority(q: jax.Array, achieved: jax.Array) -> jax.Array:
 
 
 class Success(NamedTuple):
-    """A step on the way to a reward."""
+    """A transition that led to a reward."""
 
     transition: Transition
     achieved: jax.Array  # the discounted return that followed it
@@ -45,7 +45,7 @@ class Success(NamedTuple):
 
 
 class RehearsalState(NamedTuple):
-    online_offset: Network  # the online weights, which Adam moves, minus the policy, which is their running average
+    online_offset: Network  # the online weights minus the policy, which is their Polyak average
     adam: AdamState
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
@@ -53,22 +53,22 @@ class RehearsalState(NamedTuple):
 
 
 class Rehearsal(Settings):
-    """Q is a sigmoid, so that a rare success moves it as much as a common one."""
+    """Actor-critic that replays (rehearses) successes. Q is a sigmoid, so a rare success still has a large gradient."""
 
     batch_size: int = static(256)
     """Transitions in one update."""
     replay_size: int = static(1_048_576)
-    """Transitions kept. A skilled policy makes no mistakes, so only old ones tell the critic what they cost."""
+    """The replay capacity. It is large because a good policy stops making the mistakes that the critic must see."""
     recent_size: int = static(65_536)
     """Half of the draws from replay are among this many newest transitions."""
     rehearsal_size: int = static(4096)
-    """Surprising steps of successful episodes kept."""
+    """The capacity of the buffer of successful steps."""
     n_step: int = static(3, high=64)
     """Rewards summed before bootstrapping."""
     horizon: int = static(12, low=0, high=256)
-    """How many steps beyond n_step a reward may lie for a step to count as successful. Replay lags by as many."""
+    """A step is successful if a reward follows within n_step + horizon steps. Replay lags by about as many."""
     bootstrap_at_limit: bool = static(False)
-    """Bootstrap where the step limit cut an episode short, instead of counting that as an ending."""
+    """Bootstrap on truncation by the step limit, instead of treating it as termination."""
     gamma: float = traced(0.8, high=1)
     """The discount."""
     learning_rate: float = traced(2e-3)
@@ -80,17 +80,17 @@ class Rehearsal(Settings):
     max_gradient_norm: float | None = traced(1.0, low=1e-9)
     """Larger gradients are scaled down to this norm."""
     target_rate: float = traced(0.08, high=1)
-    """How far the policy, which is also the target network, moves toward Adam's weights at each update."""
+    """The Polyak rate at which the policy, also the target network, tracks the online weights."""
     critic_weight: float = traced(30.0)
-    """The critic's loss against the actor's."""
+    """The weight of the critic's loss, relative to the actor's."""
     sharpness: float = traced(1.5)
-    """The actor's target is softmax(sharpness * log Q + Q / temperature). This term rules while Q is small."""
+    """The actor's target is softmax(sharpness * log Q + Q / temperature). This term dominates at small Q."""
     temperature: float = traced(0.014, low=1e-6)
-    """See sharpness. This term makes the policy decisive once it expects to succeed."""
+    """See sharpness. This term makes the policy near-greedy at large Q."""
     rehearsal_share: float = traced(0.28, high=1)
     """The share of each batch drawn from successful steps."""
     return_floor: float = traced(0.6, high=1)
-    """A rehearsed step's target is at least this share of the return that followed it."""
+    """The Q target of a replayed success is at least this fraction of its actual return."""
     # Inheriting these from OptimizerSettings would reorder the positional arguments above.
     schedule: Schedule = static("inverse-sqrt")
     """How the learning rate decays after the warm-up."""
@@ -114,7 +114,7 @@ class Rehearsal(Settings):
         return Passes(forward=self.batch_size, backward=self.batch_size)
 
     def actor_loss(self, log_policy: jax.Array, critic: jax.Array, offered: jax.Array) -> jax.Array:
-        """Cross-entropy toward the critic's preference, weighted by the best Q: a hopeless state teaches nothing."""
+        """Cross-entropy to a softmax over Q, weighted by max Q so that hopeless states add little gradient."""
         critic = jax.lax.stop_gradient(critic)
         q = jnp.where(offered, jax.nn.sigmoid(critic), 0)
         preference = self.sharpness * jax.nn.log_sigmoid(critic) + q / self.temperature
@@ -126,7 +126,7 @@ class Rehearsal(Settings):
     ) -> tuple[RehearsalState, Network, dict[str, jax.Array]]:
         assert_rollout(rollout)
         admit_key, replay_key, rehearse_key = jax.random.split(key, 3)
-        state = self._remember(state, rollout, admit_key)
+        state = self._store(state, rollout, admit_key)
 
         # Early on, a handful of successes must not fill a quarter of every batch.
         rehearsed = jnp.arange(self.batch_size) < jnp.minimum(
@@ -174,8 +174,8 @@ class Rehearsal(Settings):
         )
         return state, policy, {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
 
-    def _remember(self, state: RehearsalState, rollout: Rollout, key: jax.Array) -> RehearsalState:
-        """Store the steps whose future is now known, and keep successful ones as often as they were a surprise."""
+    def _store(self, state: RehearsalState, rollout: Rollout, key: jax.Array) -> RehearsalState:
+        """Store steps whose returns are known. Each enters `successes` with probability `surprise` squared."""
         starts = len(rollout.action)
         window, waiting = extend(state.waiting, rollout)
         transitions, real = n_step_transitions(window, starts, self.n_step, self.gamma, self.bootstrap_at_limit)

@@ -18,8 +18,8 @@ class Transition(NamedTuple):
     text: Text
     action: jax.Array
     reward: jax.Array  # discounted over up to n steps
-    discount: jax.Array  # the weight of `next_text`'s value; 0 after an ending
-    next_text: Text  # blank after an ending, so that a backbone that packs tokens skips it
+    discount: jax.Array  # the weight of `next_text`'s value; 0 at a terminal state
+    next_text: Text  # blank at a terminal state, so that a packed backbone skips it
 
 
 def assert_rollout(rollout: Rollout) -> None:
@@ -36,7 +36,7 @@ def blank_steps(rollout: Rollout, steps: int) -> Rollout:
 
 
 def extend(waiting: Rollout, rollout: Rollout) -> tuple[Rollout, Rollout]:
-    """Append a rollout to the waiting steps. Gives that window, and its tail, which waits for the next rollout."""
+    """Append a rollout to the pending steps. Return that window, and the tail that stays pending."""
     window = jax.tree.map(lambda old, new: jnp.concatenate([old, new]), waiting, rollout)
     return window, jax.tree.map(lambda x: x[len(rollout.action) :], window)
 
@@ -78,7 +78,7 @@ def n_step_transitions(
 def bootstrapped_target(
     agent: Agent, value: Callable[[Agent, Text], jax.Array], batch: Transition, steps: int, bootstrap_at_limit: bool
 ) -> jax.Array:
-    """Add the discounted `value` of the next text to the reward. An episode's last `steps` transitions skip it."""
+    """Return reward + discount * `value`(next text). Terminal rows skip the forward pass."""
     chex.assert_shape([batch.reward, batch.discount], batch.action.shape)
     rows, share = len(batch.reward), 1.0 if bootstrap_at_limit else max(1 - steps / agent.episode_steps, 0)
     typical = math.ceil(rows * share + 3 * math.sqrt(rows * share * (1 - share)))  # mean + 3 standard deviations

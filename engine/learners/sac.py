@@ -49,14 +49,14 @@ class SACState(NamedTuple):
     target: Network
     log_alpha: jax.Array
     critic_adam: AdamState
-    actor_adam: AdamState  # used with the pair critic alone
+    actor_adam: AdamState  # used only with the pair critic
     alpha_adam: AdamState
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
 
 
 class SAC(OptimizerSettings):
-    """The paper's learner, with the paper's values."""
+    """Discrete SAC, with the MAGELLAN paper's hyperparameters."""
 
     batch_size: int = static(256)
     """Transitions in one update."""
@@ -65,7 +65,7 @@ class SAC(OptimizerSettings):
     n_step: int = static(3, high=64)
     """Rewards summed before bootstrapping."""
     bootstrap_at_limit: bool = static(False)
-    """Bootstrap where the step limit cut an episode short, instead of counting that as an ending."""
+    """Bootstrap on truncation by the step limit, instead of treating it as termination."""
     actor_start: int = static(12)
     """The first update, counting from 1, that trains the actor and alpha."""
     gamma: float = traced(0.99, high=1)
@@ -73,9 +73,9 @@ class SAC(OptimizerSettings):
     learning_rate: float = traced(1e-4)
     """Adam's rate, for the actor and the critic."""
     target_rate: float = traced(0.005, high=1)
-    """How far the target critic moves toward the critic at each update."""
+    """The Polyak rate of the target critic."""
     initial_alpha: float = traced(math.exp(-3), low=1e-30)
-    """The entropy bonus's first weight."""
+    """The initial entropy temperature."""
     alpha_learning_rate: float = traced(1e-3)
     """Adam's rate for log alpha, which has no decay, schedule or clipping."""
     max_gradient_norm: float | None = traced(None, low=1e-9)
@@ -113,7 +113,7 @@ class SAC(OptimizerSettings):
             return soft_value(agent.log_policy(policy, text), agent.policy_and_q(state.target, text).critic, alpha)
 
         target = bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit)
-        train = self._train_in_turn if agent.settings.critic == "pair" else self._train_together
+        train = self._train_sequentially if agent.settings.critic == "pair" else self._train_together
         state, policy, losses = train(state, agent, policy, (batch.text, batch.action, target), updates)
         gradient = jax.grad(alpha_loss)(state.log_alpha, losses.log_policy, batch.text.offered)
         before = state.log_alpha, state.alpha_adam
@@ -129,7 +129,7 @@ class SAC(OptimizerSettings):
     def _train_together(
         self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
     ) -> tuple[SACState, Network, _Losses]:
-        """Q comes from the actor's own pass, so one pass and one step of Adam serve both losses."""
+        """Update actor and critic in one gradient step, as they share a forward pass."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
         def loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
@@ -143,10 +143,10 @@ class SAC(OptimizerSettings):
         policy, adam = AdamW.of(self).step(policy, state.critic_adam, gradient, updates)
         return state._replace(critic_adam=adam), policy, losses
 
-    def _train_in_turn(
+    def _train_sequentially(
         self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
     ) -> tuple[SACState, Network, _Losses]:
-        """The paper's order: the critic's step, then the actor's against the new critic, each with its own Adam."""
+        """Update the critic, then the actor against it, each with its own Adam state, as the paper does."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
         def critic_loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, None]:
@@ -172,11 +172,11 @@ class SAC(OptimizerSettings):
 
 
 def _where(condition: jax.Array, new: Any, old: Any) -> Any:
-    """A select, not a `lax.cond`: only the first few updates keep `old`, and a cond is a host sync in every one."""
+    """Select instead of `lax.cond`, which would sync with the host at every update to skip only the first few."""
     return jax.tree.map(lambda *pair: jnp.where(condition, *pair), new, old)
 
 
 def _without_critic(rollout: Rollout) -> Rollout:
-    """SAC needs no Q while acting. Dropping it lets the compiler skip the critic's passes in a rollout."""
+    """Zero Q and V, which SAC never reads, so that XLA drops the critic from the rollout."""
     unused = jnp.zeros(rollout.q.shape)
     return rollout._replace(q=unused, value=unused)

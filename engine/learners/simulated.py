@@ -27,15 +27,15 @@ class SimulatedLearner(Settings):
     """The success curves. Each setting has one value for all groups, or one for each, in the groups' order."""
 
     onset: tuple[int, ...] = static((), low=0)
-    """The episodes before which a group never succeeds. With none, the groups start in turn, 10,000 apart."""
+    """The episode count at which a group starts to learn. If empty, groups start 10,000 apart."""
     speed: tuple[float, ...] = static((0.4,), low=1e-6)
-    """The rate, for 1,000 episodes, at which a group's success closes in on its ceiling."""
+    """The exponential rate, per 1,000 episodes, at which success approaches its ceiling."""
     ceiling: tuple[float, ...] = static((0.95,), low=0, high=1)
-    """The success that a group approaches."""
+    """The asymptotic success rate."""
     forgetting: tuple[float, ...] = static((0.0,), low=0)
-    """The rate, for 1,000 episodes, at which a group's success decays."""
+    """The exponential rate, per 1,000 episodes, at which success decays."""
     forgetting_onset: tuple[int, ...] = static((), low=0)
-    """The episodes at which the decay starts. With none, it starts once the group is within 5% of its ceiling."""
+    """The episode count at which decay starts. If empty, once the group is within 5% of its ceiling."""
 
     def check(self, groups: tuple[str, ...]) -> None:
         for field in dataclasses.fields(self):
@@ -78,7 +78,7 @@ class SimulatedLearner(Settings):
 
 
 class SimulatedAgent(Agent):
-    """Its policy's head is each group's chance of success, and acting takes no model pass. Its estimator is real."""
+    """An agent that acts without the model: `policy.head` holds each group's success rate. The estimator is real."""
 
     env: Simulated = static()
 
