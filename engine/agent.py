@@ -1,4 +1,4 @@
-"""A backbone with its heads, reading an environment's phrase ids. Rollouts and updates share these passes."""
+"""The agent: a backbone with critic and competence heads. Rollouts and updates use the same forward passes."""
 
 import math
 from collections.abc import Callable
@@ -21,44 +21,44 @@ NOT_OFFERED = -1e9  # a logit with probability 0 that, unlike -inf, keeps p log 
 
 
 class AgentSettings(struct.PyTreeNode):
-    """The heads on the backbone, and how many rows pass through it at once."""
+    """The critic and competence heads, and the micro-batch size."""
 
     critic: Literal["candidate", "pair"] = static("candidate")
-    """Read Q from each candidate's state in the actor's own pass, or encode every prompt-action pair (the paper)."""
+    """candidate reads Q from the actor's forward pass. pair encodes each prompt-action pair, as the paper does."""
     critic_layers: tuple[int, ...] = static((64,))
     """The critic head's hidden layers (ReLU)."""
     competence_layers: tuple[int, ...] = static((128,))
     """The competence head's hidden layers (tanh)."""
     micro_batch: int | None = static(None)
-    """The most states that one device passes through the model at once. It bounds memory and changes no result.
+    """The maximum number of states per forward pass on a device. It bounds memory, and changes only rounding.
     None chooses it from the device and its memory."""
 
 
 class Network(NamedTuple):
-    """What trains: the policy's adapters with the critic head, or the estimator's with the competence head."""
+    """Trainable weights: adapters and a head (the critic for a policy, competence for an estimator)."""
 
     adapters: Weights
     head: Weights
 
 
 class PolicyAndQ(NamedTuple):
-    """Both are float32[batch, candidates]. What a caller leaves unused is never computed."""
+    """Both are float32[batch, candidates]. Under `jit`, an unused field is not computed."""
 
     log_policy: jax.Array
-    critic: jax.Array  # the head's raw output; the learner says what Q that stands for
+    critic: jax.Array  # the head's raw output; `Learner.q_values` converts it to Q
 
 
 class Agent(struct.PyTreeNode):
-    """Everything about the model that does not train."""
+    """The non-trainable parts of the model, and its forward passes."""
 
     frozen: Weights
     lexicon: Lexicon
     settings: AgentSettings
     backbone: Backbone = static()
     batching: Batching = static()
-    # The backbone with buffers sized for typical text, if it has such a form.
+    # The backbone with packed token buffers, if it supports them. See `overflow.py`.
     packed: Any = struct.field(pytree_node=False, default=None, kw_only=True)
-    # A cautious guess at the mean length of an episode. It only sizes buffers.
+    # A high estimate of the mean episode length, used only to size buffers.
     episode_steps: float = struct.field(pytree_node=False, default=math.inf, kw_only=True)
 
     @property
@@ -75,11 +75,11 @@ class Agent(struct.PyTreeNode):
         return Network(self.backbone.init_adapters(self.frozen, adapter_key), head_weights)
 
     def prepared(self) -> "Agent":
-        """The agent for a loop of many steps. Call it in the compiled program, before the loop."""
+        """Rearrange the frozen weights for faster passes. Call it under `jit`, before a loop of steps."""
         return self if self.packed is None else self.replace(frozen=self.packed.prepared(self.frozen))
 
     def map(self, function: Callable[["Agent", Any], Result], batch: Any, sparse: Sparse | None = None) -> Result:
-        """`function(agent, batch)` by the fastest exact route, for a function that treats each row by itself."""
+        """Compute `function(agent, batch)` in micro-batches, packed if possible. Rows must be independent."""
         if self.packed is None:
             return self.batching.map(partial(function, self), batch)
         return map_exactly(self.batching, self.packed, self.backbone, self._on_backbone(function), batch, sparse)
@@ -87,7 +87,7 @@ class Agent(struct.PyTreeNode):
     def mean_gradient(
         self, loss: Callable[["Agent", Weights, Any], tuple[jax.Array, Any]], weights: Weights, batch: Any
     ) -> tuple[jax.Array, Weights, Any]:
-        """As `map`, for `Batching.mean_gradient` of `loss(agent, weights, batch)`."""
+        """Compute `Batching.mean_gradient` of `loss(agent, weights, batch)`, packed if possible."""
         if self.packed is None:
             return self.batching.mean_gradient(partial(loss, self), weights, batch)
         return mean_gradient_exactly(self.batching, self.packed, self.backbone, self._on_backbone(loss), weights, batch)
@@ -97,17 +97,17 @@ class Agent(struct.PyTreeNode):
             log_policy, hidden = self.log_policy(policy, text), self._embed_pairs(policy, text)
         else:
             scores, hidden = self.backbone.score(self.frozen, policy.adapters, *self.tokens(text))
-            log_policy = _among_offered(scores, text)
+            log_policy = _masked_log_softmax(scores, text)
         return PolicyAndQ(log_policy, _apply(self.critic_head, policy, hidden))
 
     def log_policy(self, policy: Network, text: Text) -> jax.Array:
         """`policy_and_q(...).log_policy`, by the backbone's cheaper `score_only` if it has one."""
         arguments = self.frozen, policy.adapters, *self.tokens(text)
         cheaper = getattr(self.backbone, "score_only", None)
-        return _among_offered(cheaper(*arguments) if cheaper else self.backbone.score(*arguments).scores, text)
+        return _masked_log_softmax(cheaper(*arguments) if cheaper else self.backbone.score(*arguments).scores, text)
 
     def critic_of(self, policy: Network, text: Text, action: jax.Array) -> jax.Array:
-        """float32[batch]: the critic's output for one action each, without paying for the other candidates."""
+        """float32[batch]: the critic's output for `action`. The other candidates are not encoded."""
         taken = jnp.take_along_axis(text.candidates, action[:, None, None], axis=1)
         return self.policy_and_q(policy, Text(text.prompt, taken)).critic[:, 0]
 
@@ -123,7 +123,7 @@ class Agent(struct.PyTreeNode):
     def pair_tokens(self, text: Text) -> jax.Array:
         """int32[batch * candidates, tokens]: the prompt followed by each candidate."""
         batch, candidates, _ = text.candidates.shape
-        # A candidate that is not on offer gets a blank prompt, which a backbone that packs tokens skips.
+        # An unavailable candidate gets a blank prompt, which a packed backbone skips.
         prompts = (text.prompt[:, None] * text.offered[..., None]).reshape(batch * candidates, -1)
         return self.lexicon.pair(prompts, text.candidates.reshape(batch * candidates, -1))
 
@@ -135,7 +135,7 @@ class Agent(struct.PyTreeNode):
         return lambda backbone, *arguments: function(self.replace(backbone=backbone, packed=None), *arguments)
 
 
-def _among_offered(scores: jax.Array, text: Text) -> jax.Array:
+def _masked_log_softmax(scores: jax.Array, text: Text) -> jax.Array:
     return jax.nn.log_softmax(jnp.where(text.offered, scores, NOT_OFFERED))
 
 

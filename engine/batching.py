@@ -94,9 +94,9 @@ class Batching:
         return jax.lax.with_sharding_constraint(result, NamedSharding(self.mesh, out_spec))
 
     def share(self, function: Callable[["Batching", Any], Result], envs: Any, min_size: int) -> Result:
-        """`function(batching, envs)`, for one that steps each environment by itself.
+        """Compute `function(batching, envs)`, which must step each environment independently.
 
-        They are split over DATA if that gives each device at least `min_size`.
+        The environments are sharded over DATA if each device gets at least `min_size`.
         """
         rows, devices = _rows(envs), self._devices()
         if devices == 1 or rows < min_size * devices:

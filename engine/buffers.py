@@ -1,4 +1,4 @@
-"""A ring buffer that takes a varying number of rows at a time, and weighted draws."""
+"""A ring buffer with masked appends, and weighted sampling."""
 
 from functools import partial
 from typing import Generic, TypeVar
@@ -44,16 +44,16 @@ class Ring(struct.PyTreeNode, Generic[Rows]):
         return jax.tree.map(lambda x: x[slots], self.rows)
 
     def sample(self, key: jax.Array, count: int) -> Rows:
-        """Uniformly, with replacement. An empty ring gives rows of zeros."""
+        """Sample uniformly, with replacement. An empty ring gives zeros."""
         return self.at(jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1)))
 
     def sample_within(self, key: jax.Array, newest: jax.Array) -> Rows:
-        """For each entry of newest[count], one of that many newest rows, uniformly."""
+        """Sample row i uniformly from the `newest[i]` newest rows."""
         age = jax.random.randint(key, newest.shape, 0, jnp.maximum(jnp.minimum(newest, self.size), 1))
         return self.at((self.cursor - 1 - age) % self.capacity)
 
     def sample_recent(self, key: jax.Array, count: int) -> Rows:
-        """In proportion to position: the oldest row has weight 1, and the newest has weight `size`."""
+        """Sample with linear recency weights: 1 for the oldest row, `size` for the newest."""
         # The larger of two distinct uniform numbers from 0 to size has just that distribution.
         first_key, second_key = jax.random.split(key)
         first = jax.random.randint(first_key, (count,), 0, self.size + 1)
@@ -63,9 +63,9 @@ class Ring(struct.PyTreeNode, Generic[Rows]):
 
 def weighted_draw(key: jax.Array, weights: jax.Array, count: int) -> jax.Array:
     """int32[count]: indices in proportion to `weights`, with replacement. If all are 0, the index is 0."""
-    # A parallel running sum may wobble in its last bit, which must never hand a draw to a weight of 0.
+    # A parallel cumsum has rounding error. The mask and cummax keep it from selecting a weight of 0.
     bounds = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
-    # Written out, the steps of the search fuse into one kernel. A CPU compiles the loop sooner.
+    # Unrolled, the binary search fuses into one kernel. On a CPU, the loop compiles faster.
     search = {method: partial(jnp.searchsorted, method=method) for method in ("scan", "scan_unrolled")}
     drawn = bounds[-1] * (1 - jax.random.uniform(key, (count,)))
     found = jax.lax.platform_dependent(bounds, drawn, cpu=search["scan"], default=search["scan_unrolled"])

@@ -1,4 +1,4 @@
-"""Playing a list of goals to the end, one episode each, with no training."""
+"""Evaluation rollouts: one full episode per goal, with no training."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from magellax.engine.agent import Agent, Network
 from magellax.engine.text import render
 from magellax.envs import Environment
 
-LANES = 256  # episodes in progress at once
+LANES = 256  # the maximum number of parallel environments, or lanes
 
 
 class Played(NamedTuple):
@@ -20,14 +20,14 @@ class Played(NamedTuple):
 
 class _Lanes(NamedTuple):
     states: Any
-    episode: jax.Array  # int32[lanes]; past the last goal, a lane idles
+    episode: jax.Array  # int32[lanes]: each lane's goal number. Past the last goal, the lane is idle
     steps: jax.Array
     started: jax.Array
     played: Played
 
 
 def step_keys(key: jax.Array, episode: jax.Array | int, step: jax.Array | int) -> jax.Array:
-    """The keys for an action and for the environment. They depend on no other episode, and on no lane."""
+    """Return the action and environment keys, which are independent of the batch and the lane."""
     return jax.random.split(jax.random.fold_in(jax.random.fold_in(key, episode), step + 1))
 
 

@@ -1,4 +1,4 @@
-"""MAGELLAN's competence estimator: the model's own prediction of its success on a goal, now and a while ago."""
+"""MAGELLAN's competence estimator: it predicts the policy's success on a goal, and keeps past weights for ALP."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_
 from magellax.engine.settings import static, traced
 from magellax.models.backbone import Weights
 
-REFRESH = "refresh"  # names, in a profile, the work that falls due every `refresh_every` updates
+REFRESH = "refresh"  # the profiler's scope for the work done every `refresh_every` updates
 
 
 class Attempt(NamedTuple):
@@ -35,13 +35,13 @@ class Estimator(OptimizerSettings):
     """The paper's ablation. A, separate: its own adapters. B, shared: the policy's, which both losses train.
     C, policy: the policy's, which only the policy's loss trains. D, frozen: the base model."""
     batch_size: int = static(64)
-    """Outcomes in one update."""
+    """Episode outcomes per update."""
     memory: int = static(5000)
-    """Outcomes kept. They are drawn in proportion to position, the newest most often."""
+    """Outcomes kept. The sampling weight rises linearly from the oldest to the newest."""
     refresh_every: int = static(32)
-    """Updates between refreshes, at which the weights join the queue and ALP is recomputed."""
+    """Updates between refreshes. A refresh saves the weights and recomputes ALP."""
     queue_length: int = static(4, low=2, high=1024)
-    """Sets of weights kept. ALP compares the newest with the oldest."""
+    """The number of saved weights. ALP compares the newest with the oldest."""
     learning_rate: float = traced(1e-3)
     """Adam's rate. Its schedule counts the estimator's own steps."""
     max_gradient_norm: float | None = traced(None, low=1e-9)
@@ -63,7 +63,7 @@ class Estimator(OptimizerSettings):
     def update(
         self, state: EstimatorState, agent: Agent, policy: Network, attempts: Attempt, ended: jax.Array, key: jax.Array
     ) -> tuple[EstimatorState, Network, jax.Array]:
-        """Store the attempts that ended and take one step of cross-entropy. Also gives the policy and the loss."""
+        """Store the `ended` attempts and take one gradient step. Return the state, the policy and the loss."""
         chex.assert_shape(attempts.success, ended.shape)
         stored = state.attempts.add(attempts, ended)
         network = self._with_shared_adapters(state.network, policy)
@@ -85,7 +85,7 @@ class Estimator(OptimizerSettings):
     def update_often(
         self, state: EstimatorState, agent: Agent, policy: Network, attempts: Attempt, ended: jax.Array, key: jax.Array
     ) -> tuple[EstimatorState, Network, jax.Array]:
-        """One `update` for each row of attempts[updates, ...], and their mean loss."""
+        """Run `update` on each row of attempts [updates, ...], and return the mean loss."""
 
         def once(carry: tuple[EstimatorState, Network], row: Any) -> tuple[tuple[EstimatorState, Network], jax.Array]:
             state, policy, loss = self.update(carry[0], agent, carry[1], *row)
@@ -96,7 +96,7 @@ class Estimator(OptimizerSettings):
         return state, policy, losses.mean()
 
     def enqueue(self, state: EstimatorState, due: jax.Array) -> EstimatorState:
-        """When a refresh is due, the present weights join the queue and the oldest leave it."""
+        """If `due`, push the current weights onto the queue and drop the oldest."""
 
         def shifted(queue: Network) -> Network:
             return jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), queue, state.network)
@@ -112,7 +112,7 @@ class Estimator(OptimizerSettings):
 
 
 def network_at(state: EstimatorState, old: jax.Array | bool) -> Network:
-    """The present weights, or the oldest in the queue."""
+    """Return the current weights or, if `old`, the oldest in the queue."""
     return jax.tree.map(lambda now, queue: jnp.where(old, queue[0], now), state.network, state.queue)
 
 
@@ -122,6 +122,6 @@ def predict(agent: Agent, network: Network, prompts: jax.Array) -> jax.Array:
 
 
 def describe(agent: Agent, network: Network, prompts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`predict`, and the vectors [goals, width] that it was read from."""
+    """Return `predict` and the goal embeddings [goals, width]."""
     vectors = agent.map(lambda agent, rows: agent.embed(network, rows), prompts)
     return jax.nn.sigmoid(jnp.asarray(agent.competence_head.apply(network.head, vectors))), vectors

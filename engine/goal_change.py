@@ -1,4 +1,4 @@
-"""Changing a run's goals between chunks, and branching a run. The state that is passed in stays usable."""
+"""Changing a run's goals between chunks, and branching a run. The input state is never donated."""
 
 from functools import partial
 from typing import Any
@@ -16,23 +16,23 @@ from magellax.envs import Environment, GoalList, GoalSpace
 
 __all__ = ["branch_state", "extend_goals", "replace_goals", "shift_goals"]
 
-_CHANGE_STREAM = 2**31  # folded into the run's key, and far from the numbers that a step splits it by
+_CHANGE_STREAM = 2**31  # folded into the run's key; large, to avoid the indices of a step's key split
 
 
 def replace_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainState:
     """Train on `rows` [goals, width] alone from here on. Episodes in progress are dropped, and nothing recompiles."""
     old, new = _listed(state.goals), _checked(engine, state.goals, rows)
-    return _change(engine, state, _fitted(new, state.goals.capacity, len(old)), kept=0)
+    return _change(engine, state, _goal_list(new, state.goals.capacity, len(old)), kept=0)
 
 
 def extend_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainState:
     """Append those of `rows` [goals, width] that are new. Every goal keeps its index, and nothing recompiles."""
     old, new = _listed(state.goals), _checked(engine, state.goals, rows)
-    return _change(engine, state, _fitted(np.concatenate([old, new]), state.goals.capacity, len(old)), kept=len(old))
+    return _change(engine, state, _goal_list(np.concatenate([old, new]), state.goals.capacity, len(old)), kept=len(old))
 
 
 def shift_goals(engine: Engine, state: TrainState, shift: str) -> TrainState:
-    """Change the rules behind the goals, by the environment's `shift`. The curriculum is not told.
+    """Apply the environment's `shift` to the goals, without resetting the curriculum.
 
     Every goal keeps its index, and episodes in progress end under the old rules.
     """
@@ -58,11 +58,11 @@ def apply_bounds(engine: Engine, state: TrainState) -> TrainState:
 
 
 def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = None, *, parent: Engine) -> TrainState:
-    """Carry a state of `parent` over to an engine with another curriculum or other watchers, and maybe other `goals`.
+    """Adapt a state of `parent` to an engine with a different curriculum or watchers, and optionally new `goals`.
 
-    The policy, learner, estimator, counters and key stay. A curriculum or watcher keeps its memory if `parent` ran one
-    of the same class and static settings, in either role. Other goals act as in `replace_goals`, or as in
-    `extend_goals` if they start with the old ones; their capacity is free.
+    The policy, learner, estimator, counters and key are kept. A curriculum or watcher keeps its state if `parent` ran
+    one of the same class and static settings, in either role. New goals act as in `replace_goals`, or as in
+    `extend_goals` if they start with the old ones. Their capacity may differ.
     """
     goals = state.goals if goals is None else goals
     engine.check(goals)
@@ -97,7 +97,7 @@ def _run_rebuild(engine: Engine, state: TrainState, goals: GoalSpace, kept: int,
 
 @partial(jax.jit, static_argnames=("changed", "restart"))
 def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: bool, restart: bool) -> TrainState:
-    """Each curriculum's memory arrives as `(memory,)`, or as None if it has to start afresh."""
+    """Update the state for new goals. Each curriculum's state is passed as `(state,)`, or None to reset it."""
     curriculum_key, play_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), _CHANGE_STREAM))
 
     def follow(curriculum: Curriculum, held: tuple[Any] | None) -> Any:
@@ -121,7 +121,7 @@ def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: boo
 
 
 def _blank_unfinished(part: Any) -> Any:
-    """Steps of a dropped episode that still wait in the learner would be credited with the next episode's rewards."""
+    """Zero the learner's pending steps of dropped episodes, or they would get the next episode's rewards."""
     if not isinstance(part, Rollout):
         return part
     finished = jnp.cumsum(part.outcome.done[::-1], axis=0)[::-1] > 0  # [time, envs]
@@ -142,13 +142,13 @@ def _checked(engine: Engine, goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
     if rows.shape[1:] != (width,) or rows.dtype.kind not in "iu":
         raise ValueError(f"goals must be integers of shape [goals, {width}], but got {rows.dtype}{list(rows.shape)}")
     for row in rows:
-        # The environment refuses a row that is no goal; on the device its bad index would be clamped in silence.
+        # This raises on an invalid goal. On the device, a bad index would be silently clamped.
         engine.env.format_goal(row)
     return rows.astype(np.int32)
 
 
-def _fitted(rows: np.ndarray, capacity: int, held: int) -> GoalList:
-    """The first occurrence of each row, in order."""
+def _goal_list(rows: np.ndarray, capacity: int, held: int) -> GoalList:
+    """Deduplicate the rows, in order, into a list of this capacity."""
     distinct = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]
     if len(distinct) > capacity:
         raise ValueError(
@@ -177,7 +177,7 @@ def _check_same_agent(engine: Engine, parent: Engine, state: TrainState, goals: 
 
 
 def _structure(tree: Any) -> Any:
-    """For settings: the class and the static fields. JAX's own comparison overlooks the class of a dataclass."""
+    """Return the class and treedef, as JAX's treedef comparison ignores a dataclass's class."""
     return type(tree), jax.tree.structure(tree)
 
 

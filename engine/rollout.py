@@ -12,12 +12,12 @@ from magellax.envs import Outcome, Text
 
 
 class RolloutSettings(struct.PyTreeNode):
-    """How much is played between updates."""
+    """The size of the rollout between updates."""
 
     envs: int = static(128)
-    """Environments played at once."""
+    """Parallel environments."""
     steps: int = static(2, high=4096)
-    """Steps of each environment before an update."""
+    """Steps per environment between updates."""
 
 
 class Rollout(NamedTuple):
@@ -30,10 +30,10 @@ class Rollout(NamedTuple):
     value: jax.Array  # the policy's expectation of Q
     outcome: Outcome
     next_text: Text  # what followed the action, before any reset
-    instant: jax.Array | None = None  # bool: the step took no time, as a thought does. None where every step takes some
+    instant: jax.Array | None = None  # bool: the step is not discounted, such as a thought. None means all False
 
     def decay(self, rate: jax.Array | float) -> jax.Array | float:
-        """A rate for each unit of time, such as the discount, as it applies across each step."""
+        """Return a discount or lambda per step: `rate`, or 1 where the step is `instant`."""
         return rate if self.instant is None else jnp.where(self.instant, 1.0, rate)
 
 

@@ -1,4 +1,4 @@
-"""Fitting an agent to its device: the micro-batch from the model's costs, and its buffers from typical text."""
+"""Tuning an agent for its device: the micro-batch size and the packed token buffers."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ _SAMPLED_STATES = 1024
 
 
 def tune(agent: Agent, learner: Learner, env: Environment, goals: GoalSpace | None, *, runs: int, pack: bool) -> Agent:
-    """Only an accelerator has to look at the goals. `pack` says that the agent reads what `env.render` gives."""
+    """Tune the agent. `goals` is read only on an accelerator. `pack` needs text that comes from `env.render`."""
     if agent.batching.size(MODEL) > 1 and isinstance(agent.backbone, Pretrained) and agent.backbone.kernel == "cudnn":
         # JAX cannot partition cuDNN's call over split weights.
         agent = agent.replace(backbone=dataclasses.replace(agent.backbone, kernel="xla"))
@@ -33,7 +33,7 @@ def tune(agent: Agent, learner: Learner, env: Environment, goals: GoalSpace | No
 
 
 def policy_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
-    """The cost of scoring one state, with the most bytes that the learner's gradient holds for it."""
+    """Return the cost of scoring one state, with the peak memory of the learner's backward pass."""
     prompt, candidate = agent.lexicon.prompt_length, agent.lexicon.candidate_length
     cost = agent.backbone.cost(prompt, candidates, candidate)
     if agent.settings.critic != "pair":
@@ -44,7 +44,7 @@ def policy_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
 
 
 def with_micro_batch(agent: Agent, state: Cost) -> Agent:
-    """The agent with the micro-batch that suits its device and a state's cost, unless its settings name one."""
+    """Choose the micro-batch size from the device and the cost of one state, unless it is set."""
     if agent.settings.micro_batch is not None:
         return agent
     batching = agent.batching
@@ -60,7 +60,7 @@ def with_micro_batch(agent: Agent, state: Cost) -> Agent:
 
 
 def with_packing(agent: Agent, env: Environment, goals: GoalSpace) -> Agent:
-    """The agent with a backbone sized for the text of random play, if its model gains by that."""
+    """Add a packed backbone, sized on text from random actions, if the model supports packing."""
     if not isinstance(agent.backbone, PacksTightly):
         return agent
     text, playing = jax.device_get(random_play(env, goals))
@@ -74,7 +74,7 @@ def with_packing(agent: Agent, env: Environment, goals: GoalSpace) -> Agent:
 
 @partial(jax.jit, static_argnames=("env", "episodes"))
 def random_play(env: Environment, goals: GoalSpace, episodes: int = 256) -> tuple[Text, jax.Array]:
-    """The text [episodes, steps] of episodes under random actions, and bool[episodes, steps]: it had not yet ended."""
+    """Take random actions. Return the text [episodes, steps], and a mask that is False after an episode ends."""
 
     def play(key: jax.Array) -> tuple[Text, jax.Array]:
         def step(carry: tuple[Any, jax.Array], key: jax.Array) -> tuple[Any, tuple[Text, jax.Array]]:
@@ -92,7 +92,7 @@ def random_play(env: Environment, goals: GoalSpace, episodes: int = 256) -> tupl
 
 
 def count_candidates(env: Environment, goals: GoalSpace) -> int:
-    """The rows of `Text.candidates`, on offer or not."""
+    """Count the rows of `Text.candidates`, including padding."""
     text = jax.eval_shape(lambda goals: env.render(env.reset(goals.at(jnp.int32(0)), jax.random.key(0))), goals)
     return text.candidates.shape[0]
 
