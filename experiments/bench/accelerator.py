@@ -51,14 +51,14 @@ def accelerator_speed() -> list[Result]:
 
 
 def paper_speed(name: str, config: RunConfig, peer: Callable[[], float | None], await_turn: Turn) -> list[Result]:
-    """Times an update, and compares its rate with the peer's. One update is one cycle of the paper."""
+    """Times an update, and compares its env steps/s with the peer's."""
     update, compiling = update_time(name, config, await_turn)
     rate = config.rollout.envs * config.rollout.steps / (update.value / 1e3)
     return [update, Result(f"{name}.cycle", rate, "env steps/s", peer()), compiling]
 
 
 def update_time(name: str, config: RunConfig, await_turn: Turn) -> list[Result]:
-    """Times an update, with refreshes at their frequency, once the estimator's queue is full and the actor trains."""
+    """Times an update, with refreshes amortized, once the estimator's queue is full and the actor trains."""
     run = Stepper(config, _with_random_weights)
     await_turn()
     run.advance(config.estimator.refresh_every * (config.estimator.queue_length - 1))
@@ -122,7 +122,7 @@ def _with_random_weights(engine: Engine) -> Engine:
     backbone, shapes = engine.agent.backbone, engine.agent.frozen
     if not isinstance(backbone, Pretrained):
         return engine
-    # T5 leaves its logits unscaled and has small queries instead. Without that, attention would magnify rounding.
+    # T5 folds the attention scale into its query weights. Unscaled random ones would magnify rounding error.
     scale = backbone.architecture.head_width**-0.5 / backbone.architecture.attention_scale
 
     def scaled(path: Any, weight: jax.Array) -> jax.Array:

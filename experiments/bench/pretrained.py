@@ -28,7 +28,7 @@ from magellax.models.pretrained import load_pretrained, random_weights
 
 PEER_SCRIPT = Path(__file__).resolve().parents[2] / "peers" / "torch_peer.py"
 
-# One cycle of the paper's run, in states.
+# States per cycle (one update of the paper's run): acting, training, and 1/32 of a refresh.
 ENV_STEPS, UPDATE, REFRESHED = 64, 256, 25_000 / 32
 
 

@@ -1,8 +1,8 @@
-"""What the host adds to a batch of 128 `default` runs on an accelerator, measured on a CPU.
+"""Host overhead for a batch of 128 `default` runs on an accelerator, measured on a CPU.
 
-The host's code is the real one, from `train_batch` down to the files. The device is a stand-in: its step only counts
-episodes, its evaluation gives random numbers, and a sleep brings each update up to its modelled time. So that 128
-states fit in a laptop, their replay buffers are cut, and the save of a whole state is timed apart.
+The host code is real, from `train_batch` down to the files. The device is a mock: its step only counts episodes,
+its evaluation is random, and it sleeps for each update's modelled time. Replay buffers are shrunk so that 128
+states fit in memory, and a full-size save is timed separately.
 """
 
 import tempfile
@@ -34,14 +34,14 @@ UPDATE_SECONDS = 0.011
 """The modelled time of one update of 128 `default` runs on an H100, from `magellax compile`. It is not measured."""
 
 RUNS = 128
-_CUT = {"learner.replay_size": 1024, "learner.recent_size": 1024}
-_EPISODE_STEPS = 4.5, 6.5  # the range of the runs' mean episode lengths, so that they fall due at different updates
+_SMALL = {"learner.replay_size": 1024, "learner.recent_size": 1024}
+_EPISODE_STEPS = 4.5, 6.5  # mean episode lengths vary, so that runs are evaluated at different updates
 
 
 def host_share() -> list[Result]:
-    configs = [make_config("default", _CUT | {"seed": seed, "platform": "cpu", "devices": 1}) for seed in range(RUNS)]
+    configs = [make_config("default", _SMALL | {"seed": seed, "platform": "cpu", "devices": 1}) for seed in range(RUNS)]
     with tempfile.TemporaryDirectory() as scratch:
-        results = [*time_batch(configs, Path(scratch)), _whole_save(Path(scratch, "whole"))]
+        results = [*time_batch(configs, Path(scratch)), _time_full_save(Path(scratch, "whole"))]
     note(
         f"modelled: the device's time, at {1000 * UPDATE_SECONDS:g} ms an update and none for its evaluations\n"
         "measured, in wall time: the host between the first step and the last (on-path), before them (opening, with "
@@ -54,9 +54,9 @@ def host_share() -> list[Result]:
 
 
 def time_batch(configs: Sequence[RunConfig], folder: Path) -> list[Result]:
-    """Train these runs as one batch on the stand-in, each in a folder named after its seed."""
+    """Train these runs as one batch on the mock device, each in a folder named after its seed."""
     compiled_run, device = CompiledRun(configs[0], len(configs)), _Device()
-    with _stand_in(), compiled_run.compiling(note) as compiled:
+    with _mock_device(), compiled_run.compiling(note) as compiled:
         _warm_up(compiled_run, compiled)
         device.program, _ = compiled.advance.result(), compiled.step_bytes
     compiled.advance = Future()
@@ -85,11 +85,11 @@ def time_batch(configs: Sequence[RunConfig], folder: Path) -> list[Result]:
 
 @dataclass
 class _Device:
-    """Calls the stand-in's step, and takes as long over it as the modelled device would."""
+    """Calls the mock step, then sleeps until the modelled device would finish."""
 
     program: Any = None
     updates: int = 0
-    busy: float = 0.0  # seconds between the dispatch of a chunk and its end, which are not the host's
+    busy: float = 0.0  # seconds from dispatch to the end of each chunk, summed
     first_step: float = 0.0
     last_step: float = 0.0
     first_cpu: float = 0.0  # the calling thread's CPU time at those two moments
@@ -101,7 +101,7 @@ class _Device:
         states, snapshots = self.program(*arguments)
         dispatched, before = time.perf_counter(), self.updates
         self.updates = int(np.max(np.asarray(states.updates)))
-        # If this thread wakes late, as when a writer has the interpreter, the delay counts as the host's.
+        # A late wake-up, as when a writer holds the GIL, counts as host time.
         ready = time.perf_counter()
         end = max(ready, dispatched + (self.updates - before) * UPDATE_SECONDS)
         time.sleep(end - ready)
@@ -111,7 +111,7 @@ class _Device:
 
 
 @contextmanager
-def _stand_in() -> Iterator[None]:
+def _mock_device() -> Iterator[None]:
     with (
         mock.patch.object(batched_runs, "step", _count_episodes),
         mock.patch.object(programs, "advance_with_snapshots", _advance),
@@ -132,7 +132,7 @@ def _warm_up(compiled_run: CompiledRun, compiled: programs.Programs) -> None:
 
 @partial(jax.jit, donate_argnames=("states", "snapshots"), keep_unused=True)
 def _advance(agent: Agent, engines: Engine, states: TrainState, snapshots: batched_runs.Snapshots, *limits: Any) -> Any:
-    """The real loop over the counts alone. The other arrays pass through, so that a call costs the host as much."""
+    """Run the real loop on the counters only. Other arrays pass through, to keep the dispatch cost realistic."""
 
     def counts(state: TrainState) -> TrainState:
         parts = dict.fromkeys(("policy", "learner", "curriculum", "watchers", "goals", "collector"))
@@ -157,7 +157,7 @@ def _count_episodes(engine: Engine, state: TrainState) -> TrainState:
 def _evaluate(
     agent: Agent, engines: Engine, snapshots: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array
 ) -> Evaluation:
-    """Arrays of the real shapes, the same for every run."""
+    """Return random results of the real shapes, the same for every run."""
     random, (runs, goals) = np.random.default_rng(0), place.shape
     chance = jnp.array(random.random(goals, np.float32))
     played = Played(chance > random.random(goals), jnp.zeros((goals, engines.env.max_steps), jnp.int16))
@@ -167,8 +167,8 @@ def _evaluate(
     return Evaluation(played, estimates, vectors, counters(engines, snapshots))
 
 
-def _whole_save(folder: Path) -> Result:
-    """Of a `default` state in which no array is blank, as a blank one compresses faster."""
+def _time_full_save(folder: Path) -> Result:
+    """Time the save of a full-size `default` state, filled at random as zeros compress faster."""
     engine, goals = CompiledRun(make_config("default", {"platform": "cpu", "devices": 1})).plan
     random = np.random.default_rng(0)
     state = jax.tree.map(

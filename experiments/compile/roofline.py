@@ -22,7 +22,7 @@ _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": -1}  # these write in p
 
 
 class Event(NamedTuple):
-    """A kernel, or a point at which the GPU stops while the host reads a flag."""
+    """A kernel, or a host sync on a predicate."""
 
     kind: Literal["kernel", "conditional", "loop"]  # "loop" is one whose trip count the compiler does not know
     source: str

@@ -19,7 +19,7 @@ from magellax.models.pretrained.transformer import LAYERS
 
 
 def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
-    """Summarize one update on one device, with the refresh amortized over its period and no text overflowing."""
+    """Summarize one update on one device, with refreshes amortized and no overflow of the packed buffers."""
     engine = compiled.plan.engine
     frequency = partial(_frequency, refresh_every=engine.estimator.refresh_every)
     events = outer_loop_events(parse_program(compiled.text), target.rates, frequency)

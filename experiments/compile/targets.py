@@ -22,7 +22,7 @@ class Rates(NamedTuple):
     float32_flops: float  # as TensorFloat-32
     bytes: float
     kernel_seconds: float = 2.5e-6  # the minimum time of any kernel
-    wait_seconds: float = 15e-6  # for the host to read a flag and answer
+    wait_seconds: float = 15e-6  # one host sync on a predicate
 
 
 @dataclass(frozen=True)
