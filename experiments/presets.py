@@ -1,9 +1,9 @@
-"""Named starting points, as plain data. Keys are the flags' names; whatever a preset leaves out has its default."""
+"""Presets, as plain data. Keys are flag names, and omitted settings keep their defaults."""
 
 import math
 from typing import Any
 
-# Uniform draws, so that the estimator and the two watchers all see the same episodes, and none has chosen them.
+# Uniform draws, so that the estimator and both watchers are compared on episodes that none of them chose.
 _SIMULATED: dict[str, Any] = {
     "env": "simulated",
     "learner": "simulated",
@@ -47,7 +47,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "tiny",
         "episodes": 10_000,
         "quick_compile": True,
-        "devices": 1,  # a second CPU device costs more compiling than it saves so short a run
+        "devices": 1,  # in so short a run, a second CPU device adds more compile time than it saves
         "curriculum.pool_size": 512,
         "evaluation.every": 2_500,
         "evaluation.train": 64,
@@ -170,4 +170,4 @@ PRETRAINED_LIMITS: dict[str, float] = {
     "learner.learning_rate": 3e-4,
     "estimator.learning_rate": 3e-4,
 }
-"""Ceilings, under a pretrained model, on the values that were chosen with a built-in one in mind."""
+"""Upper limits, for a pretrained model, on defaults that were tuned for a built-in one."""

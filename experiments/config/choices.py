@@ -1,4 +1,4 @@
-"""From the names of a run's parts to their classes, and back. `module:Class` names a user's own."""
+"""Look-up of a run's classes by name, and back. `module:Class` names a user's class."""
 
 import dataclasses
 import importlib
@@ -22,7 +22,7 @@ def is_builtin(model: str) -> bool:
 
 
 def may_be_same_model(old: str, new: str) -> bool:
-    """Whether `new` could be `old` in another folder, or at a pinned revision. Its digest then decides."""
+    """Whether `new` could be `old`, moved or pinned to a revision. The model's digest is checked later."""
     if is_builtin(old) or is_builtin(new):
         return False
     return Path(old).is_absolute() or Path(new).is_absolute() or old.partition("@")[0] == new.partition("@")[0]
@@ -54,7 +54,7 @@ def environment(name: str) -> Environment:
 
 
 def name_of(part: Any) -> str:
-    """The name under which a curriculum or a learner is found again."""
+    """Return a curriculum's or learner's registered name, or `module:Class`."""
     kind = type(part)
     listed = [name for name, known in (*CURRICULA.items(), *LEARNERS.items()) if known is kind]
     return listed[0] if listed else f"{kind.__module__}:{kind.__qualname__}"

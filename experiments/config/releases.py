@@ -1,7 +1,7 @@
-"""The defaults of each release, so that a command still means what it meant when it began a run.
+"""The defaults of each release, so that a command resumes an older run with its original settings.
 
-A run, a sweep or a study stores the number of the release that began it. releases.json has the defaults and presets of
-every earlier release, so changing one needs no step here. A new setting needs a line in `ADDED`.
+A run, sweep or study stores the number of the release that started it. releases.json has the defaults and presets of
+earlier releases, so changing a default needs no edit here. A new setting needs a line in `ADDED`.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "SAC": {"max_gradient_norm": None},
     "Estimator": {"max_gradient_norm": None},
 }
-"""For each setting that a release lacked, the value that gives that release's behaviour, under the name of its class.
+"""Settings added since a release, by class name, with the values that reproduce the old behaviour.
 
 A resumable setting may be left out, and takes its default.
 """
@@ -31,9 +31,9 @@ A resumable setting may be left out, and takes its default.
 
 @dataclass(frozen=True)
 class Release:
-    """The values that one release gives to the settings that a command leaves out."""
+    """One release's defaults and presets."""
 
-    number: int  # from 1, which is also that of a folder with no number
+    number: int  # from 1. A folder with no number is from release 1
     version: str
     classes: Mapping[str, Mapping[str, Any]] | None  # each class's defaults. None takes them from the classes
     presets: Mapping[str, Mapping[str, Any]]
@@ -45,11 +45,11 @@ class Release:
         return {} if self.classes is None else {name: self.classes["RunConfig"][name] for name in CHOICES}
 
     def defaults(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """The class defaults under these choices. A setting that is missing here takes its present default."""
+        """Return this release's defaults for these choices. An omitted setting takes its current default."""
         return {} if self.classes is None else _look_up(ADDED, chosen) | _look_up(self.classes, chosen)
 
     def unnamed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that this release lacked, with the values at which they stay out of a run's name."""
+        """Return the settings that this release lacked, with the values that are left out of a run folder's hash."""
         if self.classes is None:
             return {}
         chosen = read_choices(settings)
@@ -58,7 +58,7 @@ class Release:
         return {name: values[name] for name, _, owners in _fields(chosen) if owners and name not in known}
 
     def free(self, unnamed: Collection[str]) -> set[str]:
-        """The resumable settings as this release's names count them, given the settings that it lacked."""
+        """Return the resumable settings, which a run folder's hash ignores, including those in `unnamed`."""
         return {*self.resumable, *RESUMABLE.intersection(unnamed)}
 
 
@@ -72,7 +72,7 @@ PRESENT = Release(len(EARLIER) + 1, "unreleased", None, PRESETS, PRETRAINED_LIMI
 
 
 def find_release(number: int | None) -> Release:
-    """The release with this number. None stands for a folder that has not begun, which takes the present one."""
+    """Return the release with this number. None, for a new folder, gives the current one."""
     return next((release for release in EARLIER if release.number == number), PRESENT)
 
 
@@ -82,12 +82,12 @@ def release_of(record: Mapping[str, Any]) -> Release:
 
 
 def stored_config(settings: Mapping[str, Any]) -> RunConfig:
-    """The config of stored settings. Those that were added since take the values that leave the run as it was."""
+    """Build a config from stored settings. Settings added since take their values from `ADDED`."""
     return RunConfig.from_settings(_look_up(ADDED, read_choices(settings)) | dict(settings))
 
 
 def _look_up(table: Mapping[str, Mapping[str, Any]], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The values in a table by class and field, under their dotted names. The nearest class decides."""
+    """Flatten a {class: {field: value}} table to dotted names. A subclass overrides its base."""
     return {
         name: table[owner][field]
         for name, field, owners in _fields(chosen)
@@ -97,11 +97,11 @@ def _look_up(table: Mapping[str, Mapping[str, Any]], chosen: Mapping[str, Any]) 
 
 
 def _fields(chosen: Mapping[str, Any]) -> Iterator[tuple[str, str, list[str]]]:
-    """Each setting's dotted name, its field, and those of our classes that have its default, the nearest first."""
+    """Yield each setting's dotted name, its field, and our classes that share its default, in MRO order."""
     yield from ((name, name, ["RunConfig"]) for name in PLAIN)
     for group, kind in group_classes(chosen).items():
         ours = [base for base in kind.__mro__ if base.__module__.startswith("magellax.")]
         for field in dataclasses.fields(kind):
-            # A subclass shares the very field with its base, unless it declares a default of its own.
+            # A subclass has the same Field object as its base, unless it redeclares the field.
             owners = [base for base in ours if getattr(base, "__dataclass_fields__", {}).get(field.name) is field]
             yield setting_key(f"{group}.{field.name}"), field.name, [owner.__name__ for owner in owners]

@@ -1,4 +1,4 @@
-"""`RunConfig`, and its plain form: one flat mapping from dotted names to values, as in presets, flags and JSON."""
+"""`RunConfig`, and its flat form: a mapping from dotted names to values, as in presets, flags and JSON."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ from magellax.models.pretrained import PretrainedSettings
 
 PLACEMENT = ("platform", "devices", "frozen_shards", "deterministic")
 RESUMABLE = frozenset({"episodes", "checkpoint_seconds", "wandb", "agent.micro_batch", "quick_compile", *PLACEMENT})
-"""The settings that may differ when a run continues: they say how far and how, and not what, it computes."""
+"""The settings that may change on resuming: they affect a run's length and execution, not the experiment."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class RunConfig:
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     text: TextSettings = field(default_factory=TextSettings)
     watchers: tuple[Curriculum, ...] = ()
-    mind: MindSettings | None = None  # in a town, and only there
+    mind: MindSettings | None = None  # set only for a town
     quick_compile: bool = False
 
     def __post_init__(self) -> None:
@@ -119,17 +119,17 @@ class RunConfig:
         return tuple(map(GoalChange.parse, self.goal_changes))
 
     def anywhere(self) -> "RunConfig":
-        """The same run on whatever devices a machine has."""
+        """Return this config with the `PLACEMENT` settings at their defaults."""
         defaults = RunConfig()
         return dataclasses.replace(self, **{name: getattr(defaults, name) for name in PLACEMENT})
 
     def groups(self) -> dict[str, Any]:
-        """Each group of finer settings, under the prefix of its names."""
+        """Return each nested settings object, keyed by its prefix."""
         watchers = {f"watch.{name}": watcher for name, watcher in self.watch.items()}
         return {group: getattr(self, group) for group in GROUPS} | watchers | ({"mind": self.mind} if self.mind else {})
 
     def traced(self) -> set[str]:
-        """The settings that reach the compiled step as data."""
+        """Return the names of the traced settings, which change without a recompile."""
         return {
             setting_key(f"{group}.{field.name}")
             for group, settings in self.groups().items()
@@ -222,7 +222,7 @@ def setting_types(classes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
-    """Why there is no setting `name` under these choices, and what there is."""
+    """Return the error message for an unknown setting, with suggestions."""
     known = setting_types(group_classes(chosen))
     group = name.rpartition(".")[0]
     siblings = [other for other in known if other.rpartition(".")[0] == group]
@@ -239,5 +239,5 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    """Each setting that differs, in words. One that only a side has comes with a differing choice, and is left out."""
+    """Describe each differing setting. One that exists on only one side is skipped: its choice differs too."""
     return {name: f"{name} is {old[name]}, not {new[name]}" for name in old if name in new and old[name] != new[name]}
