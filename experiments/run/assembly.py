@@ -1,4 +1,4 @@
-"""From a config to the engine and the goals that it describes."""
+"""Building the engine and the goals from a config."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.device import Device
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 
-# The engine cannot import these, so its own parts cannot name them as their `run_hook`.
+# Hooks of built-in classes, which cannot set `run_hook` as the engine must not import `experiments`.
 _HOOKS: dict[type, type[RunHook]] = {
     Episodic: EpisodicHook,
     TownCollector: TownHook,
@@ -56,11 +56,10 @@ def plan_run(
     training: bool = True,
     target: Device | None = None,
 ) -> Plan:
-    """Start JAX and check everything that can be checked cheaply. `load_weights` makes the engine usable.
+    """Start JAX, run the cheap checks and build the engine. Call `load_weights` before using it.
 
-    For a `batch` of several runs, devices go first to different runs, which exchange nothing. A simulation
-    that has begun in `folder` reads its goals from there. With a `target`, the engine is tuned for that device and not
-    for this machine's.
+    For a `batch` of runs, devices are split across runs first, as runs never communicate. A resumed simulation reads
+    its goals from `folder`. With a `target`, the engine is tuned for that device instead of the local one.
     """
     devices = start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
     shards = config.frozen_shards or 1
@@ -70,7 +69,7 @@ def plan_run(
     goals = goal_stages(env, config)
     check_curricula(config, goals[0])
     device = target or Device.of()
-    if config.deterministic:  # cuDNN sums a gradient in any order
+    if config.deterministic:  # cuDNN's gradient is nondeterministic
         device = dataclasses.replace(device, cudnn=False)
     backbone, frozen = _describe(config, env, device)
     engine = Engine.build(
@@ -113,7 +112,7 @@ def check_curricula(config: RunConfig, goals: GoalSpace) -> None:
 def load_weights(engine: Engine, config: RunConfig) -> Engine:
     if isinstance(config.backbone, BuiltinSettings):
         return engine
-    # Weights that need several accelerators must not pass through one.
+    # Load sharded weights on the CPU, as they may not fit on one accelerator.
     sharded, device = engine.agent.batching.size(MODEL) > 1, engine.agent.batching.device
     with jax.default_device(jax.local_devices(backend="cpu")[0] if sharded else None):
         frozen = load_pretrained(config.model, config.backbone, device)[1]
@@ -121,7 +120,7 @@ def load_weights(engine: Engine, config: RunConfig) -> Engine:
 
 
 def with_settings(engine: Engine, config: RunConfig) -> Engine:
-    """The engine of another run on the same environment, model and devices."""
+    """Return the engine with this config's settings, keeping its environment, model and devices."""
     parts = {name: getattr(config, name) for name in ("rollout", "learner", "estimator", "curriculum")}
     return engine.replace(**parts, watchers=config.watch)
 

@@ -1,4 +1,4 @@
-"""What runs share when they differ only in seed and traced settings: the model, the goals and every program."""
+"""The model, goals and compiled programs, shared by runs that differ only in seed and traced settings."""
 
 import dataclasses
 import time
@@ -23,7 +23,7 @@ from magellax.models.device import Device
 def plan_to_fit(
     config: RunConfig, batch: int, folder: Path | None = None, target: Device | None = None
 ) -> tuple[Plan, costs.Memory, TrainState, int | None]:
-    """The plan with the fewest shards of the frozen weights that fits, its memory, its state's shapes and the limit."""
+    """Plan with the fewest weight shards that fit. Also return the memory estimate, state shapes and memory limit."""
     plan = plan_run(config, batch, folder=folder, target=target)
     mesh, shapes = plan.engine.agent.batching.mesh, costs.state_shapes(plan.engine, plan.goals[0])
     memory = costs.estimate_memory(plan.engine, plan.goals[0], shapes, batch)
@@ -36,13 +36,13 @@ def plan_to_fit(
 
 
 class CompiledRun:
-    """Each part is made when a run first needs it. With a `batch` above 1, the step is that of so many runs."""
+    """Builds each part lazily. With `batch` above 1, the step is vmapped over that many runs."""
 
     def __init__(self, config: RunConfig, batch: int = 1, folder: Path | None = None) -> None:
-        """`config` is the first run's. A simulation takes its goals from the run in `folder`, if that has begun."""
+        """`config` is the first run's. A resumed simulation reads its goals from `folder`."""
         self.config, self.batch, self._folder = config, batch, folder
         self._programs: Programs | None = None
-        self.unbilled_seconds = 0.0  # of compiling, which no run has counted as its own yet
+        self.unbilled_seconds = 0.0  # compile time not yet attributed to a run
 
     @cached_property
     def fitted(self) -> tuple[Plan, costs.Memory]:
@@ -71,13 +71,13 @@ class CompiledRun:
 
     @contextmanager
     def compiling(self, note: Callable[[str], None], *, starting: bool = True) -> Iterator[Programs]:
-        """The first time, they compile in the background, and the block ends when they are ready."""
+        """Yield the programs. On first use they compile in the background, and leaving the block waits for them."""
         if self._programs is not None:
             yield self._programs
             return
         note("compiling")
         engine, template, started = self._engine, self.template, time.monotonic()
-        compiler = ThreadPoolExecutor(2)  # the step takes one for longer than all the others need the second
+        compiler = ThreadPoolExecutor(2)  # one thread for the step, which takes longer than all the rest
         try:
             programs = Programs(self.config, engine, self.plan.goals, template, compiler, self.batch, starting=starting)
             yield programs

@@ -1,4 +1,4 @@
-"""Running evaluations on the device: a lone run's at once, and those of a batch together."""
+"""Evaluation on the device: immediate for a single run, and deferred and batched for a batch of runs."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,7 +17,7 @@ from magellax.experiments.run.programs import SEED, Programs
 Tree = TypeVar("Tree")
 
 Evaluator = Callable[[Programs, Engine, TrainState, int], Future[Findings]]
-"""Evaluates a state on the goals of a stage, now or later. It holds no reference to the state when it returns."""
+"""Evaluates a state on a stage's goals, now or later. It keeps no reference to the state, which may be donated."""
 
 
 def evaluate_alone(programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
@@ -50,12 +50,12 @@ class BatchEvaluator:
         self.waiting: dict[int, _Request] = {}  # by slot
 
     def expect(self, slot: int, engine: Engine, stage: int) -> Future[Findings]:
-        """Note that a slot has been given a snapshot."""
+        """Register a snapshot that is already in its slot, and return the future of its evaluation."""
         self.waiting[slot] = _Request(engine, stage, Future())
         return self.waiting[slot].found
 
     def submit(self, slot: int, programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
-        """The `Evaluator` of a slot, for a state that the compiled loop has not taken a snapshot of."""
+        """Snapshot `state` from the host and queue its evaluation. With `slot` bound, this is an `Evaluator`."""
         if slot in self.waiting:
             self.flush()
         self.snapshots = put_snapshot(engine.agent.batching, self.snapshots, slot, state)
@@ -79,7 +79,7 @@ class BatchEvaluator:
             Findings(one.engine, programs, one.stage, inputs[slot][1], _row(evaluations, slot))
             for slot, one in waiting.items()
         ]
-        # Last, as this wakes the writers, which then compete for the interpreter.
+        # Do this last: it wakes the writer threads, which compete for the GIL.
         for request, found in zip(waiting.values(), findings, strict=True):
             request.found.set_result(found)
 

@@ -20,11 +20,11 @@ from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.suites import Suites
 from magellax.experiments.runtime import return_freed_memory
 
-SEED = np.uint32(0)  # of every evaluation, whatever the run's
+SEED = np.uint32(0)  # the evaluation seed, the same for every run
 
 
 def lower_step(engine: Engine, template: TrainState, batch: int = 1) -> jax.stages.Lowered:
-    """The loop around the training step, for one run or a batch of them. Shapes suffice for the engine's arrays."""
+    """Lower the training loop for one run or a batch. The engine's arrays may be shapes only."""
     if batch == 1:
         return advance.lower(engine, template, 0, 0)
     (settings, states, kept), counts = _slot_shapes(engine, template, batch), np.zeros(batch, np.int32)
@@ -33,7 +33,7 @@ def lower_step(engine: Engine, template: TrainState, batch: int = 1) -> jax.stag
 
 
 def _slot_shapes(engine: Engine, template: TrainState, batch: int) -> tuple[Engine, TrainState, TrainState]:
-    """A batch's traced settings, states and snapshots."""
+    """Return the shapes of a batch's traced settings, states and snapshots."""
     one = jax.eval_shape(
         lambda settings, state: (settings, state, snapshot(state)), engine.replace(agent=None), template
     )
@@ -41,9 +41,9 @@ def _slot_shapes(engine: Engine, template: TrainState, batch: int) -> tuple[Engi
 
 
 class Programs:
-    """Everything that a run calls, compiled ahead. A call with other shapes is an error, never a second compile.
+    """A run's programs, compiled ahead of time. A call with other shapes raises instead of recompiling.
 
-    A lone run is evaluated by `play`, `estimate` and `embed`, and a batch by `evaluate`.
+    A single run is evaluated by `play`, `estimate` and `embed`, and a batch by `evaluate`.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Programs:
         *,
         starting: bool = True,
     ) -> None:
-        """Unless a run is `starting`, the program for a first state is left until one needs it."""
+        """If not `starting`, the program for the initial state is compiled on first use."""
 
         def compiled(lowered: jax.stages.Lowered, *, seldom_run: bool = True) -> Future[Any]:
             # XLA compiles one program on `compiler` while Python traces the next.
@@ -65,7 +65,7 @@ class Programs:
 
         self._config, self._engine, batching = config, engine, engine.agent.batching
         self._first_goals = batching.place(goals[0])
-        # It has been traced already, so it can compile while the step is traced.
+        # Submitted first: it is already traced, so it compiles while the step is being traced.
         self._initial = compiled(self._lower_initial()) if starting else None
         self.advance = compiled(lower_step(engine, template, batch), seldom_run=False)
 

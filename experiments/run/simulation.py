@@ -29,9 +29,9 @@ Groups = dict[str, list[str]]
 
 
 def simulated_environment(config: RunConfig, folder: Path | None, *, training: bool) -> Simulated | None:
-    """None for a run of another kind. A run that has begun in `folder` reads its copy, and a branch its parent's.
+    """Build the simulated environment, or None for other runs. A resumed run or a branch reads the stored goals.
 
-    If the user's file has changed since, `training` is refused, and any other use gets a warning.
+    If the goal file has since changed, this raises when `training`, and otherwise warns.
     """
     if (config.env == SIMULATED) != isinstance(config.learner, SimulatedLearner):
         raise ValueError(f"the environment {SIMULATED} and the learner {SIMULATED} only work together; choose both")
@@ -49,7 +49,7 @@ def simulated_environment(config: RunConfig, folder: Path | None, *, training: b
     assert isinstance(config.learner, SimulatedLearner)
     config.learner.check(tuple(groups))
     if training:
-        _warn_of_idle_settings(config, config.learner, groups)
+        _warn_of_ineffective_settings(config, config.learner, groups)
     return Simulated.of(groups, name=source, held_out=config.text.held_out, longest=config.text.longest)
 
 
@@ -69,7 +69,7 @@ class SimulationHook(RunHook):
 
 
 def keep_goals(env: Environment, folder: RunFolder) -> None:
-    """Store a simulation's goals in its run, which then stays usable whatever becomes of their source."""
+    """Copy a simulation's goals into the run folder, so that the run no longer depends on their source."""
     if not isinstance(env, Simulated):
         return
     groups, start = {}, 0
@@ -82,7 +82,7 @@ def keep_goals(env: Environment, folder: RunFolder) -> None:
 
 
 def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Engine:
-    """In a simulation, an engine that can estimate these texts, whether or not they are among its goals."""
+    """Extend a simulation's engine so that it can estimate competence on new `texts`."""
     if not isinstance(engine.env, Simulated):
         return engine
     env, agent = engine.env.including(texts), engine.agent
@@ -100,12 +100,12 @@ def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Eng
 
 
 def asking(settings: TextSettings, column: str | None = None) -> TextSettings:
-    """A run's settings, for goals that it is asked about: they need no groups, and each must get its answer."""
+    """Return the text settings for query goals: no groups, and long goals are cut rather than dropped."""
     overlong = "cut" if settings.overlong == "drop" else settings.overlong
     return TextSettings(column, group_column="", longest=settings.longest, overlong=overlong)
 
 
-def _warn_of_idle_settings(config: RunConfig, learner: SimulatedLearner, groups: Groups) -> None:
+def _warn_of_ineffective_settings(config: RunConfig, learner: SimulatedLearner, groups: Groups) -> None:
     if late := [
         name for name, onset in zip(groups, learner.onsets(len(groups)), strict=True) if onset >= config.episodes
     ]:
@@ -143,7 +143,7 @@ def _read_copy(home: Path, source: str | None) -> Groups:
 
 
 def _compare(groups: Groups, source: str, settings: TextSettings, home: Path, training: bool) -> None:
-    """By content, so a file that was only saved again is the same. Generators and the hub are not asked twice."""
+    """Warn or raise if a local file's goals differ from the stored ones. Other sources are not reread."""
     if not is_local(source):
         return
     if not Path(source).exists():

@@ -12,10 +12,10 @@ EMBEDDED = 64  # goals of each category whose embeddings the report shows
 
 
 class Selection(NamedTuple):
-    """The episodes of a padded suite that count, sorted once for all the evaluations that share them."""
+    """The episodes of a padded suite that enter the metrics, grouped by split and category."""
 
     episodes: np.ndarray  # indices into the padded suite
-    suite: Suite  # of those alone
+    suite: Suite  # only those episodes
     groups: dict[str, np.ndarray]  # indices into `suite`, for each "<split>/<category>"
     splits: dict[str, np.ndarray]
 
@@ -23,7 +23,7 @@ class Selection(NamedTuple):
 class Suites:
     def __init__(self, env: Environment, stages: Sequence[GoalSpace], counts: Mapping[str, int]) -> None:
         self.stages = [build_suite(env, goals, counts) for goals in stages]
-        # Each stage's rows and places, repeated to the length of the longest. No episode depends on another.
+        # Pad each stage's rows and goal indices to one length, by repetition. Episodes are independent.
         order = np.arange(max(len(suite.rows) for suite in self.stages))
         self.padded = [(one.rows[order % len(one.rows)], one.place[order % len(one.rows)]) for one in self.stages]
         first = self.stages[0]
@@ -32,7 +32,7 @@ class Suites:
         self._selections = [select(suite, suite.place) for suite in self.stages]
 
     def inputs(self, stage: int, grown: GoalSpace | None) -> tuple[np.ndarray, np.ndarray]:
-        """The padded rows and their places. `grown` is the goals of a run that adds its own to the list."""
+        """Return the padded rows and their goal indices. Pass `grown` if the curriculum has added goals."""
         rows, place = self.padded[stage]
         return rows, place if grown is None else places(grown, rows)
 
@@ -41,7 +41,7 @@ class Suites:
 
 
 def select(suite: Suite, place: np.ndarray) -> Selection:
-    # A held-out goal that the agent has since proposed is held out no more. The train split comes first, and stays.
+    # Drop held-out goals that the curriculum has since added to training. The train split is always kept.
     episodes = np.flatnonzero((suite.split == "train") | (place[: len(suite.rows)] < 0))
     kept = Suite(*(column[episodes] for column in suite))
     splits = {str(split): np.flatnonzero(kept.split == split) for split in dict.fromkeys(kept.split)}

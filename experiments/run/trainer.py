@@ -1,4 +1,4 @@
-"""The device's side of the host loop: a state, and the compiled programs that act on it."""
+"""The operations of the host loop on one run: advance, evaluate, change goals and save."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ class Trainer:
     config: RunConfig
     engine: Engine
     goals: Sequence[GoalSpace]
-    state: TrainState  # in a batch, it is here only during the run's turns
+    state: TrainState  # in a batch, valid only while the host handles this run
     programs: Programs
     evaluator: Evaluator
     folder: RunFolder
@@ -41,7 +41,7 @@ class Trainer:
     writer: Writer
     hooks: Sequence[RunHook]
     hook_notes: dict[str, Any]
-    _undescribed: Future[Findings] | None = None  # the latest evaluation, if its diagnostics are still to be written
+    _pending_diagnostics: Future[Findings] | None = None  # the latest evaluation, until it is written
 
     @property
     def episodes(self) -> int:
@@ -52,7 +52,7 @@ class Trainer:
         return int(self.state.updates)
 
     def until_review(self, updates: int) -> int:
-        """How many updates may follow this count before a hook must see the state."""
+        """Return the number of updates from `updates` to the next hook review."""
         periods = [hook.review_every for hook in self.hooks if hook.review_every]
         return min((period - updates % period for period in periods), default=2**30)
 
@@ -68,19 +68,19 @@ class Trainer:
 
     def evaluate(self, changes: int, *, scheduled: bool) -> Callable[[], Line]:
         found = self.evaluator(self.programs, self.engine, self.state, changes)
-        if scheduled:  # a closing evaluation leaves the metrics, so that an extended run equals a straight one
+        if scheduled:  # an unscheduled one keeps the metrics, so that extending a run changes no result
             self.state = clear_metrics(self.state)
         return self.follow(found)
 
     def follow(self, found: Future[Findings]) -> Callable[[], Line]:
-        """Make the run's later writes wait for an evaluation, and give the function for its line.
+        """Hold later writes until the evaluation is done, and return a function that gives its metrics line.
 
-        One that is ready gets its diagnostics now. Of those that wait in a batch, only the last before a save does.
+        A finished evaluation's diagnostics are written now; a pending one's only if it is the last before a save.
         """
-        self._undescribed = found
+        self._pending_diagnostics = found
         self.writer.hold_until(found)
         if found.done():
-            self._describe()
+            self._write_diagnostics()
         return lambda: found.result().line(self.hooks)
 
     def write_first_embeddings(self) -> None:
@@ -113,11 +113,11 @@ class Trainer:
             return_freed_memory()
 
         if hosts.is_first():
-            self._describe()
+            self._write_diagnostics()
             self.writer.submit_save(write)
 
-    def _describe(self) -> None:
-        found, self._undescribed = self._undescribed, None
+    def _write_diagnostics(self) -> None:
+        found, self._pending_diagnostics = self._pending_diagnostics, None
         if found is not None and hosts.is_first():
             self.writer.submit(
                 lambda: self.folder.write_json(LAST_EVALUATION, found.result().details(self.hooks), indent=None)
