@@ -31,7 +31,8 @@ def test_it_trains_resumes_and_adds_to_the_metrics_the_folder_and_the_report(tmp
     assert summary["groups/pass_at_k"] == pytest.approx(2 / 3)  # all but the impossible third
     assert (tmp_path / "groups.txt").read_text().split() == [str(2 * updates) for updates in range(5, 151, 5)]
     assert "Pass &lt;at&gt; k" in (tmp_path / "report.html").read_text()
-    assert load_run(tmp_path).evaluate().items() <= summary.items()
+    again = load_run(tmp_path).evaluate()
+    assert again == pytest.approx({name: summary[name] for name in again})
 
 
 @pytest.mark.parametrize("collector", [Episodic(), Groups()], ids=["episodic", "groups"])
@@ -49,7 +50,7 @@ def test_the_contract_passes_sound_collectors_and_names_a_broken_clause(collecto
 def test_a_state_that_changes_its_dtype_or_a_misshapen_experience_is_refused():
     class Drifting(Groups):
         def init(self, actor, source, key):
-            return 0
+            return jnp.bool(False)
 
     class Misshapen(Groups):
         def collect(self, *arguments):

@@ -121,7 +121,7 @@ def test_a_sweep_keeps_to_the_goals_that_it_began_with(tmp_path):
     with pytest.raises(ValueError, match="has changed since"):
         missing_tasks(runs)
     goals.unlink()
-    assert [task.home for task in missing_tasks(runs)] == [str(runs[1].folder)] * 2
+    assert [task.goal_folder for task in missing_tasks(runs)] == [str(runs[1].folder)] * 2
 
 
 def test_a_plan_comes_back_from_its_folder(tmp_path):
