@@ -42,5 +42,5 @@ def capacity_for(count: int) -> int:
     return min(capacity, MAX_RECORDS) if count <= MAX_RECORDS else capacity
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def _power_of_two(minimum: int) -> int:
+    return 1 << (minimum - 1).bit_length()

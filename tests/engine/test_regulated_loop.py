@@ -14,7 +14,7 @@ from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.regulated import practice
 from magellax.engine.curricula.regulated.bandit import WHAT
 from magellax.engine.curricula.regulated.failures import FAILURES
-from magellax.engine.curricula.regulated.state import PERSON, PROBE, RETEST
+from magellax.engine.curricula.regulated.state import PROBE, RETEST, SYLLABUS
 from magellax.engine.goal_change import shift_goals
 from magellax.engine.learners import Rehearsal
 from magellax.engine.testing import probabilities
@@ -120,7 +120,7 @@ def test_with_no_autonomy_the_syllabus_is_all_that_is_drawn():
 def test_the_agents_draws_and_its_probes_stay_within_the_cap(cap):
     distribution, source = table(changed(autonomy_cap=cap), resumed())
     shares = np.bincount(source // (AGENT.skills + 1), distribution.probability)
-    assert shares[PERSON] == pytest.approx(1 - cap, abs=1e-4)
+    assert shares[SYLLABUS] == pytest.approx(1 - cap, abs=1e-4)
     assert shares[PROBE] + shares[RETEST] == pytest.approx(min(cap, 0.4), abs=1e-4)
 
 

@@ -50,16 +50,16 @@ class Bandit(NamedTuple):
         return self._replace(evidence=self.evidence * ~forget, credit=self.credit * ~forget)
 
 
-def strategy_shares(chosen: jax.Array, focus: jax.Array | float, most: jax.Array) -> jax.Array:
-    """Return float32[strategies] shares, capped at `most`. The others' excess goes to the chosen strategy."""
-    is_chosen = jnp.arange(len(most)) == chosen
-    others = jnp.where(is_chosen, 0, jnp.minimum((1 - focus) / (len(most) - 1), most))
-    return others + is_chosen * jnp.minimum(1 - others.sum(), most)
+def strategy_shares(chosen: jax.Array, focus: jax.Array | float, max_shares: jax.Array) -> jax.Array:
+    """Return float32[strategies] shares, capped at `max_shares`. The others' excess goes to the chosen strategy."""
+    is_chosen = jnp.arange(len(max_shares)) == chosen
+    others = jnp.where(is_chosen, 0, jnp.minimum((1 - focus) / (len(max_shares) - 1), max_shares))
+    return others + is_chosen * jnp.minimum(1 - others.sum(), max_shares)
 
 
-def allowed_options(focus: jax.Array | float, most: jax.Array, choosable: jax.Array) -> jax.Array:
+def allowed_options(focus: jax.Array | float, max_shares: jax.Array, choosable: jax.Array) -> jax.Array:
     """Return a bool[decisions, options] mask. It bars a strategy whose share cannot rise, unless no share can."""
-    most = jnp.where(choosable, most, -1)
-    can_grow = most > (1 - focus) / (len(most) - 1) + 1e-6
+    max_shares = jnp.where(choosable, max_shares, -1)
+    can_grow = max_shares > (1 - focus) / (len(max_shares) - 1) + 1e-6
     levels = jnp.arange(OPTIONS) < 3
-    return jnp.stack([jnp.where(can_grow.any(), can_grow, most == most.max()), levels, levels])
+    return jnp.stack([jnp.where(can_grow.any(), can_grow, max_shares == max_shares.max()), levels, levels])

@@ -18,10 +18,10 @@ from magellax.engine.curricula.regulated.reflection import reflect
 from magellax.engine.curricula.regulated.settings import BOUNDS, RegulationSettings
 from magellax.engine.curricula.regulated.state import (
     NO_DOUBT,
-    PERSON,
-    PERSONS_GOALS,
     RECENT,
     RETEST,
+    SYLLABUS,
+    SYLLABUS_GOALS,
     Evidence,
     Plan,
     Reached,
@@ -71,7 +71,7 @@ class SelfRegulated(RegulationSettings):
         strategy = self.options[WHAT].argmax()
         return RegulatedState(
             episodes=jnp.int32(0),
-            person=practice.sample_permitted(self, context, key, PERSONS_GOALS, jnp.int32(0)),
+            person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, jnp.int32(0)),
             scored=Scored(whole(scored), jnp.zeros(scored, bool), now, earlier, unsure, whole(scored)),
             reached=Reached(Solved(whole(reached), jnp.zeros(reached)), jnp.zeros(reached), whole(reached)),
             recent=whole(RECENT, -1),
@@ -115,7 +115,7 @@ class SelfRegulated(RegulationSettings):
         won = ended & success & practice.permitted(self, context, context.goals.at(episodes.index))
         old, best, known_skill = state.reached
         # Syllabus goals have no prediction, so they get the minimum doubt and fill only empty slots.
-        solved = admit(old, episodes.index, won * jnp.where(source == PERSON, NO_DOUBT, 1 - expected))
+        solved = admit(old, episodes.index, won * jnp.where(source == SYLLABUS, NO_DOUBT, 1 - expected))
         same = (solved.index == old.index) & (old.doubt > 0)
         return state._replace(
             episodes=state.episodes + ended.sum(),
@@ -162,7 +162,7 @@ class SelfRegulated(RegulationSettings):
         scored, (solved, best, skill), examples = state.scored, state.reached, state.inventory.examples
         real, still = scored.real & stays(scored.index), stays(solved.index)
         return state._replace(
-            person=practice.sample_permitted(self, context, key, PERSONS_GOALS, state.episodes),
+            person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, state.episodes),
             scored=scored._replace(index=scored.index * real, real=real),
             reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
             recent=jnp.where(state.recent < kept, state.recent, -1),

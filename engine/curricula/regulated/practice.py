@@ -9,7 +9,7 @@ from magellax.engine.curricula.groups import listed
 from magellax.engine.curricula.regulated.bandit import WHAT, strategy_shares
 from magellax.engine.curricula.regulated.knowledge import balanced
 from magellax.engine.curricula.regulated.settings import RegulationSettings
-from magellax.engine.curricula.regulated.state import MASTERED, PERSON, PRACTICE, PROBE, RETEST, RegulatedState
+from magellax.engine.curricula.regulated.state import MASTERED, PRACTICE, PROBE, RETEST, SYLLABUS, RegulatedState
 
 # Counterparts of `Frontier`'s settings.
 DOUBT_POWER, LONG_SHOT_POWER, ALP_FLOOR, GOAL_SHARE = 2.5, 0.45, 0.05, 0.1
@@ -128,4 +128,4 @@ def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Dis
     )
     kinds = settings.skills + 1
     sources = [kind * kinds + skill for kind in (PRACTICE, PROBE, RETEST)]
-    return distribution, jnp.concatenate([*sources, jnp.full(persons, PERSON * kinds + settings.skills)])
+    return distribution, jnp.concatenate([*sources, jnp.full(persons, SYLLABUS * kinds + settings.skills)])

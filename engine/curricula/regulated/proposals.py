@@ -16,7 +16,7 @@ class Proposals(NamedTuple):
 
 
 def keep_learnable(
-    goals: GoalList, rows: jax.Array, competence: jax.Array, eligible: jax.Array, most: jax.Array
+    goals: GoalList, rows: jax.Array, competence: jax.Array, eligible: jax.Array, max_added: jax.Array
 ) -> Proposals:
     """Keep the most learnable of the new, eligible rows: at most `most`, and no more than the list can hold."""
     hashes, index = _hash_rows(rows), jnp.arange(len(rows))
@@ -24,7 +24,7 @@ def keep_learnable(
     repeated = ((hashes[:, None] == hashes) & (index < index[:, None])).any(axis=1)
     learnability = jnp.where(eligible & ~listed & ~repeated, competence * (1 - competence), 0)
     rank = jnp.argsort(jnp.argsort(-learnability))
-    kept = (learnability > MIN_LEARNABILITY) & (rank < jnp.minimum(most, goals.capacity - goals.size))
+    kept = (learnability > MIN_LEARNABILITY) & (rank < jnp.minimum(max_added, goals.capacity - goals.size))
     return Proposals(rows, jnp.where(kept, goals.size + rank, -1).astype(jnp.int32))
 
 

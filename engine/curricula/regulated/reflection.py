@@ -14,10 +14,10 @@ from magellax.engine.curricula.regulated.proposals import keep_learnable
 from magellax.engine.curricula.regulated.settings import STRATEGIES, RegulationSettings
 from magellax.engine.curricula.regulated.state import (
     NO_DOUBT,
-    PERSONS_GOALS,
     PROBE,
     RECENT,
     RETEST,
+    SYLLABUS_GOALS,
     Evidence,
     Plan,
     Reached,
@@ -38,7 +38,7 @@ def reflect(settings: RegulationSettings, state: RegulatedState, context: Contex
     bins, skills, sources, _ = state.evidence
     return state._replace(
         evidence=Evidence(bins.faded(_DECAY), skills.faded(_DECAY), Outcomes.none(len(sources.count)), jnp.zeros(())),
-        person=practice.sample_permitted(settings, context, person_key, PERSONS_GOALS, state.episodes),
+        person=practice.sample_permitted(settings, context, person_key, SYLLABUS_GOALS, state.episodes),
     )
 
 

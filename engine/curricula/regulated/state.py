@@ -10,13 +10,13 @@ from magellax.engine.curricula.regulated.failures import Measured, Monitor
 from magellax.engine.curricula.regulated.knowledge import Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals
 
-PERSON, PRACTICE, PROBE, RETEST = range(4)
-"""Kinds of draw; PERSON is the syllabus. `Draws.source` is kind * (skills + 1) + skill, with `skills` for none."""
+SYLLABUS, PRACTICE, PROBE, RETEST = range(4)
+"""Kinds of draw. `Draws.source` is kind * (skills + 1) + skill, with `skills` for none."""
 
 MASTERED = 0.8  # competence
 NO_DOUBT = 1e-6  # the minimum doubt of a solved goal, as 0 marks an empty slot
 RECENT = 256  # the newest proposals, always scored, as a uniform pool would seldom include them
-PERSONS_GOALS = 4096  # goals sampled for the syllabus's draws
+SYLLABUS_GOALS = 4096  # goals sampled for the syllabus's draws
 
 
 class Scored(NamedTuple):
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
 
 class RegulatedState(NamedTuple):
     episodes: jax.Array
-    person: jax.Array  # int32[PERSONS_GOALS]
+    person: jax.Array  # int32[SYLLABUS_GOALS]
     scored: Scored
     reached: Reached
     recent: jax.Array  # int32[RECENT]: the latest proposals, newest first, or -1
