@@ -1,9 +1,12 @@
 """Checkpoints of a whole state. Arrays are stored under their paths in the tree, so no class name is ever stored."""
 
+import functools
 import hashlib
 import json
+import logging
 import os
 import shutil
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
+from orbax.checkpoint._src.serialization import tensorstore_utils
 from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, CustomSteps, LatestN
 
 from magellax.engine.state import Engine, TrainState
@@ -83,12 +87,13 @@ class Checkpoints:
         record = {"format": FORMAT, "fingerprint": self.fingerprint, "notes": dict(notes)}
         record["checksum"] = _checksum(hashes, record)
         items = ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), record=ocp.args.JsonSave(record))
+        _configure_orbax()
         self._remove_leftovers()
         try:
             with self._manager() as manager:
                 step = max(manager.all_steps(), default=-1) + 1
                 manager.save(step, args=items, force=True)
-        except (OSError, ValueError, NotImplementedError) as error:  # the last two: TensorStore has no space or locks
+        except (OSError, ValueError, NotImplementedError) as error:  # TensorStore raises the last two for disk errors
             raise OSError(f"a checkpoint could not be written in {self.folder} ({_brief(error)})") from error
         finally:
             self._remove_leftovers()
@@ -163,6 +168,24 @@ class _SyncedTemporaryPath(ocp.path.atomicity.AtomicRenameTemporaryPath):
         _fsync([*temporary.rglob("*"), temporary] if is_step else [])
         await super().finalize()
         _fsync([final.parent] if is_step else [])
+
+
+@functools.cache
+def _configure_orbax() -> None:
+    """Set two things that Orbax has no option for: how files are locked, and the logging of a failed write."""
+    # TensorStore's default is fcntl locks, which Lustre and many NFS mounts lack. Lock files need only O_EXCL.
+    tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT["file_io_locking"] = {"mode": "lockfile"}
+
+    # A failed write is raised by `save`. But each Orbax thread also logs it, and each write still in flight prints a
+    # traceback when it finds its event loop closed.
+    logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in str(record.msg))
+    previous = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+            previous(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def _gathered(leaf: jax.Array | np.ndarray) -> np.ndarray:
