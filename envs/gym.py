@@ -4,7 +4,9 @@ Importing this module registers "magellax/LittleZoo-v0" and "magellax/BabyAIText
 """
 
 import functools
-from collections.abc import Mapping
+import multiprocessing
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +20,16 @@ from magellax.envs.little_zoo import LittleZoo
 
 try:
     import gymnasium
+    from gymnasium.vector.utils import create_shared_memory, read_from_shared_memory
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("the Gymnasium adapter needs gymnasium: pip install 'magellax[gym]'") from error
 
 __all__ = ["BabyAITextEnv", "LittleZooEnv", "TextEnv"]
+
+_NO_FORK = (
+    'JAX hangs in a forked process; give make_vec vector_kwargs={"context": "spawn"}, or start processes by spawn'
+)
+_first_process = functools.cache(os.getpid)  # the one that first made an adapter, and so started JAX
 
 
 class Actions(gymnasium.spaces.Discrete):
@@ -29,6 +37,36 @@ class Actions(gymnasium.spaces.Discrete):
 
     def contains(self, x: Any) -> bool:
         return isinstance(x, str) or super().contains(x)
+
+
+class Observations(gymnasium.spaces.Text):
+    """The observation space: `Text`, with working shared memory for `AsyncVectorEnv`."""
+
+
+class _SharedTexts(Sequence[str]):
+    """A live view of observations in shared memory. Gymnasium decodes a `Text` buffer only once, while it is blank."""
+
+    def __init__(self, space: Observations, shared_memory: Any, n: int = 1) -> None:
+        self._read = functools.partial(read_from_shared_memory.dispatch(gymnasium.spaces.Text), space, shared_memory, n)
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+    def __deepcopy__(self, memo: Any) -> tuple[str, ...]:
+        return self._read()
+
+
+def _create_shared_texts(space: Observations, n: int = 1, ctx: Any = multiprocessing) -> Any:
+    if ctx.get_start_method() == "fork":  # refused here in the parent, which would see a worker's error as an EOFError
+        raise ValueError(_NO_FORK)
+    return create_shared_memory.dispatch(gymnasium.spaces.Text)(space, n, ctx)
+
+
+create_shared_memory.register(Observations, _create_shared_texts)
+read_from_shared_memory.register(Observations, _SharedTexts)
 
 
 class TextEnv(gymnasium.Env[str, Any]):
@@ -44,13 +82,15 @@ class TextEnv(gymnasium.Env[str, Any]):
     def __init__(
         self, env: Environment, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None
     ) -> None:
+        if _first_process() != os.getpid():
+            raise ValueError(_NO_FORK)
         if render_mode not in (None, "ansi"):
             raise ValueError(f"unknown render mode {render_mode!r}; use 'ansi' or None")
         self.rules, self.goals, self.render_mode = env, env.goal_space(goals, goal_seed), render_mode
         _, text, _ = jax.eval_shape(functools.partial(_reset, env), self.goals.at(jnp.int32(0)), 0)
         max_length, _ = env.longest_text(np.array([len(phrase) for phrase in env.phrases]))
         charset = "".join(sorted({" ", *"".join(env.phrases)}))
-        self.observation_space = gymnasium.spaces.Text(max_length + 1, min_length=0, charset=charset)
+        self.observation_space = Observations(max_length + 1, min_length=0, charset=charset)
         self.action_space = Actions(text.candidates.shape[0])
         self._state: Any = None  # None when no episode is running
         self._prompt = self._category = ""

@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -82,3 +85,20 @@ def test_any_environment_can_be_adapted():
     assert env.step("walk")[:3] == ("Door ", 1.0, True)
     with pytest.raises(ValueError, match="render mode 'human'"):
         TextEnv(Corridor(), render_mode="human")
+
+
+@pytest.mark.slow
+def test_spawned_workers_play_as_environments_in_this_process_do():
+    def play(**mode):
+        with contextlib.closing(gymnasium.make_vec("magellax/LittleZoo-v0", 2, goals="grasp", **mode)) as envs:
+            return [envs.reset(seed=0)[0], *(envs.step([0, 1])[0] for _ in range(5))]
+
+    assert play(vectorization_mode="async", vector_kwargs={"context": "spawn"}) == play(vectorization_mode="sync")
+
+
+def test_forked_workers_are_refused_before_they_can_hang(env, monkeypatch):
+    with pytest.raises(ValueError, match="spawn"):
+        gymnasium.make_vec(env.spec, 2, "async", {"context": "fork"})
+    monkeypatch.setattr(os, "getpid", lambda: -1)  # as in a fork that shares no memory
+    with pytest.raises(ValueError, match="spawn"):
+        TextEnv(Corridor())
