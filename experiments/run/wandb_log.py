@@ -1,4 +1,4 @@
-"""A mirror of a run's metrics on Weights & Biases. The run folder is the record, so a failed send only warns."""
+"""A mirror of a run's metrics on Weights & Biases. The run folder is the record, so an outage only warns."""
 
 import importlib.util
 import re
@@ -43,10 +43,16 @@ def mirror(
             reinit="create_new",
             settings=settings,
         )
+    except (wandb.errors.CommError, TimeoutError) as error:  # a rejected key is a CommError too
+        run, cause = None, str(error).partition("\n")[0][:200]
+        warn(f"training without Weights & Biases ({cause}); resuming or extending the run sends the missing lines")
     except wandb.Error as error:
         raise ValueError(
             f"Weights & Biases did not start ({error}); run `wandb login`, or set WANDB_MODE=offline"
         ) from error
+    if run is None:
+        yield lambda line: None
+        return
     first = run.step
 
     def send(line: Line) -> None:

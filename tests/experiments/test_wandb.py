@@ -3,6 +3,7 @@
 import json
 import struct
 import sys
+from unittest import mock
 
 import pytest
 import wandb
@@ -10,6 +11,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from magellax.experiments import load_run, train
 from magellax.experiments.cli import main
+from magellax.experiments.run import wandb_log
+from magellax.experiments.storage.folder import RunFolder
 from tests.experiments.doors import doors_config
 
 BLOCK = 32768
@@ -55,6 +58,23 @@ def test_every_line_reaches_wandb_under_one_id_even_if_it_was_turned_on_late(off
     assert len(history) == len(lines) == 3
     for sent, line in zip(history, lines, strict=True):
         assert sent.items() >= (line | {"_step": line["episodes"]}).items()
+
+
+@pytest.mark.parametrize("error", [wandb.errors.CommError("HTTP 503\n<html>"), TimeoutError("HTTP 503")])
+def test_an_outage_at_the_start_only_warns(tmp_path, monkeypatch, error):
+    monkeypatch.setattr(wandb, "init", mock.Mock(side_effect=error))
+    warnings = []
+    with wandb_log.mirror(doors_config(wandb="doors"), RunFolder(tmp_path), "id", warnings.append) as send:
+        send({"episodes": 100})
+    (warning,) = warnings
+    assert warning.startswith("training without Weights & Biases (HTTP 503);")
+
+
+def test_a_missing_login_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(wandb, "init", mock.Mock(side_effect=wandb.errors.UsageError("No API key configured")))
+    mirror = wandb_log.mirror(doors_config(wandb="doors"), RunFolder(tmp_path), "id", pytest.fail)
+    with pytest.raises(ValueError, match="wandb login"), mirror:
+        pass
 
 
 def test_without_the_package_the_run_is_refused_with_nothing_written(tmp_path, monkeypatch, capsys):
