@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 MAX_AUTOMATIC_DEVICES = 2
+MAX_CACHE_BYTES = 2 * 10**9
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 """Compiler options for determinism: no atomic sums, whose order varies, and no kernel autotuning."""
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 _PACKAGES = ("magellax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def start_runtime(devices: int | None = None, *, builtin: bool = True, kind: str = "auto") -> Sequence[jax.Device]:
@@ -63,6 +66,7 @@ def _local_devices(kind: str) -> Sequence[jax.Device]:
 
 def enable_compilation_cache() -> None:
     """Cache compiled programs in the user's cache folder, unless JAX has another. An unwritable folder is skipped."""
+    _drop_unreadable_entries()
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
@@ -71,10 +75,38 @@ def enable_compilation_cache() -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError):
         return
+    _trim_cache(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     compilation_cache.reset_cache()  # an earlier compile in this process may have initialized it as disabled
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _trim_cache(folder: Path) -> None:
+    """Delete the least recently used entries beyond MAX_CACHE_BYTES.
+
+    JAX's own limit needs a lock on the folder, and stops all caching once a kill leaves an entry with no access time.
+    """
+    with contextlib.suppress(OSError):  # another process may be trimming too
+        entries, total = {path: path.stat() for path in folder.glob("*-cache")}, 0
+        for path in sorted(entries, key=lambda path: entries[path].st_atime, reverse=True):
+            if (total := total + entries[path].st_size) > MAX_CACHE_BYTES:
+                path.unlink()
+
+
+@functools.cache
+def _drop_unreadable_entries() -> None:
+    """Make JAX delete a cache entry that it cannot read. It writes entries in place, and never overwrites a cut one."""
+    read = jax_cache.get_executable_and_time
+
+    def read_or_delete(cache_key: str, *arguments: Any, **kwargs: Any) -> Any:
+        try:
+            return read(cache_key, *arguments, **kwargs)
+        except Exception:  # JAX warns, compiles the program and stores it again
+            Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache").unlink(missing_ok=True)
+            raise
+
+    jax_cache.get_executable_and_time = read_or_delete
 
 
 @contextlib.contextmanager
@@ -102,11 +134,8 @@ def return_freed_memory() -> None:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min([cores, *_slurm_limit("SLURM_CPUS_PER_TASK")])
-    match _container_limit("cpu.max"):
-        case [quota, period]:
-            return min(cores, math.ceil(quota / period))
-    return cores
+    quotas = _cgroup_limits("", "cpu.max") + _cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([cores, *_slurm_limit("SLURM_CPUS_PER_TASK"), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def memory_limit(device: jax.Device) -> int | None:
@@ -114,8 +143,13 @@ def memory_limit(device: jax.Device) -> int | None:
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    job = [megabytes * 2**20 for megabytes in _slurm_limit("SLURM_MEM_PER_NODE")]
-    return min([physical, *job, *_container_limit("memory.max"), *_container_limit("memory/memory.limit_in_bytes")])
+    job = [
+        *_slurm_limit("SLURM_MEM_PER_NODE"),
+        *_slurm_limit("SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"),
+        *_slurm_limit("SLURM_MEM_PER_GPU", "SLURM_GPUS_ON_NODE"),
+    ]
+    cgroups = _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
+    return min([physical, *(megabytes * 2**20 for megabytes in job), *(limit for (limit,) in cgroups)])
 
 
 def describe_devices(devices: Sequence[jax.Device]) -> str:
@@ -145,13 +179,19 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
 
 
-def _slurm_limit(variable: str) -> list[int]:
-    value = os.environ.get(variable, "")
-    return [int(value)] if value.isdecimal() and int(value) else []
+def _slurm_limit(*variables: str) -> list[int]:
+    """Return the product of these variables, or nothing if one is unset or 0."""
+    values = [os.environ.get(variable, "") for variable in variables]
+    return [math.prod(map(int, values))] if all(value.isdecimal() and int(value) for value in values) else []
 
 
-def _container_limit(name: str) -> list[int]:
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):  # no such limit, or the word "max"
-        return []
+def _cgroup_limits(controller: str, *files: str) -> list[list[int]]:
+    """Read the numbers in `files` for this process's cgroup and each ancestor with a limit. Controller "" is v2."""
+    limits = []
+    for line in _OWN_CGROUPS.read_bytes().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, own = os.fsdecode(line).split(":", 2)
+        for group in (Path(own), *Path(own).parents) if controller in controllers.split(",") else ():
+            folder = _CGROUP_ROOT / controller / group.relative_to("/")
+            with contextlib.suppress(OSError, ValueError):  # no such file, or the word "max"
+                limits.append([int(word) for name in files for word in (folder / name).read_text().split()])
+    return [numbers for numbers in limits if numbers[0] > 0]  # v1 writes -1 for no limit

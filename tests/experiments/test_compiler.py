@@ -10,7 +10,7 @@ import pytest
 from jax._src import compiler as jax_compiler
 from jax.experimental.compilation_cache import compilation_cache
 
-from magellax.experiments import make_config
+from magellax.experiments import make_config, runtime
 from magellax.experiments.run import compiler
 
 
@@ -43,6 +43,21 @@ def test_of_two_that_need_a_program_at_once_one_compiles_it_and_the_other_reads_
         programs = list(workers.map(lambda lowered: lowered.compile(), programs))
     assert len(compiled) == 1 and not list(empty_cache.glob(".*.lock"))
     assert [program(2.0) for program in programs] == [7, 7]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kept", [0, 100])
+def test_a_cut_cache_entry_is_replaced(empty_cache, kept):
+    def compiled():
+        return jax.jit(lambda x: 5 * x + 2).lower(1.0).compile()
+
+    runtime.enable_compilation_cache()
+    compiled()
+    (entry,) = empty_cache.glob("*-cache")
+    entry.write_bytes(entry.read_bytes()[:kept])
+    with pytest.warns(UserWarning, match="Error reading"):
+        compiled()
+    assert entry.stat().st_size > kept and compiled()(1.0) == 7
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the light options are a CPU's")

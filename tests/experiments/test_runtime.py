@@ -31,6 +31,17 @@ def test_the_cache_goes_to_the_users_folder_unless_jax_has_one(no_cache_yet, mon
         assert jax.config.values["jax_compilation_cache_dir"] == str(tmp_path / "first" / "magellax" / "jax")
 
 
+def test_the_least_recently_used_programs_leave_a_full_cache(no_cache_yet, monkeypatch, tmp_path):
+    (folder := tmp_path / "magellax" / "jax").mkdir(parents=True)
+    for name, (read, written) in {"a-cache": (4, 1), "b-cache": (2, 2), "c-cache": (3, 3), "notes": (1, 1)}.items():
+        (folder / name).write_bytes(bytes(10))
+        os.utime(folder / name, (read, written))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(runtime, "MAX_CACHE_BYTES", 25)
+    runtime.enable_compilation_cache()
+    assert sorted(path.name for path in folder.iterdir()) == ["a-cache", "c-cache", "notes"]
+
+
 def test_an_unwritable_cache_is_gone_without(no_cache_yet, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
@@ -77,6 +88,52 @@ def test_a_slurm_job_keeps_to_its_allocation(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "3")
     assert (runtime.usable_cores(), runtime.memory_limit(jax.devices("cpu")[0])) == (1, 3 * 2**20)
+
+
+@pytest.mark.parametrize("unit", ["CPU", "GPU"])
+def test_slurms_memory_may_be_given_for_each_cpu_or_gpu(monkeypatch, unit):
+    monkeypatch.setenv(f"SLURM_MEM_PER_{unit}", "3")
+    monkeypatch.setenv(f"SLURM_{unit}S_ON_NODE", "4")
+    assert runtime.memory_limit(jax.devices("cpu")[0]) == 12 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/slurm/job/step",
+            {
+                "slurm/memory.max": 9000,
+                "slurm/job/memory.max": 5000,
+                "slurm/job/step/memory.max": "max",
+                "slurm/other/memory.max": 1000,
+                "slurm/job/cpu.max": "250000 100000",
+                "slurm/job/step/cpu.max": "max 100000",
+            },
+        ),
+        (
+            "5:cpu,cpuacct:/job/step\n4:memory:/slurm/job\n3:cpuset:/other\n0::/",
+            {
+                "memory/memory.limit_in_bytes": 2**63 - 4096,
+                "memory/slurm/job/memory.limit_in_bytes": 5000,
+                "memory/other/memory.limit_in_bytes": 1000,
+                "cpu/job/cpu.cfs_quota_us": 250000,
+                "cpu/job/cpu.cfs_period_us": 100000,
+                "cpu/job/step/cpu.cfs_quota_us": -1,
+                "cpu/job/step/cpu.cfs_period_us": 100000,
+            },
+        ),
+        ("0::/not/mounted/here", {"memory.max": 5000, "cpu.max": "250000 100000"}),
+    ],
+)
+def test_the_tightest_cgroup_above_the_process_sets_the_limit(monkeypatch, tmp_path, own, files):
+    for name, content in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(runtime, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(runtime, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert (runtime.usable_cores(), runtime.memory_limit(jax.devices("cpu")[0])) == (3, 5000)
 
 
 def test_frozen_weights_are_split_only_when_they_do_not_fit(monkeypatch):
