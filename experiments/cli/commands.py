@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import Positional, arg
 
+from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.heap import rare_collections
 from magellax.experiments.storage.folder import Folder, RunFolder
@@ -72,7 +73,9 @@ def evaluate(
     if json:
         print(json_module.dumps(line, indent=2))
     else:
-        plain_console().print(f"{run} after {line['episodes']:,} episodes", results_table(line))
+        with (console := plain_console()).capture() as table:  # unlike progress, a result must not be dropped silently
+            console.print(f"{run} after {line['episodes']:,} episodes", results_table(line))
+        print(table.get(), end="")
 
 
 def predict(
@@ -228,6 +231,8 @@ def study(
     from magellax.experiments.studies.protocol import Options
     from magellax.experiments.sweep.description import read_toml
 
+    if model is not None:
+        local_path(model)
     if out is None:
         out = Path("runs", "studies", name + "-quick" * quick)
         if store is None and not find_study(name).timed:  # another study may have trained a shared run in a vmap
@@ -309,6 +314,8 @@ def _check_finished(out: Path, missing: int, total: int, queued: bool) -> None:
 
 
 def _load(folder: Path, model: str | None) -> "Run":
+    if model is not None:
+        local_path(model)
     RunFolder(folder).read_record()  # a wrong path need not wait for JAX
 
     from magellax.experiments.run.stored import load_run

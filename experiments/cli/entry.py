@@ -1,5 +1,6 @@
 """The CLI's entry point. It dispatches a command, and turns errors into one message and an exit status."""
 
+import io
 import os
 import signal
 import sys
@@ -9,6 +10,8 @@ from importlib import metadata
 import tyro
 
 from magellax.experiments.cli import commands
+from magellax.experiments.cli.flag_types import FLAG_TYPES
+from magellax.experiments.run.output import LossyStream
 from magellax.experiments.run.signals import Alarm, HostLost, Interrupted
 from magellax.experiments.suggestions import suggest
 
@@ -29,21 +32,23 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the CLI. Return 0 on success, 2 for bad usage or input, 3 for an alarm, 128 + n for signal n, or else 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except SystemExit as stop:  # tyro has printed the help, or its own message
         return int(stop.code or 0)
     except Interrupted as stop:
-        print(f"magellax: {stop}", file=sys.stderr)
+        _report(str(stop))
         return 128 + stop.signal
     except Alarm as stop:
-        print(f"magellax: {stop}", file=sys.stderr)
+        _report(str(stop))
         return 3
     except KeyboardInterrupt:
-        print("magellax: interrupted", file=sys.stderr)
+        _report("interrupted")
         return _exit_now(128 + signal.SIGINT, own_process=arguments is None)
     except HostLost as error:
-        print(f"magellax: error: {error}", file=sys.stderr)
+        _report(f"error: {error}")
         return _exit_now(1, own_process=arguments is None)
     except BrokenPipeError:  # the reader has closed the pipe; keep Python from flushing into it again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -51,9 +56,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, FloatingPointError) as error:
         if os.environ.get("MAGELLAX_TRACEBACK"):
             raise
-        print(f"magellax: error: {error}", file=sys.stderr)
+        _report(f"error: {error}")
         return 2 if isinstance(error, ValueError) else 1
     return 0
+
+
+def _report(message: str) -> None:
+    LossyStream(sys.stderr).write(f"magellax: {message}\n")  # after a hangup there is no terminal
 
 
 def _exit_now(status: int, *, own_process: bool) -> int:
@@ -78,7 +87,8 @@ def _dispatch(arguments: list[str]) -> None:
     elif name in ("train", "compile"):  # their flags depend on one another, so they parse their own
         COMMANDS[name](rest)
     else:
-        tyro.cli(COMMANDS[name], args=rest, prog=f"magellax {name}", config=(tyro.conf.FlagCreatePairsOff,))
+        config = (tyro.conf.FlagCreatePairsOff,)
+        tyro.cli(COMMANDS[name], args=rest, prog=f"magellax {name}", config=config, registry=FLAG_TYPES)
 
 
 def _overview() -> str:

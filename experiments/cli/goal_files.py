@@ -17,6 +17,7 @@ from magellax.experiments.goals.decoding import read_bytes
 from magellax.experiments.goals.entries import Entry, clean
 from magellax.experiments.goals.reading import print_warning, within_length
 from magellax.experiments.goals.sources import SUFFIXES, path_entries, text_entries
+from magellax.experiments.parsing import local_path
 from magellax.experiments.run.simulation import SIMULATED, asking
 
 _ARGUMENT = "argument"
@@ -50,6 +51,8 @@ def _entries(arguments: Sequence[str], settings: TextSettings, *, notation: bool
     for number, argument in enumerate(arguments, 1):
         # With no notation any text is a valid goal, so only its suffix shows that an argument is a mistyped file name.
         like_a_file = not notation and argument.lower().endswith(SUFFIXES)
+        if len(argument.split()) == 1:  # a sentence that starts with a URL is a goal
+            local_path(argument)
         if argument == "-":
             content = read_bytes("standard input", sys.stdin.buffer)
             yield from text_entries("standard input", content, settings, print_warning, notation=notation)

@@ -51,7 +51,9 @@ def watch(run: Run, goal: str | None, seed: int | None) -> None:
 
 def watch_untrained(env: str | None, model: str, goal: str | None, seed: int | None) -> None:
     if env is None or not is_town(env):
-        raise ValueError("--model finds the model of a run, or peoples a town; give the run's folder, or --env zombies")
+        raise ValueError(
+            "--model finds the model of a run, or drives a town's agents; give the run's folder, or --env zombies"
+        )
     _check_goal(env, goal)
     print(*following.tell(following.untrained_world(env, model, _seed(seed))), sep="\n")
 
@@ -68,14 +70,14 @@ def _seed(seed: int | None) -> int:
 
 
 def _one_of_each(env: Environment, goals: GoalSpace, seed: int) -> list[str]:
-    """A goal from each category that can be reached."""
+    """Sample one goal from each feasible category."""
     suite, generator = build_suite(env, goals, {"train": 256}), np.random.default_rng(seed)
     groups = [suite.rows[members] for name, members in suite.groups() if name != f"train/{IMPOSSIBLE}"]
     return [env.format_goal(generator.choice(rows)) for rows in groups]
 
 
 def _ask(candidates: list[str]) -> int | None:
-    """The place of the action chosen, or None to quit."""
+    """Prompt for an action, and return its index, or None to quit."""
     answers: dict[str, int] = {}
     for place, candidate in enumerate(candidates):
         print(f"  {place + 1}. {candidate}")

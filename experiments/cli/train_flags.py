@@ -10,6 +10,7 @@ import tyro
 from magellax.engine.aliases import current_flag
 from magellax.engine.curricula import CURRICULA
 from magellax.engine.learners import LEARNERS
+from magellax.experiments.cli.flag_types import FLAG_TYPES
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.releases import PRESENT, Release
 from magellax.experiments.config.resolve import locate_run, resolve
@@ -118,7 +119,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _first_pass(arguments: list[str]) -> dict[str, Any]:
-    """The flags that decide which others exist, or what their defaults are."""
+    """Parse only the flags that decide which others exist, or what their defaults are."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for flag in ("--env", "--model", "--learner"):
         parser.add_argument(flag)
@@ -130,7 +131,7 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
 
 
 def _second_pass(command: _Command, defaults: RunConfig, arguments: list[str]) -> dict[str, Any]:
-    """Every setting, and the command's own flags, as the flags leave them."""
+    """Parse all flags, and return the value of every setting and of the command's own flags."""
     values = defaults.settings() | {name: default for name, (_, default) in command.flags.items()}
     kinds = setting_types({}) | {name: kind for name, (kind, _) in command.flags.items()}
     groups = {f"group{number}": group for number, group in enumerate(defaults.groups().items())}
@@ -157,6 +158,7 @@ def _second_pass(command: _Command, defaults: RunConfig, arguments: list[str]) -
         prog=f"magellax {command.name} [PRESET]",
         description=f"{command.description} {_PRESETS}",
         return_unknown_args=True,
+        registry=FLAG_TYPES,
     )
     if unknown and not unknown[0].startswith("-"):
         raise ValueError(f"{unknown[0]!r} is neither a preset nor a flag's value; see `magellax {command.name} --help`")

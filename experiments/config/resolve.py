@@ -1,4 +1,4 @@
-"""From a preset, or a parent run, and overrides to a `RunConfig`."""
+"""Resolves a preset or a parent run, plus overrides, into a `RunConfig`."""
 
 import contextlib
 import hashlib
@@ -23,15 +23,16 @@ from magellax.experiments.config.schema import (
     setting_types,
 )
 from magellax.experiments.goals.sources import is_local
+from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.scenarios import SIMULATED, is_town, scenario_of
 from magellax.experiments.storage.folder import CONFIG, RunFolder
 from magellax.experiments.suggestions import suggest
 
 Command = Callable[[Release], RunConfig]
-"""What a user asked for. It gives the settings under any release's defaults."""
+"""A user's preset and overrides, as a function that resolves them under a given release's defaults."""
 
-_COMMAND = "_command"  # an attribute and no field, since it is not true of a config that `replace` has changed
+_COMMAND = "_command"  # not a dataclass field, so that `dataclasses.replace` drops it
 _RUNS = Path("runs")
 _BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from")
 
@@ -51,6 +52,9 @@ def resolve(
 ) -> RunConfig:
     """`make_config`, or with a parent `branch_config`, under the defaults of `release`."""
     changed = _normalized(overrides)
+    for path in (parent, *map(changed.get, ("model", "goals", "branch_from"))):
+        if isinstance(path, str | os.PathLike):
+            local_path(path)
     if parent is None:
         config = _override(_preset_values(preset, changed, release), changed, release)
     else:
@@ -65,7 +69,7 @@ def resolve(
 
 
 def as_begun(config: RunConfig, out: Path, command: Command | None = None) -> RunConfig:
-    """`config` as its command was read by the release that began the run in `out`. Any other folder leaves it as is."""
+    """Resolve `config` again under the defaults of the earlier release, if any, that started the run in `out`."""
     folder = RunFolder(out)
     if not folder.has(CONFIG) or (release := release_of(record := folder.read_record())) is PRESENT:
         return config
@@ -79,7 +83,7 @@ def as_begun(config: RunConfig, out: Path, command: Command | None = None) -> Ru
 
 
 def locate_run(label: str, config: RunConfig, command: Command, out: Path | None) -> tuple[RunConfig, Path]:
-    """A command's settings and folder. With no `out`, the run that it began under an earlier release comes first."""
+    """Return a command's config and folder. With no `out`, prefer a run that it started under an earlier release."""
     begun = (RunFolder(path.parent) for path in _RUNS.glob(f"{label}-*/{CONFIG}")) if out is None else ()
     numbers = {folder.path: _release_number(folder) for folder in begun}
     for release in (release for release in reversed(EARLIER) if release.number in numbers.values()):
@@ -92,7 +96,7 @@ def locate_run(label: str, config: RunConfig, command: Command, out: Path | None
 
 
 def conflicts(stored: RunConfig, config: RunConfig) -> dict[str, str]:
-    """In words, each setting that keeps `config` from continuing the `stored` run."""
+    """Describe each setting that prevents `config` from resuming the `stored` run."""
     free = RESUMABLE | {"model"} if may_be_same_model(stored.model, config.model) else RESUMABLE
     free |= {
         setting_key(f"curriculum.{name}") for name in as_protocol(config.curriculum, Resumable).resumable_settings()
@@ -117,7 +121,7 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
 
 
 def default_folder(label: str, config: RunConfig, release: Release = PRESENT) -> Path:
-    """The same for every command that would continue this run, and different for any other."""
+    """Name a run's folder after a hash of the settings that cannot change when it resumes."""
     unnamed = release.unnamed(settings := config.settings())
     ignored = release.free(unnamed) | {name for name, value in unnamed.items() if settings[name] == value}
     settings = {name: value for name, value in settings.items() if name not in ignored}
@@ -133,7 +137,7 @@ def _release_number(folder: RunFolder) -> int | None:
 
 
 def _likely_readings(config: RunConfig, stored: RunConfig, release: Release) -> Iterator[RunConfig]:
-    """For a config that was built or replaced by hand: from each preset, with what departs from it taken as given."""
+    """Guess a hand-built config's command: try each preset, with the config's differences from it as overrides."""
     settings, before = config.settings(), stored.settings()
     kept = {name: value for name, value in settings.items() if name in CHOICES or value == before.get(name)}
     for preset in release.presets:
@@ -198,7 +202,7 @@ def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 
 
 def _normalized(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags spell a field with hyphens. A watcher's name keeps its own."""
+    """Turn hyphens into underscores in field names, but not in a watcher's name."""
     parts = {name: name.rpartition(".") for name in overrides}
     return {
         setting_key(group + dot + field.replace("-", "_")): overrides[name]

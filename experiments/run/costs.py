@@ -28,7 +28,7 @@ _SHARE_OF_PEAK = 0.6  # how much of a large matrix product's rate a pretrained m
 
 
 class _PassCosts(NamedTuple):
-    """For one state, heads included."""
+    """The cost of each model pass on one state, heads included."""
 
     actor: Cost  # scoring the candidates
     critic: Cost  # what the Q of one candidate adds to that
@@ -64,28 +64,33 @@ class Memory(NamedTuple):
     state: float
     activations: float
     process: float
+    batches: float = 0  # the rows sampled for one update, which are gathered before they are cut into micro-batches
 
     def __str__(self) -> str:
-        names = ("frozen weights", "state", "activations", "JAX itself")
+        names = ("frozen weights", "state", "activations", "JAX itself", "batches")
         parts = (f"{name} {size_words(size)}" for name, size in zip(names, self, strict=True) if size)
         return f"{size_words(sum(self))} ({', '.join(parts)})"
 
 
 def state_shapes(engine: Engine, goals: GoalSpace) -> TrainState:
-    """Nearly all of a state's template, in a fraction of the time."""
+    """Return a state's shapes without its loss metrics, which is much faster than `state_template`."""
     return jax.eval_shape(state_without_losses, engine, goals, np.uint32(0))
 
 
 def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batch: int = 1) -> Memory:
-    """For a `batch` of runs in one program."""
+    """Estimate the memory of `batch` runs in one program."""
     *_, estimator, candidates = _pass_costs(engine, goals, None)
     batching, policy = engine.agent.batching, policy_cost(engine.agent, engine.learner, candidates).backward_bytes
 
     def held(rows: int, each: float, micro_batches: int = 1) -> float:
         return min(micro_batches * batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
+    spec = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals)
+    steps, envs = spec.rollout.action.shape
+    trained = engine.learner.passes(RolloutSettings(envs, steps)).backward
+    sampled = trained * _bytes(spec.rollout) / (steps * envs) + engine.estimator.batch_size * _bytes(spec.prompt)
     activations = max(
-        held(engine.learner.passes(_decisions(engine, goals)).backward, policy),
+        held(trained, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),
         held(_goals_scored(engine, goals), estimator.backward_bytes / FORWARD_FACTOR, batching.forward_factor),
     )
@@ -97,7 +102,8 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
     )
     stepped = batch // batching.size(RUNS)
     state = (batch + stepped) * _bytes(template)  # a step, a save or a batch holds a second copy
-    return Memory(copies * frozen, copies * state, copies * stepped * activations, on_cpu * _PROCESS_BYTES)
+    activations, sampled = copies * stepped * activations, copies * stepped * sampled
+    return Memory(copies * frozen, copies * state, activations, on_cpu * _PROCESS_BYTES, sampled)
 
 
 def step_bytes(program: Any) -> int:
@@ -121,13 +127,14 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
             (template.curriculum, template.watchers)
         ),
     }
-    mends = {
+    remedies = {
         f"a smaller --model{halve}": memory.frozen,
         f"a lower --agent.micro-batch{remat}": memory.activations,
         max(state, key=state.__getitem__): memory.state,
+        "a lower --learner.batch-size or --estimator.batch-size": memory.batches,
     }
-    largest = sorted(mends, key=mends.__getitem__, reverse=True)
-    helpful = [mend for mend in largest if mends[mend] >= mends[largest[0]] / 4]
+    largest = sorted(remedies, key=remedies.__getitem__, reverse=True)
+    helpful = [remedy for remedy in largest if remedies[remedy] >= remedies[largest[0]] / 4]
     raise ValueError(f"this run needs about {memory}, and there is {size_words(limit)}; use {'; or '.join(helpful)}")
 
 
@@ -147,7 +154,7 @@ def random_episode_steps(env: Environment, goals: GoalSpace, episodes: int = 256
 def run_flops(
     engine: Engine, goals: GoalSpace, config: RunConfig, tokens: int | None = None, episode_steps: float | None = None
 ) -> float:
-    """Training and evaluation, with prompts as in `step_flops` and, by default, episodes of half the longest."""
+    """Count the FLOPs of training and evaluation. By default an episode takes half of `max_steps`."""
     steps = config.episodes * (episode_steps or engine.env.max_steps / 2)
     evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
     playing = (as_protocol(curriculum, PlaysEpisodes) for curriculum in engine.curricula)

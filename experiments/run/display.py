@@ -1,9 +1,10 @@
-"""What a person sees of a run: a live panel on a terminal, and plain lines anywhere else."""
+"""A run's progress output: a live panel on a terminal, and plain lines anywhere else."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO, cast
 
 from rich import box
 from rich.console import Console, Group
@@ -13,18 +14,31 @@ from rich.table import Table
 from rich.text import Text
 
 from magellax.experiments.formatting import duration
+from magellax.experiments.run.output import LossyStream
 from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 
 _THOUGHTS = {"insights": "insights", "changes": "changes of strategy", "calls": "model calls"}
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
+_MAX_LOSS = 1e6  # rewards and probabilities are at most 1, so a healthy loss is near 1
 
 
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
-    """Paths and goals are printed as they are, with nothing read as markup."""
+    """Make a console that reads no markup in paths or goals, and whose writes never raise."""
     console = Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False)
+    console.file = cast(IO[str], LossyStream(console.file))
     if not console.is_terminal:
         console.width = 200
     return console
+
+
+def exploded_losses(line: Line) -> dict[str, str]:
+    """Return a warning for each loss of a metrics line that is finite but huge."""
+    return {
+        name: f"{name} is {value:.1e} at {line['episodes']:,} episodes, so training has diverged; "
+        f"try a lower --{'estimator' if name == 'loss/competence' else 'learner'}.learning-rate"
+        for name, value in line.items()
+        if name.startswith("loss/") and abs(value) > _MAX_LOSS
+    }
 
 
 def _pace(steps: float, seconds: float) -> str:
@@ -32,7 +46,7 @@ def _pace(steps: float, seconds: float) -> str:
 
 
 def results_table(line: Line) -> Table:
-    """Success on each split with the predicted competence beside it, and whatever else the line has by category."""
+    """Tabulate success and predicted competence by category and split, with draw shares and mastery if present."""
     splits = names_under(line, "success/")
     extras = {"share/": "recent draws", "mastered_at/": "mastered at"}
     extras = {prefix: title for prefix, title in extras.items() if names_under(line, prefix)}
@@ -58,6 +72,7 @@ class Display:
         self.total, self.console = total, console
         self._live: Live | None = None
         self._line: Line = {}
+        self._exploded: set[str] = set()  # losses already warned of
         self._marks: deque[tuple[float, int, int]] = deque()  # time, episodes, env steps
         self._printed = time.monotonic()
 
@@ -89,6 +104,7 @@ class Display:
 
     def evaluated(self, line: Line) -> None:
         self._line = line
+        self._check_losses(line)
         if self._live:
             self._live.update(self._panel(), refresh=True)
         else:
@@ -96,7 +112,8 @@ class Display:
             self._print("  ".join([self._status(line["episodes"]), *scores]))
 
     def closing(self, summary: Line, report: str, evaluated: int) -> None:
-        """`evaluated` is the episodes of each category in an evaluation."""
+        """Print the final results. `evaluated` is the number of evaluation episodes per category."""
+        self._check_losses(summary)
         judged = evaluated >= MASTERY_EPISODES
         self.console.print(results_table({k: v for k, v in summary.items() if judged or not k.startswith("mastered")}))
         if "mind/calls" in summary:
@@ -111,6 +128,12 @@ class Display:
             f"({_pace(summary['env_steps'], max(summary['seconds'], 1e-3))}), "
             f"plus {duration(summary['compile_seconds'])} of compiling\nreport: {report}"
         )
+
+    def _check_losses(self, line: Line) -> None:
+        for name, warning in exploded_losses(line).items():
+            if name not in self._exploded:
+                self._exploded.add(name)
+                self.warn(warning)
 
     def _print(self, message: str) -> None:
         self.note(message)

@@ -1,4 +1,4 @@
-"""Turning the arrays of an evaluation into a metrics line and diagnostics. Any thread may do it."""
+"""Converts an evaluation's arrays to a metrics line and diagnostics, on any thread."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,15 +31,15 @@ class Findings:
 
     engine: Engine
     programs: Programs
-    stage: int  # goal changes made
-    place: np.ndarray  # as `Suites.inputs` gave it
+    stage: int  # the number of goal changes so far
+    place: np.ndarray  # from `Suites.inputs`
     evaluation: Evaluation  # on the host
 
     def line(self, hooks: Sequence[RunHook]) -> Line:
         return evaluation_metrics(self._evaluated, hooks) | summarize_counters(self.engine, self.evaluation.counters)
 
     def details(self, hooks: Sequence[RunHook]) -> dict[str, Any]:
-        """The content of last_evaluation.json. It costs many times as much as the line."""
+        """Build the content of last_evaluation.json, which is much slower than `line`."""
         evaluated, (*_, vectors, counters) = self._evaluated, self.evaluation
         embeddings = diagnostics.projection(np.asarray(vectors), self.programs.suites.embedded_categories)
         details: dict[str, Any] = {"episodes": int(counters.episodes), "embeddings": embeddings, "charts": {}}

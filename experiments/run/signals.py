@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
 class Interrupted(Exception):
@@ -61,7 +61,8 @@ def deferred_signals() -> Iterator[Callable[[], int | None]]:
     outer = signal.getsignal(signal.SIGTERM)
     recorder = outer if isinstance(outer, _SignalRecorder) else _SignalRecorder()
     main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, recorder) for number in STOP_SIGNALS if main}
+    ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()  # as under nohup
+    previous = {number: signal.signal(number, recorder) for number in STOP_SIGNALS if main and number not in ignored}
     try:
         yield lambda: recorder.number
     finally:

@@ -51,6 +51,47 @@ def test_flags_and_overrides_agree(parsed):
     assert parsed("smoke", *flags(changes))[0] == make_config("smoke", changes)
 
 
+def test_whole_numbers_may_have_an_exponent(parsed):
+    given = parsed("--episodes", "1e6", "--learner.replay-size", "2.5e4", "--agent.critic-layers", "1e1", "1_0")[0]
+    wanted = {"episodes": 10**6, "learner.replay_size": 25_000, "agent.critic_layers": (10, 10)}
+    assert given == make_config("default", wanted)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train --out URL",
+        "train --branch-from URL",
+        "train --goals URL",
+        "train --model URL",
+        "compile --hlo URL",
+        "eval URL",
+        "eval run --model URL",
+        "export run --out URL",
+        "play --env zombies --model URL",
+        "sweep URL",
+        "sweep a.toml --out URL",
+        "sweep a.toml --store URL",
+        "study curricula --out URL",
+        "study curricula --settings URL",
+        "study curricula --model URL",
+        "status URL",
+        "report URL",
+    ],
+)
+def test_a_url_is_refused_wherever_a_path_is_taken(capsys, monkeypatch, tmp_path, command):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.replace("URL", "gs://bucket/run").split()) == 2
+    assert "gs://bucket/run is a URL" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_url_is_not_taken_for_a_goal():
+    with pytest.raises(ValueError, match="is a URL"):
+        read_goals(["s3://bucket/goals"], None)
+    assert read_goals(["s3://bucket must be emptied"], None) == ["s3://bucket must be emptied"]
+
+
 def test_watch_may_be_repeated(parsed):
     assert list(parsed("--watch", "plr", "--watch", "online-alp")[0].watch) == ["plr", "online-alp"]
 
@@ -78,6 +119,11 @@ def test_the_curriculum_flags_are_the_samplers_fields(capsys, sampler):
         ("train --sampler", "expected one argument"),
         ("train --sampler uniform --curriculum.epsilon-end 0.1", "uniform has no setting curriculum.epsilon_end"),
         ("train --episodes ten", "--episodes"),
+        ("train --episodes 1.5", "--episodes"),
+        ("train --episodes 1e999", "--episodes"),
+        ("eval elsewhere --episodes 1e3", "elsewhere is not a run"),
+        ("train --learner.batch-size 2e9", "use a lower --learner.batch-size"),
+        ("train --estimator.batch-size 2e9", "or --estimator.batch-size"),
         ("train --episodes -5", "episodes must be"),
         ("train --backbone.lora-rank 0", "lora_rank must be"),
         ("train --env zoo", "unknown environment"),
