@@ -26,7 +26,8 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None) -> None
     runs = read_states(folder, plan, store_of(folder, store))
     tasks = missing_tasks(runs)
     samples = preflight_request(tasks)
-    found = run_preflight(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto") if tasks else None
+    workers = launch.workers if launch.launcher == "local" else None
+    found = run_preflight(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto", workers) if tasks else None
 
     groups = plan.groups()
     shown = sorted(runs, key=lambda run: run.variant.group)[:_MAX_SHOWN]
@@ -69,7 +70,9 @@ def _estimates(found: Preflight, layout: Layout, tasks: Sequence[Task]) -> str:
     if found.machine.platform == "cpu":
         time, memory, where = f"roughly {duration(seconds)}", memory * layout.workers, "in all"
     else:  # a small model cannot keep an accelerator busy
-        time, where = f"at least {duration(seconds / layout.workers)}", "on each device"
+        sharing = min(layout.sharing, layout.workers)
+        time, where = f"at least {duration(seconds * sharing / layout.workers)}", "on each device"
+        memory *= sharing
     limit = "" if found.machine.memory is None else f", of {size_words(found.machine.memory)}"
     sampled = f"\nboth are from {len(found.costs)} of the {len(costs):,} groups" * (len(found.costs) < len(costs))
     return (

@@ -13,6 +13,7 @@ from magellax.experiments.storage.folder import CONFIG, SUMMARY, RunFolder
 from magellax.experiments.sweep.folder import Task
 
 MEMORY_SHARE = 0.9  # of what JAX may allocate on an accelerator. The rest allows for the error of the estimates
+_JAX_FRACTION = 0.75  # of a GPU's memory, which JAX allocates by default
 _MAX_CHECKED, _SAMPLED = 12, 3  # groups
 
 
@@ -56,6 +57,7 @@ class Layout(NamedTuple):
     width: int  # a worker's accelerators, or its minimum number of cores
     batches: dict[int, int]  # for each group, the runs in one program
     resumed: Mapping[str, int] = MappingProxyType({})  # the batch size of each run that must resume in a smaller one
+    sharing: int = 1  # workers on one accelerator
 
     def batch_of(self, task: Task) -> int:
         return self.resumed.get(task.name, self.batches[task.group])
@@ -106,7 +108,7 @@ def lay_out(
             workers = min(workers, int(machine.memory // each))
     workers = max(1, workers)
     automatic = batch is None and not on_cpu
-    sharing = 1 if on_cpu else math.ceil(workers / (machine.devices // width))  # workers on one accelerator
+    sharing = workers_per_device(machine, workers, width)
 
     def batch_of(group: int) -> int:
         cost, max_batch = costs[group], batch or 1
@@ -122,9 +124,14 @@ def lay_out(
         for task in (tasks if automatic else ())
         if (size := _resumed_batch(task, machine)) is not None and size < batches[task.group]
     }
-    layout = Layout(workers, width, batches, resumed)
+    layout = Layout(workers, width, batches, resumed, sharing)
     programs = Counter((task.group, layout.batch_of(task)) for task in tasks)
     return layout._replace(workers=min(workers, sum(math.ceil(runs / size) for (_, size), runs in programs.items())))
+
+
+def workers_per_device(machine: Machine, workers: int, width: int) -> int:
+    """Count the workers that share one GPU's memory, if each takes `width` GPUs."""
+    return max(1, math.ceil(workers / max(machine.devices // width, 1))) if machine.platform == "gpu" else 1
 
 
 def _resumed_batch(task: Task, machine: Machine) -> int | None:
@@ -145,7 +152,10 @@ def worker_environment(machine: Machine, layout: Layout, number: int) -> dict[st
     places = machine.devices // layout.width
     first = number % places * layout.width
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible[first : first + layout.width])}
-    if layout.workers > places:
+    if layout.sharing > 1:  # a worker sizes its micro-batches from the limit that JAX reports
+        # JAX has two names for the fraction, and refuses both at once.
+        name = "XLA_CLIENT_MEM_FRACTION" if os.getenv("XLA_CLIENT_MEM_FRACTION") else "XLA_PYTHON_CLIENT_MEM_FRACTION"
+        variables[name] = str(float(os.getenv(name) or _JAX_FRACTION) / layout.sharing)
         variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return variables
 

@@ -1,4 +1,4 @@
-"""Training a sweep's runs on this machine, in worker processes. This process stays off the devices."""
+"""Training a sweep's runs on this machine, in worker processes. This process uses no device."""
 
 import contextlib
 import json
@@ -33,11 +33,13 @@ from magellax.experiments.sweep.status import last_line
 _Program = tuple[int, int]  # a group and a batch size
 
 
-def preflight_in_subprocess(tasks: Sequence[Task], kind: str | None = None) -> Preflight:
-    """Run the preflight in a subprocess, because a process that has touched an accelerator keeps hold of it."""
+def preflight_in_subprocess(tasks: Sequence[Task], kind: str | None = None, workers: int | None = None) -> Preflight:
+    """Run the preflight in a subprocess, because a process that has used an accelerator holds its memory."""
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("wb") as errors:
         with _spawn([], {}, errors) as process:
-            _send(process, {"preflight": preflight_request(tasks), "kind": kind or wanted_kind(tasks)})
+            _send(
+                process, {"preflight": preflight_request(tasks), "kind": kind or wanted_kind(tasks), "workers": workers}
+            )
             assert process.stdout is not None
             reply = json.loads(process.stdout.readline() or "{}")
         printed = log.read_text(errors="replace").splitlines()

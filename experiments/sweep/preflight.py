@@ -15,19 +15,25 @@ from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, check_curricula, plan_run, with_settings
 from magellax.experiments.run.simulation import SIMULATED
 from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores
-from magellax.experiments.sweep.layout import Cost, Machine, Preflight
+from magellax.experiments.sweep.layout import Cost, Machine, Preflight, workers_per_device
+from magellax.models.device import Device
 
 # The share of a large matrix product's FLOP/s that a run reaches on a CPU, by whether its model is built in (small).
 _SHARE_OF_PEAK = {True: 0.3, False: 0.6}
 
 
-def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: str) -> Preflight:
+def run_preflight(
+    samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: str, workers: int | None = None
+) -> Preflight:
     """Check the samples from `preflight_request`. A run that could never start raises ValueError."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # runs may be training on this GPU
     device = start_runtime(1, kind=kind)[0]
     machine = Machine(
         device.platform, device.device_kind, jax.local_device_count(), usable_cores(), memory_limit(device)
     )
+    width = max(settings["devices"] or 1 for settings, _ in samples.values())
+    target, sharing = Device.of(device), workers_per_device(machine, workers or 1, width)
+    target = dataclasses.replace(target, memory=target.memory and target.memory // sharing)
     rate = costs.product_rate(512 if device.platform == "cpu" else 4096)
     plans: dict[Any, Plan] = {}
     needs = {}
@@ -46,7 +52,7 @@ def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], k
             simulation,
         )
         if shared not in plans:
-            plans[shared] = plan_run(config, folder=None if goal_folder is None else Path(goal_folder))
+            plans[shared] = plan_run(config, folder=None if goal_folder is None else Path(goal_folder), target=target)
         engine, goals = with_settings(plans[shared].engine, config), plans[shared].goals[0]
         curricula = (config.curriculum, *config.watchers)
         check_curricula(config, goals)
@@ -57,7 +63,7 @@ def run_preflight(samples: Mapping[int, tuple[Mapping[str, Any], str | None]], k
         needs[group] = Cost(
             shared_bytes=memory.frozen + memory.process,
             # The estimate has two copies of the state. In a batch, a third may wait for its save during the steps.
-            run_bytes=memory.state * (1 if device.platform == "cpu" else 1.5) + memory.activations,
+            run_bytes=memory.state * (1 if device.platform == "cpu" else 1.5) + memory.activations + memory.batches,
             episode_seconds=costs.run_flops(engine, goals, config) / config.episodes / (rate * _SHARE_OF_PEAK[builtin]),
             # A curriculum that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
             batches_well=builtin and not any(map(plays_episodes, curricula)),

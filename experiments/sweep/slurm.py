@@ -11,12 +11,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.signals import Interrupted, deferred_signals
 from magellax.experiments.sweep.description import SlurmSettings, check_script_text
 from magellax.experiments.sweep.folder import SLURM, SweepFolder, Task
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
 from magellax.experiments.sweep.status import JOB_NAME, ask_slurm
+
+# `clean_env` also hides these variables, which say how to reach the cluster and give sbatch its defaults.
+_USER_SETTINGS = r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT)|SBATCH_.*"
 
 
 def check_slurm(out: Path) -> None:
@@ -63,6 +67,7 @@ def submit(
     limit = re.search(r"MaxArraySize\s*=\s*(\d+)", ask_slurm("scontrol", "show", "config") or "")
     size = max(1, min(settings.array_size, int(limit[1]))) if limit else settings.array_size
     jobs, launch = iter(enumerate(split_jobs(tasks, settings.runs_per_job))), secrets.token_hex(4)
+    user_settings = {name: value for name, value in os.environ.items() if re.fullmatch(_USER_SETTINGS, name)}
 
     with deferred_signals() as stop_signal:  # a job must never be queued without being recorded
         while array := dict(itertools.islice(jobs, size)):
@@ -70,7 +75,9 @@ def submit(
             for name, members in zip(names, array.values(), strict=True):
                 folder.write_versioned(name, {"tasks": members, **options})
             try:
-                queued = executor.map_array(Job(), [str(folder.path.absolute())] * len(names), names)
+                with submitit.helpers.clean_env():  # or jobs submitted from a job would inherit its allocation
+                    os.environ.update(user_settings)
+                    queued = executor.map_array(Job(), [str(folder.path.absolute())] * len(names), names)
             except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
                 refusal = str(error).strip().replace("\n", "; ")
                 raise ValueError(f"Slurm refused a job ({refusal}); correct [slurm], and repeat the command") from error
@@ -98,7 +105,7 @@ class Job:
         except Interrupted as stop:
             # SIGTERM comes from scancel too. Only a preemption's notice leaves the job running.
             state = ask_slurm("squeue", "--noheader", f"--jobs={_own_id()}", "--format=%T") or ""
-            print(stop, flush=True)
+            _note(str(stop))
             if stop.signal == signal.SIGUSR2 or state.strip() == "RUNNING":
                 signal.raise_signal(signal.SIGUSR2)  # all is saved, and submitit's handler requeues the job
 
@@ -112,7 +119,7 @@ class Job:
 def _train(folder: SweepFolder, tasks: Sequence[Task], request: dict[str, Any]) -> None:
     with deferred_signals() as stop_signal:
         try:
-            preflight = preflight_in_subprocess(tasks)
+            preflight = preflight_in_subprocess(tasks, workers=request["workers"])
             layout = lay_out(preflight, tasks, request["workers"], request["batch"])
         except (ValueError, OSError) as error:
             if stop_signal() is None:
@@ -121,7 +128,11 @@ def _train(folder: SweepFolder, tasks: Sequence[Task], request: dict[str, Any]) 
                 raise
         if (number := stop_signal()) is not None:
             raise Interrupted(number)
-        train_tasks(folder, tasks, preflight.machine, layout, lambda message: print(message, flush=True))
+        train_tasks(folder, tasks, preflight.machine, layout, _note)
+
+
+def _note(message: str) -> None:
+    plain_console().print(message, soft_wrap=True)
 
 
 def _own_id() -> str:

@@ -1,6 +1,6 @@
 """A process that trains the runs of one group, sharing their compiled programs. It speaks JSON, a message a line.
 
-In: {"tasks", "batch", "log"}, or {"preflight", "kind"}.
+In: {"tasks", "batch", "log"}, or {"preflight", "kind", "workers"}.
 Out: {"run", "outcome", "cause"} as each run ends, or the preflight.
 """
 
@@ -17,8 +17,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from magellax.experiments.run.display import exploded_losses
+from magellax.experiments.run.output import LossyStream
 from magellax.experiments.run.signals import Alarm, Interrupted
-from magellax.experiments.storage.folder import Busy
+from magellax.experiments.storage.folder import SUMMARY, Busy, RunFolder
 from magellax.experiments.sweep.folder import Task
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ def main(cores: list[int]) -> None:
     if cores:
         os.sched_setaffinity(0, cores)  # before JAX loads and sizes its thread pools
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # outside a run there is nothing to save
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    replies = LossyStream(os.fdopen(os.dup(1), "w"))  # if the sweep is killed, the rest of a batch must still save
     os.dup2(2, 1)
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
@@ -41,7 +43,7 @@ def main(cores: list[int]) -> None:
     with shared_compiles():
         while (request := requests.get()) is not None:
             for reply in _preflight(request) if "preflight" in request else _train(request, compiled_runs):
-                print(json.dumps(reply), file=replies)
+                replies.write(json.dumps(reply) + "\n")
 
 
 def _allow_open_files() -> None:
@@ -64,7 +66,7 @@ def _preflight(request: Any) -> Iterator[Any]:
     from magellax.experiments.sweep.preflight import run_preflight
 
     try:
-        yield {"preflight": run_preflight(request["preflight"], request["kind"])}
+        yield {"preflight": run_preflight(request["preflight"], request["kind"], request["workers"])}
     except ValueError as error:
         yield {"error": str(error)}
 
@@ -104,10 +106,11 @@ def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
 
 def _reply(task: Task, error: Exception | None) -> dict[str, str]:
     if error is None:
-        return {"run": task.name, "outcome": "done", "cause": ""}
+        warnings = exploded_losses(RunFolder(Path(task.folder)).read_json(SUMMARY) or {})
+        return {"run": task.name, "outcome": "done", "cause": "; ".join(warnings.values())}
     if isinstance(error, Interrupted | Busy):
         return {"run": task.name, "outcome": "stopped", "cause": str(error)}
-    traceback.print_exception(error)
+    LossyStream(sys.stderr).write("".join(traceback.format_exception(error)))  # the log's disk may be full
     explained = isinstance(error, ValueError | OSError | FloatingPointError | Alarm)
     return {"run": task.name, "outcome": "failed", "cause": f"{type(error).__name__}: " * (not explained) + str(error)}
 

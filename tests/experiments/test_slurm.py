@@ -9,7 +9,7 @@ import submitit  # noqa: F401  # its first import closes logging's streams, whic
 from magellax.experiments import make_sweep, run_sweep, sweep_runs, train
 from magellax.experiments.cli import main
 from magellax.experiments.sweep import launch, slurm
-from magellax.experiments.sweep.folder import Task
+from magellax.experiments.sweep.folder import SweepFolder, Task
 from tests.experiments.doors import DOORS, ROOT, doors_config, record, sweep_file, wait_until
 
 
@@ -87,6 +87,19 @@ def test_a_refusal_by_slurm_is_passed_on(cluster, tmp_path):
     with pytest.raises(ValueError, match=r"(?i)invalid partition"):
         run_sweep(make_sweep({"base": DOORS, "slurm": {"partition": "absent"}}), tmp_path, launcher="slurm", quiet=True)
     assert [run.state for run in sweep_runs(tmp_path)] == ["pending"]
+
+
+def test_a_job_submitted_from_a_job_inherits_the_users_settings_but_not_the_allocation(tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text(f'#!/bin/sh\nexport -p > "{tmp_path}/seen"\necho Submitted batch job 7\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    (tmp_path / "srun").symlink_to("sbatch")
+    kept, hidden = ("SLURM_CONF", "SBATCH_ACCOUNT"), ("SLURM_MEM_PER_CPU", "SLURM_CPU_BIND", "SLURM_CLUSTER_NAME")
+    for name, value in {"PATH": str(tmp_path), **dict.fromkeys(kept + hidden, "1")}.items():
+        monkeypatch.setenv(name, value)
+    (folder := SweepFolder(tmp_path / "out")).path.mkdir()
+    slurm.submit(folder, [Task("run", "", 0, {})], make_sweep({}).slurm, {}, print)
+    assert tuple(name for name in kept + hidden if f"{name}=" in (tmp_path / "seen").read_text()) == kept
+    assert all(name in os.environ for name in hidden)
 
 
 def test_jobs_keep_a_groups_runs_together():

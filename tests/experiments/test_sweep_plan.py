@@ -1,6 +1,9 @@
 """From a sweep file to its runs, groups and layout."""
 
 import codecs
+import os
+import types
+from unittest import mock
 
 import jax
 import pytest
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 from magellax.experiments import RunConfig, make_config, make_sweep, read_sweep
 from magellax.experiments.cli import main
 from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.sweep import preflight
 from magellax.experiments.sweep.folder import SweepFolder, Task
 from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.layout import Cost, Machine, Preflight, lay_out, sample_groups, worker_environment
@@ -253,6 +257,35 @@ def test_each_worker_gets_its_own_gpus(monkeypatch):
     layout = lay_out(preflight, [Task("", "", 0, {"devices": 2})] * 9)
     given = [worker_environment(preflight.machine, layout, number) for number in range(layout.workers)]
     assert given == [{"CUDA_VISIBLE_DEVICES": "4,5"}, {"CUDA_VISIBLE_DEVICES": "6,7"}]
+
+
+@pytest.mark.parametrize(
+    ("given", "share"),
+    [
+        ({}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.1875"}),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".9"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.225"}),
+        ({"XLA_CLIENT_MEM_FRACTION": ".5"}, {"XLA_CLIENT_MEM_FRACTION": "0.125"}),
+    ],
+)
+def test_workers_on_one_gpu_split_its_memory(monkeypatch, given, share):
+    monkeypatch.setattr(os, "environ", given)
+    preflight = Preflight(Machine("gpu", "H100", 2, 8, 60 * GB), {0: Cost(GB, GB, 1, False)})
+    layout = lay_out(preflight, [Task("", "", 0, {"devices": None})] * 9, workers=8)
+    expected = share | {"CUDA_VISIBLE_DEVICES": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    assert worker_environment(preflight.machine, layout, 5) == expected
+
+
+def test_the_preflight_plans_for_a_workers_share_of_a_gpu(monkeypatch):
+    gpu = types.SimpleNamespace(platform="gpu", device_kind="H100", memory_stats=lambda: {"bytes_limit": 60 * GB})
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setattr(preflight, "start_runtime", lambda *_, **__: [gpu])
+    monkeypatch.setattr(preflight.jax, "local_device_count", lambda: 1)
+    monkeypatch.setattr(preflight.Device, "of", lambda _: preflight.Device("gpu", 60 * GB))
+    monkeypatch.setattr(preflight.costs, "product_rate", lambda _: 1.0)
+    monkeypatch.setattr(preflight, "plan_run", plan_run := mock.Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        preflight.run_preflight({0: (make_config().settings(), None)}, "gpu", workers=4)
+    assert plan_run.call_args.kwargs["target"].memory == 15 * GB
 
 
 def test_of_many_groups_every_model_and_goal_set_is_surveyed():
