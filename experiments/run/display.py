@@ -19,7 +19,7 @@ from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, L
 
 _THOUGHTS = {"insights": "insights", "changes": "changes of strategy", "calls": "model calls"}
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
-_MAX_LOSS = 1e6  # rewards and probabilities are at most 1, so a healthy loss is near 1
+_MAX_ESTIMATOR_LOSS, _MAX_LOSS = 100, 1e6  # a cross-entropy starts at 0.69, but a critic's loss grows with the rewards
 
 
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
@@ -37,7 +37,7 @@ def exploded_losses(line: Line) -> dict[str, str]:
         name: f"{name} is {value:.1e} at {line['episodes']:,} episodes, so training has diverged; "
         f"try a lower --{'estimator' if name == 'loss/competence' else 'learner'}.learning-rate"
         for name, value in line.items()
-        if name.startswith("loss/") and abs(value) > _MAX_LOSS
+        if name.startswith("loss/") and abs(value) > (_MAX_ESTIMATOR_LOSS if name == "loss/competence" else _MAX_LOSS)
     }
 
 

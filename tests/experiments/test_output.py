@@ -96,10 +96,10 @@ worker.main([])
 def test_an_exploded_loss_is_warned_of_once(capsys):
     display = Display(300, plain_console(quiet=True))
     with display.training(0, 0):
-        for episodes, competence, actor in [(100, 0.7, -400.0), (200, 2e30, 0.1), (300, 3e30, -1e9)]:
+        for episodes, competence, actor in [(100, 0.7, -400.0), (200, 5e3, 0.1), (300, 3e30, -1e9)]:
             display.evaluated({"episodes": episodes, "alpha": 1e9, "loss/competence": competence, "loss/actor": actor})
     first, second = capsys.readouterr().err.splitlines()
-    assert "loss/competence is 2.0e+30 at 200 episodes" in first and "--estimator.learning-rate" in first
+    assert "loss/competence is 5.0e+03 at 200 episodes" in first and "--estimator.learning-rate" in first
     assert "loss/actor is -1.0e+09 at 300 episodes" in second and "--learner.learning-rate" in second
 
 
