@@ -7,7 +7,7 @@ import functools
 import multiprocessing
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,7 @@ class _SharedTexts(Sequence[str]):
         return self._read()[index]
 
     def __deepcopy__(self, memo: Any) -> tuple[str, ...]:
-        return self._read()
+        return tuple(self._read())
 
 
 def _create_shared_texts(space: Observations, n: int = 1, ctx: Any = multiprocessing) -> Any:
@@ -66,7 +66,7 @@ def _create_shared_texts(space: Observations, n: int = 1, ctx: Any = multiproces
 
 
 create_shared_memory.register(Observations, _create_shared_texts)
-read_from_shared_memory.register(Observations, _SharedTexts)
+read_from_shared_memory.register(Observations, cast(Any, _SharedTexts))
 
 
 class TextEnv(gymnasium.Env[str, Any]):
