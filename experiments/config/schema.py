@@ -16,6 +16,7 @@ from magellax.engine.settings import check_settings, static
 from magellax.experiments.config.choices import backbone_class, curriculum_class, learner_class, name_of
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
+from magellax.experiments.parsing import whole_number
 from magellax.experiments.scenarios import is_town
 from magellax.experiments.suggestions import suggest
 from magellax.models.builtin import BuiltinSettings
@@ -49,12 +50,12 @@ class GoalChange(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "GoalChange":
-        match = re.fullmatch(r"(\d+(?:_\d+)*):(replace|extend|shift):(.+)", text)
+        match = re.fullmatch(r"(\d+(?:_\d+)*|\d+(?:\.\d+)?[eE]\d+):(replace|extend|shift):(.+)", text)
         if not match:
             raise ValueError(
                 f"the goal change {text!r} is not EPISODES:replace:SET or EPISODES:extend:SET, nor EPISODES:shift:NAME"
             )
-        return cls(int(match[1]), match[2], match[3])
+        return cls(whole_number(match[1]), match[2], match[3])
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from magellax.experiments.goal_sampler.setup import (
 from magellax.experiments.goal_sampler.tokens import Tokens, capacity_for
 from magellax.experiments.goals.entries import Entry, clean, quoted
 from magellax.experiments.goals.reading import distinct, within_length
+from magellax.experiments.parsing import local_path
 
 _ASKED_AT_ONCE = 1024
 
@@ -142,11 +143,11 @@ class GoalSampler:
             "pending": self._pending,
             "fingerprint": self._fingerprint(),
         }
-        write_archive(Path(path), record, self._state)
+        write_archive(local_path(path), record, self._state)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "GoalSampler":
-        record, arrays = read_archive(Path(path))
+        record, arrays = read_archive(local_path(path))
         loaded = cls.__new__(cls)
         loaded._config = configure(record["sampler"], record["model"], record["seed"], record["settings"], goals=0)
         loaded._build([Entry("goal", number, *goal) for number, goal in enumerate(record["goals"])], record["fitted"])

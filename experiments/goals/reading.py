@@ -10,6 +10,7 @@ from magellax.engine.settings import check_settings
 from magellax.experiments.goals.entries import Entry, Warn, counted, quoted
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.sources import source_entries
+from magellax.experiments.parsing import local_path
 
 
 class Goals(NamedTuple):
@@ -32,6 +33,7 @@ def read_goals(
     """
     settings = settings or TextSettings()
     check_settings("text", settings)
+    local_path(source)
     name = source if isinstance(source, str) else os.path.abspath(source)  # noqa: PTH100  # a Path is always local
     entries = _select_groups(source_entries(name, settings, warn), settings.groups, warn)
     kept = list(within_length(distinct(entries, warn), settings, warn))

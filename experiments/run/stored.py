@@ -19,6 +19,7 @@ from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import stored_config
+from magellax.experiments.parsing import local_path
 from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.compiler import compile_program
@@ -118,7 +119,7 @@ class Run:
                 f"{self.folder} trained the built-in model {self.config.model}, which PEFT cannot load; "
                 "export a run whose --model is a Hugging Face id or folder"
             )
-        export_peft(self.engine.agent.backbone, self.state.policy.adapters, out)
+        export_peft(self.engine.agent.backbone, self.state.policy.adapters, local_path(out))
 
     def _as_trained(self, function: Any, *arguments: Any) -> Any:
         """Call a jitted function, compiled as training compiles it, which has left the program in the cache."""

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from magellax.experiments.parsing import local_path
+
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
 CHECKPOINTS, EVENTS, AUDIT = "checkpoints", "tensorboard", "audit.jsonl"
@@ -26,6 +28,9 @@ class Busy(ValueError):
 @dataclass(frozen=True)
 class Folder:
     path: Path
+
+    def __post_init__(self) -> None:
+        local_path(self.path)
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()

@@ -7,11 +7,11 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
 from magellax.engine.aliases import setting_key
 from magellax.experiments.config.values import typed_value
+from magellax.experiments.parsing import local_path
 from magellax.experiments.suggestions import suggest
 
 MAX_RUNS = 100_000
@@ -83,7 +83,7 @@ def read_sweep(path: str | os.PathLike[str]) -> Sweep:
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).read_bytes().decode("utf-8-sig"))
+        return tomllib.loads(local_path(path).read_bytes().decode("utf-8-sig"))
     except OSError as error:
         raise ValueError(f"{path} cannot be read ({error.strerror}); give a TOML file") from error
     except UnicodeDecodeError as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from magellax.experiments.parsing import local_path
 from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.wandb_log import require_wandb
 from magellax.experiments.sweep import slurm
@@ -84,7 +85,7 @@ def run_plan(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | No
         note("\n".join([f"{folder.path}: {len(runs):,} runs; {count_states(runs)}", *plan.notes()]))
         tasks = missing_tasks(runs)
         # The preflight also refuses unknown environments, goals and models. A login node may have no accelerator.
-        preflight = preflight_in_subprocess(tasks, "cpu" if launcher == "slurm" else None) if tasks else None
+        preflight = preflight_in_subprocess(tasks, "cpu" if launcher == "slurm" else None, workers) if tasks else None
         layout = lay_out(preflight, tasks, workers, batch) if preflight and launcher == "local" else None
 
         folder.write_plan(plan, os.path.relpath(runs_at.resolve(), folder.path.resolve()))
@@ -109,7 +110,7 @@ def run_plan(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | No
 def store_of(folder: SweepFolder, store: str | os.PathLike[str] | None) -> Path:
     """The folder of the run folders: `store` if it is given, or else that of the last launch."""
     if store is not None:
-        return Path(store)
+        return local_path(store)
     return folder.read_plan()[1] if folder.has(MANIFEST) else folder.path / RUNS
 
 
