@@ -112,7 +112,7 @@ class Engine(struct.PyTreeNode):
         setup = collector if isinstance(collector, CustomSetup) else None
         given = {"rollout": rollout, "learner": learner, "estimator": estimator, "curriculum": curriculum}
         defaults = _DEFAULTS | (setup.defaults(env) if setup else {})
-        parts = {name: part or defaults[name] for name, part in given.items()}
+        parts: dict[str, Any] = {name: part or defaults[name] for name, part in given.items()}
         for group, settings in [("agent", agent), ("collector", collector), *parts.items(), *watchers.items()]:
             check_settings(group, settings)
         for name in (name for name, watcher in watchers.items() if implements(watcher, Regulates)):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.checkpoint import state_digest
-from magellax.engine.curricula.optional import UsesLabels, implements
+from magellax.engine.curricula.optional import ChecksGoals, UsesLabels, as_protocol, implements
 from magellax.envs import GoalList
 from magellax.experiments.goal_sampler import steps
 from magellax.experiments.goal_sampler.archive import filled, read_archive, write_archive
@@ -197,7 +197,7 @@ class GoalSampler:
     def _parts_for(self, entries: list[Entry], tokens: Tokens) -> steps.Parts:
         config, capacity = self._config, capacity_for(len(entries))
         goals = GoalList.of(np.arange(len(entries))[:, None], capacity)
-        config.curriculum.check(goals)
+        as_protocol(config.curriculum, ChecksGoals).check(goals)
         names: dict[Any, int] = {}
         groups = np.zeros(capacity, np.int32)
         groups[: len(entries)] = [names.setdefault(entry.group, len(names)) for entry in entries]

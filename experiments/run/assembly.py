@@ -82,7 +82,7 @@ def plan_run(
         estimator=config.estimator,
         curriculum=config.curriculum,
         watchers=config.watch,
-        collector=config.mind and TownCollector(config.mind),
+        collector=TownCollector(config.mind) if config.mind else None,
         devices=make_mesh(devices, runs=math.gcd(batch, len(devices) // shards), model=shards),
         goals=goals[0],
         runs=batch,

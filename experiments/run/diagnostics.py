@@ -59,7 +59,7 @@ class EpisodicHook(RunHook):
         return {"replay": lower_replay(engine.env, rows, _shown_episodes(engine.env))}
 
     def metrics(self, evaluated: Evaluated) -> Line:
-        line = {}
+        line: Line = {}
         for split, scores in _calibrations(evaluated).items():
             line |= {f"brier/{split}": scores.brier, f"calibration_error/{split}": scores.error}
         return line
@@ -79,7 +79,7 @@ class EpisodicHook(RunHook):
 
 def _calibrations(evaluated: Evaluated) -> dict[str, Calibration]:
     played, estimates, selection, _ = evaluated
-    predicted, success = estimates.competence[selection.episodes], played.success[selection.episodes]
+    predicted, success = np.asarray(estimates.competence)[selection.episodes], played.success[selection.episodes]
     return {split: calibration(predicted[rows], success[rows]) for split, rows in selection.splits.items()}
 
 

@@ -40,7 +40,8 @@ def generate(
     prefill, encoded = prompt, None
     if arch.encoder_layers:
         prefill, memory = jnp.full((batch, 1), arch.start_token), backbone.encode(model, prompt)
-        encoded = _Cache(*nn.apply(_cross_keys_and_values, decoder)(model.variables, memory), prompt != PAD)
+        keys, values = nn.apply(_cross_keys_and_values, decoder)(model.variables, memory)
+        encoded = _Cache(keys, values, prompt != PAD)
     width, lengths = prefill.shape[1], (prefill != PAD).sum(axis=1)
     extend = partial(nn.apply(_extend, decoder), model.variables, encoded)
     is_stop = jnp.zeros(arch.vocabulary, bool).at[np.array(stops, np.int32)].set(True)
@@ -94,8 +95,8 @@ def _extend(
         return jax.lax.dynamic_update_slice(cached, rows.reshape(1, *new.shape, -1), (index, 0, slot, 0))
 
     def read(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
-        by_head = (x.reshape(*x.shape[:2], -1, arch.head_width) for x in (q.reshape(*new.shape, -1), k, v))
-        return attend(*by_head, mask, scale=arch.attention_scale).reshape(q.shape)
+        queries, k, v = (x.reshape(*x.shape[:2], -1, arch.head_width) for x in (q.reshape(*new.shape, -1), k, v))
+        return attend(queries, k, v, mask, scale=arch.attention_scale).reshape(q.shape)
 
     # The cache is the scan's carry, which is updated in place. As a scanned variable it would be copied for each token.
     def step(layer: Layer, carry: tuple[jax.Array, ...], index: jax.Array) -> tuple[Any, None]:

@@ -222,7 +222,8 @@ class Stack(nn.Module):
             return layer(x, packing, mask, angles, memory), None
 
         with jax.named_scope(LAYERS):
-            if config.unroll and (by_layer := self.get_variable("params", "by_layer")):
+            by_layer: Any = self.get_variable("params", "by_layer")
+            if config.unroll and by_layer:
                 # The barrier hides that two passes share weights, or XLA would copy their rows into one matmul.
                 by_layer, _ = jax.lax.optimization_barrier((by_layer, jax.lax.stop_gradient(x)))
                 traced_once = jax.jit(nn.apply(step, Layer(config, parent=None)))
