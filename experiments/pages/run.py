@@ -1,6 +1,6 @@
 """The report of one run."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,24 @@ from typing import Any
 from magellax.experiments.formatting import duration
 from magellax.experiments.pages import sections, timeline, town
 from magellax.experiments.pages.document import document
-from magellax.experiments.storage.folder import AUDIT, FIRST_EMBEDDINGS, LAST_EVALUATION, REPORT, SUMMARY, RunFolder
+from magellax.experiments.storage.folder import (
+    AUDIT,
+    FIRST_EMBEDDINGS,
+    LAST_EVALUATION,
+    REPORT,
+    SUMMARY,
+    RunFolder,
+    warn,
+)
 from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
 
 
 def write_run_report(folder: RunFolder) -> Path:
-    record = folder.read_record()
+    record = folder.read_full_record()
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     title = folder.path.resolve().name
-    parts = [_heading(title, settings, lines[-1] if lines else {}, finished=summary is not None)]
+    finished = summary is not None or (bool(lines) and lines[-1]["episodes"] >= settings["episodes"])
+    parts = [_heading(title, settings, lines[-1] if lines else {}, finished=finished)]
     if lines:
         changes = [int(change.partition(":")[0]) for change in settings["goal_changes"]]
         history = sections.History(lines, record.get("parent", {}).get("episodes", 0), changes)
@@ -26,7 +35,7 @@ def write_run_report(folder: RunFolder) -> Path:
         ]
         parts += [sections.curriculum(history)] if len(history.colors) > 1 else []
         parts += [sections.competence(history), town.thinking(history)]
-        parts += _diagnostics(history, folder.read_json(FIRST_EMBEDDINGS), folder.read_json(LAST_EVALUATION) or {})
+        parts += _diagnostics(history, folder)
     if settings["sampler"] == "self-regulated" or folder.has(AUDIT):
         parts.insert(3, _decisions(folder))
     parts.append(_record(record, summary or {}))
@@ -34,17 +43,24 @@ def write_run_report(folder: RunFolder) -> Path:
     return folder.path / REPORT
 
 
-def _diagnostics(history: sections.History, first_embeddings: Any, evaluation: Mapping[str, Any]) -> list[str]:
-    """A section for each entry that the run's hooks have put in its last evaluation."""
-    several_goals = first_embeddings and first_embeddings["variance"] > 0
+def _diagnostics(history: sections.History, folder: RunFolder) -> Iterator[str]:
+    """Yield a section for each entry of the last evaluation. One that is damaged is skipped with a warning."""
+    first, evaluation = folder.read_json(FIRST_EMBEDDINGS), folder.read_json(LAST_EVALUATION) or {}
+    for name in (FIRST_EMBEDDINGS, LAST_EVALUATION):
+        if folder.has(SUMMARY) and not folder.has(name):
+            warn(f"{folder.path / name} is missing, so the report lacks its sections")
     renderers: dict[str, Callable[[], str]] = {
         "charts": lambda: _charts(history, evaluation["charts"]),
         "calibration": lambda: sections.reliability(evaluation),
-        "embeddings": lambda: sections.embeddings(history, first_embeddings, evaluation) if several_goals else "",
+        "embeddings": lambda: sections.embeddings(history, first, evaluation) if first and first["variance"] else "",
         "transcripts": lambda: sections.transcripts(evaluation),
         "world": lambda: town.replay(evaluation["world"]),
     }
-    return [render() for name, render in renderers.items() if evaluation.get(name)]
+    for name in filter(evaluation.get, renderers):
+        try:
+            yield renderers[name]()
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            warn(f"the report lacks its {name}, as {(folder.path / LAST_EVALUATION).parent} is damaged ({error!r})")
 
 
 def _charts(history: sections.History, wanted: Mapping[str, Sequence[str]]) -> str:

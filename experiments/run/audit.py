@@ -26,7 +26,7 @@ from magellax.experiments.pages.timeline import idle_descriptions
 from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.storage.folder import AUDIT, RunFolder
-from magellax.experiments.storage.metrics import read_lines
+from magellax.experiments.storage.metrics import LineLog, read_lines
 
 Entry = dict[str, Any]
 _LEVELS = ("low", "unchanged", "high")
@@ -47,7 +47,8 @@ class Audit(RunHook):
         self.settings, self.review_every = engine.curriculum, engine.estimator.refresh_every
         self.updates = -1  # of the last reflection that was logged
         # Entries from after the checkpoint are dropped, as the run will make them again.
-        notes["decisions"] = folder.keep_lines(AUDIT, notes.get("decisions", 0)) if folder else 0
+        kept = notes.setdefault("decisions", 0)
+        self.log = None if folder is None else LineLog(folder, AUDIT, kept)
 
     def begin(self, state: TrainState, warn: Callable[[str], None]) -> TrainState:
         """Log the bounds if they are new, and bring the state under them."""
@@ -89,9 +90,9 @@ class Audit(RunHook):
         return entry["stopped"]
 
     def _add(self, state: TrainState, entry: Entry) -> None:
-        if self.folder is not None:
+        if self.log is not None:
             counts = {"episodes": int(state.episodes), "updates": int(state.updates)}
-            self.writer.submit(partial(self.folder.append, AUDIT, json.dumps(counts | entry) + "\n"))
+            self.writer.submit(partial(self.log.add, counts | entry, sync=True))
         self.notes["decisions"] += 1
 
     def _reflection(self, state: TrainState) -> Entry:

@@ -13,24 +13,26 @@ from magellax.engine.evaluation import read_metrics
 from magellax.engine.goal_change import branch_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.releases import stored_config
 from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.loop import Progress
-from magellax.experiments.storage.folder import CHECKPOINTS, RunFolder
+from magellax.experiments.run.stored import lost_checkpoint, read_config
+from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder
 
 
 def start_branch(
     config: RunConfig, engine: Engine, goals: Sequence[GoalSpace], warn: Callable[[str], None]
 ) -> tuple[TrainState, Progress, dict[str, Any]]:
-    """The state, the host's progress, and what config.json says of the parent."""
+    """Return the branch's first state, its progress, and the `parent` entry of its config.json."""
     folder = RunFolder(Path(str(config.branch_from)))
-    parent = stored_config(folder.read_record()["settings"])
+    parent, summary = read_config(folder), folder.read_json(SUMMARY)
     check_branch(parent, config)
     parent_engine = engine.replace(curriculum=parent.curriculum, watchers=parent.watch)
     parent_goals = goal_stages(engine.env, parent)
     template = state_template(parent_engine, parent_goals[0])
     restored = Checkpoints(folder.path / CHECKPOINTS, fingerprint(engine)).restore(template, warn)
+    if lost := lost_checkpoint(folder.path, summary, restored):
+        raise ValueError(lost)
     if restored is None:
         raise ValueError(f"{folder.path} has no checkpoint to branch from; train it first")
     episodes = int(restored.state.episodes)

@@ -1,6 +1,5 @@
 """The metrics log, written to metrics.jsonl and as TensorBoard events."""
 
-import json
 import struct
 import time
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 from magellax.experiments.storage.folder import EVENTS, METRICS, RunFolder
-from magellax.experiments.storage.metrics import Line, read_lines
+from magellax.experiments.storage.metrics import Line, LineLog, read_lines
 
 
 class MetricsLog:
@@ -23,7 +22,7 @@ class MetricsLog:
         self.mirrors: list[Callable[[Line], None]] = []  # callbacks that also receive every new line
         if folder is None:
             return
-        self.lines = folder.keep_lines(METRICS, lines)
+        self._log = LineLog(folder, METRICS, lines)
 
         # A running TensorBoard remembers its place in a file, so the events start again under a new name.
         for old in (folder.path / EVENTS).glob("events.out.tfevents.*"):
@@ -34,7 +33,7 @@ class MetricsLog:
 
     def add(self, line: Line) -> None:
         if self.folder is not None:
-            self.folder.append(METRICS, json.dumps(line) + "\n", sync=False)
+            self._log.add(line)
             self.folder.append(self._events, _scalars(line), sync=False)
         self.lines += 1
         for mirror in self.mirrors:
@@ -43,7 +42,7 @@ class MetricsLog:
     def sync(self) -> None:
         """Flush every line to disk. Only a checkpoint needs this, as later lines are recomputed on resuming."""
         if self.folder is not None:
-            self.folder.sync(METRICS)
+            self._log.sync()
             self.folder.sync(self._events)
 
 

@@ -76,7 +76,7 @@ class HostLoop:
     ) -> None:
         self.config, self.trainee, self.log, self.display = config, trainee, log, display
         self.stop_signal, self.writer, self.clock = stop_signal, writer, clock
-        self.progress = progress._replace(lines=log.lines)
+        self.progress = progress
         self._stops = [*(change.episodes for change in config.changes), config.episodes]
         self._saved_at = clock()
         self._began = self._saved_at - progress.seconds

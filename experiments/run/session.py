@@ -1,8 +1,8 @@
-"""A run from the claim on its folder to its summary: all that happens around the host loop."""
+"""The life cycle of a run around the host loop: lock the folder, start or resume, and write the summary."""
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ import jax
 
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL
-from magellax.engine.checkpoint import Checkpoints
+from magellax.engine.checkpoint import Checkpoints, Restored
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
-from magellax.experiments.config.releases import PRESENT, stored_config
+from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.resolve import check_branch, conflicts
 from magellax.experiments.formatting import duration
 from magellax.experiments.goals.entries import counted
@@ -27,16 +27,17 @@ from magellax.experiments.run.evaluators import Evaluator, evaluate_alone
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.signals import Alarm, Interrupted
+from magellax.experiments.run.stored import lost_checkpoint, read_config
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.runtime import describe_devices, idle_accelerators, provenance
-from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, METRICS, SUMMARY, RunFolder
-from magellax.experiments.storage.metrics import Line, mastered_at, read_lines
+from magellax.experiments.storage.folder import AUDIT, CHECKPOINTS, CONFIG, LAST_EVALUATION, METRICS, SUMMARY, RunFolder
+from magellax.experiments.storage.metrics import Line, checksum_of, damaged, mastered_at, read_lines
 from magellax.models.pretrained.files import hub_revision
 
 
 class Session:
-    """Within `opened`: if `prepare` finds work, `begin`, run the loop and `finish`."""
+    """One run. Inside `opened`, call `prepare`; if it returns True, call `begin`, run the loop, and call `finish`."""
 
     trainer: Trainer
     log: MetricsLog
@@ -70,7 +71,7 @@ class Session:
                 self._cleanup.enter_context(folder.claimed())
             self._record = folder.read_record() if folder.has(CONFIG) else {}
             if self._record:
-                _check_same_run(stored_config(self._record["settings"]), config, folder)
+                _check_same_run(read_config(folder), config, folder)
             else:
                 self._record["release"] = PRESENT.number
             hosts.agree()
@@ -97,7 +98,7 @@ class Session:
         self._announce()
         engine, goals = compiled.engine(config), compiled.plan.goals
         checkpoints = self._checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, compiled.fingerprint)
-        restored = checkpoints.restore(compiled.template, display.warn)
+        restored, summary = checkpoints.restore(compiled.template, display.warn), self.folder.read_json(SUMMARY)
         if len(set(hosts.gather(int(restored.state.updates) + 1 if restored else 0))) > 1:
             raise ValueError(
                 f"the hosts see different checkpoints in {self.folder.path}; give an --out that they share"
@@ -107,27 +108,21 @@ class Session:
         if restored:
             state, self.progress, self._resumed = restored.state, Progress.of(restored.notes), True
             self._hook_notes = restored.notes
-            episodes = int(state.episodes)
-            if config.episodes < min(episodes, self._record["settings"]["episodes"]):
-                raise ValueError(
-                    f"{self.folder.path} already has {episodes:,} episodes; ask for more, or give another --out"
-                )
-            if config.episodes <= episodes == self.progress.evaluated_at:
-                display.note("this run has finished; a larger --episodes extends it")
-                self.finish(self.progress)
-                return False
-            display.note(f"resuming at {episodes:,} episodes")
+        if (restored or summary) and self._has_finished(restored, summary):
+            return False
+        if restored:
+            display.note(f"resuming at {int(restored.state.episodes):,} episodes")
         elif config.branch_from is not None:
             state, self.progress, self._record["parent"] = start_branch(config, engine, goals, display.warn)
             display.note(f"branching from {config.branch_from} at {self.progress.evaluated_at:,} episodes")
         if not restored:
-            self._open_files(engine)
+            self._open_files(engine, rewinding=_has_results(self.folder))
         hosts.agree()
 
         with compiled.compiling(display.note, starting=state is None) as programs:
             state = programs.first_state(engine, config.seed) if state is None else state
-        if restored:  # only now, so that an extension given up while it compiles leaves the finished run as it was
-            self._open_files(engine)
+        if restored:  # only now, so that interrupting the compile of an extension leaves the finished run unchanged
+            self._open_files(engine, rewinding=lost_checkpoint(self.folder.path, summary, restored) is not None)
         seconds, compiled.unbilled_seconds = compiled.unbilled_seconds, 0.0
         self.progress = self.progress._replace(
             compile_seconds=self.progress.compile_seconds + seconds, step_bytes=programs.step_bytes
@@ -151,9 +146,9 @@ class Session:
         return True
 
     def begin(self, *, save: bool = True) -> None:
-        """The first writes of a new run. Signals should be deferred by now.
+        """Write a new run's first embeddings and, with `save`, a checkpoint. Signals should be deferred by now.
 
-        A first `save` shows a bad disk at once. Only a branch needs one, to free it from its parent's checkpoints.
+        An early save reveals a bad disk at once. A branch always saves, so that it no longer needs its parent.
         """
         if self._resumed:
             return
@@ -163,33 +158,67 @@ class Session:
 
     def finish(self, progress: Progress) -> None:
         """Write the summary of a run whose last state has been saved."""
-        folder = self.folder
         if not hosts.is_first():
             return
-        last = deque(read_lines(folder), maxlen=1)
-        if not last:
-            raise ValueError(
-                f"{folder.path / METRICS} has lost its lines; restore it, or extend the run with --episodes"
-            )
+        lines = self._logged_lines(progress)
         categories, evaluation = self.compiled.plan.engine.env.categories, self.config.evaluation
-        mastered = mastered_at(read_lines(folder), categories, evaluation.train, evaluation.every)
-        self.summary = last[0] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
+        mastered = mastered_at(lines, categories, evaluation.train, evaluation.every)
+        self.summary = lines[-1] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
         self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "step_bytes": progress.step_bytes}
         self.summary["state_digest"] = self._checkpoints.digest
-        folder.write_json(SUMMARY, self.summary)
+        self.folder.write_json(SUMMARY, self.summary)
+
+    def _has_finished(self, restored: Restored | None, summary: Line | None) -> bool:
+        """Return whether a stored run has reached its episodes, and set its summary if so. Refuse one that is stuck."""
+        folder, wanted = self.folder, self.config.episodes
+        record = folder.read_full_record()
+        self._logged_lines(self.progress)  # damaged logs are refused before anything is compiled or written
+        list(read_lines(folder, AUDIT))
+        episodes = int(restored.state.episodes) if restored else 0
+        finished = wanted <= episodes == self.progress.evaluated_at
+        lost = None if finished else lost_checkpoint(folder.path, summary, restored)
+        if summary and lost:
+            episodes, finished = summary["episodes"], wanted <= summary["episodes"]
+        if wanted < min(episodes, record["settings"]["episodes"]):
+            raise ValueError(f"{folder.path} already has {episodes:,} episodes; ask for more, or give another --out")
+        if not finished:
+            if not restored:
+                raise ValueError(f"a run cannot be extended without a checkpoint: {lost}")
+            return False
+        if summary and (lost or not folder.has(checksum_of(METRICS))):  # a rebuilt summary could not be trusted
+            mastery = (f"mastered_at/{category}" for category in self.compiled.plan.engine.env.categories)
+            folder.require(SUMMARY, summary, [*mastery, "compile_seconds", "step_bytes", "state_digest"])
+            if not list(read_lines(folder))[-1].items() <= summary.items():
+                raise ValueError(f"{folder.path / SUMMARY} and {METRICS} disagree; restore them from a copy")
+            self.summary = summary
+        else:
+            self.finish(self.progress)
+        self.display.note("this run has finished" + ("" if lost else "; a larger --episodes extends it"))
+        return True
+
+    def _logged_lines(self, progress: Progress) -> list[Line]:
+        """Read the metrics lines that a checkpoint counts. Raise a ValueError if any is missing."""
+        lines = list(islice(read_lines(self.folder), progress.lines))
+        if len(lines) < progress.lines or (lines and lines[-1]["episodes"] != progress.evaluated_at):
+            raise damaged(self.folder)
+        return lines
 
     def _ensure_checkpoint(self) -> None:
-        """A run that diverged before any save gets that of its first state, which its seed gives again."""
+        """If the run diverged before its first save, save its initial state, rebuilt from the seed."""
         if hosts.is_first() and not self._checkpoints.stored():
             state = self.trainer.programs.first_state(self.trainer.engine, self.config.seed)
             self._checkpoints.save(state, self.progress._asdict())
 
-    def _open_files(self, engine: Engine) -> None:
+    def _open_files(self, engine: Engine, *, rewinding: bool) -> None:
+        """Write config.json and open the logs. `rewinding` means that results outlived their checkpoint."""
         config, folder, lines = self.config, self.folder, self.progress.lines
         if not hosts.is_first():
             self.log = MetricsLog(None, lines)
             self._hooks = [hook(engine, None, self._hook_notes) for hook in hook_classes(engine)]
             return
+        if rewinding:
+            self.display.warn(f"recomputing results that have no checkpoint; the old are in {folder.set_aside()}")
+            (folder.path / LAST_EVALUATION).unlink(missing_ok=True)
         if config.wandb is not None:
             self._record.setdefault("wandb_id", wandb_log.new_id())
         mesh = self.compiled.plan.engine.agent.batching.mesh
@@ -200,8 +229,6 @@ class Session:
         self._hooks = [hook(engine, folder, self._hook_notes, self._writer) for hook in hook_classes(engine)]
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
         self.log = MetricsLog(folder, lines)
-        if self.log.lines < lines:
-            self.display.warn(f"{folder.path / METRICS} has lost {lines - self.log.lines} of its lines")
         if config.wandb is not None:
             mirror = wandb_log.mirror(config, folder, self._record["wandb_id"], self.display.warn)
             self.log.mirrors.append(self._cleanup.enter_context(mirror))
@@ -226,6 +253,10 @@ class Session:
             note(f"estimated time: {config.episodes:,} episodes would take roughly {duration(seconds)} on this CPU")
 
 
+def _has_results(folder: RunFolder) -> bool:
+    return any(folder.has(name) and (folder.path / name).stat().st_size for name in (METRICS, SUMMARY, LAST_EVALUATION))
+
+
 def _check_parent(config: RunConfig, folder: RunFolder) -> None:
     if config.branch_from is None:
         return
@@ -233,7 +264,7 @@ def _check_parent(config: RunConfig, folder: RunFolder) -> None:
     if folder.path.resolve().is_relative_to(parent.path.resolve()):
         raise ValueError(f"a branch never writes in its parent; give an --out outside {parent.path}")
     if not folder.has(CONFIG):
-        check_branch(stored_config(parent.read_record()["settings"]), config)
+        check_branch(read_config(parent), config)
 
 
 def _check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:

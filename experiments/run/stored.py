@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +12,13 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState
-from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
+from magellax.engine.aliases import setting_key
+from magellax.engine.checkpoint import Checkpoints, Restored, fingerprint, state_template
 from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals
 from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
-from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.releases import EARLIER, stored_config
 from magellax.experiments.parsing import local_path
 from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
@@ -29,7 +29,7 @@ from magellax.experiments.run.simulation import knowing
 from magellax.experiments.run.suites import select
 from magellax.experiments.run.town import play_world
 from magellax.experiments.run.transcripts import transcripts
-from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder
+from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, SUMMARY, RunFolder, warn
 from magellax.experiments.storage.metrics import Line, read_lines
 from magellax.models.pretrained import export_peft
 
@@ -129,22 +129,44 @@ class Run:
     def _loaded(self) -> tuple[Engine, TrainState]:
         plan = plan_run(self.config.anywhere(), folder=self.folder, training=False)
         engine = load_weights(plan.engine, self.config)
-        restored = Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine)).restore(
-            state_template(engine, plan.goals[0]), lambda message: print(f"warning: {message}", file=sys.stderr)
-        )
+        summary, checkpoints = self.summary(), Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine))
+        restored = checkpoints.restore(state_template(engine, plan.goals[0]), warn)
+        lost = lost_checkpoint(self.folder, summary, restored)
         if restored is None:
-            raise ValueError(f"{self.folder} has no checkpoint yet; train it first")
+            raise ValueError(lost or f"{self.folder} has no checkpoint yet; train it first")
+        if lost:
+            warn(f"{lost}. Using the one at {int(restored.state.episodes):,} episodes")
         return engine, restored.state
 
 
 def load_run(folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None) -> Run:
     """`model` says where the run's pretrained model is now: a folder, or `id@commit`. Other weights are refused."""
-    config = stored_config(RunFolder(Path(folder)).read_record()["settings"])
+    config = read_config(RunFolder(Path(folder)))
     if model is not None:
         if is_builtin(config.model) or is_builtin(os.fspath(model)):
             raise ValueError(f"--model only finds a pretrained model that has moved, and {folder} has {config.model}")
         config = dataclasses.replace(config, model=os.fspath(model))
     return Run(Path(folder), config)
+
+
+def read_config(folder: RunFolder) -> RunConfig:
+    """Read a run's settings. Refuse a missing one, unless the first release or a user's class may have lacked it."""
+    stored = folder.read_record()["settings"]
+    config = stored_config(stored)
+    settings, first = config.settings(), EARLIER[0]
+    required = (settings.keys() & first.defaults(settings).keys()) - first.unnamed(settings).keys()
+    folder.require(CONFIG, dict.fromkeys(map(setting_key, stored)), sorted(required))
+    return config
+
+
+def lost_checkpoint(folder: Path, summary: Line | None, restored: Restored | None) -> str | None:
+    """Return a message if the run has finished, and `restored` is not its final checkpoint."""
+    if summary is None or (restored and int(restored.state.episodes) >= summary["episodes"]):
+        return None
+    return (
+        f"{folder} finished at {summary['episodes']:,} episodes, but its final checkpoint is missing or damaged; "
+        f"restore {folder / CHECKPOINTS}, or train again with another --out"
+    )
 
 
 def _rows(env: Environment, goals: Sequence[str]) -> np.ndarray:

@@ -6,6 +6,7 @@ import fcntl
 import itertools
 import json
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,11 +19,17 @@ FORMAT = 1
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
 CHECKPOINTS, EVENTS, AUDIT = "checkpoints", "tensorboard", "audit.jsonl"
 FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagnostics/last_evaluation.json"
+PREVIOUS = "previous"
+_DERIVED = (SUMMARY, FIRST_EMBEDDINGS, LAST_EVALUATION)
 _LOCK = ".lock"
 
 
 class Busy(ValueError):
     """Another live process holds the folder's lock."""
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -54,14 +61,6 @@ class Folder:
         """Wait until all that has been appended to a file is on the disk."""
         self.append(name, b"")
 
-    def keep_lines(self, name: str, count: int) -> int:
-        """Truncate a file, which may be missing, to its first `count` whole lines. Return the number of lines kept."""
-        with (self.path / name).open("a+b") as file:
-            file.seek(0)
-            kept = [len(text) for text in itertools.islice(file, count) if text.endswith(b"\n")]
-            os.ftruncate(file.fileno(), sum(kept))
-        return len(kept)
-
     def write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
         self.write(name, json.dumps(content, indent=indent) + "\n")
 
@@ -73,6 +72,11 @@ class Folder:
             return None
         except ValueError as error:
             raise ValueError(f"{self.path / name} is not valid JSON ({error}); restore it from a copy") from error
+
+    def require(self, name: str, content: Mapping[str, Any], keys: Iterable[str]) -> None:
+        """Raise a ValueError if `content`, which was read from the file `name`, lacks one of the keys."""
+        if missing := [key for key in keys if key not in content]:
+            raise ValueError(f"{self.path / name} lacks {', '.join(missing)}; restore it from a copy")
 
     def is_claimed(self) -> bool:
         """Return whether a live process holds the folder's lock."""
@@ -131,6 +135,39 @@ class RunFolder(Folder):
                 "use the version that its config.json names"
             )
         return record
+
+    def read_full_record(self) -> dict[str, Any]:
+        """Read config.json, and also require the keys that reports read."""
+        record = self.read_record()
+        settings = record["settings"]
+        self.require(CONFIG, record, ["versions", "devices"])
+        self.require(CONFIG, settings, ["env", "goals", "goal_changes", "model", "sampler", "learner", "seed"])
+        self.require(CONFIG, settings, ["episodes", "branch_from", "evaluation.train", "evaluation.every"])
+        if settings["branch_from"] is not None:
+            self.require(CONFIG, record, ["parent"])
+            self.require(CONFIG, record["parent"], ["episodes"])
+        return record
+
+    def read_json(self, name: str) -> Any:
+        """Parse a JSON file. A derived file that is damaged counts as missing, with a warning."""
+        if name not in _DERIVED:
+            return super().read_json(name)
+        with contextlib.suppress(ValueError):
+            content = super().read_json(name)
+            if content is None or (isinstance(content, dict) and (name == FIRST_EMBEDDINGS or "episodes" in content)):
+                return content
+        warn(f"{self.path / name} is damaged, and is ignored")
+        return None
+
+    def set_aside(self) -> Path:
+        """Copy the run's results to a new folder under previous/, before they are overwritten. Return that folder."""
+        number = next(number for number in itertools.count(1) if not self.has(f"{PREVIOUS}/{number}"))
+        copy = Folder(self.path / PREVIOUS / str(number))
+        copy.path.mkdir(parents=True)
+        for pattern in (CONFIG, METRICS, AUDIT, "*.checksum", REPORT, *_DERIVED, f"{EVENTS}/events.*"):
+            for path in self.path.glob(pattern):
+                copy.write(str(path.relative_to(self.path)), path.read_bytes())
+        return copy.path
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

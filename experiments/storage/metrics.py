@@ -1,11 +1,13 @@
-"""Reading of metrics.jsonl, and statistics derived from its lines."""
+"""The checksummed logs metrics.jsonl and audit.jsonl, and statistics derived from the metrics."""
 
+import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from magellax.experiments.storage.folder import METRICS, RunFolder
+from magellax.experiments.storage.folder import METRICS, SUMMARY, RunFolder, warn
 
 Line = dict[str, Any]
 
@@ -13,21 +15,88 @@ MASTERY_SUCCESS, MASTERY_STREAK, MASTERY_EPISODES = 0.9, 3, 256
 IMPOSSIBLE = "impossible"
 
 
+class LineLog:
+    """Appends to a JSON Lines file, after truncating it to `count` lines. `sync` records a checksum of its lines."""
+
+    def __init__(self, folder: RunFolder, name: str, count: int) -> None:
+        kept = _read_checked(folder, name)[0][:count] if count else []
+        if len(kept) < count:
+            raise damaged(folder, name)
+        self.folder, self.name, self._count, self._hash = folder, name, count, hashlib.sha256(b"".join(kept))
+        self._write_checksum()  # first, so that a kill never leaves a checksum of lines that are gone
+        folder.write(name, b"".join(kept))
+
+    def add(self, line: Line, *, sync: bool = False) -> None:
+        text = f"{json.dumps(line)}\n".encode()
+        self.folder.append(self.name, text, sync=False)
+        self._count += 1
+        self._hash.update(text)
+        if sync:
+            self.sync()
+
+    def sync(self) -> None:
+        self.folder.sync(self.name)
+        self._write_checksum()
+
+    def _write_checksum(self) -> None:
+        self.folder.write(checksum_of(self.name), f"{self._count} {self._hash.hexdigest()}\n")
+
+
 def read_lines(folder: RunFolder, name: str = METRICS) -> Iterator[Line]:
-    """Yield every complete line. A last line with no newline is still being written, or was cut by a kill."""
-    if not folder.has(name):
-        return
-    with (folder.path / name).open("rb") as file:
-        for number, text in enumerate(file, 1):
-            if not text.endswith(b"\n"):
-                return
-            try:
-                line = json.loads(text)
-            except ValueError as error:
-                raise ValueError(f"line {number} of {file.name} is not valid JSON; restore the file") from error
-            if not isinstance(line, dict) or "episodes" not in line:
-                raise ValueError(f"line {number} of {file.name} is not a record with episodes; restore the file")
+    """Yield every complete line. Raise a ValueError if the log has lost or changed lines since the run wrote them."""
+    texts, checked = _read_checked(folder, name)
+    for number, text in enumerate(texts):
+        if (line := _parse(text)) is not None:
             yield line
+        elif checked is not None and number >= checked:  # a power loss may garble lines that were never synced
+            return
+        else:
+            raise damaged(folder, name)
+
+
+def checksum_of(name: str) -> str:
+    """The name of the file that holds a log's count of synced lines and their SHA-256."""
+    return name.removesuffix(".jsonl") + ".checksum"
+
+
+def damaged(folder: RunFolder, name: str = METRICS) -> ValueError:
+    return ValueError(
+        f"{folder.path / name} is damaged: it has lost or changed lines. Restore it and its {checksum_of(name)} "
+        "from a copy, or continue in a new folder with --branch-from"
+    )
+
+
+def _read_checked(folder: RunFolder, name: str) -> tuple[list[bytes], int | None]:
+    """Return a log's complete lines, and how many of them its checksum covers, or None if it has no checksum."""
+    stored = _read_bytes(folder, checksum_of(name))  # before the log, which a live run may extend meanwhile
+    checksum = re.fullmatch(rb"(\d+) ([0-9a-f]{64})\s*", stored)
+    if stored and not checksum:
+        warn(f"{folder.path / checksum_of(name)} is damaged, and is ignored")
+    summary = folder.read_json(SUMMARY) if name == METRICS and not checksum else None
+    content = _read_bytes(folder, name)
+    texts = [text + b"\n" for text in content.splitlines()]
+    if texts and not content.endswith(b"\n") and _parse(texts[-1]) is None:  # still being written, or cut by a kill
+        texts.pop()
+    if checksum:
+        count = int(checksum[1])
+        if hashlib.sha256(b"".join(texts[:count])).hexdigest() != checksum[2].decode():
+            raise damaged(folder, name)
+        return texts, count
+    if summary and not (texts and (_parse(texts[-1]) or {}).get("episodes", 0) >= summary["episodes"]):
+        raise damaged(folder, name)
+    return texts, None
+
+
+def _read_bytes(folder: RunFolder, name: str) -> bytes:
+    return (folder.path / name).read_bytes() if folder.has(name) else b""
+
+
+def _parse(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return None
+    return line if isinstance(line, dict) and "episodes" in line else None
 
 
 def names_under(line: Line, prefix: str) -> list[str]:

@@ -23,6 +23,9 @@ class Finished:
 
     run: SweepRun
 
+    def __post_init__(self) -> None:
+        self.folder.read_full_record()  # refuses a damaged config.json before anything is recorded
+
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.run.folder)

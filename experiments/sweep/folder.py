@@ -15,6 +15,7 @@ FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
 STUDY_RESULTS, STUDY_SWEEP = "results.json", "sweep"  # a study's own file, and the folder of its sweep
 _JOBS = f"{SLURM}/jobs.json"
+_READ_SETTINGS = ("env", "episodes", "evaluation.every", "evaluation.train", "rollout.envs", "rollout.steps")
 
 
 class Variant(NamedTuple):
@@ -95,11 +96,11 @@ def is_done(run: Path, setting: Callable[[str], Any]) -> bool:
     max_per_env = max(setting("rollout.steps"), MAX_PEOPLE * is_town(setting("env")))
     ending = range(wanted, wanted + setting("rollout.envs") * max_per_env)  # within one step
     try:
-        if folder.has(SUMMARY) and folder.read_json(SUMMARY)["episodes"] in ending:
+        if (Folder(run).read_json(SUMMARY) or {}).get("episodes") in ending:
             return True
         further = folder.read_json(CONFIG)["settings"]["episodes"] > wanted
         return further and any(line["episodes"] in ending for line in read_lines(folder))
-    except (ValueError, KeyError, TypeError):  # training writes a missing or damaged summary again
+    except (ValueError, KeyError, TypeError, AttributeError):  # training writes a missing or damaged summary again
         return False
 
 
@@ -126,10 +127,15 @@ class SweepFolder(Folder):
 
     def read_plan(self) -> tuple[Plan, Path]:
         """The plan of the latest launch, and the folder of its runs."""
-        stored = self.read_versioned(MANIFEST)
+        stored = self.read_versioned(MANIFEST, "store", "axes", "seeds", "bases", "variants")
         if stored is None:
             raise ValueError(f"{self.path} is not a sweep; give a folder that `magellax sweep` made")
-        variants = [Variant(**entry | {"base": stored["bases"][entry["base"]]}) for entry in stored["variants"]]
+        for base in stored["bases"]:
+            self.require(MANIFEST, base, _READ_SETTINGS)
+        try:
+            variants = [Variant(**entry | {"base": stored["bases"][entry["base"]]}) for entry in stored["variants"]]
+        except (LookupError, TypeError) as error:
+            raise ValueError(f"{self.path / MANIFEST} has a damaged variant ({error!r}); restore it") from error
         plan = Plan(stored["axes"], stored["seeds"], variants, release=stored.get("release", 1))
         return plan, self.path / stored["store"]
 
@@ -155,7 +161,7 @@ class SweepFolder(Folder):
 
     def jobs(self) -> dict[str, str]:
         """The Slurm job that each run was last given to."""
-        return (self.read_versioned(_JOBS) or {"jobs": {}})["jobs"]
+        return (self.read_versioned(_JOBS, "jobs") or {"jobs": {}})["jobs"]
 
     def record_jobs(self, jobs: Mapping[str, str]) -> None:
         self.write_versioned(_JOBS, {"jobs": self.jobs() | dict(jobs)})
@@ -170,9 +176,11 @@ class SweepFolder(Folder):
     def write_versioned(self, name: str, content: Mapping[str, Any]) -> None:
         self.write(name, json.dumps({"format": FORMAT, **content}) + "\n")
 
-    def read_versioned(self, name: str) -> Any:
-        """The content of a JSON file in this format, or None if it is missing."""
-        content = self.read_json(name)
-        if content is not None and not (isinstance(content, dict) and content.get("format") == FORMAT):
+    def read_versioned(self, name: str, *keys: str) -> Any:
+        """The content of a JSON file that must have this format and these keys, or None if it is missing."""
+        if (content := self.read_json(name)) is None:
+            return None
+        if not (isinstance(content, dict) and content.get("format") == FORMAT):
             raise ValueError(f"{self.path / name} is not in format {FORMAT}; use the version of magellax that wrote it")
+        self.require(name, content, keys)
         return content

@@ -197,9 +197,9 @@ def _mixed(variants: Sequence[VariantRuns]) -> str:
     def inputs(run: SweepRun) -> tuple[str, int] | None:
         try:
             record = RunFolder(run.folder).read_record()
-        except ValueError:
+            return record["frozen_weights"], record["environment_version"]
+        except (ValueError, KeyError):
             return None
-        return record["frozen_weights"], record["environment_version"]
 
     mixed = [one.variant.label for one in variants if len(set(map(inputs, one.runs)) - {None}) > 1]
     about = f"The seeds of {', '.join(mixed)} differ in their model's files, their text or their environment's version."

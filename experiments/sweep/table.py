@@ -1,5 +1,6 @@
 """A sweep's results as one tidy table: a row for each metric at each evaluation of each run."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.storage.folder import METRICS
+from magellax.experiments.storage.folder import METRICS, warn
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.status import SweepRun, read_states
@@ -60,12 +61,13 @@ def readable_metrics(run: SweepRun) -> list[Line]:
 
 
 def check_metrics(run: SweepRun) -> SweepRun:
-    """The run, marked as failed if it is done but its metrics are damaged or missing."""
-    if run.state != "done" or readable_metrics(run):
-        return run
-    return dataclasses.replace(
-        run, state="failed", cause=f"its {METRICS} is damaged; restore it, or delete {run.folder}"
-    )
+    """Warn if a run's metrics are damaged, and mark it as failed if it was done."""
+    with contextlib.suppress(ValueError):
+        if run.metrics() or run.state != "done":
+            return run
+    cause = f"its {METRICS} is damaged; restore it, or delete {run.folder} to train it again"
+    warn(f"the results leave out {run.name}, as {cause}")
+    return dataclasses.replace(run, state="failed", cause=cause) if run.state == "done" else run
 
 
 def mastery(run: SweepRun, lines: Sequence[Line]) -> dict[str, int | None]:

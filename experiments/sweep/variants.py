@@ -9,7 +9,7 @@ import numpy as np
 
 from magellax.experiments.statistics import Interval, Measure, band, curve, mean_success
 from magellax.experiments.storage.metrics import Line
-from magellax.experiments.sweep.folder import Variant
+from magellax.experiments.sweep.folder import Variant, is_done
 from magellax.experiments.sweep.status import SweepRun
 from magellax.experiments.sweep.table import mastery, readable_metrics
 
@@ -64,8 +64,10 @@ class VariantRuns:
         return self._by_seed(measure, np.mean)
 
     def mastered(self) -> dict[int, dict[str, int | None]]:
-        """Episodes to mastery for each seed that is done or has failed."""
-        return {run.seed: mastery(run, self.lines[run.seed]) for run in self.runs if run.state in ("done", "failed")}
+        """Episodes to mastery for each seed that is done or failed to train. One whose log was lost is left out."""
+        setting = self.variant.value
+        failed = [run.seed for run in self.runs if run.state == "failed" and not is_done(run.folder, setting)]
+        return {run.seed: mastery(run, self.lines[run.seed]) for run in self.runs if run.seed in self.done + failed}
 
     def _by_seed(self, measure: Measure, reduce: Callable[[np.ndarray], float]) -> dict[int, float]:
         found = {seed: float(reduce(row)) for seed, row in zip(self.done, self.curves(measure), strict=False)}
