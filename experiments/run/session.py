@@ -169,14 +169,15 @@ class Session:
         self.folder.write_json(SUMMARY, self.summary)
 
     def _has_finished(self, restored: Restored | None, summary: Line | None) -> bool:
-        """Return whether a stored run has reached its episodes, and set its summary if so. Refuse one that is stuck."""
+        """Return whether a stored run has reached its episodes, and if so set its summary. Refuse a damaged run."""
         folder, wanted = self.folder, self.config.episodes
         record = folder.read_full_record()
         self._logged_lines(self.progress)  # damaged logs are refused before anything is compiled or written
         list(read_lines(folder, AUDIT))
         episodes = int(restored.state.episodes) if restored else 0
         finished = wanted <= episodes == self.progress.evaluated_at
-        lost = None if finished else lost_checkpoint(folder.path, summary, restored)
+        is_final = restored and summary and summary.get("state_digest") == self._checkpoints.digest
+        lost = None if is_final else lost_checkpoint(folder.path, summary, restored)
         if summary and lost:
             episodes, finished = summary["episodes"], wanted <= summary["episodes"]
         if wanted < min(episodes, record["settings"]["episodes"]):
@@ -234,7 +235,7 @@ class Session:
             self.log.mirrors.append(self._cleanup.enter_context(mirror))
 
     def _announce(self) -> None:
-        """Say what the run will take, and refuse one that cannot fit, before any weights are read."""
+        """Print the run's estimated cost, and refuse one that cannot fit, before any weights are read."""
         config, note = self.config, self.display.note
         (engine, (goals, *_)), memory = self.compiled.fitted
         batching = engine.agent.batching

@@ -20,7 +20,8 @@ CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json
 CHECKPOINTS, EVENTS, AUDIT = "checkpoints", "tensorboard", "audit.jsonl"
 FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagnostics/last_evaluation.json"
 PREVIOUS = "previous"
-_DERIVED = (SUMMARY, FIRST_EMBEDDINGS, LAST_EVALUATION)
+# The JSON files that follow from a checkpoint, each with a key that it must have and that key's type.
+_DERIVED = {SUMMARY: ("episodes", int), LAST_EVALUATION: ("episodes", int), FIRST_EMBEDDINGS: ("points", dict)}
 _LOCK = ".lock"
 
 
@@ -154,7 +155,8 @@ class RunFolder(Folder):
             return super().read_json(name)
         with contextlib.suppress(ValueError):
             content = super().read_json(name)
-            if content is None or (isinstance(content, dict) and (name == FIRST_EMBEDDINGS or "episodes" in content)):
+            key, kind = _DERIVED[name]
+            if content is None or (isinstance(content, dict) and isinstance(content.get(key), kind)):
                 return content
         warn(f"{self.path / name} is damaged, and is ignored")
         return None

@@ -23,6 +23,7 @@ from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import LineLog, read_lines
+from magellax.experiments.studies.records import Finished
 from magellax.experiments.sweep import launch
 from magellax.experiments.sweep.folder import SweepFolder
 from tests.experiments.doors import DOORS, doors_config, record, sweep_file
@@ -233,6 +234,16 @@ def test_results_that_must_be_recomputed_are_set_aside(sound, copy, command, sta
     assert record(out)[:4] == record(sound / "finished/out")[:4]
 
 
+def test_the_checkpoint_of_a_shorter_length_never_replaces_the_summary(copy, command):
+    out = copy("finished")
+    shorter = RunFolder(out).read_json("summary.json")["episodes"]
+    assert command(*train(out, episodes=500))[0] == 0
+    shutil.rmtree(max(out.glob("checkpoints/*")))
+    before = contents(out)
+    assert "already has 5" in command(*train(out, episodes=shorter))[2]
+    assert contents(out) == before
+
+
 @pytest.mark.parametrize("checksum", [True, False])  # the first release wrote none
 @pytest.mark.parametrize("state", ["finished", "stripped"])
 def test_a_cut_log_never_changes_the_summary(sound, copy, command, state, checksum):
@@ -282,6 +293,14 @@ def test_a_key_that_config_json_lacks_is_named(copy, command, key, name):
 def test_a_record_of_slurm_jobs_that_lacks_them_is_named(copy, command):
     SweepFolder(out := copy("sweep")).write_versioned("slurm/jobs.json", {})
     assert "jobs.json lacks jobs" in command("status", out)[2]
+
+
+def test_a_study_records_nothing_from_a_run_whose_config_lacks_a_key(copy):
+    run = sweep_runs(copy("sweep"))[0]
+    folder = Finished(run).folder
+    folder.write_record({"settings": run.settings, "devices": []})
+    with pytest.raises(ValueError, match="lacks versions"):
+        Finished(run)
 
 
 def test_only_lines_that_were_never_synced_may_be_garbled(tmp_path):
