@@ -34,7 +34,7 @@ def regulation(entries: Sequence[Entry]) -> str:
 
 
 def sentences(entry: Entry, before: Entry | None) -> list[str]:
-    """What an entry says. `before` is the reflection before it, if there is one."""
+    """Describe an entry in sentences. `before` is the previous reflection, if there is one."""
     if entry["kind"] == "bounds":
         given = [
             f"{name} {_words(value)}" for name, value in entry["bounds"].items() if value != [] or not entry["first"]

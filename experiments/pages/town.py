@@ -1,4 +1,4 @@
-"""What a town's report has of its own: how its people think, and a replay of one world."""
+"""The report sections for a town: introspection metrics, and a replay of one episode."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def thinking(history: History) -> str:
 
 
 def replay(world: Mapping[str, Any]) -> str:
-    data = json.dumps(world, separators=(",", ":")).replace("<", "\\u003c")  # no thought can end the element
+    data = json.dumps(world, separators=(",", ":")).replace("<", "\\u003c")  # so that no text can close the script
     script = resources.files(__package__).joinpath("replay.js").read_text(encoding="utf-8")
     controls = (
         '<p class="controls"><button data-move="-1">Back</button><button data-play>Play</button>'

@@ -51,7 +51,7 @@ class Audit(RunHook):
         self.log = None if folder is None else LineLog(folder, AUDIT, kept)
 
     def begin(self, state: TrainState, warn: Callable[[str], None]) -> TrainState:
-        """Log the bounds if they are new, and bring the state under them."""
+        """Log the bounds if they are new, and apply them to the state."""
         self.updates = int(state.updates)
         matches = self.matches(state.goals)
         for sentence in idle_descriptions(matches):
@@ -77,7 +77,7 @@ class Audit(RunHook):
         }
 
     def review(self, state: TrainState) -> str | None:
-        """Log a reflection that has just been made, and name an alarm at which the run must stop."""
+        """Log a reflection that has just been made, and return the name of an alarm that stops the run, if any."""
         updates = int(state.updates)
         if updates == self.updates or updates % self.engine.estimator.refresh_every:
             return None
@@ -143,7 +143,7 @@ class Audit(RunHook):
 
 @jax.jit
 def _decided(settings: SelfRegulated, memory: RegulatedState, goals: Any) -> dict[str, Any]:
-    """What follows from a state, by the same functions as in the step."""
+    """Compute the logged quantities from a state, with the functions that the training step uses."""
     inventory = memory.inventory
     earlier, skills = inventory.competence - inventory.trend, np.arange(settings.skills)
     return {

@@ -52,7 +52,7 @@ def projection(vectors: np.ndarray, categories: np.ndarray) -> dict[str, Any]:
 
 
 class EpisodicHook(RunHook):
-    """Adds calibration, and the first success and the first failure in each category of the train split."""
+    """Adds calibration, and transcripts of the first success and first failure in each train category."""
 
     @staticmethod
     def programs(engine: Engine, rows: Any) -> dict[str, jax.stages.Lowered]:
@@ -84,5 +84,5 @@ def _calibrations(evaluated: Evaluated) -> dict[str, Calibration]:
 
 
 def _shown_episodes(env: Environment) -> int:
-    """The number is fixed, so that one compiled replay serves every evaluation."""
+    """Count the sample episodes. The number is fixed, so that one compiled replay serves every evaluation."""
     return 2 * min(len(env.categories), _SHOWN_CATEGORIES)

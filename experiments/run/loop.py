@@ -18,7 +18,7 @@ CHUNK_SECONDS = 1.0
 
 
 class Progress(NamedTuple):
-    """The host's part of a checkpoint."""
+    """The host loop's counters, saved with each checkpoint."""
 
     lines: int = 0  # in metrics.jsonl
     evaluated_at: int = 0  # episodes
@@ -29,12 +29,12 @@ class Progress(NamedTuple):
 
     @classmethod
     def of(cls, notes: Mapping[str, Any]) -> "Progress":
-        """From a checkpoint's notes, which also hold those of the run's hooks."""
+        """Read the counters from a checkpoint's notes, ignoring the entries of hooks."""
         return cls(**{name: notes[name] for name in cls._fields if name in notes})
 
 
 class Trainee(Protocol):
-    """What the loop drives."""
+    """The training state and its operations, as the host loop uses them."""
 
     @property
     def episodes(self) -> int: ...
@@ -43,25 +43,25 @@ class Trainee(Protocol):
     def updates(self) -> int: ...
 
     def advance(self, episodes: int, max_updates: int) -> None:
-        """Train until either limit, and raise if the state is no longer worth saving."""
+        """Train until either limit, and raise if the state is invalid, as after a non-finite loss."""
 
     def evaluate(self, changes: int, *, scheduled: bool) -> Callable[[], Line]:
-        """Evaluate the state, and give a function with which the run's writer gets the fields of the metrics line.
+        """Evaluate the state, and return a function that the writer calls for the metrics line's fields.
 
         Only a scheduled evaluation may change the state.
         """
 
     def review(self) -> str | None:
-        """Let the run's hooks see the state, and name an alarm at which the run must stop."""
+        """Pass the state to the run's hooks. Return the name of an alarm that stops the run, if any."""
 
     def change_goals(self, number: int) -> None:
-        """Make the goal change of this number, counting from 1."""
+        """Apply the goal change with this number, counting from 1."""
 
     def save(self, progress: Progress) -> None: ...
 
 
 class HostLoop:
-    """All of a run's loop but the training: its caller trains until `stop`, and then calls `turn` again."""
+    """The host's work between chunks. The caller trains until `stop`, and then calls `turn` again."""
 
     def __init__(
         self,
@@ -83,13 +83,13 @@ class HostLoop:
 
     @property
     def due_at(self) -> int:
-        """The episodes of the next scheduled evaluation."""
+        """The episode count at the next scheduled evaluation."""
         every = self.config.evaluation.every
         return (self.progress.evaluated_at // every + 1) * every
 
     @property
     def stop(self) -> int:
-        """The episodes of the next goal change, or of the end."""
+        """The episode count at the next goal change, or at the end."""
         return self._stops[self.progress.changes]
 
     @property
@@ -97,12 +97,12 @@ class HostLoop:
         return self.clock() - self._saved_at >= self.config.checkpoint_seconds and not self.writer.saving
 
     def turn(self) -> bool:
-        """Do what the state is due for. True if the run has finished; `Interrupted` and `Alarm` come after a save."""
+        """Evaluate, save and change goals if due. Return whether the run has finished. It saves before it stops."""
         config, trainee = self.config, self.trainee
         episodes, updates = trainee.episodes, trainee.updates
         finished, alarm = episodes >= config.episodes, trainee.review()
         scheduled = episodes >= self.due_at
-        # An evaluation can be long. After a signal, it is the first thing that the continued run does.
+        # An evaluation can be long, so after a signal it is left for the resumed run.
         if (scheduled or (finished and episodes > self.progress.evaluated_at)) and self.stop_signal() is None:
             self.evaluated(episodes, updates, trainee.evaluate(self.progress.changes, scheduled=scheduled))
 
@@ -129,7 +129,7 @@ class HostLoop:
         self.display.advanced(episodes, self.env_steps(updates))
 
     def evaluated(self, episodes: int, updates: int, fields: Callable[[], Line]) -> None:
-        """Count an evaluation of the state at these counts, and have its line written."""
+        """Record an evaluation made at these counts, and submit its metrics line to the writer."""
         counts = {"episodes": episodes, "env_steps": self.env_steps(updates), "updates": updates}
         start = counts | {"seconds": round(self.clock() - self._began, 3)}
 
@@ -154,7 +154,7 @@ def run_loop(
     stop_signal: Callable[[], int | None],
     clock: Callable[[], float] = time.monotonic,
 ) -> Progress:
-    """Train a lone run to `config.episodes` and save, or save and raise `Interrupted` or `Alarm`."""
+    """Train an unbatched run to `config.episodes` and save, or save and raise `Interrupted` or `Alarm`."""
     loop, chunk = HostLoop(config, trainee, progress, log, display, stop_signal, Writer(), clock), 1
     while not loop.turn():
         updates, started = trainee.updates, clock()
@@ -165,5 +165,5 @@ def run_loop(
 
 
 def next_chunk(chunk: int, updates: int, seconds: float) -> int:
-    """The updates that fill a chunk at the pace just seen. It grows by steps, as most updates have no refresh."""
+    """Size the next chunk from the measured rate. Growth is capped, as a short chunk may miss the slow updates."""
     return max(1, min(4 * chunk, 2**20, int(updates * CHUNK_SECONDS / max(seconds, 1e-9))))

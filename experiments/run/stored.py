@@ -56,7 +56,7 @@ class Run:
         return list(read_audit(RunFolder(self.folder)))
 
     def summary(self) -> Line | None:
-        """None until the run has finished."""
+        """The content of summary.json, or None until the run has finished."""
         return RunFolder(self.folder).read_json(SUMMARY)
 
     @property
@@ -68,7 +68,7 @@ class Run:
         return self._loaded[1]
 
     def evaluate(self, episodes: int | None = None, seed: int = 0) -> Line:
-        """Success, competence and ALP, with `episodes` a category on every split. The defaults repeat the run's own."""
+        """Evaluate every split with `episodes` per category. The defaults repeat the run's own evaluation."""
         if episodes is not None and not 1 <= episodes <= 100_000:
             raise ValueError(f"episodes must be between 1 and 100,000, but got {episodes}")
         check_seed(seed)
@@ -83,7 +83,7 @@ class Run:
         return {"episodes": int(state.episodes)} | evaluation_metrics(evaluated, hooks)
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
-        """For goals in the environment's notation, whether or not the run trained on them."""
+        """Predict competence and ALP for goals in the environment's notation, trained on or not."""
         engine, state = knowing(self.engine, goals, self.config.text), self.state
         rows = _rows(engine.env, goals)
         padded = np.resize(rows, (max(16, 1 << (len(rows) - 1).bit_length()), rows.shape[1]))  # few shapes to compile
@@ -122,7 +122,7 @@ class Run:
         export_peft(self.engine.agent.backbone, self.state.policy.adapters, local_path(out))
 
     def _as_trained(self, function: Any, *arguments: Any) -> Any:
-        """Call a jitted function, compiled as training compiles it, which has left the program in the cache."""
+        """Call a jitted function, with training's compiler options, so that it hits the compilation cache."""
         return compile_program(function.lower(*arguments), self.config.anywhere(), seldom_run=True)(*arguments)
 
     @cached_property
@@ -140,7 +140,7 @@ class Run:
 
 
 def load_run(folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None) -> Run:
-    """`model` says where the run's pretrained model is now: a folder, or `id@commit`. Other weights are refused."""
+    """Open a run. `model` locates its pretrained model if that has moved: a folder, or `id@commit`."""
     config = read_config(RunFolder(Path(folder)))
     if model is not None:
         if is_builtin(config.model) or is_builtin(os.fspath(model)):

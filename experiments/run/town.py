@@ -1,4 +1,4 @@
-"""What a town adds to a run: the metrics of its agents' minds, and one world as plain data for replays."""
+"""A town's run hook: introspection metrics, and one episode as plain data for replays."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def play_world(engine: Engine, policy: Network, estimator: Network, seed: int) -
 
 
 def _frames(engine: Engine, story: Story) -> dict[str, Any]:
-    """A frame for each step, as things stood before it, and one for the end. A cell is [row, column] of `map`."""
+    """Return a frame of the state before each step, and of the last. A cell is [row, column] of `map`."""
     town = engine.env
     assert isinstance(town, Town) and isinstance(engine.collector, TownCollector)
     steps, cycles, end, success = jax.device_get(story)
