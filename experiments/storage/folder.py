@@ -30,7 +30,8 @@ class Busy(ValueError):
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    with contextlib.suppress(OSError):  # a closed output must not stop a run
+        print(f"warning: {message}", file=sys.stderr)
 
 
 @dataclass(frozen=True)
