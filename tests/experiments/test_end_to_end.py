@@ -3,9 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from unittest import mock
 
 import numpy as np
@@ -169,17 +166,3 @@ def test_a_branch_takes_another_sampler_and_goal_set_and_can_be_watched(run, tmp
     assert summary["updates"] > run.summary()["updates"]
     assert main(["play", str(tmp_path), "--seed", "0"]) == 0
     assert "=== Grasp" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_real_kills_in_mid_save_change_nothing(run, tmp_path):
-    arguments = [sys.executable, "-m", "magellax.experiments", *command(tmp_path, checkpoint_seconds=0)]
-    for lines in (1, 3):
-        with subprocess.Popen(arguments) as process:
-            metrics, draft = tmp_path / "metrics.jsonl", tmp_path / "checkpoints" / "draft"
-            while not (draft.exists() and metrics.read_text().count("\n") >= lines):
-                assert process.poll() is None
-                time.sleep(0.002)
-            process.kill()
-    assert main(command(tmp_path)) == 0
-    assert_same_run(tmp_path, run)

@@ -39,10 +39,11 @@ def record(run: Finished) -> Record:
         for split in SPLITS
     }
     last = run.folder.read_json(LAST_EVALUATION) if run.run.label == "magellan" else None
+    first = run.folder.read_json(FIRST_EMBEDDINGS)
     # A run that another study took further has only the embeddings of that later time.
-    if last is None or last["episodes"] > run.lines[-1]["episodes"]:
+    if first is None or last is None or last["episodes"] > run.lines[-1]["episodes"]:
         return {"error": errors}
-    projections = run.folder.read_json(FIRST_EMBEDDINGS), last["embeddings"]
+    projections = first, last["embeddings"]
     points = {moment: projection["points"] for moment, projection in zip(_MOMENTS, projections, strict=True)}
     return {
         "error": errors,

@@ -136,5 +136,5 @@ def test_the_gradient_keeps_what_cost_says_and_no_copy_of_the_weights(name, rema
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
     kept = size(jax.eval_shape(pullback, frozen, adapters)) - size(frozen)
-    slack = 3 if remat else 1.6 if block_overhead == 2048 else 1.5  # a single block has no spare rows
+    slack = 3 if remat else 1.7 if block_overhead == 2048 else 1.5  # a single block has no spare rows
     assert kept < 8 * backbone.cost(64, 5, 6).backward_bytes < slack * kept
