@@ -50,13 +50,17 @@ def state_digest(state: Any) -> str:
 
 
 def fingerprint(engine: Engine) -> dict[str, Any]:
-    """Identify the frozen weights and the environment, which a state depends on and a checkpoint does not hold."""
+    """Identify what a state depends on and no setting names: frozen weights, rules, and a user's own collector."""
     # Rounded, so that a run may move between a CPU, which loads float32, and an accelerator, which loads bfloat16.
     rounded = (
         (path, _gathered(leaf).astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else _gathered(leaf))
         for path, leaf in _flat((engine.agent.frozen, engine.agent.lexicon.tokens)).items()
     )
-    return {"frozen_weights": _digest(_hashes(rounded)), "environment_version": engine.env.version}
+    found = {"frozen_weights": _digest(_hashes(rounded)), "environment_version": engine.env.version}
+    if not (kind := type(engine.collector)).__module__.startswith("magellax."):
+        fields = {name: value for name, value in vars(engine.collector).items() if isinstance(value, int | float | str)}
+        found["collector"] = f"{kind.__name__}{fields}"
+    return found
 
 
 def state_template(engine: Engine, goals: GoalSpace) -> TrainState:
@@ -123,7 +127,7 @@ class Checkpoints:
                 if (found := record["fingerprint"].get(name)) != expected:
                     raise ValueError(
                         f"{path} was trained with {name.replace('_', ' ')} {found}, and this is {expected}; "
-                        "use the model files and the version of magellax that made it, or start another run"
+                        "use the model files, code and version of magellax that made it, or start another run"
                     )
             leaves = _flat(template)
             wanted = {_stored_path(name, version, leaves, items.state): leaf for name, leaf in leaves.items()}

@@ -79,6 +79,13 @@ class AdamW(NamedTuple):
         return jax.tree.map(lambda weight, step: weight - rate * step, weights, direction), state
 
 
+def rate_is_spent(settings: Any, updates: int) -> bool:
+    """Whether a learner's or an estimator's schedule has reached 0. A user's own learner may have no schedule."""
+    if not all(hasattr(settings, name) for name in AdamW._fields):
+        return False
+    return settings.schedule in ("linear", "cosine") and updates > settings.warmup_updates + settings.decay_updates
+
+
 def adam_init(weights: Weights) -> AdamState:
     return _ADAM.init(weights)
 

@@ -22,6 +22,11 @@ __all__ = [
 
 def default_collector(env: Environment) -> Collector:
     """An environment may bring its own, as its attribute `collector`."""
-    if isinstance(own := getattr(env, "collector", None), Collector):
-        return own
-    return TownCollector() if isinstance(env, Town) else Episodic()
+    own, methods = getattr(env, "collector", None), ("spec", "init", "collect", "evaluate")
+    missing = [name for name in methods if not hasattr(own, name)]
+    if len(missing) == len(methods):  # an attribute of that name may mean something else
+        return TownCollector() if isinstance(env, Town) else Episodic()
+    if isinstance(own, type) or not isinstance(own, Collector):
+        fault = f"lacks {', '.join(missing)}" if missing else "is a class"
+        raise ValueError(f"{type(env).__name__}.collector {fault}; make it an instance with {', '.join(methods)}")
+    return own

@@ -8,6 +8,7 @@ from typing import Any
 from magellax.experiments.formatting import duration
 from magellax.experiments.pages import sections, timeline, town
 from magellax.experiments.pages.document import document
+from magellax.experiments.parsing import whole_number
 from magellax.experiments.storage.folder import (
     AUDIT,
     FIRST_EMBEDDINGS,
@@ -27,7 +28,7 @@ def write_run_report(folder: RunFolder) -> Path:
     finished = summary is not None or (bool(lines) and lines[-1]["episodes"] >= settings["episodes"])
     parts = [_heading(title, settings, lines[-1] if lines else {}, finished=finished)]
     if lines:
-        changes = [int(change.partition(":")[0]) for change in settings["goal_changes"]]
+        changes = [whole_number(change.partition(":")[0]) for change in settings["goal_changes"]]
         history = sections.History(lines, record.get("parent", {}).get("episodes", 0), changes)
         parts += [
             _tiles(history, settings["evaluation.train"], settings["evaluation.every"]),

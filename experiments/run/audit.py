@@ -45,14 +45,12 @@ class Audit(RunHook):
         super().__init__(engine, folder, notes, writer)
         assert isinstance(engine.curriculum, SelfRegulated)
         self.settings, self.review_every = engine.curriculum, engine.estimator.refresh_every
-        self.updates = -1  # of the last reflection that was logged
         # Entries from after the checkpoint are dropped, as the run will make them again.
         kept = notes.setdefault("decisions", 0)
         self.log = None if folder is None else LineLog(folder, AUDIT, kept)
 
     def begin(self, state: TrainState, warn: Callable[[str], None]) -> TrainState:
         """Log the bounds if they are new, and apply them to the state."""
-        self.updates = int(state.updates)
         matches = self.matches(state.goals)
         for sentence in idle_descriptions(matches):
             warn(sentence)
@@ -78,10 +76,6 @@ class Audit(RunHook):
 
     def review(self, state: TrainState) -> str | None:
         """Log a reflection that has just been made, and return the name of an alarm that stops the run, if any."""
-        updates = int(state.updates)
-        if updates == self.updates or updates % self.engine.estimator.refresh_every:
-            return None
-        self.updates = updates
         entry = self._reflection(state)
         entry["alarms"] = [name for name in entry["failing"] if name not in self.notes.get("failing", ())]
         entry["stopped"] = next((name for name in entry["alarms"] if name in self.settings.stop_on), None)

@@ -21,7 +21,10 @@ def evaluation_metrics(evaluated: Evaluated, hooks: Sequence[RunHook]) -> Line:
     played, estimates, selection, _ = evaluated
     line = group_means(selection.groups, *jax.tree.map(lambda x: x[selection.episodes], (played.success, estimates)))
     for hook in hooks:
-        line |= hook.metrics(evaluated)
+        added = {name: np.asarray(value).item() for name, value in hook.metrics(evaluated).items()}
+        if taken := added.keys() & {"episodes", "env_steps", "updates", "seconds"}:
+            raise ValueError(f"{type(hook).__name__} logs {taken.pop()}, which is the run's own counter; rename it")
+        line |= added
     return line
 
 

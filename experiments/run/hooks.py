@@ -31,7 +31,7 @@ class RunHook:
     """
 
     review_every: int | None = None
-    """If set, `review` sees the state whenever the count of updates is a multiple of this."""
+    """If set, `review` sees the state once at each positive multiple of this many updates."""
 
     def __init__(
         self, engine: Engine, folder: RunFolder | None, notes: dict[str, Any], writer: Writer | None = None
@@ -45,11 +45,11 @@ class RunHook:
         return {}
 
     def begin(self, state: TrainState, warn: Callable[[str], None]) -> TrainState:
-        """The state to train from."""
+        """Return the state to train from."""
         return state
 
     def review(self, state: TrainState) -> str | None:
-        """Called between chunks of updates. A name that it returns is an alarm, at which the run saves and stops."""
+        """A name that it returns is an alarm, at which the run saves and stops."""
         return None
 
     def metrics(self, evaluated: Evaluated) -> Line:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from magellax.engine.optimizer import rate_is_spent
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
@@ -29,7 +30,7 @@ class Progress(NamedTuple):
 
     @classmethod
     def of(cls, notes: Mapping[str, Any]) -> "Progress":
-        """Read the counters from a checkpoint's notes, ignoring the entries of hooks."""
+        """Read the counters from a checkpoint's notes."""
         return cls(**{name: notes[name] for name in cls._fields if name in notes})
 
 
@@ -78,6 +79,7 @@ class HostLoop:
         self.stop_signal, self.writer, self.clock = stop_signal, writer, clock
         self.progress = progress
         self._stops = [*(change.episodes for change in config.changes), config.episodes]
+        self._decaying = {"learner": config.learner, "estimator": config.estimator}  # until each is warned of
         self._saved_at = clock()
         self._began = self._saved_at - progress.seconds
 
@@ -139,6 +141,12 @@ class HostLoop:
             self.display.evaluated(line)
 
         self.writer.submit(write)
+        for name in [name for name, part in self._decaying.items() if rate_is_spent(part, updates)]:
+            del self._decaying[name]
+            self.display.warn(
+                f"the {name}'s learning rate has decayed to 0 by update {updates:,}, so it learns no more; "
+                f"to train longer, start a run with a larger --{name}.decay-updates"
+            )
         self.progress = self.progress._replace(lines=self.progress.lines + 1, evaluated_at=episodes)
 
     def env_steps(self, updates: int) -> int:

@@ -107,7 +107,7 @@ class Session:
         state = None
         if restored:
             state, self.progress, self._resumed = restored.state, Progress.of(restored.notes), True
-            self._hook_notes = restored.notes
+            self._hook_notes = restored.notes.get("hooks", restored.notes)  # format 1 has them among the counters
         if (restored or summary) and self._has_finished(restored, summary):
             return False
         if restored:
@@ -170,7 +170,7 @@ class Session:
 
     def _has_finished(self, restored: Restored | None, summary: Line | None) -> bool:
         """Return whether a stored run has reached its episodes, and if so set its summary. Refuse a damaged run."""
-        folder, wanted = self.folder, self.config.episodes
+        folder, wanted, rollout = self.folder, self.config.episodes, self.config.rollout
         record = folder.read_full_record()
         self._logged_lines(self.progress)  # damaged logs are refused before anything is compiled or written
         list(read_lines(folder, AUDIT))
@@ -180,7 +180,9 @@ class Session:
         lost = None if is_final else lost_checkpoint(folder.path, summary, restored)
         if summary and lost:
             episodes, finished = summary["episodes"], wanted <= summary["episodes"]
-        if wanted < min(episodes, record["settings"]["episodes"]):
+        # An extension that stopped before it trained has left the last state of the shorter run, and no summary.
+        ends_here = finished and not summary and episodes - wanted < rollout.envs * rollout.steps
+        if wanted < min(episodes, record["settings"]["episodes"]) and not ends_here:
             raise ValueError(f"{folder.path} already has {episodes:,} episodes; ask for more, or give another --out")
         if not finished:
             if not restored:

@@ -43,6 +43,9 @@ class Trainer:
     hook_notes: dict[str, Any]
     _pending_diagnostics: Future[Findings] | None = None  # the latest evaluation, until it is written
 
+    def __post_init__(self) -> None:
+        self._reviewed_at = self.updates  # a saved state was reviewed before it was saved
+
     @property
     def episodes(self) -> int:
         return int(self.state.episodes)
@@ -57,7 +60,9 @@ class Trainer:
         return min((period - updates % period for period in periods), default=2**30)
 
     def review(self) -> str | None:
-        alarms = [hook.review(self.state) for hook in self.hooks]
+        before, self._reviewed_at = self._reviewed_at, self.updates
+        due = (hook for hook in self.hooks if hook.review_every and self._reviewed_at % hook.review_every == 0)
+        alarms = [hook.review(self.state) for hook in due if self._reviewed_at != before]
         return next(filter(None, alarms), None)
 
     def advance(self, episodes: int, max_updates: int) -> None:
@@ -105,7 +110,7 @@ class Trainer:
         self.state = change(self.engine, self.state, np.asarray(goals.rows)[: int(goals.size)])
 
     def save(self, progress: Progress) -> None:
-        state, notes = self.state, copy.deepcopy(self.hook_notes) | progress._asdict()
+        state, notes = self.state, progress._asdict() | {"hooks": copy.deepcopy(self.hook_notes)}
 
         def write() -> None:
             self.log.sync()  # the lines that the checkpoint counts must reach the disk before it does

@@ -1,5 +1,6 @@
 """The checksummed logs metrics.jsonl and audit.jsonl, and statistics derived from the metrics."""
 
+import codecs
 import hashlib
 import json
 import re
@@ -73,8 +74,8 @@ def _read_checked(folder: RunFolder, name: str) -> tuple[list[bytes], int | None
     if stored and not checksum:
         warn(f"{folder.path / checksum_of(name)} is damaged, and is ignored")
     summary = folder.read_json(SUMMARY) if name == METRICS and not checksum else None
-    content = _read_bytes(folder, name)
-    texts = [text + b"\n" for text in content.splitlines()]
+    content = _read_bytes(folder, name).removeprefix(codecs.BOM_UTF8)  # an editor may add that, or a blank line
+    texts = [text + b"\n" for text in content.splitlines() if text]
     if texts and not content.endswith(b"\n") and _parse(texts[-1]) is None:  # still being written, or cut by a kill
         texts.pop()
     if checksum:

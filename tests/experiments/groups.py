@@ -22,13 +22,12 @@ class GroupHook(RunHook):
     review_every = 5
 
     def review(self, state):
-        if state.updates % 5 == 0 and state.updates > self.notes.get("reviewed", 0):
-            self.notes["reviewed"] = int(state.updates)
-            self.folder.append("groups.txt", f"{int(state.collector)}\n")
+        self.notes["lines"] = self.notes.get("lines", 0) + 1  # the host loop has a counter of that name too
+        self.folder.append("groups.txt", f"{self.notes['lines']}:{int(state.collector)}\n")
 
     def metrics(self, evaluated):
         success = evaluated.played.success[evaluated.selection.episodes]
-        return {"groups/pass_at_k": float(np.mean(success.any(axis=1)))}
+        return {"groups/pass_at_k": np.mean(success.any(axis=1), dtype=np.float32)}
 
     def details(self, evaluated):
         return {"charts": {"Pass <at> k": ["groups/pass_at_k"]}}

@@ -21,6 +21,7 @@ from magellax.experiments.cli import main
 from magellax.experiments.run import training
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display
+from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import LineLog, read_lines
 from magellax.experiments.studies.records import Finished
@@ -258,6 +259,31 @@ def test_a_cut_log_never_changes_the_summary(sound, copy, command, state, checks
         assert (out / "summary.json").read_bytes() == summary
     assert command(*train(out, episodes=500))[0] == (0 if state == "finished" else 2)
     assert record(out)[:4] == record(sound / "finished/out")[:4]
+
+
+def test_a_log_that_an_editor_saved_again_is_whole(sound, copy):
+    log = (out := copy("finished")) / "metrics.jsonl"
+    log.write_text(log.read_text() + "\n", "utf-8-sig", newline="\r\n")
+    assert list(read_lines(RunFolder(out))) == list(read_lines(RunFolder(sound / "finished/out")))
+
+
+def test_a_run_is_still_finished_if_its_extension_died_before_training(copy, command):
+    summary = (folder := RunFolder(copy("finished"))).read_json("summary.json")
+    with mock.patch.object(Trainer, "advance", side_effect=OSError("no space")):
+        assert command(*train(folder.path, episodes=900))[0] == 1
+    assert command(*train(folder.path, episodes=300))[0] == 2
+    assert "has finished" in command(*train(folder.path))[1]
+    assert folder.read_json("summary.json") == summary
+
+
+def test_a_report_reads_a_goal_change_written_with_an_exponent(copy, command):
+    stored = (folder := RunFolder(copy("finished"))).read_record()
+    pages = []
+    for episodes in ("250", "2.5e2"):
+        folder.write_record(stored | {"settings": stored["settings"] | {"goal_changes": [f"{episodes}:shift:x"]}})
+        assert command("report", folder.path)[0] == 0
+        pages.append(re.findall("<svg.*?</svg>", (folder.path / "report.html").read_text(), re.DOTALL))
+    assert pages[0] and pages[0] == pages[1]
 
 
 def test_a_run_with_no_checksum_is_not_resumed_past_a_lost_line(copy, command):

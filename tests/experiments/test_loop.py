@@ -30,11 +30,11 @@ class Counter:
         self.now, self.chunks, self.saves = 0.0, [], []
         folder.mkdir(exist_ok=True)
 
-    def run(self, episodes=1000, *, kill_at=None, signal_at=None, console=None):
+    def run(self, episodes=1000, *, kill_at=None, signal_at=None, console=None, **settings):
         """Continue from what is stored. A kill or a signal comes at that call of the loop's."""
         self.updates, self.value, progress = self.stored
         self.calls, self.kill_at = 0, kill_at
-        settings = {"episodes": episodes, "evaluation.every": 200, "checkpoint_seconds": 3}
+        settings |= {"episodes": episodes, "evaluation.every": 200, "checkpoint_seconds": 3}
         config = make_config("default", settings | {"goal_changes": ["300:replace:a", "301:extend:b", "400:extend:c"]})
         display = Display(episodes, console or Console(quiet=True))
 
@@ -98,6 +98,15 @@ def test_events_fall_at_fixed_episodes_whatever_the_pace(tmp_path, straight):
     ]
     for pace in (1e-6, 5):
         assert Counter(tmp_path / str(pace), pace).run() == straight[0]
+
+
+@pytest.mark.parametrize(("schedule", "warnings"), [("cosine", 1), ("linear", 1), ("inverse-sqrt", 0)])
+def test_a_rate_that_has_decayed_to_zero_is_warned_of_once(tmp_path, capsys, schedule, warnings):
+    settings = {"learner.schedule": schedule, "learner.warmup_updates": 20, "learner.decay_updates": 50}
+    Counter(tmp_path).run(**settings)
+    shown = capsys.readouterr().err
+    assert shown.count("decayed to 0") == shown.count("the learner's learning rate has decayed to 0 by update 86")
+    assert shown.count("decayed to 0") == warnings
 
 
 def test_chunks_and_saves_follow_the_clock(tmp_path):

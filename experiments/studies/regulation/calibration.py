@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.experiments.parsing import whole_number
 from magellax.experiments.storage.metrics import names_under
 from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Cell, Claim, Estimate, Figure, Findings, Panel, Table, Test, rate
@@ -71,7 +72,7 @@ def record(run: Finished) -> Record:
     error, scenes = abs(predicted - observed), [group.startswith(SPLITS[0]) for group in groups]
     columns = {"predicted": predicted, "observed": observed, "error": error, "uncertainty": uncertainty}
     changes = run.run.variant.value("goal_changes")
-    began = int(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step
+    began = whole_number(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step
     means = {group: {name: np.nanmean(x[row]) for name, x in columns.items()} for row, group in enumerate(groups)}
     return run.grid() | alarms(run) | {"began": began, "groups": means, "error": np.nanmax(error[scenes], axis=0)}
 
