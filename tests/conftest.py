@@ -3,6 +3,7 @@ import gzip
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import jax
@@ -33,6 +34,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):
         pytest.skip("needs chromium on the PATH")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hangups_are_heard():
+    """Under nohup, runs and their subprocesses would ignore the SIGHUP that tests send. A handler is not inherited."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
