@@ -181,8 +181,9 @@ def _configure_orbax() -> None:
     tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT["file_io_locking"] = {"mode": "lockfile"}
 
     # A failed write is raised by `save`. But each Orbax thread also logs it, and each write still in flight prints a
-    # traceback when it finds its event loop closed.
+    # traceback when it fails too, or finds its event loop closed.
     logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in str(record.msg))
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in str(record.msg))
     previous = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:

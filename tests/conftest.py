@@ -30,6 +30,8 @@ def pytest_runtest_setup(item):
     for marker, (variable, reason) in NEEDS.items():
         if item.get_closest_marker(marker) and not os.environ.get(variable):
             pytest.skip(reason)
+    if item.get_closest_marker("exhaustive") and os.environ.get("MAGELLAX_SLOW") != "all":
+        pytest.skip("takes longer than CI can spare; set MAGELLAX_SLOW=all")
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):

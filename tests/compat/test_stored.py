@@ -1,7 +1,6 @@
 """What each release stored opens, answers as it did, and continues under its original command."""
 
 import json
-import os
 import tarfile
 from pathlib import Path
 
@@ -31,7 +30,6 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.slow
 # Each of these compiles a training step of its own, and together they take longer than CI can spare.
 COSTLY = ("sac", "ppo", "self-regulated", "town", "study")
-costly = pytest.mark.skipif(os.environ.get("MAGELLAX_SLOW") != "all", reason="set MAGELLAX_SLOW=all to continue it")
 
 TOLERANCE = 3e-5  # another processor sums in another order, which moves a float32 estimate by about 1e-6
 
@@ -70,7 +68,7 @@ def assert_has(found, expected, place="", tolerance=TOLERANCE):
 
 
 def continued(*kinds):
-    return [pytest.param(kind, marks=[costly] * (kind in COSTLY)) for kind in kinds]
+    return [pytest.param(kind, marks=[pytest.mark.exhaustive] * (kind in COSTLY)) for kind in kinds]
 
 
 def settings_in(folder):

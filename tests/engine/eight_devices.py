@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from tests.engine.test_lockstep import FAR, assert_close, stacked, with_rate
 
 from magellax.engine import Engine, RolloutSettings, batching
 from magellax.engine.batched_runs import advance_stack, take
@@ -13,6 +12,7 @@ from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, s
 from magellax.engine.state import on_all_devices
 from magellax.envs import Text
 from magellax.models.pretrained import load_pretrained
+from tests.engine.test_batched_runs import FAR, assert_close, stacked, with_rate
 from tests.engine.toy import ENV, GOALS, PLAIN, build, run
 from tests.models.pretrained.fixtures import TINY_LLAMA
 

@@ -49,7 +49,7 @@ def test_playing_by_hand(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["tiny", "t5"])
+@pytest.mark.parametrize("model", ["tiny", pytest.param("t5", marks=pytest.mark.exhaustive)])
 def test_a_run_trains_predicts_and_plays(model, tmp_path, capsys):
     settings = SMALL | {"model": model if model == "tiny" else fixtures.locate(model)}
     main(["train", "--out", str(tmp_path / "run"), *flags(settings)])

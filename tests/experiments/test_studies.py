@@ -257,9 +257,12 @@ def test_the_kept_findings_follow_from_the_kept_records(tmp_path, path):
     assert path.stat().st_size < 150_000 and "<h2>Runs</h2>" in (tmp_path / "report.html").read_text()
 
 
+LONGEST = dict.fromkeys(["adaptation", "retention", "introspection"], pytest.mark.exhaustive)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=LONGEST.get(name, ())) for name in STUDIES])
 def test_the_quick_form_trains_and_reports(name, tmp_path, tmp_path_factory):
     store = tmp_path_factory.getbasetemp() / "quick-runs"
     assert main(["study", name, "--quick", "--out", str(tmp_path), "--store", str(store)]) == 0
