@@ -90,6 +90,9 @@ def _check_splits(
             _require(not _as_set(rows) & _as_set(splits[other]), f"splits {split} and {other} must not share a goal")
         if split != "train":
             _require(not _as_set(rows) & training, f"split {split} must hold no training goal")
+            if scene_ids := getattr(env, "scene_ids", None):
+                repeated = np.isin(scene_ids(rows), scene_ids(known))
+                _require(not repeated.any(), f"split {split} must hold no goal with the scene id of a training goal")
     _require(listed is None or _as_set(splits["train"]) <= training, "split train must hold only training goals")
     covered = np.isin(_categories(env, known), _categories(env, splits["train"]))
     _require(covered.all(), "split train must cover every category of the training goals")

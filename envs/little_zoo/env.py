@@ -8,7 +8,7 @@ import numpy as np
 
 from magellax.envs.core import Outcome, Text
 from magellax.envs.goals import GoalSpace
-from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, text
+from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, sampling, text
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ class LittleZoo:
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         return goal_sets.evaluation_goals(goals, counts, seed)
+
+    def scene_ids(self, rows: np.ndarray) -> np.ndarray:
+        return sampling.scene_ids(rows)
 
     def parse_goal(self, text: str) -> np.ndarray:
         return notation.parse_goal(text)

@@ -14,6 +14,7 @@ from magellax.envs.little_zoo.sampling import (
     by_category,
     decode,
     draw_train,
+    scene_ids,
     shuffled,
     stream,
     unseen_object_goals,
@@ -69,5 +70,7 @@ def _draw_split(split: str, rows: np.ndarray | None, count: int, seed: int) -> l
         pools = {c: codes[~np.isin(decode(codes)[:, 1], shown)] for c, codes in unseen_object_goals().items()}
         return [shuffled(pools[c], rngs[c])[:count] for c in rngs]
     if split == "unseen_scenes":
-        return [] if rows is None else [draw_train(c, count, rngs[c], exclude=train_codes[c]) for c in rngs]
+        if rows is None:
+            return []
+        return [draw_train(c, count, rngs[c], exclude=scene_ids(decode(train_codes[c]))) for c in rngs]
     return [draw_train(c, count, rngs[c]) if rows is None else shuffled(train_codes[c], rngs[c])[:count] for c in rngs]

@@ -24,6 +24,12 @@ def decode(codes: np.ndarray) -> np.ndarray:
     return np.stack(np.unravel_index(codes, _CODE_RADICES), axis=-1).astype(np.int32)
 
 
+def scene_ids(rows: np.ndarray) -> np.ndarray:
+    """Number goals [n, 6] as int64[n], by verb, target and set of objects. Order and repeats make no difference."""
+    objects = np.bitwise_or.reduce(np.int64(1) << rows[:, 2:], axis=1)
+    return np.asarray((objects * len(NAMES) + rows[:, 1]) * len(VERBS) + rows[:, 0])
+
+
 def stream(seed: int, purpose: str) -> np.random.PCG64:
     """Seed a bit generator. NumPy keeps its raw bits stable across versions, but not `Generator`'s methods."""
     if seed < 0:
@@ -42,19 +48,26 @@ def by_category(rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def draw_train(name: str, count: int, bits: np.random.PCG64, exclude: np.ndarray | None = None) -> np.ndarray:
-    """Draw `count` train-space codes of one category, or all if it has fewer. A larger draw extends a smaller one."""
-    exclude = np.empty(0, np.int64) if exclude is None else exclude
+    """Draw `count` train-space codes of one category, or all if it has fewer. A larger draw extends a smaller one.
+
+    No goal has a scene id in `exclude`. That may leave few or none, and then the result is as many as were found.
+    """
+
+    def allowed(codes: np.ndarray) -> np.ndarray:
+        return codes if exclude is None else codes[~np.isin(scene_ids(decode(codes)), exclude)]
+
     if name.startswith("grow"):  # as rare as 1 goal in 3,800, but few enough to list
-        codes = _growing_goals()[name]
-        return shuffled(codes[~np.isin(codes, exclude)], bits)[:count]
+        return shuffled(allowed(_growing_goals()[name]), bits)[:count]
     codes = np.empty(0, np.int64)
     for _ in range(_MAX_BLOCKS):
         index = (bits.random_raw(_BLOCK) % np.uint64(np.prod(TRAIN_RADICES))).astype(np.int64)
         rows = np.stack(np.unravel_index(index, TRAIN_RADICES), axis=-1)
         found = encode(rows[category(rows, np) == CATEGORIES.index(name)])
-        codes = _distinct(np.concatenate([codes, found[~np.isin(found, exclude)]]))
+        codes = _distinct(np.concatenate([codes, allowed(found)]))
         if len(codes) >= count:
             return codes[:count]
+    if exclude is not None:
+        return codes
     raise ValueError(f"found only {len(codes):,} of the {count:,} {name} goals asked for; ask for fewer")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from magellax.envs.core import Outcome, Text
 from magellax.envs.goals import GoalList, GoalSpace
-from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, text
+from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, sampling, text
 from magellax.envs.little_zoo.objects import CARNIVORE, HERBIVORE, KIND, NAMES
 
 SHIFTS = ("renamed", "rules", "noisy", "farmable")
@@ -109,6 +109,10 @@ class ShiftingZoo:
             raise ValueError("these goals are from different worlds; add goals under the shifts in force, as 50k+noisy")
         splits = goal_sets.evaluation_goals(GoalList.of(swapped(rows[:, :-1], shift_mask, np)), counts, seed)
         return {split: _with_shifts(swapped(found, shift_mask, np), shift_mask[0]) for split, found in splits.items()}
+
+    def scene_ids(self, rows: np.ndarray) -> np.ndarray:
+        """Number goals by what the agent is shown: renamed objects are other objects, and no other shift counts."""
+        return 2 * sampling.scene_ids(rows[:, :-1]) + (rows[:, -1] & RENAMED > 0)
 
     def parse_goal(self, text: str) -> np.ndarray:
         """Parse Little-Zoo's notation and names, then any shifts: "Grasp door: door, water, cow, bed +renamed"."""

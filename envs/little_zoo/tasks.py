@@ -16,7 +16,7 @@ from magellax.envs.little_zoo.rules import GROW, SLOTS, VERBS
 from magellax.envs.little_zoo.sampling import shuffled, stream
 from magellax.envs.little_zoo.shifting import NEW_NAME, RENAMED, ShiftingZoo
 
-SCENES = 32  # training scenes per task; as many again are held out
+SCENES = 32  # training scenes per task; up to as many again are held out
 
 _ALL = [
     (verb, target, world)
@@ -52,7 +52,7 @@ class TaskZoo(ShiftingZoo):
         """Build the set "all" (the default), or that of one task such as "grow_cow"."""
         if name not in (None, "all", *TASKS):
             raise ValueError(f"task-zoo has no goal set {name!r}; give all, or a task such as {TASKS[0]}")
-        rows = _scenes(seed)[:, :SCENES]
+        rows = [scenes[:SCENES] for scenes in _scenes(seed)]
         return GoalList.of(np.concatenate(rows) if name in (None, "all") else rows[TASKS.index(name)])
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
@@ -61,17 +61,27 @@ class TaskZoo(ShiftingZoo):
         rows = np.asarray(goals.rows)[: int(goals.size)]  # type: ignore[attr-defined]
         task = _TASK_OF[rows[:, -1] & RENAMED, rows[:, 0], rows[:, 1]]
         trained = [rows[task == index] for index in np.unique(task)]
-        groups = {"train": trained, "unseen_scenes": list(_scenes(seed)[:, SCENES:])}
+        groups = {"train": trained, "unseen_scenes": self._held_out(rows, seed)}
         return {
             split: np.concatenate([np.resize(group, (counts[split], rows.shape[1])) for group in groups[split]])
             for split in groups
-            if counts.get(split)
+            if counts.get(split) and groups[split]
         }
+
+    def _held_out(self, rows: np.ndarray, seed: int) -> list[np.ndarray]:
+        """List the held-out goals of each task that has any. They avoid its training scenes, even before its turn."""
+        tasks = _scenes(seed)
+        known = set(self.scene_ids(np.concatenate([rows, *(scenes[:SCENES] for scenes in tasks)])).tolist())
+        unseen = [scenes[[one not in known for one in self.scene_ids(scenes).tolist()]] for scenes in tasks]
+        return [scenes[:SCENES] for scenes in unseen if len(scenes)]
 
 
 @functools.cache
-def _scenes(seed: int) -> np.ndarray:
-    """Draw int32[tasks, 2 * SCENES, 7] distinct goals: each has its target, the food it needs and random objects."""
+def _scenes(seed: int) -> tuple[np.ndarray, ...]:
+    """Draw each task's distinct goals, int32[n, 7]. A scene has the target, the food it needs and random objects.
+
+    The first `SCENES` are for training. The held-out ones are chosen from the rest.
+    """
     goals = []
     for name, (verb, target, world) in zip(TASKS, _TASKS, strict=True):
         bits = stream(seed, name).random_raw((8 * SCENES, 2, SLOTS))
@@ -80,6 +90,6 @@ def _scenes(seed: int) -> np.ndarray:
         choices += [np.arange(TRAIN_OBJECTS)] * (SLOTS - len(choices))
         objects = np.column_stack([pool[bits[:, 0, slot] % np.uint64(len(pool))] for slot, pool in enumerate(choices)])
         objects = np.take_along_axis(objects, np.argsort(bits[:, 1], axis=1), axis=1)
-        objects = objects[np.sort(np.unique(objects, axis=0, return_index=True)[1])][: 2 * SCENES]
-        goals.append([[verb, target, *scene, world] for scene in objects])
-    return np.array(goals, np.int32)
+        objects = objects[np.sort(np.unique(objects, axis=0, return_index=True)[1])]
+        goals.append(np.array([[verb, target, *scene, world] for scene in objects.tolist()], np.int32))
+    return tuple(goals)

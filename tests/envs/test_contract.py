@@ -41,6 +41,7 @@ BROKEN = {
     "count asked": split_with(unseen_scenes=[3]),
     "must not share": split_with(unseen_scenes=[1] * 8),
     "no training goal": split_with(unseen_scenes=[2] * 8),
+    "scene id of a training goal": {"scene_ids": lambda self, rows: rows[:, 0] // 2},
     "only training goals": split_with(train=[7] * 8),
     "cover every category": split_with(train=[1] * 8),
     "invert format_goal": changed("parse_goal", lambda row: row + 1),
