@@ -21,7 +21,8 @@ Evaluator = Callable[[Programs, Engine, TrainState, int], Future[Findings]]
 
 
 def evaluate_alone(programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
-    rows, place = programs.suites.inputs(stage, state.goals if _adds_goals(engine) else None)
+    grown = state.goals if _adds_goals(engine) else None
+    rows, place = programs.suites.inputs(stage, grown)
     policy, estimator = state.policy, state.estimator.network
     evaluation = Evaluation(
         programs.play.result()(engine, policy, rows, SEED, estimator),
@@ -30,7 +31,7 @@ def evaluate_alone(programs: Programs, engine: Engine, state: TrainState, stage:
         counters(engine, state),
     )
     found = Future[Findings]()
-    found.set_result(Findings(engine, programs, stage, place, jax.device_get(evaluation)))
+    found.set_result(Findings(engine, programs, programs.suites.selection(stage, grown), jax.device_get(evaluation)))
     return found
 
 
@@ -76,7 +77,7 @@ class BatchEvaluator:
         )
         waiting, self.waiting = self.waiting, {}
         findings = [
-            Findings(one.engine, programs, one.stage, inputs[slot][1], _row(evaluations, slot))
+            Findings(one.engine, programs, suites.selection(one.stage, _row(grown, slot)), _row(evaluations, slot))
             for slot, one in waiting.items()
         ]
         # Do this last: it wakes the writer threads, which compete for the GIL.

@@ -13,6 +13,7 @@ from magellax.engine.evaluation import Evaluation, group_means, summarize_counte
 from magellax.experiments.run import diagnostics
 from magellax.experiments.run.hooks import Evaluated, RunHook
 from magellax.experiments.run.programs import Programs
+from magellax.experiments.run.suites import Selection
 from magellax.experiments.storage.metrics import Line
 
 
@@ -34,8 +35,7 @@ class Findings:
 
     engine: Engine
     programs: Programs
-    stage: int  # the number of goal changes so far
-    place: np.ndarray  # from `Suites.inputs`
+    selection: Selection
     evaluation: Evaluation  # on the host
 
     def line(self, hooks: Sequence[RunHook]) -> Line:
@@ -58,4 +58,4 @@ class Findings:
             raise FloatingPointError(
                 f"competence stopped being finite at update {int(counters.updates):,}; try a lower learning rate"
             )
-        return Evaluated(played, estimates, self.programs.suites.selection(self.stage, self.place), self.programs.hooks)
+        return Evaluated(played, estimates, self.selection, self.programs.hooks)

@@ -15,7 +15,7 @@ from magellax.engine import Engine, TrainState
 from magellax.engine.aliases import setting_key
 from magellax.engine.checkpoint import Checkpoints, Restored, fingerprint, state_template
 from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals
-from magellax.envs import Environment
+from magellax.envs import Environment, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import EARLIER, stored_config
@@ -25,8 +25,9 @@ from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.findings import evaluation_metrics
 from magellax.experiments.run.hooks import Evaluated
+from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.simulation import knowing
-from magellax.experiments.run.suites import select
+from magellax.experiments.run.suites import select, trained_scenes
 from magellax.experiments.run.town import play_world
 from magellax.experiments.run.transcripts import transcripts
 from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, SUMMARY, RunFolder, warn
@@ -73,13 +74,13 @@ class Run:
             raise ValueError(f"episodes must be between 1 and 100,000, but got {episodes}")
         check_seed(seed)
         counts = self.config.evaluation.counts
-        engine, state = self._loaded
+        engine, state, earlier = self._loaded
         suite = build_suite(engine.env, state.goals, counts if episodes is None else dict.fromkeys(counts, episodes))
         estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
         arguments = engine, state.policy, suite.rows, np.uint32(seed), state.estimator.network
         played, estimates = jax.device_get((self._as_trained(play_goals, *arguments), estimates))
         hooks = [hook(engine, None, {}) for hook in hook_classes(engine)]
-        evaluated = Evaluated(played, estimates, select(suite, suite.place), {})
+        evaluated = Evaluated(played, estimates, select(engine.env, suite, trained_scenes(engine.env, *earlier)), {})
         return {"episodes": int(state.episodes)} | evaluation_metrics(evaluated, hooks)
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
@@ -126,7 +127,8 @@ class Run:
         return compile_program(function.lower(*arguments), self.config.anywhere(), seldom_run=True)(*arguments)
 
     @cached_property
-    def _loaded(self) -> tuple[Engine, TrainState]:
+    def _loaded(self) -> tuple[Engine, TrainState, Sequence[GoalSpace]]:
+        """The engine, the newest state, and the goals that came before that state's."""
         plan = plan_run(self.config.anywhere(), folder=self.folder, training=False)
         engine = load_weights(plan.engine, self.config)
         summary, checkpoints = self.summary(), Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine))
@@ -136,7 +138,7 @@ class Run:
             raise ValueError(lost or f"{self.folder} has no checkpoint yet; train it first")
         if lost:
             warn(f"{lost}. Using the one at {int(restored.state.episodes):,} episodes")
-        return engine, restored.state
+        return engine, restored.state, plan.goals[: Progress.of(restored.notes).changes]
 
 
 def load_run(folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None) -> Run:

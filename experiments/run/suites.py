@@ -1,12 +1,12 @@
 """The goals on which a run is evaluated, at the start and after each goal change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from magellax.engine.evaluation import Suite, build_suite, places
-from magellax.envs import Environment, GoalSpace
+from magellax.envs import Environment, GoalList, GoalSpace
 
 EMBEDDED = 64  # goals of each category whose embeddings the report shows
 
@@ -29,20 +29,52 @@ class Suites:
         first = self.stages[0]
         embedded = np.concatenate([rows[:EMBEDDED] for rows in training_groups(first.episodes_by_group())])
         self.embedded_rows, self.embedded_categories = first.rows[embedded], first.category[embedded]
-        self._selections = [select(suite, suite.place) for suite in self.stages]
+        self._env, self._selections = env, []
+        earlier: set[Hashable] = set()
+        for stage, suite in enumerate(self.stages):
+            earlier |= trained_scenes(env, stages[stage - 1]) if stage else set()
+            self._selections.append(select(env, suite, earlier))
 
     def inputs(self, stage: int, grown: GoalSpace | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the padded rows and their goal indices. Pass `grown` if the curriculum has added goals."""
         rows, place = self.padded[stage]
         return rows, place if grown is None else places(grown, rows)
 
-    def selection(self, stage: int, place: np.ndarray) -> Selection:
-        return self._selections[stage] if place is self.padded[stage][1] else select(self.stages[stage], place)
+    def selection(self, stage: int, grown: GoalSpace | None) -> Selection:
+        """Return the episodes that count. A held-out goal leaves once the curriculum has added one with its scene."""
+        if grown is None:
+            return self._selections[stage]
+        episodes, suite, *_ = self._selections[stage]
+        added = _among(self._env, suite.rows, trained_scenes(self._env, grown))
+        return _selection(self.stages[stage], episodes[(suite.split == "train") | ~added])
 
 
-def select(suite: Suite, place: np.ndarray) -> Selection:
-    # Drop held-out goals that the curriculum has since added to training. The train split is always kept.
-    episodes = np.flatnonzero((suite.split == "train") | (place[: len(suite.rows)] < 0))
+def select(env: Environment, suite: Suite, earlier: set[Hashable]) -> Selection:
+    """Keep the train split, and the held-out goals that are not trained on now.
+
+    The environment draws unseen_scenes from the present goals alone, so the scenes of `earlier` goals leave it here.
+    """
+    repeated = (suite.split == "unseen_scenes") & _among(env, suite.rows, earlier)
+    return _selection(suite, np.flatnonzero((suite.split == "train") | ((suite.place < 0) & ~repeated)))
+
+
+def trained_scenes(env: Environment, *stages: GoalSpace) -> set[Hashable]:
+    """Collect the scenes of these goal spaces. One that is not listed never changes or grows, and adds none."""
+    listed = (np.asarray(goals.rows)[: int(goals.size)] for goals in stages if isinstance(goals, GoalList))
+    return {scene for rows in listed for scene in _scenes(env, rows)}
+
+
+def _scenes(env: Environment, rows: np.ndarray) -> list[Hashable]:
+    """Identify each goal's scene. Without `scene_ids`, only equal rows share one."""
+    scene_ids = getattr(env, "scene_ids", None)
+    return scene_ids(rows).tolist() if scene_ids else list(map(tuple, rows.tolist()))
+
+
+def _among(env: Environment, rows: np.ndarray, scenes: set[Hashable]) -> np.ndarray:
+    return np.array([scene in scenes for scene in _scenes(env, rows)], bool)
+
+
+def _selection(suite: Suite, episodes: np.ndarray) -> Selection:
     kept = Suite(*(column[episodes] for column in suite))
     splits = {str(split): np.flatnonzero(kept.split == split) for split in dict.fromkeys(kept.split)}
     return Selection(episodes, kept, kept.episodes_by_group(), splits)
