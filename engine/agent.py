@@ -93,12 +93,13 @@ class Agent(struct.PyTreeNode):
         return mean_gradient_exactly(self.batching, self.packed, self.backbone, self._on_backbone(loss), weights, batch)
 
     def policy_and_q(self, policy: Network, text: Text) -> PolicyAndQ:
-        if self.settings.critic == "pair":
-            log_policy, hidden = self.log_policy(policy, text), self._embed_pairs(policy, text)
-        else:
-            scores, hidden = self.backbone.score(self.frozen, policy.adapters, *self.tokens(text))
-            log_policy = _masked_log_softmax(scores, text)
+        log_policy, hidden = self._policy_and_hidden(policy, text)
         return PolicyAndQ(log_policy, _apply(self.critic_head, policy, hidden))
+
+    def policy_and_detached_q(self, policy: Network, text: Text) -> PolicyAndQ:
+        """`policy_and_q`, except that the critic's gradient reaches only its head."""
+        log_policy, hidden = self._policy_and_hidden(policy, text)
+        return PolicyAndQ(log_policy, _apply(self.critic_head, policy, jax.lax.stop_gradient(hidden)))
 
     def log_policy(self, policy: Network, text: Text) -> jax.Array:
         """`policy_and_q(...).log_policy`, by the backbone's cheaper `score_only` if it has one."""
@@ -126,6 +127,12 @@ class Agent(struct.PyTreeNode):
         # An unavailable candidate gets a blank prompt, which a packed backbone skips.
         prompts = (text.prompt[:, None] * text.offered[..., None]).reshape(batch * candidates, -1)
         return self.lexicon.pair(prompts, text.candidates.reshape(batch * candidates, -1))
+
+    def _policy_and_hidden(self, policy: Network, text: Text) -> tuple[jax.Array, jax.Array]:
+        if self.settings.critic == "pair":
+            return self.log_policy(policy, text), self._embed_pairs(policy, text)
+        scores, hidden = self.backbone.score(self.frozen, policy.adapters, *self.tokens(text))
+        return _masked_log_softmax(scores, text), hidden
 
     def _embed_pairs(self, policy: Network, text: Text) -> jax.Array:
         vectors = self.backbone.embed(self.frozen, policy.adapters, self.pair_tokens(text))

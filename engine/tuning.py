@@ -39,8 +39,10 @@ def policy_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
     if agent.settings.critic != "pair":
         return cost
     actor, pair = cost.backward_bytes, agent.backbone.cost(prompt + candidate, 0, 0).backward_bytes
+    if not isinstance(learner, SAC):
+        return cost._replace(backward_bytes=actor + candidates * pair)
     # SAC differentiates the actor, or one pair, and never both at once.
-    return cost._replace(backward_bytes=max(actor, pair) if isinstance(learner, SAC) else actor + candidates * pair)
+    return cost._replace(backward_bytes=max(actor, pair)) if learner.critic_trains_adapters else cost
 
 
 def with_micro_batch(agent: Agent, state: Cost) -> Agent:

@@ -99,6 +99,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learner.target_rate": 0.005,
         "learner.initial_alpha": math.exp(-3),
         "learner.alpha_learning_rate": 1e-3,
+        "learner.critic_trains_adapters": False,
         "estimator.adapters": "separate",
         "estimator.batch_size": 256,
         "estimator.memory": 5_000,

@@ -49,7 +49,7 @@ class SACState(NamedTuple):
     target: Network
     log_alpha: jax.Array
     critic_adam: AdamState
-    actor_adam: AdamState  # used only with the pair critic
+    actor_adam: AdamState  # unused if the candidate critic trains the adapters: `critic_adam` then serves both losses
     alpha_adam: AdamState
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
@@ -80,13 +80,15 @@ class SAC(OptimizerSettings):
     """Adam's rate for log alpha, which has no decay, schedule or clipping."""
     max_gradient_norm: float | None = traced(None, low=1e-9)
     """Larger gradients are scaled down to this norm."""
+    critic_trains_adapters: bool = static(True)
+    """Whether the critic's loss trains the adapters as well as its head. In the authors' code it does not."""
 
     def init(self, policy: Network, rollout: Rollout) -> SACState:
         log_alpha = jnp.log(jnp.float32(self.initial_alpha))
         return SACState(
             target=policy,
             log_alpha=log_alpha,
-            critic_adam=adam_init(policy),
+            critic_adam=adam_init(self._critic_weights(policy)),
             actor_adam=adam_init(policy.adapters),
             alpha_adam=adam_init(log_alpha),
             waiting=blank_steps(_without_critic(rollout), self.n_step - 1),
@@ -126,22 +128,46 @@ class SAC(OptimizerSettings):
     def _trains_actor(self, state: SACState, updates: jax.Array) -> jax.Array:
         return (state.replay.size > 0) & (updates + 1 >= self.actor_start)
 
+    def _critic_weights(self, policy: Network) -> Weights:
+        """Select the weights that the critic's loss trains."""
+        return policy if self.critic_trains_adapters else policy.head
+
+    def _with_critic_weights(self, policy: Network, weights: Weights) -> Network:
+        return weights if self.critic_trains_adapters else policy._replace(head=weights)
+
+    def _step_critic(
+        self, state: SACState, policy: Network, gradient: Weights, updates: jax.Array
+    ) -> tuple[SACState, Network]:
+        weights, adam = AdamW.of(self).step(self._critic_weights(policy), state.critic_adam, gradient, updates)
+        return state._replace(critic_adam=adam), self._with_critic_weights(policy, weights)
+
+    def _step_actor(
+        self, state: SACState, policy: Network, gradient: Weights, updates: jax.Array
+    ) -> tuple[SACState, Network]:
+        before = policy.adapters, state.actor_adam
+        after = AdamW.of(self).step(*before, gradient, updates)
+        adapters, adam = _where(self._trains_actor(state, updates), after, before)
+        return state._replace(actor_adam=adam), policy._replace(adapters=adapters)
+
     def _train_together(
         self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
     ) -> tuple[SACState, Network, _Losses]:
-        """Update actor and critic in one gradient step, as they share a forward pass."""
+        """Update actor and critic from one gradient, as they share a forward pass."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
         def loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
             text, action, target = rows
-            log_policy, q = agent.policy_and_q(policy, text)
+            forward = agent.policy_and_q if self.critic_trains_adapters else agent.policy_and_detached_q
+            log_policy, q = forward(policy, text)
             critic = has_data * (pick(q, action) - target) ** 2
             actor = acts * -soft_value(log_policy, jax.lax.stop_gradient(q), jnp.exp(state.log_alpha))
             return critic + actor, _Losses(critic, actor, log_policy)
 
         _, gradient, losses = agent.mean_gradient(loss, policy, rows)
-        policy, adam = AdamW.of(self).step(policy, state.critic_adam, gradient, updates)
-        return state._replace(critic_adam=adam), policy, losses
+        state, policy = self._step_critic(state, policy, self._critic_weights(gradient), updates)
+        if not self.critic_trains_adapters:
+            state, policy = self._step_actor(state, policy, gradient.adapters, updates)
+        return state, policy, losses
 
     def _train_sequentially(
         self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
@@ -149,12 +175,13 @@ class SAC(OptimizerSettings):
         """Update the critic, then the actor against it, each with its own Adam state, as the paper does."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
-        def critic_loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, None]:
+        def critic_loss(agent: Agent, weights: Weights, rows: _Rows) -> tuple[jax.Array, None]:
             text, action, target = rows
-            return has_data * (agent.critic_of(policy, text, action) - target) ** 2, None
+            q = agent.critic_of(self._with_critic_weights(policy, weights), text, action)
+            return has_data * (q - target) ** 2, None
 
-        critic, gradient, _ = agent.mean_gradient(critic_loss, policy, rows)
-        policy, critic_adam = AdamW.of(self).step(policy, state.critic_adam, gradient, updates)
+        critic, gradient, _ = agent.mean_gradient(critic_loss, self._critic_weights(policy), rows)
+        state, policy = self._step_critic(state, policy, gradient, updates)
         text = rows[0]
 
         def actor_loss(agent: Agent, adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
@@ -165,10 +192,8 @@ class SAC(OptimizerSettings):
             return -soft_value(log_policy, q, jnp.exp(state.log_alpha)), log_policy
 
         actor, gradient, log_policy = agent.mean_gradient(actor_loss, policy.adapters, text)
-        before = policy.adapters, state.actor_adam
-        adapters, actor_adam = _where(acts, AdamW.of(self).step(*before, gradient, updates), before)
-        losses = _Losses(critic, jnp.where(acts, actor, 0), log_policy)
-        return state._replace(critic_adam=critic_adam, actor_adam=actor_adam), Network(adapters, policy.head), losses
+        state, policy = self._step_actor(state, policy, gradient, updates)
+        return state, policy, _Losses(critic, jnp.where(acts, actor, 0), log_policy)
 
 
 def _where(condition: jax.Array, new: Any, old: Any) -> Any:

@@ -20,7 +20,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "TextSettings": {"encoding": None},
     "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
     "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0},
-    "SAC": {"max_gradient_norm": None},
+    "SAC": {"max_gradient_norm": None, "critic_trains_adapters": True},
     "Estimator": {"max_gradient_norm": None},
 }
 """Settings added since a release, by class name, with the values that reproduce the old behaviour.

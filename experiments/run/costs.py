@@ -187,6 +187,8 @@ def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> 
         return Cost(cost.forward_flops + flops, cost.backward_flops + 2 * flops, cost.backward_bytes)
 
     pair = backbone.cost(prompt + action, 0, 0) if agent.settings.critic == "pair" else Cost(0, 0, 0)
+    if isinstance(engine.learner, SAC) and not engine.learner.critic_trains_adapters:
+        pair = Cost(pair.forward_flops, 0, 0)
     embedding = backbone.cost(prompt, 0, 0)
     if not engine.estimator.trains_adapters:
         embedding = Cost(embedding.forward_flops, 0, 0)

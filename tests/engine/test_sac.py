@@ -9,6 +9,7 @@ from pytest import approx
 
 from magellax.engine.learners import SAC
 from magellax.engine.learners.sac import alpha_loss
+from magellax.engine.testing import TableBackbone
 from tests.engine.tables import AGENT, CELLS, HERE, LEFT, RIGHT, network, one_step
 from tests.engine.toy import same
 
@@ -93,6 +94,43 @@ def test_with_the_pair_critic_the_actor_learns_from_the_critic_after_its_step():
     assert scalars["loss/actor"] == approx(-0.1 * ENTROPY_HERE - (0.75 * q_left + 0.25 * q_right), rel=1e-4)
     assert np.asarray(after.adapters["score"] - policy.adapters["score"])[CELLS][0] == approx([-0.01, 0.01], abs=1e-6)
     assert (state.critic_adam.count, state.actor_adam.count) == (1, 1)
+
+
+@pytest.mark.parametrize("critic", ["candidate", "pair"])
+@pytest.mark.parametrize("trains_adapters", [True, False])
+def test_which_weights_each_loss_moves(critic, trains_adapters):
+    """Of the adapters, Q reads only "hidden" and the policy only "score". The actor starts at the twelfth update."""
+    agent = AGENT.replace(settings=AGENT.settings.replace(critic=critic))
+    policy = with_words(POLICY, [0.2, 0.1, 0.4]) if critic == "pair" else POLICY
+    learner = SAC(batch_size=4, replay_size=4, n_step=1, learning_rate=0.01, critic_trains_adapters=trains_adapters)
+
+    @jax.jit
+    def updated(step, updates):
+        return learner.update(learner.init(policy, step), agent, policy, step, updates, jax.random.key(0))[1]
+
+    for updates in (10, 11):
+        after = updated(one_step(ended=True), updates)
+        moved = {name: not same(after.adapters[name], weights) for name, weights in policy.adapters.items()}
+        assert moved == {"hidden": trains_adapters, "score": updates == 11}
+        assert not same(after.head, policy.head)
+
+
+def test_a_pair_critic_that_trains_only_its_head_neither_differentiates_nor_decays_the_adapters():
+    @jax.custom_jvp
+    def forward_only(hidden):
+        return hidden
+
+    forward_only.defjvp(lambda *_: pytest.fail("the critic differentiated the backbone"))
+
+    class Guarded(TableBackbone):
+        def embed(self, *arguments):
+            return forward_only(super().embed(*arguments))
+
+    agent = AGENT.replace(settings=AGENT.settings.replace(critic="pair"), backbone=Guarded(AGENT.backbone.words))
+    learner = SAC(batch_size=4, replay_size=4, n_step=1, weight_decay=10.0, critic_trains_adapters=False)
+    update = jax.jit(lambda step: learner.update(learner.init(POLICY, step), agent, POLICY, step, 0, jax.random.key(0)))
+    _, after, _ = update(one_step())
+    assert same(after.adapters, POLICY.adapters) and not same(after.head, POLICY.head)
 
 
 def with_words(weights, values):

@@ -53,6 +53,7 @@ def test_the_paper_preset_has_the_papers_values():
         target_rate=0.005,
         initial_alpha=math.exp(-3),
         alpha_learning_rate=1e-3,
+        critic_trains_adapters=False,
     )
     assert (estimator.adapters, estimator.batch_size, estimator.learning_rate) == ("separate", 256, 1e-4)
     assert (estimator.memory, estimator.refresh_every, estimator.queue_length) == (5000, 32, 100 // 32 + 1)

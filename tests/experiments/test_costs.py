@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from magellax.engine.checkpoint import fingerprint
+from magellax.engine.tuning import policy_cost
 from magellax.experiments import make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.costs import check_fit, estimate_memory, random_episode_steps, step_flops
@@ -64,6 +65,21 @@ def test_step_flops_match_a_count_by_hand(plan):
     assert step_flops(watched, goals) - step_flops(priced(plan), goals) == 4000 * 110 / 40
     frozen = priced(plan).replace(estimator=plan.engine.estimator.replace(adapters="frozen"))
     assert step_flops(priced(plan), goals) - step_flops(frozen, goals) == 4 * 200
+
+
+def test_a_critic_that_trains_only_its_head_pays_for_no_backward_pass_of_the_backbone(plan):
+    class CostlyPairs(Priced):
+        def cost(self, prompt_tokens, candidates, candidate_tokens):
+            return Cost(1000, 2000, 1e9) if candidates else Cost(100, 200, 3e9)
+
+    def costs(critic, trains):
+        engine = priced(plan, critic=critic)
+        agent = engine.agent.replace(backbone=CostlyPairs())
+        engine = engine.replace(agent=agent, learner=engine.learner.replace(critic_trains_adapters=trains))
+        return np.array([step_flops(engine, plan.goals[0]), policy_cost(agent, engine.learner, 5).backward_bytes])
+
+    assert (costs("pair", True) - costs("pair", False)).tolist() == [10 * 200, 2e9]
+    assert np.array_equal(costs("candidate", True), costs("candidate", False))  # the actor needs that pass
 
 
 def test_memory_follows_the_micro_batch_and_a_refusal_names_it(plan):
