@@ -140,6 +140,11 @@ def build_passes(agent: Agent) -> dict[str, Callable[[Batch], object]]:
 
         return step
 
+    def critic_loss(batch: Batch) -> torch.Tensor:
+        with torch.no_grad():  # as in the preset `paper`, this loss trains only the head
+            hidden = agent.embed(batch.taken)
+        return (agent.critic(hidden) - 1).square().mean()
+
     def actor_loss(batch: Batch) -> torch.Tensor:
         scores = agent.score(batch)
         table = scores.new_full((len(batch.prompts.ids), int(batch.column.max()) + 1), -1e9)
@@ -152,9 +157,7 @@ def build_passes(agent: Agent) -> dict[str, Callable[[Batch], object]]:
     return {
         "score": torch.inference_mode()(agent.score),
         "all_q": torch.inference_mode()(lambda batch: agent.critic(agent.embed(batch.pairs))),
-        "critic_update": update(
-            lambda batch: (agent.critic(agent.embed(batch.taken)) - 1).square().mean(), agent.critic
-        ),
+        "critic_update": update(critic_loss, agent.critic),
         "actor_update": update(actor_loss),
         "competence_update": update(lambda batch: nn.functional.softplus(competence(batch)).mean(), agent.estimator),
         "competence": torch.inference_mode()(competence),
