@@ -46,6 +46,8 @@ class Estimator(OptimizerSettings):
     """Adam's rate. Its schedule counts the estimator's own steps."""
     max_gradient_norm: float | None = traced(None, low=1e-9)
     """Larger gradients are scaled down to this norm."""
+    warm_queue: bool = static(False)
+    """Fill the whole queue at the first refresh. Otherwise the first ALP is the distance from an untrained 0.5."""
 
     @property
     def trains_adapters(self) -> bool:
@@ -95,11 +97,15 @@ class Estimator(OptimizerSettings):
         (state, policy), losses = jax.lax.scan(once, (state, policy), rows)
         return state, policy, losses.mean()
 
-    def enqueue(self, state: EstimatorState, due: jax.Array) -> EstimatorState:
-        """If `due`, push the current weights onto the queue and drop the oldest."""
+    def enqueue(self, state: EstimatorState, due: jax.Array, first: jax.Array | bool = False) -> EstimatorState:
+        """If `due`, push the current weights onto the queue and drop the oldest. `first` marks the first refresh."""
+
+        def push(old: jax.Array, new: jax.Array) -> jax.Array:
+            pushed = jnp.concatenate([old[1:], new[None]])
+            return jnp.where(first, new, pushed) if self.warm_queue else pushed
 
         def shifted(queue: Network) -> Network:
-            return jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), queue, state.network)
+            return jax.tree.map(push, queue, state.network)
 
         with jax.named_scope(REFRESH):
             return state._replace(queue=jax.lax.cond(due, shifted, lambda queue: queue, state.queue))

@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.collectors import Actor, Collector, CustomSetup, Episodic, GoalSource, default_collector
-from magellax.engine.curricula import Context, Curriculum, Draws, Frontier, GoalTools, Labels
+from magellax.engine.collectors.base import ValuesGoals
+from magellax.engine.curricula import Balanced, Context, Curriculum, Draws, GoalTools, Labels
 from magellax.engine.curricula.descriptions import matches
 from magellax.engine.curricula.optional import (
     ChecksGoals,
@@ -41,7 +42,7 @@ _DEFAULTS: dict[str, Any] = {
     "rollout": RolloutSettings(),
     "learner": Rehearsal(),
     "estimator": Estimator(),
-    "curriculum": Frontier(),
+    "curriculum": Balanced(),
 }
 
 
@@ -163,6 +164,8 @@ class Engine(struct.PyTreeNode):
             matches=partial(matches, env),
             mutate=getattr(env, "mutate", None),
         )
+        # A learner that wraps the agent replaces its critic too.
+        collector, has_critic = self.collector, not isinstance(self.learner, WrapsAgent)
         return Context(
             goals=state.goals,
             updates=state.updates,
@@ -172,6 +175,8 @@ class Engine(struct.PyTreeNode):
             play=lambda rows, key: self.collector.evaluate(actor, rows, key).success,
             labels=Labels(env.categories, jax.vmap(env.category)) if implements(curriculum, UsesLabels) else None,
             tools=tools if implements(curriculum, Regulates) else None,
+            value=partial(collector.value, actor) if has_critic and isinstance(collector, ValuesGoals) else None,
+            tokens=lambda rows: agent.lexicon.prompt(goal_prompts(env, rows)),
         )
 
 

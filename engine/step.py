@@ -36,12 +36,12 @@ def step(engine: Engine, state: TrainState) -> TrainState:
     chex.assert_trees_all_equal_shapes_and_dtypes(policy, state.policy)
     estimator, policy, loss = _update_estimator(engine, state.estimator, policy, experience, estimate_key, refresh_key)
 
-    scalars, updates = {**scalars, "loss/competence": loss}, state.updates + 1
+    scalars, updates, period = {**scalars, "loss/competence": loss}, state.updates + 1, engine.estimator.refresh_every
     categories = jax.vmap(engine.env.category)(state.goals.at(episodes.index))
     state = state.replace(
         policy=policy,
         learner=learner,
-        estimator=engine.estimator.enqueue(estimator, updates % engine.estimator.refresh_every == 0),
+        estimator=engine.estimator.enqueue(estimator, updates % period == 0, updates == period),
         collector=collector,
         key=jax.random.key_data(key),
         updates=updates,

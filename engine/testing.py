@@ -122,6 +122,8 @@ def check_curriculum(curriculum: Curriculum) -> None:
             play,
             labels,
             tools if implements(curriculum, optional.Regulates) else None,
+            value=lambda rows: 0.5 * predict(rows, False),
+            tokens=lambda rows: jnp.stack([rows[:, 0] % 3, jnp.where(rows[:, 0] % 2, 3 + rows[:, 0], PAD)], axis=1),
         )
 
     def one_round(state: Any, seen: Context, key: jax.Array) -> tuple[Any, Distribution, Draws, jax.Array]:

@@ -14,6 +14,11 @@ def render(env: Environment, states: Any) -> Text:
     return jax.tree.map(lambda ids: ids.astype(dtype), jax.vmap(env.render)(states))
 
 
+def first_text(env: Environment, rows: jax.Array) -> Text:
+    """Render the start of an episode on each goal."""
+    return render(env, jax.vmap(env.reset, in_axes=(0, None))(rows, jax.random.key(0)))
+
+
 def goal_prompts(env: Environment, rows: jax.Array) -> jax.Array:
     """Return each goal's first prompt, as phrase ids [goals, slots]."""
-    return render(env, jax.vmap(env.reset, in_axes=(0, None))(rows, jax.random.key(0))).prompt
+    return first_text(env, rows).prompt

@@ -3,6 +3,15 @@
 import math
 from typing import Any
 
+# Tuned together, for the built-in model. The learner's own defaults are more cautious.
+_DEFAULT: dict[str, Any] = {
+    "model": "tiny",
+    "episodes": 100_000,
+    "learner.learning_rate": 5e-3,
+    "learner.imitation": 2.0,
+    "estimator.warm_queue": True,
+}
+
 # Uniform draws, so that the estimator and both watchers are compared on episodes that none of them chose.
 _SIMULATED: dict[str, Any] = {
     "env": "simulated",
@@ -39,10 +48,8 @@ _TOWN: dict[str, Any] = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "default": {
-        "model": "small",
-        "episodes": 100_000,
-    },
+    "default": _DEFAULT,
+    "semantic": {**_DEFAULT, "backbone.word_vectors": "sentence-transformers/all-MiniLM-L6-v2"},
     "smoke": {
         "model": "tiny",
         "episodes": 10_000,
@@ -53,17 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.train": 64,
         "evaluation.held_out": 32,
     },
-    "wide": {
-        "model": "small",
-        "episodes": 400_000,
-        "rollout.envs": 4096,
-        "rollout.steps": 1,
-        "learner.batch_size": 4096,
-        "learner.recent_size": 262_144,
-        "estimator.batch_size": 1024,
-        "estimator.memory": 40_000,
-        "evaluation.every": 50_000,
-    },
+    "wide": {**_DEFAULT, "rollout.envs": 4096},  # `WIDTH_EXPONENTS` does the rest
     "mastery": {
         "model": "small",
         "episodes": 300_000,
@@ -166,6 +163,23 @@ PRESETS: dict[str, dict[str, Any]] = {
         "text.overlong": "cut",
     },
 }
+
+WIDTH_EXPONENTS: dict[str, float] = {
+    "episodes": 0.6,
+    "evaluation.every": 0.6,
+    "learner.batch_size": 0.6,
+    "learner.recent_size": 0.4,
+    "learner.rehearsal_size": 0.4,
+    "learner.learning_rate": 0.1,
+    "learner.target_rate": 0.2,
+    "estimator.batch_size": 0.6,
+    "estimator.memory": 0.4,
+    "estimator.learning_rate": 0.2,
+    "estimator.refresh_every": -0.4,
+    "curriculum.pool_size": 0.2,
+    "curriculum.epsilon_decay": -0.3,
+}
+"""Under the learner `rehearsal`, a setting that the user leaves alone grows as `rollout.envs` to this power."""
 
 PRETRAINED_LIMITS: dict[str, float] = {
     "learner.learning_rate": 3e-4,

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from magellax.engine.testing import check_curriculum
@@ -28,6 +29,14 @@ def test_the_paint_shop_and_its_sampler_keep_their_contracts(monkeypatch):
     paint_shop = importlib.import_module("paint_shop")
     check_environment(paint_shop.PaintShop(), episodes=64)
     check_curriculum(paint_shop.Hardest())
+
+
+def test_counting_keeps_its_contract_and_has_its_share_of_impossible_goals(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    env = importlib.import_module("counting").Counting()
+    check_environment(env, episodes=64)
+    shares = [np.bincount(env.category(env.goal_space(name).rows.T)).tolist() for name in ("near", "far")]
+    assert shares == [[30, 40, 40, 40], [480, 40, 40, 40]]
 
 
 @pytest.mark.slow

@@ -80,6 +80,14 @@ class CustomSetup(Protocol):
         """The tokens of the phrases, with room for its longest prompt."""
 
 
+@runtime_checkable
+class ValuesGoals(Protocol):
+    """Optional, for a collector whose experience trains a critic."""
+
+    def value(self, actor: Actor, rows: jax.Array) -> jax.Array:
+        """float32[goals]: the return that the critic expects of goal rows [goals, width], at best."""
+
+
 def assert_experience(experience: Experience) -> None:
     """Check shapes and dtypes while tracing, so that a collector's mistake is named before it is broadcast."""
     rollout, episodes, attempts, valid = experience

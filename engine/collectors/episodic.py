@@ -15,7 +15,7 @@ from magellax.engine.episodes import Played, play
 from magellax.engine.estimator import Attempt
 from magellax.engine.rollout import Rollout, RolloutSettings, pick, policy_and_q
 from magellax.engine.settings import Settings
-from magellax.engine.text import goal_prompts, render
+from magellax.engine.text import first_text, goal_prompts, render
 from magellax.envs import Environment, GoalSpace
 from magellax.envs.auto_reset import step_and_reset
 
@@ -63,6 +63,11 @@ class Episodic(Settings):
 
     def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> Played:
         return play(actor.env, actor.agent, actor.policy, rows, key)
+
+    def value(self, actor: Actor, rows: jax.Array) -> jax.Array:
+        text = first_text(actor.env, rows)
+        critic = actor.agent.map(lambda agent, text: agent.policy_and_q(actor.policy, text).critic, text)
+        return jnp.where(text.offered, actor.q_values(critic), 0).max(axis=-1)
 
 
 def reset_batch(env: Environment, goals: GoalSpace, draws: Draws, key: jax.Array) -> EnvBatch:

@@ -1,5 +1,6 @@
 """Curricula: which goals to practise. `optional` has the protocols beyond the core."""
 
+from magellax.engine.curricula.balanced import Balanced
 from magellax.engine.curricula.base import (
     Context,
     Curriculum,
@@ -19,6 +20,7 @@ from magellax.engine.curricula.regulated.loop import SelfRegulated
 from magellax.engine.curricula.shortlist import Learnability, Shortlisting, TargetDifficulty
 
 CURRICULA: dict[str, type[Curriculum]] = {
+    "balanced": Balanced,
     "frontier": Frontier,
     "uniform": Uniform,
     "magellan": Magellan,
@@ -35,6 +37,7 @@ CURRICULA: dict[str, type[Curriculum]] = {
 __all__ = [
     "CURRICULA",
     "PLR",
+    "Balanced",
     "Context",
     "Curriculum",
     "Distribution",

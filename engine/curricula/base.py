@@ -42,6 +42,10 @@ class Context(NamedTuple):
     """(goal rows [n, width], key) -> success, bool[n], in extra episodes. Report them in `evaluation_episodes`."""
     labels: Labels | None  # only for a curriculum with `expert_knowledge`
     tools: GoalTools | None = None  # only for one that `regulates`
+    value: Callable[[jax.Array], jax.Array] | None = None
+    """goal rows [n, width] -> the critic's best Q at the start of each, float32[n]. None if there is no critic."""
+    tokens: Callable[[jax.Array], jax.Array] | None = None
+    """goal rows [n, width] -> their prompts in the model's tokens, int32[n, length], filled with `PAD`."""
 
 
 class Draws(NamedTuple):

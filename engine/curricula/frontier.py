@@ -1,4 +1,4 @@
-"""The default curriculum: MAGELLAN, plus replay of solved goals (follow-up) and hard goals (long shots)."""
+"""MAGELLAN, plus replay of solved goals (follow-up) and hard goals (long shots)."""
 
 from typing import NamedTuple
 

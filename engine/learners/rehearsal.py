@@ -25,6 +25,7 @@ from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
 PRIORITY_FLOOR = 0.15  # a success is still replayed once the critic predicts it
+IMITATION_POWER = 8  # at a discount of 0.8, an action that wastes one step is imitated a sixth as much
 
 
 def surprise(q: jax.Array, achieved: jax.Array) -> jax.Array:
@@ -96,6 +97,8 @@ class Rehearsal(Settings):
     """How the learning rate decays after the warm-up."""
     warmup_updates: int = static(0, low=0)
     """Updates over which the learning rate rises linearly from 0."""
+    imitation: float | None = traced(None)
+    """The weight of imitating actions that did as well as the best Q promised. It keeps mastered goals mastered."""
 
     def init(self, policy: Network, rollout: Rollout) -> RehearsalState:
         transition = example_transition(rollout)
@@ -120,6 +123,11 @@ class Rehearsal(Settings):
         preference = self.sharpness * jax.nn.log_sigmoid(critic) + q / self.temperature
         wanted = jax.nn.softmax(jnp.where(offered, preference, NOT_OFFERED))
         return -q.max(axis=-1) * jnp.sum(wanted * log_policy, axis=-1)
+
+    def imitation_loss(self, log_probability: jax.Array, target: jax.Array, best_q: jax.Array) -> jax.Array:
+        """The Q of an action that is no longer tried drifts, and the actor would follow it away from what works."""
+        kept_promise = jnp.minimum(target / jnp.maximum(jax.lax.stop_gradient(best_q), 1e-6), 1)
+        return -target * kept_promise**IMITATION_POWER * log_probability
 
     def update(
         self, state: RehearsalState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
@@ -154,6 +162,9 @@ class Rehearsal(Settings):
             taken = pick(critic, action)
             critic_loss = text.offered.any(axis=-1) * optax.sigmoid_binary_cross_entropy(taken, target)
             actor_loss = self.actor_loss(log_policy, critic, text.offered)
+            if self.imitation is not None:
+                best_q = jnp.where(text.offered, jax.nn.sigmoid(critic), 0).max(axis=-1)
+                actor_loss += self.imitation * self.imitation_loss(pick(log_policy, action), target, best_q)
             return self.critic_weight * critic_loss + actor_loss, (critic_loss, actor_loss, jax.nn.sigmoid(taken))
 
         target = jnp.clip(bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit), 0, 1)

@@ -1,4 +1,4 @@
-"""Host overhead for a batch of 128 `default` runs on an accelerator, measured on a CPU.
+"""Host overhead for a batch of 128 reference runs on an accelerator, measured on a CPU.
 
 The host code is real, from `train_batch` down to the files. The device is a mock: its step only counts episodes,
 its evaluation is random, and it sleeps for each update's modelled time. Replay buffers are shrunk so that 128
@@ -25,13 +25,14 @@ from magellax.engine.checkpoint import Checkpoints
 from magellax.engine.episodes import Played
 from magellax.engine.evaluation import Estimates, Evaluation, counters
 from magellax.experiments.bench.measure import Result, note
-from magellax.experiments.config import RunConfig, make_config
+from magellax.experiments.bench.reference import reference_run
+from magellax.experiments.config import RunConfig
 from magellax.experiments.run import costs, programs
 from magellax.experiments.run.batch import train_batch
 from magellax.experiments.run.compiled_run import CompiledRun
 
 UPDATE_SECONDS = 0.011
-"""The modelled time of one update of 128 `default` runs on an H100, from `magellax compile`. It is not measured."""
+"""The modelled time of one update of 128 reference runs on an H100, from `magellax compile`. It is not measured."""
 
 RUNS = 128
 _SMALL = {"learner.replay_size": 1024, "learner.recent_size": 1024}
@@ -39,7 +40,7 @@ _EPISODE_STEPS = 4.5, 6.5  # mean episode lengths vary, so that runs are evaluat
 
 
 def host_share() -> list[Result]:
-    configs = [make_config("default", _SMALL | {"seed": seed, "platform": "cpu", "devices": 1}) for seed in range(RUNS)]
+    configs = [reference_run(_SMALL | {"seed": seed, "platform": "cpu", "devices": 1}) for seed in range(RUNS)]
     with tempfile.TemporaryDirectory() as scratch:
         results = [*time_batch(configs, Path(scratch)), _time_full_save(Path(scratch, "whole"))]
     note(
@@ -168,8 +169,8 @@ def _evaluate(
 
 
 def _time_full_save(folder: Path) -> Result:
-    """Time the save of a full-size `default` state, filled at random as zeros compress faster."""
-    engine, goals = CompiledRun(make_config("default", {"platform": "cpu", "devices": 1})).plan
+    """Time the save of a full-size reference state, filled at random as zeros compress faster."""
+    engine, goals = CompiledRun(reference_run({"platform": "cpu", "devices": 1})).plan
     random = np.random.default_rng(0)
     state = jax.tree.map(
         lambda x: random.integers(0, 64, x.shape).astype(x.dtype), costs.state_shapes(engine, goals[0])

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from magellax.engine import Engine, advance, check_health, init_state
 from magellax.experiments.bench.measure import Result, compiled, median_seconds, on_accelerator, seconds
-from magellax.experiments.config import RunConfig, make_config
+from magellax.experiments.bench.reference import reference_run
+from magellax.experiments.config import RunConfig
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.costs import step_bytes, step_flops
@@ -50,8 +51,8 @@ class Stepper:
 
 
 def step_speed() -> list[Result]:
-    """Measure the default run's FLOP/s against a large matmul's, and steps/s for growing numbers of environments."""
-    default = Stepper(make_config())
+    """Measure the reference run's FLOP/s against a large matmul's, and steps/s for growing numbers of environments."""
+    default = Stepper(reference_run())
     step_seconds = default.median_seconds_per_step(7)
     results = [
         Result("step.builtin", step_flops(default.engine, default.goals) / step_seconds, "FLOP/s", _matmul_rate()),
@@ -59,15 +60,15 @@ def step_speed() -> list[Result]:
         Result(f"step.builtin.envs-{default.engine.rollout.envs}", default.env_steps / step_seconds, "env steps/s"),
     ]
     for envs in (1024, 4096):
-        wide = Stepper(make_config("wide", {"rollout.envs": envs, "learner.batch_size": envs}))
+        wide = Stepper(reference_run({"rollout.envs": envs, "learner.batch_size": envs}, "wide"))
         rate = wide.env_steps / wide.median_seconds_per_step(3 if on_accelerator() else 1)
         results.append(Result(f"step.builtin.envs-{envs}", rate, "env steps/s"))
     return results
 
 
 def regulation_cost() -> list[Result]:
-    """Time the self-regulated agent, with its audit log, against the default curriculum, interleaved on 25k goals."""
-    regulated, default = (Stepper(make_config("default", {"sampler": name})) for name in ("self-regulated", "frontier"))
+    """Time the self-regulated agent, with its audit log, against `frontier`, interleaved on 25k goals."""
+    regulated, default = (Stepper(reference_run({"sampler": name})) for name in ("self-regulated", "frontier"))
     regulated.advance(regulated.engine.estimator.refresh_every - 1)  # so that each timing ends with a reflection
     with tempfile.TemporaryDirectory() as folder:
         audit = Audit(regulated.engine, RunFolder(Path(folder)), {})
@@ -86,8 +87,8 @@ def regulation_cost() -> list[Result]:
 
 
 def curriculum_scaling() -> list[Result]:
-    """Time the default run on all 19.5M goals against the same run on 25k, interleaved to cancel drift."""
-    full, small = (Stepper(make_config("default", {"goals": goals})) for goals in ("full", "25k"))
+    """Time the reference run on all 19.5M goals against the same run on 25k, interleaved to cancel drift."""
+    full, small = (Stepper(reference_run({"goals": goals})) for goals in ("full", "25k"))
     timings = [(full.seconds_per_step(), small.seconds_per_step()) for _ in range(7)]
     ours, peer = (full.env_steps / statistics.median(column) for column in zip(*timings, strict=True))
     return [

@@ -13,8 +13,9 @@ from magellax.engine.learners import LEARNERS
 from magellax.experiments.cli.flag_types import FLAG_TYPES
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.releases import PRESENT, Release
-from magellax.experiments.config.resolve import locate_run, resolve
+from magellax.experiments.config.resolve import FRONTIER_ONLY, locate_run, resolve
 from magellax.experiments.config.schema import PLAIN, explain_unknown, group_settings, read_choices, setting_types
+from magellax.experiments.parsing import whole_number
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.hosts import join_hosts
 
@@ -107,6 +108,10 @@ def _read(command: _Command, preset: str | None, arguments: list[str], release: 
     if parent is not None and preset is not None:
         raise ValueError("a branch takes its settings from its parent; leave the preset out")
     defaults = resolve(preset or "default", parent, chosen, release)
+    named = {flag.removeprefix("--").partition("=")[0].replace("-", "_") for flag in arguments}
+    if parent is None and "sampler" not in chosen and defaults.sampler == "balanced" and named & FRONTIER_ONLY:
+        chosen["sampler"] = "frontier"
+        defaults = resolve(preset or "default", parent, chosen, release)
     given = _second_pass(command, defaults, arguments)
     own, settings = list(map(given.pop, command.flags)), defaults.settings()
     changed = {name: value for name, value in given.items() if value != settings[name]}
@@ -125,6 +130,7 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
         parser.add_argument(flag)
     parser.add_argument("--sampler", "--curriculum")
     parser.add_argument("--goals", type=lambda name: None if name == "None" else name)
+    parser.add_argument("--rollout.envs", type=whole_number)
     parser.add_argument("--branch-from", "--branch_from")
     parser.add_argument("--watch", nargs="*", action="extend")
     return vars(parser.parse_known_args(arguments)[0])

@@ -13,15 +13,15 @@ from typing import Any
 
 from magellax.engine.aliases import setting_key
 from magellax.experiments.config.schema import CHOICES, PLAIN, RESUMABLE, RunConfig, group_classes, read_choices
-from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
+from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS, WIDTH_EXPONENTS
 
 ADDED: dict[str, dict[str, Any]] = {
-    "BuiltinSettings": {"dtype": "float32"},
+    "BuiltinSettings": {"dtype": "float32", "match_bias": 4.0, "word_vectors": None},
     "TextSettings": {"encoding": None},
     "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
-    "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0},
+    "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0, "imitation": None},
     "SAC": {"max_gradient_norm": None, "critic_trains_adapters": True},
-    "Estimator": {"max_gradient_norm": None},
+    "Estimator": {"max_gradient_norm": None, "warm_queue": False},
 }
 """Settings added since a release, by class name, with the values that reproduce the old behaviour.
 
@@ -39,6 +39,7 @@ class Release:
     presets: Mapping[str, Mapping[str, Any]]
     limits: Mapping[str, float]
     resumable: Collection[str]
+    width_exponents: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def choices(self) -> dict[str, Any]:
         """The default model, sampler and so on, which decide the other settings."""
@@ -68,7 +69,7 @@ def _read_releases() -> list[Release]:
 
 
 EARLIER = _read_releases()
-PRESENT = Release(len(EARLIER) + 1, "unreleased", None, PRESETS, PRETRAINED_LIMITS, RESUMABLE)
+PRESENT = Release(len(EARLIER) + 1, "unreleased", None, PRESETS, PRETRAINED_LIMITS, RESUMABLE, WIDTH_EXPONENTS)
 
 
 def find_release(number: int | None) -> Release:

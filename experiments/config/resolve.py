@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from magellax.engine.aliases import setting_key
+from magellax.engine.curricula import Balanced, Frontier
 from magellax.engine.curricula.optional import Resumable, as_protocol
 from magellax.experiments.config.choices import environment, is_builtin, may_be_same_model
 from magellax.experiments.config.releases import EARLIER, PRESENT, Release, release_of, stored_config
@@ -19,9 +20,11 @@ from magellax.experiments.config.schema import (
     RunConfig,
     differences,
     group_classes,
+    group_settings,
     read_choices,
     setting_types,
 )
+from magellax.experiments.config.width import widened
 from magellax.experiments.goals.sources import is_local
 from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS
@@ -32,7 +35,11 @@ from magellax.experiments.suggestions import suggest
 Command = Callable[[Release], RunConfig]
 """A user's preset and overrides, as a function that resolves them under a given release's defaults."""
 
+FRONTIER_ONLY = group_settings("curriculum", Frontier()).keys() - group_settings("curriculum", Balanced())
+"""`frontier` was 0.1.0's default, so a command that has one of these settings and names no curriculum still gets it."""
+
 _COMMAND = "_command"  # not a dataclass field, so that `dataclasses.replace` drops it
+_VECTORS = "backbone.word_vectors"
 _RUNS = Path("runs")
 _BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from")
 
@@ -52,16 +59,16 @@ def resolve(
 ) -> RunConfig:
     """`make_config`, or with a parent `branch_config`, under the defaults of `release`."""
     changed = _normalized(overrides)
-    for path in (parent, *map(changed.get, ("model", "goals", "branch_from"))):
+    for path in (parent, *map(changed.get, ("model", "goals", "branch_from", _VECTORS))):
         if isinstance(path, str | os.PathLike):
             local_path(path)
     if parent is None:
-        config = _override(_preset_values(preset, changed, release), changed, release)
+        config = _override(_preset_values(preset, changed, release), changed, release, release.width_exponents)
     else:
         inherited = stored_config(RunFolder(Path(parent)).read_record()["settings"]).settings()
         if "goals" in changed:
             inherited["goal_changes"] = ()
-        config = _override(inherited, changed | {"branch_from": os.fspath(parent)}, release)
+        config = _override(inherited, changed | {"branch_from": os.fspath(parent)}, release, {})  # already scaled
     # Paths are kept as resolved, so that the command means the same from another working directory.
     given = {name: value for name, value in config.settings().items() if name in changed}
     object.__setattr__(config, _COMMAND, partial(resolve, preset, parent and config.branch_from, given))
@@ -145,6 +152,9 @@ def _likely_readings(config: RunConfig, stored: RunConfig, release: Release) -> 
             usual = make_config(preset, {name: settings[name] for name in CHOICES}).settings()
             given = {name: value for name, value in settings.items() if value != usual.get(name)}
             yield resolve(preset, None, kept | given, release)
+            # A choice that is the preset's own may not have been made by the user, and the release had another.
+            unset = {name for name in CHOICES if settings[name] == make_config(preset).settings()[name]}
+            yield resolve(preset, None, {name: kept[name] for name in kept.keys() - unset} | given, release)
 
 
 def _preset_values(preset: str, changed: Mapping[str, Any], release: Release) -> Mapping[str, Any]:
@@ -157,7 +167,9 @@ def _preset_values(preset: str, changed: Mapping[str, Any], release: Release) ->
     return release.choices() | dict(release.presets.get(preset, PRESETS[preset]))
 
 
-def _override(base: Mapping[str, Any], overrides: Mapping[str, Any], release: Release) -> RunConfig:
+def _override(
+    base: Mapping[str, Any], overrides: Mapping[str, Any], release: Release, exponents: Mapping[str, float]
+) -> RunConfig:
     overrides = with_implied(base, overrides)
     before, after = read_choices(base), read_choices({**base, **overrides})
     old, new = group_classes(before), group_classes(after)
@@ -176,12 +188,14 @@ def _override(base: Mapping[str, Any], overrides: Mapping[str, Any], release: Re
             kept |= {"mind.reflection": False, "mind.introspection": False}
 
     settings = RunConfig.from_settings(release.defaults(after) | kept | dict(overrides)).settings()
+    settings = widened(settings, overrides, exponents)
     if not is_builtin(after["model"]):
         deliberate = {*overrides, *(() if "backbone" in stale else kept)}
         for name in (release.limits.keys() & settings.keys()) - deliberate:
             settings[name] = min(settings[name], release.limits[name])
-        if Path(after["model"]).is_dir():  # the run must find it again from any working directory
-            settings["model"] = str(Path(after["model"]).resolve())
+    for name in (_VECTORS,) if is_builtin(after["model"]) else ("model",):
+        if settings[name] and Path(settings[name]).is_dir():  # the run must find it again from any working directory
+            settings[name] = str(Path(settings[name]).resolve())
     if settings["branch_from"] is not None:
         settings["branch_from"] = str(Path(settings["branch_from"]).resolve())
     return RunConfig.from_settings(settings)
@@ -190,6 +204,8 @@ def _override(base: Mapping[str, Any], overrides: Mapping[str, Any], release: Re
 def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` with what they imply: a file of goals means the simulated environment, and that means its learner."""
     changed, goals = dict(overrides), overrides.get("goals")
+    if "sampler" not in base and FRONTIER_ONLY & changed.keys():
+        changed.setdefault("sampler", "frontier")
     if isinstance(goals, os.PathLike):
         changed["goals"] = goals = os.path.abspath(goals)  # noqa: PTH100
     if isinstance(goals, str) and {".", "/"} & set(goals) and base.get("env", "little-zoo") == "little-zoo":

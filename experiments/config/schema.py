@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_type_hints
 
 from magellax.engine import AgentSettings, Estimator, MindSettings, RolloutSettings
 from magellax.engine.aliases import setting_key
-from magellax.engine.curricula import Curriculum, Frontier
+from magellax.engine.curricula import Balanced, Curriculum
 from magellax.engine.curricula.optional import Regulates, implements
 from magellax.engine.learners import Learner, Rehearsal
 from magellax.engine.settings import check_settings, static
@@ -81,7 +81,7 @@ class RunConfig:
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     learner: Learner = field(default_factory=Rehearsal)
     estimator: Estimator = field(default_factory=Estimator)
-    curriculum: Curriculum = field(default_factory=Frontier)
+    curriculum: Curriculum = field(default_factory=Balanced)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     text: TextSettings = field(default_factory=TextSettings)
     watchers: tuple[Curriculum, ...] = ()

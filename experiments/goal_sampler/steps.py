@@ -58,8 +58,8 @@ def learn(parts: Parts, state: State, index: jax.Array, outcome: jax.Array) -> t
     estimator, _, loss = parts.estimator.update(
         state.estimator, parts.agent, state.estimator.network, Attempt(rows, outcome), ended, estimate_key
     )
-    updates = state.updates + 1
-    estimator = parts.estimator.enqueue(estimator, updates % parts.estimator.refresh_every == 0)
+    updates, period = state.updates + 1, parts.estimator.refresh_every
+    estimator = parts.estimator.enqueue(estimator, updates % period == 0, updates == period)
     state = State(estimator, state.curriculum, jax.random.key_data(key), updates)
     context, curriculum = _context(parts, state), parts.curriculum
     memory = curriculum.refresh(curriculum.observe(state.curriculum, context, episodes), context, refresh_key)
@@ -101,4 +101,5 @@ def _context(parts: Parts, state: State) -> Context:
         predict=lambda rows, old: predict(parts.agent, network_at(state.estimator, old), rows),
         play=play,
         labels=Labels(parts.group_names, lambda rows: parts.groups[rows[:, 0]]) if parts.group_names else None,
+        tokens=parts.agent.lexicon.prompt,
     )

@@ -1,6 +1,6 @@
 """The studies, by name."""
 
-from magellax.experiments.studies import introspection, scaling
+from magellax.experiments.studies import environments, ingredients, introspection, mastery, scaling
 from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
 from magellax.experiments.studies.protocol import Study
 from magellax.experiments.studies.regulation import calibration, retention, self_regulation
@@ -13,6 +13,9 @@ STUDIES: dict[str, Study] = {
     "generalization": generalization.STUDY,
     "adaptation": adaptation.STUDY,
     "adapters": adapters.STUDY,
+    "mastery": mastery.STUDY,
+    "ingredients": ingredients.STUDY,
+    "environments": environments.STUDY,
     "scaling": scaling.STUDY,
     "calibration": calibration.STUDY,
     "self-regulation": self_regulation.STUDY,

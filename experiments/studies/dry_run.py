@@ -1,5 +1,6 @@
 """`magellax study --dry-run`: a study's arms, and how many of their runs are left to train."""
 
+import dataclasses
 from pathlib import Path
 
 from magellax.experiments.studies.catalogue import find_study
@@ -13,7 +14,8 @@ from magellax.experiments.sweep.launch import store_of
 def dry_run_lines(name: str, options: Options, out: Path, store: Path | None) -> list[str]:
     """A line for each arm. This checks the folder and the settings, but a branch's only once its parent is done."""
     folder = StudyFolder(out)
-    stored = folder.continued(name, find_study(name).arms(options), quick=options.quick)
+    arms = find_study(name).arms(dataclasses.replace(options, release=folder.release()))
+    stored = folder.continued(name, arms, quick=options.quick)
     staged = stage(stored, store_of(folder.sweep, store))
     left = set(stored.missing) - {(run.label, run.seed) for run in staged if run.is_final and run.state == "done"}
 

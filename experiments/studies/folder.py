@@ -83,6 +83,10 @@ class StudyFolder(Folder):
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from error
 
+    def release(self) -> int:
+        """The release that began the study, or this one for a new folder."""
+        return self.read().release if self.has(STUDY_RESULTS) else PRESENT.number
+
     def continued(self, study: str, arms: Sequence[Arm], *, quick: bool) -> StudyState:
         """The stored state with these arms, or a new one. Records made under other settings raise ValueError."""
         arms = [Arm(**arm) for arm in json.loads(json.dumps([arm._asdict() for arm in arms]))]  # as they will be read

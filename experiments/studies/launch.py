@@ -46,11 +46,11 @@ def run_study(
     "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue.
     """
     study, given = find_study(name), read_settings(settings)
-    arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base))
+    folder = StudyFolder(Path(out))
+    arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base, folder.release()))
     if study.timed and (batch or 1) > 1:
         raise ValueError(f"the study {name} times each run alone; leave batch out")
     launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, given.slurm, quiet)
-    folder = StudyFolder(Path(out))
 
     folder.continued(name, arms, quick=quick)  # a wrong folder is refused before a lock is put in it
     with folder.locked("running the study", STUDY_RESULTS), quick_compiles() if quick else nullcontext():

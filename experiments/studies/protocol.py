@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.storage.metrics import MASTERY_EPISODES
 from magellax.experiments.studies.findings import Findings
@@ -44,6 +45,7 @@ class Options:
     first_seed: int = FIRST_SEED
     quick: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)  # for every run
+    release: int = PRESENT.number  # that began the study, whose arms it keeps
 
     def __post_init__(self) -> None:
         for name, value in (("seeds", self.seeds), ("episodes", self.episodes)):
@@ -81,6 +83,10 @@ class Options:
             del settings["model"]
         named = {"preset": self.preset, "model": self.model, "episodes": self.episodes}
         return settings | dict(self.settings) | {name: value for name, value in named.items() if value is not None}
+
+    def with_default_run(self) -> dict[str, Any]:
+        """`with_defaults` for a study of the default run, where the others use the preset `mastery`."""
+        return self.with_defaults({"preset": "default", "evaluation.train": MASTERY_EPISODES})
 
     def arms(
         self,

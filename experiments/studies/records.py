@@ -1,7 +1,7 @@
 """Records: the small summary that a study stores for each run. The analysis reads these, and no run folder."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -78,6 +78,9 @@ class Results:
     def each(self, label: str, measure: Callable[[Record], Any]) -> dict[int, Any]:
         """A measure of each seed's record. It is empty for an arm that has not run, or that --quick leaves out."""
         return {seed: measure(record) for seed, record in sorted(self.records.get(label, {}).items())}
+
+    def only(self, labels: Sequence[str]) -> "Results":
+        return Results({label: self.settings[label] for label in labels}, self.records)
 
     def first(self, label: str | None = None) -> Record:
         """The first record of an arm, or of the study. Use it for what all records share, such as the categories."""

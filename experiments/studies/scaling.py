@@ -1,10 +1,15 @@
 """Throughput, memory and episodes to mastery against the size of the model, of the batch and of the goal space."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from magellax.experiments.compile.stored import modelled_ms
+from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.width import TUNED_ENVS
 from magellax.experiments.storage.folder import SUMMARY
 from magellax.experiments.studies.curves import all_mastered, mastery_words
 from magellax.experiments.studies.findings import Cell, Estimate, Figure, Findings, Panel, Series, Table, estimate
@@ -15,6 +20,7 @@ from magellax.experiments.studies.records import Finished, Record, Results
 from magellax.models.builtin import SIZES
 
 STRETCH = 25_000  # episodes between checks for mastery of all categories
+BUDGET = 150_000  # episodes, up to 128 environments
 
 
 def _parameters(size: str) -> int:
@@ -24,18 +30,17 @@ def _parameters(size: str) -> int:
 
 
 def _wide(envs: int) -> dict[str, int]:
-    """Batches grow with the environments, so that each step of experience is trained on as often."""
-    return {"rollout.envs": envs, "learner.batch_size": 2 * envs, "estimator.batch_size": envs // 2}
+    return {} if envs == TUNED_ENVS else {"rollout.envs": envs}
 
 
 AXES: dict[str, dict[str, tuple[int, dict[str, Any]]]] = {
     "parameters": {f"model {size}": (_parameters(size), {"model": size}) for size in ("tiny", "small", "base")},
-    "environments": {f"{envs} envs": (envs, _wide(envs)) for envs in (32, 128, 512)},
+    "environments": {f"{envs} envs": (envs, _wide(envs)) for envs in (32, 128, 512, 4096)},
     "goals": {
         f"{name} goals": (GOALS[name], {} if name == "25k" else {"goals": name}) for name in ("25k", "100k", "full")
     },
 }
-"""For each axis and arm, its size and its settings. The default's are the same as `frontier`'s in `curricula`."""
+"""For each axis and arm, its size and its settings."""
 
 _MEASURES: dict[str, Callable[[Record], float]] = {
     "env steps/s": lambda record: record["steps_per_second"],
@@ -46,9 +51,40 @@ _MEASURES: dict[str, Callable[[Record], float]] = {
 
 def arms(options: Options) -> list[Arm]:
     options.require_mastery()
-    each = {label: {"sampler": "frontier", **own} for axis in AXES.values() for label, (_, own) in axis.items()}
-    chosen = {label: each[label] for label in ("25k goals", "100k goals")} if options.quick else each
-    return options.arms(long_runs(options), chosen, stretch=STRETCH)
+    each = {label: own for axis in AXES.values() for label, (_, own) in axis.items()}
+    if options.quick:
+        each = {label: each[label] for label in ("25k goals", "100k goals")}
+    if options.release == 1:
+        return _first_arms(options, each)
+    # A wider run takes its length from its width, and the others have more room than the default run.
+    found = options.arms(options.with_default_run(), each, stretch=STRETCH)
+    return [
+        arm
+        if arm.settings.get("rollout.envs", 0) > TUNED_ENVS
+        else arm._replace(settings={"episodes": BUDGET, **arm.settings})
+        for arm in found
+    ]
+
+
+def _first_arms(options: Options, each: dict[str, dict[str, Any]]) -> list[Arm]:
+    """The arms of a study that the first release began: `frontier`, with batches in proportion to the width."""
+    for label, (envs, _) in AXES["environments"].items():
+        if label in each:
+            each[label] = {"rollout.envs": envs, "learner.batch_size": 2 * envs, "estimator.batch_size": envs // 2}
+    kept = {label: {"sampler": "frontier", **own} for label, own in each.items() if label != "4096 envs"}
+    return options.arms(long_runs(options), kept, stretch=STRETCH)
+
+
+_modelled_ms = functools.cache(modelled_ms)
+
+
+def _on_an_h100(run: Finished) -> Record:
+    """The updates until mastery, and the modelled time of one. Seeds share a program, so it is compiled once."""
+    last = all_mastered({"mastered": run.mastered()})
+    if last is None or run.run.label not in AXES["environments"]:
+        return {}
+    config = dataclasses.replace(stored_config(run.folder.read_record()["settings"]), seed=0, episodes=1)
+    return {"updates": run.values("updates")[run.episodes.index(last)], "modelled_ms": _modelled_ms(config.to_json())}
 
 
 def record(run: Finished) -> Record:
@@ -60,12 +96,29 @@ def record(run: Finished) -> Record:
         "step_bytes": summary.get("step_bytes") or np.nan,
         "mastered": run.mastered(),
         "trained": run.episodes[-1],
-    }
+    } | _on_an_h100(run)
 
 
 def exponent(sizes: list[int], values: list[float]) -> float:
     """b of the least-squares fit of value = a * size^b, in logarithms."""
     return float(np.polyfit(np.log(sizes), np.log(values), 1)[0])
+
+
+def _width_table(results: Results) -> list[Table]:
+    def row(label: str) -> list[Cell]:
+        records = {seed: record for seed, record in results.records[label].items() if "updates" in record}
+        updates = {seed: record["updates"] for seed, record in records.items()}
+        times = {seed: record["modelled_ms"] for seed, record in records.items() if record["modelled_ms"]}
+        seconds = estimate({seed: updates[seed] * times[seed] / 1e3 for seed in times}, ".2f")
+        return [label, len(updates), estimate(updates, ",.0f"), f"{max(times.values()):.2f}" if times else "-", seconds]
+
+    rows = [row(label) for label in AXES["environments"] if label in results.labels]
+    about = (
+        "Of the seeds that mastered every category. Times are for training alone, and come from the cost model of "
+        "`magellax compile`, not from measurement. They need the extra cuda, here or in MAGELLAX_CUDA_PYTHON."
+    )
+    header = ["arm", "seeds", "updates", "modelled ms an update", "modelled seconds"]
+    return [Table("Time to mastery on an H100", about, header, rows)] if any(row[1] for row in rows) else []
 
 
 def analyse(results: Results) -> Findings:
@@ -85,7 +138,7 @@ def analyse(results: Results) -> Findings:
 
     def panel(axis: str, measure: str) -> Panel:
         sizes, by_seed = along(axis, measure)
-        lines = [Series("frontier", sizes, list(by_seed.values()))] if by_seed else []
+        lines = [Series("mean", sizes, list(by_seed.values()))] if by_seed else []
         return Panel(f"b = {trend(axis, measure)}", lines, axis, measure, "log-log")
 
     def row(label: str, size: int) -> list[Cell]:
@@ -107,6 +160,7 @@ def analyse(results: Results) -> Findings:
         Table("Measurements", about, ["arm", "size", *_MEASURES], rows),
         Table("Trends", fit, ["against", *_MEASURES], trends),
     ]
+    tables += _width_table(results)
     panels = [panel(axis, measure) for measure in _MEASURES for axis in AXES]
     return Findings(
         [], tables, [Figure("scaling", "Scaling", "Geometric means over seeds, and the fitted exponent b.", panels)]

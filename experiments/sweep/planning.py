@@ -14,14 +14,15 @@ from typing import Any
 from magellax.engine.settings import check_settings
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.releases import Release, find_release
-from magellax.experiments.config.resolve import resolve
+from magellax.experiments.config.resolve import FRONTIER_ONLY, resolve
 from magellax.experiments.config.schema import CHOICES, explain_unknown, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
 
 # These settings decide which others exist, and what their defaults are.
-_DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", "mind.memory", *CHOICES}
+_DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", "mind.memory", "rollout.envs", *CHOICES}
+_DECISIVE |= {"backbone.word_vectors"}  # a folder's path is made absolute
 _HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
 
 
@@ -42,6 +43,7 @@ def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
             given |= point.settings
         given = {name: None if value == "None" else value for name, value in given.items()}  # TOML has no null
         deciding = _DECISIVE | {"episodes"} if given.get("goal_changes") else _DECISIVE
+        deciding = deciding if "sampler" in given else deciding | FRONTIER_ONLY
         decisive = {name: given.pop(name) for name in list(given) if name in deciding}
         try:
             base = bases.get(repr(decisive)) or bases.setdefault(repr(decisive), _Base(decisive, release))

@@ -1,5 +1,6 @@
 """The built-in transformer as a backbone: a random frozen base, trained with LoRA or in full."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +12,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from magellax.models.backbone import Cost, Scored, Weights, check_outputs, check_tokens
+from magellax.models.builtin.meanings import COMPONENTS, OWN_SHARE, load_meanings
 from magellax.models.builtin.text_tokenizer import TextTokenizer
 from magellax.models.builtin.tokenizer import PhraseTokenizer
-from magellax.models.builtin.transformer import Shape, Transformer, initial_weight
+from magellax.models.builtin.transformer import MATCH_BIAS, Shape, Transformer, initial_weight
 from magellax.models.device import Device, Dtype
 from magellax.models.lexicon import PAD
 
@@ -36,12 +38,18 @@ class BuiltinSettings:
     dtype: Dtype = "auto"
     """The type of activations and matrix products. auto is float32 on a CPU, bfloat16 on an accelerator. The weights
     are always float32."""
+    match_bias: float | None = MATCH_BIAS
+    """The initial attention bias, in half of the heads, toward repeated words. It trains. None removes it for good."""
+    word_vectors: str | None = None
+    """A Hugging Face id or folder, whose frozen word vectors tell the model what its words mean."""
 
     def __post_init__(self) -> None:
         if self.lora_rank is not None and self.lora_rank < 1:
             raise ValueError(f"lora_rank must be at least 1, or None to train the full weights; got {self.lora_rank}")
         if not 0 <= self.base_seed < 2**32:
             raise ValueError(f"base_seed must be between 0 and 2**32 - 1, but got {self.base_seed}")
+        if self.match_bias is not None and not math.isfinite(self.match_bias):
+            raise ValueError(f"match_bias must be finite, or None to have no such bias; got {self.match_bias}")
         if self.dtype not in get_args(Dtype):
             raise ValueError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
 
@@ -92,6 +100,8 @@ class BuiltinBackbone:
     def _apply(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None) -> Scored:
         check_tokens(prompt, candidates)
         weights, positions = _merge_lora(frozen["weights"], adapters, self.dtype), self._max_positions(prompt.shape[1])
+        if "meanings" in frozen:
+            weights["embedding"] = frozen["meanings"] @ weights.pop("projection") + OWN_SHARE * weights["embedding"]
         content, labels = fold_labels(prompt, frozen["is_label"], positions)
         model = Transformer(self.shape, len(weights["embedding"]), self.dtype, self.device.builtin_attention(positions))
         variables = {"params": unflatten_dict(weights, sep=".")}
@@ -172,7 +182,15 @@ def _random_base(backbone: BuiltinBackbone, settings: BuiltinSettings) -> Weight
     # The base is not stored with a run, so it comes from the one NumPy stream that is promised never to change.
     stream = np.random.RandomState(settings.base_seed)
     weights = {
-        name: initial_weight(name, leaf.shape, stream) for name, leaf in sorted(flatten_dict(shapes, sep=".").items())
+        name: initial_weight(name, leaf.shape, stream, settings.match_bias or 0.0)
+        for name, leaf in sorted(flatten_dict(shapes, sep=".").items())
     }
+    if settings.match_bias is None:
+        relations = np.zeros_like(relations)
     frozen = {"weights": weights, "token_words": token_words, "relations": relations, "is_label": is_label}
+    if settings.word_vectors is not None:
+        spellings = tokenizer.spellings()
+        hashed, weights["embedding"] = len(weights["embedding"]) - len(spellings), np.zeros_like(weights["embedding"])
+        weights["projection"] = initial_weight("projection", (COMPONENTS, backbone.width), stream)
+        frozen["meanings"] = load_meanings(settings.word_vectors, spellings, hashed, stream)
     return jax.device_put(frozen)

@@ -57,6 +57,10 @@ class TextTokenizer:
         """Returns bool[tokens], all false, as a colon in free text need not end a label."""
         return np.zeros(self.size, bool)
 
+    def spellings(self) -> list[str]:
+        """Lists the words in the order of their ids. The hashed tokens' ids follow."""
+        return list(self.entries)
+
     def words(self) -> np.ndarray:
         """Returns int32[tokens, 1]: each token is one word."""
         return np.arange(self.size, dtype=np.int32)[:, None]

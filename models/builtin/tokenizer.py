@@ -63,6 +63,10 @@ class PhraseTokenizer:
         """Returns bool[tokens]: the tokens that end in a colon, and so label what follows them."""
         return np.array([entry[-1].endswith(":") for entry in self.entries] + [False] * HASHED_TOKENS)
 
+    def spellings(self) -> list[str]:
+        """Lists the words in the order of their ids. The hashed tokens' ids follow."""
+        return list(dict.fromkeys(word for entry in self.entries for word in entry))
+
     def words(self) -> np.ndarray:
         """Returns int32[tokens, words of the longest token]: each token's word ids, filled with -1."""
         spelled: list[Sequence[str | int]] = [*self.entries, *((bucket,) for bucket in range(HASHED_TOKENS))]

@@ -30,15 +30,17 @@ def normalize(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
 
 
-def initial_weight(name: str, shape: tuple[int, ...], stream: np.random.RandomState) -> np.ndarray:
+def initial_weight(
+    name: str, shape: tuple[int, ...], stream: np.random.RandomState, match_bias: float = MATCH_BIAS
+) -> np.ndarray:
     """Draws one parameter of the random base. The modules' own initializers serve only to declare shapes."""
     if name.endswith("kernel"):
         weight = stream.standard_normal(shape) * shape[0] ** -0.5
-    elif name in ("embedding", "summary"):
+    elif name in ("embedding", "projection", "summary"):
         weight = stream.standard_normal(shape) * EMBEDDING_SCALE
     elif name.endswith("match_bias"):
         # Half of the heads start out looking for repeated words, which a tiny model is slow to discover.
-        weight = np.broadcast_to(MATCH_BIAS * (np.arange(shape[1]) % 2 == 0), shape)
+        weight = np.broadcast_to(match_bias * (np.arange(shape[1]) % 2 == 0), shape)
     else:
         weight = np.zeros(shape)
     return weight.astype(np.float32)

@@ -70,7 +70,7 @@ def load_pretrained(
 ) -> tuple[Pretrained, Weights]:
     """Loads the backbone and its frozen weights. The host holds one array at a time."""
     backbone, _ = describe_pretrained(name_or_folder, settings, device)
-    checkpoint = _Checkpoint(backbone.name)
+    checkpoint = Checkpoint(backbone.name)
     sources = layout(backbone.architecture)
     if HEAD not in checkpoint.paths and backbone.architecture.tied and sources.head is not None:
         sources["head"] = sources.embedding
@@ -112,7 +112,7 @@ def _dtype(source: Source, backbone: Pretrained) -> np.dtype:
     return jnp.dtype("float32" if source.float32 else backbone.dtype)
 
 
-class _Checkpoint:
+class Checkpoint:
     """The tensors in a model's safetensors files."""
 
     def __init__(self, model: str) -> None:

@@ -9,7 +9,7 @@ from magellax.engine.curricula import SAMPLERS
 from magellax.engine.learners import LEARNERS
 from magellax.experiments import make_config
 from magellax.experiments.config.schema import CHOICES, PLAIN, RESUMABLE, RunConfig
-from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
+from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS, WIDTH_EXPONENTS
 
 RECORD = Path(__file__).parents[2] / "experiments" / "config" / "releases.json"
 
@@ -32,7 +32,7 @@ def class_defaults():
 
 if __name__ == "__main__":
     release = {"version": metadata.version("magellax"), "classes": class_defaults(), "presets": PRESETS}
-    release |= {"limits": PRETRAINED_LIMITS, "resumable": sorted(RESUMABLE)}
+    release |= {"limits": PRETRAINED_LIMITS, "resumable": sorted(RESUMABLE), "width_exponents": WIDTH_EXPONENTS}
     earlier = json.loads(RECORD.read_bytes()) if RECORD.exists() else []
     if release["version"] in [one["version"] for one in earlier]:
         raise SystemExit(f"{RECORD.name} has the defaults of {release['version']} already")

@@ -69,10 +69,10 @@ def names():
     return found
 
 
-def flags(command):
+def flags(command, *choices):
     """The flags in a command's help, and each of their listed choices as FLAG=CHOICE."""
     with contextlib.redirect_stdout(io.StringIO()) as shown:
-        assert main([command, "--help"]) == 0
+        assert main([command, *choices, "--help"]) == 0
     listed = re.findall(r"^[│ ] (?:-h, )?(--\w[\w.-]*)(?: \{([\w,-]+)\})?", shown.getvalue(), re.MULTILINE)
     choices = [f"{flag}={choice}" for flag, choices in listed for choice in choices.split(",") if choice]
     return sorted([flag for flag, _ in listed] + choices)
@@ -97,8 +97,8 @@ def commands():
     ]
 
 
-def arms(study, *, quick):
-    return json.loads(json.dumps([arm._asdict() for arm in STUDIES[study].arms(Options(quick=quick))]))
+def arms(study, **options):
+    return json.loads(json.dumps([arm._asdict() for arm in STUDIES[study].arms(Options(**options))]))
 
 
 def _configs():

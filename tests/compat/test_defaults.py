@@ -126,6 +126,17 @@ def test_a_value_that_has_since_become_the_default_still_counts_as_given(later):
     assert accepted(make_config("smoke", {"learner.gamma": 0.5}), "run") == begun
 
 
+def test_a_setting_that_only_the_first_default_curriculum_has_chooses_it():
+    assert command("--curriculum.goal-share", "0.04")[0].sampler == "frontier"
+    assert make_config("wide", {"curriculum.solved-size": 9}).curriculum.solved_size == 9
+    (variant,) = plan_sweep(make_sweep({"base": {"curriculum.goal_share": 0.1}})).variants
+    assert variant.value("sampler") == "frontier"
+    assert make_config("paper", {"curriculum.alp_floor": 0.2}).sampler == "magellan"
+    assert command("--curriculum.pool-size", "64")[0].sampler == "balanced"
+    with pytest.raises(ValueError, match="balanced has no setting"):
+        command("--curriculum", "balanced", "--curriculum.goal-share", "0.1")
+
+
 def test_a_config_made_by_hand_continues(later):
     begun = begin("replaced", overrides={"seed": 3})
     assert accepted(dataclasses.replace(make_config("smoke"), seed=3), "replaced") == begun

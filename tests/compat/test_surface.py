@@ -78,7 +78,10 @@ def test_every_name_takes_its_arguments(surface):
 
 def test_every_command_has_its_flags(surface):
     for name, released, parameters in surface["commands"]:
-        assert set(released) - set(record_surface.flags(name)) == set(), name
+        present = record_surface.flags(name)
+        if name == "train":  # naming a flag of the first default curriculum brings all of them
+            present += record_surface.flags(name, "--curriculum.alp-floor=0.1")
+        assert set(released) - set(present) == set(), name
         assert takes_every_call(parameters, record_surface.parameters(COMMANDS[name])), name
 
 
@@ -101,7 +104,8 @@ def test_every_setting_has_its_flag_and_its_choices(surface, tmp_path):
             assert {name: found.settings()[name] for name in given} == given
 
 
-def test_every_study_has_its_arms(surface):
+def test_every_study_has_its_arms(release, surface):
     """A stored study refuses to go on under other arms, so those that it has must keep their settings."""
     for name, quick, released in surface["studies"]:
-        assert [arm for arm in released if arm not in record_surface.arms(name, quick=quick)] == [], name
+        present = record_surface.arms(name, quick=quick, release=release.number)
+        assert [arm for arm in released if arm not in present] == [], name

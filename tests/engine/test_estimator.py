@@ -65,3 +65,11 @@ def test_the_queue_starts_with_the_first_weights_and_moves_only_when_due(start):
         assert competence(state, False) == approx(now, rel=1e-5)
         oldest.append(float(competence(state, True)))
     assert oldest == approx([0.5, 0.5, 0.5, 0.1, 0.1, 0.3], rel=1e-5)
+
+
+def test_a_warm_queue_forgets_the_untrained_weights_at_the_first_refresh(start):
+    enqueue, state, oldest = jax.jit(ESTIMATOR.replace(warm_queue=True).enqueue), start, []
+    for refresh, now in enumerate([0.1, 0.3, 0.4, 0.7]):
+        state = enqueue(with_logit(state, math.log(now / (1 - now))), True, refresh == 0)
+        oldest.append(float(predict(AGENT, network_at(state, True), PROMPTS)[0]))
+    assert oldest == approx([0.1, 0.1, 0.1, 0.3], rel=1e-5)

@@ -44,6 +44,12 @@ def test_the_actor_follows_the_critic_as_far_as_there_is_hope():
     assert update(one_step(), sharpness=2.0, temperature=0.3)[2]["loss/actor"] == approx(wanted, rel=1e-5)
 
 
+@pytest.mark.parametrize(("reward", "weight"), [(0.5, 0.5), (0.32, 0.32 * 0.8**8), (0.0, 0.0)])
+def test_an_action_is_imitated_as_far_as_it_matched_the_best_q(reward, weight):
+    plain, imitating = (update(one_step(reward=reward, ended=True), imitation=one)[2] for one in (0.0, 2.0))
+    assert imitating["loss/actor"] - plain["loss/actor"] == approx(-2 * weight * math.log(0.25), abs=1e-5)
+
+
 def test_surprise_is_the_unexpected_share_of_a_return():
     assert np.asarray(surprise(np.float32([0.1, 0.9, 0.0]), np.float32([0.4, 0.5, 0.0]))) == approx([0.75, 0, 0])
 

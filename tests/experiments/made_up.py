@@ -8,7 +8,7 @@ from magellax.experiments.storage.folder import AUDIT, FIRST_EMBEDDINGS, LAST_EV
 from magellax.experiments.sweep.launch import store_of
 from magellax.experiments.sweep.status import read_states
 
-MASTERS_AT = {"magellan": 100_000, "frontier": 60_000, "ek-online-alp": 50_000}
+MASTERS_AT = {"magellan": 100_000, "frontier": 60_000, "balanced": 60_000, "ek-online-alp": 50_000}
 """Episodes for the animals, less 5,000 for each seed after the first. Other samplers never get there."""
 ERRORS = {"uniform": 0.06, "online-alp": 0.4, "ek-online-alp": 0.04}
 
@@ -55,6 +55,7 @@ def write_run(path, settings):
 def line(settings, episodes):
     sampler, offset = settings["sampler"], settings["seed"] - 201
     found = {"episodes": episodes + 3, "env_steps": 6 * episodes, "evaluation_episodes": 8 * episodes}
+    found["updates"] = 4 * episodes // settings["rollout.envs"]
     found["seconds"] = episodes / settings["rollout.envs"] ** 0.5
     if "mind.memory" in settings:
         return found | town_line(settings, offset)

@@ -32,7 +32,8 @@ def test_a_preset_takes_any_sampler_learner_and_model_and_survives_json(preset):
     for overrides in [{}, {"model": "small"}, {"model": "some/model"}, *choices]:
         config = make_config(preset, overrides)
         assert RunConfig.from_json(config.to_json()) == config
-    assert make_config(preset).settings().items() >= PRESETS[preset].items()
+    narrow = {"rollout.envs": min(PRESETS[preset].get("rollout.envs", 128), 128)}  # or other settings would follow
+    assert make_config(preset, narrow).settings().items() >= (PRESETS[preset] | narrow).items()
 
 
 def test_the_paper_preset_has_the_papers_values():
@@ -68,7 +69,7 @@ def test_another_class_drops_the_presets_values_but_keeps_its_batch(monkeypatch)
     monkeypatch.setitem(PRESETS, "tuned", tuned)
     config = make_config("tuned", {"sampler": "magellan", "learner": "sac", "model": "some/model"})
     assert (config.curriculum, config.learner, config.backbone) == (Magellan(), SAC(batch_size=7), PretrainedSettings())
-    same = make_config("tuned", {"sampler": "frontier", "model": "large"})
+    same = make_config("tuned", {"sampler": "balanced", "model": "large"})
     assert (same.curriculum.epsilon_end, same.backbone.lora_rank) == (0.9, None)
 
 
@@ -87,7 +88,7 @@ def test_a_pretrained_model_lowers_only_what_was_not_chosen_for_it(monkeypatch):
         ({"epsiodes": 1}, "no setting epsiodes; did you mean episodes"),
         ({"sampler": "uniform", "curriculum.epsilon_end": 0.1}, "curriculum uniform has no setting"),
         ({"learner": "sac", "learner.gama": 0.1}, "did you mean gamma"),
-        ({"backbone.remat": True}, "model small has no setting"),
+        ({"backbone.remat": True}, "model tiny has no setting"),
         ({"watch.plr.epsilon_end": 0.1}, "no setting watch.plr"),
         ({"sampler": "magelan"}, "did you mean magellan"),
         ({"sampler": "pathlib:Path"}, "is not a curriculum"),

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from magellax.experiments import run_study
+from magellax.experiments import make_config, run_study
 from magellax.experiments.cli import main
-from magellax.experiments.studies import findings, launch
+from magellax.experiments.studies import findings, launch, scaling
 from magellax.experiments.studies.catalogue import STUDIES
 from magellax.experiments.studies.findings import Claim, estimate, gap, rate
+from magellax.experiments.studies.mastery import lapses
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
 from magellax.experiments.studies.regulation.retention import summary
@@ -26,6 +27,7 @@ KEPT = sorted((Path(__file__).parents[2] / "results").glob("*/results.json"))
 @pytest.fixture
 def trainer(monkeypatch):
     monkeypatch.setattr(launch, "run_plan", trainer := made_up.Trainer())
+    monkeypatch.setattr(scaling, "_modelled_ms", lambda settings: None)  # it compiles for minutes
     monkeypatch.setattr("magellax.experiments.studies.page.as_svg", lambda figure: "<svg/>")  # drawing is slow
     return trainer
 
@@ -109,14 +111,51 @@ def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_pat
         75_000,  # mastered at 60,000, and confirmed two evaluations later
     ]
     trend = rows(results, "Trends")["environments"]
-    assert [cell["mean"] for cell in list(trend.values())[1:]] == pytest.approx([0.5, 1, 0], abs=0.01)
+    mastery = stats.linregress(np.log([32, 128, 512, 4096]), np.log([6, 6, 6, 8])).slope  # the widest is seen late
+    assert [cell["mean"] for cell in list(trend.values())[1:]] == pytest.approx([0.5, 1, mastery], abs=0.01)
+
+
+def test_scaling_models_the_time_to_mastery_at_each_width(trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "_modelled_ms", lambda settings: json.loads(settings)["rollout.envs"] / 128)
+    table = rows(study("scaling", tmp_path, seeds=1), "Time to mastery")
+    # Mastery is seen at 60,000 episodes, or at the second evaluation of 40,000 with 4,096 environments.
+    assert [row["updates"]["mean"] for row in table.values()] == [7500, 1875, 468, 78]
+    assert table["4096 envs"]["modelled seconds"]["mean"] == pytest.approx(78 * 32 / 1000)
+
+
+def test_mastery_counts_lapses_only_in_categories_that_were_mastered_earlier():
+    success = {"a": [0.95, 0.95, 0.95, 0.9, 1, 0.2], "b": [0, 0, 1, 1, 1, 0.5], "c": [0] * 6}
+    assert lapses({"episodes": [10, 60, 10], "success": success, "mastered": {"a": 10, "b": 30, "c": None}}) == (2, 5)
+
+
+def test_mastery_compares_with_magellan_seed_by_seed(trainer, tmp_path):
+    results = study("mastery", tmp_path, seeds=3)
+    # Each seed is 40,000 ahead. magellan's second has no time to confirm it, and counts with its budget of 5,000 more.
+    assert verdicts(results) == ["reproduced"]
+    assert results["claims"][0]["tests"][0]["mean"] == pytest.approx(40_000 + 5_000 / 3)
+    ours = rows(results, "Reliability")["balanced"]
+    assert (ours["end with all over 0.9"], ours["lapses"], ours["error"]["mean"]) == ("3 of 3", "0 of 57", 0.06)
+
+
+def test_ingredients_changes_one_setting_in_each_arm(trainer, tmp_path):
+    results = study("ingredients", tmp_path, seeds=1)
+    stored = [json.loads(path.read_text())["settings"] for path in (tmp_path / "store").glob("*/config.json")]
+    usual = json.loads(make_config("default", {"seed": 201}).to_json())
+    assert sorted(sum(one[name] != usual[name] for name in usual) for one in stored) == [0] + [1] * 8
+    assert rows(results, "Ingredients")["no critic"]["minus the default"]["mean"] == 0
+
+
+def test_environments_pairs_each_task_with_uniform(trainer, tmp_path):
+    results = study("environments", tmp_path, seeds=3)
+    assert verdicts(results) == [*["reproduced"] * 4, "not reproduced"]  # the made-up curves are equal so early
+    assert rows(results, "Success")["counting, far: uniform"]["share impossible, second half"]["mean"] == 0.2
 
 
 def test_scaling_times_each_run_alone(trainer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="times each run alone"):
         study("scaling", tmp_path, batch=2)
-    assert main(["study", "scaling", "--seeds", "1", "--episodes", "25000"]) == 0
+    assert main(["study", "scaling", "--seeds", "1", "--episodes", "40000"]) == 0
     assert {launch.batch for launch in trainer.launches} == {1} and not Path("runs/studies/runs").exists()
 
 
@@ -257,7 +296,9 @@ def test_the_kept_findings_follow_from_the_kept_records(tmp_path, path):
     assert path.stat().st_size < 150_000 and "<h2>Runs</h2>" in (tmp_path / "report.html").read_text()
 
 
-LONGEST = dict.fromkeys(["adaptation", "retention", "introspection"], pytest.mark.exhaustive)
+LONGEST = dict.fromkeys(
+    ["adaptation", "retention", "introspection", "mastery", "ingredients", "environments"], pytest.mark.exhaustive
+)
 
 
 @pytest.mark.slow

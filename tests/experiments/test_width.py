@@ -1,0 +1,51 @@
+"""Settings that follow the number of environments."""
+
+import pytest
+
+from magellax.experiments import make_config, make_sweep
+from magellax.experiments.cli.train_flags import parse_train
+from magellax.experiments.config.releases import EARLIER
+from magellax.experiments.config.resolve import resolve
+from magellax.experiments.presets import WIDTH_EXPONENTS
+from magellax.experiments.sweep.planning import plan_sweep
+
+
+def following(preset="default", **overrides):
+    settings = make_config(preset, {name.replace("__", "."): value for name, value in overrides.items()}).settings()
+    return {name: settings.get(name) for name in WIDTH_EXPONENTS}
+
+
+def test_32_times_the_environments_scale_each_setting_by_its_power():
+    usual, wide = following(), following(rollout__envs=4096)
+    factors = [8, 8, 8, 4, 4, 2**0.5, 2, 8, 4, 2, 1 / 4, 2, 2**-1.5]
+    assert [wide[name] / usual[name] for name in WIDTH_EXPONENTS] == pytest.approx(factors, rel=0.01)
+    assert following("wide") == wide and following("wide", rollout__envs=128) == following(rollout__envs=16) == usual
+
+
+@pytest.mark.parametrize("envs", [129, 300, 1000, 5000, 2**20])
+def test_any_width_ends_on_an_evaluation(envs):
+    found = following(rollout__envs=envs)
+    assert found["episodes"] % found["evaluation.every"] == 0 and found["estimator.refresh_every"] >= 1
+
+
+def test_what_the_user_gives_is_kept():
+    found = following("wide", episodes=1000, learner__learning_rate=0.001, curriculum="magellan")
+    assert (found["episodes"], found["learner.learning_rate"], found["curriculum.pool_size"]) == (1000, 0.001, None)
+    assert found["learner.batch_size"] == 2048
+
+
+def test_a_flag_is_kept_even_at_the_value_that_a_narrow_run_has(tmp_path):
+    config, _ = parse_train(None, ["--rollout.envs", "4_096", "--episodes", "100000", "--out", str(tmp_path)])
+    assert (config.episodes, config.learner.batch_size) == (100_000, 2048)
+
+
+def test_a_sweep_follows_the_width_as_train_does():
+    sweep = make_sweep({"base": {"episodes": 100_000}, "grid": {"rollout.envs": [128, 4096]}})
+    wanted = [following(rollout__envs=envs, episodes=100_000) for envs in (128, 4096)]
+    assert [{name: one.value(name) for name in WIDTH_EXPONENTS} for one in plan_sweep(sweep).variants] == wanted
+
+
+def test_other_learners_pretrained_rates_and_the_first_release_do_not_follow():
+    assert following("paper", rollout__envs=4096) == following("paper")
+    assert following("wide", model="some/model")["learner.learning_rate"] == 3e-4
+    assert resolve("default", None, {"rollout.envs": 4096}, EARLIER[0]).learner.batch_size == 256
