@@ -32,7 +32,7 @@ class Balanced(Exploring):
 
     epsilon_end: float = traced(0.05, high=1)
     """The final share of uniform draws."""
-    epsilon_decay: float = traced(30.0, low=1e-6)
+    epsilon_decay: float = traced(60.0, low=1e-6)
     """The decay's time constant, in updates."""
     pool_size: int = static(2048, high=32_768)
     """Goals sampled and scored at each refresh."""
@@ -42,10 +42,12 @@ class Balanced(Exploring):
     """A goal's weight is divided by its crowd, the number of pooled goals like it, to this power."""
     smallest_crowd: float = traced(16.0)
     """This is added to each crowd, so that a handful of goals cannot take the share of a whole kind."""
-    promise: float = traced(0.35, high=4)
+    promise: float = traced(0.5, high=4)
     """A goal's weight is multiplied by its value to this power, which starves the hopeless."""
-    review: float = traced(0.12, low=1e-6)
-    """A goal's weight is multiplied by 1 - competence + this, so mastered kinds keep some draws."""
+    enough_value: float = traced(0.1, low=SMALLEST, high=1)
+    """A higher value counts as this, as it would only favour short episodes."""
+    review: float = traced(0.08, low=1e-6)
+    """A goal's weight is multiplied by (1 - competence) cubed, plus this, so mastered kinds keep some draws."""
     resemblance: float = traced(1.0, high=10)
     """How much it counts that a goal shares words with recent surprising successes. 0 ignores the words."""
     profile_rate: float = traced(0.5, high=1)
@@ -86,12 +88,13 @@ class Balanced(Exploring):
         competence = context.predict(rows, False)
         value = context.value(rows) if context.value and self.use_critic else competence
         profile, likeness = self._likeness(state, context, rows)
-        likeness *= 1 - competence  # it is a clue to what can be learned, and says nothing of what has been
+        need = (1 - competence) ** 3  # steep, as the estimator lags behind a policy that is learning
+        likeness *= need  # it is a clue to what can be learned, and says nothing of what has been
         # Goals within about one unit of each other count as one kind. The critic tells kinds apart best.
         place = [2 * log_odds(value), log_odds(competence), 1.4 * self.resemblance * likeness]
         weight = (
-            jnp.clip(value, SMALLEST, 1) ** self.promise
-            * (1 - competence + self.review)
+            jnp.clip(value, SMALLEST, self.enough_value) ** self.promise
+            * (need + self.review)
             * jnp.exp(self.resemblance * jnp.clip(likeness, 0, MAX_RESEMBLANCE))
             / (crowds(place, counted) + self.smallest_crowd) ** self.balance
         )

@@ -20,7 +20,7 @@ _COUNTING = {"preset": "default", "env": "counting:Counting", "episodes": 12_000
 TASKS: dict[str, dict[str, Any]] = {
     "paint shop": {"preset": "default", "env": "paint_shop:PaintShop", "episodes": 12_000, "evaluation.every": 1_000},
     "counting, near": _COUNTING,
-    FAR: {**_COUNTING, "goals": "far"},
+    FAR: {**_COUNTING, "goals": "far", "episodes": 18_000},
     "BabyAI-Text": {"preset": "babyai", "goals": "train", "episodes": 12_000, "evaluation.every": 2_000},
 }
 

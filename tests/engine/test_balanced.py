@@ -47,15 +47,21 @@ def test_kinds_share_the_draws_however_many_goals_they_have():
 
 
 def test_promise_and_need_weigh_the_kinds_and_epsilon_is_spread_over_the_sample():
-    seen, curriculum = context(numbered(3), [0.0, 0.0, 0.9], [1e-4, 0.04, 0.81]), PLAIN.replace(promise=0.5, review=0.1)
-    weights = np.array([0.01 * 1.1, 0.2 * 1.1, 0.9 * 0.2])
+    seen, curriculum = (
+        context(numbered(3), [0.0, 0.0, 0.9], [1e-4, 0.04, 0.81]),
+        PLAIN.replace(promise=0.5, review=0.1, enough_value=0.25),
+    )
+    weights = np.array([0.01 * 1.1, 0.2 * 1.1, 0.5 * (0.1**3 + 0.1)])
     assert_allclose(chances(curriculum, seen), weights / weights.sum(), rtol=1e-3)
     exploring = chances(curriculum.replace(epsilon_start=0.3, epsilon_end=0.3), seen)
     assert_allclose(exploring, 0.7 * weights / weights.sum() + 0.1, atol=0.02)
 
 
 def test_a_critic_outside_its_range_gives_a_sound_distribution():
-    found = chances(PLAIN.replace(promise=0.5, balance=0.0), context(numbered(3), [0.0] * 3, value=[-3.0, 1.0, 400.0]))
+    found = chances(
+        PLAIN.replace(promise=0.5, balance=0.0, enough_value=1.0),
+        context(numbered(3), [0.0] * 3, value=[-3.0, 1.0, 400.0]),
+    )
     assert_allclose(found, np.array([0.01, 1, 1]) / 2.01, rtol=1e-3)
 
 
