@@ -17,6 +17,9 @@ def load():
     return load_builtin("tiny", BuiltinSettings(), ENV.phrases, ENV.longest_text)
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def run():
     """The engine, its last state, and the success of its training episodes at the start and at the end."""

@@ -13,6 +13,7 @@ from magellax.envs import LittleZoo
 from magellax.experiments import make_config
 from magellax.experiments.cli import main
 from magellax.experiments.cli.goal_files import read_goals
+from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run import training
 from magellax.experiments.storage.folder import RunFolder
@@ -147,7 +148,7 @@ def test_a_usage_error_exits_2_and_leaves_no_files(capsys, monkeypatch, tmp_path
 
 
 def test_stored_runs_are_guarded_before_anything_is_loaded(capsys, tmp_path):
-    RunFolder(tmp_path).write_record({"settings": make_config("smoke").settings()})
+    RunFolder(tmp_path).write_record({"settings": make_config("smoke").settings(), "release": PRESENT.number})
     record = (tmp_path / "config.json").read_bytes()
     for command, message in [
         (f"train smoke --out {tmp_path} --seed 1 --learner sac", "seed is 0, not 1; learner is rehearsal, not sac"),

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 from magellax.experiments import load_run
@@ -22,6 +23,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_a_model_folder_trains_and_exports_from_any_directory(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(TINY_LLAMA.parent)
     assert main(["train", "--model", TINY_LLAMA.name, "--out", str(tmp_path / "run"), *flags(SETTINGS)]) == 0

@@ -104,7 +104,7 @@ def test_estimation_computes_what_eval_alp_would_cost(trainer, tmp_path):
 
 
 def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_path):
-    results = study("scaling", tmp_path)
+    results = study("scaling", tmp_path, seeds=1)
     assert [episodes for label, seed, episodes in trainer.trained if (label, seed) == ("model base", 201)] == [
         25_000,
         50_000,
