@@ -66,7 +66,7 @@ class Episodic(Settings):
 
     def value(self, actor: Actor, rows: jax.Array) -> jax.Array:
         text = first_text(actor.env, rows)
-        critic = actor.agent.map(lambda agent, text: agent.policy_and_q(actor.policy, text).critic, text)
+        critic = policy_and_q(actor.agent, actor.policy, text).critic
         return jnp.where(text.offered, actor.q_values(critic), 0).max(axis=-1)
 
 

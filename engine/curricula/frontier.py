@@ -33,6 +33,11 @@ def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
     return Solved(jnp.where(winner < 0, solved.index, winner), max_doubt)
 
 
+def admit_successes(solved: Solved, episodes: Episodes) -> Solved:
+    """Insert the goals that were just solved, each with the chance of failure that was predicted for it."""
+    return admit(solved, episodes.index, jnp.where(episodes.ended & episodes.success, 1 - episodes.expected, 0))
+
+
 class Frontier(Exploring):
     """Samples by ALP, and also retries solved goals: one success shows that a goal is feasible before ALP does."""
 
@@ -62,8 +67,7 @@ class Frontier(Exploring):
         return FrontierState(empty_pool(context, self.pool_size), solved)
 
     def observe(self, state: FrontierState, context: Context, episodes: Episodes) -> FrontierState:
-        doubt = jnp.where(episodes.ended & episodes.success, 1 - episodes.expected, 0)
-        return state._replace(solved=admit(state.solved, episodes.index, doubt))
+        return state._replace(solved=admit_successes(state.solved, episodes))
 
     def refresh(self, state: FrontierState, context: Context, key: jax.Array) -> FrontierState:
         def rescored() -> FrontierState:

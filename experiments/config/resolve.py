@@ -153,7 +153,8 @@ def _likely_readings(config: RunConfig, stored: RunConfig, release: Release) -> 
             given = {name: value for name, value in settings.items() if value != usual.get(name)}
             yield resolve(preset, None, kept | given, release)
             # A choice that is the preset's own may not have been made by the user, and the release had another.
-            unset = {name for name in CHOICES if settings[name] == make_config(preset).settings()[name]}
+            own = make_config(preset).settings()
+            unset = {name for name in CHOICES if settings[name] == own[name]}
             yield resolve(preset, None, {name: kept[name] for name in kept.keys() - unset} | given, release)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from magellax.experiments.presets import PRESETS
 from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_SUCCESS
 from magellax.experiments.studies import curves
 from magellax.experiments.studies.findings import Cell, Claim, Findings, Table, Test, estimate, rate
@@ -10,7 +11,7 @@ from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
 OURS, FULL = "balanced", "all goals"
-_VECTORS = {"backbone.word_vectors": "sentence-transformers/all-MiniLM-L6-v2"}
+_VECTORS = {"backbone.word_vectors": PRESETS["semantic"]["backbone.word_vectors"]}
 
 
 def arms(options: Options) -> list[Arm]:
