@@ -1,6 +1,7 @@
-"""Language models that score candidate actions, their adapters and their heads."""
+"""Language models that score candidate actions or write text, their adapters and their heads."""
 
 from magellax.models.backbone import Backbone, Cost, Scored
 from magellax.models.lexicon import PAD, Lexicon, Tokenizer
+from magellax.models.writing import Completions, Sampling, Writes
 
-__all__ = ["PAD", "Backbone", "Cost", "Lexicon", "Scored", "Tokenizer"]
+__all__ = ["PAD", "Backbone", "Completions", "Cost", "Lexicon", "Sampling", "Scored", "Tokenizer", "Writes"]

@@ -89,6 +89,20 @@ TINY = {
         "bytes",
         {"dtype": torch.bfloat16, "sharded": True, "resave_config": True},
     ),
+    "qwen3": (
+        LLAMA | {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": True},
+        "bytes",
+        {"dtype": torch.bfloat16, "resave_config": True},
+    ),
+    "gemma3": (
+        LLAMA
+        | {"model_type": "gemma3_text", "num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 16}
+        | {"sliding_window": 7, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24, "rope_local_base_freq": 50.0}
+        | {"rope_theta": 1000.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        "sentencepiece",
+        {"dtype": torch.bfloat16},
+    ),
+    "mt5": (T5 | {"model_type": "mt5", "num_layers": 2, "tie_word_embeddings": False}, "metaspace", {}),
 }
 REAL = ("google/flan-t5-small", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct")
 

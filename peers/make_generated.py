@@ -1,9 +1,10 @@
 """Write what transformers generates, greedily and under random LoRA adapters, for the prompts of make_fixtures.py.
 
-python peers/make_generated.py
+python peers/make_generated.py [NAME ...]
 """
 
 import json
+import sys
 
 import torch
 from make_fixtures import FIXTURES, REAL, TINY, adapted_model
@@ -25,5 +26,7 @@ def generated(name: str) -> list[list[int]]:
 
 
 if __name__ == "__main__":
-    lines = (f"  {json.dumps(name)}: {json.dumps(generated(name))}" for name in (*TINY, *REAL))
-    (FIXTURES / "expected" / "generated.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path = FIXTURES / "expected" / "generated.json"
+    found = json.loads(path.read_text()) | {name: generated(name) for name in sys.argv[1:] or (*TINY, *REAL)}
+    lines = (f"  {json.dumps(name)}: {json.dumps(rows)}" for name, rows in found.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

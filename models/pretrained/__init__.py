@@ -1,4 +1,4 @@
-"""Hugging Face language models as backbones: T5 and the Llama family, with LoRA adapters and no PyTorch."""
+"""Hugging Face language models as backbones: T5, Llama, Qwen and Gemma, with LoRA adapters and no PyTorch."""
 
 from magellax.models.pretrained.export import export_peft
 from magellax.models.pretrained.generation import generate

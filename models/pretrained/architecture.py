@@ -1,8 +1,8 @@
 """Parses a model's config.json into the transformer's hyperparameters, and refuses unsupported options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from magellax.models.pretrained.layers import ACTIVATIONS
 from magellax.models.pretrained.positions import ROTARY_TYPES, Buckets, Rotary, build_rotary
@@ -13,6 +13,9 @@ _CLASSES = {
     "t5": ("T5ForConditionalGeneration", "T5WithLMHeadModel"),
     "llama": ("LlamaForCausalLM", "LLaMAForCausalLM"),
     "qwen2": ("Qwen2ForCausalLM",),
+    "qwen3": ("Qwen3ForCausalLM",),
+    "gemma3_text": ("Gemma3ForCausalLM",),
+    "mt5": ("MT5ForConditionalGeneration",),
 }
 
 # Unsupported fields, each with the value at which it has no effect.
@@ -27,7 +30,27 @@ _NEUTRAL = {
     "is_causal": True,
     "mscale": None,
     "mscale_all_dim": None,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "use_bidirectional_attention": False,
 }
+
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+
+# What transformers assumes of a field that config.json leaves out, where that is not as for Llama.
+_DEFAULTS: dict[str, Config] = {
+    "mt5": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "scale_decoder_outputs": False},
+    "qwen3": {"head_dim": 128},
+    "gemma3_text": {"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True, "rope_theta": 1e6},
+}
+
+
+class Window(NamedTuple):
+    """Sliding-window attention, in some of the layers."""
+
+    size: int  # positions, the query's own among them
+    layers: tuple[bool, ...]  # which layers have it
+    rotary: Rotary  # theirs
 
 
 @dataclass(frozen=True)
@@ -52,11 +75,17 @@ class Architecture:
     start_token: int = 0
     buckets: Buckets | None = None
     rotary: Rotary | None = None
+    window: Window | None = None
+    head_norms: bool = False  # whether each head of the queries and keys is normalised
+    post_norms: bool = False  # whether a block's output is normalised, as well as its input
+    norm_offset: float = 0.0  # a checkpoint stores each norm's scale less this
+    embedding_scale: float = 1.0
+    split_head: bool = False  # whether an adapter makes a tied head differ from the embedding
 
     @property
     def own_head(self) -> bool:
         """A T5 that leaves its output unscaled has its own head, even where transformers 5 saved it as tied."""
-        return not self.tied or (self.encoder_layers > 0 and self.logit_scale == 1)
+        return not self.tied or self.split_head or (self.encoder_layers > 0 and self.logit_scale == 1)
 
 
 def parse_architecture(model: str, config: Config) -> Architecture:
@@ -66,12 +95,14 @@ def parse_architecture(model: str, config: Config) -> Architecture:
         for name in config.get("architectures", ()):
             _one_of("architectures", name, _CLASSES[family])
         _require_neutral(config)
-        return _t5(config) if family == "t5" else _llama(config)
+        parse = {"t5": _t5, "mt5": _t5, "gemma3_text": _gemma3}.get(family, _llama)
+        return parse({**_DEFAULTS.get(family, {}), **config})
     except KeyError as error:
         raise ValueError(f"config.json of {model} lacks {error}; add it, or download the file again") from error
-    except (TypeError, ValueError, ArithmeticError) as error:
+    except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise ValueError(
-            f"config.json of {model} is not supported: {error}; use a standard T5, Llama, SmolLM2 or Qwen2 model"
+            f"config.json of {model} is not supported: {error}; "
+            "use a standard T5, mT5, Llama, SmolLM2, Qwen2, Qwen3 or text-only Gemma 3 model"
         ) from error
 
 
@@ -112,20 +143,13 @@ def _llama(config: Config) -> Architecture:
     if heads % key_heads:
         raise ValueError(f"num_key_value_heads ({key_heads}) does not divide num_attention_heads ({heads})")
     for kind in config.get("layer_types", ()):
-        _one_of("layer_types", kind, ("full_attention",))
+        _one_of("layer_types", kind, (_GLOBAL,))
 
     biased = {"query", "key", "value"}
-    if config["model_type"] == "llama":
+    if config["model_type"] != "qwen2":
         biased = {*biased, "output"} if config.get("attention_bias") else set()
         biased |= {"gate", "up", "down"} if config.get("mlp_bias") else set()
 
-    rope = {
-        "rope_theta": config.get("rope_theta", 10_000),
-        "original_max_position_embeddings": config.get("max_position_embeddings"),
-        **_drop_none(dict(config.get("rope_scaling") or config.get("rope_parameters", {}))),
-    }
-    _require_neutral(rope)
-    kind = _one_of("rope_type", rope.get("rope_type", rope.get("type", "default")), ROTARY_TYPES)
     return Architecture(
         vocabulary=_positive_int(config, "vocab_size"),
         width=width,
@@ -140,8 +164,43 @@ def _llama(config: Config) -> Architecture:
         tied=config.get("tie_word_embeddings", False),
         attention_scale=head_width**-0.5,
         biased=frozenset(biased),
-        rotary=build_rotary(kind, head_width, rope),
+        rotary=_rotary(config, head_width),
+        head_norms=config["model_type"] == "qwen3",
     )
+
+
+def _gemma3(config: Config) -> Architecture:
+    rope, activation = config.get("rope_parameters", {}), config.get("hidden_activation", "gelu_pytorch_tanh")
+    arch = _llama({**config, "layer_types": (), "hidden_act": activation, "rope_parameters": rope.get(_GLOBAL) or {}})
+    period, depth = _positive_int(config, "sliding_window_pattern", 6), arch.decoder_layers
+    kinds = config.get("layer_types") or [_LOCAL if (layer + 1) % period else _GLOBAL for layer in range(depth)]
+    if len(kinds) != depth:
+        raise ValueError(f"layer_types has {len(kinds)} entries for {depth} layers")
+    local = {"rope_theta": config.get("rope_local_base_freq", 10_000), "rope_parameters": rope.get(_LOCAL) or {}}
+    return replace(
+        arch,
+        window=Window(
+            _positive_int(config, "sliding_window", 4096),
+            tuple(_one_of("layer_types", kind, (_GLOBAL, _LOCAL)) == _LOCAL for kind in kinds),
+            _rotary(local, arch.head_width),
+        ),
+        attention_scale=config.get("query_pre_attn_scalar", 256) ** -0.5,
+        head_norms=True,
+        post_norms=True,
+        norm_offset=1.0,
+        embedding_scale=arch.width**0.5,
+    )
+
+
+def _rotary(config: Config, head_width: int) -> Rotary:
+    rope = {
+        "rope_theta": config.get("rope_theta", 10_000),
+        "original_max_position_embeddings": config.get("max_position_embeddings"),
+        **_drop_none(dict(config.get("rope_scaling") or config.get("rope_parameters", {}))),
+    }
+    _require_neutral(rope)
+    kind = _one_of("rope_type", rope.get("rope_type", rope.get("type", "default")), ROTARY_TYPES)
+    return build_rotary(kind, head_width, rope)
 
 
 def _drop_none(config: Config) -> Config:

@@ -32,7 +32,7 @@ def map_module_rows(
     if module.is_initializing():
         return reduce(lambda rows, stage: stage(module, rows), stages, rows)
     unbound, variables = module.unbind()
-    flat = {} if lora is None else flatten_dict(variables["lora"], sep="/")
+    flat = {} if lora is None else flatten_dict(variables.get("lora", {}), sep="/")
     adapters = unflatten_dict({path: x for path, x in flat.items() if path.startswith(lora)}, sep="/")
     return map_rows([_pure(unbound, stage) for stage in stages], rows, variables["params"], adapters, packing=packing)
 

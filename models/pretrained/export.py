@@ -10,27 +10,39 @@ import numpy as np
 import safetensors.numpy
 
 from magellax.models.backbone import Backbone, Weights
+from magellax.models.pretrained import files
 from magellax.models.pretrained.layout import Source, adapted
 from magellax.models.pretrained.model import Pretrained
+from magellax.models.pretrained.peft import ADAPTER_WEIGHTS, PREFIX, starting_adapter
 
 
 def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike[str]) -> None:
-    """Writes adapter_config.json and adapter_model.safetensors into a new folder, atomically."""
+    """Writes adapter_config.json and adapter_model.safetensors into a new folder, atomically.
+
+    If the model started from an adapter, the export holds the sum of both, so that it goes on the same base.
+    """
     if not isinstance(backbone, Pretrained):
         raise ValueError("only a pretrained model has LoRA adapters to export; train with a Hugging Face id or folder")
     folder = Path(folder)
     if os.path.lexists(folder):
         raise ValueError(f"{folder} already exists; remove it or export to another folder")
-    tensors = peft_tensors(backbone, adapters)
+    tensors, rank, alpha = peft_tensors(backbone, adapters), backbone.settings.lora_rank, backbone.settings.lora_alpha
+    base, targets = files.base_of(backbone.name), sorted({name.split(".")[-3] for name in tensors})
+    whole: list[str] = []
+    if (start := starting_adapter(backbone.name, backbone.settings)) is not None:
+        tensors, targets, rank = start.plus(tensors, alpha / rank)
+        alpha, whole = rank, start.modules_to_save
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if backbone.architecture.encoder_layers else "CAUSAL_LM",
-        "base_model_name_or_path": backbone.name if Path(backbone.name).is_dir() else backbone.name.partition("@")[0],
-        "r": backbone.settings.lora_rank,
-        "lora_alpha": backbone.settings.lora_alpha,
+        "base_model_name_or_path": base if Path(base).is_dir() else base.partition("@")[0],
+        "revision": files.hub_revision(base),
+        "r": rank,
+        "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "target_modules": targets,
+        "modules_to_save": whole or None,
         "inference_mode": True,
     }
     try:
@@ -38,8 +50,8 @@ def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
             draft = Path(scratch, "adapter")  # a level down, as the scratch folder is private to its owner
             draft.mkdir()
-            (draft / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-            (draft / "adapter_model.safetensors").write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+            (draft / files.ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            (draft / ADAPTER_WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
             draft.rename(folder)
     except OSError as error:
         raise ValueError(f"{folder} cannot be written ({error}); export to a writable folder with room") from error
@@ -58,7 +70,7 @@ def peft_tensors(backbone: Pretrained, adapters: Weights) -> dict[str, np.ndarra
     def add(kernel: Source, lora: dict[str, jax.Array]) -> None:
         for half, stacked in lora.items():
             for name, matrix in zip(kernel.names, np.ascontiguousarray(stacked, np.float32), strict=True):
-                tensors[f"base_model.model.{name.removesuffix('.weight')}.lora_{half.upper()}.weight"] = matrix
+                tensors[f"{PREFIX}{name.removesuffix('.weight')}.lora_{half.upper()}.weight"] = matrix
 
     jax.tree.map(add, adapted(backbone.architecture), adapters)
     return tensors

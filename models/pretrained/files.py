@@ -1,6 +1,7 @@
 """Finds a model's files in a folder or on the Hugging Face hub."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from huggingface_hub import errors
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def fetch(model: str, name: str) -> Path:
@@ -19,9 +21,54 @@ def fetch(model: str, name: str) -> Path:
     return path
 
 
+def has(model: str, name: str) -> bool:
+    """Says whether a model has a file that it may lack. Offline, one that is not in the cache counts as absent."""
+    return Path(model, name).is_file() if Path(model).is_dir() else _hub_has(model, name)
+
+
+@cache  # each question is a request to the hub
+def _hub_has(model: str, name: str) -> bool:
+    try:
+        return _find(model, name) is not None
+    except ValueError as error:
+        if isinstance(error.__cause__, errors.LocalEntryNotFoundError):
+            return False
+        raise
+
+
+def base_of(model: str) -> str:
+    """Returns the model that has the config and the weights: this one or, for a PEFT adapter alone, its base."""
+    if has(model, "config.json") and (not has(model, ADAPTER_CONFIG) or has(model, _WEIGHTS) or has(model, _INDEX)):
+        return model
+    if not has(model, ADAPTER_CONFIG):
+        return model  # reading it says what is missing
+    config = read_json(model, ADAPTER_CONFIG)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not base or not isinstance(base, str):
+        raise ValueError(f"{model} holds only an adapter; name its base as base_model_name_or_path in {ADAPTER_CONFIG}")
+    base = f"{base}@{revision}" if revision and not Path(base).is_dir() else base
+    try:
+        fetch(base, "config.json")
+    except ValueError as error:
+        raise ValueError(f"the adapter {model} needs its base, which {ADAPTER_CONFIG} names: {error}") from error
+    return base
+
+
+def home_of(model: str, name: str) -> str:
+    """Returns the model to read a file from. An adapter may bring its own tokenizer or template."""
+    return model if has(model, name) else base_of(model)
+
+
+def optional_json(model: str, name: str) -> dict[str, Any]:
+    home = home_of(model, name)
+    return read_json(home, name) if has(home, name) else {}
+
+
 def hub_revision(model: str) -> str | None:
     """Returns the commit that a Hugging Face id resolves to, which `id@commit` pins. None for a folder."""
-    return None if Path(model).is_dir() else fetch(model, "config.json").parent.name
+    if Path(model).is_dir():
+        return None
+    return fetch(model, "config.json" if base_of(model) == model else ADAPTER_CONFIG).parent.name
 
 
 def read_json(model: str, name: str) -> dict[str, Any]:

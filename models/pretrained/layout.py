@@ -35,6 +35,7 @@ class Source:
     layers: int | None = None
     float32: bool = False  # whatever the model's dtype
     transposed: bool = False  # whether it is transposed when loaded
+    offset: float = 0.0  # added when it is loaded
 
     @property
     def names(self) -> list[str]:
@@ -79,9 +80,9 @@ class _Parts:
     prefix: str
     layers: int
 
-    def norm(self, module: str) -> Params:
-        scale = Source(f"{self.prefix}.{module}.weight", (self.arch.width,), self.layers, float32=True)
-        return Params(scale=scale)
+    def norm(self, module: str, width: int | None = None) -> Params:
+        name, shape = f"{self.prefix}.{module}.weight", (width or self.arch.width,)
+        return Params(scale=Source(name, shape, self.layers, float32=True, offset=self.arch.norm_offset))
 
     def dense(self, role: str, module: str, outputs: int, inputs: int) -> Params:
         name = f"{self.prefix}.{module}"
@@ -128,11 +129,14 @@ def _t5_stack(arch: Architecture, name: str) -> Params:
 
 def _llama_stack(arch: Architecture) -> Params:
     parts = _Parts(arch, "model.layers.{}", arch.decoder_layers)
-    layers = Params(
-        attention=parts.attention("input_layernorm", "self_attn", "_proj"),
-        cross_attention=None,
-        feed_forward=parts.feed_forward(
-            "post_attention_layernorm", "mlp", gate="gate_proj", up="up_proj", down="down_proj"
-        ),
-    )
-    return Params(layers=layers, norm=Params(scale=Source("model.norm.weight", (arch.width,), float32=True)))
+    attention = parts.attention("input_layernorm", "self_attn", "_proj")
+    before = "pre_feedforward_layernorm" if arch.post_norms else "post_attention_layernorm"
+    feed_forward = parts.feed_forward(before, "mlp", gate="gate_proj", up="up_proj", down="down_proj")
+    if arch.head_norms:
+        attention["query_norm"] = parts.norm("self_attn.q_norm", arch.head_width)
+        attention["key_norm"] = parts.norm("self_attn.k_norm", arch.head_width)
+    if arch.post_norms:
+        attention["post_norm"] = parts.norm("post_attention_layernorm")
+        feed_forward["post_norm"] = parts.norm("post_feedforward_layernorm")
+    norm = Params(scale=Source("model.norm.weight", (arch.width,), float32=True, offset=arch.norm_offset))
+    return Params(layers=Params(attention=attention, cross_attention=None, feed_forward=feed_forward), norm=norm)

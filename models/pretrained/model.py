@@ -14,7 +14,9 @@ from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.bins import MIN_BINNED, Bins, fit_bins, owned, pack_bins, padded_bins, place
 from magellax.models.pretrained.blocks import map_rows
+from magellax.models.pretrained.chat import end_tokens
 from magellax.models.pretrained.cost import estimate_cost
+from magellax.models.pretrained.generation import Generator, all_but_last
 from magellax.models.pretrained.layers import init_lora_a, matmul
 from magellax.models.pretrained.layout import ADAPTED_MODULES, Params, Source, adapted
 from magellax.models.pretrained.packing import Packing, pack, prefix_owners, take
@@ -31,7 +33,7 @@ class _Grid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class Pretrained(Generator):
     """T5 or a model of the Llama family, with LoRA adapters. `load_pretrained` builds one.
 
     The decoder reads each state as a tree: a *stem* (T5's start token, or a decoder-only model's whole prompt) and a
@@ -76,7 +78,7 @@ class Pretrained:
         """Computes `score(...).scores` for less. It skips each candidate's last token, which only `hidden` needs."""
         check_tokens(prompt, candidates)
         model = self.bind(jax.lax.stop_gradient(frozen), adapters)
-        return self._scores(model.head, *self._paths(model, prompt, _all_but_last(candidates)), candidates)
+        return self._scores(model.head, *self._paths(model, prompt, all_but_last(candidates)), candidates)
 
     def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
         """Returns T5's decoder state at position 0, or a decoder-only model's at the prompt's last token."""
@@ -105,10 +107,19 @@ class Pretrained:
         )
         return Transformer(config).bind({"params": frozen, "lora": lora})
 
-    def encode(self, model: Transformer, prompt: jax.Array) -> jax.Array:
-        """Runs T5's encoder alone. Returns float32[batch, tokens, width], with zeros for padding."""
-        packing = self._pack(self._grids(prompt, _no_candidates(prompt)), prompt)[0]
-        return packing.to_slots(model.encode(Inputs(prompt, packing, np.arange(prompt.shape[1]))))
+    def end_tokens(self) -> tuple[int, ...]:
+        """See `Writes`."""
+        return end_tokens(self.name, self.tokenizer)
+
+    def packing(self, tokens: jax.Array, *, prompts: bool = False) -> Packing:
+        """See `Generator`. A CPU skips padding, and reads a prefix that prompts share, such as a system prompt, once."""
+        if self.device.is_accelerator:
+            return super().packing(tokens)
+        return pack(tokens != PAD, self.block_overhead, prefix_owners(tokens) if prompts else None)
+
+    def text_cost(self, prompt_tokens: int, tokens: int) -> Cost:
+        """See `Generator`."""
+        return replace(self, settings=replace(self.settings, scoring="log-prob")).cost(prompt_tokens, 1, tokens)
 
     def packed_for(self, samples: Iterable[tuple[str, jax.Array, jax.Array | None]]) -> "Pretrained | None":
         """See `PacksTightly`. None on a CPU, where padding already costs nothing."""
@@ -150,7 +161,7 @@ class Pretrained:
     ) -> tuple[tuple[int, ...], jax.Array]:
         """Counts the slots of each stack in a call of `method`, and the rows[batch, stacks] that each state needs."""
         read = _no_candidates(prompt) if candidates is None else candidates
-        return _sizes(self._grids(prompt, _all_but_last(read) if method == "score_only" else read))
+        return _sizes(self._grids(prompt, all_but_last(read) if method == "score_only" else read))
 
     def _bins(self, slots: tuple[int, ...]) -> Bins:
         return dict(self.bins).get(slots) or padded_bins(slots)
@@ -225,10 +236,6 @@ def _log_normaliser(rows: jax.Array, head: jax.Array, _: Any) -> jax.Array:
 
 def _no_candidates(prompt: jax.Array) -> jax.Array:
     return jnp.zeros((len(prompt), 0, 0), jnp.int32)
-
-
-def _all_but_last(candidates: jax.Array) -> jax.Array:
-    return jnp.where(candidates[..., 1:] == PAD, PAD, candidates[..., :-1])
 
 
 def _sizes(grids: list[_Grid]) -> tuple[tuple[int, ...], jax.Array]:

@@ -53,6 +53,21 @@ class Packing(struct.PyTreeNode):
         return Mask(None if bias is None else bias[None], keys.filled)
 
 
+class Dense(Packing):
+    """A packing with a row for every slot, padding included. It needs no gather and no loop."""
+
+    def to_rows(self, slots: jax.Array) -> jax.Array:
+        return slots.reshape(self.row.size, *slots.shape[2:])
+
+    def to_slots(self, rows: jax.Array) -> jax.Array:
+        return rows.reshape(*self.row.shape, *rows.shape[1:])
+
+
+def dense(filled: jax.Array) -> Dense:
+    slots = jnp.arange(filled.size)
+    return Dense(jnp.where(filled, slots.reshape(filled.shape), filled.size), slots, jnp.int32(filled.size), filled.size)
+
+
 def take(table: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take(table, index, axis=0, mode="fill", fill_value=0)
 

@@ -29,6 +29,9 @@ class PretrainedSettings:
     remat: bool = False
     """Recompute each layer in the backward pass: far less memory, for one more forward pass."""
 
+    merge_adapter: bool = True
+    """Start from the PEFT adapter that the model's folder holds, if any. False starts from the base beside it."""
+
     def __post_init__(self) -> None:
         if type(self.lora_rank) is not int or self.lora_rank < 1:
             raise ValueError(f"lora_rank must be a whole number of at least 1, not {self.lora_rank!r}")

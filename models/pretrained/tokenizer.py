@@ -1,9 +1,11 @@
 """A model's tokenizer.json behind the `Tokenizer` protocol."""
 
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 _WORD = "a"  # stands in for whatever text comes before a phrase
@@ -36,6 +38,24 @@ class PretrainedTokenizer:
             # SentencePiece marks the start of a text with a space of its own, which a later phrase must not get.
             return self._tokenizer.encode(_WORD + text, add_special_tokens=False).ids[self._word_length :]
         return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_whole(self, text: str) -> list[int]:
+        """Returns the tokens of a text that nothing comes before, such as a chat template writes."""
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def token_id(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        """bool[size]: the ids that stand for a token. A vocabulary may have gaps."""
+        return np.isin(np.arange(self.size), list(self._tokenizer.get_vocab().values()))
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The token that replaces text outside the vocabulary."""
+        model = json.loads(self._tokenizer.to_str())["model"]
+        return self.token_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens))

@@ -1,4 +1,4 @@
-"""T5 and the Llama family as one Flax module over packed tokens.
+"""T5 and the Llama family as one Flax module over packed tokens. It scores, trains and generates.
 
 All but attention acts on each row alone, and runs in stages through `map_rows`, which skips the rows of padding.
 """
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.models.attention import Mask, attend, masked_softmax
+from magellax.models.attention import MASKED, Mask, attend, masked_softmax
 from magellax.models.device import Kernel
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.blocks import Rows, map_module_rows
@@ -21,6 +21,9 @@ from magellax.models.pretrained.packing import Packing
 from magellax.models.pretrained.positions import rotate
 
 LAYERS = "layers"  # their named scope in a profile
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+"""Self-attention's pattern: from rows of queries, keys and values to the attended rows, and anything to be cached."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,15 @@ class TransformerConfig:
     kernel: Kernel = "plain"
     fused: bool = False  # see `layers`
     unroll: bool = False  # a longer compile than a scan over layers, but no copies into and out of its buffers
+
+    def split_heads(self, rows: jax.Array, packing: Packing) -> jax.Array:
+        return packing.to_groups(rows.reshape(len(rows), -1, self.arch.head_width))
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, queries: Packing, keys: Packing) -> Any:
+        """Attends within each group. q, k, v and the result are [rows, heads * head_width]."""
+        grouped = self.split_heads(q, queries), self.split_heads(k, keys), self.split_heads(v, keys)
+        attended = attend(*grouped, mask, scale=self.arch.attention_scale, kernel=self.kernel)
+        return queries.from_groups(attended).reshape(q.shape)
 
     def dense(self, role: str, inputs: int, outputs: int) -> LoRADense:
         rank = self.lora_rank if role in ("query", "value") else 0
@@ -51,7 +63,7 @@ class Inputs(NamedTuple):
 class Memory(NamedTuple):
     """The encoder's output as cross-attention reads it."""
 
-    states: jax.Array  # [rows, width], or [groups, keys, width] if each state has one query
+    states: jax.Array  # [rows, width], or [groups, keys, width] if each state has few queries
     packing: Packing
     mask: Mask
 
@@ -69,29 +81,27 @@ class Attention(nn.Module):
         self.key = dense("key", arch.width, keys)
         self.value = dense("value", arch.width, keys)
         self.output = dense("output", queries, arch.width)
+        self.query_norm, self.key_norm, self.post_norm = (RMSNorm(arch.epsilon) for _ in range(3))
 
     def add_output(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        if self.config.arch.post_norms:
+            return x + self.post_norm(self.output(attended).astype(jnp.float32))
         return self.output.add_to(x, attended, fused=self.config.fused)
-
-    @nn.nowrap
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, queries: Packing, keys: Packing) -> Any:
-        """Attends within each group. q, k, v and the result are [rows, heads * head_width]."""
-        grouped = self.split_heads(q, queries), self.split_heads(k, keys), self.split_heads(v, keys)
-        attended = attend(*grouped, mask, scale=self.config.arch.attention_scale, kernel=self.config.kernel)
-        return queries.from_groups(attended).reshape(q.shape)
-
-    @nn.nowrap
-    def split_heads(self, rows: jax.Array, packing: Packing) -> jax.Array:
-        return packing.to_groups(rows.reshape(len(rows), -1, self.config.arch.head_width))
 
 
 class SelfAttention(Attention):
-    def __call__(self, x: jax.Array, packing: Packing, mask: Mask, angles: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, packing: Packing, angles: Any, pattern: Attend | None) -> tuple[jax.Array, Any]:
+        """With no `pattern`, each token attends only to itself."""
         arch = self.config.arch
-        if packing.row.shape[1] == 1 and arch.heads == arch.key_heads:  # a single token attends only to itself
-            return map_module_rows(self, [SelfAttention.project_value], x, packing, lora="value")
+        if pattern is None:
+            return map_module_rows(self, [SelfAttention.project_value], x, packing, lora="value"), None
         q, k, v = map_module_rows(self, [SelfAttention.project], x, packing, lora="")
-        return self.attend(rotate(q, angles), rotate(k, angles), v, mask, packing, packing)
+        if arch.head_norms:
+            q, k = (
+                norm(rows.reshape(len(rows), -1, arch.head_width).astype(jnp.float32)).reshape(rows.shape)
+                for norm, rows in ((self.query_norm, q), (self.key_norm, k))
+            )
+        return pattern(rotate(q, angles).astype(v.dtype), rotate(k, angles).astype(v.dtype), v)
 
     def project(self, x: jax.Array) -> list[jax.Array]:
         return project(self.norm(x), (self.query, self.key, self.value), fused=self.config.fused)
@@ -102,18 +112,18 @@ class SelfAttention(Attention):
 
 class CrossAttention(Attention):
     def __call__(self, q: jax.Array, packing: Packing, memory: Memory) -> jax.Array:
-        if packing.row.shape[1] == 1:
+        if memory.states.ndim == 3:
             return self.attend_absorbed(q, packing, memory)
         # Tied to the query, so that XLA does not compute and hold every layer's keys and values at the start.
         states, q = jax.lax.optimization_barrier((memory.states, q)) if self.config.fused else (memory.states, q)
         k, v = map_module_rows(self, [CrossAttention.project], states, memory.packing, lora="value")
-        return self.attend(q, k, v, memory.mask, packing, memory.packing)
+        return self.config.attend(q, k, v, memory.mask, packing, memory.packing)
 
     def project(self, states: jax.Array) -> list[jax.Array]:
         return project(states, (self.key, self.value), fused=self.config.fused)
 
     def attend_absorbed(self, q: jax.Array, packing: Packing, memory: Memory) -> jax.Array:
-        """Attends with one query for each state, and forms no keys or values.
+        """Attends with few queries for each state, and forms no keys or values.
 
         The key kernel is absorbed into the query, and the value kernel is applied to the weighted mean, so each
         multiplies one vector for a state instead of one for every token of its prompt.
@@ -125,7 +135,7 @@ class CrossAttention(Attention):
         def by_head(kernel: jax.Array) -> jax.Array:
             return kernel.reshape(-1, arch.heads, arch.head_width).astype(q.dtype)
 
-        absorbed = matmul("bqhd,whd->hbqw", self.split_heads(q, packing), by_head(self.key.kernel))
+        absorbed = matmul("bqhd,whd->hbqw", self.config.split_heads(q, packing), by_head(self.key.kernel))
         weights = masked_softmax(matmul("hbqw,bkw->bhqk", absorbed, memory.states, jnp.float32), memory.mask)
         mean = matmul("bhqk,bkw->bhqw", weights, memory.states)
         low_rank = matmul("bhqw,rw->bhqr", mean, self.value.a.astype(q.dtype))
@@ -144,9 +154,7 @@ class FeedForward(nn.Module):
         self.gate = dense("gate", arch.width, arch.inner_width) if arch.gated else None
         self.up = dense("up", arch.width, arch.inner_width)
         self.down = dense("down", arch.inner_width, arch.width)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.contract(*self.expand(x))
+        self.post_norm = RMSNorm(arch.epsilon)
 
     def expand(self, x: jax.Array) -> tuple[Any, ...]:
         if self.gate is None:
@@ -155,6 +163,8 @@ class FeedForward(nn.Module):
 
     def contract(self, x: jax.Array, gate: jax.Array | None, up: jax.Array) -> jax.Array:
         hidden = (activate_fused if self.config.fused else activate)(self.config.arch.activation, gate, up)
+        if self.config.arch.post_norms:
+            return x + self.post_norm(self.down(hidden).astype(jnp.float32))
         return self.down.add_to(x, hidden, fused=self.config.fused)
 
 
@@ -168,13 +178,16 @@ class Layer(nn.Module):
         self.cross_attention = CrossAttention(self.config)
         self.feed_forward = FeedForward(self.config)
 
-    def __call__(self, x: jax.Array, packing: Packing, mask: Mask, angles: Any, memory: Memory | None) -> jax.Array:
-        attended, add_output = self.attention(x, packing, mask, angles), Layer.add_attention
+    def __call__(
+        self, x: jax.Array, packing: Packing, angles: Any, pattern: Attend | None, memory: Memory | None
+    ) -> tuple[jax.Array, Any]:
+        """Returns the new rows, and whatever `pattern` caches."""
+        (attended, cached), add_output = self.attention(x, packing, angles, pattern), Layer.add_attention
         if memory is not None:
             stages = add_output, Layer.cross_query
             x, q = map_module_rows(self, stages, (x, attended), packing, lora="cross_attention/query")
             attended, add_output = self.cross_attention(q, packing, memory), Layer.add_cross_attention
-        return map_module_rows(self, (add_output, Layer.expand, Layer.contract), (x, attended), packing)
+        return map_module_rows(self, (add_output, Layer.expand, Layer.contract), (x, attended), packing), cached
 
     def add_attention(self, rows: Rows) -> Rows:
         return self.attention.add_output(*rows)
@@ -208,18 +221,21 @@ class Stack(nn.Module):
     def __call__(self, x: jax.Array, inputs: Inputs, encoded: tuple[jax.Array, Packing] | None = None) -> jax.Array:
         """Maps embeddings to final, normalised states. Both are float32[rows, width]."""
         config, arch, packing = self.config, self.config.arch, inputs.packing
-        bias = memory = None
+        bias = None
         if arch.buckets is not None:
             bias = self.position_bias.T[:, arch.buckets.classify(inputs.positions, causal=inputs.sees is not None)]
         mask = packing.mask(packing, bias, inputs.sees, config.dtype)
-        angles = None if arch.rotary is None else arch.rotary.angles(packing.to_rows(inputs.positions))
-        if encoded is not None:
-            states, keys = encoded[0].astype(config.dtype), encoded[1]
-            states = keys.to_groups(states) if packing.row.shape[1] == 1 else states
-            memory = Memory(states, keys, packing.mask(keys, None, None, config.dtype))
+        positions = None if arch.rotary is None else packing.to_rows(inputs.positions)
+        lone = packing.row.shape[1] == 1
+        memory, view = self.memory(encoded, packing, absorbed=lone), self.views(positions, mask, _within_window(packing))
 
-        def step(layer: Layer, x: jax.Array) -> tuple[jax.Array, None]:
-            return layer(x, packing, mask, angles, memory), None
+        def step(layer: Layer, x: jax.Array, local: jax.Array | None) -> tuple[jax.Array, None]:
+            angles, seen = view(local)
+
+            def pattern(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, None]:
+                return config.attend(q, k, v, seen, packing, packing), None
+
+            return layer(x, packing, angles, None if lone and arch.heads == arch.key_heads else pattern, memory)
 
         with jax.named_scope(LAYERS):
             by_layer: Any = self.get_variable("params", "by_layer")
@@ -227,11 +243,39 @@ class Stack(nn.Module):
                 # The barrier hides that two passes share weights, or XLA would copy their rows into one matmul.
                 by_layer, _ = jax.lax.optimization_barrier((by_layer, jax.lax.stop_gradient(x)))
                 traced_once = jax.jit(nn.apply(step, Layer(config, parent=None)))
-                for params, lora in zip(by_layer, unstack(self.get_variable("lora", "layers")), strict=True):
-                    x, _ = traced_once({"params": params, "lora": lora}, x)
+                own = unstack((self.get_variable("lora", "layers"), self.local))
+                for params, (lora, local) in zip(by_layer, own, strict=True):
+                    x, _ = traced_once({"params": params, "lora": lora}, x, local)
             else:
-                x, _ = self.scan(nn.remat(step, prevent_cse=False) if config.remat else step, x)
+                x, _ = self.scan(nn.remat(step, prevent_cse=False) if config.remat else step, x, self.local)
         return self.norm(x)
+
+    @property
+    def local(self) -> jax.Array | None:
+        """bool[layers]: those with a sliding window. None if the model has none."""
+        window = self.config.arch.window
+        return None if window is None else jnp.array(window.layers)
+
+    @nn.nowrap
+    def views(self, positions: Any, mask: Any, narrowed: Callable[..., Any]) -> Callable[[Any], tuple[Any, Any]]:
+        """Returns a function from a layer's `local` to its rotary angles, for positions[rows], and its mask.
+
+        `narrowed(mask, positions, size)` is the mask under a sliding window.
+        """
+        rotary, window = self.config.arch.rotary, self.config.arch.window
+        wide = None if rotary is None else rotary.angles(positions), mask
+        if window is None:
+            return lambda _: wide
+        narrow = window.rotary.angles(positions), narrowed(mask, positions, window.size)
+        return lambda local: jax.tree.map(lambda near, far: jnp.where(local, near, far), narrow, wide)
+
+    @nn.nowrap
+    def memory(self, encoded: tuple[jax.Array, Packing] | None, queries: Packing, *, absorbed: bool) -> Memory | None:
+        if encoded is None:
+            return None
+        states, keys = encoded[0].astype(self.config.dtype), encoded[1]
+        mask = queries.mask(keys, None, None, self.config.dtype)
+        return Memory(keys.to_groups(states) if absorbed else states, keys, mask)
 
     @nn.nowrap
     def scan(self, step: Callable[..., Any], carry: Any, *xs: Any) -> tuple[Any, Any]:
@@ -267,7 +311,17 @@ class Transformer(nn.Module):
         return self.encoder(self.embed(inputs.packing.to_rows(inputs.tokens)), inputs)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        return self.embedding[tokens].astype(jnp.float32)
+        rows, scale = self.embedding[tokens].astype(jnp.float32), self.config.arch.embedding_scale
+        return rows if scale == 1 else rows * scale
+
+
+def _within_window(packing: Packing) -> Callable[[Mask, jax.Array, int], Mask]:
+    def narrowed(mask: Mask, positions: jax.Array, size: int) -> Mask:
+        assert mask.bias is not None  # a causal mask has one
+        grouped = packing.to_groups(positions)[:, None]  # [groups, 1, tokens]
+        return mask._replace(bias=jnp.where(grouped[..., None] - grouped[:, :, None] < size, mask.bias, MASKED))
+
+    return narrowed
 
 
 def unstack(tree: Any) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from magellax.models.pretrained import files
-from magellax.models.pretrained.loading import Checkpoint
+from magellax.models.pretrained.checkpoint import Checkpoint
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 
 # How the table's name ends in BERT and its kin, T5, Llama and GPT-2.
@@ -15,7 +15,7 @@ _TABLES = ("word_embeddings.weight", "shared.weight", "embed_tokens.weight", "wt
 def read_word_vectors(model: str, words: Sequence[str]) -> np.ndarray:
     """Returns float64[words, the model's width]: the mean embedding of each word's tokens, as it reads mid-sentence."""
     tokenizer, checkpoint = PretrainedTokenizer(files.fetch(model, "tokenizer.json")), Checkpoint(model)
-    name = next((name for ending in _TABLES for name in checkpoint.paths if name.endswith(ending)), None)
+    name = next((name for ending in _TABLES for name in checkpoint.tensors if name.endswith(ending)), None)
     if name is None:
         raise ValueError(f"no tensor of {model} has a name that ends in {' or '.join(_TABLES)}; use a text model")
     table = checkpoint.read(name)

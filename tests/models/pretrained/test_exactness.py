@@ -29,6 +29,8 @@ def run(function, name):
         ("llama3-rope-biases-bf16", "logits"),
         ("llama-linear-rope-f16", "mean-log-prob"),
         ("qwen2-yarn-sharded", "log-prob"),
+        ("qwen3", "log-prob"),
+        ("mt5", "log-prob"),
         *(pytest.param(name, "logits", marks=pytest.mark.download) for name in REAL),
     ],
 )
@@ -41,7 +43,7 @@ def test_variants_equal_transformers(name, scoring):
 
 @pytest.mark.parametrize(
     ("name", "remat"),
-    [("t5", False), ("llama", True), *(pytest.param(name, False, marks=pytest.mark.download) for name in REAL)],
+    [("t5", False), ("llama", True), ("gemma3", False), *(pytest.param(name, False, marks=pytest.mark.download) for name in REAL)],
 )
 def test_outputs_and_gradients_equal_pefts(name, remat):
     backbone, frozen, adapters = load(name, scoring="log-prob", remat=remat)

@@ -28,6 +28,15 @@ def run_peer(script, *arguments):
     return json.loads(result.stdout)
 
 
+def peer_scores(name, adapter, scratch):
+    states = [
+        {"prompt": prompt[prompt != PAD].tolist(), "candidates": [row[row != PAD].tolist() for row in rows[offered]]}
+        for prompt, rows, offered in zip(*fixtures.tokens(name), OFFERED, strict=True)
+    ]
+    (scratch / "states.json").write_text(json.dumps(states))
+    return np.concatenate(run_peer("reference.py", fixtures.locate(name), adapter, scratch / "states.json"))
+
+
 def test_an_export_has_pefts_names_and_settings(tmp_path):
     backbone, _, adapters = load("t5")
     export_peft(backbone, adapters, tmp_path / "new" / "adapter")
@@ -71,15 +80,10 @@ def test_only_a_models_own_adapters_are_exported(tmp_path):
 def test_peft_loads_an_export_and_gives_our_scores(name, tmp_path):
     backbone, frozen, adapters = load(name, lora_alpha=20.5)
     export_peft(backbone, adapters, tmp_path / "adapter")
-    prompts, candidates = fixtures.tokens(name)
-    states = [
-        {"prompt": prompt[prompt != PAD].tolist(), "candidates": [row[row != PAD].tolist() for row in rows[offered]]}
-        for prompt, rows, offered in zip(prompts, candidates, OFFERED, strict=True)
-    ]
-    (tmp_path / "states.json").write_text(json.dumps(states))
-    theirs = run_peer("reference.py", backbone.name, tmp_path / "adapter", tmp_path / "states.json")
-    ours = quick_jit(backbone.score_only)(frozen, adapters, prompts, candidates)
-    assert_close(ours[OFFERED], np.concatenate(theirs))
+    ours = quick_jit(backbone.score_only)(frozen, adapters, *fixtures.tokens(name))
+    assert_close(ours[OFFERED], peer_scores(name, tmp_path / "adapter", tmp_path))
+    revision = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["revision"]
+    assert len(revision) == 40 if name in fixtures.REAL else revision is None
 
 
 @needs_peer
