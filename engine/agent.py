@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from magellax.engine.batching import Batching, Result
+from magellax.engine.batching import MODEL, Batching, Result
 from magellax.engine.overflow import Sparse, map_exactly, mean_gradient_exactly
 from magellax.engine.settings import static
 from magellax.envs import Text
-from magellax.models import Backbone, Lexicon
+from magellax.models import Backbone, Cost, Lexicon
 from magellax.models.backbone import Weights
 from magellax.models.heads import Head
 
@@ -68,6 +68,16 @@ class Agent(struct.PyTreeNode):
     @property
     def competence_head(self) -> Head:
         return Head(self.settings.competence_layers, "tanh")
+
+    @property
+    def frozen_bytes(self) -> float:
+        """The size of the frozen weights on one device."""
+        whole = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.frozen))
+        return whole / self.batching.size(MODEL)
+
+    def policy_cost(self, prompt_tokens: int, candidates: int) -> Cost:
+        """The backbone's cost for one decision."""
+        return self.backbone.cost(prompt_tokens, candidates, self.lexicon.candidate_length)
 
     def init_network(self, head: Head, key: jax.Array) -> Network:
         adapter_key, head_key = jax.random.split(key)

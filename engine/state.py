@@ -120,9 +120,7 @@ class Engine(struct.PyTreeNode):
             raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the curriculum")
         if setup:
             setup.check(env, parts["rollout"], [parts["curriculum"], *watchers.values()])
-            lexicon = setup.lexicon(env, backbone)
-        else:
-            lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+        lexicon = build_lexicon(collector, env, backbone)
 
         mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
         batching = Batching(agent.micro_batch or 1, mesh, device=tuned_for or Device.of(mesh.local_devices[0]))
@@ -178,6 +176,12 @@ class Engine(struct.PyTreeNode):
             value=partial(collector.value, actor) if has_critic and isinstance(collector, ValuesGoals) else None,
             tokens=lambda rows: agent.lexicon.prompt(goal_prompts(env, rows)),
         )
+
+
+def build_lexicon(collector: Collector, env: Environment, backbone: Backbone) -> Lexicon:
+    if isinstance(collector, CustomSetup):
+        return collector.lexicon(env, backbone)
+    return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
 
 
 def on_all_devices(function: Function) -> Function:

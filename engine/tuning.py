@@ -1,7 +1,6 @@
 """Tuning an agent for its device: the micro-batch size and the packed token buffers."""
 
 import dataclasses
-import math
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ def tune(agent: Agent, learner: Learner, env: Environment, goals: GoalSpace | No
 def policy_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
     """Return the cost of scoring one state, with the peak memory of the learner's backward pass."""
     prompt, candidate = agent.lexicon.prompt_length, agent.lexicon.candidate_length
-    cost = agent.backbone.cost(prompt, candidates, candidate)
+    cost = agent.policy_cost(prompt, candidates)
     if agent.settings.critic != "pair":
         return cost
     actor, pair = cost.backward_bytes, agent.backbone.cost(prompt + candidate, 0, 0).backward_bytes
@@ -50,13 +49,12 @@ def with_micro_batch(agent: Agent, state: Cost) -> Agent:
     if agent.settings.micro_batch is not None:
         return agent
     batching = agent.batching
-    frozen_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(agent.frozen))
     sizes = batching.device.micro_batch(
         tokens=agent.lexicon.prompt_length,
         pretrained=isinstance(agent.backbone, Pretrained),
         flops=state.forward_flops,
         activation_bytes=state.backward_bytes / batching.size(RUNS),
-        frozen_bytes=frozen_bytes / batching.size(MODEL),
+        frozen_bytes=agent.frozen_bytes,
     )
     return agent.replace(batching=batching.sized(*sizes))
 

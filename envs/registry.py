@@ -7,6 +7,7 @@ from typing import Any
 from magellax.envs.babyai_text import BabyAIText
 from magellax.envs.core import Environment
 from magellax.envs.little_zoo import LittleZoo, ShiftingZoo, TaskZoo
+from magellax.envs.reasoning import Reasoning
 from magellax.envs.simulated import Simulated
 from magellax.envs.town import Party, Zombies
 
@@ -17,6 +18,7 @@ _ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
     "babyai-text": BabyAIText,
     "zombies": Zombies,
     "party": Party,
+    "reasoning": Reasoning,
     "simulated": Simulated.babyai,
 }
 _TYPES = {int: "a whole number", float: "a number", str: "text"}

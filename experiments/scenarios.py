@@ -1,6 +1,8 @@
 """What an environment's name tells without building it. `magellax status` needs this, and must not load JAX."""
 
 SIMULATED = "simulated"  # the name of the environment, and of its learner
+PROBLEMS, REASONING = "problems", "reasoning"  # each names an environment and its preset
+FROM_FILE = (SIMULATED, PROBLEMS)  # the environments whose goals are a user's texts
 MAX_PEOPLE = 64  # in a town
 
 

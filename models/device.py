@@ -29,6 +29,9 @@ class MicroBatch(NamedTuple):
     forward: int
 
 
+_CPU_COMPLETIONS, _CPU_ACTIVATIONS = MicroBatch(32, 256), 3e9  # the second in bytes
+
+
 @dataclass(frozen=True)
 class Device:
     """The properties of a device that the models depend on. It may describe a compile target that is not attached."""
@@ -86,6 +89,15 @@ class Device:
         fitting = _ACTIVATION_SHARE * free / max(activation_bytes, 1)
         useful = min(_MAX_BATCH_FLOPS / max(flops, 1), _MAX_BATCH)
         return MicroBatch(_power_of_two(min(fitting, useful)), _power_of_two(min(FORWARD_FACTOR * fitting, useful)))
+
+    def completion_batch(self, *, activation_bytes: float, frozen_bytes: float) -> MicroBatch:
+        """Sizes micro-batches of completions. A step of sampling reads every weight for few rows, so it takes more."""
+        if not self.is_accelerator:
+            size = _power_of_two(min(_CPU_ACTIVATIONS / activation_bytes, _CPU_COMPLETIONS.backward))
+            return MicroBatch(size, min(8 * size, _CPU_COMPLETIONS.forward))
+        return self.micro_batch(
+            tokens=0, pretrained=True, flops=0, activation_bytes=activation_bytes, frozen_bytes=frozen_bytes
+        )
 
 
 def _power_of_two(limit: float) -> int:

@@ -37,7 +37,7 @@ class Completions(NamedTuple):
 
 @runtime_checkable
 class Writes(Protocol):
-    """A backbone that generates. Its tokenizer also has `decode`. Both passes read a prompt once for its whole group."""
+    """A backbone that generates. Its tokenizer also has `decode`. Both passes read a prompt once for its group."""
 
     def end_tokens(self) -> tuple[int, ...]:
         """The tokens with which the model ends a reply."""

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import chex
 import jax
+import numpy as np
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
-from magellax.engine.rollout import Rollout, RolloutSettings
+from magellax.engine.rollout import RolloutSettings
 from magellax.envs import Environment, GoalSpace
 from magellax.models import Backbone, Lexicon
 
@@ -36,7 +37,7 @@ class GoalSource(NamedTuple):
 class Experience(NamedTuple):
     """What one call of `collect` yields."""
 
-    rollout: Rollout  # for the learner
+    rollout: Any  # for the learner: a `Rollout`, or `Groups` of completions
     episodes: Episodes  # for the curriculum and the metrics
     attempts: Attempt  # for the estimator: [n] for one gradient step, or [steps, n] to be shuffled over several
     valid: jax.Array  # bool, shaped as `attempts.success`: which attempts to learn from
@@ -45,7 +46,7 @@ class Experience(NamedTuple):
 class Spec(NamedTuple):
     """The shapes and dtypes of an `Experience`, from which the learner and the estimator size their buffers."""
 
-    rollout: Rollout
+    rollout: Any
     prompt: jax.ShapeDtypeStruct  # of one attempt
 
 
@@ -88,11 +89,25 @@ class ValuesGoals(Protocol):
         """float32[goals]: the return that the critic expects of goal rows [goals, width], at best."""
 
 
+@runtime_checkable
+class ScoresOnHost(Protocol):
+    """Optional, for a collector whose rewards come from Python. `with_rewards` calls it between compiled phases."""
+
+    def propose(self, actor: Actor, source: GoalSource, key: jax.Array) -> Any:
+        """Do all of the next `collect` that comes before the rewards. Runs under `jit`."""
+
+    def score(self, env: Environment, agent: Agent, proposal: Any) -> Any:
+        """Return the state from which `collect` yields the proposal with its rewards."""
+
+    def judge(self, env: Environment, agent: Agent, rows: np.ndarray, played: Any) -> tuple[Any, np.ndarray]:
+        """Fill in the success of `evaluate`'s result. Also return bool[goals]: those that could be judged."""
+
+
 def assert_experience(experience: Experience) -> None:
     """Check shapes and dtypes while tracing, so that a collector's mistake is named before it is broadcast."""
     rollout, episodes, attempts, valid = experience
-    chex.assert_rank([rollout.action, episodes.ended, valid], [2, 1, {1, 2}])
-    chex.assert_tree_shape_prefix(rollout, rollout.action.shape)
+    chex.assert_rank([rollout.action, episodes.ended, valid], [{2, 3}, 1, {1, 2}])
+    chex.assert_tree_shape_prefix(rollout, rollout.action.shape[:2])
     chex.assert_tree_shape_prefix(attempts, valid.shape)
     chex.assert_equal_shape(jax.tree.leaves(episodes))
     chex.assert_type([rollout.action, episodes.index, episodes.ended, episodes.success, valid], [int, int, *[bool] * 3])

@@ -41,3 +41,11 @@ class WrapsAgent(Protocol):
 
     def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
         """Return the agent to use instead of `agent`."""
+
+
+@runtime_checkable
+class StartsPolicy(Protocol):
+    """Optional, for a learner that trains the policy before any goal is drawn."""
+
+    def start(self, agent: Agent, env: Environment, policy: Network, key: jax.Array) -> Network:
+        """Return the policy for the first step. `Learner.init` is then given it."""

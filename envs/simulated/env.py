@@ -1,9 +1,7 @@
 """An environment of one step: read a goal's text, then succeed or fail."""
 
-import dataclasses
-import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import jax
@@ -11,28 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.envs.core import Outcome, Text
-from magellax.envs.goals import GoalList, GoalSpace
+from magellax.envs.listed import ListedTexts
 from magellax.envs.simulated.missions import babyai_goals
-
-HELD_OUT = "held-out"
-MAX_GROUPS = 100
 
 _FIXED_PHRASES = ("", " succeed", " fail")
 
 
 @dataclass(frozen=True, eq=False)
-class Simulated:
+class Simulated(ListedTexts):
     """A one-step environment over goal texts, built by `of`. A goal is the row (number,), and so is the state.
 
-    Each goal is one phrase, so its tokens reach the step in the lexicon, and are exact for any tokenizer. Goals are
-    numbered group by group, so a category is found with no table.
+    Each goal is one phrase, so its tokens reach the step in the lexicon, and are exact for any tokenizer.
     """
 
-    texts: tuple[str, ...] = field(repr=False)  # texts past the last group belong to no goal set; see `including`
-    group_names: tuple[str, ...]
-    sizes: tuple[int, ...]  # goals in each group
-    name: str | None  # a name under which `goal_space` also returns the training goals
-    held_out: float  # the share of each group that training never draws
     longest: int | None  # the maximum number of a goal's characters that its prompt shows
 
     version = 1
@@ -48,29 +37,11 @@ class Simulated:
         longest: int | None = None,
     ) -> "Simulated":
         """Build from each group's name and goals, in the order in which the groups are to be learned."""
-        if not 0 < len(groups) <= MAX_GROUPS:
-            raise ValueError(f"a simulation has 1 to {MAX_GROUPS} groups, but got {len(groups):,}")
-        if not 0 <= held_out < 1:
-            raise ValueError(f"the held-out share must be at least 0 and under 1, but got {held_out}")
-        texts = tuple(text for members in groups.values() for text in members)
-        if not all(groups.values()) or not all(map(str.strip, texts)) or len(set(texts)) < len(texts):
-            raise ValueError("every group needs a goal, and every goal a text of its own that is not blank")
-        return cls(texts, tuple(groups), tuple(map(len, groups.values())), name, held_out, longest)
+        return cls(*cls.listed(groups, name, held_out), longest)
 
     @classmethod
     def babyai(cls) -> "Simulated":
         return cls.of(babyai_goals(), name="babyai")
-
-    def including(self, texts: Iterable[str]) -> "Simulated":
-        """Return a copy that also parses and renders `texts`. They join no goal set, and have no true category."""
-        return dataclasses.replace(
-            self, texts=self.texts + tuple(text for text in dict.fromkeys(texts) if text not in self._numbers)
-        )
-
-    @property
-    def categories(self) -> tuple[str, ...]:
-        # A slash would split the group's name in the names of its metrics.
-        return tuple(group.replace("/", "\N{DIVISION SLASH}") for group in self.group_names)
 
     @cached_property
     def phrases(self) -> tuple[str, ...]:
@@ -86,9 +57,6 @@ class Simulated:
     def render(self, state: jax.Array) -> Text:
         return Text(state + len(_FIXED_PHRASES), jnp.array([[1], [2]]))
 
-    def category(self, goal: jax.Array) -> jax.Array:
-        return jnp.sum(goal[0] >= np.cumsum(self.sizes[:-1], dtype=np.int32), dtype=jnp.int32)
-
     def category_shown(self, prompt: jax.Array) -> jax.Array:
         """Return the category of the goal that a prompt shows."""
         return self.category(prompt.astype(jnp.int32) - len(_FIXED_PHRASES))
@@ -101,52 +69,3 @@ class Simulated:
     def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
         fixed, goals = np.split(np.asarray(phrase_lengths), [len(_FIXED_PHRASES)])
         return int(goals.max()), int(fixed.max())
-
-    def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """Return the training goals, or the others under the name "held-out"."""
-        if name not in (None, self.name, HELD_OUT):
-            raise ValueError(f"there is no goal set {name!r}; choose from {self.name or 'the default'}, {HELD_OUT}")
-        # RandomState is stable across NumPy versions, and a stored run must get the same split again.
-        rng = np.random.RandomState(seed)
-        held = np.concatenate([rng.permutation(size) < int(self.held_out * size) for size in self.sizes])
-        if name == HELD_OUT and not held.any():
-            raise ValueError("no goals are held out; raise the held-out share, text.held_out")
-        return GoalList.of(np.flatnonzero(held == (name == HELD_OUT))[:, None])
-
-    def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        trained = np.zeros(sum(self.sizes), bool)
-        trained[np.asarray(goals.at(jnp.arange(int(goals.size))))[:, 0]] = True
-        group = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        splits = {}
-        for split, members in (("train", trained), ("unseen_scenes", ~trained)):
-            if split in counts and members.any():
-                rng = np.random.RandomState(seed)
-                by_group = [np.flatnonzero(members & (group == number)) for number in np.unique(group[members])]
-                chosen = [np.resize(rng.permutation(numbers), counts[split]) for numbers in by_group]
-                splits[split] = np.concatenate(chosen).astype(np.int32)[:, None]
-        return splits
-
-    def parse_goal(self, text: str) -> np.ndarray:
-        if text not in self._numbers:
-            raise ValueError(f"{text[:60]!r} is not one of this simulation's goals; give one as it is written there")
-        return np.array([self._numbers[text]], np.int32)
-
-    def format_goal(self, goal: np.ndarray) -> str:
-        if not 0 <= goal[0] < len(self.texts):
-            raise ValueError(f"there is no goal number {goal[0]} among {len(self.texts):,}")
-        return self.texts[goal[0]]
-
-    # `jit` hashes and compares its static arguments at every call, which must not walk a million strings.
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Simulated) and self._identity == other._identity
-
-    @cached_property
-    def _identity(self) -> bytes:
-        return hashlib.sha256(repr((self, self.texts)).encode()).digest()
-
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {text: number for number, text in enumerate(self.texts)}

@@ -204,12 +204,13 @@ def study(
     batch: int | None = None,
     wait: bool = False,
     store: Path | None = None,
+    only: tuple[str, ...] = (),
 ) -> None:
     """Run a study, or what it still lacks, and analyse it.
 
     Args:
-        name: estimation, domains, curricula, generalization, adaptation, adapters, scaling, calibration,
-            self-regulation, retention or introspection.
+        name: mastery, ingredients, environments, reasoning, estimation, domains, curricula, generalization,
+            adaptation, adapters, scaling, calibration, self-regulation, retention or introspection.
         out: The study's folder. None is a folder under runs/studies/, where studies also share their runs.
         quick: A few short runs, to test the plumbing. Its numbers mean nothing.
         dry_run: Print the arms, and the runs that are left to train. Write nothing.
@@ -224,6 +225,7 @@ def study(
         batch: The maximum runs per vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs of every stage have ended.
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
+        only: Train just these arms, as --dry-run names them. A later command can add the others.
     """
     from magellax.experiments.studies.catalogue import find_study
     from magellax.experiments.studies.dry_run import dry_run_lines
@@ -256,7 +258,10 @@ def study(
         batch=batch,
         wait=wait,
         store=store,
+        only=only,
     )
+    if only:
+        return None
     total = sum(len(arm["seeds"]) for arm in results["arms"])
     return _check_finished(out, results["missing_runs"], total, launcher == "slurm" and not wait)
 

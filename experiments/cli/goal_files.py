@@ -18,7 +18,8 @@ from magellax.experiments.goals.entries import Entry, clean
 from magellax.experiments.goals.reading import print_warning, within_length
 from magellax.experiments.goals.sources import SUFFIXES, path_entries, text_entries
 from magellax.experiments.parsing import local_path
-from magellax.experiments.run.simulation import SIMULATED, asking
+from magellax.experiments.run.simulation import asking
+from magellax.experiments.scenarios import FROM_FILE
 
 _ARGUMENT = "argument"
 
@@ -27,7 +28,7 @@ def goals_for(
     config: RunConfig, arguments: Sequence[str], column: str | None, encoding: str | None = None
 ) -> list[str]:
     """Reads goals for a run. The run's own column and encoding are not used, as they describe another file."""
-    env = None if config.env == SIMULATED else environment(config.env)
+    env = None if config.env in FROM_FILE else environment(config.env)
     return read_goals(arguments, env, replace(asking(config.text, column), encoding=encoding))
 
 

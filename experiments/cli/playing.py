@@ -1,6 +1,8 @@
 """`magellax play`: an episode by hand, or a trained agent's."""
 
+import contextlib
 import secrets
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from magellax.engine.episodes import reset_key, step_keys
 from magellax.engine.evaluation import build_suite
 from magellax.envs import Environment, GoalSpace, spell
+from magellax.envs.written import BLANK, VerifiesAnswers, symbols
 from magellax.experiments.cli import following
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment
@@ -21,6 +24,8 @@ def play_by_hand(name: str | None, goal: str | None, seed: int | None) -> None:
     if goal is None:
         goals = _one_of_each(env, env.goal_space(), seed)
         goal = goals[seed % len(goals)]
+    if isinstance(env, VerifiesAnswers):
+        return _answer_by_hand(env, env.parse_goal(goal))
     key, render, step = jax.random.key(np.uint32(seed)), jax.jit(env.render), jax.jit(env.step)
     state = jax.jit(env.reset)(env.parse_goal(goal), reset_key(key, 0))
     for number in range(env.max_steps):
@@ -29,11 +34,12 @@ def play_by_hand(name: str | None, goal: str | None, seed: int | None) -> None:
         offered = np.flatnonzero(text.offered)
         choice = _ask([spell(env.phrases, text.candidates[row]).strip() for row in offered])
         if choice is None:
-            return
+            return None
         state, outcome = step(state, np.int32(offered[choice]), step_keys(key, 0, number)[1])
         if outcome.done:
             print(f"\n{_verdict(bool(outcome.success), number + 1)}")
-            return
+            break
+    return None
 
 
 def watch(run: Run, goal: str | None, seed: int | None) -> None:
@@ -46,7 +52,8 @@ def watch(run: Run, goal: str | None, seed: int | None) -> None:
         print(f"=== {episode['goal']}\n")
         for step in episode["steps"]:
             print(f"{step['prompt']} {step['action']}\n")
-        print(f"{_verdict(episode['success'], len(episode['steps']))}\n")
+        if episode["success"] is not None:
+            print(f"{_verdict(episode['success'], len(episode['steps']))}\n")
 
 
 def watch_untrained(env: str | None, model: str, goal: str | None, seed: int | None) -> None:
@@ -56,6 +63,13 @@ def watch_untrained(env: str | None, model: str, goal: str | None, seed: int | N
         )
     _check_goal(env, goal)
     print(*following.tell(following.untrained_world(env, model, _seed(seed))), sep="\n")
+
+
+def _answer_by_hand(env: Any, goal: np.ndarray) -> None:
+    print(env.format_goal(goal))
+    with contextlib.suppress(EOFError):
+        answer = np.array([*symbols(env.alphabet, input("> ")), BLANK], np.int32)
+        print(f"Reward {float(jax.jit(env.verify)(goal, answer)):g}.")
 
 
 def _check_goal(town: str, goal: str | None) -> None:

@@ -22,8 +22,11 @@ from magellax.experiments.run.hosts import join_hosts
 _HELP = {
     "out": "The run's folder. The same command resumes it. None is a folder under runs/, named after the settings.",
     "env": "The environment.",
-    "goals": "A training goal set's name, or a file for a simulated learner. None is the environment's default.",
-    "model": "A built-in size (tiny, small, base, large), a Hugging Face id or a folder.",
+    "goals": "A training goal set's name, or a file of problems for grpo or of goals to simulate. None is "
+    "the environment's default.",
+    "model": "A built-in size (tiny, small, base, large; to write, decoder-tiny, -small or -base), a Hugging Face id "
+    "or a folder.",
+    "reward": "module:function, with the signature of TRL's rewards. None matches each problem's answer.",
     "sampler": f"How goals are chosen: {', '.join(CURRICULA)}.",
     "learner": f"How the policy learns: {', '.join(LEARNERS)}.",
     "watch": "Curricula that estimate competence from the same episodes, and draw nothing.",
@@ -129,7 +132,8 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
     for flag in ("--env", "--model", "--learner"):
         parser.add_argument(flag)
     parser.add_argument("--sampler", "--curriculum")
-    parser.add_argument("--goals", type=lambda name: None if name == "None" else name)
+    for flag in ("--goals", "--reward"):
+        parser.add_argument(flag, type=lambda name: None if name == "None" else name)
     parser.add_argument("--rollout.envs", type=whole_number)
     parser.add_argument("--branch-from", "--branch_from")
     parser.add_argument("--watch", nargs="*", action="extend")

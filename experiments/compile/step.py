@@ -1,14 +1,18 @@
 """Ahead-of-time compilation of a run's step for an absent GPU. It needs only shapes, so it reads no weights."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from magellax.engine import Engine
-from magellax.engine.step import initial_state
+from magellax.engine import Engine, TrainState
+from magellax.engine.collectors.base import ScoresOnHost
+from magellax.engine.hosted import propose
+from magellax.engine.state import on_all_devices
+from magellax.engine.step import initial_state, step
 from magellax.experiments.compile.targets import Target
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.assembly import Plan
@@ -36,12 +40,25 @@ def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     plan, estimate, *_ = plan_to_fit(on_host, runs, target=target.device)
     state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
     engine = _on_target(plan.engine, target)
-    lowered = lower_step(engine, _shapes(state, engine.agent.batching.sharding), runs)
+    state = _shapes(state, engine.agent.batching.sharding)
+    on_the_host = isinstance(engine.collector, ScoresOnHost)
+    lowered = _both_phases.lower(engine, state, 0) if on_the_host else lower_step(engine, state, runs)
     options: dict[str, Any] = _NEVER_RUN | (DETERMINISTIC if config.deterministic else {})
     program: Any = lowered.compile(options)
     memory = program.memory_analysis()
     working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Compiled(plan, program.as_text(), memory.argument_size_in_bytes, working, int(sum(estimate)))
+
+
+@partial(jax.jit, donate_argnames="state")
+def _both_phases(engine: Engine, state: TrainState, updates: int) -> TrainState:
+    """The two programs of a run with rewards from Python, as one loop. The barrier stands for the host's turn."""
+
+    def update(state: TrainState) -> TrainState:
+        scored = state.replace(collector=jax.lax.optimization_barrier(propose(engine, state)))
+        return on_all_devices(step)(engine, scored)
+
+    return jax.lax.while_loop(lambda state: state.updates < updates, update, state)
 
 
 def _on_target(engine: Engine, target: Target) -> Engine:

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from magellax.envs import Environment, make_env
 from magellax.envs.registry import build_env
 from magellax.experiments.scenarios import scenario_of
 from magellax.experiments.suggestions import suggest
-from magellax.models.builtin import SIZES, BuiltinSettings
+from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings
 from magellax.models.pretrained import PretrainedSettings
 
 
 def is_builtin(model: str) -> bool:
-    return model in SIZES
+    return model in SIZES or model in DECODERS
 
 
 def may_be_same_model(old: str, new: str) -> bool:
@@ -29,7 +29,7 @@ def may_be_same_model(old: str, new: str) -> bool:
 
 
 def backbone_class(model: str) -> type:
-    return BuiltinSettings if is_builtin(model) else PretrainedSettings
+    return BuiltinSettings if model in SIZES else DecoderSettings if model in DECODERS else PretrainedSettings
 
 
 def curriculum_class(name: str) -> type:
@@ -53,6 +53,13 @@ def environment(name: str) -> Environment:
     return env
 
 
+def reward_function(name: str) -> Callable[..., Any]:
+    found = _import("reward", name, "function")
+    if not callable(found):
+        raise ValueError(f"the reward {name} is not a function of {name.partition(':')[0]}; give module:function")
+    return found
+
+
 def name_of(part: Any) -> str:
     """Return a curriculum's or learner's registered name, or `module:Class`."""
     kind = type(part)
@@ -72,13 +79,20 @@ def _find(role: str, name: str, known: Mapping[str, type], interface: type) -> t
 
 
 def _import_class(role: str, name: str) -> type:
+    found = _import(role, name, "Class")
+    if not isinstance(found, type):
+        raise ValueError(f"the {role} {name} is not a class of {name.partition(':')[0]}; give module:Class")
+    return found
+
+
+def _import(role: str, name: str, kind: str) -> Any:
     module, _, attribute = name.partition(":")
     if not all(map(str.isidentifier, [*module.split("."), attribute])) or module.endswith(".py"):
         raise ValueError(
-            f"the {role} {name} is not module:Class; for a file, put its folder on PYTHONPATH and drop .py"
+            f"the {role} {name} is not module:{kind}; for a file, put its folder on PYTHONPATH and drop .py"
         )
     try:
-        found = getattr(importlib.import_module(module), attribute, None)
+        return getattr(importlib.import_module(module), attribute, None)
     except Exception as error:  # the user's own code ran, and may have raised anything
         cause = f"{type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
@@ -86,6 +100,3 @@ def _import_class(role: str, name: str) -> type:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
         raise ValueError(f"the {role} {name} cannot be imported{place} ({cause}); correct it") from error
-    if not isinstance(found, type):
-        raise ValueError(f"the {role} {name} is not a class of {module}; give module:Class")
-    return found

@@ -28,7 +28,7 @@ from magellax.experiments.config.width import widened
 from magellax.experiments.goals.sources import is_local
 from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.scenarios import SIMULATED, is_town, scenario_of
+from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, REASONING, SIMULATED, is_town, scenario_of
 from magellax.experiments.storage.folder import CONFIG, RunFolder
 from magellax.experiments.suggestions import suggest
 
@@ -40,6 +40,7 @@ FRONTIER_ONLY = group_settings("curriculum", Frontier()).keys() - group_settings
 
 _COMMAND = "_command"  # not a dataclass field, so that `dataclasses.replace` drops it
 _VECTORS = "backbone.word_vectors"
+_GRPO = "grpo"
 _RUNS = Path("runs")
 _BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from")
 
@@ -161,8 +162,11 @@ def _likely_readings(config: RunConfig, stored: RunConfig, release: Release) -> 
 def _preset_values(preset: str, changed: Mapping[str, Any], release: Release) -> Mapping[str, Any]:
     if preset not in PRESETS:
         raise ValueError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
-    if preset == "default" and with_implied({}, changed).get("env") == SIMULATED:
-        preset = SIMULATED  # the default's sizes are for training a policy
+    implied = with_implied({}, changed)
+    if preset == "default" and implied.get("env") in FROM_FILE:
+        preset = implied["env"]  # the default's sizes are for choosing among actions
+    elif preset == "default" and implied.get("learner") == _GRPO:
+        preset = REASONING
     if preset == "default" and is_town(changed.get("env")):
         preset = scenario_of(changed["env"])
     return release.choices() | dict(release.presets.get(preset, PRESETS[preset]))
@@ -195,7 +199,7 @@ def _override(
         for name in (release.limits.keys() & settings.keys()) - deliberate:
             settings[name] = min(settings[name], release.limits[name])
     for name in (_VECTORS,) if is_builtin(after["model"]) else ("model",):
-        if settings[name] and Path(settings[name]).is_dir():  # the run must find it again from any working directory
+        if settings.get(name) and Path(settings[name]).is_dir():  # the run must find it from any working directory
             settings[name] = str(Path(settings[name]).resolve())
     if settings["branch_from"] is not None:
         settings["branch_from"] = str(Path(settings["branch_from"]).resolve())
@@ -203,18 +207,19 @@ def _override(
 
 
 def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`overrides` with what they imply: a file of goals means the simulated environment, and that means its learner."""
+    """`overrides` with what they imply: a file means problems under GRPO and otherwise a simulation."""
     changed, goals = dict(overrides), overrides.get("goals")
     if "sampler" not in base and FRONTIER_ONLY & changed.keys():
         changed.setdefault("sampler", "frontier")
     if isinstance(goals, os.PathLike):
         changed["goals"] = goals = os.path.abspath(goals)  # noqa: PTH100
     if isinstance(goals, str) and {".", "/"} & set(goals) and base.get("env", "little-zoo") == "little-zoo":
-        changed.setdefault("env", SIMULATED)
-    if changed.get("env", base.get("env")) == SIMULATED:
-        changed.setdefault("learner", SIMULATED)
-        if isinstance(goals, str) and is_local(goals):  # the run must find it again from any working directory
-            changed["goals"] = os.path.abspath(Path(goals).expanduser())  # noqa: PTH100  # a link may be moved on
+        changed.setdefault("env", PROBLEMS if changed.get("learner") == _GRPO or changed.get("reward") else SIMULATED)
+    env = changed.get("env", base.get("env"))
+    if env in (*FROM_FILE, REASONING):
+        changed.setdefault("learner", SIMULATED if env == SIMULATED else _GRPO)
+    if env in FROM_FILE and isinstance(goals, str) and is_local(goals):  # to be found from any working directory
+        changed["goals"] = os.path.abspath(Path(goals).expanduser())  # noqa: PTH100  # a link may be moved on
     return changed
 
 

@@ -17,9 +17,9 @@ from magellax.experiments.config.choices import backbone_class, curriculum_class
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.parsing import whole_number
-from magellax.experiments.scenarios import is_town
+from magellax.experiments.scenarios import PROBLEMS, is_town
 from magellax.experiments.suggestions import suggest
-from magellax.models.builtin import BuiltinSettings
+from magellax.models.builtin import BuiltinSettings, DecoderSettings
 from magellax.models.pretrained import PretrainedSettings
 
 PLACEMENT = ("platform", "devices", "frozen_shards", "deterministic")
@@ -76,7 +76,7 @@ class RunConfig:
     checkpoint_seconds: float = static(60.0, low=0)
     wandb: str | None = None
 
-    backbone: BuiltinSettings | PretrainedSettings = field(default_factory=BuiltinSettings)
+    backbone: BuiltinSettings | DecoderSettings | PretrainedSettings = field(default_factory=BuiltinSettings)
     agent: AgentSettings = field(default_factory=AgentSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     learner: Learner = field(default_factory=Rehearsal)
@@ -87,6 +87,7 @@ class RunConfig:
     watchers: tuple[Curriculum, ...] = ()
     mind: MindSettings | None = None  # set only for a town
     quick_compile: bool = False
+    reward: str | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -99,6 +100,10 @@ class RunConfig:
             raise ValueError(f"the model {self.model} needs a {backbone_class(self.model).__name__} as its backbone")
         if is_town(self.env) != (self.mind is not None):
             raise ValueError("zombies and party need a MindSettings as their mind, and no other environment takes one")
+        if self.reward is not None and self.env != PROBLEMS:
+            raise ValueError(
+                f"a reward function scores a file of problems, and {self.env} has its own; give --goals FILE"
+            )
         if len(self.watch) < len(self.watchers):
             raise ValueError("watch names a curriculum twice; name each once")
         for name in (name for name, watcher in self.watch.items() if implements(watcher, Regulates)):

@@ -27,7 +27,7 @@ from magellax.experiments.goal_sampler.setup import (
 )
 from magellax.experiments.goal_sampler.tokens import Tokens, capacity_for
 from magellax.experiments.goals.entries import Entry, clean, quoted
-from magellax.experiments.goals.reading import distinct, within_length
+from magellax.experiments.goals.reading import distinct, warn_of_unknown_tokens, within_length
 from magellax.experiments.parsing import local_path
 
 _ASKED_AT_ONCE = 1024
@@ -192,7 +192,9 @@ class GoalSampler:
         texts = list(map(self._read, entries))
         if "" in texts:
             raise ValueError(f"{entries[texts.index('')].place} has no visible text; fill it in, or remove it")
-        return Tokens.of(self._agent.backbone.tokenizer, texts)
+        tokens = Tokens.of(self._agent.backbone.tokenizer, texts)
+        warn_of_unknown_tokens(self._agent.backbone.tokenizer, tokens.flat, _warn)
+        return tokens
 
     def _parts_for(self, entries: list[Entry], tokens: Tokens) -> steps.Parts:
         config, capacity = self._config, capacity_for(len(entries))

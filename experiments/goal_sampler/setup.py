@@ -12,7 +12,7 @@ from magellax.engine.curricula import EvalALP
 from magellax.engine.curricula.optional import Regulates, implements
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.runtime import enable_compilation_cache
-from magellax.models.builtin import BuiltinSettings
+from magellax.models.builtin import BuiltinSettings, DecoderSettings, load_decoder
 from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.pretrained import load_pretrained
 
@@ -64,6 +64,8 @@ def load_agent(config: RunConfig, texts: Iterable[str]) -> Agent:
     backbone: Any
     if isinstance(config.backbone, BuiltinSettings):
         backbone, frozen = load_builtin_for_text(config.model, config.backbone, texts)
+    elif isinstance(config.backbone, DecoderSettings):
+        backbone, frozen = load_decoder(config.model, config.backbone, texts)
     else:
         backbone, frozen = load_pretrained(config.model, config.backbone)
     batching = Batching(config.agent.micro_batch or _MICRO_BATCH, make_mesh(jax.devices()[:1]))

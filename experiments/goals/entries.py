@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from magellax.experiments.goals.settings import TextSettings
 
@@ -11,6 +11,7 @@ Warn = Callable[[str], None]
 
 TEXT_NAMES = ("text", "goal", "goals", "prompt", "prompts", "problem", "question", "instruction", "mission")
 GROUP_NAMES = ("group", "category", "problem_type", "family", "topic")
+MESSAGES, DATA_SOURCE = "messages", "data_source"  # each serves only where no other column does
 
 # Joiners and direction marks stay inside a text, as some scripts and emoji are spelled with them.
 _INVISIBLE = {0xA0: " ", 0x202F: " ", 0xAD: None, 0x200B: None, 0x2060: None, 0xFEFF: None}
@@ -25,6 +26,8 @@ class Entry(NamedTuple):
     number: int
     text: str
     group: str | None = None  # None where the file has no group column, and "" in an empty cell of one
+    by_source: bool = False  # whether the group is only the data set that the goal came from
+    row: dict[str, Any] | None = None  # if asked for: every column, and as "prompt" the text or its chat messages
 
     @property
     def place(self) -> str:
@@ -58,8 +61,8 @@ def find_columns(names: Sequence[str], given: str | None, usual: Sequence[str]) 
 def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> list[int]:
     """Returns the index of the text column, followed by that of the group column if there is one."""
 
-    def choose(role: str, flag: str, given: str | None, usual: Sequence[str]) -> list[int]:
-        found = find_columns(names, given, usual)
+    def choose(role: str, flag: str, given: str | None, usual: Sequence[str], spare: str) -> list[int]:
+        found = find_columns(names, given, usual) or find_columns(names, given, [spare])
         if len(found) > 1:
             both = " and ".join(repr(names[column]) for column in found)
             raise ValueError(f"{place}: the {role} could be in {both}; rename one, or choose with {flag}")
@@ -71,10 +74,14 @@ def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> 
             )
         return found
 
-    text = choose("text", "--text.column", settings.column, TEXT_NAMES)
+    text = choose("text", "--text.column", settings.column, TEXT_NAMES, MESSAGES)
     if settings.group_column == "":
         return text
-    return text + choose("group", "--text.group-column", settings.group_column, GROUP_NAMES)
+    return text + choose("group", "--text.group-column", settings.group_column, GROUP_NAMES, DATA_SOURCE)
+
+
+def groups_by_source(names: Sequence[str], columns: Sequence[int], settings: TextSettings) -> bool:
+    return settings.group_column is None and len(columns) > 1 and _name_key(names[columns[1]]) == _name_key(DATA_SOURCE)
 
 
 def quoted(text: str) -> str:

@@ -1,7 +1,6 @@
-"""Maths problems: a data set on the Hugging Face hub, such as OpenR1-Math-220k, or generated ones."""
+"""Generated maths problems."""
 
 import warnings
-from pathlib import Path
 
 # For each subject, reasoning-gym's generators and the problems to take from each. Those that solve with SymPy are slow.
 _GENERATORS = {
@@ -30,16 +29,3 @@ def reasoning_gym_goals(share: float = 1.0) -> dict[str, list[str]]:
         subject: list(dict.fromkeys(text for generator in generators.items() for text in problems(*generator)))
         for subject, generators in _GENERATORS.items()
     }
-
-
-def hub_folder(data_set: str) -> Path:
-    """Returns the local folder of a data set's default Parquet files, and downloads them if need be."""
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(data_set, repo_type="dataset", allow_patterns="data/*.parquet"))
-    except Exception as error:  # the client's errors share no narrower base with its transport's
-        raise ValueError(
-            f"{data_set} is no file or folder here, and could not be had from the Hugging Face hub as a data set "
-            f"({type(error).__name__}); check the name and the network, or give a folder that holds its Parquet files"
-        ) from error

@@ -4,13 +4,17 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from magellax.engine.settings import check_settings
 from magellax.experiments.goals.entries import Entry, Warn, counted, quoted
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.sources import source_entries
 from magellax.experiments.parsing import local_path
+
+_NO_SOURCE = "other"  # the group of a goal whose data_source is empty
 
 
 class Goals(NamedTuple):
@@ -27,20 +31,25 @@ def print_warning(message: str) -> None:
 def read_goals(
     source: str | os.PathLike[str], settings: TextSettings | None = None, warn: Warn = print_warning
 ) -> Goals:
-    """Reads the goals of a file, a Parquet folder, a Hugging Face data set, "babyai" or "reasoning-gym".
+    """Reads the goals of a file, a data set's folder, a Hugging Face data set, "babyai" or "reasoning-gym".
 
     Ambiguous input raises a ValueError that names its line. `warn` reports what is skipped, merged or guessed.
     """
-    settings = settings or TextSettings()
+    kept = read_entries(source, settings or TextSettings(), warn)
+    return Goals([entry.text for entry in kept], [entry.group for entry in kept if entry.group] or None)
+
+
+def read_entries(
+    source: str | os.PathLike[str], settings: TextSettings, warn: Warn, *, whole: bool = False
+) -> list[Entry]:
     check_settings("text", settings)
     local_path(source)
     name = source if isinstance(source, str) else os.path.abspath(source)  # noqa: PTH100  # a Path is always local
-    entries = _select_groups(source_entries(name, settings, warn), settings.groups, warn)
+    entries = _select_groups(source_entries(name, settings, warn, whole=whole), settings.groups, warn)
     kept = list(within_length(distinct(entries, warn), settings, warn))
     if not kept:
         raise ValueError(f"{name} has no goals; give a file with one or more")
-    groups = [entry.group for entry in kept if entry.group]
-    return Goals([entry.text for entry in kept], groups or None)
+    return kept
 
 
 def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) -> Iterator[Entry]:
@@ -70,6 +79,16 @@ def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) 
         warn(f"{found}; the model reads only that many{harm}")
 
 
+def warn_of_unknown_tokens(tokenizer: object, tokens: Any, warn: Warn) -> None:
+    """`tokens` holds those of all the goals."""
+    unknown = getattr(tokenizer, "unknown", None)
+    if unknown is not None and (count := int(np.sum(np.asarray(tokens) == unknown))):
+        warn(
+            f"the model's tokenizer turns text of the goals into {counted(count, 'unknown token')}, so different "
+            "goals may look alike to it; use a model whose vocabulary covers them"
+        )
+
+
 def distinct(entries: Iterable[Entry], warn: Warn) -> Iterator[Entry]:
     """Yields the first entry with each text."""
     seen: dict[str, Entry] = {}
@@ -78,7 +97,7 @@ def distinct(entries: Iterable[Entry], warn: Warn) -> Iterator[Entry]:
         earlier = seen.setdefault(entry.text, entry)
         if earlier is entry:
             yield entry
-        elif earlier.group != entry.group:
+        elif earlier.group != entry.group and not entry.by_source:  # sources often overlap
             raise ValueError(
                 f"{entry.place}: {quoted(entry.text)} is in the group {entry.group!r}, but in {earlier.group!r} at "
                 f"{earlier.place}; remove one of them"
@@ -101,6 +120,8 @@ def _select_groups(entries: Iterable[Entry], wanted: tuple[str, ...], warn: Warn
     known: dict[str, str] = {}  # maps each spelling in the file to its group's name
     ungrouped, others = None, 0
     for entry in entries:
+        if entry.by_source and not entry.group:
+            entry = entry._replace(group=_NO_SOURCE)
         if entry.group:
             if entry.group not in known:
                 known[entry.group] = spelled.setdefault(key(entry.group), entry.group)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.goals.entries import Entry, Warn, choose_columns, clean, quoted
+from magellax.experiments.goals.chat import chat_text, is_chat, unanswered
+from magellax.experiments.goals.entries import Entry, Warn, choose_columns, clean, groups_by_source, quoted
 from magellax.experiments.goals.settings import TextSettings
 
 _GAP = re.compile(r"(?:[\s,\ufeff\u200b]|(?:#|//|```).*)*")  # between records: blanks, commas and comments
@@ -18,13 +19,16 @@ _UNESCAPED_LATEX = re.compile(
 )
 
 
-def json_entries(source: str, lines: Sequence[str], settings: TextSettings, warn: Warn) -> Iterator[Entry]:
+def json_entries(
+    source: str, lines: Sequence[str], settings: TextSettings, warn: Warn, *, whole: bool = False
+) -> Iterator[Entry]:
     """Reads objects or strings: one a line, spread over several lines, or in one list."""
     unit, warned = f"{source}, line", False
     columns: dict[tuple[str, ...], list[int]] = {}
+    by_source: dict[tuple[str, ...], bool] = {(): False}
     for number, record in _json_values(unit, "\n".join(lines)):
         if isinstance(record, str):
-            cells = [record]
+            cells, record = [record], {}
         elif not isinstance(record, dict):
             raise ValueError(f'{unit} {number}: {quoted(json.dumps(record))} is no goal; write {{"text": "..."}}')
         elif all(value in (None, "") for value in record.values()):
@@ -32,16 +36,18 @@ def json_entries(source: str, lines: Sequence[str], settings: TextSettings, warn
         else:
             if (names := tuple(record)) not in columns:
                 columns[names] = choose_columns(f"{unit} {number}", names, settings)
+                by_source[names] = groups_by_source(names, columns[names], settings)
             cells = [record[names[column]] for column in columns[names]]
         text = _text(unit, number, cells[0])
         if not warned and not text.isprintable() and (latex := _UNESCAPED_LATEX.search(text)):
             warned, shown = True, quoted(text[latex.start() :])
             warn(f"{unit} {number}: {shown} holds a control character; if this is LaTeX, double each backslash")
-        yield Entry(unit, number, clean(text), _group(unit, number, cells))
+        row = _row(record, cells[0], text) if whole else None
+        yield Entry(unit, number, clean(text), _group(unit, number, cells), by_source[tuple(record)], row)
 
 
-def parquet_entries(path: Path, settings: TextSettings) -> Iterator[Entry]:
-    """Reads only the text and group columns, as a data set's others may hold gigabytes of solutions."""
+def parquet_entries(path: Path, settings: TextSettings, *, whole: bool = False) -> Iterator[Entry]:
+    """Unless `whole`, reads only the text and group columns, as a data set's others may hold gigabytes of solutions."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -51,11 +57,14 @@ def parquet_entries(path: Path, settings: TextSettings) -> Iterator[Entry]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             names = file.schema_arrow.names
-            wanted = [names[column] for column in choose_columns(str(path), names, settings)]
-            for batch in file.iter_batches(columns=list(dict.fromkeys(wanted))):
-                for cells in zip(*(batch.column(name).to_pylist() for name in wanted), strict=True):
-                    number += 1
-                    entry = Entry(unit, number, clean(_text(unit, number, cells[0])), _group(unit, number, cells))
+            columns = choose_columns(str(path), names, settings)
+            wanted, by_source = [names[column] for column in columns], groups_by_source(names, columns, settings)
+            for batch in file.iter_batches(columns=None if whole else list(dict.fromkeys(wanted))):
+                for record in batch.to_pylist():
+                    number, cells = number + 1, [record[name] for name in wanted]
+                    text = _text(unit, number, cells[0])
+                    row = _row(record, cells[0], text) if whole else None
+                    entry = Entry(unit, number, clean(text), _group(unit, number, cells), by_source, row)
                     if entry.text or entry.group:
                         yield entry
     except (pyarrow.ArrowException, OSError) as error:
@@ -90,6 +99,10 @@ def _json_values(unit: str, content: str) -> Iterator[tuple[int, Any]]:
         raise ValueError(f"{unit} {line}: the file ends before its list does; restore it")
 
 
+def _row(record: dict[str, Any], cell: Any, text: str) -> dict[str, Any]:
+    return record | {"prompt": unanswered(cell) if is_chat(cell) else text}
+
+
 def _group(unit: str, number: int, cells: Sequence[Any]) -> str | None:
     if len(cells) < 2:
         return None
@@ -99,9 +112,7 @@ def _group(unit: str, number: int, cells: Sequence[Any]) -> str | None:
 
 def _text(unit: str, number: int, value: Any) -> str:
     """Converts a string, a number or chat messages to text. Messages are joined, without a final assistant turn."""
-    if isinstance(value, list) and all(isinstance(turn, dict) and type(turn.get("content")) is str for turn in value):
-        answered = bool(value) and value[-1].get("role") == "assistant"
-        value = "\n".join(turn["content"] for turn in value[: len(value) - answered])
+    value = chat_text(value) if is_chat(value) else value
     if isinstance(value, list | dict | bytes):
         raise ValueError(f"{unit} {number}: {quoted(str(value))} is not text; choose another column")
     text = "" if value is None or value != value else str(value)  # pandas writes an empty cell as NaN

@@ -8,15 +8,15 @@ from magellax.engine.settings import static
 
 @dataclass(frozen=True)
 class TextSettings:
-    """How the goals of a simulated learner are read from --goals."""
+    """How a file of goals or problems is read from --goals."""
 
     column: str | None = None
-    """The column of the goals' text. None looks for text, goal, prompt, problem, question, instruction or mission."""
+    """The goals' column. None looks for text, goal, prompt, problem, question, instruction, mission or messages."""
     group_column: str | None = None
-    """The column of their groups. None looks for group, category, problem_type, family or topic; '' uses none."""
+    """The groups' column. None tries group, category, problem_type, family, topic or data_source; '' uses none."""
     groups: tuple[str, ...] = ()
     """The groups to keep, in the order in which they are learned. With none, all, in order of appearance."""
-    longest: int = static(1000, high=100_000)
+    longest: int = static(20_000, high=100_000)
     """The maximum characters in a goal. The model pads every goal to the longest, so one long goal slows training."""
     overlong: Literal["refuse", "cut", "drop"] = "refuse"
     """A longer goal is an error (refuse) or, with a warning, is truncated for the model (cut) or removed (drop)."""
@@ -24,3 +24,7 @@ class TextSettings:
     """The share of each group that training never draws. It is evaluated as the split unseen_scenes."""
     encoding: str | None = None
     """The file's encoding, such as cp1251 or shift_jis. None detects UTF-8, UTF-16 or Windows-1252."""
+    answer_column: str | None = None
+    """The problems' answers. None looks for answer, reward_model.ground_truth, ground_truth or solution."""
+    chat_template: bool = True
+    """Pose each problem in the model's chat template, if it has one."""

@@ -7,9 +7,10 @@ from itertools import islice
 from pathlib import Path
 
 from magellax.envs.simulated.missions import babyai_goals
+from magellax.experiments.goals.data_sets import folder_files, hub_folder
 from magellax.experiments.goals.decoding import decode_lines, read_bytes
 from magellax.experiments.goals.entries import Entry, Warn
-from magellax.experiments.goals.maths import hub_folder, reasoning_gym_goals
+from magellax.experiments.goals.maths import reasoning_gym_goals
 from magellax.experiments.goals.records import json_entries, parquet_entries
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.tables import find_header, is_table, line_entries, table_entries
@@ -31,36 +32,41 @@ def is_local(source: str) -> bool:
     return not like_an_id or os.path.isdir(source.partition("/")[0])  # noqa: PTH112  # it never raises
 
 
-def source_entries(source: str, settings: TextSettings, warn: Warn) -> Iterator[Entry]:
+def source_entries(source: str, settings: TextSettings, warn: Warn, *, whole: bool = False) -> Iterator[Entry]:
+    """With `whole`, each entry has its row."""
     if source in GENERATED:
         if (settings.column, settings.group_column, settings.encoding) != (None, None, None):
             raise ValueError(f"{source} generates its goals, and has no columns to choose from and no encoding")
         goals = ((text, group) for group, texts in GENERATED[source]().items() for text in texts)
         return (Entry(f"{source}, goal", number, *goal) for number, goal in enumerate(goals, 1))
-    return path_entries(Path(source) if is_local(source) else hub_folder(source), settings, warn)
+    return path_entries(Path(source) if is_local(source) else hub_folder(source), settings, warn, whole=whole)
 
 
-def path_entries(path: Path, settings: TextSettings, warn: Warn, *, notation: bool = False) -> Iterator[Entry]:
+def path_entries(
+    path: Path, settings: TextSettings, warn: Warn, *, notation: bool = False, whole: bool = False
+) -> Iterator[Entry]:
     try:
         size = path.stat().st_size
-        if not path.is_dir() and path.suffix.lower() not in _PARQUET:
+        if path.is_dir():
+            for shard in folder_files(path):
+                yield from path_entries(shard, settings, warn, notation=notation, whole=whole)
+        elif path.suffix.lower() not in _PARQUET:
             with path.open("rb") as file:
                 content = read_bytes(str(path), file, size)
-            yield from text_entries(str(path), content, settings, warn, notation=notation)
+            yield from text_entries(str(path), content, settings, warn, notation=notation, whole=whole)
         elif settings.encoding is not None:
             raise ValueError(f"{path} is read as Parquet, which is always UTF-8; leave --text.encoding out")
         else:
-            for shard in _shards(path) if path.is_dir() else [path]:
-                yield from parquet_entries(shard, settings)
+            yield from parquet_entries(path, settings, whole=whole)
     except OSError as error:
         raise ValueError(
-            f"{path} cannot be read ({error.strerror}); give a file of goals, a folder of Parquet files, "
+            f"{path} cannot be read ({error.strerror}); give a file of goals, a data set's folder, "
             f"a Hugging Face data set's id, or one of {', '.join(GENERATED)}"
         ) from None
 
 
 def text_entries(
-    source: str, content: bytes, settings: TextSettings, warn: Warn, *, notation: bool = False
+    source: str, content: bytes, settings: TextSettings, warn: Warn, *, notation: bool = False, whole: bool = False
 ) -> Iterator[Entry]:
     """Chooses the format by the suffix or, if that is unknown, by the first lines.
 
@@ -72,18 +78,10 @@ def text_entries(
     lines, name = decode_lines(source, content, settings.encoding, warn), source.lower().removesuffix(".gz")
     opening = "".join(islice(filter(str.strip, lines), 3))  # an indented list takes three lines to reach its first key
     if name.endswith(_JSON) or (not name.endswith(_TABLES) and re.match(r'\s*\[?\s*\{\s*"[^"]*"\s*:', opening)):
-        return json_entries(source, lines, settings, warn)
+        return json_entries(source, lines, settings, warn, whole=whole)
     header = find_header(lines, settings)
     wide = header is not None and header.width > 1
     chosen = settings.column is not None or bool(settings.group_column)
     if chosen or ((wide or not notation) and (name.endswith(_TABLES) or is_table(header, lines, settings))):
-        return table_entries(source, lines, header, settings, warn)
+        return table_entries(source, lines, header, settings, warn, whole=whole)
     return line_entries(source, lines, warn)
-
-
-def _shards(folder: Path) -> list[Path]:
-    """Lists the training shards. A data set keeps its default subset in data/, and names shards after their split."""
-    for place in (folder, folder / "data"):
-        if shards := sorted(place.glob("train*.parquet")) or sorted(place.glob("*.parquet")):
-            return shards
-    raise ValueError(f"{folder} has no Parquet files, in itself or in data/; give the folder that has them, or a file")

@@ -15,6 +15,7 @@ from magellax.experiments.goals.entries import (
     clean,
     counted,
     find_columns,
+    groups_by_source,
     quoted,
 )
 from magellax.experiments.goals.settings import TextSettings
@@ -73,7 +74,7 @@ def is_table(header: Row | None, lines: Sequence[str], settings: TextSettings) -
 
 
 def table_entries(
-    source: str, lines: Sequence[str], header: Row | None, settings: TextSettings, warn: Warn
+    source: str, lines: Sequence[str], header: Row | None, settings: TextSettings, warn: Warn, *, whole: bool = False
 ) -> Iterator[Entry]:
     # With no known header, `choose_columns` says what the widest of the first lines lacks.
     header = header or max(chain(*_first_rows(lines)[:2]), key=lambda row: row.width, default=None)
@@ -81,6 +82,7 @@ def table_entries(
         return
     unit, names, warned = f"{source}, line", header.cells, False
     columns = choose_columns(f"{unit} {header.number}", names, settings)
+    by_source = groups_by_source(names, columns, settings)
     _check_titles(source, lines, header, _names_groups(header, settings), warn)
     width = max(index for index, name in enumerate(names) if name) + 1
     # Under a header with no separator, a comma can only be part of a goal.
@@ -102,7 +104,11 @@ def table_entries(
         if last > number and not warned and _count_rows(lines[number - 1 : last], header, width) > 1:
             warned = True
             warn(f"{unit} {number}: this goal runs over lines that look like rows; check for a stray quote")
-        yield Entry(unit, number, *(cells[column] for column in columns))
+        text, group = cells[columns[0]], cells[columns[1]] if len(columns) > 1 else None
+        row = (
+            {name: cell for name, cell in zip(names, cells, strict=False) if name} | {"prompt": text} if whole else None
+        )
+        yield Entry(unit, number, text, group, by_source, row)
 
 
 def line_entries(source: str, lines: Sequence[str], warn: Warn) -> Iterator[Entry]:

@@ -10,35 +10,46 @@ import numpy as np
 
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL, make_mesh
-from magellax.engine.collectors import Episodic, TownCollector
+from magellax.engine.collectors import Episodic, TownCollector, Writing
+from magellax.engine.collectors.base import ScoresOnHost
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.optional import ChecksGoals, ProposesGoals, as_protocol
 from magellax.engine.evaluation import places
 from magellax.engine.goal_change import shifted
+from magellax.engine.learners import SimulatedLearner
 from magellax.envs import Environment, GoalList, GoalSpace
-from magellax.envs.simulated import Simulated
+from magellax.envs.listed import ListedTexts
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
+from magellax.experiments.goals import TextSettings
+from magellax.experiments.goals.reading import print_warning, warn_of_unknown_tokens
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.diagnostics import EpisodicHook
+from magellax.experiments.run.goal_copy import GoalCopyHook
 from magellax.experiments.run.hooks import RunHook
-from magellax.experiments.run.simulation import SimulationHook, simulated_environment
+from magellax.experiments.run.problems import problems_environment
+from magellax.experiments.run.simulation import simulated_environment
 from magellax.experiments.run.town import TownHook
+from magellax.experiments.run.written import WritingHook
 from magellax.experiments.runtime import start_runtime
+from magellax.experiments.scenarios import PROBLEMS, SIMULATED
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
-from magellax.models.builtin import SIZES, BuiltinSettings, load_builtin
+from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings, load_builtin, load_decoder
 from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.device import Device
-from magellax.models.pretrained import describe_pretrained, load_pretrained
+from magellax.models.pretrained import PretrainedSettings, describe_pretrained, load_pretrained
 
 # Hooks of built-in classes, which cannot set `run_hook` as the engine must not import `experiments`.
 _HOOKS: dict[type, type[RunHook]] = {
     Episodic: EpisodicHook,
     TownCollector: TownHook,
     SelfRegulated: Audit,
-    Simulated: SimulationHook,
+    Writing: WritingHook,
+    ListedTexts: GoalCopyHook,
 }
+
+_UNSET_TEXT = TextSettings(), TextSettings(longest=1000)  # the defaults of this release and of the first
 
 
 class Plan(NamedTuple):
@@ -65,7 +76,7 @@ def plan_run(
     shards = config.frozen_shards or 1
     if len(devices) % shards:
         raise ValueError(f"frozen_shards is {shards}, and must divide the {len(devices)} devices; change it or devices")
-    env = simulated_environment(config, folder, training=training) or environment(config.env)
+    env = _environment(config, folder, training=training)
     goals = goal_stages(env, config)
     check_curricula(config, goals[0])
     device = target or Device.of()
@@ -88,7 +99,10 @@ def plan_run(
         runs=batch,
         tuned_for=device,
     )
+    if batch > 1 and isinstance(engine.collector, ScoresOnHost):
+        raise ValueError("a run whose rewards come from Python cannot share a program with others; use a batch of 1")
     if training:
+        warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, print_warning)
         for stage in goals:
             engine.check(stage)
     return Plan(engine, goals)
@@ -110,7 +124,7 @@ def check_curricula(config: RunConfig, goals: GoalSpace) -> None:
 
 
 def load_weights(engine: Engine, config: RunConfig) -> Engine:
-    if isinstance(config.backbone, BuiltinSettings):
+    if not isinstance(config.backbone, PretrainedSettings):
         return engine
     # Load sharded weights on the CPU, as they may not fit on one accelerator.
     sharded, device = engine.agent.batching.size(MODEL) > 1, engine.agent.batching.device
@@ -150,9 +164,23 @@ def _listed(goals: GoalSpace, name: str | None) -> np.ndarray:
     return np.asarray(goals.rows)[: int(goals.size)]
 
 
+def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> Environment:
+    if (config.env == SIMULATED) != isinstance(config.learner, SimulatedLearner):
+        raise ValueError(f"the environment {SIMULATED} and the learner {SIMULATED} only work together; choose both")
+    if config.env == SIMULATED:
+        return simulated_environment(config, folder, training=training)
+    if config.env == PROBLEMS:
+        return problems_environment(config, folder, training=training)
+    if config.text not in _UNSET_TEXT:
+        raise ValueError(f"the text.* settings are for a file of goals, which {config.env} does not read")
+    return environment(config.env)
+
+
 def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Backbone, Weights]:
+    if isinstance(config.backbone, DecoderSettings):
+        return load_decoder(config.model, config.backbone, env.phrases, device)
     if isinstance(config.backbone, BuiltinSettings):
-        if isinstance(env, Simulated):
+        if isinstance(env, ListedTexts):
             return load_builtin_for_text(config.model, config.backbone, env.phrases, device)
         return load_builtin(config.model, config.backbone, env.phrases, env.longest_text, device)
     try:
@@ -160,7 +188,7 @@ def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Back
     except ValueError as error:
         if "/" in config.model:
             raise
-        raise ValueError(f"{error}. The built-in models are {', '.join(SIZES)}") from error
+        raise ValueError(f"{error}. The built-in models are {', '.join([*SIZES, *DECODERS])}") from error
 
 
 def _with_frozen(engine: Engine, frozen: Weights) -> Engine:

@@ -86,7 +86,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
         return min(micro_batches * batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
 
     spec = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals)
-    steps, envs = spec.rollout.action.shape
+    steps, envs = spec.rollout.action.shape[:2]
     trained = engine.learner.passes(RolloutSettings(envs, steps)).backward
     sampled = trained * _bytes(spec.rollout) / (steps * envs) + engine.estimator.batch_size * _bytes(spec.prompt)
     activations = max(
@@ -169,7 +169,7 @@ def _goals_scored(engine: Engine, goals: GoalSpace) -> int:
 
 def _decisions(engine: Engine, goals: GoalSpace) -> RolloutSettings:
     """The shape of the rollout that the learner is given."""
-    steps, envs = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout.action.shape
+    steps, envs = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout.action.shape[:2]
     return RolloutSettings(envs, steps)
 
 
@@ -193,7 +193,7 @@ def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> 
     if not engine.estimator.trains_adapters:
         embedding = Cost(embedding.forward_flops, 0, 0)
     return _PassCosts(
-        backbone.cost(prompt, candidates, action),
+        agent.policy_cost(prompt, candidates),
         with_head(pair, agent.critic_head),
         with_head(embedding, agent.competence_head),
         candidates,

@@ -13,7 +13,7 @@ from magellax.experiments.run.transcripts import lower_replay, transcripts
 from magellax.experiments.storage.metrics import Line
 
 BINS = 10
-_SHOWN_CATEGORIES = 16
+_SHOWN_CATEGORIES = 20
 
 
 class Calibration(NamedTuple):
@@ -66,15 +66,20 @@ class EpisodicHook(RunHook):
 
     def details(self, evaluated: Evaluated) -> dict[str, Any]:
         env, (counted, suite, groups, _) = self.engine.env, evaluated.selection
-        success, actions = (x[counted] for x in evaluated.played)
+        success = evaluated.played.success[counted]
         found = [rows[first(success[rows])] for rows in training_groups(groups) for first in (np.argmax, np.argmin)]
         chosen = np.resize(found, _shown_episodes(env))
-        texts = transcripts(env, suite.rows, actions, chosen, replay=evaluated.programs["replay"].result())
-        distinct = dict(zip(chosen, texts, strict=True))
+        distinct = dict(zip(chosen, self.transcripts(evaluated, chosen), strict=True))
         return {
             "calibration": {split: scores._asdict() for split, scores in _calibrations(evaluated).items()},
             "transcripts": [{"category": str(suite.category[episode]), **text} for episode, text in distinct.items()],
         }
+
+    def transcripts(self, evaluated: Evaluated, chosen: np.ndarray) -> list[dict[str, Any]]:
+        """The `chosen` of the episodes that count, as text."""
+        counted, suite, *_ = evaluated.selection
+        actions, replay = evaluated.played.actions[counted], evaluated.programs["replay"].result()
+        return transcripts(self.engine.env, suite.rows, actions, chosen, replay=replay)
 
 
 def _calibrations(evaluated: Evaluated) -> dict[str, Calibration]:

@@ -13,6 +13,7 @@ from magellax.engine.curricula.optional import ProposesGoals, as_protocol
 from magellax.engine.evaluation import Evaluation, counters
 from magellax.experiments.run.findings import Findings
 from magellax.experiments.run.programs import SEED, Programs
+from magellax.experiments.run.written import judged
 
 Tree = TypeVar("Tree")
 
@@ -30,8 +31,9 @@ def evaluate_alone(programs: Programs, engine: Engine, state: TrainState, stage:
         programs.embed.result()(engine, estimator, programs.suites.embedded_rows),
         counters(engine, state),
     )
-    found = Future[Findings]()
-    found.set_result(Findings(engine, programs, programs.suites.selection(stage, grown), jax.device_get(evaluation)))
+    evaluation, found = jax.device_get(evaluation), Future[Findings]()
+    played, selection = judged(engine, rows, evaluation.played, programs.suites.selection(stage, grown))
+    found.set_result(Findings(engine, programs, selection, evaluation._replace(played=played)))
     return found
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from magellax.engine.optimizer import rate_is_spent
+from magellax.envs import RewardError
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
@@ -16,6 +17,7 @@ from magellax.experiments.run.writer import Writer
 from magellax.experiments.storage.metrics import Line
 
 CHUNK_SECONDS = 1.0
+_MAX_UNSCORED = 10  # updates in a row. A completion with no reward is no episode, so such a run would never end
 
 
 class Progress(NamedTuple):
@@ -110,9 +112,7 @@ class HostLoop:
 
         signal = self.stop_signal()
         if finished or alarm or signal is not None or self.save_due:
-            self.progress = self.progress._replace(seconds=self.clock() - self._began)
-            trainee.save(self.progress)
-            self._saved_at = self.clock()
+            self.save()
         if finished and self.progress.evaluated_at == episodes:
             return True
         if alarm:
@@ -126,6 +126,11 @@ class HostLoop:
             trainee.change_goals(changes)
             self.display.note(f"goals changed at {episodes:,} episodes: {config.goal_changes[changes - 1]}")
         return False
+
+    def save(self) -> None:
+        self.progress = self.progress._replace(seconds=self.clock() - self._began)
+        self.trainee.save(self.progress)
+        self._saved_at = self.clock()
 
     def advanced(self, episodes: int, updates: int) -> None:
         self.display.advanced(episodes, self.env_steps(updates))
@@ -162,13 +167,23 @@ def run_loop(
     stop_signal: Callable[[], int | None],
     clock: Callable[[], float] = time.monotonic,
 ) -> Progress:
-    """Train an unbatched run to `config.episodes` and save, or save and raise `Interrupted` or `Alarm`."""
+    """Train an unbatched run to its end and save, or save and raise `Interrupted`, `Alarm` or `RewardError`."""
     loop, chunk = HostLoop(config, trainee, progress, log, display, stop_signal, Writer(), clock), 1
-    while not loop.turn():
-        updates, started = trainee.updates, clock()
-        trainee.advance(min(loop.due_at, loop.stop), chunk)
-        chunk = next_chunk(chunk, trainee.updates - updates, clock() - started)
-        loop.advanced(trainee.episodes, trainee.updates)
+    scored_at = trainee.updates
+    try:
+        while not loop.turn():
+            episodes, updates, started = trainee.episodes, trainee.updates, clock()
+            trainee.advance(min(loop.due_at, loop.stop), chunk)
+            chunk = next_chunk(chunk, trainee.updates - updates, clock() - started)
+            loop.advanced(trainee.episodes, trainee.updates)
+            scored_at = trainee.updates if trainee.episodes > episodes else scored_at
+            if config.reward and trainee.updates - scored_at >= _MAX_UNSCORED:
+                raise RewardError(f"the reward function returned None for every completion of {_MAX_UNSCORED} updates")
+    except RewardError as error:
+        loop.save()
+        raise RewardError(
+            f"{error}. The run is saved at {trainee.episodes:,} episodes; the same command continues"
+        ) from error
     return loop.progress
 
 

@@ -11,6 +11,7 @@ import jax
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints, Restored
+from magellax.envs import RewardError
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import PRESENT
@@ -78,10 +79,10 @@ class Session:
             with _explained_write_errors(folder):
                 try:
                     yield
-                except (Interrupted, Alarm, FloatingPointError) as stop:
+                except (Interrupted, Alarm, RewardError, FloatingPointError) as stop:
                     if hosts.is_first():
                         write_run_report(folder)
-                    if isinstance(stop, Interrupted):
+                    if isinstance(stop, Interrupted | RewardError):
                         raise
                     if isinstance(stop, Alarm):
                         raise Alarm(stop.failure, stop.episodes, str(folder.path)) from None

@@ -14,6 +14,8 @@ import numpy as np
 from magellax.engine import Engine, TrainState
 from magellax.engine.aliases import setting_key
 from magellax.engine.checkpoint import Checkpoints, Restored, fingerprint, state_template
+from magellax.engine.collectors.base import ScoresOnHost
+from magellax.engine.collectors.writing import Written
 from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals
 from magellax.envs import Environment, GoalSpace
 from magellax.experiments.config import RunConfig
@@ -30,6 +32,8 @@ from magellax.experiments.run.simulation import knowing
 from magellax.experiments.run.suites import select, trained_scenes
 from magellax.experiments.run.town import play_world
 from magellax.experiments.run.transcripts import transcripts
+from magellax.experiments.run.written import answers, judged
+from magellax.experiments.scenarios import PROBLEMS
 from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, SUMMARY, RunFolder, warn
 from magellax.experiments.storage.metrics import Line, read_lines
 from magellax.models.pretrained import export_peft
@@ -80,7 +84,9 @@ class Run:
         arguments = engine, state.policy, suite.rows, np.uint32(seed), state.estimator.network
         played, estimates = jax.device_get((self._as_trained(play_goals, *arguments), estimates))
         hooks = [hook(engine, None, {}) for hook in hook_classes(engine)]
-        evaluated = Evaluated(played, estimates, select(engine.env, suite, trained_scenes(engine.env, *earlier)), {})
+        selection = select(engine.env, suite, trained_scenes(engine.env, *earlier))
+        played, selection = judged(engine, suite.rows, played, selection)
+        evaluated = Evaluated(played, estimates, selection, {})
         return {"episodes": int(state.episodes)} | evaluation_metrics(evaluated, hooks)
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
@@ -100,9 +106,14 @@ class Run:
         check_seed(seed)
         if self.config.mind is not None:
             raise ValueError("the people of a town play together; call follow instead")
-        rows = _rows(self.engine.env, goals)
-        actions = np.asarray(play_goals(self.engine, self.state.policy, rows, np.uint32(seed)).actions)
-        return transcripts(self.engine.env, rows, actions, np.arange(len(rows)), seed)
+        engine = knowing(self.engine, goals, self.config.text) if self.config.env == PROBLEMS else self.engine
+        rows = _rows(engine.env, goals)
+        played = jax.device_get(play_goals(engine, self.state.policy, rows, np.uint32(seed)))
+        if isinstance(engine.collector, ScoresOnHost):
+            played = engine.collector.judge(engine.env, engine.agent, rows, played)[0]
+        if isinstance(played, Written):
+            return answers(engine, rows, played)
+        return transcripts(engine.env, rows, played.actions, np.arange(len(rows)), seed)
 
     def follow(self, seed: int = 0) -> dict[str, Any]:
         """One world of a town: its map, and each step's positions, actions and thoughts."""

@@ -58,6 +58,11 @@ def select(env: Environment, suite: Suite, earlier: set[Hashable]) -> Selection:
     return _selection(suite, np.flatnonzero((suite.split == "train") | ((suite.place < 0) & ~repeated)))
 
 
+def narrowed(selection: Selection, kept: np.ndarray) -> Selection:
+    """Keep the episodes that bool[episodes] marks."""
+    return _selection(selection.suite, np.flatnonzero(kept))._replace(episodes=selection.episodes[kept])
+
+
 def trained_scenes(env: Environment, *stages: GoalSpace) -> set[Hashable]:
     """Collect the scenes of these goal spaces. One that is not listed never changes or grows, and adds none."""
     listed = (np.asarray(goals.rows)[: int(goals.size)] for goals in stages if isinstance(goals, GoalList))

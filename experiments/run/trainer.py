@@ -12,6 +12,7 @@ from magellax.engine import Engine, TrainState, check_health
 from magellax.engine.checkpoint import Checkpoints
 from magellax.engine.evaluation import clear_metrics
 from magellax.engine.goal_change import extend_goals, replace_goals, shift_goals
+from magellax.engine.hosted import with_rewards
 from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run import diagnostics, hosts
@@ -68,6 +69,8 @@ class Trainer:
     def advance(self, episodes: int, max_updates: int) -> None:
         max_updates = hosts.agree(max_updates)  # each host has sized the chunk by its own clock
         max_updates = min(max_updates, self.until_review(self.updates))
+        if self.programs.propose is not None:
+            self.state, max_updates = with_rewards(self.engine, self.state, self.programs.propose.result()), 1
         self.state = self.programs.advance.result()(self.engine, self.state, episodes, max_updates)
         check_health(self.state)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from magellax.experiments.studies.page import draw_page, verdict_lines
 from magellax.experiments.studies.protocol import FIRST_SEED, Options
 from magellax.experiments.studies.records import Finished, rounded
 from magellax.experiments.studies.staging import Staged, plan_of, stage
+from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep.description import Sweep, make_sweep
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS
 from magellax.experiments.sweep.launch import Launch, Launcher, run_plan, store_of
@@ -39,15 +40,19 @@ def run_study(
     wait: bool = True,
     store: str | os.PathLike[str] | None = None,
     quiet: bool = False,
+    only: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Train the runs that the study in `out` lacks, and return the content of its results.json.
 
     `settings` has the tables `base` and `slurm` of a sweep's file. A run that fails raises nothing, and counts in
-    "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue.
+    "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue. `only` names the arms to
+    train; the others stay missing.
     """
     study, given = find_study(name), read_settings(settings)
     folder = StudyFolder(Path(out))
     arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base, folder.release()))
+    for label in set(only) - {arm.label for arm in arms}:
+        raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, [arm.label for arm in arms])}")
     if study.timed and (batch or 1) > 1:
         raise ValueError(f"the study {name} times each run alone; leave batch out")
     launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, given.slurm, quiet)
@@ -57,7 +62,7 @@ def run_study(
         stored, runs_at = folder.continued(name, arms, quick=quick), store_of(folder.sweep, store)
         _publish(folder, stored, stage(stored, runs_at))
         try:
-            _train(folder, stored, runs_at, launch)
+            _train(folder, stored, runs_at, launch, only)
         finally:
             findings = _publish(folder, stored, stage(stored, runs_at))
     launch.note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
@@ -78,13 +83,14 @@ def write_study_report(path: Path) -> Path:
     return path / REPORT
 
 
-def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch) -> None:
+def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch, only: Sequence[str]) -> None:
     """Launch stage after stage, until no run is left to try or jobs are left in Slurm's queue."""
     tried: set[tuple[Path, int]] = set()
     while True:
         staged = stage(stored, store)
         if tried:
             _publish(folder, stored, staged)
+        staged = [run for run in staged if not only or run.label in only]
         wanted = {(run.folder, run.variant.value("episodes")) for run in staged if run.state != "done"}
         if wanted <= tried:
             return

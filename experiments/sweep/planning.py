@@ -21,7 +21,7 @@ from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
 
 # These settings decide which others exist, and what their defaults are.
-_DECISIVE = {"preset", "branch_from", "env", "goals", "goal_changes", "mind.memory", "rollout.envs", *CHOICES}
+_DECISIVE = {"preset", "branch_from", "env", "goals", "reward", "goal_changes", "mind.memory", "rollout.envs", *CHOICES}
 _DECISIVE |= {"backbone.word_vectors"}  # a folder's path is made absolute
 _HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
 

@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 
+from magellax.engine.collectors.base import ScoresOnHost
 from magellax.engine.evaluation import plays_episodes
+from magellax.engine.learners.base import WrapsAgent
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import is_builtin, name_of
+from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, check_curricula, plan_run, with_settings
-from magellax.experiments.run.simulation import SIMULATED
 from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores
+from magellax.experiments.scenarios import FROM_FILE
 from magellax.experiments.sweep.layout import Cost, Machine, Preflight, workers_per_device
 from magellax.models.device import Device
 
@@ -39,9 +41,7 @@ def run_preflight(
     needs = {}
     for group, (settings, goal_folder) in samples.items():
         config = dataclasses.replace(RunConfig.from_settings(settings).anywhere(), devices=1)
-        simulation = (
-            (config.text, config.learner) if SIMULATED in (config.env, name_of(config.learner)) else config.text
-        )
+        shapes_agent = isinstance(config.learner, WrapsAgent) or config.env in FROM_FILE
         shared = (
             config.env,
             config.goals,
@@ -49,7 +49,9 @@ def run_preflight(
             config.model,
             config.backbone,
             config.agent,
-            simulation,
+            config.text,
+            config.reward,
+            (config.learner, config.rollout) if shapes_agent else None,
         )
         if shared not in plans:
             plans[shared] = plan_run(config, folder=None if goal_folder is None else Path(goal_folder), target=target)
@@ -66,6 +68,8 @@ def run_preflight(
             run_bytes=memory.state * (1 if device.platform == "cpu" else 1.5) + memory.activations + memory.batches,
             episode_seconds=costs.run_flops(engine, goals, config) / config.episodes / (rate * _SHARE_OF_PEAK[builtin]),
             # A curriculum that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
-            batches_well=builtin and not any(map(plays_episodes, curricula)),
+            batches_well=builtin
+            and not any(map(plays_episodes, curricula))
+            and not isinstance(engine.collector, ScoresOnHost),
         )
     return Preflight(machine, needs)

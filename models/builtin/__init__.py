@@ -1,5 +1,6 @@
-"""A small transformer that needs no download."""
+"""Small transformers that need no download."""
 
 from magellax.models.builtin.backbone import SIZES, BuiltinSettings, load_builtin
+from magellax.models.builtin.decoder import DECODERS, DecoderSettings, load_decoder
 
-__all__ = ["SIZES", "BuiltinSettings", "load_builtin"]
+__all__ = ["DECODERS", "SIZES", "BuiltinSettings", "DecoderSettings", "load_builtin", "load_decoder"]

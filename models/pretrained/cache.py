@@ -38,8 +38,10 @@ class Stem(NamedTuple):
 
 
 def read_branches(model: Transformer, stem: Stem, tokens: jax.Array, packing: Packing) -> tuple[jax.Array, KV]:
-    """Reads tokens[prompts, branches, slots]. Returns their final states [prompts, branches, slots, width] and cache."""
-    states, _, cached = _run(model, stem, tokens, packing, 0, tokens.shape[-1], lambda _, __, new: (new, None, new), None)
+    """Reads tokens[prompts, branches, slots]. Returns their final states [..., width], and their cache."""
+    states, _, cached = _run(
+        model, stem, tokens, packing, 0, tokens.shape[-1], lambda _, __, new: (new, None, new), None
+    )
     return states, cached
 
 
@@ -92,7 +94,7 @@ def _run(
     positions = packing.to_rows(jnp.tile(lengths + new, (1, branches)))
     view = stack.views(positions, bias, lambda bias, _, size: jnp.where(distance[:, None] < size, bias, MASKED))
     memory = stack.memory(stem.encoded, packing, absorbed=count == 1)
-    attend = partial(_attend, scale=arch.attention_scale)
+    attend: Callable[..., jax.Array] = partial(_attend, scale=arch.attention_scale)
     attend = jax.checkpoint(attend, prevent_cse=False) if count > _MAX_KEPT else attend
 
     def by_head(rows: jax.Array) -> jax.Array:

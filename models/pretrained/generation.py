@@ -27,7 +27,7 @@ _STRIDE = 32  # tokens between an accelerator's checks for the end, as each chec
 class _Loop(NamedTuple):
     written: Completions
     cache: KV
-    count: jax.Array  # the tokens written so far
+    length: jax.Array  # the tokens written so far
 
 
 class Generator:
@@ -71,12 +71,12 @@ class Generator:
             return jax.tree.map(lambda whole, part: whole.at[..., slot].set(part), written, new)
 
         def going(loop: _Loop) -> jax.Array:
-            token = loop.written.tokens[..., loop.count - 1]
-            return (token != PAD) & ~jnp.isin(token, np.array(sampling.stops, np.int32)) & (loop.count < limit)
+            token = loop.written.tokens[..., loop.length - 1]
+            return (token != PAD) & ~jnp.isin(token, np.array(sampling.stops, np.int32)) & (loop.length < limit)
 
         def step(_: Any, loop: _Loop) -> _Loop:
-            states, cache = model.step(stem, loop.cache, loop.written.tokens[..., loop.count - 1], loop.count - 1)
-            return _Loop(write(loop.written, loop.count, states, going(loop), None), cache, loop.count + 1)
+            states, cache = model.step(stem, loop.cache, loop.written.tokens[..., loop.length - 1], loop.length - 1)
+            return _Loop(write(loop.written, loop.length, states, going(loop), None), cache, loop.length + 1)
 
         zeros = jnp.zeros((len(prompt), group, slots))
         first = jnp.broadcast_to(last[:, None], (len(prompt), group, last.shape[-1]))
@@ -85,7 +85,7 @@ class Generator:
         loop = _Loop(written, empty_cache(stem, group), jnp.int32(1))
         for size in _cache_sizes(slots - 1):
             loop = jax.lax.while_loop(
-                lambda loop, size=size: going(loop).any() & (loop.count <= size),  # type: ignore[misc]
+                lambda loop, size=size: going(loop).any() & (loop.length <= size),  # type: ignore[misc]
                 lambda loop: jax.lax.fori_loop(0, stride, step, loop),
                 loop._replace(cache=with_slots(loop.cache, size)),
             )

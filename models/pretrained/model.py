@@ -112,7 +112,7 @@ class Pretrained(Generator):
         return end_tokens(self.name, self.tokenizer)
 
     def packing(self, tokens: jax.Array, *, prompts: bool = False) -> Packing:
-        """See `Generator`. A CPU skips padding, and reads a prefix that prompts share, such as a system prompt, once."""
+        """See `Generator`. A CPU skips padding, and reads a shared prefix, such as a system prompt, once."""
         if self.device.is_accelerator:
             return super().packing(tokens)
         return pack(tokens != PAD, self.block_overhead, prefix_owners(tokens) if prompts else None)

@@ -65,7 +65,9 @@ class Dense(Packing):
 
 def dense(filled: jax.Array) -> Dense:
     slots = jnp.arange(filled.size)
-    return Dense(jnp.where(filled, slots.reshape(filled.shape), filled.size), slots, jnp.int32(filled.size), filled.size)
+    return Dense(
+        jnp.where(filled, slots.reshape(filled.shape), filled.size), slots, jnp.int32(filled.size), filled.size
+    )
 
 
 def take(table: jax.Array, index: jax.Array) -> jax.Array:

@@ -72,7 +72,7 @@ class Adapter:
         return tensor.astype(np.float32) + ((b @ a).T if _is_embedding(self.pairs[module]) else b @ a)
 
     def plus(self, tensors: Mapping[str, np.ndarray], scale: float) -> tuple[dict[str, np.ndarray], list[str], int]:
-        """Adds a LoRA of this `scale`, by joining the ranks. Returns tensors of scale 1, their modules and their rank."""
+        """Adds a LoRA of this `scale`, by joining the ranks. Returns tensors of scale 1, their modules and rank."""
         keys = {module: [pair[half].key for half in "AB"] for module, pair in self.pairs.items()}
         terms = {module: [self._scaled(module)] for module in self.pairs}
         for key in (key for key in tensors if key.endswith(".lora_A.weight")):
@@ -84,7 +84,10 @@ class Adapter:
         for module, pairs in terms.items():
             a, b = np.concatenate([a for a, _ in pairs]), np.concatenate([b for _, b in pairs], axis=1)
             spare = rank - len(a)
-            joined |= {keys[module][0]: np.pad(a, ((0, spare), (0, 0))), keys[module][1]: np.pad(b, ((0, 0), (0, spare)))}
+            joined |= {
+                keys[module][0]: np.pad(a, ((0, spare), (0, 0))),
+                keys[module][1]: np.pad(b, ((0, 0), (0, spare))),
+            }
         return joined, sorted(terms), rank
 
     def _scaled(self, module: str) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +103,9 @@ class Adapter:
         wrong += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
         wrong += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEPS_BASE)
         if wrong:
-            raise ValueError(f"the adapter of {self.model} is no plain LoRA: {wrong[0]} is {config[wrong[0]]}; {_MERGE}")
+            raise ValueError(
+                f"the adapter of {self.model} is no plain LoRA: {wrong[0]} is {config[wrong[0]]}; {_MERGE}"
+            )
 
 
 def starting_adapter(model: str, settings: PretrainedSettings) -> Adapter | None:

@@ -227,7 +227,10 @@ class Stack(nn.Module):
         mask = packing.mask(packing, bias, inputs.sees, config.dtype)
         positions = None if arch.rotary is None else packing.to_rows(inputs.positions)
         lone = packing.row.shape[1] == 1
-        memory, view = self.memory(encoded, packing, absorbed=lone), self.views(positions, mask, _within_window(packing))
+        memory, view = (
+            self.memory(encoded, packing, absorbed=lone),
+            self.views(positions, mask, _within_window(packing)),
+        )
 
         def step(layer: Layer, x: jax.Array, local: jax.Array | None) -> tuple[jax.Array, None]:
             angles, seen = view(local)

@@ -8,7 +8,8 @@ import pytest
 
 from magellax.experiments import branch_config, load_run, make_config, train
 from magellax.experiments.cli import main
-from magellax.experiments.run.simulation import keep_goals, simulated_environment
+from magellax.experiments.run.goal_copy import keep_goals
+from magellax.experiments.run.simulation import simulated_environment
 from magellax.experiments.storage.folder import RunFolder
 from tests.experiments.tiny import contents, flags
 

@@ -55,7 +55,11 @@ def test_an_export_loads_again_alone_or_beside_its_base(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "scale"),
-    [({}, 3), ({"use_rslora": True}, 6 / 2**0.5), ({"alpha_pattern": {"down_proj": 1, "layers.0.mlp.down_proj": 9}}, 0.5)],
+    [
+        ({}, 3),
+        ({"use_rslora": True}, 6 / 2**0.5),
+        ({"alpha_pattern": {"down_proj": 1, "layers.0.mlp.down_proj": 9}}, 0.5),
+    ],
 )
 def test_an_adapter_is_merged_at_its_scale(config, scale, tmp_path):
     merged = load_pretrained(write_adapter(tmp_path, {DOWN: (32, 48)}, **config))[1].decoder.layers.feed_forward.down

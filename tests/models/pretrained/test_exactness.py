@@ -43,7 +43,12 @@ def test_variants_equal_transformers(name, scoring):
 
 @pytest.mark.parametrize(
     ("name", "remat"),
-    [("t5", False), ("llama", True), ("gemma3", False), *(pytest.param(name, False, marks=pytest.mark.download) for name in REAL)],
+    [
+        ("t5", False),
+        ("llama", True),
+        ("gemma3", False),
+        *(pytest.param(name, False, marks=pytest.mark.download) for name in REAL),
+    ],
 )
 def test_outputs_and_gradients_equal_pefts(name, remat):
     backbone, frozen, adapters = load(name, scoring="log-prob", remat=remat)

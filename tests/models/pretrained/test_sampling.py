@@ -51,7 +51,9 @@ def test_a_sliding_window_holds_in_an_accelerators_bins():
 def test_rows_that_the_tokenizer_lacks_are_never_sampled():
     backbone, frozen, adapters = load("llama")
     size = backbone.architecture.vocabulary
-    backbone = dataclasses.replace(backbone, architecture=dataclasses.replace(backbone.architecture, vocabulary=2 * size))
+    backbone = dataclasses.replace(
+        backbone, architecture=dataclasses.replace(backbone.architecture, vocabulary=2 * size)
+    )
     frozen["embedding"] = np.concatenate([frozen.embedding, 10 * frozen.embedding])  # these would always win
     written, trained = sampled(backbone, frozen, adapters, fixtures.tokens("llama")[0], Sampling(6))
     assert written.tokens.min() >= 0 and written.tokens.max() < size

@@ -1,0 +1,183 @@
+"""Written answers: a group of completions for each drawn goal, scored on the device or on the host."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.engine.agent import Agent
+from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
+from magellax.engine.completions import Groups, WritingAgent
+from magellax.engine.curricula import Curriculum, Draws, Episodes
+from magellax.engine.curricula.optional import PlaysEpisodes, Regulates, implements
+from magellax.engine.estimator import Attempt
+from magellax.engine.learners import GRPO
+from magellax.engine.rollout import RolloutSettings
+from magellax.engine.settings import Settings
+from magellax.engine.text import first_text, goal_prompts
+from magellax.envs import Environment, GoalSpace, Outcome
+from magellax.envs.written import BLANK, JudgesAnswers, VerifiesAnswers, symbols
+from magellax.models import PAD, Backbone, Completions, Lexicon
+
+_MAX_SYMBOLS = 4  # in one token. A longer one is read as a wrong character
+
+
+class Written(NamedTuple):
+    """One completion for each goal of an evaluation."""
+
+    success: jax.Array  # bool[goals]
+    reward: jax.Array  # float32[goals]; NaN where there is none
+    tokens: jax.Array  # int32[goals, max_tokens]
+
+
+class Answered(NamedTuple):
+    """The groups of one update. Each array starts with [prompts]."""
+
+    draws: Draws
+    rows: jax.Array
+    completions: Completions
+    reward: jax.Array  # float32[prompts, group]; NaN where there is none
+
+
+class Writing(Settings):
+    """Draws `rollout.envs` goals for each update, and samples `rollout.steps` completions of each."""
+
+    def defaults(self, env: Environment) -> dict[str, Any]:
+        return {"rollout": RolloutSettings(envs=32, steps=8), "learner": GRPO()}
+
+    def check(self, env: Environment, rollout: RolloutSettings, curricula: Sequence[Curriculum]) -> None:
+        if rollout.steps < 2:
+            raise ValueError("rollout.steps is the number of completions in a group, and must be at least 2")
+        if any(implements(curriculum, Regulates) for curriculum in curricula):
+            raise ValueError("a curriculum that steers its learner cannot steer one that writes; choose another")
+
+    def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:
+        tokenizer: Any = backbone.tokenizer
+        if getattr(env, "whole_prompts", False):
+            tokenizer = SimpleNamespace(prefix=(), suffix=(), encode=tokenizer.encode_whole)
+        return Lexicon.build(tokenizer, env.phrases, env.longest_text)
+
+    def spec(self, env: Environment, agent: Agent, rollout: RolloutSettings, goals: GoalSpace) -> Spec:
+        def blank(goals: GoalSpace) -> Experience:
+            draws = Draws(jnp.zeros(rollout.envs, jnp.int32), jnp.zeros(rollout.envs))
+            return _experience(env, _writer(agent), _unanswered(agent, rollout, goals, draws))
+
+        shapes = jax.eval_shape(blank, goals)
+        return Spec(
+            shapes.rollout, jax.ShapeDtypeStruct(shapes.attempts.prompt.shape[1:], shapes.attempts.prompt.dtype)
+        )
+
+    def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> Any:
+        return ()
+
+    def collect(self, state: Any, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[Any, Experience]:
+        return state, _experience(actor.env, _writer(actor.agent), self._answer(actor, source, key))
+
+    def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> Written:
+        agent = _writer(actor.agent)
+        tokens = agent.write(actor.policy, goal_prompts(actor.env, rows), key, 1).tokens
+        reward = self._rewards(actor, rows, tokens)[:, 0]
+        return Written(reward >= agent.success_reward, reward, tokens[:, 0])
+
+    def _answer(self, actor: Actor, source: GoalSource, key: jax.Array) -> Answered:
+        draw_key, write_key = jax.random.split(key)
+        draws = source.draw(draw_key, actor.rollout.envs)
+        rows = source.goals.at(draws.index)
+        written = _writer(actor.agent).write(
+            actor.policy, goal_prompts(actor.env, rows), write_key, actor.rollout.steps
+        )
+        return Answered(draws, rows, written, self._rewards(actor, rows, written.tokens))
+
+    def _rewards(self, actor: Actor, rows: jax.Array, tokens: jax.Array) -> jax.Array:
+        """float32[prompts, group] for tokens[prompts, group, max_tokens]."""
+        env, agent = cast(VerifiesAnswers, actor.env), _writer(actor.agent)
+        tokenizer: Any = agent.backbone.tokenizer
+        table = jnp.asarray(_spellings(tokenizer, env.alphabet, agent.sampling.stops))
+
+        def verify(row: jax.Array, tokens: jax.Array) -> jax.Array:
+            spelled = table[tokens].ravel()  # PAD reads the last row, which is blank
+            place = jnp.where(spelled == BLANK, len(spelled), jnp.cumsum(spelled != BLANK) - 1)
+            return env.verify(row, jnp.full(len(spelled), BLANK).at[place].set(spelled, mode="drop"))
+
+        return jax.vmap(lambda row, group: jax.vmap(partial(verify, row))(group))(rows, tokens)
+
+
+class HostScored(Writing):
+    """`Writing` for a task that judges answers in Python. Its state holds the groups that the host has just scored."""
+
+    def check(self, env: Environment, rollout: RolloutSettings, curricula: Sequence[Curriculum]) -> None:
+        super().check(env, rollout, curricula)
+        if any(implements(curriculum, PlaysEpisodes) for curriculum in curricula):
+            raise ValueError("a curriculum that plays its own episodes cannot wait for rewards; choose another")
+        if jax.process_count() > 1:
+            raise ValueError("rewards from Python are computed in one process; leave --hosts out")
+
+    def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> Answered:
+        return _unanswered(actor.agent, actor.rollout, source.goals, source.draw(key, actor.rollout.envs))
+
+    def collect(self, state: Answered, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[Any, Experience]:
+        spent = state._replace(reward=jnp.full_like(state.reward, jnp.nan))  # no group is learned from twice
+        return spent, _experience(actor.env, _writer(actor.agent), state)
+
+    def propose(self, actor: Actor, source: GoalSource, key: jax.Array) -> Answered:
+        return self._answer(actor, source, key)
+
+    def score(self, env: Environment, agent: Agent, proposal: Answered) -> Answered:
+        rows, tokens = jax.device_get((proposal.rows, proposal.completions.tokens))
+        reward = _judged(env, agent, np.repeat(rows, tokens.shape[1], axis=0), np.concatenate(tokens))
+        return proposal._replace(reward=agent.batching.place(reward.reshape(proposal.reward.shape)))
+
+    def judge(self, env: Environment, agent: Agent, rows: np.ndarray, played: Written) -> tuple[Written, np.ndarray]:
+        reward: Any = _judged(env, agent, rows, np.asarray(played.tokens))
+        return Written(reward >= _writer(agent).success_reward, reward, played.tokens), ~np.isnan(reward)
+
+    def _rewards(self, actor: Actor, rows: jax.Array, tokens: jax.Array) -> jax.Array:
+        return jnp.full(tokens.shape[:2], jnp.nan, jnp.float32)
+
+
+def _writer(agent: Agent) -> WritingAgent:
+    if not isinstance(agent, WritingAgent):
+        raise ValueError("this task's answers are written, and the learner only chooses actions; use --learner grpo")
+    return agent
+
+
+def _unanswered(agent: Agent, rollout: RolloutSettings, goals: GoalSpace, draws: Draws) -> Answered:
+    zeros = jnp.zeros((rollout.envs, rollout.steps, _writer(agent).sampling.max_tokens))
+    blank = Completions(jnp.full(zeros.shape, PAD, jnp.int32), zeros, zeros)
+    return Answered(draws, goals.at(draws.index), blank, jnp.full(zeros.shape[:2], jnp.nan, jnp.float32))
+
+
+def _experience(env: Environment, agent: WritingAgent, answered: Answered) -> Experience:
+    (tokens, log_probability, entropy), reward = jax.tree.map(lambda x: x.swapaxes(0, 1), answered[2:])
+    counted, success = ~jnp.isnan(reward), reward >= agent.success_reward
+    reward, stopped = jnp.nan_to_num(reward), jnp.isin(tokens, np.array(agent.sampling.stops, np.int32)).any(axis=-1)
+    text, draws = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (len(reward), *x.shape)), (first_text(env, answered.rows), answered.draws)
+    )
+    groups = Groups(text, tokens, log_probability, entropy, Outcome(reward, success, stopped, ~stopped), counted)
+    advantage = jnp.maximum(reward - reward.sum(axis=0) / jnp.maximum(counted.sum(axis=0), 1), 0)
+    episodes = Episodes(counted, draws.index, draws.competence, success, advantage, reward, draws.source)
+    # Prompt by prompt, so that each of the estimator's newest attempts is beside the rest of its group.
+    episodes, attempts = jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), (episodes, Attempt(text.prompt, success))
+    )
+    return Experience(groups, episodes, attempts, episodes.ended)
+
+
+def _judged(env: Environment, agent: Agent, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    answers = list(map(_writer(agent).text_of, tokens))
+    return cast(JudgesAnswers, env).judge(rows, answers, [row[row != PAD].tolist() for row in tokens])
+
+
+@lru_cache(maxsize=4)
+def _spellings(tokenizer: Any, alphabet: str, stops: tuple[int, ...]) -> np.ndarray:
+    """int32[tokens + 1, width]: the symbols of each token, so that any model's answers are verified on the device."""
+    rows = [[] if token in stops else symbols(alphabet, tokenizer.decode([token])) for token in range(tokenizer.size)]
+    wrong = [len(alphabet) + 1]
+    rows = [wrong if len(row) > _MAX_SYMBOLS or wrong[0] in row else row for row in rows]
+    width = max(map(len, rows))
+    return np.array([row + [BLANK] * (width - len(row)) for row in [*rows, []]], np.int32)

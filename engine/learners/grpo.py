@@ -1,0 +1,235 @@
+"""Group relative policy optimisation (arXiv 2402.03300), with the variants of DAPO and Dr. GRPO as settings."""
+
+from typing import Any, Literal, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from magellax.engine.agent import Agent, Network
+from magellax.engine.completions import Groups, WritingAgent
+from magellax.engine.learners.base import Passes
+from magellax.engine.learners.supervised import imitate_examples
+from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
+from magellax.engine.rollout import RolloutSettings
+from magellax.engine.settings import static, traced
+from magellax.envs import Environment
+from magellax.envs.written import Demonstrates, JudgesAnswers, VerifiesAnswers
+from magellax.models import PAD, Sampling, Writes
+from magellax.models.backbone import Weights
+
+_EPSILON = 1e-4  # added to a group's standard deviation, as in TRL
+
+
+class Batch(NamedTuple):
+    """Each array starts with [prompts], and all but the first with [prompts, group]."""
+
+    prompt: jax.Array
+    tokens: jax.Array  # all `PAD` for a completion with no reward
+    log_probability: jax.Array
+    advantage: jax.Array
+
+
+class GRPOState(NamedTuple):
+    adam: AdamState
+    reference: Weights | None  # the adapters after a supervised start, if a KL term needs them
+    waiting: Batch | None  # under dynamic sampling, the groups with a signal so far, and then blank ones
+
+
+class GRPO(OptimizerSettings):
+    """Learns from groups of written answers: rollout.steps completions for each of rollout.envs goals."""
+
+    learning_rate: float = traced(1e-4)
+    """Adam's rate. Its schedule counts gradient steps."""
+    max_gradient_norm: float | None = traced(1.0, low=1e-9)
+    """Larger gradients are scaled down to this norm."""
+    max_tokens: int = static(256, high=32_768)
+    """A completion is cut off at this length."""
+    temperature: float = static(1.0, low=0.01, high=100)
+    """The logits are divided by this, in sampling, training and evaluation."""
+    top_k: int | None = static(None)
+    """Sample only among this many of the likeliest tokens."""
+    top_p: float = static(1.0, low=1e-6, high=1)
+    """Sample only among the likeliest tokens that hold this much probability."""
+    stop: tuple[str, ...] = static(())
+    """Texts of one token each that also end a completion, as the model's own end of text does."""
+    success_reward: float = static(1.0, low=-1e30, high=1e30)
+    """The reward from which a completion counts as a success, for the curriculum and the metrics."""
+    epochs: int = static(1, high=64)
+    """Gradient steps on each batch. Clipping takes effect from the second."""
+    clip: float = traced(0.2, high=1)
+    """A token's probability ratio is clipped at 1 minus this and, without clip_high, at 1 plus this."""
+    clip_high: float | None = traced(None)
+    """The ratio's upper clip is 1 plus this. DAPO's is 0.28."""
+    kl_weight: float | None = traced(None)
+    """The weight of the KL divergence from the starting policy. 0 only logs it, and None saves its pass."""
+    scale_advantages: bool = static(True)
+    """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
+    mean_over: Literal["tokens", "completions", "max-tokens"] = static("tokens")
+    """The loss is a mean over the batch's tokens (DAPO), over each completion's own (GRPO), or over max_tokens for each
+    completion (Dr. GRPO)."""
+    dynamic_sampling: bool = static(False)
+    """Drop groups whose rewards are all equal, and step only once the rest fill a batch (DAPO)."""
+    supervised_steps: int = static(0, low=0)
+    """Gradient steps on the task's easiest worked examples, before any goal is drawn."""
+    supervised_batch_size: int = static(64)
+    """Examples in each of those steps."""
+    supervised_learning_rate: float = traced(3e-3)
+    """Their peak rate."""
+
+    def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
+        if not isinstance(env, VerifiesAnswers | JudgesAnswers):
+            raise ValueError(
+                "grpo learns from written answers; give it --env reasoning, or a file of problems as --goals"
+            )
+        if not isinstance(agent.backbone, Writes):
+            raise ValueError("grpo needs a model that writes; use a Hugging Face model, or one such as decoder-tiny")
+        if self.supervised_steps and not isinstance(env, Demonstrates):
+            raise ValueError("this task has no worked examples; set learner.supervised_steps to 0")
+        stops = [*agent.backbone.end_tokens(), *(_single_token(agent, text) for text in self.stop)]
+        if not stops:
+            raise ValueError("the model's files name no eos_token, so no completion would end; give learner.stop")
+        sampling = Sampling(self.max_tokens, self.temperature, self.top_k, self.top_p, tuple(stops))
+        return WritingAgent.of(agent, sampling, self.success_reward)
+
+    def start(self, agent: Agent, env: Environment, policy: Network, key: jax.Array) -> Network:
+        if not self.supervised_steps:
+            return policy
+        steps, size, rate = self.supervised_steps, self.supervised_batch_size, self.supervised_learning_rate
+        writer = cast(WritingAgent, agent)
+        adapters = imitate_examples(writer, env, policy.adapters, key, steps=steps, batch_size=size, rate=rate)
+        return policy._replace(adapters=adapters)
+
+    def init(self, policy: Network, rollout: Any) -> GRPOState:
+        reference = policy.adapters if self.supervised_steps and self.kl_weight is not None else None
+        waiting = _blank(jax.eval_shape(self.batch, rollout)) if self.dynamic_sampling else None
+        return GRPOState(adam_init(policy.adapters), reference, waiting)
+
+    def q_values(self, critic: jax.Array) -> jax.Array:
+        return critic
+
+    def passes(self, rollout: RolloutSettings) -> Passes:
+        completions = rollout.envs * rollout.steps
+        return Passes(completions * (self.kl_weight is not None), completions * self.epochs)
+
+    def update(
+        self, state: GRPOState, agent: Agent, policy: Network, rollout: Any, updates: jax.Array, key: jax.Array
+    ) -> tuple[GRPOState, Network, dict[str, jax.Array]]:
+        def train(batch: Batch) -> Any:
+            return self._train(state, cast(WritingAgent, agent), policy.adapters, batch)
+
+        batch = self.batch(rollout)
+        if state.waiting is None:
+            adapters, adam, scalars = train(batch)
+        else:
+            waiting, full = _topped_up(state.waiting, batch)
+            unchanged = policy.adapters, state.adam, dict.fromkeys(self._logged(), jnp.zeros(()))
+            adapters, adam, scalars = jax.lax.cond(full, train, lambda _: unchanged, waiting)
+            state = state._replace(waiting=jax.tree.map(lambda *x: jnp.where(full, *x), _blank(batch), waiting))
+        return state._replace(adam=adam), policy._replace(adapters=adapters), scalars | _statistics(rollout, batch)
+
+    def batch(self, groups: Groups) -> Batch:
+        groups = jax.tree.map(lambda x: x.swapaxes(0, 1), groups)
+        advantage = group_advantages(groups.outcome.reward, groups.counted, scaled=self.scale_advantages)
+        tokens = jnp.where(groups.counted[..., None], groups.action, PAD)
+        return Batch(groups.text.prompt[:, 0], tokens, groups.log_probability, advantage)
+
+    def gradient(
+        self, agent: WritingAgent, adapters: Weights, batch: Batch, reference: jax.Array | None
+    ) -> tuple[jax.Array, Weights, jax.Array]:
+        """The loss, its gradient, and a token's mean KL from the `reference` log-probabilities, if there are any."""
+        filled = batch.tokens != PAD
+        share = len(filled) * self._token_weights(filled)  # the batching takes a mean over prompts
+
+        def loss(adapters: Weights, rows: tuple[Batch, jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array]:
+            (prompt, tokens, old, advantage), share, reference = rows
+            new = agent.log_probabilities(adapters, prompt, tokens)
+            ratio, advantage = jnp.exp(new - old), advantage[..., None]
+            clipped = jnp.clip(ratio, 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high))
+            losses, kl = -jnp.minimum(ratio * advantage, clipped * advantage), jnp.zeros_like(new)
+            if reference is not None and self.kl_weight is not None:
+                # The ratio makes the gradient that of the KL itself (arXiv 2512.02556), as in TRL.
+                kl = ratio * (jnp.expm1(reference - new) - (reference - new))
+                losses += self.kl_weight * kl
+            return (share * losses).sum(axis=(1, 2)), kl.sum(axis=(1, 2))
+
+        batching, rows = agent.by_group(filled.shape[1]), (batch, share, reference)
+        if reference is None and batching.mesh.size == 1 and not batching.device.is_accelerator:
+            # A group with no signal adds nothing, and a CPU pays nothing for a loop whose length depends on the data.
+            value, gradient, kl = batching.mean_gradient_of_some(loss, adapters, rows, _has_signal(batch))
+        else:
+            value, gradient, kl = batching.mean_gradient(loss, adapters, rows)
+        return value, gradient, kl.sum() / jnp.maximum(filled.sum(), 1)
+
+    def reference(self, agent: WritingAgent, adapters: Weights, batch: Batch) -> jax.Array:
+        """The log-probabilities under other adapters. It needs no second model."""
+        size = agent.by_group(batch.tokens.shape[1])
+        return size.map(lambda rows: agent.log_probabilities(adapters, rows.prompt, rows.tokens), batch)
+
+    def _train(self, state: GRPOState, agent: WritingAgent, adapters: Weights, batch: Batch) -> Any:
+        start = jax.tree.map(jnp.zeros_like, adapters) if state.reference is None else state.reference
+        reference = None if self.kl_weight is None else self.reference(agent, start, batch)
+
+        def epoch(carry: tuple[Weights, AdamState], _: None) -> tuple[tuple[Weights, AdamState], dict[str, Any]]:
+            value, gradient, kl = self.gradient(agent, carry[0], batch, reference)
+            found = {"loss/policy": value, "gradient_norm": jnp.linalg.norm(ravel_pytree(gradient)[0]), "kl": kl}
+            return AdamW.of(self).step(*carry, gradient, carry[1].count), {name: found[name] for name in self._logged()}
+
+        (adapters, adam), scalars = jax.lax.scan(epoch, (adapters, state.adam), length=self.epochs)
+        return adapters, adam, jax.tree.map(jnp.mean, scalars)
+
+    def _logged(self) -> list[str]:
+        return ["loss/policy", "gradient_norm", *["kl"] * (self.kl_weight is not None)]
+
+    def _token_weights(self, filled: jax.Array) -> jax.Array:
+        completions = filled.any(axis=-1).sum()
+        divisors = {
+            "tokens": filled.sum(),
+            "completions": completions * filled.sum(axis=-1, keepdims=True),
+            "max-tokens": completions * self.max_tokens,
+        }
+        return filled / jnp.maximum(divisors[self.mean_over], 1)
+
+
+def group_advantages(reward: jax.Array, counted: jax.Array, *, scaled: bool) -> jax.Array:
+    """Each reward [prompts, group] less its group's mean. One that is not `counted` gets 0, and changes no other."""
+    count = counted.sum(axis=1, keepdims=True)
+    # From the group's best, so that equal rewards give exactly 0, whatever their rounding.
+    shifted = jnp.where(counted, reward - reward.max(axis=1, keepdims=True, where=counted, initial=-jnp.inf), 0)
+    centred = counted * (shifted - shifted.sum(axis=1, keepdims=True) / jnp.maximum(count, 1))
+    spread = jnp.sqrt(jnp.square(centred).sum(axis=1, keepdims=True) / jnp.maximum(count - 1, 1))
+    return centred / (spread + _EPSILON) if scaled else centred
+
+
+def _has_signal(batch: Batch) -> jax.Array:
+    return batch.advantage.any(axis=1)
+
+
+def _blank(batch: Batch) -> Batch:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), batch)
+
+
+def _topped_up(waiting: Batch, batch: Batch) -> tuple[Batch, jax.Array]:
+    """Add the groups that have a signal, as far as there is room. Also say whether the batch is then full."""
+    signal, held = _has_signal(batch), _has_signal(waiting).sum()
+    place = jnp.where(signal, held + jnp.cumsum(signal) - 1, len(signal))
+    added = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), waiting, batch)
+    return added, held + signal.sum() >= len(signal)
+
+
+def _statistics(groups: Groups, batch: Batch) -> dict[str, jax.Array]:
+    lengths = (groups.action != PAD).sum(axis=-1)
+    return {
+        "reward": groups.outcome.reward.sum() / jnp.maximum(groups.counted.sum(), 1),
+        "entropy": groups.entropy.sum() / jnp.maximum(lengths.sum(), 1),
+        "length": lengths.mean(),
+        "cut_off": groups.outcome.truncated.mean(),
+        "no_signal": 1 - _has_signal(batch).mean(),
+    }
+
+
+def _single_token(agent: Agent, text: str) -> int:
+    tokens = agent.backbone.tokenizer.encode(text)
+    if len(tokens) != 1:
+        raise ValueError(f"each of learner.stop must be one token, and {text!r} is {len(tokens)} for this model")
+    return tokens[0]

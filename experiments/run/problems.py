@@ -1,0 +1,79 @@
+"""A run on a user's problems: their prompts in the model's chat template, and their reward function."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from magellax.envs.problems import PROMPT, Problems
+from magellax.experiments.config import RunConfig
+from magellax.experiments.config.choices import is_builtin, reward_function
+from magellax.experiments.goals.answers import ANSWER_NAMES, answer_column, answers_in, match_answers, require_verifier
+from magellax.experiments.goals.chat import chat_text, is_chat, message_text
+from magellax.experiments.goals.entries import counted, quoted
+from magellax.experiments.goals.reading import print_warning
+from magellax.experiments.run.goal_copy import GoalFile, goal_file
+from magellax.models.pretrained.chat import ChatTemplate, chat_template
+
+
+def problems_environment(config: RunConfig, folder: Path | None, *, training: bool) -> Problems:
+    if config.goals is None:
+        raise ValueError("give the problems as --goals: a file, a folder or a data set's id")
+    if config.text.overlong == "cut":
+        raise ValueError("a problem that is cut has another answer; set text.overlong to drop, or raise text.longest")
+    file = goal_file(config, folder, training=training)
+    found = chat_template(config.model) if config.text.chat_template and not is_builtin(config.model) else None
+    if training and found is None and config.text.chat_template and not is_builtin(config.model):
+        print_warning(f"{config.model} has no chat template, so it reads each problem as plain text")
+    template = found and partial(_in_template, found)
+    prompts = file.prompts or [
+        _prompt(text, row[PROMPT], template) for text, row in zip(file.texts, file.rows, strict=True)
+    ]
+    listed = Problems.listed(file.groups, config.goals, config.text.held_out)
+    return Problems(*listed, file.rows, tuple(prompts), _reward(config, file, training=training), template)
+
+
+def _prompt(text: str, prompt: Any, template: Callable[[Any], str] | None) -> str:
+    try:
+        for turn in prompt if is_chat(prompt) else ():
+            parts = turn["content"] if isinstance(turn.get("content"), list) else ()
+            if kinds := {part.get("type") for part in parts} - {"text", None}:
+                raise ValueError(f"it has a part of type {kinds.pop()}, and the model reads only text")
+        return template(prompt) if template else chat_text(prompt) if is_chat(prompt) else prompt
+    except ValueError as error:
+        raise ValueError(f"the problem {quoted(text)} cannot be posed: {error}") from error
+
+
+def _in_template(template: ChatTemplate, prompt: Any) -> str:
+    chat = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
+    return template([{**turn, "content": message_text(turn)} for turn in chat])
+
+
+def _reward(config: RunConfig, file: GoalFile, *, training: bool) -> Callable[..., Any]:
+    if config.reward is not None:
+        if config.text.answer_column is not None:
+            raise ValueError("a reward function is given every column; leave text.answer_column out")
+        if training:  # otherwise on first use, so that a run can be exported without it
+            reward_function(config.reward)
+        return partial(_call, config.reward)
+    path = answer_column(file.rows, config.text.answer_column)
+    if path is None:
+        raise ValueError(
+            f"{config.goals} has no answers under {config.text.answer_column or ' or '.join(ANSWER_NAMES)}; "
+            "name theirs with --text.answer-column, or score completions with --reward module:function"
+        )
+    if missing := [text for text, row in zip(file.texts, file.rows, strict=True) if not answers_in(row, path)]:
+        raise ValueError(
+            f"{quoted(missing[0])} is the first of {counted(len(missing), 'problem')} with no {'.'.join(path)}; "
+            "fill those in, or remove them"
+        )
+    if training:
+        require_verifier()
+    return partial(match_answers, path)
+
+
+def _call(name: str, /, **arguments: Any) -> Any:
+    rewards = reward_function(name)(**arguments)
+    return asyncio.run(rewards) if inspect.iscoroutine(rewards) else rewards

@@ -1,0 +1,153 @@
+"""A small built-in decoder, which writes text. It is the pretrained models' transformer, random and trained in full."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from magellax.models.backbone import Cost, Scored, Weights, check_outputs, check_tokens
+from magellax.models.builtin.text_tokenizer import MAX_ENTRIES, pieces
+from magellax.models.device import Device, Dtype
+from magellax.models.lexicon import PAD
+from magellax.models.pretrained.architecture import Architecture, parse_architecture
+from magellax.models.pretrained.cost import estimate_cost
+from magellax.models.pretrained.generation import Generator
+from magellax.models.pretrained.layout import Source, layout
+from magellax.models.pretrained.settings import PretrainedSettings
+from magellax.models.pretrained.transformer import Transformer, TransformerConfig
+
+DECODERS = {
+    "decoder-tiny": {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2},
+    "decoder-small": {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 4},
+    "decoder-base": {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_hidden_layers": 6},
+}
+
+END, UNKNOWN = 0, 1
+_ROPE_THETA = 100.0  # its texts are short
+
+
+@dataclass(frozen=True)
+class DecoderSettings:
+    """How the built-in decoder starts and runs."""
+
+    base_seed: int = 0
+    """The seed of its first weights."""
+    dtype: Dtype = "auto"
+    """The type of matrix products. auto is float32 on a CPU, bfloat16 on an accelerator. The weights are float32."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.base_seed < 2**32:
+            raise ValueError(f"base_seed must be between 0 and 2**32 - 1, but got {self.base_seed}")
+        if self.dtype not in get_args(Dtype):
+            raise ValueError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
+
+
+@dataclass(frozen=True)
+class PieceTokenizer:
+    """A token for each common word, digit and symbol of some texts. It loses case and whitespace."""
+
+    entries: tuple[str, ...] = field(repr=False)  # from the id after UNKNOWN
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    unknown: int = UNKNOWN
+
+    @classmethod
+    def fit(cls, texts: Iterable[str]) -> "PieceTokenizer":
+        counts = Counter(piece for text in texts for piece in pieces(text))
+        return cls(tuple(sorted(sorted(counts, key=lambda piece: (-counts[piece], piece))[:MAX_ENTRIES])))
+
+    @property
+    def size(self) -> int:
+        return len(self.entries) + 2
+
+    @property
+    def known(self) -> np.ndarray:
+        return np.arange(self.size) != UNKNOWN
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {entry: token for token, entry in enumerate(self.entries, 2)}
+
+    def encode(self, text: str) -> list[int]:
+        return [self._ids.get(piece, UNKNOWN) for piece in pieces(text)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        written = (self.entries[token - 2] for token in tokens if token > UNKNOWN)
+        return "".join(f" {piece}" if piece.isalpha() else piece for piece in written).lstrip()
+
+
+@dataclass(frozen=True)
+class Decoder(Generator):
+    """Its adapters are a difference from every weight of the random base, so zeros turn them off, as for a LoRA."""
+
+    architecture: Architecture
+    tokenizer: PieceTokenizer
+    dtype: str
+    device: Device
+
+    @property
+    def width(self) -> int:
+        return self.architecture.width
+
+    def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
+        return {_name(path): jnp.zeros_like(leaf) for path, leaf in jax.tree.leaves_with_path(frozen)}
+
+    def bind(self, frozen: Weights, adapters: Weights) -> Transformer:
+        def weight(path: Any, base: jax.Array, source: Source) -> jax.Array:
+            return (base + adapters[_name(path)]).astype("float32" if source.float32 else self.dtype)
+
+        params = jax.tree.map_with_path(weight, frozen, layout(self.architecture))
+        return Transformer(TransformerConfig(self.architecture, self.dtype, lora_rank=0)).bind({"params": params})
+
+    def end_tokens(self) -> tuple[int, ...]:
+        return (END,)
+
+    def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> Scored:
+        """A candidate's score is the sum of its tokens' logits."""
+        check_tokens(prompt, candidates)
+        (states, head), filled = self.states(frozen, adapters, prompt, candidates), candidates != PAD
+        scores = (filled * (states[:, :, :-1] * head[jnp.maximum(candidates, 0)]).sum(axis=-1)).sum(axis=-1)
+        hidden = jnp.take_along_axis(states, filled.sum(axis=-1)[..., None, None], axis=2)[:, :, 0]
+        return Scored(check_outputs(scores, candidates.shape[:2]), hidden)
+
+    def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
+        check_tokens(prompt)
+        return self.states(frozen, adapters, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))[0][:, 0, 0]
+
+    def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
+        sizes = jnp.dtype(self.dtype).itemsize, prompt_tokens, candidates, candidate_tokens
+        cost = estimate_cost(self.architecture, PretrainedSettings(lora_rank=1), *sizes)
+        return cost._replace(backward_flops=2 * cost.forward_flops)  # the kernels have gradients too
+
+    def text_cost(self, prompt_tokens: int, tokens: int) -> Cost:
+        return self.cost(prompt_tokens, 1, tokens)
+
+
+def load_decoder(
+    size: str, settings: DecoderSettings, texts: Iterable[str], device: Device | None = None
+) -> tuple[Decoder, Weights]:
+    """Builds a decoder whose vocabulary is that of `texts`, and its random base."""
+    tokenizer, device = PieceTokenizer.fit(texts), device or Device.of()
+    config = {"model_type": "qwen3", "vocab_size": tokenizer.size, "rope_theta": _ROPE_THETA, **DECODERS[size]}
+    head_width = DECODERS[size]["hidden_size"] // DECODERS[size]["num_attention_heads"]
+    arch = parse_architecture(size, config | {"head_dim": head_width})
+    # The base is not stored with a run, so it comes from the one NumPy stream that is promised never to change.
+    stream = np.random.RandomState(settings.base_seed)
+
+    def draw(source: Source) -> np.ndarray:
+        if source.float32:  # a norm's scale
+            return np.ones(source.stacked_shape, np.float32)
+        scale = 1.0 if "embed" in source.name else source.shape[-1] ** -0.5
+        return (scale * stream.standard_normal(source.stacked_shape)).astype(np.float32)
+
+    frozen = jax.device_put(jax.tree.map(draw, layout(arch)))
+    return Decoder(arch, tokenizer, device.dtype(settings.dtype), device), frozen
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
