@@ -155,6 +155,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reasoning": {
         "env": "reasoning",
         "model": "decoder-tiny",
+        "sampler": "spread",
         "learner": "grpo",
         "episodes": 256_000,
         "rollout.envs": 32,
@@ -172,6 +173,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "problems": {
         "env": "problems",
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "sampler": "spread",
         "learner": "grpo",
         "episodes": 12_800,
         "rollout.envs": 16,
@@ -182,8 +184,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "estimator.learning_rate": 3e-4,
         "estimator.warm_queue": True,
         "curriculum.pool_size": 256,
-        "curriculum.kept_size": 64,
-        "curriculum.epsilon_decay": 20.0,
         "evaluation.every": 1_280,
         "evaluation.train": 64,
         "evaluation.held_out": 64,

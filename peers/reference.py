@@ -15,9 +15,9 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 
-def load_model(name: str) -> torch.nn.Module:
+def load_model(name: str, attention: str = "eager") -> torch.nn.Module:
     auto = AutoModelForSeq2SeqLM if AutoConfig.from_pretrained(name).is_encoder_decoder else AutoModelForCausalLM
-    return auto.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+    return auto.from_pretrained(name, dtype=torch.float32, attn_implementation=attention).eval()
 
 
 def read(model: torch.nn.Module, prompt: list[int], candidate: list[int]) -> dict[str, torch.Tensor]:

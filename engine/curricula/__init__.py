@@ -18,6 +18,7 @@ from magellax.engine.curricula.online import EKOnlineALP, OnlineALP
 from magellax.engine.curricula.plr import PLR
 from magellax.engine.curricula.regulated.loop import SelfRegulated
 from magellax.engine.curricula.shortlist import Learnability, Shortlisting, TargetDifficulty
+from magellax.engine.curricula.spread import Spread
 
 CURRICULA: dict[str, type[Curriculum]] = {
     "balanced": Balanced,
@@ -30,6 +31,7 @@ CURRICULA: dict[str, type[Curriculum]] = {
     "ek-eval-alp": EKEvalALP,
     "learnability": Learnability,
     "target-difficulty": TargetDifficulty,
+    "spread": Spread,
     "plr": PLR,
     "self-regulated": SelfRegulated,
 }
@@ -54,6 +56,7 @@ __all__ = [
     "OnlineALP",
     "SelfRegulated",
     "Shortlisting",
+    "Spread",
     "TargetDifficulty",
     "Uniform",
 ]

@@ -1,8 +1,6 @@
 """Times a pretrained model's scoring and training, beside transformers + PEFT on the same states."""
 
 import json
-import os
-import subprocess
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -19,14 +17,13 @@ from magellax.engine.estimator import Attempt, predict
 from magellax.engine.rollout import Rollout
 from magellax.envs import Outcome, Text
 from magellax.experiments.bench.measure import Result, compiled, note, on_accelerator, seconds
+from magellax.experiments.bench.peers import run_peer
 from magellax.experiments.bench.states import sample_states, strings
 from magellax.experiments.bench.training import Stepper
 from magellax.experiments.config import make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.runtime import start_runtime
 from magellax.models.pretrained import load_pretrained, random_weights
-
-PEER_SCRIPT = Path(__file__).resolve().parents[2] / "peers" / "torch_peer.py"
 
 # States per cycle (one update of the paper's run): acting, training, and 1/32 of a refresh.
 ENV_STEPS, UPDATE, REFRESHED = 64, 256, 25_000 / 32
@@ -154,18 +151,12 @@ def peer_speed(
     benchmark: str, model: str, states: Text, batch: int, repeats: int, *, real_weights: bool = False
 ) -> float | None:
     """Runs the benchmark in transformers with PEFT. Returns None if they are not installed."""
-    python = os.environ.get("MAGELLAX_PEER_PYTHON")
-    if not python or not PEER_SCRIPT.exists():
-        note("no peer: in a checkout, set MAGELLAX_PEER_PYTHON to a Python that has peers/requirements.txt")
-        return None
     if benchmark == "cycle":
         note("the peer scores every goal twice at a refresh, as the paper does; we remember the older scores")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "states.json")
         path.write_text(json.dumps([strings(Text(*state)) for state in zip(*states, strict=True)]), encoding="utf-8")
         sizes = ["--batch", str(batch), "--repeats", str(repeats)]
-        command = [python, str(PEER_SCRIPT), benchmark, model, str(path), *sizes]
-        done = subprocess.run(command + ["--random-weights"] * (not real_weights), capture_output=True, text=True)
-    if done.returncode:
-        raise OSError(f"the peer failed under {python}:\n{done.stderr[-2000:]}")
-    return float(json.loads(done.stdout)["value"])
+        return run_peer(
+            "torch_peer.py", benchmark, model, str(path), *sizes, *["--random-weights"] * (not real_weights)
+        )

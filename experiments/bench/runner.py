@@ -14,6 +14,7 @@ from rich.table import Column, Table
 
 from magellax.experiments.bench.accelerator import accelerator_speed
 from magellax.experiments.bench.environment import env_speed, town_speed
+from magellax.experiments.bench.grpo import grpo_speed
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
 from magellax.experiments.bench.sweep_host import host_share
@@ -32,6 +33,7 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "score.flan-t5-small": partial(score_speed, "score.flan-t5-small", "google/flan-t5-small"),
     "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),
     "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "grpo.smollm2-135m": partial(grpo_speed, "grpo.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "step.paper": paper_speed,
     "accelerator": accelerator_speed,
     "sweep.throughput": sweep_throughput,

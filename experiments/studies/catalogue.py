@@ -1,6 +1,6 @@
 """The studies, by name."""
 
-from magellax.experiments.studies import environments, ingredients, introspection, mastery, scaling
+from magellax.experiments.studies import environments, ingredients, introspection, mastery, reasoning, scaling
 from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
 from magellax.experiments.studies.protocol import Study
 from magellax.experiments.studies.regulation import calibration, retention, self_regulation
@@ -16,6 +16,7 @@ STUDIES: dict[str, Study] = {
     "mastery": mastery.STUDY,
     "ingredients": ingredients.STUDY,
     "environments": environments.STUDY,
+    "reasoning": reasoning.STUDY,
     "scaling": scaling.STUDY,
     "calibration": calibration.STUDY,
     "self-regulation": self_regulation.STUDY,
