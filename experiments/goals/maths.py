@@ -12,20 +12,19 @@ _GENERATORS = {
 
 def reasoning_gym_goals(share: float = 1.0) -> dict[str, list[str]]:
     """Generates up to 4,000 distinct problems for each subject, or a `share` of that."""
+
+    def problems(generators: dict[str, int]) -> list[str]:
+        made = (generated_problems(name, max(int(share * count), 1)) for name, count in generators.items())
+        return list(dict.fromkeys(text for texts in made for text in texts))
+
+    return {subject: problems(generators) for subject, generators in _GENERATORS.items()}
+
+
+def generated_problems(generator: str, count: int) -> list[str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SyntaxWarning)  # from its dependencies, when they are first compiled
             import reasoning_gym
     except ImportError as error:
-        raise ValueError(
-            "generating maths problems needs reasoning-gym: pip install reasoning-gym, or give other --goals"
-        ) from error
-
-    def problems(generator: str, count: int) -> list[str]:
-        generated = reasoning_gym.create_dataset(generator, size=max(int(share * count), 1), seed=0)
-        return [problem["question"].strip() for problem in generated]
-
-    return {
-        subject: list(dict.fromkeys(text for generator in generators.items() for text in problems(*generator)))
-        for subject, generators in _GENERATORS.items()
-    }
+        raise ValueError("generating maths problems needs reasoning-gym: pip install reasoning-gym") from error
+    return [problem["question"].strip() for problem in reasoning_gym.create_dataset(generator, size=count, seed=0)]

@@ -1,0 +1,1 @@
+"""The study of samplers for a trainer of one's own."""
