@@ -4,6 +4,7 @@ from magellax.engine import aliases
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.estimator import Estimator
+from magellax.engine.hosted import with_rewards
 from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import advance, check_health, init_state
@@ -21,6 +22,7 @@ __all__ = [
     "advance",
     "check_health",
     "init_state",
+    "with_rewards",
 ]
 
 aliases.install()

@@ -59,7 +59,7 @@ def train(sampler_name: str, steps: int, seed: int = 0) -> tuple[Student, GoalSa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sampler", default="magellan", help="try uniform, learnability or balanced")
+    parser.add_argument("--sampler", default="informative", help="try mopps, uniform or magellan")
     parser.add_argument("--steps", type=int, default=200)
     arguments = parser.parse_args()
     student, sampler = train(arguments.sampler, arguments.steps)

@@ -1,4 +1,4 @@
-"""Durations and sizes in words."""
+"""Durations, sizes, counts and quotations in words."""
 
 import math
 
@@ -12,3 +12,11 @@ def duration(seconds: float) -> str:
 
 def size_words(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{math.ceil(count / 1e6)} MB"
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 50 else f"{text[:47]}...")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -209,8 +209,8 @@ def study(
     """Run a study, or what it still lacks, and analyse it.
 
     Args:
-        name: mastery, ingredients, environments, reasoning, estimation, domains, curricula, generalization,
-            adaptation, adapters, scaling, calibration, self-regulation, retention or introspection.
+        name: mastery, ingredients, environments, reasoning, prompts, estimation, domains, curricula,
+            generalization, adaptation, adapters, scaling, calibration, self-regulation, retention or introspection.
         out: The study's folder. None is a folder under runs/studies/, where studies also share their runs.
         quick: A few short runs, to test the plumbing. Its numbers mean nothing.
         dry_run: Print the arms, and the runs that are left to train. Write nothing.

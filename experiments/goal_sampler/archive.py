@@ -1,62 +1,47 @@
-"""One file for a sampler: a JSON record and arrays, in NumPy's zip format, with no pickle."""
+"""A saved sampler: a JSON record and arrays, in NumPy's zip format, with no pickle."""
 
+import io
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 
-from magellax.experiments.config.releases import stored_config
-from magellax.experiments.goal_sampler.setup import stored_settings
+from magellax.experiments.goal_sampler.chooser import Saved
 
-FORMAT = 1
+FORMAT = 2  # format 1 has only strings as goals, and no openings, reward_range or monitor
 _RECORD = "record"
 
 
-def write_archive(path: Path, record: Mapping[str, Any], state: Any) -> None:
+def packed(saved: Saved) -> bytes:
+    text, file = json.dumps({"format": FORMAT, **saved.record}).encode(), io.BytesIO()
+    np.savez(file, allow_pickle=False, **{_RECORD: np.frombuffer(text, np.uint8)}, **saved.arrays)
+    return file.getvalue()
+
+
+def unpacked(content: bytes, source: object) -> Saved:
+    try:
+        arrays = dict(np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False))
+        record = json.loads(arrays.pop(_RECORD).tobytes())
+        found = record["format"]
+    except (ValueError, KeyError, TypeError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{source} is damaged, or is not what a GoalSampler saved; restore it") from error
+    if found not in (1, FORMAT):
+        raise ValueError(f"{source} has format {found}, and this version of magellax reads formats up to {FORMAT}")
+    return Saved(record, arrays)
+
+
+def write_whole(path: Path, content: bytes) -> None:
     """The file appears whole or not at all."""
-    text = json.dumps({"format": FORMAT, **record}).encode()
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **{_RECORD: np.frombuffer(text, np.uint8)}, **_named(state))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The record, with any settings that were added since it was written, and the arrays."""
-    with path.open("rb") as file:
-        try:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-            record = json.loads(arrays.pop(_RECORD).tobytes())
-            found = record["format"]
-        except (ValueError, KeyError, TypeError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"{path} is damaged, or is not a file that GoalSampler.save wrote; restore it") from error
-    if found != FORMAT:
-        raise ValueError(f"{path} has format {found}, and this version of magellax reads format {FORMAT}")
-    config = stored_config({"sampler": record["sampler"], "model": record["model"], **record["settings"]})
-    return record | {"settings": stored_settings(config)}, arrays
-
-
-def filled(template: Any, arrays: Mapping[str, np.ndarray], path: Path) -> Any:
-    """The stored state, in the structure of `template`."""
-    wanted = _named(template)
-    shapes = [{name: (leaf.shape, leaf.dtype) for name, leaf in named.items()} for named in (wanted, arrays)]
-    if shapes[0] != shapes[1]:
-        raise ValueError(f"{path} does not fit its own settings here; use the version of magellax that wrote it")
-    return jax.tree.unflatten(jax.tree.structure(template), [jax.device_put(arrays[name]) for name in wanted])
-
-
-def _named(state: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -1,224 +1,265 @@
-"""`GoalSampler`: strings and floats in, strings and floats out."""
+"""`GoalSampler`: prompts and rewards in, prompts out. Only the engine's curricula make it import JAX."""
 
+import dataclasses
 import inspect
 import os
+import threading
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.checkpoint import state_digest
-from magellax.engine.curricula.optional import ChecksGoals, UsesLabels, as_protocol, implements
-from magellax.envs import GoalList
-from magellax.experiments.goal_sampler import steps
-from magellax.experiments.goal_sampler.archive import filled, read_archive, write_archive
-from magellax.experiments.goal_sampler.setup import (
-    OUTCOMES_AN_UPDATE,
-    checked_outcomes,
-    checked_texts,
-    configure,
-    load_agent,
-    stored_settings,
-)
-from magellax.experiments.goal_sampler.tokens import Tokens, capacity_for
-from magellax.experiments.goals.entries import Entry, clean, quoted
-from magellax.experiments.goals.reading import distinct, warn_of_unknown_tokens, within_length
+from magellax.experiments.formatting import counted, quoted
+from magellax.experiments.goal_sampler.archive import packed, unpacked, write_whole
+from magellax.experiments.goal_sampler.chooser import ArrayChooser, Chooser, Saved
+from magellax.experiments.goal_sampler.informative import Informative
+from magellax.experiments.goal_sampler.monitor import Monitor
+from magellax.experiments.goal_sampler.outcomes import checked_outcomes, checked_range
+from magellax.experiments.goal_sampler.prompts import Prompt, checked_prompts, key_of, shared_openings, text_of
+from magellax.experiments.goal_sampler.rivals import GRESO, SEC, MoPPS
 from magellax.experiments.parsing import local_path
 
-_ASKED_AT_ONCE = 1024
+DeviceKind = Literal["cpu", "gpu", "tpu"]
+
+DEFAULT = "informative"
+CHOOSERS: dict[str, type[ArrayChooser]] = {DEFAULT: Informative, "mopps": MoPPS, "greso": GRESO, "sec": SEC}
+
+_PROBED = 128  # goals, for each of the diagnostics' means
+
+# One lock serves all samplers. A fork waits for it, so that no child inherits half an update or a lock that is held.
+_LOCK = threading.RLock()
+os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 class GoalSampler:
-    """Chooses which goals to practise, and learns from the outcomes how likely each is to succeed.
+    """Chooses which prompts to train on, and learns from their rewards how likely each is to succeed.
 
     Args:
-        goals: The texts to choose among. They come back exactly as they were given.
-        sampler: A sampler's name, as in `magellax train --sampler`, or `module:Class`.
-        model: What reads the texts: a built-in size, a Hugging Face id or a folder.
-        groups: Each goal's group. Only a sampler with expert knowledge, such as ek-online-alp, takes them.
+        goals: The prompts, as strings or as lists of chat messages. They come back exactly as they were given.
+        sampler: informative, mopps, greso, sec, a curriculum of `magellax train`, or `module:Class`. None is
+            informative or, given a `model`, a `device` or a curriculum's settings, magellan.
+        model: What reads the texts for a curriculum: a built-in size, a Hugging Face id or a folder. None is tiny.
+        groups: Each goal's group. Only sec and a curriculum with expert knowledge take them.
         seed: The same seed and the same calls give the same draws.
-        settings: Finer settings under their dotted names, such as `{"curriculum.epsilon_end": 0.1}`.
+        settings: Finer settings under their dotted names, such as `{"sampler.power": 2}`.
+        reward_range: The lowest and the highest reward.
+        device: Where a curriculum's model runs.
 
-    Bad input is a ValueError, and changes nothing. Call it from one thread at a time.
+    Bad input is a ValueError, and changes nothing. Any thread may call it.
     """
-
-    _pending: list[tuple[int, float]]  # goal numbers and outcomes, too few for an update
 
     def __init__(
         self,
-        goals: Iterable[str],
-        sampler: str = "magellan",
+        goals: Iterable[Prompt],
+        sampler: str | None = None,
         *,
-        model: str | os.PathLike[str] = "tiny",
+        model: str | os.PathLike[str] | None = None,
         groups: Iterable[str] | None = None,
         seed: int = 0,
         settings: Mapping[str, Any] | None = None,
+        reward_range: tuple[float, float] = (0.0, 1.0),
+        device: DeviceKind = "cpu",
     ) -> None:
-        texts = checked_texts(goals, "goals")
-        if not texts:
+        prompts, settings = checked_prompts(goals, "goals"), settings or {}
+        if not prompts:
             raise ValueError("there are no goals; give one or more")
-        self._config = configure(sampler, os.fspath(model), seed, settings or {}, len(texts))
-        entries = self._checked(texts, groups, known=())
-        self._build(entries, fitted=len(entries))
-        self._state = steps.start(self._parts, np.uint32(self._config.seed))
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+            raise ValueError(f"seed must be between 0 and 2**32 - 1, but got {seed!r}")
+        for_a_model = model is not None or device != "cpu" or any(not x.startswith("sampler.") for x in settings)
+        self._name, self._seed, self._draws = sampler or ("magellan" if for_a_model else DEFAULT), int(seed), 0
+        self._range, self._device, self._monitor = checked_range(reward_range), device, Monitor()
+        self._prompts, self._groups, self._numbers = list[Prompt](), list[str | None](), dict[Hashable, int]()
+        self._openings = shared_openings(prompts)
+        self._hold(*self._new(prompts, groups))
+        self._chooser = self._make_chooser(model and os.fspath(model), settings, None)
 
     @property
-    def goals(self) -> tuple[str, ...]:
+    def goals(self) -> tuple[Any, ...]:
         """Every goal, in the order in which they came."""
-        return tuple(self._numbers)
+        return tuple(self._prompts)
 
-    def sample(self, count: int = 1, *, distinct: bool = False) -> list[str]:
+    def sample(self, count: int = 1, *, distinct: bool = False) -> list[Any]:
         """Goals to practise next. With `distinct`, none comes twice."""
         if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 0:
             raise ValueError(f"count must be a whole number, 0 or more, but got {count!r}")
-        if distinct and count > len(self._entries):
-            raise ValueError(f"{count:,} distinct goals are more than the {len(self._entries):,} there are")
-        chances, generator = self._chances(), np.random.default_rng([self._config.seed, self._draws])
-        self._draws += 1
-        if distinct:  # the Gumbel trick. Goals with no chance come last, and fill up a batch that needs them.
-            chosen = np.argsort(-np.log(chances + 1e-300) - generator.gumbel(size=len(chances)))[:count]
-        else:
-            chosen = generator.choice(len(chances), count, p=chances)
-        return [self._entries[number].text for number in chosen]
+        with _LOCK:
+            if distinct and count > len(self._prompts):
+                raise ValueError(f"{count:,} distinct goals are more than the {len(self._prompts):,} there are")
+            chosen = self._chooser.draw(np.random.default_rng([self._seed, self._draws]), count, distinct)
+            self._draws += 1
+            return [self._prompts[number] for number in chosen]
 
-    def update(self, goals: Iterable[str], outcomes: Iterable[float | Iterable[float]]) -> None:
-        """Report each goal's outcome between 0 and 1, or a list of them, such as the rewards of a GRPO group.
+    def update(self, goals: Iterable[Prompt], outcomes: Iterable[Any]) -> None:
+        """Report each goal's reward, or the list of its group's rewards. None and NaN are skipped.
 
-        Outcomes may come late, in any order, and for goals that were never sampled. It learns from every 16, so how
-        they are divided among calls changes nothing.
+        Outcomes may come late, in any order, and for goals that were never sampled.
         """
-        texts = checked_texts(goals, "goals")
-        if unknown := [text for text in texts if text not in self._numbers]:
-            raise ValueError(f"{quoted(unknown[0])} is not a goal; give it as `sample` did, or `add` it first")
-        rows = zip(texts, checked_outcomes(outcomes, len(texts)), strict=True)
-        pending = self._pending + [(self._numbers[text], outcome) for text, row in rows for outcome in row]
-        state, used = self._state, len(pending) - len(pending) % OUTCOMES_AN_UPDATE
-        for batch in np.reshape(pending[:used], (-1, OUTCOMES_AN_UPDATE, 2)):
-            state, loss = steps.learn(self._parts, state, batch[:, 0].astype(np.int32), batch[:, 1].astype(np.float32))
-            if not np.isfinite(loss):
-                raise FloatingPointError("the estimator's loss is not finite; try a lower estimator.learning_rate")
-        self._state, self._pending = state, pending[used:]
+        prompts = checked_prompts(goals, "goals")
+        rows = checked_outcomes(outcomes, len(prompts), self._range)
+        with _LOCK:
+            numbers = self._find(prompts)
+            if (numbers < 0).any():
+                unknown = quoted(text_of(prompts[numbers.argmin()]))
+                raise ValueError(f"{unknown} is not a goal; give it as `sample` did, or `add` it first")
+            numbers, groups = numbers[[bool(row) for row in rows]], list(filter(None, rows))
+            if not groups:
+                return
+            predicted = self._chooser.competence(self._texts(numbers), numbers)
+            self._chooser.learn(numbers.tolist(), groups)
+            self._monitor.record(numbers.tolist(), predicted, groups)
+            if self._monitor.wants_level:
+                self._monitor.record_level(self._mean_competence())
 
-    def competence(self, texts: Iterable[str]) -> list[float]:
-        """The estimator's expected outcome for each text, a goal or not."""
-        entries = [Entry("texts, item", *item) for item in enumerate(checked_texts(texts, "texts"))]
-        entries, agent, estimates = list(within_length(entries, self._config.text, _warn)), self._parts.agent, []
-        for first in range(0, len(entries), _ASKED_AT_ONCE):
-            asked = entries[first : first + _ASKED_AT_ONCE]
-            lexicon = self._tokenized(asked).lexicon(agent.backbone.tokenizer, capacity_for(len(asked)))
-            found = steps.estimate(agent.replace(lexicon=lexicon), self._state.estimator)
-            estimates += np.asarray(found)[: len(asked)].tolist()
-        return estimates
+    def competence(self, texts: Iterable[Prompt]) -> list[float]:
+        """The expected outcome of each prompt, a goal or not, from 0 for the lowest reward to 1 for the highest."""
+        prompts = checked_prompts(texts, "texts")
+        with _LOCK:
+            read = [text_of(prompt, self._openings) for prompt in prompts]
+            return self._chooser.competence(read, self._find(prompts)).tolist()
 
     def probabilities(self) -> list[float]:
         """Each goal's chance of being the next draw, in the order of `goals`."""
-        return self._chances().tolist()
+        with _LOCK:
+            return self._chooser.chances().tolist()
 
-    def add(self, goals: Iterable[str], groups: Iterable[str] | None = None) -> None:
+    def diagnostics(self) -> dict[str, float]:
+        """coverage, competence, expected_signal and, once known, signal, calibration_error and progress."""
+        with _LOCK:
+            drawn = self._chooser.draw(np.random.default_rng([self._seed, 0, 3]), min(len(self._prompts), 32), True)
+            expected = self._chooser.signal(self._texts(drawn), drawn, self._monitor.completions).mean()
+            found = self._monitor.report(len(self._prompts), self._mean_competence())
+            return found | {"expected_signal": float(expected)}
+
+    def add(self, goals: Iterable[Prompt], groups: Iterable[str] | None = None) -> None:
         """More goals to choose among. All that has been learned stays."""
-        entries = self._checked(checked_texts(goals, "goals"), groups, known=self._entries)
-        if not entries:
-            return
-        tokens, entries = self._tokens.then(self._tokenized(entries)), self._entries + entries
-        parts = self._parts_for(entries, tokens)
-        self._state = steps.follow_goals(parts, self._state, np.int32(len(self._entries)))
-        self._hold(entries, tokens, parts)
+        prompts = checked_prompts(goals, "goals")
+        with _LOCK:
+            self._check_groups(self._chooser.uses_groups, groups is not None)
+            prompts, names, numbers = self._new(prompts, groups)
+            if new := set(names) - set(self._groups):
+                raise ValueError(f"there is no group {new.pop()!r}; a sampler keeps the groups that it began with")
+            if prompts:
+                self._chooser.add([text_of(prompt, self._openings) for prompt in prompts], names)
+                self._hold(prompts, names, numbers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything to one file, from which `load` continues exactly."""
-        config = self._config
-        record = {
-            "sampler": config.sampler,
-            "model": config.model,
-            "seed": config.seed,
-            "settings": stored_settings(config),
-            "goals": [[entry.text, entry.group] for entry in self._entries],
-            "fitted": self._fitted,
-            "draws": self._draws,
-            "pending": self._pending,
-            "fingerprint": self._fingerprint(),
-        }
-        write_archive(local_path(path), record, self._state)
+        with _LOCK:
+            write_whole(local_path(path), self.state_dict()["archive"])
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "GoalSampler":
-        record, arrays = read_archive(local_path(path))
+    def load(cls, path: str | os.PathLike[str], *, device: DeviceKind = "cpu") -> Self:
         loaded = cls.__new__(cls)
-        loaded._config = configure(record["sampler"], record["model"], record["seed"], record["settings"], goals=0)
-        loaded._build([Entry("goal", number, *goal) for number, goal in enumerate(record["goals"])], record["fitted"])
-        if loaded._fingerprint() != record["fingerprint"]:
-            raise ValueError(f"{path} was made with other weights or tokens; use the model and version that wrote it")
-        loaded._state = filled(jax.eval_shape(steps.start, loaded._parts, np.uint32(0)), arrays, Path(path))
-        loaded._draws, loaded._pending = record["draws"], [tuple(outcome) for outcome in record["pending"]]
+        loaded._restore(local_path(path).read_bytes(), path, device)
         return loaded
 
-    def _build(self, entries: list[Entry], fitted: int) -> None:
-        """The first `fitted` goals are those that the sampler began with, and that gave the model its vocabulary."""
-        self._agent = load_agent(self._config, map(self._read, entries[:fitted]))
-        self._fitted, self._draws = fitted, 0
-        self._pending = []
-        tokens = self._tokenized(entries)
-        self._hold(entries, tokens, self._parts_for(entries, tokens))
+    def state_dict(self) -> dict[str, Any]:
+        """What `save` writes, as bytes in a dict, for a trainer's own checkpoint."""
+        with _LOCK:
+            own, arrays = self._chooser.saved()
+            record = {"sampler": self._name, "seed": self._seed, "draws": self._draws, "reward_range": self._range}
+            record |= {"goals": list(zip(self._prompts, self._groups, strict=True)), "openings": self._openings}
+            return {"archive": packed(Saved(record | own | {"monitor": dataclasses.asdict(self._monitor)}, arrays))}
 
-    def _hold(self, entries: list[Entry], tokens: Tokens, parts: steps.Parts) -> None:
-        self._entries, self._tokens, self._parts = entries, tokens, parts
-        self._numbers = {entry.text: number for number, entry in enumerate(entries)}
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Become the sampler that `state` came from, with its goals and settings."""
+        if not isinstance(state, Mapping) or not isinstance(state.get("archive"), bytes):
+            raise ValueError("this is not the state_dict of a GoalSampler")
+        loaded = type(self).__new__(type(self))
+        loaded._restore(state["archive"], "the state", self._device)
+        with _LOCK:
+            vars(self).update(vars(loaded))
 
-    def _checked(self, texts: list[str], groups: Iterable[str] | None, known: Iterable[Entry]) -> list[Entry]:
-        """The entries that are new."""
-        config, held = self._config, list(known)
-        if implements(config.curriculum, UsesLabels) != (groups is not None):
-            need = "needs each goal's group" if groups is None else "uses no groups; leave them out"
-            raise ValueError(f"the sampler {config.sampler} {need}")
-        names = [None] * len(texts) if groups is None else checked_texts(groups, "groups")
-        if len(names) != len(texts):
-            raise ValueError(f"there are {len(texts):,} goals and {len(names):,} groups; give each goal's group")
-        if held and (new := set(names) - {entry.group for entry in held}):
-            raise ValueError(f"there is no group {new.pop()!r}; a sampler keeps the groups that it began with")
-        source = "added goal" if held else "goal"
-        entries = [Entry(source, number, *goal) for number, goal in enumerate(zip(texts, names, strict=True))]
-        return list(within_length(list(distinct(held + entries, _warn))[len(held) :], config.text, _warn))
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict() | {"device": self._device}
 
-    def _read(self, entry: Entry) -> str:
-        """What the model sees of a text."""
-        return clean(entry.text)[: self._config.text.longest].encode(errors="replace").decode()
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._restore(state["archive"], "the pickled sampler", state["device"])
 
-    def _tokenized(self, entries: list[Entry]) -> Tokens:
-        texts = list(map(self._read, entries))
-        if "" in texts:
-            raise ValueError(f"{entries[texts.index('')].place} has no visible text; fill it in, or remove it")
-        tokens = Tokens.of(self._agent.backbone.tokenizer, texts)
-        warn_of_unknown_tokens(self._agent.backbone.tokenizer, tokens.flat, _warn)
-        return tokens
+    def _restore(self, content: bytes, source: object, device: DeviceKind) -> None:
+        record, arrays = unpacked(content, source)
+        self._name, self._seed, self._draws = record["sampler"], record["seed"], record["draws"]
+        self._range, self._device = checked_range(record.get("reward_range", (0, 1))), device
+        self._openings, self._monitor = record.get("openings", []), Monitor(**record.get("monitor", {}))
+        self._prompts, self._groups = map(list, zip(*record["goals"], strict=True))
+        self._numbers = {key_of(prompt): number for number, prompt in enumerate(self._prompts)}
+        try:
+            self._chooser = self._make_chooser(record.get("model"), record["settings"], Saved(record, arrays))
+        except ValueError as error:
+            raise ValueError(f"{source} cannot be loaded: {error}") from error
 
-    def _parts_for(self, entries: list[Entry], tokens: Tokens) -> steps.Parts:
-        config, capacity = self._config, capacity_for(len(entries))
-        goals = GoalList.of(np.arange(len(entries))[:, None], capacity)
-        as_protocol(config.curriculum, ChecksGoals).check(goals)
-        names: dict[Any, int] = {}
-        groups = np.zeros(capacity, np.int32)
-        groups[: len(entries)] = [names.setdefault(entry.group, len(names)) for entry in entries]
-        agent = self._agent.replace(lexicon=tokens.lexicon(self._agent.backbone.tokenizer, capacity))
-        known = tuple(names) if implements(config.curriculum, UsesLabels) else ()
-        return steps.Parts(agent, config.estimator, config.curriculum, goals, jnp.asarray(groups), known)
+    def _make_chooser(self, model: str | None, settings: Mapping[str, Any], saved: Saved | None) -> Chooser:
+        texts, grouped = self._texts(range(len(self._prompts))), self._groups[0] is not None
+        if kind := CHOOSERS.get(self._name):
+            if saved is None and (model is not None or self._device != "cpu"):
+                raise ValueError(
+                    f"the sampler {self._name} has no model, and runs in NumPy; leave model and device out"
+                )
+            self._check_groups(kind.uses_groups, grouped)
+            return kind(texts, self._groups, self._seed, kind.read_settings(self._name, settings), saved)
 
-    def _chances(self) -> np.ndarray:
-        index, probability, _, uniform = jax.device_get(steps.distribution(self._parts, self._state))
-        count = len(self._entries)
-        chances = np.bincount(index, probability, count)[:count] + float(uniform) / count
-        return chances / chances.sum()
+        from magellax.experiments.goal_sampler.configuration import as_stored, check_name
+        from magellax.experiments.goal_sampler.curriculum import CurriculumChooser
 
-    def _fingerprint(self) -> str:
-        # Rounded as a run's is, so that a sampler may move between a CPU and an accelerator.
-        def rounded(leaf: jax.Array) -> np.ndarray:
-            return np.asarray(leaf).astype(jnp.bfloat16 if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf.dtype)
+        check_name(self._name, CHOOSERS)
+        model = model or "tiny"
+        settings = settings if saved is None else as_stored(self._name, model, settings)
+        chooser = CurriculumChooser(self._name, model, self._seed, settings, self._device, _warn, len(texts))
+        self._check_groups(chooser.uses_groups, grouped)
+        if saved is None:
+            chooser.start(texts, self._groups)
+        else:
+            chooser.restore(texts, self._groups, saved)
+        return chooser
 
-        return state_digest((jax.tree.map(rounded, self._agent.frozen), self._tokens))
+    def _check_groups(self, needed: bool, given: bool) -> None:
+        if needed != given:
+            need = "needs each goal's group" if needed else "uses no groups; leave them out"
+            raise ValueError(f"the sampler {self._name} {need}")
+
+    def _new(
+        self, prompts: list[Prompt], groups: Iterable[str] | None
+    ) -> tuple[list[Prompt], list[str | None], dict[Hashable, int]]:
+        """The prompts that are not goals yet, with their groups, and their numbers by key."""
+        names: list[Any] = [None] * len(prompts) if groups is None else checked_prompts(groups, "groups")
+        if len(names) != len(prompts) or not all(isinstance(name, str | None) for name in names):
+            raise ValueError(f"there are {len(prompts):,} goals and {len(names):,} groups; give each goal's group")
+        held, source = len(self._prompts), "added goal" if self._prompts else "goal"
+        numbers, kept, repeats = dict[Hashable, int](), list[int](), list[str]()
+        for item, prompt in enumerate(prompts):
+            if not text_of(prompt).strip():
+                raise ValueError(f"{source} {item}: the goal's text is empty; fill it in, or remove it")
+            key = key_of(prompt)
+            earlier = self._numbers[key] if key in self._numbers else numbers.setdefault(key, held + len(kept))
+            if earlier == held + len(kept):
+                kept.append(item)
+                continue
+            first = f"goal {earlier}" if earlier < held else f"{source} {kept[earlier - held]}"
+            if names[item] != (self._groups[earlier] if earlier < held else names[kept[earlier - held]]):
+                raise ValueError(f"{source} {item} repeats {first} in another group; remove one of them")
+            repeats.append(f"{source} {item} repeats {first}")
+        if repeats:
+            _warn(f"{repeats[0]}; each goal is kept once, which leaves out {counted(len(repeats), 'repeat')}")
+        return [prompts[item] for item in kept], [names[item] for item in kept], numbers
+
+    def _hold(self, prompts: list[Prompt], groups: list[str | None], numbers: dict[Hashable, int]) -> None:
+        self._prompts += prompts
+        self._groups += groups
+        self._numbers |= numbers
+
+    def _find(self, prompts: Sequence[Prompt]) -> np.ndarray:
+        return np.array([self._numbers.get(key_of(prompt), -1) for prompt in prompts], int)
+
+    def _texts(self, numbers: Iterable[int]) -> list[str]:
+        return [text_of(self._prompts[number], self._openings) for number in numbers]
+
+    def _mean_competence(self) -> float:
+        """Over a fixed sample of the goals."""
+        goals = len(self._prompts)
+        probed = np.random.default_rng([self._seed, 0, 4]).choice(goals, min(goals, _PROBED), replace=False)
+        return float(self._chooser.competence(self._texts(probed), probed).mean())
 
 
 def _warn(message: str) -> None:

@@ -84,9 +84,9 @@ def distribution(parts: Parts, state: State) -> Distribution:
 
 
 @jax.jit
-def estimate(agent: Agent, estimator: EstimatorState) -> jax.Array:
-    """float32[phrases]: competence on every phrase of the agent's lexicon."""
-    return predict(agent, estimator.network, jnp.arange(len(agent.lexicon.lengths) - 2)[:, None])
+def estimate(agent: Agent, estimator: EstimatorState, phrases: jax.Array) -> jax.Array:
+    """float32[phrases]: competence on these phrases of the agent's lexicon."""
+    return predict(agent, estimator.network, phrases[:, None])
 
 
 def _context(parts: Parts, state: State) -> Context:

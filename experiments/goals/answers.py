@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from magellax.experiments.goals.chat import message_text
+from magellax.experiments.chat import message_text
 from magellax.experiments.goals.entries import find_columns
 
 ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "solution")  # the first that a file has

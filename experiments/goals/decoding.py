@@ -9,7 +9,8 @@ from typing import IO
 
 import chardet
 
-from magellax.experiments.goals.entries import Warn, quoted
+from magellax.experiments.formatting import quoted
+from magellax.experiments.goals.entries import Warn
 
 MAX_FILE_BYTES = 10**9
 

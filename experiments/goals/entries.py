@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from magellax.experiments.formatting import quoted
 from magellax.experiments.goals.settings import TextSettings
 
 Warn = Callable[[str], None]
@@ -82,11 +83,3 @@ def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> 
 
 def groups_by_source(names: Sequence[str], columns: Sequence[int], settings: TextSettings) -> bool:
     return settings.group_column is None and len(columns) > 1 and _name_key(names[columns[1]]) == _name_key(DATA_SOURCE)
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 50 else f"{text[:47]}...")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from magellax.engine.settings import check_settings
-from magellax.experiments.goals.entries import Entry, Warn, counted, quoted
+from magellax.experiments.formatting import counted, quoted
+from magellax.experiments.goals.entries import Entry, Warn
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.sources import source_entries
 from magellax.experiments.parsing import local_path

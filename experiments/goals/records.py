@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.goals.chat import chat_text, is_chat, unanswered
-from magellax.experiments.goals.entries import Entry, Warn, choose_columns, clean, groups_by_source, quoted
+from magellax.experiments.chat import chat_text, is_chat, unanswered
+from magellax.experiments.formatting import quoted
+from magellax.experiments.goals.entries import Entry, Warn, choose_columns, clean, groups_by_source
 from magellax.experiments.goals.settings import TextSettings
 
 _GAP = re.compile(r"(?:[\s,\ufeff\u200b]|(?:#|//|```).*)*")  # between records: blanks, commas and comments

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from magellax.experiments.formatting import counted, quoted
 from magellax.experiments.goals.entries import (
     GROUP_NAMES,
     TEXT_NAMES,
@@ -13,10 +14,8 @@ from magellax.experiments.goals.entries import (
     Warn,
     choose_columns,
     clean,
-    counted,
     find_columns,
     groups_by_source,
-    quoted,
 )
 from magellax.experiments.goals.settings import TextSettings
 

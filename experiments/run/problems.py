@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from magellax.envs.problems import PROMPT, Problems
+from magellax.experiments.chat import chat_text, is_chat, message_text
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin, reward_function
+from magellax.experiments.formatting import counted, quoted
 from magellax.experiments.goals.answers import ANSWER_NAMES, answer_column, answers_in, match_answers, require_verifier
-from magellax.experiments.goals.chat import chat_text, is_chat, message_text
-from magellax.experiments.goals.entries import counted, quoted
 from magellax.experiments.goals.reading import print_warning
 from magellax.experiments.run.goal_copy import GoalFile, goal_file
 from magellax.models.pretrained.chat import ChatTemplate, chat_template

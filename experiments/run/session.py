@@ -16,8 +16,7 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.resolve import check_branch, conflicts
-from magellax.experiments.formatting import duration
-from magellax.experiments.goals.entries import counted
+from magellax.experiments.formatting import counted, duration
 from magellax.experiments.pages.run import write_run_report
 from magellax.experiments.run import costs, hosts, wandb_log
 from magellax.experiments.run.assembly import hook_classes

@@ -10,7 +10,8 @@ from magellax.engine.state import build_lexicon
 from magellax.envs.problems import Problems
 from magellax.envs.simulated import Simulated
 from magellax.experiments.config import RunConfig
-from magellax.experiments.goals.entries import Entry, counted, quoted
+from magellax.experiments.formatting import counted, quoted
+from magellax.experiments.goals.entries import Entry
 from magellax.experiments.goals.reading import print_warning, within_length
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.run.goal_copy import goal_file, source_of

@@ -2,6 +2,7 @@
 
 from magellax.experiments.studies import environments, ingredients, introspection, mastery, reasoning, scaling
 from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
+from magellax.experiments.studies.prompts import study as prompts
 from magellax.experiments.studies.protocol import Study
 from magellax.experiments.studies.regulation import calibration, retention, self_regulation
 from magellax.experiments.suggestions import suggest
@@ -17,6 +18,7 @@ STUDIES: dict[str, Study] = {
     "ingredients": ingredients.STUDY,
     "environments": environments.STUDY,
     "reasoning": reasoning.STUDY,
+    "prompts": prompts.STUDY,
     "scaling": scaling.STUDY,
     "calibration": calibration.STUDY,
     "self-regulation": self_regulation.STUDY,

@@ -7,7 +7,7 @@ from typing import Any
 
 from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.schema import differences
-from magellax.experiments.goals.entries import counted
+from magellax.experiments.formatting import counted
 from magellax.experiments.storage.folder import Folder
 from magellax.experiments.studies.findings import Cell, Estimate, Findings, Test
 from magellax.experiments.studies.protocol import Arm

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.folder import StudyFolder, StudyState
 from magellax.experiments.studies.page import draw_page, verdict_lines
 from magellax.experiments.studies.protocol import FIRST_SEED, Options
-from magellax.experiments.studies.records import Finished, rounded
+from magellax.experiments.studies.records import Finished, Record, rounded
 from magellax.experiments.studies.staging import Staged, plan_of, stage
 from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep.description import Sweep, make_sweep
@@ -53,6 +53,8 @@ def run_study(
     arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base, folder.release()))
     for label in set(only) - {arm.label for arm in arms}:
         raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, [arm.label for arm in arms])}")
+    if study.trial and (launcher != "local" or workers or batch):
+        raise ValueError(f"the study {name} runs in this process; leave launcher, workers and batch out")
     if study.timed and (batch or 1) > 1:
         raise ValueError(f"the study {name} times each run alone; leave batch out")
     launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, given.slurm, quiet)
@@ -62,7 +64,10 @@ def run_study(
         stored, runs_at = folder.continued(name, arms, quick=quick), store_of(folder.sweep, store)
         _publish(folder, stored, stage(stored, runs_at))
         try:
-            _train(folder, stored, runs_at, launch, only)
+            if study.trial is None:
+                _train(folder, stored, runs_at, launch, only)
+            else:
+                _run_trials(study.trial, stored, launch, only)
         finally:
             findings = _publish(folder, stored, stage(stored, runs_at))
     launch.note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
@@ -100,11 +105,19 @@ def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch,
             return
 
 
+def _run_trials(trial: Callable[..., Record], stored: StudyState, launch: Launch, only: Sequence[str]) -> None:
+    """Each takes seconds, so they run here, one after another."""
+    for arm in (arm for arm in stored.arms if not only or arm.label in only):
+        for seed in (seed for seed in arm.seeds if not stored.has(arm.label, seed)):
+            stored.records.setdefault(arm.label, {})[seed] = rounded(trial(arm.settings, seed), 4)
+        launch.note(f"done {arm.label}")
+
+
 def _publish(folder: StudyFolder, stored: StudyState, staged: list[Staged]) -> Findings:
     """Record the finished runs, analyse all records, and write results.json, the figures and the report."""
     study = find_study(stored.study)
     for run in staged:
-        if run.is_final and run.state == "done" and not stored.has(run.label, run.seed):
+        if study.record and run.is_final and run.state == "done" and not stored.has(run.label, run.seed):
             finished = Finished(run)
             stored.records.setdefault(run.label, {})[run.seed] = rounded(study.record(finished))
             record = finished.folder.read_record()

@@ -106,6 +106,8 @@ class Study(NamedTuple):
 
     question: str
     arms: Callable[[Options], list[Arm]]  # a parent comes before its branches
-    record: Callable[[Finished], Record]
+    record: Callable[[Finished], Record] | None
     analyse: Callable[[Results], Findings]
     timed: bool = False  # it reports speed, so none of its runs may share a vmap
+    trial: Callable[[Mapping[str, Any], int], Record] | None = None
+    """In place of a run and `record`, for a study that trains no model: from an arm's settings and a seed."""

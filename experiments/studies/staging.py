@@ -7,6 +7,7 @@ from pathlib import Path
 from magellax.experiments.statistics import reachable
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import MASTERY_STREAK, read_lines
+from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.folder import StudyState
 from magellax.experiments.studies.protocol import Arm
 from magellax.experiments.sweep.description import Point, SlurmSettings, Sweep
@@ -24,6 +25,8 @@ class Staged(SweepRun):
 
 def stage(stored: StudyState, store: Path) -> list[Staged]:
     """The runs that are done or can start. A recorded run is trained again only as the parent of a missing branch."""
+    if find_study(stored.study).trial:
+        return []
     wanted = set(stored.missing)
     for arm in reversed(stored.arms):
         wanted |= {(arm.parent, seed) for seed in arm.seeds if arm.parent and (arm.label, seed) in wanted}

@@ -5,7 +5,6 @@ import dataclasses
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from magellax.engine import AgentSettings
@@ -17,7 +16,7 @@ from magellax.experiments.config import releases
 from magellax.experiments.config.releases import ADDED, EARLIER, PRESENT, stored_config
 from magellax.experiments.config.resolve import resolve
 from magellax.experiments.config.schema import RESUMABLE
-from magellax.experiments.goal_sampler.archive import read_archive, write_archive
+from magellax.experiments.goal_sampler.configuration import as_stored
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.session import Session
 from magellax.experiments.storage.folder import RunFolder
@@ -247,7 +246,5 @@ def test_a_study_keeps_its_names_and_settings(monkeypatch):
 def test_stored_settings_take_the_earlier_behaviour_of_those_that_they_lack(later):
     assert stored_config({"model": "tiny"}).backbone.base_seed == 0
     assert stored_config({"model": "tiny", "backbone.base_seed": 4}).backbone.base_seed == 4
-    record = {"sampler": "magellan", "model": "tiny", "settings": {"backbone.lora_rank": 2}}
-    write_archive(Path("sampler"), record, {"state": np.zeros(1)})
-    settings = read_archive(Path("sampler"))[0]["settings"]
+    settings = as_stored("magellan", "tiny", {"backbone.lora_rank": 2})
     assert (settings["backbone.lora_rank"], settings["backbone.base_seed"]) == (2, 0)

@@ -1,4 +1,7 @@
+"""The engine's curricula behind `GoalSampler`."""
+
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -7,7 +10,7 @@ import pytest
 
 from magellax.engine.curricula import SAMPLERS
 from magellax.experiments.goal_sampler import GoalSampler
-from magellax.experiments.goal_sampler.setup import checked_outcomes
+from magellax.experiments.goal_sampler.outcomes import checked_outcomes
 
 EASY, HARD = ([f"{verb} {number}" for number in range(10)] for verb in ("count to", "prove lemma"))
 GOALS = [*EASY, *HARD, "  Kept\r\nas given \udcff"]
@@ -89,11 +92,28 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="is damaged"):
             GoalSampler.load(path)
-    for change, message in [({"format": 2}, "has format 2"), ({"fitted": 3}, "other weights or tokens")]:
+    for change, message in [({"format": 3}, "has format 3"), ({"fitted": 3}, "other weights or tokens")]:
         record = json.dumps(json.loads(arrays["record"].tobytes()) | change).encode()
         np.savez(path, **arrays | {"record": np.frombuffer(record, np.uint8)})
         with pytest.raises(ValueError, match=message):
             GoalSampler.load(path)
+
+
+def test_a_call_that_names_a_model_or_its_settings_gets_magellan():
+    assert GoalSampler(GOALS, settings={"text.longest": 50, **QUICK})._name == "magellan"
+
+
+def test_a_forked_process_is_refused_and_does_not_hang(monkeypatch):
+    sampler = make()
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    for call in (sampler.sample, lambda: teach(sampler, 1), make):
+        with pytest.raises(RuntimeError, match="forked process"):
+            call()
+
+
+def test_unknown_tokens_are_reported():
+    with pytest.warns(UserWarning, match="into 2 unknown tokens"):
+        GoalSampler(["Is π ≤ 3?", "a"], "uniform", model=TINY_T5)
 
 
 def test_a_mapping_is_no_list_of_outcomes():
@@ -105,13 +125,13 @@ def test_a_bad_call_changes_nothing():
     sampler = make()
     for call, message in [
         (lambda: sampler.update(EASY * 2, [1] * 19 + [2]), "item 19 has 2"),
-        (lambda: sampler.update(EASY[:1], [float("nan")]), "between 0 and 1"),
+        (lambda: sampler.update(EASY[:1], [float("inf")]), "between 0 and 1"),
         (lambda: sampler.update(EASY[:1], ["1"]), "a number"),
         (lambda: sampler.update(EASY[:1], 1.0), "a number"),
         (lambda: sampler.update(EASY, [1]), "10 goals and 1 outcomes"),
         (lambda: sampler.update([*EASY * 2, "other"], [1] * 21), "'other' is not a goal"),
         (lambda: sampler.competence("one text"), "list of strings"),
-        (lambda: sampler.add(["new", "x" * 1001]), "added goal 1 is the first of 1 goal over"),
+        (lambda: sampler.add(["new", "x" * 20_001]), "added goal 1 is the first of 1 goal over"),
         (lambda: sampler.add(["new", " "]), "text is empty"),
         (lambda: sampler.add(["new"], ["group"]), "uses no groups"),
         (lambda: sampler.sample(22, distinct=True), "more than the 21"),

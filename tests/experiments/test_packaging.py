@@ -21,8 +21,19 @@ MAY_IMPORT = {
 }
 # The parts of experiments/, lowest first. Its __init__.py exports from all of them, so none may import from that.
 LAYERS = [
-    *("formatting", "parsing", "suggestions", "scenarios", "presets", "runtime", "storage", "statistics", "goals"),
-    *("config", "pages", "run", "goal_sampler", "sweep", "compile", "studies", "report", "bench", "cli"),
+    *(
+        "formatting",
+        "chat",
+        "parsing",
+        "suggestions",
+        "scenarios",
+        "presets",
+        "runtime",
+        "storage",
+        "statistics",
+        "goals",
+    ),
+    *("config", "pages", "run", "goal_sampler", "trl", "sweep", "compile", "studies", "report", "bench", "cli"),
     *("__main__", "__init__"),
 ]
 

@@ -297,7 +297,7 @@ def test_the_kept_findings_follow_from_the_kept_records(tmp_path, path):
 
 
 LONGEST = dict.fromkeys(
-    ["adaptation", "retention", "introspection", "mastery", "ingredients", "environments"], pytest.mark.exhaustive
+    STUDIES.keys() - {"curricula", "self-regulation", "reasoning", "prompts"}, pytest.mark.exhaustive
 )
 
 

@@ -1,19 +1,21 @@
-"""From a sampler's arguments to checked settings and a model."""
+"""From a sampler's arguments to a curriculum's checked settings and its model."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from magellax.engine.agent import Agent
 from magellax.engine.batching import Batching, make_mesh
-from magellax.engine.curricula import EvalALP
+from magellax.engine.curricula import CURRICULA, EvalALP
 from magellax.engine.curricula.optional import Regulates, implements
 from magellax.experiments.config import RunConfig, make_config
+from magellax.experiments.config.releases import stored_config
 from magellax.experiments.runtime import enable_compilation_cache
+from magellax.experiments.suggestions import suggest
 from magellax.models.builtin import BuiltinSettings, DecoderSettings, load_decoder
 from magellax.models.builtin.backbone import load_builtin_for_text
+from magellax.models.device import Device
 from magellax.models.pretrained import load_pretrained
 
 OUTCOMES_AN_UPDATE = 16
@@ -58,43 +60,25 @@ def stored_settings(config: RunConfig) -> dict[str, Any]:
     return {name: value for name, value in config.settings().items() if name.startswith(_SETTABLE)}
 
 
-def load_agent(config: RunConfig, texts: Iterable[str]) -> Agent:
+def as_stored(sampler: str, model: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved sampler's settings, with the old behaviour for any that were added since."""
+    return stored_settings(stored_config({"sampler": sampler, "model": model, **settings}))
+
+
+def check_name(sampler: str, others: Iterable[str]) -> None:
+    if sampler not in CURRICULA and ":" not in sampler:
+        raise ValueError(f"unknown sampler {sampler!r}; {suggest(sampler, [*others, *CURRICULA])}")
+
+
+def load_agent(config: RunConfig, texts: Iterable[str], device: jax.Device) -> Agent:
     """The model, with no lexicon yet. A built-in one takes its vocabulary from `texts`."""
     enable_compilation_cache()
     backbone: Any
     if isinstance(config.backbone, BuiltinSettings):
-        backbone, frozen = load_builtin_for_text(config.model, config.backbone, texts)
+        backbone, frozen = load_builtin_for_text(config.model, config.backbone, texts, Device.of(device))
     elif isinstance(config.backbone, DecoderSettings):
-        backbone, frozen = load_decoder(config.model, config.backbone, texts)
+        backbone, frozen = load_decoder(config.model, config.backbone, texts, Device.of(device))
     else:
-        backbone, frozen = load_pretrained(config.model, config.backbone)
-    batching = Batching(config.agent.micro_batch or _MICRO_BATCH, make_mesh(jax.devices()[:1]))
+        backbone, frozen = load_pretrained(config.model, config.backbone, Device.of(device))
+    batching = Batching(config.agent.micro_batch or _MICRO_BATCH, make_mesh([device]))
     return Agent(frozen, None, config.agent, backbone, batching)  # type: ignore[arg-type]
-
-
-def checked_texts(texts: Iterable[str], what: str) -> list[str]:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise ValueError(f"{what} must be a list of strings, but got {type(texts).__name__}; put one in [brackets]")
-    listed = list(texts)
-    for number, text in enumerate(listed):
-        if not isinstance(text, str):
-            raise ValueError(f"{what} must be strings, but item {number} is a {type(text).__name__}")
-    return list(map(str, listed))
-
-
-def checked_outcomes(outcomes: Iterable[Any], goals: int) -> list[list[float]]:
-    """For each goal, its one or more outcomes."""
-    if isinstance(outcomes, Mapping | Set):
-        raise ValueError(f"outcomes must be a list in the order of the goals, but got a {type(outcomes).__name__}")
-    try:
-        # `tolist` reads an array of any library, on any device, without our importing that library.
-        rows = [row.tolist() if hasattr(row, "tolist") else row for row in outcomes]
-        numbers = [np.asarray(row).ravel().astype(float, casting="safe").tolist() for row in rows]
-    except (TypeError, ValueError) as error:
-        raise ValueError("outcomes must be a list with a number, or a list of numbers, for each goal") from error
-    if len(numbers) != goals:
-        raise ValueError(f"there are {goals:,} goals and {len(numbers):,} outcomes; give a number or a list for each")
-    for place, row in enumerate(numbers):
-        if bad := [outcome for outcome in row if not 0 <= outcome <= 1]:
-            raise ValueError(f"outcomes must be between 0 and 1, but item {place} has {bad[0]}; rescale your rewards")
-    return numbers

@@ -1,0 +1,105 @@
+"""What a `GoalSampler` asks of the method behind it, and what the methods in NumPy share."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from magellax.experiments.suggestions import suggest
+
+
+class Saved(NamedTuple):
+    record: dict[str, Any]  # plain JSON
+    arrays: dict[str, np.ndarray]
+
+
+class Chooser:
+    """Goals are numbered in the order in which they came. A method that raises must leave it unchanged."""
+
+    uses_groups: bool = False
+
+    def chances(self) -> np.ndarray:
+        """float64[goals]: each one's chance of being the next draw."""
+        raise NotImplementedError
+
+    def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
+        return weighted_draw(self.chances(), generator, count, distinct)
+
+    def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
+        """Take a group of one or more outcomes, between 0 and 1, for each of these goals."""
+        raise NotImplementedError
+
+    def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
+        """The expected outcome of each text. Its number is -1 if it is no goal."""
+        raise NotImplementedError
+
+    def signal(self, texts: Sequence[str], numbers: np.ndarray, completions: int) -> np.ndarray:
+        """The chance that a group of so many completions has both successes and failures."""
+        return mixed(self.competence(texts, numbers), completions)
+
+    def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
+        raise NotImplementedError
+
+    def saved(self) -> Saved:
+        raise NotImplementedError
+
+
+class ArrayChooser(Chooser):
+    """A chooser whose whole state is `arrays`. Those in `RECORDS` have an entry for each goal."""
+
+    Settings: ClassVar[Any]  # a dataclass of floats, whose fields have (low, high) as their metadata's bounds
+    RECORDS: ClassVar[dict[str, float]] = {}  # with their first values
+
+    def __init__(
+        self, texts: Sequence[str], groups: Sequence[str | None], seed: int, settings: Any, saved: Saved | None
+    ) -> None:
+        self.settings, self.seed, self.texts = settings, seed, list(texts)
+        self.arrays = self._blank(len(texts)) | self.start(groups, saved is None)
+        if saved is not None:
+            if saved.arrays.keys() != self.arrays.keys() or any(
+                len(saved.arrays[x]) != len(texts) for x in self.RECORDS
+            ):
+                raise ValueError("the saved sampler does not fit its own goals; restore it")
+            self.arrays = dict(saved.arrays)
+
+    def start(self, groups: Sequence[str | None], fresh: bool) -> dict[str, np.ndarray]:
+        """The other arrays. Unless `fresh`, only their names matter."""
+        return {}
+
+    def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
+        self.texts += texts
+        self.arrays |= {name: np.append(self.arrays[name], more) for name, more in self._blank(len(texts)).items()}
+
+    def saved(self) -> Saved:
+        return Saved({"settings": {f"sampler.{name}": x for name, x in vars(self.settings).items()}}, self.arrays)
+
+    @classmethod
+    def read_settings(cls, sampler: str, given: Mapping[str, Any]) -> Any:
+        fields = {f"sampler.{field.name}": field for field in dataclasses.fields(cls.Settings)}
+        values = {name.replace("-", "_"): value for name, value in given.items()}
+        for name, value in values.items():
+            if name not in fields:
+                raise ValueError(f"the sampler {sampler} has no setting {name}; {suggest(name, fields)}")
+            low, high = fields[name].metadata["bounds"]
+            if type(value) not in (int, float) or not (math.isfinite(value) and low <= value <= high):
+                raise ValueError(f"{name} must be between {low:g} and {high:g}, but got {value!r}")
+        return cls.Settings(**{fields[name].name: value for name, value in values.items()})
+
+    def _blank(self, count: int) -> dict[str, np.ndarray]:
+        return {name: np.full(count, value, float) for name, value in self.RECORDS.items()}
+
+
+def bounded(default: float, low: float, high: float) -> Any:
+    return dataclasses.field(default=default, metadata={"bounds": (low, high)})
+
+
+def mixed(chance: np.ndarray, completions: int) -> np.ndarray:
+    return 1 - chance**completions - (1 - chance) ** completions
+
+
+def weighted_draw(chances: np.ndarray, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
+    if distinct:  # the Gumbel trick. Goals with no chance come last, and fill up a batch that needs them.
+        return np.argsort(-np.log(chances + 1e-300) - generator.gumbel(size=len(chances)))[:count]
+    return generator.choice(len(chances), count, p=chances)

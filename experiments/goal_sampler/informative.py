@@ -1,0 +1,159 @@
+"""The default sampler: a Bayesian logistic regression of success on a prompt's text, plus an effect of its own.
+
+A prompt's log-odds are w . features + u. The weights w drift as the policy learns, and are tracked by a Kalman filter
+that matches moments after each group. The effect u is why a group is one observation: its completions share it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from magellax.experiments.goal_sampler.chooser import ArrayChooser, bounded, mixed, weighted_draw
+from magellax.experiments.goal_sampler.features import KINDS, SIZES, TOPICS, Features, expanded
+
+MAX_SCORED = 6144  # a larger set is scored in part, at each draw:
+FRESH, RECENT = 768, 2048  # a new sample, and the prompts of the latest groups
+
+_FITTED = 2048  # prompts that the features are fitted on
+_AT_ONCE = 2048
+_LEVEL = 1 + KINDS  # the first weights, which hold how good the policy is at each kind
+_PRIOR = np.repeat([2.0, 12.0, 4.0, 0.3, 0.3], [1, KINDS, TOPICS - KINDS, SIZES, KINDS * SIZES])  # variances
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
+_GRID = np.linspace(-6, 6, 241)  # in standard deviations. A likelihood may be too sharp for the few nodes above
+
+
+@dataclass(frozen=True)
+class InformativeSettings:
+    power: float = bounded(4.0, 0, 64)
+    """A prompt's weight is its expected p(1 - p) to this power. 0 draws uniformly."""
+    epsilon: float = bounded(0.02, 0, 1)
+    """The share of draws that ignore the weights."""
+    drift: float = bounded(3e-4, 0, 1)
+    """How fast the policy is assumed to change: the share of the prior variance that returns with each group."""
+
+
+class Informative(ArrayChooser):
+    Settings = InformativeSettings
+    RECORDS: ClassVar[dict[str, float]] = {"effect": 0, "effect_variance": np.nan, "seen_at": -1}
+
+    def start(self, groups: Sequence[str | None], fresh: bool) -> dict[str, np.ndarray]:
+        generator = np.random.default_rng([self.seed, 0, 1])
+        sample = generator.choice(len(self.texts), min(len(self.texts), _FITTED if fresh else 1), replace=False)
+        features = Features.fit([self.texts[number] for number in sample], generator)
+        self._known: dict[int, np.ndarray] = {}  # features, by number
+        self._scored: tuple[np.ndarray, np.ndarray] | None = None  # until the next change
+        belief = {"weights": np.zeros(len(_PRIOR)), "covariance": np.diag(_PRIOR), "own_variance": np.ones(())}
+        return features._asdict() | belief | {"groups": np.zeros((), int), "recent": np.full(RECENT, -1)}
+
+    def chances(self) -> np.ndarray:
+        pool, weights = self._pool()
+        epsilon, count = self.settings.epsilon, len(self.texts)
+        return (1 - epsilon) * np.bincount(pool, weights, count) + epsilon / count
+
+    def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
+        pool, weights = self._pool()
+        if len(pool) == len(self.texts) or count > len(pool) // 8:
+            return super().draw(generator, count, distinct)
+        # The same chances, with no array as long as the set.
+        anywhere = generator.choice(len(self.texts), count, replace=not distinct)
+        drawn = np.where(
+            generator.random(count) < self.settings.epsilon,
+            anywhere,
+            pool[weighted_draw(weights, generator, count, distinct)],
+        )
+        return np.array(list(dict.fromkeys([*drawn, *anywhere]))[:count], int) if distinct else drawn
+
+    def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
+        for number, outcomes, row in zip(numbers, groups, self._rows(np.array(numbers)), strict=True):
+            self._observe(number, row.astype(float), sum(outcomes), len(outcomes))
+        self._scored = None
+
+    def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
+        return _expected(self._chances_of_success(numbers, texts))
+
+    def signal(self, texts: Sequence[str], numbers: np.ndarray, completions: int) -> np.ndarray:
+        return _expected(mixed(self._chances_of_success(numbers, texts), completions))
+
+    def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
+        super().add(texts, groups)
+        self._scored = None
+
+    def _observe(self, number: int, row: np.ndarray, successes: float, trials: int) -> None:
+        state, level = self.arrays, np.arange(_LEVEL)
+        state["covariance"][level, level] += self.settings.drift * np.maximum(
+            _PRIOR[level] - state["covariance"][level, level], 0
+        )
+        towards, own = state["covariance"] @ row, self._own_variances(np.array([number]))[0]
+        variance = row @ towards + own
+        slope, curvature = _evidence(row @ state["weights"] + state["effect"][number], variance, successes, trials)
+        state["weights"] += slope * towards
+        state["covariance"] -= np.outer(max(curvature, 0) * towards, towards)
+        if state["seen_at"][number] < 0:
+            # Empirical Bayes: how much prompts differ beyond their text, by the gradient of a first group's likelihood.
+            step = max(1 / (state["groups"] + 10), 0.01) * np.clip(own * (slope**2 - curvature), -1, 3)
+            state["own_variance"][...] = np.clip(own * np.exp(5 * step), 0.05, 9)
+        state["effect"][number] += slope * own
+        state["effect_variance"][number] = own - max(curvature, 0) * own**2
+        state["seen_at"][number], state["recent"][state["groups"] % RECENT] = state["groups"], number
+        state["groups"] += 1
+
+    def _own_variances(self, numbers: np.ndarray) -> np.ndarray:
+        """What is known of a prompt's effect fades as the policy changes."""
+        state = self.arrays
+        seen_at = np.where(numbers < 0, -1, state["seen_at"][numbers])
+        faded = state["effect_variance"][numbers] + self.settings.drift * (state["groups"] - seen_at)
+        return np.where(seen_at < 0, state["own_variance"], np.minimum(faded, state["own_variance"]))
+
+    def _pool(self) -> tuple[np.ndarray, np.ndarray]:
+        """The prompts that are scored, and their weights."""
+        if self._scored is None:
+            pool, recent = np.arange(min(len(self.texts), MAX_SCORED)), self.arrays["recent"]
+            if len(self.texts) > MAX_SCORED:
+                generator = np.random.default_rng([self.seed, int(self.arrays["groups"]), 2])
+                pool = np.union1d(generator.choice(len(self.texts), FRESH, replace=False), recent[recent >= 0])
+                self._known = {number: self._known[number] for number in pool.tolist() if number in self._known}
+            chance = self._chances_of_success(pool)
+            variance = _expected(chance * (1 - chance)) + 1e-12
+            weights = (variance / variance.max()) ** self.settings.power
+            self._scored = pool, weights / weights.sum()
+        return self._scored
+
+    def _chances_of_success(self, numbers: np.ndarray, texts: Sequence[str] = ()) -> np.ndarray:
+        """[prompts, nodes]: the posterior of each, at the nodes of `_expected`."""
+        state, rows = self.arrays, self._rows(numbers, texts)
+        mean = rows @ state["weights"].astype(np.float32) + np.where(numbers < 0, 0, state["effect"][numbers])
+        variance = np.einsum("ij,ij->i", rows @ state["covariance"].astype(np.float32), rows).clip(0)
+        return _sigmoid(mean[:, None] + np.sqrt(variance + self._own_variances(numbers))[:, None] * _NODES)
+
+    def _rows(self, numbers: np.ndarray, texts: Sequence[str] = ()) -> np.ndarray:
+        features, listed = Features(*(self.arrays[name] for name in Features._fields)), numbers.tolist()
+        found = [self._known.get(number) for number in listed]
+        missing = [place for place, one in enumerate(found) if one is None]
+        for first in range(0, len(missing), _AT_ONCE):
+            places = missing[first : first + _AT_ONCE]
+            read = features([texts[place] if listed[place] < 0 else self.texts[listed[place]] for place in places])
+            for place, row in zip(places, read, strict=True):
+                found[place] = self._known[listed[place]] = row.copy()
+        self._known.pop(-1, None)
+        return expanded(np.array(found, np.float32).reshape(len(found), TOPICS + SIZES))
+
+
+def _evidence(mean: float, variance: float, successes: float, trials: int) -> tuple[float, float]:
+    """The slope of a group's log-likelihood in the mean of its Gaussian log-odds, and minus its second derivative."""
+    logit = mean + variance**0.5 * _GRID
+    log_posterior = successes * logit - trials * np.logaddexp(0, logit) - _GRID**2 / 2
+    posterior = np.exp(log_posterior - log_posterior.max())
+    posterior /= posterior.sum()
+    shift = posterior @ _GRID
+    left = max(posterior @ (_GRID - shift) ** 2, 1e-3)  # the share of the variance that remains
+    return shift / variance**0.5, (1 - left) / variance
+
+
+def _expected(values: np.ndarray) -> np.ndarray:
+    return values @ (_WEIGHTS / _WEIGHTS.sum())
+
+
+def _sigmoid(logit: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logit / 2)) / 2

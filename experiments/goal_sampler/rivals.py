@@ -1,0 +1,113 @@
+"""Three published samplers for GRPO. None reads a prompt's text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from magellax.experiments.goal_sampler.chooser import ArrayChooser, bounded
+
+
+@dataclass(frozen=True)
+class MoPPSSettings:
+    candidates: float = bounded(16, 1, 1e9)
+    """Prompts considered for each one that is drawn."""
+    decay: float = bounded(0.5, 0, 1)
+    """A prompt's earlier counts are multiplied by this at each new group."""
+
+
+class MoPPS(ArrayChooser):
+    """Model predictive prompt selection: Thompson draws from a Beta posterior for each prompt, nearest to 0.5."""
+
+    Settings = MoPPSSettings
+    RECORDS: ClassVar[dict[str, float]] = {"successes": 0, "failures": 0}
+
+    def chances(self) -> np.ndarray:
+        """Approximate: each posterior's density at 0.5, which is exact for one draw among many candidates."""
+        from scipy.stats import beta
+
+        density = beta.pdf(0.5, 1 + self.arrays["successes"], 1 + self.arrays["failures"]) + 1e-300
+        return density / density.sum()
+
+    def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
+        """A batch repeats a prompt only if it is larger than the set."""
+        goals = len(self.texts)
+        candidates = generator.choice(goals, min(round(self.settings.candidates * count), goals), replace=False)
+        drawn = generator.beta(*(1 + self.arrays[name][candidates] for name in self.RECORDS))
+        return np.resize(candidates[np.argsort(np.abs(drawn - 0.5))], count)
+
+    def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
+        for number, outcomes in zip(numbers, groups, strict=True):
+            for name, count in zip(self.RECORDS, (sum(outcomes), len(outcomes) - sum(outcomes)), strict=True):
+                self.arrays[name][number] = self.settings.decay * self.arrays[name][number] + count
+
+    def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
+        successes, failures = (1 + self.arrays[name][numbers] for name in self.RECORDS)
+        return np.where(numbers < 0, 0.5, successes / (successes + failures))
+
+
+@dataclass(frozen=True)
+class GRESOSettings:
+    keep: float = bounded(0.1, 0, 1)
+    """After z groups in a row with no signal, a prompt is kept with this chance to the power z."""
+    floor: float = bounded(0.01, 1e-9, 1)
+    """The least chance of being kept."""
+
+
+class GRESO(ArrayChooser):
+    """Skips the prompts whose latest groups had no signal."""
+
+    Settings = GRESOSettings
+    RECORDS: ClassVar[dict[str, float]] = {"streak": 0, "latest": 0.5}
+
+    def chances(self) -> np.ndarray:
+        kept = np.maximum(self.settings.keep ** self.arrays["streak"], self.settings.floor)
+        return kept / kept.sum()
+
+    def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
+        for number, outcomes in zip(numbers, groups, strict=True):
+            self.arrays["streak"][number] = (self.arrays["streak"][number] + 1) * (min(outcomes) == max(outcomes))
+            self.arrays["latest"][number] = np.mean(outcomes)
+
+    def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
+        return np.where(numbers < 0, 0.5, self.arrays["latest"][numbers])
+
+
+@dataclass(frozen=True)
+class SECSettings:
+    rate: float = bounded(0.5, 1e-6, 1)
+    """How far a group's value moves, at each call of `update`, to the mean absolute advantage of its prompts."""
+    temperature: float = bounded(0.1, 1e-3, 1e3)
+    """Groups are drawn by the softmax of their values over this."""
+
+
+class SEC(ArrayChooser):
+    """The self-evolving curriculum: a bandit over given groups of prompts, so it has knowledge that the others lack."""
+
+    Settings = SECSettings
+    RECORDS: ClassVar[dict[str, float]] = {}
+    uses_groups = True
+
+    def start(self, groups: Sequence[str | None], fresh: bool) -> dict[str, np.ndarray]:
+        self._names = {name: arm for arm, name in enumerate(dict.fromkeys(groups))}
+        self._arm = np.array([self._names[name] for name in groups])
+        return {"value": np.zeros(len(self._names)), "success": np.full(len(self._names), 0.5)}
+
+    def chances(self) -> np.ndarray:
+        weights = np.exp((self.arrays["value"] - self.arrays["value"].max()) / self.settings.temperature)
+        return (weights / weights.sum() / np.bincount(self._arm))[self._arm]
+
+    def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
+        arms = self._arm[list(numbers)]
+        advantages = [np.abs(one - np.mean(one)).mean() / (np.std(one) + 1e-6) for one in map(np.array, groups)]
+        for name, observed in (("value", np.array(advantages)), ("success", np.array(list(map(np.mean, groups))))):
+            for arm in np.unique(arms):
+                self.arrays[name][arm] += self.settings.rate * (observed[arms == arm].mean() - self.arrays[name][arm])
+
+    def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
+        return np.where(numbers < 0, 0.5, self.arrays["success"][self._arm[numbers]])
+
+    def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
+        super().add(texts, groups)
+        self._arm = np.append(self._arm, [self._names[name] for name in groups])
