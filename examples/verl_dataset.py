@@ -9,15 +9,19 @@ from verl.utils.dataset.rl_dataset import RLHFDataset
 
 from magellax.experiments import GoalSampler
 
+REWARDS = (0.0, 1.0)  # the lowest and the highest. DAPO's are -1 and 1
+
 
 class SampledDataset(RLHFDataset):
     """verl builds its validation set with this class too. Only the training set hears of batches, and then draws."""
 
     def __init__(self, *arguments, **named):
         super().__init__(*arguments, **named)
+        if self.config.dataloader_num_workers:
+            raise ValueError("a worker would never see the sampler's draws; set data.dataloader_num_workers=0")
         self.prompts = list(self.dataframe[self.prompt_key])
         self.rows = {id(prompt): row for row, prompt in enumerate(self.prompts)}  # a goal comes back as it was given
-        self.sampler, self.drawn = GoalSampler(self.prompts), []
+        self.sampler, self.drawn = GoalSampler(self.prompts, reward_range=REWARDS), []
 
     def __getitem__(self, item):
         row = self.rows[id(self.drawn.pop())] if self.drawn else item

@@ -6,7 +6,7 @@ trainer.train()
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -32,7 +32,8 @@ def use_sampler(trainer: Any, sampler: GoalSampler | None = None, *, reward: str
     Args:
         trainer: A `GRPOTrainer` that has not begun. Every process calls this alike.
         sampler: One over the prompts of its training set, or some of them. None is the default sampler over all.
-        reward: The name of the reward function that means success. None is the weighted sum of them all.
+        reward: The name of the reward function that means success. With several, only a `sampler` of your own may do
+            without it, and learns from their weighted sum.
     """
     found = metadata.version("trl")
     if ".".join(re.findall(r"\d+", found)[:2]) not in VERSIONS:
@@ -61,10 +62,18 @@ class _Link:
     def __init__(self, trainer: Any, sampler: GoalSampler | None, reward: str | None) -> None:
         if reward is not None and reward not in trainer.reward_func_names:
             raise ValueError(f"the trainer has no reward {reward!r}; it has {', '.join(trainer.reward_func_names)}")
+        if reward is None and sampler is None and len(trainer.reward_func_names) > 1:
+            raise ValueError(
+                f"name the reward that means success as reward=, among {', '.join(trainer.reward_func_names)}"
+            )
+        if "prompt" not in trainer.train_dataset[0]:
+            raise ValueError("the training set has no column prompt, and so nothing for a sampler to read")
         prompts = list(trainer.train_dataset["prompt"])
         self.trainer, self.reward, self.rewards = trainer, reward, np.zeros(0)
-        self.sampler = sampler or GoalSampler(prompts, seed=trainer.args.seed)
-        self.rows = {key_of(prompt): row for row, prompt in reversed(list(enumerate(prompts)))}
+        self.rows: dict[Hashable, list[int]] = {}  # rows may share a prompt, and differ in an image
+        for row, prompt in enumerate(prompts):
+            self.rows.setdefault(key_of(prompt), []).append(row)
+        self.sampler = sampler or GoalSampler([prompts[rows[0]] for rows in self.rows.values()], seed=trainer.args.seed)
         self._check_goals()
 
     def generate(self, original: Callable[..., Any], inputs: Sequence[Any]) -> Any:
@@ -77,7 +86,8 @@ class _Link:
         drawn = self.sampler.sample(count, distinct=count <= len(self.rows))
         # Each process has drawn alike, unless its processor rounds differently. The first decides.
         (drawn,) = broadcast_object_list([drawn])
-        own = np.repeat([self.rows[key_of(one)] for one in drawn], group).reshape(-1, len(inputs))
+        generator = np.random.default_rng([trainer.args.seed, trainer.state.global_step])
+        own = np.repeat([generator.choice(self.rows[key_of(one)]) for one in drawn], group).reshape(-1, len(inputs))
         output = original([trainer.train_dataset[row] for row in own[accelerator.process_index].tolist()])
         self.sampler.update(drawn, self.rewards.reshape(count, group))
         for name, value in self.sampler.diagnostics().items():

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 class GRPOState(NamedTuple):
     adam: AdamState
-    reference: Weights | None  # the adapters after a supervised start, if a KL term needs them
+    reference: Weights | None  # the adapters after a supervised start, for a KL term here or in a branch
     waiting: Batch | None  # under dynamic sampling, the groups with a signal so far, and then blank ones
 
 
@@ -40,7 +40,7 @@ class GRPO(OptimizerSettings):
     """Learns from groups of written answers: rollout.steps completions for each of rollout.envs goals."""
 
     learning_rate: float = traced(1e-4)
-    """Adam's rate. Its schedule counts gradient steps."""
+    """Adam's rate. Its schedule counts updates."""
     max_gradient_norm: float | None = traced(1.0, low=1e-9)
     """Larger gradients are scaled down to this norm."""
     max_tokens: int = static(256, high=32_768)
@@ -101,7 +101,7 @@ class GRPO(OptimizerSettings):
         return policy._replace(adapters=adapters)
 
     def init(self, policy: Network, rollout: Any) -> GRPOState:
-        reference = policy.adapters if self.supervised_steps and self.kl_weight is not None else None
+        reference = policy.adapters if self.supervised_steps else None
         waiting = _blank(jax.eval_shape(self.batch, rollout)) if self.dynamic_sampling else None
         return GRPOState(adam_init(policy.adapters), reference, waiting)
 
@@ -116,7 +116,7 @@ class GRPO(OptimizerSettings):
         self, state: GRPOState, agent: Agent, policy: Network, rollout: Any, updates: jax.Array, key: jax.Array
     ) -> tuple[GRPOState, Network, dict[str, jax.Array]]:
         def train(batch: Batch) -> Any:
-            return self._train(state, cast(WritingAgent, agent), policy.adapters, batch)
+            return self._train(state, cast(WritingAgent, agent), policy.adapters, batch, updates)
 
         batch = self.batch(rollout)
         if state.waiting is None:
@@ -166,14 +166,14 @@ class GRPO(OptimizerSettings):
         size = agent.by_group(batch.tokens.shape[1])
         return size.map(lambda rows: agent.log_probabilities(adapters, rows.prompt, rows.tokens), batch)
 
-    def _train(self, state: GRPOState, agent: WritingAgent, adapters: Weights, batch: Batch) -> Any:
+    def _train(self, state: GRPOState, agent: WritingAgent, adapters: Weights, batch: Batch, updates: jax.Array) -> Any:
         start = jax.tree.map(jnp.zeros_like, adapters) if state.reference is None else state.reference
         reference = None if self.kl_weight is None else self.reference(agent, start, batch)
 
         def epoch(carry: tuple[Weights, AdamState], _: None) -> tuple[tuple[Weights, AdamState], dict[str, Any]]:
             value, gradient, kl = self.gradient(agent, carry[0], batch, reference)
             found = {"loss/policy": value, "gradient_norm": jnp.linalg.norm(ravel_pytree(gradient)[0]), "kl": kl}
-            return AdamW.of(self).step(*carry, gradient, carry[1].count), {name: found[name] for name in self._logged()}
+            return AdamW.of(self).step(*carry, gradient, updates), {name: found[name] for name in self._logged()}
 
         (adapters, adam), scalars = jax.lax.scan(epoch, (adapters, state.adam), length=self.epochs)
         return adapters, adam, jax.tree.map(jnp.mean, scalars)
@@ -230,6 +230,6 @@ def _statistics(groups: Groups, batch: Batch) -> dict[str, jax.Array]:
 
 def _single_token(agent: Agent, text: str) -> int:
     tokens = agent.backbone.tokenizer.encode(text)
-    if len(tokens) != 1:
-        raise ValueError(f"each of learner.stop must be one token, and {text!r} is {len(tokens)} for this model")
+    if len(tokens) != 1 or tokens[0] == getattr(agent.backbone.tokenizer, "unknown", None):
+        raise ValueError(f"each of learner.stop must be one token of this model, and {text!r} is not")
     return tokens[0]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ class Chooser:
     """Goals are numbered in the order in which they came. A method that raises must leave it unchanged."""
 
     uses_groups: bool = False
+    reads_singly: bool = False  # whether it takes outcomes one by one, in their order, whatever their groups
+    predicts: bool = True  # whether its competence is good for a prompt with no record
 
     def chances(self) -> np.ndarray:
         """float64[goals]: each one's chance of being the next draw."""
@@ -26,6 +29,10 @@ class Chooser:
 
     def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
         return weighted_draw(self.chances(), generator, count, distinct)
+
+    def likely(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        """Goals like the next draws. It changes nothing."""
+        return self.draw(generator, count, True)
 
     def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
         """Take a group of one or more outcomes, between 0 and 1, for each of these goals."""
@@ -83,9 +90,9 @@ class ArrayChooser(Chooser):
             if name not in fields:
                 raise ValueError(f"the sampler {sampler} has no setting {name}; {suggest(name, fields)}")
             low, high = fields[name].metadata["bounds"]
-            if type(value) not in (int, float) or not (math.isfinite(value) and low <= value <= high):
+            if not isinstance(value, Real) or not (math.isfinite(value) and low <= value <= high):
                 raise ValueError(f"{name} must be between {low:g} and {high:g}, but got {value!r}")
-        return cls.Settings(**{fields[name].name: value for name, value in values.items()})
+        return cls.Settings(**{fields[name].name: float(value) for name, value in values.items()})
 
     def _blank(self, count: int) -> dict[str, np.ndarray]:
         return {name: np.full(count, value, float) for name, value in self.RECORDS.items()}

@@ -25,6 +25,8 @@ _STARTED_IN: list[int] = []  # the process in which a chooser first used JAX
 
 
 class CurriculumChooser(Chooser):
+    reads_singly = True
+
     def __init__(
         self,
         sampler: str,

@@ -16,6 +16,7 @@ from magellax.experiments.goal_sampler.features import KINDS, SIZES, TOPICS, Fea
 MAX_SCORED = 6144  # a larger set is scored in part, at each draw:
 FRESH, RECENT = 768, 2048  # a new sample, and the prompts of the latest groups
 
+_ROUND = 96  # draws from one such sample
 _FITTED = 2048  # prompts that the features are fitted on
 _AT_ONCE = 2048
 _LEVEL = 1 + KINDS  # the first weights, which hold how good the policy is at each kind
@@ -45,7 +46,8 @@ class Informative(ArrayChooser):
         self._known: dict[int, np.ndarray] = {}  # features, by number
         self._scored: tuple[np.ndarray, np.ndarray] | None = None  # until the next change
         belief = {"weights": np.zeros(len(_PRIOR)), "covariance": np.diag(_PRIOR), "own_variance": np.ones(())}
-        return features._asdict() | belief | {"groups": np.zeros((), int), "recent": np.full(RECENT, -1)}
+        counts = {"groups": np.zeros((), int), "drawn": np.zeros((), int)}
+        return features._asdict() | belief | counts | {"recent": np.full(RECENT, -1)}
 
     def chances(self) -> np.ndarray:
         pool, weights = self._pool()
@@ -53,17 +55,28 @@ class Informative(ArrayChooser):
         return (1 - epsilon) * np.bincount(pool, weights, count) + epsilon / count
 
     def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
-        pool, weights = self._pool()
-        if len(pool) == len(self.texts) or count > len(pool) // 8:
+        if len(self.texts) <= MAX_SCORED:
             return super().draw(generator, count, distinct)
-        # The same chances, with no array as long as the set.
-        anywhere = generator.choice(len(self.texts), count, replace=not distinct)
-        drawn = np.where(
-            generator.random(count) < self.settings.epsilon,
-            anywhere,
-            pool[weighted_draw(weights, generator, count, distinct)],
-        )
-        return np.array(list(dict.fromkeys([*drawn, *anywhere]))[:count], int) if distinct else drawn
+        # A sample of the set serves only so many draws, or its few best prompts would be drawn again and again.
+        drawn: list[int] = []
+        for size in np.diff([*range(0, count, _ROUND), count]).tolist():
+            drawn += self.likely(generator, size, distinct).tolist()
+            self.arrays["drawn"] += size
+            if self.arrays["drawn"] % _ROUND < size:
+                self._scored = None
+        if not distinct:
+            return np.array(drawn, int)
+        anywhere = generator.choice(len(self.texts), count, replace=False).tolist()  # in place of any repeats
+        return np.array(list(dict.fromkeys(drawn + anywhere))[:count], int)
+
+    def likely(self, generator: np.random.Generator, count: int, distinct: bool = True) -> np.ndarray:
+        """It draws by `chances`, with no array as long as the set."""
+        if len(self.texts) <= MAX_SCORED:
+            return super().draw(generator, count, distinct)
+        pool, weights = self._pool()
+        weighted = np.resize(pool[weighted_draw(weights, generator, count, distinct)], count)
+        anywhere = generator.integers(len(self.texts), size=count)
+        return np.where(generator.random(count) < self.settings.epsilon, anywhere, weighted)
 
     def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
         for number, outcomes, row in zip(numbers, groups, self._rows(np.array(numbers)), strict=True):
@@ -109,16 +122,24 @@ class Informative(ArrayChooser):
     def _pool(self) -> tuple[np.ndarray, np.ndarray]:
         """The prompts that are scored, and their weights."""
         if self._scored is None:
-            pool, recent = np.arange(min(len(self.texts), MAX_SCORED)), self.arrays["recent"]
-            if len(self.texts) > MAX_SCORED:
-                generator = np.random.default_rng([self.seed, int(self.arrays["groups"]), 2])
-                pool = np.union1d(generator.choice(len(self.texts), FRESH, replace=False), recent[recent >= 0])
-                self._known = {number: self._known[number] for number in pool.tolist() if number in self._known}
+            pool, stands_for = self._candidates()
             chance = self._chances_of_success(pool)
             variance = _expected(chance * (1 - chance)) + 1e-12
-            weights = (variance / variance.max()) ** self.settings.power
+            weights = stands_for * (variance / variance.max()) ** self.settings.power
             self._scored = pool, weights / weights.sum()
         return self._scored
+
+    def _candidates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The prompts to score, and how many of the set each stands for."""
+        state, goals = self.arrays, len(self.texts)
+        if goals <= MAX_SCORED:
+            return np.arange(goals), np.ones(goals)
+        generator = np.random.default_rng([self.seed, int(state["groups"]), int(state["drawn"]) // _ROUND, 2])
+        recent = np.unique(state["recent"][state["recent"] >= 0])
+        fresh = np.setdiff1d(generator.choice(goals, FRESH, replace=False), recent)
+        self._known = {number: self._known[number] for number in recent.tolist() if number in self._known}
+        shares = 1, (goals - len(recent)) / max(len(fresh), 1)
+        return np.concatenate([recent, fresh]), np.repeat(shares, [len(recent), len(fresh)])
 
     def _chances_of_success(self, numbers: np.ndarray, texts: Sequence[str] = ()) -> np.ndarray:
         """[prompts, nodes]: the posterior of each, at the nodes of `_expected`."""

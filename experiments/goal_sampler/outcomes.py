@@ -36,6 +36,15 @@ def checked_outcomes(
     return [[min(max((reward - low) / (high - low), 0.0), 1.0) for reward in row] for row in rows]
 
 
+def grouped(numbers: Sequence[int], rows: Sequence[list[float]]) -> tuple[list[int], list[list[float]]]:
+    """Join the single outcomes of each goal into one group, as a trainer may list its completions one by one."""
+    groups: dict[tuple[int, int], list[float]] = {}
+    for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
+        groups.setdefault((number, -1 if len(row) == 1 else place), []).extend(row)
+    kept = [(number, group) for (number, _), group in groups.items() if group]
+    return [number for number, _ in kept], [group for _, group in kept]
+
+
 def _numbers(value: Any) -> list[float]:
     # `tolist` reads an array of any library, on any device, without our importing that library.
     value = value.tolist() if hasattr(value, "tolist") else value

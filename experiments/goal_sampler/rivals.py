@@ -20,7 +20,7 @@ class MoPPSSettings:
 class MoPPS(ArrayChooser):
     """Model predictive prompt selection: Thompson draws from a Beta posterior for each prompt, nearest to 0.5."""
 
-    Settings = MoPPSSettings
+    Settings, predicts = MoPPSSettings, False
     RECORDS: ClassVar[dict[str, float]] = {"successes": 0, "failures": 0}
 
     def chances(self) -> np.ndarray:
@@ -58,7 +58,7 @@ class GRESOSettings:
 class GRESO(ArrayChooser):
     """Skips the prompts whose latest groups had no signal."""
 
-    Settings = GRESOSettings
+    Settings, predicts = GRESOSettings, False
     RECORDS: ClassVar[dict[str, float]] = {"streak": 0, "latest": 0.5}
 
     def chances(self) -> np.ndarray:
@@ -85,7 +85,7 @@ class SECSettings:
 class SEC(ArrayChooser):
     """The self-evolving curriculum: a bandit over given groups of prompts, so it has knowledge that the others lack."""
 
-    Settings = SECSettings
+    Settings, predicts = SECSettings, False
     RECORDS: ClassVar[dict[str, float]] = {}
     uses_groups = True
 

@@ -16,7 +16,7 @@ from magellax.experiments.goal_sampler.archive import packed, unpacked, write_wh
 from magellax.experiments.goal_sampler.chooser import ArrayChooser, Chooser, Saved
 from magellax.experiments.goal_sampler.informative import Informative
 from magellax.experiments.goal_sampler.monitor import Monitor
-from magellax.experiments.goal_sampler.outcomes import checked_outcomes, checked_range
+from magellax.experiments.goal_sampler.outcomes import checked_outcomes, checked_range, grouped
 from magellax.experiments.goal_sampler.prompts import Prompt, checked_prompts, key_of, shared_openings, text_of
 from magellax.experiments.goal_sampler.rivals import GRESO, SEC, MoPPS
 from magellax.experiments.parsing import local_path
@@ -67,7 +67,9 @@ class GoalSampler:
             raise ValueError("there are no goals; give one or more")
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
             raise ValueError(f"seed must be between 0 and 2**32 - 1, but got {seed!r}")
-        for_a_model = model is not None or device != "cpu" or any(not x.startswith("sampler.") for x in settings)
+        for_a_model = (
+            model is not None or device != "cpu" or any(x.partition(".")[0] not in (x, "sampler") for x in settings)
+        )
         self._name, self._seed, self._draws = sampler or ("magellan" if for_a_model else DEFAULT), int(seed), 0
         self._range, self._device, self._monitor = checked_range(reward_range), device, Monitor()
         self._prompts, self._groups, self._numbers = list[Prompt](), list[str | None](), dict[Hashable, int]()
@@ -94,7 +96,8 @@ class GoalSampler:
     def update(self, goals: Iterable[Prompt], outcomes: Iterable[Any]) -> None:
         """Report each goal's reward, or the list of its group's rewards. None and NaN are skipped.
 
-        Outcomes may come late, in any order, and for goals that were never sampled.
+        Single rewards of the same goal in one call make a group. They may come late, in any order, and
+        for goals that were never sampled.
         """
         prompts = checked_prompts(goals, "goals")
         rows = checked_outcomes(outcomes, len(prompts), self._range)
@@ -103,12 +106,12 @@ class GoalSampler:
             if (numbers < 0).any():
                 unknown = quoted(text_of(prompts[numbers.argmin()]))
                 raise ValueError(f"{unknown} is not a goal; give it as `sample` did, or `add` it first")
-            numbers, groups = numbers[[bool(row) for row in rows]], list(filter(None, rows))
+            scored, groups = grouped(numbers.tolist(), rows)
             if not groups:
                 return
-            predicted = self._chooser.competence(self._texts(numbers), numbers)
-            self._chooser.learn(numbers.tolist(), groups)
-            self._monitor.record(numbers.tolist(), predicted, groups)
+            predicted = self._chooser.competence(self._texts(scored), np.array(scored))
+            self._chooser.learn(*((numbers.tolist(), rows) if self._chooser.reads_singly else (scored, groups)))
+            self._monitor.record(scored, predicted, groups)
             if self._monitor.wants_level:
                 self._monitor.record_level(self._mean_competence())
 
@@ -125,12 +128,14 @@ class GoalSampler:
             return self._chooser.chances().tolist()
 
     def diagnostics(self) -> dict[str, float]:
-        """coverage, competence, expected_signal and, once known, signal, calibration_error and progress."""
+        """coverage, competence and, where known, signal, expected_signal, calibration_error and progress."""
         with _LOCK:
-            drawn = self._chooser.draw(np.random.default_rng([self._seed, 0, 3]), min(len(self._prompts), 32), True)
-            expected = self._chooser.signal(self._texts(drawn), drawn, self._monitor.completions).mean()
             found = self._monitor.report(len(self._prompts), self._mean_competence())
-            return found | {"expected_signal": float(expected)}
+            if self._chooser.predicts:
+                drawn = self._chooser.likely(np.random.default_rng([self._seed, 0, 3]), min(len(self._prompts), 32))
+                chances = self._chooser.signal(self._texts(drawn), drawn, self._monitor.completions)
+                found["expected_signal"] = float(chances.mean())
+            return found
 
     def add(self, goals: Iterable[Prompt], groups: Iterable[str] | None = None) -> None:
         """More goals to choose among. All that has been learned stays."""
@@ -191,13 +196,13 @@ class GoalSampler:
             raise ValueError(f"{source} cannot be loaded: {error}") from error
 
     def _make_chooser(self, model: str | None, settings: Mapping[str, Any], saved: Saved | None) -> Chooser:
-        texts, grouped = self._texts(range(len(self._prompts))), self._groups[0] is not None
+        texts, has_groups = self._texts(range(len(self._prompts))), self._groups[0] is not None
         if kind := CHOOSERS.get(self._name):
             if saved is None and (model is not None or self._device != "cpu"):
                 raise ValueError(
                     f"the sampler {self._name} has no model, and runs in NumPy; leave model and device out"
                 )
-            self._check_groups(kind.uses_groups, grouped)
+            self._check_groups(kind.uses_groups, has_groups)
             return kind(texts, self._groups, self._seed, kind.read_settings(self._name, settings), saved)
 
         from magellax.experiments.goal_sampler.configuration import as_stored, check_name
@@ -207,7 +212,7 @@ class GoalSampler:
         model = model or "tiny"
         settings = settings if saved is None else as_stored(self._name, model, settings)
         chooser = CurriculumChooser(self._name, model, self._seed, settings, self._device, _warn, len(texts))
-        self._check_groups(chooser.uses_groups, grouped)
+        self._check_groups(chooser.uses_groups, has_groups)
         if saved is None:
             chooser.start(texts, self._groups)
         else:
@@ -223,8 +228,10 @@ class GoalSampler:
         self, prompts: list[Prompt], groups: Iterable[str] | None
     ) -> tuple[list[Prompt], list[str | None], dict[Hashable, int]]:
         """The prompts that are not goals yet, with their groups, and their numbers by key."""
-        names: list[Any] = [None] * len(prompts) if groups is None else checked_prompts(groups, "groups")
-        if len(names) != len(prompts) or not all(isinstance(name, str | None) for name in names):
+        names: list[Any] = [None] * len(prompts) if groups is None else list(groups)
+        if groups is not None and (isinstance(groups, str) or not all(isinstance(name, str) for name in names)):
+            raise ValueError("groups must be a list of strings, one for each goal")
+        if len(names) != len(prompts):
             raise ValueError(f"there are {len(prompts):,} goals and {len(names):,} groups; give each goal's group")
         held, source = len(self._prompts), "added goal" if self._prompts else "goal"
         numbers, kept, repeats = dict[Hashable, int](), list[int](), list[str]()

@@ -5,18 +5,23 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from magellax.experiments.goals.entries import Warn
+
 _FORMATS = (".parquet", ".jsonl", ".json", ".csv", ".tsv")  # the first that a data set has is read
 _USUAL_SUBSETS = (".", "data", "default", "main", "all")
-_METADATA = re.compile(r"(^|/)(\.|(dataset_infos?|dataset_dict|state)\.json$)")
-_TRAIN, _TEST = (re.compile(rf"(?<![a-z])({words})(?![a-z])") for words in ("train", "test|valid|validation|val|dev"))
+_METADATA = re.compile(r"(^|/)(\.|(dataset_infos?|dataset_dict|state|croissant)\.json$)")
+_TRAIN, _TEST = (
+    re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
+    for words in ("train|training", "test|testing|valid|validation|val|dev|eval")
+)
 
 
 def training_files(source: str, names: Iterable[str]) -> list[str]:
-    """Chooses among a data set's relative paths: one format, the training split, and the default subset."""
-    data = sorted(name for name in names if not _METADATA.search(name))
+    """Chooses among a data set's relative paths: the training split, one format, and the default subset."""
+    data = sorted(name for name in names if name.removesuffix(".gz").endswith(_FORMATS) and not _METADATA.search(name))
+    data = list(filter(_TRAIN.search, data)) or [name for name in data if not _TEST.search(name)] or data
     by_format = ([name for name in data if name.removesuffix(".gz").endswith(suffix)] for suffix in _FORMATS)
     files = next(filter(None, by_format), [])
-    files = list(filter(_TRAIN.search, files)) or [name for name in files if not _TEST.search(name)] or files
     subsets: dict[str, list[str]] = {}
     for name in files:
         subsets.setdefault(str(PurePosixPath(name).parent).removesuffix("/train"), []).append(name)
@@ -26,8 +31,15 @@ def training_files(source: str, names: Iterable[str]) -> list[str]:
     return subsets[chosen[0]] if chosen else []
 
 
-def folder_files(folder: Path) -> list[Path]:
-    for place in (folder, folder / "data"):  # the usual layout, which needs no search
+def folder_files(folder: Path, warn: Warn) -> list[Path]:
+    files = _folder_files(folder)
+    if tests := [file.name for file in files if _TEST.search(file.name) and not _TRAIN.search(file.name)]:
+        warn(f"{folder}: {tests[0]} is read too, though it may be a test split; give a file to read only that")
+    return files
+
+
+def _folder_files(folder: Path) -> list[Path]:
+    for place in (folder, folder / "data"):  # the rule that stored runs read their goals by
         if shards := sorted(place.glob("train*.parquet")) or sorted(place.glob("*.parquet")):
             return shards
     found = (path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(pattern) if path.is_file())

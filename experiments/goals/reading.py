@@ -71,7 +71,7 @@ def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) 
         f"(the longest has {max(len(entry.text) for entry in overlong):,})"
     )
     if settings.overlong == "refuse":
-        raise ValueError(f"{found}; raise text.longest, or set text.overlong to cut or drop")
+        raise ValueError(f"{found}; raise text.longest, or set text.overlong to drop or, except for problems, to cut")
     if settings.overlong == "drop":
         warn(f"{found}; such goals are left out")
     else:

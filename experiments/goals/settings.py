@@ -28,3 +28,5 @@ class TextSettings:
     """The problems' answers. None looks for answer, reward_model.ground_truth, ground_truth or solution."""
     chat_template: bool = True
     """Pose each problem in the model's chat template, if it has one."""
+    template_arguments: tuple[str, ...] = ()
+    """Variables for that template, each NAME=JSON, such as enable_thinking=false."""

@@ -48,7 +48,7 @@ def path_entries(
     try:
         size = path.stat().st_size
         if path.is_dir():
-            for shard in folder_files(path):
+            for shard in folder_files(path, warn):
                 yield from path_entries(shard, settings, warn, notation=notation, whole=whole)
         elif path.suffix.lower() not in _PARQUET:
             with path.open("rb") as file:

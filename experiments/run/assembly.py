@@ -19,6 +19,7 @@ from magellax.engine.goal_change import shifted
 from magellax.engine.learners import SimulatedLearner
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.listed import ListedTexts
+from magellax.envs.problems import PROMPT, Problems
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
 from magellax.experiments.goals import TextSettings
@@ -178,7 +179,14 @@ def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> E
 
 def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Backbone, Weights]:
     if isinstance(config.backbone, DecoderSettings):
-        return load_decoder(config.model, config.backbone, env.phrases, device)
+        # It must also have the words of the answers.
+        cells = (
+            str(cell)
+            for row in (env.rows if isinstance(env, Problems) else ())
+            for name, cell in row.items()
+            if name != PROMPT
+        )
+        return load_decoder(config.model, config.backbone, [*env.phrases, *cells], device)
     if isinstance(config.backbone, BuiltinSettings):
         if isinstance(env, ListedTexts):
             return load_builtin_for_text(config.model, config.backbone, env.phrases, device)

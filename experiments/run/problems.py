@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,13 @@ from magellax.experiments.chat import chat_text, is_chat, message_text
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin, reward_function
 from magellax.experiments.formatting import counted, quoted
-from magellax.experiments.goals.answers import ANSWER_NAMES, answer_column, answers_in, match_answers, require_verifier
+from magellax.experiments.goals.answers import ANSWER_NAMES, answer_column, answers_in, match_answers
+from magellax.experiments.goals.matching import require_verifier
 from magellax.experiments.goals.reading import print_warning
 from magellax.experiments.run.goal_copy import GoalFile, goal_file
 from magellax.models.pretrained.chat import ChatTemplate, chat_template
+
+_RUNNER = asyncio.Runner()  # one loop for all calls, as a client or a semaphore is bound to its first
 
 
 def problems_environment(config: RunConfig, folder: Path | None, *, training: bool) -> Problems:
@@ -23,11 +27,14 @@ def problems_environment(config: RunConfig, folder: Path | None, *, training: bo
         raise ValueError("give the problems as --goals: a file, a folder or a data set's id")
     if config.text.overlong == "cut":
         raise ValueError("a problem that is cut has another answer; set text.overlong to drop, or raise text.longest")
+    arguments = _template_arguments(config.text.template_arguments)
     file = goal_file(config, folder, training=training)
     found = chat_template(config.model) if config.text.chat_template and not is_builtin(config.model) else None
     if training and found is None and config.text.chat_template and not is_builtin(config.model):
         print_warning(f"{config.model} has no chat template, so it reads each problem as plain text")
-    template = found and partial(_in_template, found)
+    if arguments and found is None:
+        raise ValueError("text.template_arguments are for a chat template, and this run uses none; leave them out")
+    template = found and partial(_in_template, found, arguments)
     prompts = file.prompts or [
         _prompt(text, row[PROMPT], template) for text, row in zip(file.texts, file.rows, strict=True)
     ]
@@ -46,9 +53,16 @@ def _prompt(text: str, prompt: Any, template: Callable[[Any], str] | None) -> st
         raise ValueError(f"the problem {quoted(text)} cannot be posed: {error}") from error
 
 
-def _in_template(template: ChatTemplate, prompt: Any) -> str:
+def _template_arguments(given: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        return {name: json.loads(value) for name, value in (one.split("=", 1) for one in given)}
+    except ValueError:
+        raise ValueError("each of text.template_arguments must be NAME=JSON, as in enable_thinking=false") from None
+
+
+def _in_template(template: ChatTemplate, arguments: dict[str, Any], prompt: Any) -> str:
     chat = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
-    return template([{**turn, "content": message_text(turn)} for turn in chat])
+    return template([{**turn, "content": message_text(turn)} for turn in chat], **arguments)
 
 
 def _reward(config: RunConfig, file: GoalFile, *, training: bool) -> Callable[..., Any]:
@@ -58,6 +72,8 @@ def _reward(config: RunConfig, file: GoalFile, *, training: bool) -> Callable[..
         if training:  # otherwise on first use, so that a run can be exported without it
             reward_function(config.reward)
         return partial(_call, config.reward)
+    if not 0 < getattr(config.learner, "success_reward", 1) <= 1:
+        raise ValueError("a matched answer earns 0 or 1, so learner.success_reward must be above 0 and at most 1")
     path = answer_column(file.rows, config.text.answer_column)
     if path is None:
         raise ValueError(
@@ -76,4 +92,4 @@ def _reward(config: RunConfig, file: GoalFile, *, training: bool) -> Callable[..
 
 def _call(name: str, /, **arguments: Any) -> Any:
     rewards = reward_function(name)(**arguments)
-    return asyncio.run(rewards) if inspect.iscoroutine(rewards) else rewards
+    return _RUNNER.run(rewards) if inspect.iscoroutine(rewards) else rewards

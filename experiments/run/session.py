@@ -228,6 +228,8 @@ class Session:
         layout = provenance(list(mesh.devices.flat)) | {"mesh": dict(mesh.shape), "batch": self.compiled.batch}
         if not is_builtin(config.model):
             layout["model_revision"] = hub_revision(config.model)
+        elif vectors := getattr(config.backbone, "word_vectors", None):
+            layout["word_vectors_revision"] = hub_revision(vectors)
         folder.write_record(self._record | {"settings": config.settings()} | layout | self.compiled.fingerprint)
         self._hooks = [hook(engine, folder, self._hook_notes, self._writer) for hook in hook_classes(engine)]
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one

@@ -20,8 +20,8 @@ from magellax.experiments.run.goal_copy import goal_file, source_of
 def simulated_environment(config: RunConfig, folder: Path | None, *, training: bool) -> Simulated:
     """A resumed run or a branch reads the stored goals."""
     assert isinstance(config.learner, SimulatedLearner)
-    if (config.text.answer_column, config.text.chat_template) != (None, True):
-        raise ValueError("text.answer_column and text.chat_template are for problems; add --learner grpo, or drop them")
+    if config.text.answer_column is not None or not config.text.chat_template or config.text.template_arguments:
+        raise ValueError("an answer column and a chat template are for problems; add --learner grpo, or drop them")
     groups = goal_file(config, folder, training=training).groups
     config.learner.check(tuple(groups))
     if training:

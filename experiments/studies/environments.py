@@ -51,7 +51,8 @@ def analyse(results: Results) -> Findings:
         return Panel(task, curves.series(results, [f"{task}: {name}" for name in _SAMPLERS], curves.success))
 
     claims = [
-        Claim(f"On {task}, balanced is no worse than uniform", "our target", [gain(task, -MARGIN)]) for task in TASKS
+        Claim(f"On {task}, balanced is at most {MARGIN} worse than uniform", "our target", [gain(task, -MARGIN)])
+        for task in TASKS
     ]
     claims.append(Claim("It is better where most goals are out of reach", "our target", [gain(FAR, 0)]))
     header = ["arm", "success over training", "at the end", "share impossible, second half"]

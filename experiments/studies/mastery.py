@@ -1,14 +1,17 @@
 """How soon and how lastingly the default run masters Little-Zoo, on all its goals and on unseen objects."""
 
+from functools import partial
+
 import numpy as np
 
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_SUCCESS
+from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_STREAK, MASTERY_SUCCESS
 from magellax.experiments.studies import curves
 from magellax.experiments.studies.findings import Cell, Claim, Findings, Table, Test, estimate, rate
 from magellax.experiments.studies.paper.errors import category_errors
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
+from magellax.models.builtin import SIZES
 
 OURS, FULL = "balanced", "all goals"
 _VECTORS = {"backbone.word_vectors": PRESETS["semantic"]["backbone.word_vectors"]}
@@ -20,7 +23,9 @@ def arms(options: Options) -> list[Arm]:
     common, each = options.with_default_run(), {OURS: {"sampler": OURS}, "magellan": {"sampler": "magellan"}}
     if options.quick:
         return options.arms(common, each)
-    compared = options.arms(common, each | {"semantic": _VECTORS}, 10)
+    if common.get("model") in SIZES:  # no other model takes word vectors
+        each["semantic"] = _VECTORS
+    compared = options.arms(common, each, 10)
     return compared + options.arms({"episodes": 150_000} | common, {FULL: {"goals": "full"}}, 5, stretch=25_000)
 
 
@@ -38,15 +43,20 @@ def time_to_mastery(results: Results, label: str) -> BySeed:
     return results.each(label, lambda record: curves.all_mastered(record) or int(episodes_of(record)[-1]))
 
 
-def lapses(record: Record) -> tuple[int, int]:
-    """Count the evaluations with a mastered category at the bar or under, and all those after the first mastery."""
+def lapses(record: Record, *, after_all: bool = False) -> tuple[int, int]:
+    """Count the evaluations with a mastered category at the bar or under, and all those after the first mastery.
+
+    `after_all` counts only from when the last category's mastery is confirmed, before which few lapses are possible.
+    """
     since = np.array([episodes_of(record) > (at or np.inf) for at in record["mastered"].values()])
+    if after_all:
+        since &= np.cumsum(since.all(axis=0)) >= MASTERY_STREAK
     low = np.array([record["success"][name] for name in record["mastered"]], float) <= MASTERY_SUCCESS
     return int((since & low).any(axis=0).sum()), int(since.any(axis=0).sum())
 
 
-def lapse_words(results: Results, label: str) -> str:
-    lapsed, later = np.sum(list(results.each(label, lapses).values()), axis=0)
+def lapse_words(results: Results, label: str, *, after_all: bool = False) -> str:
+    lapsed, later = np.sum(list(results.each(label, partial(lapses, after_all=after_all)).values()), axis=0)
     return f"{lapsed} of {later}"
 
 
@@ -60,7 +70,8 @@ def analyse(results: Results) -> Findings:
         errors = results.each(label, lambda record: np.mean(record["unseen_error"]))
         impossible = results.each(label, lambda record: np.mean(record["impossible"]))
         rates = (rate(one, ".2f") for one in (impossible, unseen, errors))
-        return [label, f"{sum(ends)} of {len(ends)}", lapse_words(results, label), *rates]
+        lapsed = (lapse_words(results, label, after_all=after_all) for after_all in (False, True))
+        return [label, f"{sum(ends)} of {len(ends)}", *lapsed, *rates]
 
     ours, theirs = (time_to_mastery(results, label) for label in (OURS, "magellan"))
     sooner = estimate({seed: theirs[seed] - ours[seed] for seed in ours.keys() & theirs.keys()}, "+,.0f")
@@ -72,7 +83,15 @@ def analyse(results: Results) -> Findings:
         "A lapse is an evaluation at which a category, once mastered, is at 0.9 or under. The error is the gap between "
         "predicted and observed success, averaged over categories and training."
     )
-    header = ["arm", "end with all over 0.9", "lapses", "share impossible", "unseen objects: success", "error"]
+    header = [
+        "arm",
+        "end with all over 0.9",
+        "lapses",
+        "lapses once all are mastered",
+        "share impossible",
+        "unseen objects: success",
+        "error",
+    ]
     whole = results.only([label for label in results.labels if label != FULL])  # its runs stop at mastery
     tables = [curves.mastery_table(results), Table("Reliability", about, header, list(map(row, results.labels)))]
     figures = []

@@ -60,7 +60,9 @@ def _staged(arm: Arm, seed: int, store: Path, parent: Staged | None, release: in
     (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings()), release).variants
     budget, every = variant.value("episodes"), variant.value("evaluation.every")
     if budget % every:
-        raise ValueError(f"a study's episodes must be a multiple of evaluation.every ({every:,}), but got {budget:,}")
+        raise ValueError(
+            f"a study's episodes must be a multiple of evaluation.every ({every:,} in {arm.label}), but got {budget:,}"
+        )
     folder = store / variant.run_name(seed)
     episodes, mastered = (budget, True) if arm.stretch is None else _next_stretch(folder, variant, arm.stretch)
     variant = variant._replace(changes={**variant.changes, "episodes": min(episodes, budget)})

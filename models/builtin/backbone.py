@@ -50,6 +50,8 @@ class BuiltinSettings:
             raise ValueError(f"base_seed must be between 0 and 2**32 - 1, but got {self.base_seed}")
         if self.match_bias is not None and not math.isfinite(self.match_bias):
             raise ValueError(f"match_bias must be finite, or None to have no such bias; got {self.match_bias}")
+        if self.word_vectors == "":
+            raise ValueError("word_vectors must be a Hugging Face id or a folder, or None to have none")
         if self.dtype not in get_args(Dtype):
             raise ValueError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
 

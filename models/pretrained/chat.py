@@ -42,11 +42,10 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise ValueError(f"the chat template of {model} cannot be read ({error}); restore it") from error
 
-    def __call__(self, messages: Messages) -> str:
+    def __call__(self, messages: Messages, **arguments: Any) -> str:
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special}
         try:
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._special
-            )
+            return self._template.render(usual | arguments | {"messages": messages})
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template of {self._model} refuses these messages ({error})") from error
 

@@ -15,6 +15,15 @@ from magellax.models.pretrained.layout import Source, adapted
 from magellax.models.pretrained.model import Pretrained
 from magellax.models.pretrained.peft import ADAPTER_WEIGHTS, PREFIX, starting_adapter
 
+# What a starting adapter may bring in place of its base's, and the export then needs too.
+_READING = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
 
 def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike[str]) -> None:
     """Writes adapter_config.json and adapter_model.safetensors into a new folder, atomically.
@@ -52,6 +61,9 @@ def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike
             draft.mkdir()
             (draft / files.ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
             (draft / ADAPTER_WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+            for name in _READING if base != backbone.name else ():
+                if files.has(backbone.name, name):
+                    (draft / name).write_bytes(files.fetch(backbone.name, name).read_bytes())
             draft.rename(folder)
     except OSError as error:
         raise ValueError(f"{folder} cannot be written ({error}); export to a writable folder with room") from error

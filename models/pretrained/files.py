@@ -11,6 +11,7 @@ from huggingface_hub import errors
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+_MARKERS = ("config.json", ADAPTER_CONFIG, "tokenizer.json")  # a model, an adapter or word vectors have one of these
 
 
 def fetch(model: str, name: str) -> Path:
@@ -68,7 +69,7 @@ def hub_revision(model: str) -> str | None:
     """Returns the commit that a Hugging Face id resolves to, which `id@commit` pins. None for a folder."""
     if Path(model).is_dir():
         return None
-    return fetch(model, "config.json" if base_of(model) == model else ADAPTER_CONFIG).parent.name
+    return fetch(model, next((name for name in _MARKERS if has(model, name)), _MARKERS[0])).parent.name
 
 
 def read_json(model: str, name: str) -> dict[str, Any]:

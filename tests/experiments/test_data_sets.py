@@ -43,6 +43,8 @@ def test_a_run_that_began_before_data_source_was_a_group_keeps_its_one_group(tmp
         ("constraints.json valid.json .cache/x.json", "constraints.json"),
         ("default/train/0.parquet default/train/1.parquet raw.csv", "default/train/0.parquet default/train/1.parquet"),
         ("test.jsonl.gz", "test.jsonl.gz"),
+        ("Train.csv test.parquet croissant.json", "Train.csv"),
+        ("problems.jsonl eval.jsonl testing.jsonl", "problems.jsonl"),
         ("README.md", ""),
     ],
 )

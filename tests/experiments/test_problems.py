@@ -11,7 +11,7 @@ from magellax.engine.collectors import HostScored
 from magellax.engine.state import build_lexicon
 from magellax.envs import RewardError
 from magellax.experiments import load_run, make_config
-from magellax.experiments.goals.answers import is_right
+from magellax.experiments.goals.matching import is_right
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.problems import problems_environment
@@ -27,7 +27,7 @@ from tests.models.pretrained.test_peers import needs_peer
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}\n"
     "{% generation %}[{{ m.role }}]{{ m.content | tojson }}{% endgeneration %}{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}{{ tail }}"
 )
 REWARD = "tests.experiments.rewards:by_first_token"
 
@@ -57,6 +57,30 @@ def chat_model(folder, name="llama"):
         ("Paris", "The answer is **paris**.", True),
         ("stop", r"\boxed{pots}", False),
         ("4", "", False),
+        ("113", "To find 87 + 26, we add the", False),
+        ("26", "52 - 26", False),
+        ("41", r"\boxed{85 - 44}", False),
+        ("41", "85-44=41!", True),
+        ("72", "48 + 24 =", False),
+        ("48", "We need 48 +", False),
+        ("18", "#### 20\nbut maybe 18", False),
+        ("18", "#### 18.00\nChecked 3 times", True),
+        ("18", "The answer is 9 * 2 = 18 dollars, for 2 days.", True),
+        ("3", r"The answer is 3\sqrt{2}", False),
+        ("2", "The answer is 2x", False),
+        ("5", r"\boxed{5!}", False),
+        ("7", "<think>The answer is 5? no</think>\nIt's 7", True),
+        ("x^2+1", "The answer is 1+x^2", True),
+        (r"Thus $x=\boxed{7}$. This answer is unique.", r"\boxed{7}", True),
+        (r"\$18", r"\boxed{18}", True),
+        ("B", "The answer is (B).", True),
+        ("B", "The answer is B) 42", True),
+        ("A", "The answer is a prime", False),
+        ("Paris", "**Answer:**\nParis", True),
+        ("no", r"\boxed{on}", False),
+        ("1 3 4", r"\boxed{4 3 1}", False),
+        ("10:30", r"\boxed{1/3}", False),
+        ("2024-01-05", "2018", False),
     ],
 )
 def test_final_answers_are_matched(answer, completion, right):
@@ -95,6 +119,9 @@ def test_a_table_gives_its_other_columns_to_the_reward(tmp_path):
         ([{"question": "a", "answer": 1}], {"rollout.steps": 1}, "at least 2"),
         ([{"question": "a", "answer": 1}], {"learner.supervised_steps": 5}, "no worked examples"),
         ([{"question": "a", "answer": 1}], {"learner.stop": ("a a",)}, "must be one token"),
+        ([{"question": "a", "answer": 1}], {"learner.stop": ("zzz",)}, "must be one token"),
+        ([{"question": "a", "answer": 1}], {"learner.success_reward": 5.0}, "earns 0 or 1"),
+        ([{"question": "a", "answer": 1}], {"text.template_arguments": ("a=1",)}, "this run uses none"),
         ([{"question": "a", "answer": 1}], {"agent.critic": "pair"}, "has no critic"),
         ([{"question": "a", "answer": 1}], {"sampler": "eval-alp"}, "cannot wait for rewards"),
         ([{"prompt": [{"role": "user", "content": [{"type": "image"}, {"text": "a"}]}]}], {}, "type image"),
@@ -113,10 +140,22 @@ def test_a_reward_function_must_give_a_number_for_each_completion(given, tmp_pat
         env.judge(np.zeros((2, 1), int), ["", ""], [[], []])
 
 
+def test_an_async_reward_keeps_one_loop(tmp_path):
+    config = problems(tmp_path, [{"question": "a"}], reward="tests.experiments.rewards:patient")
+    env = problems_environment(config, None, training=True)
+    assert [env.judge(np.zeros((1, 1), int), [""], [[]])[0] for _ in range(2)] == [1, 1]
+
+
 def test_a_templated_prompt_gets_no_second_start_token(tmp_path):
     model = chat_model(tmp_path, "gemma3")
-    env = problems_environment(problems(tmp_path, [{"question": "é?", "answer": 1}], model=model), None, training=True)
-    assert env.prompts == ('<s>[user]"é?"[assistant]',)
+    env = problems_environment(
+        problems(
+            tmp_path, [{"question": "é?", "answer": 1}], model=model, **{"text.template_arguments": ("tail=false",)}
+        ),
+        None,
+        training=True,
+    )
+    assert env.prompts == ('<s>[user]"é?"[assistant]False',)
     tokens = build_lexicon(HostScored(), env, describe_pretrained(model)[0]).prompt(np.array([2]))
     assert tokens[0] == 3 and 3 not in tokens[1:]
     with pytest.raises(ValueError, match="no tools"):

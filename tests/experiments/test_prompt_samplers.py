@@ -74,14 +74,25 @@ def test_a_groups_evidence_equals_numerical_integration():
     assert (-1 + 4 * slope, 4 - 16 * curvature) == pytest.approx((mean, moment(2) / moment(0) - mean**2), abs=1e-4)
 
 
-def test_a_large_set_is_scored_in_part_at_the_chances_that_it_reports(monkeypatch):
+def test_a_large_set_is_scored_in_part_and_does_not_favour_the_prompts_it_has_seen(monkeypatch):
     monkeypatch.setattr(informative, "MAX_SCORED", 100)
-    monkeypatch.setattr(informative, "FRESH", 40)
-    sampler = train(make(settings={"sampler.epsilon": 0.3}), 3)
-    chances, drawn = np.array(sampler.probabilities()), Counter(x for _ in range(3000) for x in sampler.sample(4))
+    monkeypatch.setattr(informative, "FRESH", 20)
+    sampler = train(make(settings={"sampler.power": 0}), 3)
+    chances, seen = np.array(sampler.probabilities()), sampler._monitor.seen
     assert (chances == chances.min()).sum() > 50 and chances.sum() == pytest.approx(1)
-    assert [drawn[prompt] / 12_000 for prompt in PROMPTS] == pytest.approx(chances, abs=0.01)
-    assert all(len(set(sampler.sample(count, distinct=True))) == count for count in [*[5] * 100, 120])
+    assert chances[seen] == pytest.approx(1 / 120)
+    assert len(set(sampler.sample(3000))) > 110
+    assert all(len(set(sampler.sample(count, distinct=True))) == count for count in [0, *[5] * 30, 120])
+    twin = pickle.loads(pickle.dumps(sampler))
+    assert sampler.diagnostics() and sampler.sample(200) == twin.sample(200)
+
+
+@pytest.mark.parametrize("name", ["informative", "greso", "sec"])
+def test_rewards_listed_one_by_one_make_the_same_groups(name):
+    flat, nested, rewards = make(name), make(name), [[1, 0, None], [0, 0, 0], [1, 1, 1]]
+    nested.update(PROMPTS[::40], rewards)
+    flat.update(PROMPTS[::40] * 3, np.array(rewards, float).T.ravel())
+    assert flat.probabilities() == nested.probabilities() and flat.diagnostics()["signal"] == pytest.approx(1 / 3)
 
 
 def test_the_rivals_by_hand():
@@ -141,7 +152,7 @@ def test_rewards_are_scaled_and_missing_ones_skipped():
     ("options", "message"),
     [
         ({"reward_range": (1, 1)}, "reward_range must be"),
-        ({"settings": {"sampler.powr": 1}}, "did you mean sampler.power"),
+        ({"settings": {"power": 1}}, "choose from sampler.power"),
         ({"settings": {"sampler.epsilon": 2}}, "between 0 and 1"),
         ({"sampler": "informative", "model": "tiny"}, "has no model"),
         ({"sampler": "sec"}, "needs each goal's group"),
@@ -161,7 +172,7 @@ def test_two_threads_lose_no_update():
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: sampler.update(PROMPTS[:1] * 10, [1] * 10), range(200)))
     sys.setswitchinterval(interval)
-    assert sampler.competence(PROMPTS[:1]) == [2001 / 2002] and sampler._monitor.groups == 2000
+    assert sampler.competence(PROMPTS[:1]) == [2001 / 2002] and sampler._monitor.groups == 200
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -182,7 +193,7 @@ def test_the_recipe_for_verl_draws_once_it_hears_of_a_batch(monkeypatch):
     """Against a stand-in with the members of verl's class that the recipe uses."""
 
     class Rows:
-        prompt_key, config = "prompt", SimpleNamespace(train_batch_size=30)
+        prompt_key, config = "prompt", SimpleNamespace(train_batch_size=30, dataloader_num_workers=0)
 
         def __init__(self):
             self.dataframe = {"prompt": list(map(chat, PROMPTS))}

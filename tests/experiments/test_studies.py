@@ -126,6 +126,9 @@ def test_scaling_models_the_time_to_mastery_at_each_width(trainer, tmp_path, mon
 def test_mastery_counts_lapses_only_in_categories_that_were_mastered_earlier():
     success = {"a": [0.95, 0.95, 0.95, 0.9, 1, 0.2], "b": [0, 0, 1, 1, 1, 0.5], "c": [0] * 6}
     assert lapses({"episodes": [10, 60, 10], "success": success, "mastered": {"a": 10, "b": 30, "c": None}}) == (2, 5)
+    del success["c"]
+    record = {"episodes": [10, 60, 10], "success": success, "mastered": {"a": 10, "b": 30}}
+    assert lapses(record, after_all=True) == (1, 1)
 
 
 def test_mastery_compares_with_magellan_seed_by_seed(trainer, tmp_path):

@@ -45,6 +45,7 @@ def _sets(first: str, second: str) -> dict[str, PromptSet]:
         "words": PromptSet(second, "words", 0.9),
         "hidden": PromptSet(first, "length", 0.0),
         "repeated": PromptSet(second, "length", 0.3, each=40),
+        "large": PromptSet(second, "length", 0.9, each=6400),
     }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from magellax.experiments.goal_sampler import GoalSampler
 from magellax.experiments.goal_sampler.chooser import weighted_draw
+from magellax.experiments.goal_sampler.informative import InformativeSettings
 from magellax.experiments.goal_sampler.sampler import CHOOSERS, DEFAULT
 from magellax.experiments.studies.findings import (
     Cell,
@@ -30,7 +31,11 @@ SHARE, MARGIN = 0.7, 0.005  # of the oracle's gain; and the loss in success that
 RIVALS = [name for name in CHOOSERS if name != DEFAULT]
 REPORTED = [name for name in SETS if not name.startswith("tuning")]
 
-_BASELINES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"uniform": np.ones_like, "oracle": lambda p: p * (1 - p)}
+_BASELINES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "uniform": np.ones_like,
+    "oracle": lambda p: p * (1 - p),
+    "greedy oracle": lambda p: (p * (1 - p)) ** InformativeSettings.power,  # what ours would do if it knew every p
+}
 
 
 def arms(options: Options) -> list[Arm]:
@@ -46,20 +51,23 @@ def trial(settings: Mapping[str, Any], seed: int) -> Record:
     numbers, sampler = {prompt: number for number, prompt in enumerate(policy.prompts)}, None
     if name not in _BASELINES:
         groups = list(map(str, policy.family)) if CHOOSERS[name].uses_groups else None
-        sampler = GoalSampler(policy.prompts, name, groups=groups, seed=seed, settings=settings.get("settings"))
-    success, signal, started = [], [], time.process_time()
+        sampler = GoalSampler(policy.prompts, name, groups=groups, seed=seed)
+    success, signal, drawn, started = [], [], set(), time.process_time()
     for step in range(1, settings["steps"] + 1):
         if sampler is None:
             weights = _BASELINES[name](policy.success())
-            rewards = policy.train(weighted_draw(weights / weights.sum(), generator, PROMPTS, distinct=True))
+            chosen = weighted_draw(weights / weights.sum(), generator, PROMPTS, distinct=True)
+            rewards = policy.train(chosen)
         else:
             batch = sampler.sample(PROMPTS, distinct=True)
-            rewards = policy.train(np.array([numbers[prompt] for prompt in batch]))
+            chosen = np.array([numbers[prompt] for prompt in batch])
+            rewards = policy.train(chosen)
             sampler.update(batch, rewards)
+        drawn.update(chosen.tolist())
         signal.append(np.mean(rewards.std(axis=1) > 0))
         success += [policy.success().mean()] * (step % EVERY == 0)
     milliseconds = 1e3 * (time.process_time() - started) / settings["steps"]
-    return {"success": success, "signal": np.mean(signal), "ms": milliseconds}
+    return {"success": success, "signal": np.mean(signal), "distinct": len(drawn), "ms": milliseconds}
 
 
 def analyse(results: Results) -> Findings:
@@ -69,15 +77,24 @@ def analyse(results: Results) -> Findings:
         return results.each(f"{one}: {name}", lambda record: record["success"][-1])
 
     def won(one: str, name: str) -> BySeed:
-        ours, low, high = (final(one, sampler) for sampler in (name, *_BASELINES))
+        ours, low, high = (final(one, sampler) for sampler in (name, "uniform", "oracle"))
         seeds = ours.keys() & low.keys() & high.keys()
         return {seed: (ours[seed] - low[seed]) / (high[seed] - low[seed]) for seed in seeds if high[seed] > low[seed]}
 
     def row(label: str) -> list[Cell]:
         one, name = label.split(": ")
-        signal, cost = (results.each(label, lambda record, key=key: record[key]) for key in ("signal", "ms"))  # type: ignore[misc]
-        share = "" if name in _BASELINES else estimate(won(one, name), ".2f")
-        return [label, estimate(final(one, name)), share, estimate(signal, ".2f"), estimate(cost, ".1f")]
+        signal, distinct, cost = (
+            results.each(label, lambda record, key=key: record[key]) for key in ("signal", "distinct", "ms")
+        )  # type: ignore[misc]
+        share = "" if name in ("uniform", "oracle") else estimate(won(one, name), ".2f")
+        return [
+            label,
+            estimate(final(one, name)),
+            share,
+            estimate(signal, ".2f"),
+            estimate(distinct, ",.0f"),
+            estimate(cost, ".1f"),
+        ]
 
     def panel(one: str) -> Panel:
         labels = [label for label in results.labels if label.startswith(f"{one}:")]
@@ -95,8 +112,15 @@ def analyse(results: Results) -> Findings:
         Claim(f"Where text shows difficulty, {DEFAULT} wins {SHARE:.0%} of the oracle's gain", "our target", shown),
         Claim("On every set it is no worse than any rival", "our target", rivals),
     ]
-    header = ["arm", "final success", "share of the oracle's gain", "groups with a signal", "processor ms a step"]
-    about = "The oracle draws by p(1 - p). Only sec is told the families."
+    header = [
+        "arm",
+        "final success",
+        "share of the oracle's gain",
+        "groups with a signal",
+        "distinct prompts",
+        "processor ms a step",
+    ]
+    about = "The oracle draws by p(1 - p), and the greedy one by its fourth power. Only sec is told the families."
     figure = Figure("success", "Success over training", "The mean over all prompts.", list(map(panel, sets)))
     return Findings(claims, [Table("Samplers", about, header, list(map(row, results.labels)))], [figure])
 

@@ -74,7 +74,9 @@ def test_an_export_after_an_adapter_holds_both(tmp_path):
     start, adapters = write_adapter(tmp_path / "start", shapes), load("llama")[2]
     backbone, frozen = load_pretrained(start, PretrainedSettings(lora_rank=4, lora_alpha=12))
     np.testing.assert_array_equal(frozen.embedding, load_file(TINY_LLAMA / "model.safetensors")[EMBEDDING])
+    (start / "chat_template.jinja").write_text("its own")
     export_peft(backbone, adapters, tmp_path / "both")
+    assert (tmp_path / "both" / "chat_template.jinja").read_text() == "its own"
     assert_close(scores(tmp_path / "both"), scores(start, adapters))
 
 
