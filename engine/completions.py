@@ -1,6 +1,7 @@
 """An agent that writes its answers, and the groups of completions that it learns from."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -33,6 +34,8 @@ class WritingAgent(Agent):
 
     sampling: Sampling = static()
     success_reward: float = struct.field(pytree_node=False, default=1.0)
+    # On an accelerator, the most completions in one loop of sampling. Its time hardly grows with their number.
+    sampled_at_once: int | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def of(cls, agent: Agent, sampling: Sampling, success_reward: float = 1.0) -> "WritingAgent":
@@ -42,9 +45,13 @@ class WritingAgent(Agent):
         writer = cls(**fields, sampling=sampling, success_reward=success_reward)
         if agent.settings.micro_batch is not None:
             return writer
-        held = writer.policy_cost(agent.lexicon.prompt_length, 1).backward_bytes
-        sizes = agent.batching.device.completion_batch(activation_bytes=held, frozen_bytes=agent.frozen_bytes)
-        return writer.replace(batching=agent.batching.sized(*sizes))
+        device, prompt = agent.batching.device, agent.lexicon.prompt_length
+        fit = partial(device.completion_batch, frozen_bytes=agent.frozen_bytes)
+        trained = fit(activation_bytes=writer.policy_cost(prompt, 1).backward_bytes)
+        sampled = fit(activation_bytes=writer.model.sampling_bytes(prompt + sampling.max_tokens)).backward
+        return writer.replace(
+            batching=agent.batching.sized(*trained), sampled_at_once=sampled if device.is_accelerator else None
+        )
 
     @property
     def model(self) -> Writes:
@@ -70,7 +77,9 @@ class WritingAgent(Agent):
             tokens, keys = self.lexicon.prompt(rows[0]), jax.random.wrap_key_data(rows[1])
             return self.model.sample(self.frozen, policy.adapters, tokens, keys, group, self.sampling)
 
-        return self.by_group(group).map(sample, (prompts, jax.random.key_data(jax.random.split(key, len(prompts)))))
+        prompts_at_once = self.sampled_at_once and max(self.sampled_at_once // group, 1)
+        batching = self.batching.sized(prompts_at_once, prompts_at_once) if prompts_at_once else self.by_group(group)
+        return batching.map(sample, (prompts, jax.random.key_data(jax.random.split(key, len(prompts)))))
 
     def log_probabilities(self, adapters: Weights, prompts: jax.Array, completions: jax.Array) -> jax.Array:
         """float32[prompts, group, tokens], at the temperature of sampling."""

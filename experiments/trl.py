@@ -46,12 +46,13 @@ def use_sampler(trainer: Any, sampler: GoalSampler | None = None, *, reward: str
     if "_calculate_rewards" in vars(trainer):
         raise ValueError("this trainer has a sampler already")
     link = _Link(trainer, sampler, reward)
-    for name, wrapper in {
+    wrappers: dict[str, Callable[..., Any]] = {
         "_generate_and_score_completions": link.generate,
         "_calculate_rewards": link.score,
         "_save_checkpoint": link.save,
         "_load_optimizer_and_scheduler": link.resume,
-    }.items():
+    }
+    for name, wrapper in wrappers.items():
         setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
     return link.sampler
 

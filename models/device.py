@@ -91,7 +91,7 @@ class Device:
         return MicroBatch(_power_of_two(min(fitting, useful)), _power_of_two(min(FORWARD_FACTOR * fitting, useful)))
 
     def completion_batch(self, *, activation_bytes: float, frozen_bytes: float) -> MicroBatch:
-        """Sizes micro-batches of completions. A step of sampling reads every weight for few rows, so it takes more."""
+        """Sizes micro-batches of completions, each of which holds `activation_bytes`."""
         if not self.is_accelerator:
             size = _power_of_two(min(_CPU_ACTIVATIONS / activation_bytes, _CPU_COMPLETIONS.backward))
             return MicroBatch(size, min(8 * size, _CPU_COMPLETIONS.forward))

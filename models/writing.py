@@ -55,6 +55,9 @@ class Writes(Protocol):
     def completion_cost(self, prompt_tokens: int, group: int, tokens: int) -> Cost:
         """Estimates one completion's share of the cost of `log_probabilities`."""
 
+    def sampling_bytes(self, tokens: int) -> float:
+        """Estimates the memory that `sample` holds for a completion of so many tokens, its prompt's included."""
+
 
 def choose_tokens(log_policy: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
     """Draws int32[rows] from log_policy[rows, vocabulary]. Top-k comes before top-p, as in transformers."""

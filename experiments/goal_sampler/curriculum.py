@@ -27,6 +27,10 @@ _STARTED_IN: list[int] = []  # the process in which a chooser first used JAX
 class CurriculumChooser(Chooser):
     reads_singly = True
 
+    _groups: list[str | None]
+    _tokens: Tokens
+    _parts: steps.Parts
+
     def __init__(
         self,
         sampler: str,

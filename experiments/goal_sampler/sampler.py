@@ -75,7 +75,7 @@ class GoalSampler:
         self._prompts, self._groups, self._numbers = list[Prompt](), list[str | None](), dict[Hashable, int]()
         self._openings = shared_openings(prompts)
         self._hold(*self._new(prompts, groups))
-        self._chooser = self._make_chooser(model and os.fspath(model), settings, None)
+        self._chooser = self._make_chooser(None if model is None else os.fspath(model), settings, None)
 
     @property
     def goals(self) -> tuple[Any, ...]:

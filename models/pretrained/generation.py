@@ -35,6 +35,7 @@ class Generator:
 
     architecture: Architecture
     device: Device
+    dtype: str
     tokenizer: Any
 
     def bind(self, frozen: Weights, adapters: Weights) -> Transformer:
@@ -119,6 +120,12 @@ class Generator:
         """See `Writes`."""
         whole, prompt = self.text_cost(prompt_tokens, tokens), self.text_cost(prompt_tokens, 0)
         return Cost(*(both - shared * (1 - 1 / group) for both, shared in zip(whole, prompt, strict=True)))
+
+    def sampling_bytes(self, tokens: int) -> float:
+        """See `Writes`. The cache is held twice as it grows, and the logits several times."""
+        arch = self.architecture
+        cache = 2 * arch.decoder_layers * arch.key_heads * arch.head_width * tokens * jnp.dtype(self.dtype).itemsize
+        return 2 * cache + 16 * arch.vocabulary
 
     def _unbound(self, frozen: Weights, adapters: Weights) -> "_Model":
         return _Model(self.bind(jax.lax.stop_gradient(frozen), adapters))

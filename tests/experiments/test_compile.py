@@ -13,6 +13,7 @@ from magellax.experiments.compile import targets
 from magellax.experiments.compile.hlo import parse_program
 from magellax.experiments.compile.roofline import outer_loop_events, total_seconds
 from magellax.experiments.compile.targets import Rates
+from tests.models.pretrained.fixtures import TINY_LLAMA
 
 PROGRAM = """
 HloModule example
@@ -109,7 +110,7 @@ def test_a_mistake_is_named_before_any_compile(flags, message, capsys, monkeypat
 
 def compiled(*flags):
     command = [os.environ["MAGELLAX_CUDA_PYTHON"], "-P", "-m", "magellax.experiments", "compile", "--json", *flags]
-    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"HF_HUB_OFFLINE": "1", "XLA_FLAGS": ""})
     assert done.returncode == 0
     return json.loads(done.stdout)
 
@@ -133,3 +134,18 @@ def test_wide_is_one_batch_that_waits_only_for_its_refresh():
     assert found["host_waits_by_cause"] == {"refresh": 2}
     assert found["loops_of_unknown_length"] == 0
     assert found["kernels"] < 1000
+
+
+QWEN3_06B = {"model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 1024, "intermediate_size": 3072}
+QWEN3_06B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+
+
+@pytest.mark.cuda
+@pytest.mark.exhaustive
+def test_writing_waits_for_the_host_neither_in_a_layer_nor_for_each_token(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_06B | {"tie_word_embeddings": True, "eos_token_id": 1}))
+    (tmp_path / "tokenizer.json").write_bytes((TINY_LLAMA / "tokenizer.json").read_bytes())
+    found = compiled("reasoning", "--model", tmp_path, "--learner.max-tokens", "256")
+    assert found["fits"] and "layers" not in found["host_waits_by_cause"]
+    assert found["loops_of_unknown_length"] == 3  # one for each size of the cache, which checks every 32 tokens
+    assert found["host_waits"] <= 8

@@ -87,7 +87,7 @@ def call(*arguments, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_install_trains_beside_a_users_own_models_and_envs(tmp_path, route):
     uv = os.environ.get("UV") or shutil.which("uv")
     assert uv, "this test builds with uv; run `pip install uv`"

@@ -91,4 +91,4 @@ def _sign(spec: PromptSet, text: str, seed: int) -> float:
 
 
 def _standardised(values: list[float]) -> np.ndarray:
-    return np.clip((values - np.mean(values)) / (np.std(values) or 1), -3, 3)
+    return np.clip((np.array(values) - np.mean(values)) / (np.std(values) or 1), -3, 3)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -83,9 +84,7 @@ def analyse(results: Results) -> Findings:
 
     def row(label: str) -> list[Cell]:
         one, name = label.split(": ")
-        signal, distinct, cost = (
-            results.each(label, lambda record, key=key: record[key]) for key in ("signal", "distinct", "ms")
-        )  # type: ignore[misc]
+        signal, distinct, cost = (results.each(label, itemgetter(key)) for key in ("signal", "distinct", "ms"))
         share = "" if name in ("uniform", "oracle") else estimate(won(one, name), ".2f")
         return [
             label,

@@ -88,7 +88,7 @@ def test_peft_loads_an_export_and_gives_our_scores(name, tmp_path):
 
 @needs_peer
 @pytest.mark.download
-@pytest.mark.parametrize("name", ["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["google/flan-t5-small", pytest.param(fixtures.REAL[2], marks=pytest.mark.exhaustive)])
 def test_the_timed_peer_computes_our_scores(name):
     backbone, frozen, _ = load(name)
     result = run_peer("torch_peer.py", "cycle", name, fixtures.HERE / "expected" / "states.json")
