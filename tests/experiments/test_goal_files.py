@@ -139,7 +139,7 @@ def test_files_with_no_groups(read, name, content, texts):
         ("a.csv", "one,sum\ntwo,question\nthree,sum", "line 1 looks like a row"),
         ("a.csv", "text,group\n", "has no goals"),
         ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: the text is not valid UTF-8"),
-        ("a.txt", "ok\n" + "x" * 1001, r"line 2 is the first of 1 goal over 1,000 characters \(the longest has 1,001"),
+        ("a.txt", "ok\n" + "x" * 20_001, r"line 2 is the first of 1 goal over 20,000 characters \(.* has 20,001"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: this is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2: .* half of a character"),
         ("a.jsonl", '{"text": {"en": "a"}}', "line 1: .* is not text"),
