@@ -165,11 +165,12 @@ def test_a_templated_prompt_gets_no_second_start_token(tmp_path):
 @needs_peer
 @pytest.mark.download
 def test_a_real_template_gives_transformers_tokens(tmp_path):
+    """Not `AutoTokenizer`'s, which in transformers 5 drops this tokenizer.json's rule for digits."""
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     system, user = {"role": "system", "content": "Be brief. "}, {"role": "user", "content": " Größe:\n\n12 + 3?"}
     chats = [[user], [system, user], [user, {"role": "assistant", "content": "15"}, user]]
     script = (
-        "import json, sys, transformers; tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1]);"
+        "import json, sys, transformers; tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(sys.argv[1]);"
         "print(tokenizer.apply_chat_template(json.loads(sys.argv[2]), add_generation_prompt=True)['input_ids'])"
     )
     theirs = subprocess.check_output([os.environ["MAGELLAX_PEER_PYTHON"], "-c", script, model, json.dumps(chats)])

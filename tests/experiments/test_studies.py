@@ -313,4 +313,4 @@ def test_the_quick_form_trains_and_reports(name, tmp_path, tmp_path_factory):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["missing_runs"] == 0 and any(table["rows"] for table in results["tables"])
     assert "<svg" in (tmp_path / "report.html").read_text()
-    assert main(["status", str(tmp_path)]) == 0
+    assert main(["status", str(tmp_path)]) == (2 if STUDIES[name].trial else 0)  # trials leave no run folders
