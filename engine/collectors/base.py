@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from magellax.engine.agent import Agent, Network
+from magellax.engine.completions import Groups
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
 from magellax.engine.rollout import RolloutSettings
@@ -106,7 +107,8 @@ class ScoresOnHost(Protocol):
 def assert_experience(experience: Experience) -> None:
     """Check shapes and dtypes while tracing, so that a collector's mistake is named before it is broadcast."""
     rollout, episodes, attempts, valid = experience
-    chex.assert_rank([rollout.action, episodes.ended, valid], [{2, 3}, 1, {1, 2}])
+    action_rank = 3 if isinstance(rollout, Groups) else 2  # a written action is a row of tokens
+    chex.assert_rank([rollout.action, episodes.ended, valid], [action_rank, 1, {1, 2}])
     chex.assert_tree_shape_prefix(rollout, rollout.action.shape[:2])
     chex.assert_tree_shape_prefix(attempts, valid.shape)
     chex.assert_equal_shape(jax.tree.leaves(episodes))

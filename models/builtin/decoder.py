@@ -1,6 +1,5 @@
 """A small built-in decoder, which writes text. It is the pretrained models' transformer, random and trained in full."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.models.backbone import Cost, Scored, Weights, check_outputs, check_tokens
-from magellax.models.builtin.text_tokenizer import MAX_ENTRIES, pieces
+from magellax.models.builtin.text_tokenizer import TextTokenizer, pieces
 from magellax.models.device import Device, Dtype
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture, parse_architecture
@@ -58,8 +57,7 @@ class PieceTokenizer:
 
     @classmethod
     def fit(cls, texts: Iterable[str]) -> "PieceTokenizer":
-        counts = Counter(piece for text in texts for piece in pieces(text))
-        return cls(tuple(sorted(sorted(counts, key=lambda piece: (-counts[piece], piece))[:MAX_ENTRIES])))
+        return cls(TextTokenizer.fit(texts).entries)
 
     @property
     def size(self) -> int:
