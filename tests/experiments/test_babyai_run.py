@@ -64,7 +64,7 @@ def test_a_run_trains_predicts_and_plays(model, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("learner", [name for name in LEARNERS if name != "simulated"])  # it has its own environment
+@pytest.mark.parametrize("learner", sorted(set(LEARNERS) - {"simulated", "grpo"}))  # those have their own environments
 def test_the_step_traces_with_every_sampler_and_learner(learner):
     env, goals = BabyAIText(history=2), ENV.goal_space()
     samplers = (
