@@ -1,5 +1,6 @@
 """Checkpoints of a whole state. Arrays are stored under their paths in the tree, so no class name is ever stored."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -36,12 +37,22 @@ MIGRATIONS = {
 }
 """For each format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
 
+_SCALARS = "metrics/scalars/"  # a learner may log more or fewer of them than when a checkpoint was made
 _TRASH = "draft"  # old checkpoints move here before deletion, so that a kill never leaves half of one under a number
+
+
+Notes = dict[str, Any]
+Retention = Callable[[Mapping[int, Notes]], Collection[int]]
+"""Chooses the checkpoints to keep, from the notes of each by its number, oldest first."""
 
 
 class Restored(NamedTuple):
     state: Any
-    notes: dict[str, Any]
+    notes: Notes
+
+
+def newest_two(notes: Mapping[int, Notes]) -> Collection[int]:
+    return list(notes)[-2:]
 
 
 def state_digest(state: Any) -> str:
@@ -73,15 +84,23 @@ def state_template(engine: Engine, goals: GoalSpace) -> TrainState:
 class Checkpoints:
     """Orbax's `CheckpointManager`, plus checksums, fsync, a fingerprint, and a fallback past damaged checkpoints."""
 
-    def __init__(self, folder: Path, fingerprint: Mapping[str, Any]) -> None:
-        self.folder, self.fingerprint = folder, dict(fingerprint)
+    def __init__(self, folder: Path, fingerprint: Mapping[str, Any], retention: Retention = newest_two) -> None:
+        self.folder, self.fingerprint, self.retention = folder, dict(fingerprint), retention
         self.digest: str | None = None  # the `state_digest` that the last state saved or restored had when saved
-        self._good_step = -1  # of that state. The next save keeps it, and deletes all other earlier steps
+        self._good_step = -1  # of that state. The next save deletes any later steps, as they are damaged
 
     def stored(self) -> list[Path]:
         """List the checkpoints, newest first."""
         with self._manager() as manager:
             return [self.folder / f"{step:08d}" for step in reversed(manager.all_steps())]
+
+    def notes(self) -> dict[int, Notes]:
+        """The notes of each checkpoint by its number, oldest first. One whose record is unreadable is left out."""
+        found = {}
+        for path in reversed(self.stored()):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                found[int(path.name)] = dict(_read_record(path)["notes"])
+        return found
 
     def save(self, state: Any, notes: Mapping[str, Any]) -> None:
         """Store `state` with `notes`, which must suit JSON. A failure is an OSError, and harms nothing stored."""
@@ -93,9 +112,10 @@ class Checkpoints:
         items = ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), record=ocp.args.JsonSave(record))
         _configure_orbax()
         self._remove_leftovers()
+        step = max((int(path.name) for path in self.stored()), default=-1) + 1
+        sound = {number: own for number, own in self.notes().items() if number <= self._good_step}
         try:
-            with self._manager() as manager:
-                step = max(manager.all_steps(), default=-1) + 1
+            with self._manager(self.retention(sound | {step: dict(notes)})) as manager:
                 manager.save(step, args=items, force=True)
         except (OSError, ValueError, NotImplementedError) as error:  # TensorStore raises the last two for disk errors
             raise OSError(f"a checkpoint could not be written in {self.folder} ({_brief(error)})") from error
@@ -103,9 +123,9 @@ class Checkpoints:
             self._remove_leftovers()
         self._good_step, self.digest = step, _digest(hashes + _empty_hashes(leaves))
 
-    def restore(self, template: Any, warn: Callable[[str], None]) -> Restored | None:
-        """Load the newest undamaged checkpoint onto the template's devices, or give None. It writes nothing."""
-        stored = self.stored()
+    def restore(self, template: Any, warn: Callable[[str], None], step: int | None = None) -> Restored | None:
+        """Load checkpoint `step`, or the newest undamaged one, onto the template's devices. It writes nothing."""
+        stored = [path for path in self.stored() if step in (None, int(path.name))]
         for path in stored:
             try:
                 record = _read_record(path)
@@ -116,6 +136,8 @@ class Checkpoints:
                     if record.pop("checksum") != _checksum(hashes, record):
                         raise ValueError("its checksum does not match")
             except Exception as error:  # damage surfaces as almost any error, from JSON, Orbax or TensorStore
+                if step is not None:
+                    raise ValueError(f"the checkpoint {path} is damaged ({_brief(error)}); choose another") from error
                 warn(f"the checkpoint {path} is damaged ({_brief(error)}); looking for an earlier one")
                 continue
             if version > FORMAT:
@@ -142,13 +164,13 @@ class Checkpoints:
         for path in [self.folder / _TRASH, *self.folder.glob(f"*{ocp.path.step.TMP_DIR_SUFFIX}*")]:
             shutil.rmtree(path, ignore_errors=True)
 
-    def _manager(self) -> ocp.CheckpointManager:
+    def _manager(self, kept: Collection[int] = ()) -> ocp.CheckpointManager:
         """Open a manager for this host alone. Every host holds the whole state, so none waits for the others."""
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
         options = ocp.CheckpointManagerOptions(
             step_format_fixed_length=8,
-            preservation_policy=AnyPreservationPolicy([LatestN(1), CustomSteps([self._good_step])]),
+            preservation_policy=AnyPreservationPolicy([LatestN(1), CustomSteps(list(kept))]),
             todelete_subdir=_TRASH,
             temporary_path_class=_SyncedTemporaryPath,
             multiprocessing_options=alone,
@@ -242,6 +264,11 @@ def _stored_path(path: str, version: int, template: Collection[str], stored: Col
 
 
 def _placed(wanted: Mapping[str, Any], arrays: Mapping[str, np.ndarray], path: Path) -> list[jax.Array]:
+    # The sum of a scalar that was not logged is unknown, until the metrics are next cleared.
+    unknown = np.float32(np.nan if arrays.get("metrics/updates") else 0)
+    arrays = {name: unknown for name in wanted if name.startswith(_SCALARS)} | {  # type: ignore[assignment]
+        name: array for name, array in arrays.items() if name in wanted or not name.startswith(_SCALARS)
+    }
     expected = {name: (leaf.shape, leaf.dtype) for name, leaf in wanted.items() if leaf.size}
     found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     if misfits := sorted({name for name, _ in expected.items() ^ found.items()}):

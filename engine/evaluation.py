@@ -204,7 +204,7 @@ def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
 
     sums = jax.tree.map(np.asarray, counted.metrics)
     updates, ended = max(sums.updates, 1), max(sums.episodes.sum(), 1)
-    metrics = {name: float(total / updates) for name, total in sums.scalars.items()}
+    metrics = {name: float(total / updates) for name, total in sums.scalars.items() if not np.isnan(total)}
     for name, episodes, successes in zip(engine.env.categories, sums.episodes, sums.successes, strict=True):
         metrics[f"share/{name}"] = float(episodes / ended)
         if episodes:

@@ -90,7 +90,17 @@ def adam_init(weights: Weights) -> AdamState:
     return _ADAM.init(weights)
 
 
+def global_norm(gradient: Weights) -> jax.Array:
+    """As `optax.global_norm`, with one sum over all the leaves instead of a kernel for each."""
+    return jnp.linalg.norm(ravel_pytree(gradient)[0])
+
+
+def logged_rate(settings: Any, updates: jax.Array) -> dict[str, jax.Array]:
+    """A learner's rate at this update, as a scalar to log."""
+    return {"learning_rate": jnp.asarray(AdamW.of(settings).rate(updates), jnp.float32)}
+
+
 def clip_by_norm(gradient: Weights, max_norm: jax.Array | float) -> Weights:
-    """Clip as `optax.clip_by_global_norm` does, with one sum over all the leaves instead of a kernel for each."""
-    norm = jnp.linalg.norm(ravel_pytree(gradient)[0])
+    """Clip as `optax.clip_by_global_norm` does."""
+    norm = global_norm(gradient)
     return jax.tree.map(lambda leaf: jnp.where(norm < max_norm, leaf, leaf / norm * max_norm), gradient)

@@ -44,3 +44,14 @@ def policy_and_q(agent: Agent, policy: Network, text: Text) -> PolicyAndQ:
 def pick(values: jax.Array, action: jax.Array) -> jax.Array:
     """values[..., action], for a small last axis."""
     return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0).sum(axis=-1)
+
+
+def entropy(log_policy: jax.Array) -> jax.Array:
+    """float32[batch], in nats."""
+    return -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
+
+
+def mean_over_states(values: jax.Array, text: Text) -> jax.Array:
+    """The mean of float32[batch] without the padding, which an empty replay gives and which offers no candidate."""
+    real = text.offered.any(axis=-1)
+    return jnp.sum(real * values) / jnp.maximum(real.sum(), 1)

@@ -52,7 +52,7 @@ class Metrics(NamedTuple):
     updates: jax.Array
     episodes: jax.Array  # int32[categories]
     successes: jax.Array  # int32[categories]
-    scalars: dict[str, jax.Array]  # the losses and whatever else the learner logs
+    scalars: dict[str, jax.Array]  # whatever the learner logs. NaN if a checkpoint from before it was logged lacks it
 
 
 class TrainState(struct.PyTreeNode):

@@ -4,13 +4,12 @@ from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.completions import Groups, WritingAgent
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.supervised import imitate_examples
-from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
+from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
 from magellax.engine.rollout import RolloutSettings
 from magellax.engine.settings import static, traced
 from magellax.envs import Environment
@@ -126,7 +125,11 @@ class GRPO(OptimizerSettings):
             unchanged = policy.adapters, state.adam, dict.fromkeys(self._logged(), jnp.zeros(()))
             adapters, adam, scalars = jax.lax.cond(full, train, lambda _: unchanged, waiting)
             state = state._replace(waiting=jax.tree.map(lambda *x: jnp.where(full, *x), _blank(batch), waiting))
-        return state._replace(adam=adam), policy._replace(adapters=adapters), scalars | _statistics(rollout, batch)
+        return (
+            state._replace(adam=adam),
+            policy._replace(adapters=adapters),
+            scalars | _statistics(rollout, batch) | logged_rate(self, updates),
+        )
 
     def batch(self, groups: Groups) -> Batch:
         groups = jax.tree.map(lambda x: x.swapaxes(0, 1), groups)
@@ -172,7 +175,7 @@ class GRPO(OptimizerSettings):
 
         def epoch(carry: tuple[Weights, AdamState], _: None) -> tuple[tuple[Weights, AdamState], dict[str, Any]]:
             value, gradient, kl = self.gradient(agent, carry[0], batch, reference)
-            found = {"loss/policy": value, "gradient_norm": jnp.linalg.norm(ravel_pytree(gradient)[0]), "kl": kl}
+            found = {"loss/policy": value, "gradient_norm": global_norm(gradient), "kl": kl}
             return AdamW.of(self).step(*carry, gradient, updates), {name: found[name] for name in self._logged()}
 
         (adapters, adam), scalars = jax.lax.scan(epoch, (adapters, state.adam), length=self.epochs)

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 from magellax.engine.agent import Agent, Network
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import assert_rollout
-from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
-from magellax.engine.rollout import Rollout, RolloutSettings, pick, policy_and_q
+from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
+from magellax.engine.rollout import Rollout, RolloutSettings, entropy, pick, policy_and_q
 from magellax.engine.settings import static, traced
 from magellax.envs import Text
 
@@ -114,11 +114,12 @@ class PPO(OptimizerSettings):
             policy, adam, sums = carry
             _, gradient, logged = agent.mean_gradient(loss, policy, minibatch(number))
             policy, adam = AdamW.of(self).step(policy, adam, gradient, updates)
+            logged["gradient_norm"] = global_norm(gradient)
             return policy, adam, {name: sums[name] + logged[name].mean() for name in sums}
 
-        steps = self.epochs * minibatches
-        policy, state, sums = jax.lax.fori_loop(0, steps, descend, (policy, state, dict.fromkeys(_LOGGED, 0.0)))
-        return state, policy, {name: total / steps for name, total in sums.items()}
+        steps, zeros = self.epochs * minibatches, dict.fromkeys((*_LOGGED, "gradient_norm"), 0.0)
+        policy, state, sums = jax.lax.fori_loop(0, steps, descend, (policy, state, zeros))
+        return state, policy, {name: total / steps for name, total in sums.items()} | logged_rate(self, updates)
 
     def samples(self, agent: Agent, policy: Network, rollout: Rollout) -> Sample:
         """The rollout's steps [time * envs], with their advantages."""
@@ -153,10 +154,10 @@ class PPO(OptimizerSettings):
         ratio = jnp.exp(log_ratio)
         actor = clipped_loss(ratio, batch.advantage, self.clip)
         critic = (pick(q, batch.action) - batch.target) ** 2
-        entropy = -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
+        bonus = entropy(log_policy)
         clipped = (jnp.abs(ratio - 1) > self.clip).astype(jnp.float32)
-        logged = dict(zip(_LOGGED, (actor, critic, entropy, ratio - 1 - log_ratio, clipped), strict=True))
-        return actor + self.critic_weight * critic - self.entropy_weight * entropy, logged
+        logged = dict(zip(_LOGGED, (actor, critic, bonus, ratio - 1 - log_ratio, clipped), strict=True))
+        return actor + self.critic_weight * critic - self.entropy_weight * bonus, logged
 
     def _minibatches(self, steps: int) -> tuple[int, int]:
         """Return the number of minibatches per epoch, and their size."""

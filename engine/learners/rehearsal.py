@@ -19,8 +19,8 @@ from magellax.engine.learners.returns import (
     extend,
     n_step_transitions,
 )
-from magellax.engine.optimizer import AdamState, AdamW, Schedule, adam_init
-from magellax.engine.rollout import Rollout, RolloutSettings, pick
+from magellax.engine.optimizer import AdamState, AdamW, Schedule, adam_init, global_norm, logged_rate
+from magellax.engine.rollout import Rollout, RolloutSettings, entropy, mean_over_states, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
@@ -165,12 +165,13 @@ class Rehearsal(Settings):
             if self.imitation is not None:
                 best_q = jnp.where(text.offered, jax.nn.sigmoid(critic), 0).max(axis=-1)
                 actor_loss += self.imitation * self.imitation_loss(pick(log_policy, action), target, best_q)
-            return self.critic_weight * critic_loss + actor_loss, (critic_loss, actor_loss, jax.nn.sigmoid(taken))
+            logged = critic_loss, actor_loss, entropy(log_policy), jax.nn.sigmoid(taken)
+            return self.critic_weight * critic_loss + actor_loss, logged
 
         target = jnp.clip(bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit), 0, 1)
         target = jnp.maximum(target, rehearsed * self.return_floor * successes.achieved)
         online = jax.tree.map(jnp.add, policy, state.online_offset)
-        _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(
+        _, gradient, (critic_loss, actor_loss, entropies, q) = agent.mean_gradient(
             loss, online, (batch.text, batch.action, target)
         )
         online, adam = AdamW.of(self).step(online, state.adam, gradient, updates)
@@ -183,7 +184,9 @@ class Rehearsal(Settings):
             adam=adam,
             successes=state.successes.replace(rows=state.successes.rows._replace(priority=priority)),
         )
-        return state, policy, {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
+        scalars = {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
+        scalars |= {"entropy": mean_over_states(entropies, batch.text), "gradient_norm": global_norm(gradient)}
+        return state, policy, scalars | logged_rate(self, updates)
 
     def _store(self, state: RehearsalState, rollout: Rollout, key: jax.Array) -> RehearsalState:
         """Store steps whose returns are known. Each enters `successes` with probability `surprise` squared."""

@@ -19,8 +19,8 @@ from magellax.engine.learners.returns import (
     extend,
     n_step_transitions,
 )
-from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
-from magellax.engine.rollout import Rollout, RolloutSettings, pick
+from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
+from magellax.engine.rollout import Rollout, RolloutSettings, entropy, mean_over_states, pick
 from magellax.engine.settings import static, traced
 from magellax.envs import Text
 from magellax.models.backbone import Weights
@@ -35,8 +35,7 @@ def soft_value(log_policy: jax.Array, q: jax.Array, alpha: jax.Array) -> jax.Arr
 
 def alpha_loss(log_alpha: jax.Array, log_policy: jax.Array, offered: jax.Array) -> jax.Array:
     """alpha (entropy - target). The paper's target, -log(candidates), is below any entropy, so alpha only falls."""
-    entropy = -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
-    return jnp.exp(log_alpha) * jnp.mean(entropy + jnp.log(jnp.maximum(offered.sum(axis=-1), 1)))
+    return jnp.exp(log_alpha) * jnp.mean(entropy(log_policy) + jnp.log(jnp.maximum(offered.sum(axis=-1), 1)))
 
 
 class _Losses(NamedTuple):
@@ -116,13 +115,15 @@ class SAC(OptimizerSettings):
 
         target = bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit)
         train = self._train_sequentially if agent.settings.critic == "pair" else self._train_together
-        state, policy, losses = train(state, agent, policy, (batch.text, batch.action, target), updates)
+        state, policy, losses, norm = train(state, agent, policy, (batch.text, batch.action, target), updates)
         gradient = jax.grad(alpha_loss)(state.log_alpha, losses.log_policy, batch.text.offered)
         before = state.log_alpha, state.alpha_adam
         after = AdamW(self.alpha_learning_rate).step(*before, gradient, updates)
         log_alpha, alpha_adam = _where(self._trains_actor(state, updates), after, before)
         polyak = optax.incremental_update(policy, state.target, self.target_rate)
         scalars = {"loss/critic": losses.critic.mean(), "loss/actor": losses.actor.mean(), "alpha": jnp.exp(log_alpha)}
+        scalars |= {"entropy": mean_over_states(entropy(losses.log_policy), batch.text), "gradient_norm": norm}
+        scalars |= logged_rate(self, updates)
         return state._replace(target=polyak, log_alpha=log_alpha, alpha_adam=alpha_adam), policy, scalars
 
     def _trains_actor(self, state: SACState, updates: jax.Array) -> jax.Array:
@@ -151,7 +152,7 @@ class SAC(OptimizerSettings):
 
     def _train_together(
         self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
-    ) -> tuple[SACState, Network, _Losses]:
+    ) -> tuple[SACState, Network, _Losses, jax.Array]:
         """Update actor and critic from one gradient, as they share a forward pass."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
@@ -167,11 +168,11 @@ class SAC(OptimizerSettings):
         state, policy = self._step_critic(state, policy, self._critic_weights(gradient), updates)
         if not self.critic_trains_adapters:
             state, policy = self._step_actor(state, policy, gradient.adapters, updates)
-        return state, policy, losses
+        return state, policy, losses, global_norm(gradient)
 
     def _train_sequentially(
         self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
-    ) -> tuple[SACState, Network, _Losses]:
+    ) -> tuple[SACState, Network, _Losses, jax.Array]:
         """Update the critic, then the actor against it, each with its own Adam state, as the paper does."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
@@ -180,8 +181,8 @@ class SAC(OptimizerSettings):
             q = agent.critic_of(self._with_critic_weights(policy, weights), text, action)
             return has_data * (q - target) ** 2, None
 
-        critic, gradient, _ = agent.mean_gradient(critic_loss, self._critic_weights(policy), rows)
-        state, policy = self._step_critic(state, policy, gradient, updates)
+        critic, critic_gradient, _ = agent.mean_gradient(critic_loss, self._critic_weights(policy), rows)
+        state, policy = self._step_critic(state, policy, critic_gradient, updates)
         text = rows[0]
 
         def actor_loss(agent: Agent, adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
@@ -193,7 +194,8 @@ class SAC(OptimizerSettings):
 
         actor, gradient, log_policy = agent.mean_gradient(actor_loss, policy.adapters, text)
         state, policy = self._step_actor(state, policy, gradient, updates)
-        return state, policy, _Losses(critic, jnp.where(acts, actor, 0), log_policy)
+        norm = jnp.hypot(global_norm(critic_gradient), acts * global_norm(gradient))
+        return state, policy, _Losses(critic, jnp.where(acts, actor, 0), log_policy), norm
 
 
 def _where(condition: jax.Array, new: Any, old: Any) -> Any:

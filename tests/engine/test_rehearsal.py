@@ -37,6 +37,14 @@ def test_the_critic_chases_the_policys_expected_q(ended, target):
     assert update(one_step(ended=ended))[2]["loss/critic"] == approx(cross_entropy(target), rel=1e-5)
 
 
+def test_it_logs_the_entropy_the_rate_and_the_norm_of_what_it_descends():
+    state, _, logged = update(one_step(), updates=1800, learning_rate=0.01, max_gradient_norm=1e9)
+    assert logged["entropy"] == approx(-0.75 * math.log(0.75) - 0.25 * math.log(0.25), rel=1e-5)
+    assert logged["learning_rate"] == approx(0.01 / math.sqrt(1 + 1800 / 600))
+    first_moment = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(state.adam.mu)])
+    assert logged["gradient_norm"] == approx(10 * np.linalg.norm(first_moment), rel=1e-4)
+
+
 def test_the_actor_follows_the_critic_as_far_as_there_is_hope():
     # The preferences are 2 log Q + Q / 0.3, so right is wanted (0.4 / 0.1)^2 e^1 times as much as left.
     left = 1 / (1 + 16 * math.e)
