@@ -46,7 +46,8 @@ class Environment(Protocol):
     An environment with long episodes and a `reset` much costlier than its `step` may set `costly_reset = True`.
     `step_and_reset` then resets only the finished episodes of a batch, instead of all of them at every step.
 
-    Three more members are optional. `mutate(goal, key)`, a pure JAX function, returns a similar goal; it lets the
+    Four more members are optional. `captions` maps a split's name to a few words on its goals, for reports.
+    `mutate(goal, key)`, a pure JAX function, returns a similar goal; it lets the
     self-regulated agent propose goals, and must use neither categories nor held-out objects. `shift(rows, name)`, on
     the host, returns the same goals under the distribution shift `name`. `scene_ids(rows)`, on the host, returns one
     integer for each goal, the same for goals that are too alike for one to be held out from the other.

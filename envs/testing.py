@@ -9,6 +9,7 @@ import numpy as np
 
 from magellax.envs.core import SPLITS, Environment, Outcome, Text, spell
 from magellax.envs.goals import GoalSpace
+from magellax.envs.tracing import explained_tracers
 
 __all__ = ["check_environment"]
 
@@ -19,6 +20,7 @@ _BATCH = 1024
 _jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
+@explained_tracers(AssertionError)
 def check_environment(env: Environment, goals: str | None = None, *, episodes: int = 256, seed: int = 0) -> None:
     """Play `episodes` with random actions on the goal set `goals`. Raise an AssertionError naming any broken clause."""
     _check_declarations(env)
@@ -111,10 +113,7 @@ def _check_signatures(env: Environment, goal: np.ndarray) -> None:
         state = env.reset(goal, key)
         return state, *env.step(state, action, key), env.render(state)
 
-    try:
-        before, after, outcome, text = jax.eval_shape(reset_and_step, goal, np.int32(0), jax.random.key(0))
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise AssertionError("reset, step and render must work under jit, with no Python branch on an array") from error
+    before, after, outcome, text = jax.eval_shape(reset_and_step, goal, np.int32(0), jax.random.key(0))
     _require(_types(before) == _types(after), "step must keep the structure, shapes and dtypes of reset's state")
     flags = [((), np.bool_)] * 3
     _require(

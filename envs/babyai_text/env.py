@@ -22,6 +22,10 @@ class BabyAIText:
     """The number of recent observations in a prompt. GLAM shows 3."""
 
     costly_reset: ClassVar[bool] = True
+    captions: ClassVar[Mapping[str, str]] = {
+        "unseen_scenes": "training missions in other levels",
+        "unseen_objects": "missions whose objects training never names",
+    }
 
     def __post_init__(self) -> None:
         if type(self.history) is not int or not 1 <= self.history <= text.MAX_HISTORY:

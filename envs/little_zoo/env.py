@@ -15,6 +15,8 @@ from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, sampl
 class LittleZoo:
     """Little-Zoo. A goal is the row (verb, target, four objects), and fixes the episode, so PRNG keys are unused."""
 
+    captions = goal_sets.CAPTIONS
+
     @property
     def version(self) -> int:
         return 1

@@ -25,6 +25,8 @@ GOAL_SETS = ("500", "25k", "50k", "100k", "full", "grasp", "unseen-objects")
 _COUNTS_25K = dict(zip(CATEGORIES, (20_000, 4_000, 800, 160, 32), strict=True))
 _SCALES = {"500": 1 / 50, "25k": 1, "50k": 2, "100k": 4}
 
+CAPTIONS = {"unseen_scenes": "known objects, other goals", "unseen_objects": "objects that training never shows"}
+
 
 def goal_space(name: str, seed: int) -> GoalSpace:
     if name not in GOAL_SETS:

@@ -57,6 +57,7 @@ class ShiftingZoo:
 
     version = 1
     phrases = PHRASES
+    captions = goal_sets.CAPTIONS
     max_steps = int(rules.STEP_LIMIT.max())
 
     @property
