@@ -18,31 +18,41 @@ from magellax.engine.learners.base import StartsPolicy
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.envs import GoalSpace
 
+PHASES = COLLECT, LEARN, ESTIMATE, CHOOSE = "collect", "learner", "estimator", "curriculum"
+"""The named scopes of the step's parts, as a profile shows them."""
+
 
 def step(engine: Engine, state: TrainState) -> TrainState:
     """Collect experience on drawn goals, update the policy, update the estimator, and refresh the curriculum."""
     key, collect_key, learn_key, estimate_key, refresh_key = jax.random.split(jax.random.wrap_key_data(state.key), 5)
 
     actor, source = engine.actor(state.policy, state.estimator.network), engine.goal_source(state)
-    collector, experience = engine.collector.collect(state.collector, actor, source, collect_key)
+    with jax.named_scope(COLLECT):
+        collector, experience = engine.collector.collect(state.collector, actor, source, collect_key)
     assert_experience(experience)
     rollout, episodes = experience.rollout, experience.episodes
 
     steered, outcome = as_protocol(engine.curriculum, SteersLearner).steer(
         state.curriculum, engine.learner, rollout.outcome
     )
-    learner, policy, scalars = steered.update(
-        state.learner, engine.agent, state.policy, rollout._replace(outcome=outcome), state.updates, learn_key
-    )
+    with jax.named_scope(LEARN):
+        learner, policy, scalars = steered.update(
+            state.learner, engine.agent, state.policy, rollout._replace(outcome=outcome), state.updates, learn_key
+        )
     chex.assert_trees_all_equal_shapes_and_dtypes(policy, state.policy)
-    estimator, policy, loss = _update_estimator(engine, state.estimator, policy, experience, estimate_key, refresh_key)
+    updates, period = state.updates + 1, engine.estimator.refresh_every
+    with jax.named_scope(ESTIMATE):
+        estimator, policy, loss = _update_estimator(
+            engine, state.estimator, policy, experience, estimate_key, refresh_key
+        )
+        estimator = engine.estimator.enqueue(estimator, updates % period == 0, updates == period)
 
-    scalars, updates, period = {**scalars, "loss/competence": loss}, state.updates + 1, engine.estimator.refresh_every
+    scalars = {**scalars, "loss/competence": loss}
     categories = jax.vmap(engine.env.category)(state.goals.at(episodes.index))
     state = state.replace(
         policy=policy,
         learner=learner,
-        estimator=engine.estimator.enqueue(estimator, updates % period == 0, updates == period),
+        estimator=estimator,
         collector=collector,
         key=jax.random.key_data(key),
         updates=updates,
@@ -52,6 +62,7 @@ def step(engine: Engine, state: TrainState) -> TrainState:
         text_fits=state.text_fits & engine.agent.lexicon.fits(*rollout.text),
     )
 
+    @jax.named_scope(CHOOSE)
     def update_curriculum(curriculum: Curriculum, memory: Any) -> Any:
         context = engine.context(state, curriculum)
         memory = curriculum.observe(memory, context, episodes)

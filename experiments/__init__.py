@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from magellax.experiments.studies.launch import run_study
     from magellax.experiments.sweep.description import Sweep, make_sweep, read_sweep
     from magellax.experiments.sweep.launch import run_sweep
+    from magellax.experiments.sweep.results import load_results
     from magellax.experiments.sweep.status import SweepRun, sweep_runs
-    from magellax.experiments.sweep.table import load_results
 
 __all__ = [
     "Alarm",
@@ -55,7 +55,7 @@ _HOMES = {
     "SweepRun": "sweep.status",
     "branch_config": "config",
     "join_hosts": "run.hosts",
-    "load_results": "sweep.table",
+    "load_results": "sweep.results",
     "load_run": "run.stored",
     "make_config": "config",
     "make_sweep": "sweep.description",

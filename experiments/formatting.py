@@ -1,6 +1,11 @@
-"""Durations, sizes, counts and quotations in words."""
+"""Values as text: durations, sizes, counts and quotations in words, settings as TOML, and rows as CSV."""
 
+import csv
+import io
+import json
 import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 
 def duration(seconds: float) -> str:
@@ -18,5 +23,27 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 50 else f"{text[:47]}...")
 
 
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def as_toml(settings: Mapping[str, Any]) -> str:
+    """Settings as `train --config` reads them. Every name is quoted, as `learner` is both a setting and a group."""
+    values = {name: "None" if value is None else value for name, value in settings.items()}
+    return "".join(f'"{name}" = {json.dumps(value, ensure_ascii=False)}\n' for name, value in values.items())
+
+
+def csv_lines(rows: Iterable[Iterable[Any]]) -> Iterator[str]:
+    """Text that a spreadsheet would run as a formula gets a leading quote."""
+    for row in rows:
+        line = io.StringIO()
+        csv.writer(line).writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
+        yield line.getvalue()
+
+
+def _is_formula(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))

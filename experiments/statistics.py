@@ -138,6 +138,11 @@ def format_interval(found: Interval, style: str = ".3f") -> str:
     return f"{found.value:{style}}{bounds}"
 
 
+def summary_of(by_seed: Mapping[int, float]) -> str:
+    """The interquartile mean of a rate with its interval, or a dash if there is no seed."""
+    return format_interval(interval(list(by_seed.values()))) if by_seed else "-"
+
+
 def format_median(episodes: Sequence[int | None], otherwise: str = "-") -> str:
     found = median_interval(episodes)
     return format_interval(found, ",.0f") if math.isfinite(found.value) else otherwise

@@ -1,7 +1,18 @@
 """Language models that score candidate actions or write text, their adapters and their heads."""
 
-from magellax.models.backbone import Backbone, Cost, Scored
+from magellax.models.backbone import Backbone, BackboneLoader, Cost, Scored
 from magellax.models.lexicon import PAD, Lexicon, Tokenizer
 from magellax.models.writing import Completions, Sampling, Writes
 
-__all__ = ["PAD", "Backbone", "Completions", "Cost", "Lexicon", "Sampling", "Scored", "Tokenizer", "Writes"]
+__all__ = [
+    "PAD",
+    "Backbone",
+    "BackboneLoader",
+    "Completions",
+    "Cost",
+    "Lexicon",
+    "Sampling",
+    "Scored",
+    "Tokenizer",
+    "Writes",
+]

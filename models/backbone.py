@@ -1,6 +1,6 @@
 """The backbone interface: a language model that scores candidate actions and embeds prompts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import chex
@@ -57,6 +57,14 @@ class Backbone(Protocol):
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
         """Estimates the cost of `score` for one state of this shape, or of `embed` when there are no candidates."""
+
+
+@runtime_checkable
+class BackboneLoader(Protocol):
+    """What `--model module:Class` names: a frozen dataclass, whose fields become the flags `--backbone.*`."""
+
+    def load(self, phrases: Sequence[str]) -> tuple[Backbone, Weights]:
+        """Returns the backbone for an environment with these phrases, and its frozen weights, the same every time."""
 
 
 @runtime_checkable

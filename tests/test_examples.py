@@ -8,11 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
-from magellax.engine.testing import check_curriculum
+from magellax.engine.testing import check_backbone, check_curriculum
 from magellax.envs.testing import check_environment
+from magellax.experiments import make_config
+from magellax.models import Lexicon
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -37,6 +40,27 @@ def test_counting_keeps_its_contract_and_has_its_share_of_impossible_goals(monke
     check_environment(env, episodes=64)
     shares = [np.bincount(env.category(env.goal_space(name).rows.T)).tolist() for name in ("near", "far")]
     assert shares == [[30, 40, 40, 40], [480, 40, 40, 40]]
+
+
+def test_the_recurrent_model_keeps_its_contract_and_brings_its_settings(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    env = importlib.import_module("counting").Counting()
+    config = make_config("default", {"model": "recurrent:Recurrent", "backbone.width": 8})
+    backbone, frozen = config.backbone.load(env.phrases)
+    lexicon = Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+    text = jax.vmap(lambda goal: env.render(env.reset(goal, None)))(env.goal_space().rows[:4])
+    check_backbone(backbone, frozen, lexicon.prompt(text.prompt), lexicon.candidates(text.candidates))
+    assert (backbone.width, config.learner) == (8, make_config().learner)
+    with pytest.raises(ValueError, match="implements BackboneLoader"):
+        make_config("default", {"model": "recurrent:Words"})
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_recurrent_model_learns_the_paint_shop(tmp_path):
+    command = "train --env paint_shop:PaintShop --model recurrent:Recurrent --episodes 30000 --out paint"
+    run("-m", "magellax.experiments", *command.split(), folder=tmp_path)
+    assert json.loads((tmp_path / "paint" / "summary.json").read_text())["success/train/primary"] > 0.9
 
 
 @pytest.mark.slow

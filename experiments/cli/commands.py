@@ -17,6 +17,9 @@ from magellax.experiments.suggestions import suggest
 if TYPE_CHECKING:
     from magellax.experiments.run.stored import Run
 
+_SWITCHES = ("--help", "--json", "--dry-run", "--dry_run", "--profile")
+Checkpoint = int | Literal["best"] | None
+
 
 def train(arguments: list[str]) -> None:
     """Train an agent, or continue a run."""
@@ -25,11 +28,15 @@ def train(arguments: list[str]) -> None:
     with rare_collections():
         from magellax.experiments.cli.train_flags import parse_train
 
-        config, out = parse_train(preset, flags)
+        config, out, dry_run, profile = parse_train(preset, flags)
 
         from magellax.experiments.run import training
+        from magellax.experiments.run.dry_run import describe_run
 
-    training.train(config, out)
+    if dry_run:
+        print(describe_run(config, out))
+    else:
+        training.train(config, out, profile=profile)
 
 
 def compile_run(arguments: list[str]) -> None:
@@ -56,9 +63,14 @@ def compile_run(arguments: list[str]) -> None:
 
 
 def evaluate(
-    run: Positional[Path], episodes: int | None = None, seed: int = 0, json: bool = False, model: str | None = None
+    run: Positional[Path],
+    episodes: int | None = None,
+    seed: int = 0,
+    json: bool = False,
+    model: str | None = None,
+    checkpoint: Checkpoint = None,
 ) -> None:
-    """Evaluate a run's newest checkpoint on every split.
+    """Evaluate a run's checkpoint on every split.
 
     Args:
         run: The run's folder.
@@ -66,10 +78,11 @@ def evaluate(
         seed: Decides the actions that are sampled. Training evaluates with 0.
         json: Print JSON, under the names of a metrics line.
         model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
+        checkpoint: A count of episodes, or best. None is the newest.
     """
     from magellax.experiments.run.display import plain_console, results_table
 
-    line = _load(run, model).evaluate(episodes, seed)
+    line = _load(run, model, checkpoint).evaluate(episodes, seed)
     if json:
         print(json_module.dumps(line, indent=2))
     else:
@@ -84,6 +97,7 @@ def predict(
     column: Annotated[str | None, arg(name="text.column")] = None,
     json: bool = False,
     model: str | None = None,
+    checkpoint: Checkpoint = None,
 ) -> None:
     """Give a run's predicted competence and ALP for the goals named.
 
@@ -93,8 +107,9 @@ def predict(
         column: The column of a file that holds the goals. None looks for a usual name, such as text or goal.
         json: Print a JSON list.
         model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
+        checkpoint: A count of episodes, or best. None is the newest.
     """
-    stored = _load(run, model)
+    stored = _load(run, model, checkpoint)
 
     from magellax.experiments.cli.goal_files import goals_for
 
@@ -114,6 +129,7 @@ def play(
     goal: str | None = None,
     seed: int | None = None,
     model: str | None = None,
+    checkpoint: Checkpoint = None,
 ) -> None:
     """Play an episode by hand, or watch a trained agent.
 
@@ -124,10 +140,13 @@ def play(
         seed: Decides the goals drawn and the agent's actions. None is a new one each time.
         model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit. With --env zombies or
             party, a pretrained model to watch as it comes, thinking in free text.
+        checkpoint: A count of episodes, or best. None is the newest.
     """
     if run is not None and env is not None:
         raise ValueError("a run plays in the environment that it trained in; leave --env out")
-    stored = None if run is None else _load(run, model)
+    if run is None and checkpoint is not None:
+        raise ValueError("--checkpoint is one of a run's; give the run's folder too")
+    stored = None if run is None else _load(run, model, checkpoint)
 
     from magellax.experiments.cli import playing
 
@@ -139,15 +158,16 @@ def play(
         playing.play_by_hand(env, goal, seed)
 
 
-def export(run: Positional[Path], out: Path, model: str | None = None) -> None:
+def export(run: Positional[Path], out: Path, model: str | None = None, checkpoint: Checkpoint = None) -> None:
     """Write a pretrained model's trained policy as a PEFT adapter.
 
     Args:
         run: The run's folder.
         out: A new folder for the adapter.
         model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
+        checkpoint: A count of episodes, or best. None is the newest.
     """
-    _load(run, model).export(out)
+    _load(run, model, checkpoint).export(out)
     print(out)
 
 
@@ -160,6 +180,7 @@ def sweep(
     batch: int | None = None,
     wait: bool = False,
     store: Path | None = None,
+    confirm: int = 0,
 ) -> None:
     """Train the runs of a TOML file, or those that are still missing.
 
@@ -172,6 +193,7 @@ def sweep(
         batch: The maximum runs per vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs have ended, and write the report.
         store: The folder of the runs' folders, which sweeps may share. None is runs/ in the sweep's own.
+        confirm: Then train the best variant, and the base settings, on this many fresh seeds.
     """
     if not file.is_file():  # a wrong path need not wait for JAX
         raise ValueError(f"{file} is not a file; give a sweep's TOML file")
@@ -183,8 +205,10 @@ def sweep(
     if dry_run:
         from magellax.experiments.sweep.dry_run import dry_run as show_plan
 
-        return show_plan(described, out, Launch(launcher, workers, batch), store)
-    runs = run_sweep(described, out, launcher=launcher, workers=workers, batch=batch, wait=wait, store=store)
+        return show_plan(described, out, Launch(launcher, workers, batch), store, confirm)
+    runs = run_sweep(
+        described, out, launcher=launcher, workers=workers, batch=batch, wait=wait, store=store, confirm=confirm
+    )
     return _check_finished(out, sum(run.state != "done" for run in runs), len(runs), any(run.job for run in runs))
 
 
@@ -227,11 +251,11 @@ def study(
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
         only: Train just these arms, as --dry-run names them. A later command can add the others.
     """
+    from magellax.experiments.config.files import read_toml
     from magellax.experiments.studies.catalogue import find_study
     from magellax.experiments.studies.dry_run import dry_run_lines
     from magellax.experiments.studies.launch import read_settings, run_study
     from magellax.experiments.studies.protocol import Options
-    from magellax.experiments.sweep.description import read_toml
 
     if model is not None:
         local_path(model)
@@ -286,16 +310,25 @@ def status(sweep: Positional[Path], json: bool = False) -> None:
         print(*status_lines(runs), sep="\n")
 
 
-def report(run: Positional[Path], baseline: str | None = None) -> None:
-    """Rebuild the report.html of a run, a sweep or a study, and its results file.
+def report(
+    run: Positional[Path],
+    baseline: str | None = None,
+    others: Positional[tuple[Path, ...]] = (),
+    out: Path | None = None,
+    figures: Path | None = None,
+) -> None:
+    """Rebuild the report of a run, a sweep or a study, or compare several runs and sweeps.
 
     Args:
         run: The folder of the run, the sweep or the study.
-        baseline: The label of the variant that a sweep's others are compared with. None is its first.
+        baseline: The label of the variant that the others are compared with. None is the first.
+        others: More runs and sweeps, to compare on one page.
+        out: The page to write. None is report.html in the folder, which also gets its results file.
+        figures: A folder for each chart as PDF, SVG and CSV, and each table as LaTeX and CSV.
     """
     from magellax.experiments.report import write_report
 
-    print(write_report(run, baseline))
+    print(write_report(run, baseline, others=others, out=out, figures=figures))
 
 
 def bench(name: Positional[str | None] = None, json: bool = False) -> None:
@@ -318,14 +351,14 @@ def _check_finished(out: Path, missing: int, total: int, queued: bool) -> None:
         raise OSError(f"{missing:,} of {total:,} runs did not finish; `magellax status {out}` says why")
 
 
-def _load(folder: Path, model: str | None) -> "Run":
+def _load(folder: Path, model: str | None, checkpoint: Checkpoint) -> "Run":
     if model is not None:
         local_path(model)
     RunFolder(folder).read_record()  # a wrong path need not wait for JAX
 
     from magellax.experiments.run.stored import load_run
 
-    return load_run(folder, model)
+    return load_run(folder, model, checkpoint)
 
 
 def _split_preset(arguments: list[str]) -> tuple[str | None, list[str]]:
@@ -333,6 +366,6 @@ def _split_preset(arguments: list[str]) -> tuple[str | None, list[str]]:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in PRESETS:
         raise ValueError(f"unknown preset {arguments[0]!r}; {suggest(arguments[0], PRESETS)}")
     for place, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
-        if word in PRESETS and ("=" in before or not before.startswith("--") or before in ("--help", "--json")):
+        if word in PRESETS and ("=" in before or not before.startswith("--") or before in _SWITCHES):
             return word, arguments[:place] + arguments[place + 1 :]
     return None, arguments

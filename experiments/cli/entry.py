@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        _run(list(sys.argv[1:] if arguments is None else arguments))
     except SystemExit as stop:  # tyro has printed the help, or its own message
         return int(stop.code or 0)
     except Interrupted as stop:
@@ -72,6 +72,16 @@ def _exit_now(status: int, *, own_process: bool) -> int:
         sys.stderr.flush()
         os._exit(status)
     return status
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        _dispatch(arguments)
+    except (TypeError, IndexError):
+        from magellax.envs.tracing import explained_tracers  # only now, as it loads JAX
+
+        with explained_tracers():
+            raise
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -12,20 +12,23 @@ from magellax.engine.curricula import CURRICULA
 from magellax.engine.learners import LEARNERS
 from magellax.experiments.cli.flag_types import FLAG_TYPES
 from magellax.experiments.config import RunConfig
+from magellax.experiments.config.files import read_settings_file
 from magellax.experiments.config.releases import PRESENT, Release
-from magellax.experiments.config.resolve import FRONTIER_ONLY, locate_run, resolve
+from magellax.experiments.config.resolve import FRONTIER_ONLY, locate_run, resolve, under_choices
 from magellax.experiments.config.schema import PLAIN, explain_unknown, group_settings, read_choices, setting_types
-from magellax.experiments.parsing import whole_number
+from magellax.experiments.config.values import typed_value
+from magellax.experiments.parsing import local_path, whole_number
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.hosts import join_hosts
 
 _HELP = {
     "out": "The run's folder. The same command resumes it. None is a folder under runs/, named after the settings.",
+    "config": "Take settings from a TOML file or a run's config.json. Flags override them.",
     "env": "The environment.",
     "goals": "A training goal set's name, or a file of problems for grpo or of goals to simulate. None is "
     "the environment's default.",
-    "model": "A built-in size (tiny, small, base, large; to write, decoder-tiny, -small or -base), a Hugging Face id "
-    "or a folder.",
+    "model": "A built-in size (tiny, small, base, large; to write, decoder-tiny, -small or -base), a Hugging Face id, "
+    "a folder or module:Class.",
     "reward": "module:function, with the signature of TRL's rewards. None matches each problem's answer.",
     "sampler": f"How goals are chosen: {', '.join(CURRICULA)}.",
     "learner": f"How the policy learns: {', '.join(LEARNERS)}.",
@@ -33,7 +36,8 @@ _HELP = {
     "episodes": "Train until this many episodes have ended. A larger number extends a finished run.",
     "seed": "Decides the first weights and every draw in training.",
     "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME.",
-    "branch_from": "Start from the newest checkpoint of this run, and from its settings. Its episodes count too.",
+    "branch_from": "Start from a checkpoint of this run, and from its settings. Its episodes count too.",
+    "checkpoint": "With --branch-from: a count of episodes, or best. None is the newest checkpoint.",
     "platform": "The kind of device. Naming one that JAX does not find is an error; auto takes the best that it finds.",
     "devices": "Devices of each host that share the run. None is up to 2 for a built-in model on a CPU, all of a "
     "host's accelerators with --hosts, and otherwise 1.",
@@ -41,10 +45,18 @@ _HELP = {
     "deterministic": "On a GPU, use only operations that repeat bit for bit. A CPU always does.",
     "quick_compile": "On a CPU, compile the step sooner into slower code. It suits a run of under a few minutes.",
     "checkpoint_seconds": "Seconds between checkpoints.",
+    "keep_checkpoints": "Keep this many of the newest checkpoints.",
+    "keep_every": "Also keep a checkpoint at each multiple of this many episodes.",
+    "keep_best": "Also keep the checkpoint with the highest mean success on the train split. None does, except in a "
+    "sweep's batches.",
     "wandb": "Also log to this Weights & Biases project.",
     "hosts": "Processes that train this run together, each given this same command.",
     "host_id": "This process's number, from 0. None reads it from Slurm, Open MPI or a TPU pod.",
     "coordinator": "HOST:PORT, on which process 0 listens. None finds it as for --host-id.",
+}
+_TRAIN_HELP = {
+    "dry_run": "Print the settings, and estimated time and memory. Write nothing.",
+    "profile": "Trace the first updates for Perfetto or TensorBoard, and print each phase's share.",
 }
 _COMPILE_HELP = {
     "target": "The GPU to compile for: h100 or a100, each with 80 GB.",
@@ -53,6 +65,7 @@ _COMPILE_HELP = {
     "hlo": "Write the compiled program's text to this file.",
     **dict.fromkeys(("out", "hosts", "host_id", "coordinator"), "Accepted, so that a train command can be pasted."),
 }
+_STARTS = ("preset", "branch_from")
 _PRESETS = f"""The presets are {", ".join(PRESETS)}.
 
 The grouped flags and their defaults follow the preset, --model, --curriculum, --learner and --watch given."""
@@ -70,8 +83,14 @@ _LAUNCH = {
     "hosts": (int | None, None),
     "host_id": (int | None, None),
     "coordinator": (str | None, None),
+    "config": (Path | None, None),
 }
-_TRAIN = _Command("train", "Train an agent, or continue a run.", _LAUNCH, _HELP)
+_TRAIN = _Command(
+    "train",
+    "Train an agent, or continue a run.",
+    _LAUNCH | dict.fromkeys(_TRAIN_HELP, (bool, False)),
+    _HELP | _TRAIN_HELP,
+)
 _COMPILE = _Command(
     "compile",
     "Compile a run's step for a GPU, with no GPU and no weights, and say whether it fits and what it costs.",
@@ -80,15 +99,25 @@ _COMPILE = _Command(
 )
 
 
-def parse_train(preset: str | None, arguments: list[str]) -> tuple[RunConfig, Path]:
+class Training(NamedTuple):
+    config: RunConfig
+    out: Path
+    dry_run: bool = False
+    profile: bool = False
+
+
+def parse_train(preset: str | None, arguments: list[str]) -> Training:
     """The run that a command line describes, and its folder. With --hosts, the other processes are joined."""
-    config, (out, hosts, host_id, coordinator) = _read(_TRAIN, preset, arguments, PRESENT)
+    config, (out, hosts, host_id, coordinator, _, dry_run, profile) = _read(_TRAIN, preset, arguments, PRESENT)
+    if dry_run and (profile or hosts not in (None, 1)):
+        raise ValueError("--dry-run trains nothing, and describes one host; leave --profile and --hosts out")
     if hosts is not None:
         join_hosts(hosts, host_id, coordinator)
     elif host_id is not None or coordinator is not None:
         raise ValueError("--host-id and --coordinator need --hosts, the number of processes")
     label = "branch" if config.branch_from else preset or "default"
-    return locate_run(label, config, lambda release: _read(_TRAIN, preset, arguments, release)[0], out)
+    located = locate_run(label, config, lambda release: _read(_TRAIN, preset, arguments, release)[0], out)
+    return Training(*located, dry_run, profile)
 
 
 def parse_compile(preset: str | None, arguments: list[str]) -> tuple[RunConfig, str, int, bool, Path | None]:
@@ -107,9 +136,12 @@ def _read(command: _Command, preset: str | None, arguments: list[str], release: 
     """The run under one release's defaults, and the values of the command's own flags."""
     arguments = list(map(current_flag, arguments))
     chosen = _first_pass(arguments)
-    parent = chosen.pop("branch_from", None)
+    filed = read_settings_file(chosen.pop("config")) if "config" in chosen else {}
+    filed_preset, filed_parent = (typed_value(name, filed.pop(name, None), str | None) for name in _STARTS)
+    preset, parent = preset or filed_preset, chosen.pop("branch_from", filed_parent)
     if parent is not None and preset is not None:
         raise ValueError("a branch takes its settings from its parent; leave the preset out")
+    chosen = under_choices(filed, chosen) if filed else chosen
     defaults = resolve(preset or "default", parent, chosen, release)
     named = {flag.removeprefix("--").partition("=")[0].replace("-", "_") for flag in arguments}
     if parent is None and "sampler" not in chosen and defaults.sampler == "balanced" and named & FRONTIER_ONLY:
@@ -118,7 +150,7 @@ def _read(command: _Command, preset: str | None, arguments: list[str], release: 
     given = _second_pass(command, defaults, arguments)
     own, settings = list(map(given.pop, command.flags)), defaults.settings()
     changed = {name: value for name, value in given.items() if value != settings[name]}
-    return resolve(preset or "default", parent, changed | chosen, release), own
+    return resolve(preset or "default", parent, chosen | changed, release), own
 
 
 class _Parser(argparse.ArgumentParser):
@@ -136,6 +168,7 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
         parser.add_argument(flag, type=lambda name: None if name == "None" else name)
     parser.add_argument("--rollout.envs", type=whole_number)
     parser.add_argument("--branch-from", "--branch_from")
+    parser.add_argument("--config", type=local_path)
     parser.add_argument("--watch", nargs="*", action="extend")
     return vars(parser.parse_known_args(arguments)[0])
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from magellax.envs import Environment, make_env
 from magellax.envs.registry import build_env
 from magellax.experiments.scenarios import scenario_of
 from magellax.experiments.suggestions import suggest
+from magellax.models import BackboneLoader
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings
 from magellax.models.pretrained import PretrainedSettings
 
@@ -21,14 +23,25 @@ def is_builtin(model: str) -> bool:
     return model in SIZES or model in DECODERS
 
 
+def is_own(model: str) -> bool:
+    """Whether it is a user's `module:Class`. A folder may have a colon in its name too."""
+    return bool(re.fullmatch(r"([\w.]+|.*\.py):[^\W\d]\w*", model)) and not Path(model).is_dir()
+
+
+def is_pretrained(model: str) -> bool:
+    return not (is_builtin(model) or is_own(model))
+
+
 def may_be_same_model(old: str, new: str) -> bool:
     """Whether `new` could be `old`, moved or pinned to a revision. The model's digest is checked later."""
-    if is_builtin(old) or is_builtin(new):
+    if not (is_pretrained(old) and is_pretrained(new)):
         return False
     return Path(old).is_absolute() or Path(new).is_absolute() or old.partition("@")[0] == new.partition("@")[0]
 
 
 def backbone_class(model: str) -> type:
+    if is_own(model):
+        return _find("model", model, {}, BackboneLoader)
     return BuiltinSettings if model in SIZES else DecoderSettings if model in DECODERS else PretrainedSettings
 
 

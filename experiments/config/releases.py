@@ -18,7 +18,7 @@ from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS, WIDTH_EXPON
 ADDED: dict[str, dict[str, Any]] = {
     "BuiltinSettings": {"dtype": "float32", "match_bias": 4.0, "word_vectors": None},
     "PretrainedSettings": {"merge_adapter": False},
-    "RunConfig": {"reward": None},
+    "RunConfig": {"reward": None, "checkpoint": None},
     "TextSettings": {"encoding": None, "answer_column": None, "chat_template": True, "template_arguments": ()},
     "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
     "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0, "imitation": None},

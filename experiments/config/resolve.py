@@ -12,7 +12,7 @@ from typing import Any
 from magellax.engine.aliases import setting_key
 from magellax.engine.curricula import Balanced, Frontier
 from magellax.engine.curricula.optional import Resumable, as_protocol
-from magellax.experiments.config.choices import environment, is_builtin, may_be_same_model
+from magellax.experiments.config.choices import environment, is_pretrained, may_be_same_model
 from magellax.experiments.config.releases import EARLIER, PRESENT, Release, release_of, stored_config
 from magellax.experiments.config.schema import (
     CHOICES,
@@ -42,7 +42,17 @@ _COMMAND = "_command"  # not a dataclass field, so that `dataclasses.replace` dr
 _VECTORS = "backbone.word_vectors"
 _GRPO = "grpo"
 _RUNS = Path("runs")
-_BRANCHABLE = ("sampler", "curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from")
+_BRANCHABLE = (
+    "sampler",
+    "curriculum",
+    "watch",
+    "goals",
+    "goal_changes",
+    "evaluation",
+    "seed",
+    "branch_from",
+    "checkpoint",
+)
 
 
 def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = None) -> RunConfig:
@@ -51,7 +61,7 @@ def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = N
 
 
 def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> RunConfig:
-    """The settings of a run that starts from the newest checkpoint in `parent`, and takes its settings as defaults."""
+    """The settings of a run that starts from a checkpoint in `parent`, and takes its settings as defaults."""
     return resolve("default", parent, overrides or {}, PRESENT)
 
 
@@ -67,6 +77,7 @@ def resolve(
         config = _override(_preset_values(preset, changed, release), changed, release, release.width_exponents)
     else:
         inherited = stored_config(RunFolder(Path(parent)).read_record()["settings"]).settings()
+        inherited["checkpoint"] = None  # that was one of the parent's parent
         if "goals" in changed:
             inherited["goal_changes"] = ()
         config = _override(inherited, changed | {"branch_from": os.fspath(parent)}, release, {})  # already scaled
@@ -74,6 +85,12 @@ def resolve(
     given = {name: value for name, value in config.settings().items() if name in changed}
     object.__setattr__(config, _COMMAND, partial(resolve, preset, parent and config.branch_from, given))
     return config
+
+
+def under_choices(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, then `chosen`. As with a preset, a part that they name and `chosen` replaces loses its settings."""
+    stale = _replaced_groups(read_choices({**chosen, **settings}), read_choices({**settings, **chosen}))
+    return {name: value for name, value in settings.items() if name.rpartition(".")[0] not in stale} | dict(chosen)
 
 
 def as_begun(config: RunConfig, out: Path, command: Command | None = None) -> RunConfig:
@@ -177,12 +194,11 @@ def _override(
 ) -> RunConfig:
     overrides = with_implied(base, overrides)
     before, after = read_choices(base), read_choices({**base, **overrides})
-    old, new = group_classes(before), group_classes(after)
 
     # Values that were chosen for one class say nothing about another, except for how large the batch may be.
-    stale = {group for group in old if old[group] is not new.get(group)}
+    stale = _replaced_groups(before, after)
     kept = {name: value for name, value in base.items() if name.rpartition(".")[0] not in stale}
-    if "learner.batch_size" in base and "learner.batch_size" in setting_types(new):
+    if "learner.batch_size" in base and "learner.batch_size" in setting_types(group_classes(after)):
         kept["learner.batch_size"] = base["learner.batch_size"]
     if "backbone" in stale:
         kept.pop("agent.micro_batch", None)
@@ -194,16 +210,21 @@ def _override(
 
     settings = RunConfig.from_settings(release.defaults(after) | kept | dict(overrides)).settings()
     settings = widened(settings, overrides, exponents)
-    if not is_builtin(after["model"]):
+    if is_pretrained(after["model"]):
         deliberate = {*overrides, *(() if "backbone" in stale else kept)}
         for name in (release.limits.keys() & settings.keys()) - deliberate:
             settings[name] = min(settings[name], release.limits[name])
-    for name in (_VECTORS,) if is_builtin(after["model"]) else ("model",):
+    for name in ("model",) if is_pretrained(after["model"]) else (_VECTORS,):
         if settings.get(name) and Path(settings[name]).is_dir():  # the run must find it from any working directory
             settings[name] = str(Path(settings[name]).resolve())
     if settings["branch_from"] is not None:
         settings["branch_from"] = str(Path(settings["branch_from"]).resolve())
     return RunConfig.from_settings(settings)
+
+
+def _replaced_groups(before: Mapping[str, Any], after: Mapping[str, Any]) -> set[str]:
+    old, new = group_classes(before), group_classes(after)
+    return {group for group in old if old[group] is not new.get(group)}
 
 
 def with_implied(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

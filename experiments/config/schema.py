@@ -19,11 +19,13 @@ from magellax.experiments.goals import TextSettings
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.scenarios import PROBLEMS, is_town
 from magellax.experiments.suggestions import suggest
+from magellax.models import BackboneLoader
 from magellax.models.builtin import BuiltinSettings, DecoderSettings
 from magellax.models.pretrained import PretrainedSettings
 
 PLACEMENT = ("platform", "devices", "frozen_shards", "deterministic")
-RESUMABLE = frozenset({"episodes", "checkpoint_seconds", "wandb", "agent.micro_batch", "quick_compile", *PLACEMENT})
+SAVING = ("checkpoint_seconds", "keep_checkpoints", "keep_every", "keep_best")
+RESUMABLE = frozenset({"episodes", "wandb", "agent.micro_batch", "quick_compile", *SAVING, *PLACEMENT})
 """The settings that may change on resuming: they affect a run's length and execution, not the experiment."""
 
 
@@ -76,7 +78,9 @@ class RunConfig:
     checkpoint_seconds: float = static(60.0, low=0)
     wandb: str | None = None
 
-    backbone: BuiltinSettings | DecoderSettings | PretrainedSettings = field(default_factory=BuiltinSettings)
+    backbone: BuiltinSettings | DecoderSettings | PretrainedSettings | BackboneLoader = field(
+        default_factory=BuiltinSettings
+    )
     agent: AgentSettings = field(default_factory=AgentSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     learner: Learner = field(default_factory=Rehearsal)
@@ -88,6 +92,10 @@ class RunConfig:
     mind: MindSettings | None = None  # set only for a town
     quick_compile: bool = False
     reward: str | None = None
+    keep_checkpoints: int = static(2)
+    keep_every: int | None = static(None)
+    keep_best: bool | None = None
+    checkpoint: int | Literal["best"] | None = static(None, low=0)
 
     def __post_init__(self) -> None:
         try:
@@ -104,6 +112,8 @@ class RunConfig:
             raise ValueError(
                 f"a reward function scores a file of problems, and {self.env} has its own; give --goals FILE"
             )
+        if self.checkpoint is not None and self.branch_from is None:
+            raise ValueError("checkpoint says where a branch starts; give --branch-from too, or leave it out")
         if len(self.watch) < len(self.watchers):
             raise ValueError("watch names a curriculum twice; name each once")
         for name in (name for name, watcher in self.watch.items() if implements(watcher, Regulates)):

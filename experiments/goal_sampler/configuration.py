@@ -13,6 +13,7 @@ from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.config.releases import stored_config
 from magellax.experiments.runtime import enable_compilation_cache
 from magellax.experiments.suggestions import suggest
+from magellax.models import BackboneLoader
 from magellax.models.builtin import BuiltinSettings, DecoderSettings, load_decoder
 from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.device import Device
@@ -78,6 +79,8 @@ def load_agent(config: RunConfig, texts: Iterable[str], device: jax.Device) -> A
         backbone, frozen = load_builtin_for_text(config.model, config.backbone, texts, Device.of(device))
     elif isinstance(config.backbone, DecoderSettings):
         backbone, frozen = load_decoder(config.model, config.backbone, texts, Device.of(device))
+    elif isinstance(config.backbone, BackboneLoader):
+        backbone, frozen = config.backbone.load(tuple(texts))
     else:
         backbone, frozen = load_pretrained(config.model, config.backbone, Device.of(device))
     batching = Batching(config.agent.micro_batch or _MICRO_BATCH, make_mesh([device]))

@@ -1,19 +1,22 @@
 """The report of one run."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from magellax.experiments.formatting import duration
-from magellax.experiments.pages import sections, timeline, town
-from magellax.experiments.pages.document import document
+from magellax.experiments.pages import samples, sections, timeline, town
+from magellax.experiments.pages.document import as_html, document, header
+from magellax.experiments.pages.parts import Fold, Page, Part, Row, Section, Table
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.storage.folder import (
     AUDIT,
     FIRST_EMBEDDINGS,
+    FIRST_EVALUATION,
     LAST_EVALUATION,
     REPORT,
+    SAMPLES,
     SUMMARY,
     RunFolder,
     warn,
@@ -22,57 +25,69 @@ from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, L
 
 
 def write_run_report(folder: RunFolder) -> Path:
+    folder.write(REPORT, document(run_page(folder)))
+    return folder.path / REPORT
+
+
+def run_page(folder: RunFolder) -> Page:
     record = folder.read_full_record()
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     title = folder.path.resolve().name
     finished = summary is not None or (bool(lines) and lines[-1]["episodes"] >= settings["episodes"])
-    parts = [_heading(title, settings, lines[-1] if lines else {}, finished=finished)]
+    parts: list[Part] = [_heading(title, settings, lines[-1] if lines else {}, finished=finished)]
     if lines:
         changes = [whole_number(change.partition(":")[0]) for change in settings["goal_changes"]]
-        history = sections.History(lines, record.get("parent", {}).get("episodes", 0), changes)
+        start, first = record.get("parent", {}).get("episodes", 0), folder.read_json(FIRST_EVALUATION) or {}
+        history = sections.History(lines, start, changes, first)
         parts += [
             _tiles(history, settings["evaluation.train"], settings["evaluation.every"]),
-            sections.success(history),
+            sections.success(history, record.get("captions", {})),
         ]
         parts += [sections.curriculum(history)] if len(history.colors) > 1 else []
-        parts += [sections.competence(history), town.thinking(history)]
+        parts += [sections.optimization(history), sections.competence(history), *town.thinking(history)]
         parts += _diagnostics(history, folder)
     if settings["sampler"] == "self-regulated" or folder.has(AUDIT):
-        parts.insert(3, _decisions(folder))
+        parts[3:3] = _decisions(folder)
     parts.append(_record(record, summary or {}))
-    folder.write(REPORT, document(title, parts))
-    return folder.path / REPORT
+    return Page(title, parts)
 
 
-def _diagnostics(history: sections.History, folder: RunFolder) -> Iterator[str]:
+def _diagnostics(history: sections.History, folder: RunFolder) -> Iterator[Part]:
     """Yield a section for each entry of the last evaluation. One that is damaged is skipped with a warning."""
     first, evaluation = folder.read_json(FIRST_EMBEDDINGS), folder.read_json(LAST_EVALUATION) or {}
     for name in (FIRST_EMBEDDINGS, LAST_EVALUATION):
         if folder.has(SUMMARY) and not folder.has(name):
             warn(f"{folder.path / name} is missing, so the report lacks its sections")
-    renderers: dict[str, Callable[[], str]] = {
+    renderers: dict[str, Callable[[], Part]] = {
         "charts": lambda: _charts(history, evaluation["charts"]),
         "calibration": lambda: sections.reliability(evaluation),
         "embeddings": lambda: sections.embeddings(history, first, evaluation) if first and first["variance"] else "",
-        "transcripts": lambda: sections.transcripts(evaluation),
+        "transcripts": lambda: samples.transcripts(evaluation, _earlier_samples(folder, evaluation["episodes"])),
         "world": lambda: town.replay(evaluation["world"]),
     }
     for name in filter(evaluation.get, renderers):
         try:
-            yield renderers[name]()
+            as_html([part := renderers[name]()])  # some damage shows only here
+            yield part
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             warn(f"the report lacks its {name}, as {(folder.path / LAST_EVALUATION).parent} is damaged ({error!r})")
 
 
-def _charts(history: sections.History, wanted: Mapping[str, Sequence[str]]) -> str:
-    figures = (history.metrics_chart(title, {name: name for name in names}) for title, names in wanted.items())
-    return sections.section("More metrics", "Those that this run's parts add.", sections.row(figures))
+def _charts(history: sections.History, wanted: Mapping[str, Sequence[str]]) -> Section:
+    charts = [history.metrics_chart(title, {name: name for name in names}) for title, names in wanted.items()]
+    return Section("More metrics", "Those that this run's parts add.", [Row(charts)])
 
 
-def _decisions(folder: RunFolder) -> str:
+def _earlier_samples(folder: RunFolder, episodes: int) -> list[Any]:
+    names = (str(path.relative_to(folder.path)) for path in folder.path.glob(SAMPLES.format("*")))
+    found = [one for one in map(folder.read_json, names) if one and one["episodes"] < episodes]
+    return sorted(found, key=lambda one: one["episodes"])
+
+
+def _decisions(folder: RunFolder) -> list[Section]:
     entries = list(read_lines(folder, AUDIT))
     if not entries:
-        return sections.section("Decisions", f"{AUDIT} is missing or empty, so there are none to show.")
+        return [Section("Decisions", f"{AUDIT} is missing or empty, so there are none to show.")]
     try:
         return timeline.regulation(entries)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -91,8 +106,7 @@ def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: b
         status = f"{last['episodes']:,} episodes and {last['env_steps']:,} steps in {duration(last['seconds'])}."
     if not finished:
         status += f" Unfinished: the run is set to reach {settings['episodes']:,} episodes."
-    name = f'<p class="brand">magellax run</p><h1>{escape(title)}</h1>'
-    return f'<header>{name}<p>{status}</p><ul class="chips">{chips}</ul></header>'
+    return header("run", title, status, f'<ul class="chips">{chips}</ul>')
 
 
 def _tiles(history: sections.History, episodes_each: int, every: int) -> str:
@@ -100,7 +114,7 @@ def _tiles(history: sections.History, episodes_each: int, every: int) -> str:
     categories = [name for name in history.colors if name != IMPOSSIBLE and f"success/train/{name}" in last]
     unmastered = "not mastered" if episodes_each >= MASTERY_EPISODES else "evaluations too small to judge mastery"
     tiles = (
-        f'<div style="border-color:{history.colors[name]}">{escape(name)}: success'
+        f'<div style="border-color:var(--{history.colors[name]})">{escape(name)}: success'
         f"<b>{last[f'success/train/{name}']:.0%}</b>"
         f"<small>{unmastered if episodes is None else f'mastered at {episodes:,} episodes'}</small></div>"
         for name, episodes in mastered_at(history.lines, categories, episodes_each, every).items()
@@ -108,13 +122,12 @@ def _tiles(history: sections.History, episodes_each: int, every: int) -> str:
     return f'<div class="tiles">{"".join(tiles)}</div>'
 
 
-def _record(record: Mapping[str, Any], summary: Line) -> str:
-    def table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
-        cells = "".join(f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in rows)
-        return f"<details><summary>{title}</summary><table>{cells}</table></details>"
+def _record(record: Mapping[str, Any], summary: Line) -> Section:
+    def table(title: str, values: Mapping[str, Any]) -> Fold:
+        return Fold(title, [Table(["name", "value"], [[name, str(value)] for name, value in values.items()])])
 
     facts = record["versions"] | {"devices": ", ".join(record["devices"])}
     facts |= {f"parent {name}": value for name, value in record.get("parent", {}).items()}
     facts |= {name: summary[name] for name in ("compile_seconds", "state_digest") if name in summary}
-    tables = table("Settings", record["settings"].items()), table("Versions and hardware", facts.items())
-    return sections.section("Record", "What it takes to repeat this run.", *tables)
+    tables = table("Settings", record["settings"]), table("Versions and hardware", facts)
+    return Section("Record", "What it takes to repeat this run.", tables)

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-from magellax.experiments.pages import charts
-from magellax.experiments.pages.charts import Frame, Series
-from magellax.experiments.pages.sections import PALETTE, row, section, table
+from magellax.experiments.pages.parts import PALETTE, Chart, Legend, Part, Row, Section, Series, Table
 
 Entry = Mapping[str, Any]
 
@@ -19,7 +17,7 @@ _STRATEGIES = {
 _FACTORS = {"learning_rate": "learning rate", "rehearsal_share": "rehearsal share"}
 
 
-def regulation(entries: Sequence[Entry]) -> str:
+def regulation(entries: Sequence[Entry]) -> list[Section]:
     reflections = [entry for entry in entries if entry["kind"] == "reflection"]
     items, before = [], None
     for entry in entries:
@@ -29,8 +27,8 @@ def regulation(entries: Sequence[Entry]) -> str:
     about = "Each line is a reflection, at so many episodes. audit.jsonl has all the numbers behind it."
     timeline = f'<ol class="timeline">{"".join(items)}</ol>'
     if not reflections:
-        return section("Decisions", about, timeline)
-    return section("Decisions", about, _charts(reflections), timeline) + _skills(reflections[-1])
+        return [Section("Decisions", about, [timeline])]
+    return [Section("Decisions", about, [*_charts(reflections), timeline]), _skills(reflections[-1])]
 
 
 def sentences(entry: Entry, before: Entry | None) -> list[str]:
@@ -96,7 +94,7 @@ def _words(value: Any) -> str:
     return (", ".join(f'"{item}"' for item in value) or "nothing") if isinstance(value, list) else f"{value:g}"
 
 
-def _charts(reflections: Sequence[Entry]) -> str:
+def _charts(reflections: Sequence[Entry]) -> list[Part]:
     def series(values: Mapping[str, list[float]], first_color: int = 0) -> list[Series]:
         episodes = [entry["episodes"] for entry in reflections]
         return [
@@ -110,22 +108,21 @@ def _charts(reflections: Sequence[Entry]) -> str:
         words: [one["shares"][name] * one["autonomy"] for one in reflections] for name, words in _STRATEGIES.items()
     }
     goals = series({"goals": [entry["goals"] for entry in reflections]}, 7)
-    frame = Frame((reflections[0]["episodes"], reflections[-1]["episodes"]), (0, 1))
-    counts = frame._replace(y=(0, 1.05 * max(entry["goals"] for entry in reflections)))
-    # A plan holds from its reflection to the next, and `stack` draws each value up to its point.
+    x = reflections[0]["episodes"], reflections[-1]["episodes"]
+    # A plan holds from its reflection to the next, and a stack draws each value up to its point.
     plans = [
         one._replace(points=[(x, y) for (x, _), (_, y) in zip(one.points[1:], one.points, strict=False)])
         for one in series(shares, 3)
     ]
     figures = [
-        charts.figure("Control", frame, charts.lines(frame, series(control))),
-        charts.figure("Strategies", frame, charts.stack(frame, plans, frame.x[0]), "the rest is the person's"),
-        charts.figure("Goals in its set", counts, charts.lines(counts, goals)),
+        Chart("Control", series(control), "share", x=x, y=(0, 1)),
+        Chart("Strategies", plans, "share of draws", note="the rest is the person's", kind="stack", x=x, y=(0, 1)),
+        Chart("Goals in its set", goals, "goals", x=x),
     ]
-    return charts.legend([*series(control), *plans, *goals]) + row(figures)
+    return [Legend([*series(control), *plans, *goals]), Row(figures)]
 
 
-def _skills(last: Entry) -> str:
+def _skills(last: Entry) -> Section:
     rows = (
         [
             f"{skill['competence']:.2f} ± {skill['uncertainty']:.2f}",
@@ -136,7 +133,7 @@ def _skills(last: Entry) -> str:
         for skill in sorted(last["skills"], key=lambda skill: -skill["competence"])
     )
     about = f"Clusters of the goals that it scored at {last['episodes']:,} episodes, found with no labels."
-    return section("Skills", about, table(["competence", "trend", "goals", "examples"], rows))
+    return Section("Skills", about, [Table(["competence", "trend", "goals", "examples"], list(rows))])
 
 
 def idle_descriptions(matches: dict[str, dict[str, int]]) -> list[str]:

@@ -1,32 +1,70 @@
-"""The report of a run, a sweep or a study: one HTML file with nothing to fetch, made from stored files."""
+"""Reports of runs, sweeps and studies, made from stored files: one HTML page, and files for a paper."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from magellax.experiments.pages.run import write_run_report
-from magellax.experiments.storage.folder import CONFIG, RunFolder
+from magellax.experiments.pages.document import document
+from magellax.experiments.pages.parts import Page
+from magellax.experiments.pages.run import run_page
+from magellax.experiments.parsing import local_path
+from magellax.experiments.report.comparison import comparison_page
+from magellax.experiments.storage.folder import CONFIG, REPORT, Folder, RunFolder
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder
-from magellax.experiments.sweep.page import write_sweep_report
+from magellax.experiments.sweep.page import sweep_page
 
 __all__ = ["write_report"]
 
+_Path = str | os.PathLike[str]
 
-def write_report(run: str | os.PathLike[str], baseline: str | None = None) -> Path:
-    """Write report.html in the folder of a run, a sweep or a study, from the results so far.
 
-    `baseline` is the label of the variant that a sweep's others are compared with. None is its first.
-    A sweep also gets its results.csv, and a study its results.json.
+def write_report(
+    run: _Path,
+    baseline: str | None = None,
+    *,
+    others: Sequence[_Path] = (),
+    out: _Path | None = None,
+    figures: _Path | None = None,
+) -> Path:
+    """Write the report of a run, a sweep or a study from its results so far, by default as its report.html.
+
+    With `others`, it compares them all, and needs `out`. `baseline` is the label of the variant that the rest are
+    compared with; None is the first. The folder `figures` gets every chart and table as files for a paper.
     """
-    folder = RunFolder(Path(run))
+    if isinstance(others, str | os.PathLike):
+        raise ValueError("others must be a list of folders")
+    if others and out is None:
+        raise ValueError("a comparison belongs to no folder; name its page, as in --out comparison.html")
+    file = local_path(run) / REPORT if out is None else local_path(out)
+    if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
+        raise ValueError(f"{file} is not the name of a page; give --out a file that ends in .html")
+    if figures is not None and local_path(figures).is_file():
+        raise ValueError(f"{figures} is a file; give --figures a folder")
+
+    place = file.parent.resolve()
+    if others:
+        page = comparison_page([local_path(path) for path in (run, *others)], baseline, place)
+    else:
+        page = _own_page(RunFolder(Path(run)), baseline, place)
+    place.mkdir(parents=True, exist_ok=True)
+    Folder(place).write(file.name, document(page))
+    if figures is not None:
+        from magellax.experiments.pages.publish import publish  # it loads Matplotlib
+
+        publish(page, Path(figures))
+    return file
+
+
+def _own_page(folder: RunFolder, baseline: str | None, place: Path) -> Page:
     if folder.has(MANIFEST):
-        return write_sweep_report(SweepFolder(folder.path), baseline)
+        return sweep_page(SweepFolder(folder.path), baseline, place)
     if folder.has(STUDY_RESULTS) and not folder.has(CONFIG):
         if baseline is not None:
             raise ValueError(f"{folder.path} is a study, which has its own comparisons; leave --baseline out")
-        from magellax.experiments.studies.launch import write_study_report  # it loads JAX and Matplotlib
+        from magellax.experiments.studies.launch import refresh_study  # it loads JAX and Matplotlib
 
-        return write_study_report(folder.path)
+        return refresh_study(folder.path)
     folder.read_record()
     if baseline is not None:
         raise ValueError(f"{folder.path} is one run, and has nothing to compare; leave --baseline out")
-    return write_run_report(folder)
+    return run_page(folder)

@@ -34,7 +34,7 @@ from magellax.experiments.run.town import TownHook
 from magellax.experiments.run.written import WritingHook
 from magellax.experiments.runtime import start_runtime
 from magellax.experiments.scenarios import PROBLEMS, SIMULATED
-from magellax.models import Backbone
+from magellax.models import Backbone, BackboneLoader
 from magellax.models.backbone import Weights
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings, load_builtin, load_decoder
 from magellax.models.builtin.backbone import load_builtin_for_text
@@ -178,6 +178,8 @@ def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> E
 
 
 def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Backbone, Weights]:
+    if isinstance(config.backbone, BackboneLoader):
+        return _load_own(config.model, config.backbone, env)
     if isinstance(config.backbone, DecoderSettings):
         # It must also have the words of the answers.
         cells = (
@@ -197,6 +199,15 @@ def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Back
         if "/" in config.model:
             raise
         raise ValueError(f"{error}. The built-in models are {', '.join([*SIZES, *DECODERS])}") from error
+
+
+def _load_own(name: str, loader: BackboneLoader, env: Environment) -> tuple[Backbone, Weights]:
+    loaded = loader.load(env.phrases)
+    if not (isinstance(loaded, tuple) and len(loaded) == 2):
+        raise ValueError(f"the load method of {name} must return a backbone and its frozen weights")
+    if missing := [member for member in vars(Backbone) if member[0] != "_" and not hasattr(loaded[0], member)]:
+        raise ValueError(f"the backbone of {name} lacks {', '.join(missing)}, of magellax.models.Backbone")
+    return loaded
 
 
 def _with_frozen(engine: Engine, frozen: Weights) -> Engine:

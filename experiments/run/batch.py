@@ -43,6 +43,8 @@ def train_batch(
     The slots share one update count. A run that resumes ahead of the others waits for that count to reach its own. A
     finished run's slot keeps stepping, and is ignored.
     """
+    if any(config.keep_best for config, _ in runs):
+        raise ValueError("keep_best needs each evaluation at once, and a batch defers them; use a batch of 1")
     console = plain_console(quiet=quiet)
     with rare_collections(), compiled.compiling(console.print) as programs:
         pass
@@ -131,11 +133,12 @@ class _Batch:
             self._turn(slot)
 
         # An evaluation costs the same however many slots are full, so it is deferred until something depends on it.
-        backlogged = [member.writer for member in members.values() if member.writer.backlog > MAX_BACKLOG]
+        writers = [member.writer for member in members.values()]
+        backlogged = [writer for writer in writers if writer.backlog > MAX_BACKLOG or writer.keeping]
         if blocked - need_host or saving or backlogged or members.keys() <= evaluator.waiting.keys():
             evaluator.flush()
         for writer in backlogged:
-            writer.wait_for_backlog(MAX_BACKLOG)
+            writer.wait_for_backlog(0 if writer.keeping else MAX_BACKLOG)
 
     def endings(self, closed: Iterable[Future[None]]) -> Iterator[Ending]:
         for future in closed:

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState
-from magellax.engine.checkpoint import Checkpoints, fingerprint, state_digest, state_template
+from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
 from magellax.engine.evaluation import read_metrics
 from magellax.engine.goal_change import branch_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.run.assembly import goal_stages
+from magellax.experiments.run.history import find_checkpoint
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.stored import lost_checkpoint, read_config
 from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder
@@ -30,15 +31,16 @@ def start_branch(
     parent_engine = engine.replace(curriculum=parent.curriculum, watchers=parent.watch)
     parent_goals = goal_stages(engine.env, parent)
     template = state_template(parent_engine, parent_goals[0])
-    restored = Checkpoints(folder.path / CHECKPOINTS, fingerprint(engine)).restore(template, warn)
-    if lost := lost_checkpoint(folder.path, summary, restored):
+    checkpoints = Checkpoints(folder.path / CHECKPOINTS, fingerprint(engine))
+    restored = checkpoints.restore(template, warn, find_checkpoint(checkpoints, config.checkpoint))
+    if config.checkpoint is None and (lost := lost_checkpoint(folder.path, summary, restored)):
         raise ValueError(lost)
     if restored is None:
         raise ValueError(f"{folder.path} has no checkpoint to branch from; train it first")
     episodes = int(restored.state.episodes)
     if config.episodes <= episodes:
         raise ValueError(f"a branch counts its parent's {episodes:,} episodes too; ask for more with --episodes")
-    origin = {"folder": str(folder.path), "episodes": episodes, "state_digest": state_digest(restored.state)}
+    origin = {"folder": str(folder.path), "episodes": episodes, "state_digest": checkpoints.digest}
 
     state, _ = read_metrics(parent_engine, restored.state)
     if config.seed != parent.seed:
@@ -51,4 +53,5 @@ def start_branch(
     state = branch_state(
         engine, engine.agent.batching.place(state), None if same else goals[changes], parent=parent_engine
     )
-    return state, Progress(evaluated_at=episodes, changes=changes, seconds=restored.notes["seconds"]), origin
+    progress = Progress(evaluated_at=episodes, changes=changes, seconds=restored.notes["seconds"], episodes=episodes)
+    return state, progress, origin

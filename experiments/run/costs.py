@@ -24,7 +24,6 @@ from magellax.models.heads import Head
 from magellax.models.pretrained import PretrainedSettings
 
 _PROCESS_BYTES = 1.8e9  # Python, JAX and the compiler at its peak
-_SHARE_OF_PEAK = 0.6  # how much of a large matrix product's rate a pretrained model reaches on a CPU
 
 
 class _PassCosts(NamedTuple):
@@ -138,12 +137,17 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
     raise ValueError(f"this run needs about {memory}, and there is {size_words(limit)}; use {'; or '.join(helpful)}")
 
 
+def usual_rate(config: RunConfig, peak: float) -> float:
+    """The FLOP/s of a run on a CPU whose large matrix products reach `peak`. A small model gets less of that."""
+    return peak * (0.6 if isinstance(config.backbone, PretrainedSettings) else 0.3)
+
+
 def estimate_cpu_seconds(engine: Engine, goals: GoalSpace, config: RunConfig) -> float:
     """A rough time for the whole run, from the rate of a matrix product here and the length of random episodes."""
     prompts = jax.jit(lambda goals: goal_prompts(engine.env, goals.at(jnp.arange(64) % goals.size)))(goals)
     tokens = round(np.asarray(engine.agent.lexicon.lengths)[np.asarray(prompts)].sum(axis=-1).mean())
     length = random_episode_steps(engine.env, goals)
-    return run_flops(engine, goals, config, tokens, length) / (_SHARE_OF_PEAK * product_rate())
+    return run_flops(engine, goals, config, tokens, length) / usual_rate(config, product_rate())
 
 
 def random_episode_steps(env: Environment, goals: GoalSpace, episodes: int = 256) -> float:

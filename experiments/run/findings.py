@@ -41,6 +41,10 @@ class Findings:
     def line(self, hooks: Sequence[RunHook]) -> Line:
         return evaluation_metrics(self._evaluated, hooks) | summarize_counters(self.engine, self.evaluation.counters)
 
+    def first_line(self, hooks: Sequence[RunHook]) -> Line:
+        """The line of an evaluation before training, which has no losses or draws."""
+        return {"episodes": int(self.evaluation.counters.episodes)} | evaluation_metrics(self._evaluated, hooks)
+
     def details(self, hooks: Sequence[RunHook]) -> dict[str, Any]:
         """Build the content of last_evaluation.json, which is much slower than `line`."""
         evaluated, (*_, vectors, counters) = self._evaluated, self.evaluation

@@ -14,6 +14,7 @@ from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.run.writer import Writer
+from magellax.experiments.statistics import mean_success
 from magellax.experiments.storage.metrics import Line
 
 CHUNK_SECONDS = 1.0
@@ -29,6 +30,10 @@ class Progress(NamedTuple):
     seconds: float = 0.0
     compile_seconds: float = 0.0
     step_bytes: int = 0  # the compiled step's arguments and working memory
+    episodes: int = 0  # when it was saved
+    milestone: int | None = None  # the multiple of `keep_every` that it was saved for
+    best_at: int | None = None  # episodes at the evaluation with the highest mean success, if that state is kept
+    best_success: float = -1.0
 
     @classmethod
     def of(cls, notes: Mapping[str, Any]) -> "Progress":
@@ -60,6 +65,9 @@ class Trainee(Protocol):
     def change_goals(self, number: int) -> None:
         """Apply the goal change with this number, counting from 1."""
 
+    def hold(self, progress: Progress) -> None:
+        """Copy the state, in place of any that is held. The next `save` writes it too."""
+
     def save(self, progress: Progress) -> None: ...
 
 
@@ -76,10 +84,14 @@ class HostLoop:
         stop_signal: Callable[[], int | None],
         writer: Writer,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        keep_best: bool = False,
     ) -> None:
+        """`keep_best` needs a `writer` that works inline, as each evaluation must be known before training goes on."""
         self.config, self.trainee, self.log, self.display = config, trainee, log, display
         self.stop_signal, self.writer, self.clock = stop_signal, writer, clock
-        self.progress = progress
+        self.progress = progress if keep_best else progress._replace(best_at=None, best_success=-1.0)
+        self._keep_best, self._line, self._turned_at = keep_best, Line(), trainee.episodes
         self._stops = [*(change.episodes for change in config.changes), config.episodes]
         self._decaying = {"learner": config.learner, "estimator": config.estimator}  # until each is warned of
         self._saved_at = clock()
@@ -93,8 +105,9 @@ class HostLoop:
 
     @property
     def stop(self) -> int:
-        """The episode count at the next goal change, or at the end."""
-        return self._stops[self.progress.changes]
+        """The episode count at the next goal change or multiple of `keep_every`, or at the end."""
+        every = self.config.keep_every or self.config.episodes
+        return min(self._stops[self.progress.changes], (self._turned_at // every + 1) * every)
 
     @property
     def save_due(self) -> bool:
@@ -109,10 +122,13 @@ class HostLoop:
         # An evaluation can be long, so after a signal it is left for the resumed run.
         if (scheduled or (finished and episodes > self.progress.evaluated_at)) and self.stop_signal() is None:
             self.evaluated(episodes, updates, trainee.evaluate(self.progress.changes, scheduled=scheduled))
+            if self._keep_best and (success := mean_success(self._line)) >= self.progress.best_success:
+                self.progress = self.progress._replace(best_at=episodes, best_success=success)
+                trainee.hold(self._stamped())
 
-        signal = self.stop_signal()
-        if finished or alarm or signal is not None or self.save_due:
-            self.save()
+        signal, milestone = self.stop_signal(), self._passed_milestone(episodes)
+        if finished or alarm or signal is not None or milestone or self.save_due:
+            self.save(milestone)
         if finished and self.progress.evaluated_at == episodes:
             return True
         if alarm:
@@ -120,15 +136,15 @@ class HostLoop:
         if signal is not None:
             raise Interrupted(signal, episodes)
 
-        while episodes >= self.stop:
+        while episodes >= self._stops[self.progress.changes]:
             changes = self.progress.changes + 1
             self.progress = self.progress._replace(changes=changes)
             trainee.change_goals(changes)
             self.display.note(f"goals changed at {episodes:,} episodes: {config.goal_changes[changes - 1]}")
         return False
 
-    def save(self) -> None:
-        self.progress = self.progress._replace(seconds=self.clock() - self._began)
+    def save(self, milestone: int | None = None) -> None:
+        self.progress = self._stamped(milestone)
         self.trainee.save(self.progress)
         self._saved_at = self.clock()
 
@@ -141,7 +157,7 @@ class HostLoop:
         start = counts | {"seconds": round(self.clock() - self._began, 3)}
 
         def write() -> None:
-            line = start | fields()
+            line = self._line = start | fields()
             self.log.add(line)
             self.display.evaluated(line)
 
@@ -157,6 +173,15 @@ class HostLoop:
     def env_steps(self, updates: int) -> int:
         return updates * self.config.rollout.envs * self.config.rollout.steps
 
+    def _stamped(self, milestone: int | None = None) -> Progress:
+        seconds = self.clock() - self._began
+        return self.progress._replace(seconds=seconds, episodes=self.trainee.episodes, milestone=milestone)
+
+    def _passed_milestone(self, episodes: int) -> int | None:
+        """The multiple of `keep_every` that training has reached since the last turn, if any."""
+        before, self._turned_at, every = self._turned_at, episodes, self.config.keep_every
+        return episodes // every * every if every and episodes // every > before // every else None
+
 
 def run_loop(
     config: RunConfig,
@@ -168,8 +193,9 @@ def run_loop(
     clock: Callable[[], float] = time.monotonic,
 ) -> Progress:
     """Train an unbatched run to its end and save, or save and raise `Interrupted`, `Alarm` or `RewardError`."""
-    loop, chunk = HostLoop(config, trainee, progress, log, display, stop_signal, Writer(), clock), 1
-    scored_at = trainee.updates
+    keep_best = config.keep_best is not False
+    loop = HostLoop(config, trainee, progress, log, display, stop_signal, Writer(), clock, keep_best=keep_best)
+    scored_at, chunk = trainee.updates, 1
     try:
         while not loop.turn():
             episodes, updates, started = trainee.episodes, trainee.updates, clock()

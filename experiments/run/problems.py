@@ -11,7 +11,7 @@ from typing import Any
 from magellax.envs.problems import PROMPT, Problems
 from magellax.experiments.chat import chat_text, is_chat, message_text
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import is_builtin, reward_function
+from magellax.experiments.config.choices import is_pretrained, reward_function
 from magellax.experiments.formatting import counted, quoted
 from magellax.experiments.goals.answers import ANSWER_NAMES, answer_column, answers_in, match_answers
 from magellax.experiments.goals.matching import require_verifier
@@ -29,8 +29,8 @@ def problems_environment(config: RunConfig, folder: Path | None, *, training: bo
         raise ValueError("a problem that is cut has another answer; set text.overlong to drop, or raise text.longest")
     arguments = _template_arguments(config.text.template_arguments)
     file = goal_file(config, folder, training=training)
-    found = chat_template(config.model) if config.text.chat_template and not is_builtin(config.model) else None
-    if training and found is None and config.text.chat_template and not is_builtin(config.model):
+    found = chat_template(config.model) if config.text.chat_template and is_pretrained(config.model) else None
+    if training and found is None and config.text.chat_template and is_pretrained(config.model):
         print_warning(f"{config.model} has no chat template, so it reads each problem as plain text")
     if arguments and found is None:
         raise ValueError("text.template_arguments are for a chat template, and this run uses none; leave them out")

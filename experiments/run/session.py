@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from magellax.engine.batching import MODEL
 from magellax.engine.checkpoint import Checkpoints, Restored
 from magellax.envs import RewardError
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.choices import is_pretrained
 from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.resolve import check_branch, conflicts
 from magellax.experiments.formatting import counted, duration
@@ -24,6 +25,7 @@ from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.evaluators import Evaluator, evaluate_alone
+from magellax.experiments.run.history import retained
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.signals import Alarm, Interrupted
@@ -71,7 +73,7 @@ class Session:
                 self._cleanup.enter_context(folder.claimed())
             self._record = folder.read_record() if folder.has(CONFIG) else {}
             if self._record:
-                _check_same_run(read_config(folder), config, folder)
+                check_same_run(read_config(folder), config, folder)
             else:
                 self._record["release"] = PRESENT.number
             hosts.agree()
@@ -97,7 +99,8 @@ class Session:
         config, compiled, display = self.config, self.compiled, self.display
         self._announce()
         engine, goals = compiled.engine(config), compiled.plan.goals
-        checkpoints = self._checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, compiled.fingerprint)
+        retention = partial(retained, config.keep_checkpoints)
+        checkpoints = self._checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, compiled.fingerprint, retention)
         restored, summary = checkpoints.restore(compiled.template, display.warn), self.folder.read_json(SUMMARY)
         if len(set(hosts.gather(int(restored.state.updates) + 1 if restored else 0))) > 1:
             raise ValueError(
@@ -146,15 +149,16 @@ class Session:
         return True
 
     def begin(self, *, save: bool = True) -> None:
-        """Write a new run's first embeddings and, with `save`, a checkpoint. Signals should be deferred by now.
+        """Evaluate a new run and, with `save`, write a checkpoint. Signals should be deferred by now.
 
         An early save reveals a bad disk at once. A branch always saves, so that it no longer needs its parent.
         """
-        if self._resumed:
-            return
-        self.trainer.write_first_embeddings()
-        if save or self.config.branch_from is not None:
-            self.trainer.save(self.progress)
+        if not self._resumed:
+            self.trainer.write_first_embeddings()
+            if save or self.config.branch_from is not None:
+                self.trainer.save(self.progress)
+        if not self._resumed or self.trainer.updates == 0:
+            self.trainer.evaluate_start(self.progress.changes)
 
     def finish(self, progress: Progress) -> None:
         """Write the summary of a run whose last state has been saved."""
@@ -226,10 +230,11 @@ class Session:
             self._record.setdefault("wandb_id", wandb_log.new_id())
         mesh = self.compiled.plan.engine.agent.batching.mesh
         layout = provenance(list(mesh.devices.flat)) | {"mesh": dict(mesh.shape), "batch": self.compiled.batch}
-        if not is_builtin(config.model):
+        if is_pretrained(config.model):
             layout["model_revision"] = hub_revision(config.model)
         elif vectors := getattr(config.backbone, "word_vectors", None):
             layout["word_vectors_revision"] = hub_revision(vectors)
+        layout["captions"] = dict(getattr(engine.env, "captions", {}))  # so that a report needs no environment
         folder.write_record(self._record | {"settings": config.settings()} | layout | self.compiled.fingerprint)
         self._hooks = [hook(engine, folder, self._hook_notes, self._writer) for hook in hook_classes(engine)]
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
@@ -253,7 +258,7 @@ class Session:
         if idle := idle_accelerators(devices, jax.local_devices()):
             note(idle)
         note(f"estimated memory: {memory}")
-        if devices[0].platform == "cpu" and not is_builtin(config.model):
+        if devices[0].platform == "cpu" and is_pretrained(config.model):
             seconds = costs.estimate_cpu_seconds(engine, goals, config)
             note(f"estimated time: {config.episodes:,} episodes would take roughly {duration(seconds)} on this CPU")
 
@@ -272,7 +277,7 @@ def _check_parent(config: RunConfig, folder: RunFolder) -> None:
         check_branch(read_config(parent), config)
 
 
-def _check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:
+def check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:
     if found := conflicts(stored, config).values():
         raise ValueError(
             f"{folder.path} holds a run with other settings: {'; '.join(found)}. "

@@ -19,13 +19,15 @@ from magellax.engine.collectors.writing import Written
 from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals
 from magellax.envs import Environment, GoalSpace
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.choices import is_builtin, is_pretrained
 from magellax.experiments.config.releases import EARLIER, stored_config
+from magellax.experiments.config.values import typed_value
 from magellax.experiments.parsing import local_path
 from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.findings import evaluation_metrics
+from magellax.experiments.run.history import Choice, find_checkpoint
 from magellax.experiments.run.hooks import Evaluated
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.simulation import knowing
@@ -48,10 +50,11 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """A stored run. The model and the newest checkpoint are loaded when first needed."""
+    """A stored run. The model and the checkpoint are loaded when first needed."""
 
     folder: Path
     config: RunConfig
+    checkpoint: Choice = None
 
     def metrics(self) -> list[Line]:
         return list(read_lines(RunFolder(self.folder)))
@@ -126,9 +129,10 @@ class Run:
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write the policy's adapters into a new folder, as PEFT loads them."""
-        if is_builtin(self.config.model):
+        if not is_pretrained(self.config.model):
+            kind = "built-in model" if is_builtin(self.config.model) else "model"
             raise ValueError(
-                f"{self.folder} trained the built-in model {self.config.model}, which PEFT cannot load; "
+                f"{self.folder} trained the {kind} {self.config.model}, which PEFT cannot load; "
                 "export a run whose --model is a Hugging Face id or folder"
             )
         export_peft(self.engine.agent.backbone, self.state.policy.adapters, local_path(out))
@@ -139,12 +143,13 @@ class Run:
 
     @cached_property
     def _loaded(self) -> tuple[Engine, TrainState, Sequence[GoalSpace]]:
-        """The engine, the newest state, and the goals that came before that state's."""
+        """The engine, the chosen state, and the goals that came before that state's."""
         plan = plan_run(self.config.anywhere(), folder=self.folder, training=False)
         engine = load_weights(plan.engine, self.config)
         summary, checkpoints = self.summary(), Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine))
-        restored = checkpoints.restore(state_template(engine, plan.goals[0]), warn)
-        lost = lost_checkpoint(self.folder, summary, restored)
+        step = find_checkpoint(checkpoints, self.checkpoint)
+        restored = checkpoints.restore(state_template(engine, plan.goals[0]), warn, step)
+        lost = lost_checkpoint(self.folder, summary, restored) if step is None else None
         if restored is None:
             raise ValueError(lost or f"{self.folder} has no checkpoint yet; train it first")
         if lost:
@@ -152,14 +157,20 @@ class Run:
         return engine, restored.state, plan.goals[: Progress.of(restored.notes).changes]
 
 
-def load_run(folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None) -> Run:
-    """Open a run. `model` locates its pretrained model if that has moved: a folder, or `id@commit`."""
-    config = read_config(RunFolder(Path(folder)))
+def load_run(
+    folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, checkpoint: Choice = None
+) -> Run:
+    """Open a run at its newest checkpoint, or at the one for a count of episodes, or at the "best".
+
+    `model` locates its pretrained model if that has moved: a folder, or `id@commit`.
+    """
+    config, checkpoint = read_config(RunFolder(Path(folder))), typed_value("checkpoint", checkpoint, Choice)
+    find_checkpoint(Checkpoints(Path(folder, CHECKPOINTS), {}), checkpoint)  # before a model is loaded
     if model is not None:
-        if is_builtin(config.model) or is_builtin(os.fspath(model)):
+        if not (is_pretrained(config.model) and is_pretrained(os.fspath(model))):
             raise ValueError(f"--model only finds a pretrained model that has moved, and {folder} has {config.model}")
         config = dataclasses.replace(config, model=os.fspath(model))
-    return Run(Path(folder), config)
+    return Run(Path(folder), config, checkpoint)
 
 
 def read_config(folder: RunFolder) -> RunConfig:

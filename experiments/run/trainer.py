@@ -6,10 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState, check_health
-from magellax.engine.checkpoint import Checkpoints
+from magellax.engine.checkpoint import Checkpoints, Notes
 from magellax.engine.evaluation import clear_metrics
 from magellax.engine.goal_change import extend_goals, replace_goals, shift_goals
 from magellax.engine.hosted import with_rewards
@@ -24,7 +25,7 @@ from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.runtime import return_freed_memory
-from magellax.experiments.storage.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, RunFolder
+from magellax.experiments.storage.folder import FIRST_EMBEDDINGS, FIRST_EVALUATION, LAST_EVALUATION, SAMPLES, RunFolder
 from magellax.experiments.storage.metrics import Line
 
 
@@ -43,6 +44,7 @@ class Trainer:
     hooks: Sequence[RunHook]
     hook_notes: dict[str, Any]
     _pending_diagnostics: Future[Findings] | None = None  # the latest evaluation, until it is written
+    _held: tuple[TrainState, Notes] | None = None  # on the host, until the next save
 
     def __post_init__(self) -> None:
         self._reviewed_at = self.updates  # a saved state was reviewed before it was saved
@@ -87,9 +89,18 @@ class Trainer:
         """
         self._pending_diagnostics = found
         self.writer.hold_until(found)
+        self._write_samples(found, lambda: self.log.lines + 1)
         if found.done():
             self._write_diagnostics()
         return lambda: found.result().line(self.hooks)
+
+    def evaluate_start(self, changes: int) -> None:
+        """Evaluate the state that training starts from. It stays out of the log, whose means are over training."""
+        found = self.evaluator(self.programs, self.engine, self.state, changes)
+        self.writer.hold_until(found)
+        self._write_samples(found, lambda: 0)
+        if hosts.is_first():
+            self.writer.submit(lambda: self.folder.write_json(FIRST_EVALUATION, found.result().first_line(self.hooks)))
 
     def write_first_embeddings(self) -> None:
         suites = self.programs.suites
@@ -112,17 +123,40 @@ class Trainer:
         change = extend_goals if kind == "extend" else replace_goals
         self.state = change(self.engine, self.state, np.asarray(goals.rows)[: int(goals.size)])
 
+    def hold(self, progress: Progress) -> None:
+        """A save at each new best would outlast training on an accelerator, so only the latest best is ever written."""
+        if hosts.is_first():
+            self._held = None  # so that there are never two copies
+            self._held = jax.tree.map(np.array, self.state), self._notes(progress)
+
     def save(self, progress: Progress) -> None:
-        state, notes = self.state, progress._asdict() | {"hooks": copy.deepcopy(self.hook_notes)}
+        held, self._held = self._held, None
+        states = [held] if held and held[1]["episodes"] != progress.episodes else []
+        states.append((self.state, self._notes(progress)))
 
         def write() -> None:
             self.log.sync()  # the lines that the checkpoint counts must reach the disk before it does
-            self.checkpoints.save(state, notes)
+            for state, notes in states:
+                self.checkpoints.save(state, notes)
             return_freed_memory()
 
         if hosts.is_first():
             self._write_diagnostics()
-            self.writer.submit_save(write)
+            self.writer.submit_save(write, kept=progress.milestone is not None)
+
+    def _notes(self, progress: Progress) -> Notes:
+        return progress._asdict() | {"hooks": copy.deepcopy(self.hook_notes)}
+
+    def _write_samples(self, found: Future[Findings], number: Callable[[], int]) -> None:
+        """Keep the episodes of evaluations 0, 1, 2, 4, 8 and so on. Only the writer knows an evaluation's number."""
+
+        def write() -> None:
+            if number().bit_count() <= 1 and "transcripts" in (details := found.result().details(self.hooks)):
+                kept = {"episodes": details["episodes"], "transcripts": details["transcripts"]}
+                self.folder.write_json(SAMPLES.format(number()), kept, indent=None)
+
+        if hosts.is_first():
+            self.writer.submit(write)
 
     def _write_diagnostics(self) -> None:
         found, self._pending_diagnostics = self._pending_diagnostics, None

@@ -1,8 +1,10 @@
 """`train`: start or resume a run, and train it to the end."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
+from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.resolve import as_begun
@@ -11,6 +13,7 @@ from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display, plain_console
 from magellax.experiments.run.heap import frozen_heap, rare_collections
 from magellax.experiments.run.loop import run_loop
+from magellax.experiments.run.profile import Profiler
 from magellax.experiments.run.session import Session
 from magellax.experiments.run.signals import deferred_signals
 from magellax.experiments.runtime import start_runtime
@@ -18,17 +21,21 @@ from magellax.experiments.storage.folder import SUMMARY, RunFolder
 from magellax.experiments.storage.metrics import Line
 
 
-def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False) -> Line:
+def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False, profile: bool = False) -> Line:
     """Train in the folder `out`, from its newest checkpoint if it has one, and return the contents of summary.json.
 
     Bad settings or a wrong folder raise ValueError, a signal `Interrupted`, a diverged loss FloatingPointError and
     a failed write OSError. None of them harms the last checkpoint. After `join_hosts`, every host calls it alike.
+    `profile` traces the first updates into the folder's profile/.
     """
     config = as_begun(config, Path(out))
-    return train_with(CompiledRun(config, folder=Path(out)), config, Path(out), quiet=quiet)
+    return train_with(CompiledRun(config, folder=Path(out)), config, Path(out), quiet=quiet, profile=profile)
 
 
-def train_with(compiled: CompiledRun, config: RunConfig, out: Path, *, quiet: bool = False) -> Line:
+@explained_tracers()
+def train_with(
+    compiled: CompiledRun, config: RunConfig, out: Path, *, quiet: bool = False, profile: bool = False
+) -> Line:
     """Run `train` with a `CompiledRun` that other runs may share."""
     if hosts.several():  # asking for the host's index starts JAX, so the devices must be configured first
         start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
@@ -37,14 +44,19 @@ def train_with(compiled: CompiledRun, config: RunConfig, out: Path, *, quiet: bo
     with hosts.together(), run.opened():
         with rare_collections():
             unfinished = run.prepare()
+        if profile and not unfinished:
+            display.warn("a finished run has no update to profile; ask for more --episodes")
         if unfinished:
-            with deferred_signals() as own_signal, frozen_heap():
+            with deferred_signals() as own_signal, frozen_heap(), ExitStack() as cleanup:
 
                 def stop_signal() -> int | None:
                     return hosts.agree(own_signal() or 0) or None
 
                 run.begin()
                 trainer = run.trainer
+                if profile:
+                    trainer.hooks = [*trainer.hooks, profiler := Profiler(trainer, display.note)]
+                    cleanup.callback(profiler.close)
                 with display.training(trainer.episodes, trainer.updates * config.rollout.envs * config.rollout.steps):
                     progress = run_loop(config, trainer, run.progress, run.log, display, stop_signal)
                 run.finish(progress)

@@ -23,7 +23,7 @@ class Writer:
     def submit(self, job: Job) -> None:
         job()
 
-    def submit_save(self, job: Job) -> None:
+    def submit_save(self, job: Job, *, kept: bool = False) -> None:
         job()
 
     def hold_until(self, future: Future[Any]) -> None:
@@ -35,6 +35,7 @@ class _Entry(NamedTuple):
     job: Job
     after: Future[Any] | None = None  # the job may not start until this is done
     is_save: bool = False
+    kept: bool = False  # a save that no later one may replace
 
 
 class BackgroundWriter(Writer):
@@ -55,15 +56,21 @@ class BackgroundWriter(Writer):
     def backlog(self) -> int:
         return len(self._queue)
 
+    @property
+    def keeping(self) -> bool:
+        """Whether a save that cannot be replaced has yet to begin."""
+        with self._changed:
+            return any(entry.kept for entry in self._queue)
+
     def submit(self, job: Job) -> None:
         self._add(_Entry(job))
 
-    def submit_save(self, job: Job) -> None:
-        """Queue a save in place of any that has not begun, so that a run never queues two copies of its state."""
+    def submit_save(self, job: Job, *, kept: bool = False) -> None:
+        """Queue a save in place of any that has not begun, unless that is `kept`, so that states do not pile up."""
         with self._changed:
-            self._queue = deque(entry for entry in self._queue if not entry.is_save)
+            self._queue = deque(entry for entry in self._queue if entry.kept or not entry.is_save)
             self.saving = True
-            self._add(_Entry(job, is_save=True))
+            self._add(_Entry(job, is_save=True, kept=kept))
 
     def hold_until(self, future: Future[Any]) -> None:
         """Make later jobs wait for `future`, without blocking a thread."""

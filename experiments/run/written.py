@@ -17,7 +17,6 @@ _CHARTS = {
     "Mean reward": ["reward"],
     "Groups with no signal, and completions cut off": ["no_signal", "cut_off"],
     "Tokens in a completion": ["length"],
-    "Entropy of a token": ["entropy"],
 }
 
 

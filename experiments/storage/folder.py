@@ -19,9 +19,12 @@ FORMAT = 1
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
 CHECKPOINTS, EVENTS, AUDIT = "checkpoints", "tensorboard", "audit.jsonl"
 FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagnostics/last_evaluation.json"
-PREVIOUS = "previous"
+FIRST_EVALUATION = "diagnostics/first_evaluation.json"
+SAMPLES = "diagnostics/episodes_{}.json"  # by the evaluation's number, which is 0 before training
+PREVIOUS, PROFILE = "previous", "profile"
 # The JSON files that follow from a checkpoint, each with a key that it must have and that key's type.
 _DERIVED = {SUMMARY: ("episodes", int), LAST_EVALUATION: ("episodes", int), FIRST_EMBEDDINGS: ("points", dict)}
+_DERIVED |= dict.fromkeys((FIRST_EVALUATION, SAMPLES.format("*")), ("episodes", int))
 _LOCK = ".lock"
 
 
@@ -152,11 +155,12 @@ class RunFolder(Folder):
 
     def read_json(self, name: str) -> Any:
         """Parse a JSON file. A derived file that is damaged counts as missing, with a warning."""
-        if name not in _DERIVED:
+        derived = next((_DERIVED[pattern] for pattern in _DERIVED if Path(name).match(pattern)), None)
+        if derived is None:
             return super().read_json(name)
         with contextlib.suppress(ValueError):
             content = super().read_json(name)
-            key, kind = _DERIVED[name]
+            key, kind = derived
             if content is None or (isinstance(content, dict) and isinstance(content.get(key), kind)):
                 return content
         warn(f"{self.path / name} is damaged, and is ignored")

@@ -8,6 +8,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from magellax.experiments.pages.document import document
+from magellax.experiments.pages.parts import Page
 from magellax.experiments.runtime import quick_compiles
 from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.studies.catalogue import find_study
@@ -69,7 +71,7 @@ def run_study(
             else:
                 _run_trials(study.trial, stored, launch, only)
         finally:
-            findings = _publish(folder, stored, stage(stored, runs_at))
+            findings, _ = _publish(folder, stored, stage(stored, runs_at))
     launch.note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
     return json.loads((folder.path / STUDY_RESULTS).read_bytes())
 
@@ -80,12 +82,12 @@ def read_settings(settings: Mapping[str, Any] | None) -> Sweep:
     return make_sweep(settings or {})
 
 
-def write_study_report(path: Path) -> Path:
+def refresh_study(path: Path) -> Page:
     """Record any runs that have finished since the last launch, and rewrite results.json and the report."""
     folder = StudyFolder(path)
     stored = folder.read()
-    _publish(folder, stored, stage(stored, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else [])
-    return path / REPORT
+    staged = stage(stored, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else []
+    return _publish(folder, stored, staged)[1]
 
 
 def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch, only: Sequence[str]) -> None:
@@ -113,7 +115,7 @@ def _run_trials(trial: Callable[..., Record], stored: StudyState, launch: Launch
         launch.note(f"done {arm.label}")
 
 
-def _publish(folder: StudyFolder, stored: StudyState, staged: list[Staged]) -> Findings:
+def _publish(folder: StudyFolder, stored: StudyState, staged: list[Staged]) -> tuple[Findings, Page]:
     """Record the finished runs, analyse all records, and write results.json, the figures and the report."""
     study = find_study(stored.study)
     for run in staged:
@@ -126,12 +128,12 @@ def _publish(folder: StudyFolder, stored: StudyState, staged: list[Staged]) -> F
     try:
         findings = study.analyse(stored.results) if stored.results.labels else Findings()
         findings = findings.undecided() if stored.quick else findings
-        files = draw_page(stored, study.question, findings)
+        page, files = draw_page(stored, study.question, findings)
     except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
         if not folder.has(STUDY_RESULTS):
             raise
         raise ValueError(f"a record in {folder.path / STUDY_RESULTS} cannot be read ({error!r}); restore it") from error
     folder.write_results(stored, study.question, findings)
-    for name, text in files.items():
+    for name, text in (files | {REPORT: document(page)}).items():
         folder.write(name, text)
-    return findings
+    return findings, page

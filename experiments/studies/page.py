@@ -3,14 +3,13 @@
 from collections.abc import Container, Mapping
 from html import escape
 
-from magellax.experiments.pages.document import document
-from magellax.experiments.pages.sections import section, table
-from magellax.experiments.storage.folder import REPORT
+from magellax.experiments.pages.document import as_html, header
+from magellax.experiments.pages.parts import Drawing, Page, Part, Section, Table
 from magellax.experiments.studies.findings import MIN_SEEDS, Cell, Claim, Findings
 from magellax.experiments.studies.folder import StudyState
-from magellax.experiments.studies.plots import as_svg
+from magellax.experiments.studies.plots import as_charts, as_svg
 from magellax.experiments.studies.protocol import Arm
-from magellax.experiments.sweep.page import common_settings, header
+from magellax.experiments.sweep.tables import common_settings
 
 _RULE = (
     "A claim is reproduced if every interval lies where it says, and not reproduced if any lies wholly elsewhere. "
@@ -19,22 +18,23 @@ _RULE = (
 )
 
 
-def draw_page(stored: StudyState, question: str, findings: Findings) -> dict[str, str]:
-    """The text of each file, by its path in the study's folder."""
+def draw_page(stored: StudyState, question: str, findings: Findings) -> tuple[Page, dict[str, str]]:
+    """The page, and the text of each figure by its path in the study's folder."""
     files = {}
     about = f"{question} {stored.status} Figures are means over seeds, with 95% intervals."
-    parts = [header("study", stored.study, about)]
+    parts: list[Part] = [header("study", stored.study, about)]
     if findings.claims:
-        parts.append(section("Claims", _RULE, *map(_claim, findings.claims)))
+        parts.append(Section("Claims", _RULE, list(map(_claim, findings.claims))))
     for figure in findings.figures:
         if any(panel.series for panel in figure.panels):
-            drawn = as_svg(figure._replace(panels=[panel for panel in figure.panels if panel.series]))
-            files[f"figures/{figure.name}.svg"] = drawn
-            parts.append(section(figure.title, figure.about, f'<div class="plot">{drawn}</div>'))
+            shown = figure._replace(panels=[panel for panel in figure.panels if panel.series])
+            drawn = files[f"figures/{figure.name}.svg"] = as_svg(shown)
+            parts.append(Section(figure.title, figure.about, [Drawing(drawn, as_charts(shown))]))
     for one in findings.tables:
         if one.rows:
-            parts.append(section(one.title, one.about, table(one.header, (map(_cell, row) for row in one.rows))))
-    return files | {REPORT: document(stored.study, [*parts, _arms(stored)])}
+            rows = [list(map(_cell, row)) for row in one.rows]
+            parts.append(Section(one.title, one.about, [Table(one.header, rows)]))
+    return Page(stored.study, [*parts, _arms(stored)]), files
 
 
 def verdict_lines(findings: Findings) -> list[str]:
@@ -60,12 +60,12 @@ def _claim(claim: Claim) -> str:
     style = {"reproduced": " good", "not reproduced": " bad"}.get(claim.verdict, "")
     heading = f'<span class="badge wide{style}">{claim.verdict}</span>{escape(claim.text)}'
     rows = ([test.quantity, str(test.found), str(test.found.seeds), test.wanted, test.verdict] for test in claim.tests)
-    tests = table(["quantity", "ours", "seeds", "the claim needs", ""], rows)
+    tests = as_html([Table(["quantity", "ours", "seeds", "the claim needs", ""], list(rows))])
     summary = f"<summary>{heading}<small>{escape(claim.source)}</small></summary>"
     return f'<details class="episode" open>{summary}{tests}</details>'
 
 
-def _arms(stored: StudyState) -> str:
+def _arms(stored: StudyState) -> Section:
     common = common_settings([arm.settings for arm in stored.arms if arm.parent is None])
     rows = (
         [
@@ -76,5 +76,5 @@ def _arms(stored: StudyState) -> str:
         for arm in stored.arms
     )
     machines = ([", ".join(one["devices"]), _words(one["versions"])] for one in stored.machines)
-    parts = table(["arm", "seeds", "its own settings"], rows), table(["devices", "versions"], machines)
-    return section("Runs", f"In common: {_words(common)}.", *parts)
+    parts = Table(["arm", "seeds", "its own settings"], list(rows)), Table(["devices", "versions"], list(machines))
+    return Section("Runs", f"In common: {_words(common)}.", parts)

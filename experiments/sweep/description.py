@@ -3,19 +3,23 @@
 import math
 import os
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_type_hints
+from functools import partial
+from typing import Any, NamedTuple, get_args, get_type_hints
 
-from magellax.engine.aliases import setting_key
+from magellax.experiments.config.files import flat_settings, read_toml
+from magellax.experiments.config.resolve import make_config
+from magellax.experiments.config.schema import CHOICES, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
-from magellax.experiments.parsing import local_path
 from magellax.experiments.suggestions import suggest
+from magellax.experiments.sweep.folder import RankBy
+from magellax.experiments.sweep.halving import Halving
+from magellax.experiments.sweep.ranges import random_points
 
 MAX_RUNS = 100_000
-_KEYS = ("preset", "seeds", "base", "grid", "zip", "list", "slurm")
+_KEYS = ("preset", "seeds", "base", "grid", "zip", "list", "random", "halving", "rank_by", "slurm")
 _RESERVED_OPTIONS = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal")
 _SBATCH_FIELDS = {"time": "minutes", "mem": "memory_gb", "cpus-per-task": "cpus"}  # sbatch option -> our field
 
@@ -74,24 +78,13 @@ class Sweep:
     axes: tuple[tuple[Point, ...], ...]
     seeds: tuple[int, ...]
     slurm: SlurmSettings
+    halving: Halving | None = None
+    rank_by: RankBy = "mean"
 
 
 def read_sweep(path: str | os.PathLike[str]) -> Sweep:
     """Read a sweep from a TOML file."""
     return make_sweep(read_toml(path))
-
-
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        return tomllib.loads(local_path(path).read_bytes().decode("utf-8-sig"))
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror}); give a TOML file") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it as that") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        clash = "overwrite" in str(error) or "mutate" in str(error)
-        hint = '; give each key once, and beside learner or watch, quote such names as "learner.gamma"' * clash
-        raise ValueError(f"{path} is not valid TOML: {error}{hint}") from error
 
 
 def make_sweep(content: Mapping[str, Any]) -> Sweep:
@@ -111,6 +104,9 @@ def make_sweep(content: Mapping[str, Any]) -> Sweep:
     axes += [_zipped("zip", _settings("zip", table)) for table in (zips if isinstance(zips, list) else [zips])]
     if "list" in content:
         axes.append(_listed(content["list"]))
+    if "random" in content:
+        drawn = random_points(content["random"], partial(_is_whole, base, list(axes)), MAX_RUNS)
+        axes.append(tuple(Point(_label(settings), _settings("random", settings)) for settings in drawn))
     for name, count in Counter(name for axis in axes for name in axis_names([axis])).items():
         if count > 1:
             raise ValueError(f"{name} is on {count} axes; keep it on one")
@@ -120,7 +116,9 @@ def make_sweep(content: Mapping[str, Any]) -> Sweep:
     if runs > MAX_RUNS:
         raise ValueError(f"this sweep has {runs:,} runs, and the limit is {MAX_RUNS:,}; shorten an axis or split it")
     numbers = tuple(range(seeds)) if isinstance(seeds, int) else seeds
-    return Sweep(base, tuple(axes), numbers, _slurm(content.get("slurm", {})))
+    halving = _halving(content["halving"]) if "halving" in content else None
+    rank_by = typed_value("rank_by", content.get("rank_by", "mean"), RankBy)
+    return Sweep(base, tuple(axes), numbers, _slurm(content.get("slurm", {})), halving, rank_by)
 
 
 def axis_names(axes: Iterable[Iterable[Point]]) -> list[str]:
@@ -133,20 +131,8 @@ def check_script_text(name: str, text: str) -> None:
         raise ValueError(f"{name} goes into a batch script, and may hold no line break or backslash; got {text!r}")
 
 
-def _settings(where: str, table: Any, prefix: str = "") -> dict[str, Any]:
-    """Flatten a TOML table into dotted setting names, spelled as in config.json."""
-    if not isinstance(table, Mapping):
-        raise ValueError(f"{where} must be a table of settings, but got {table!r}")
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        group, dot, last = (prefix + key).rpartition(".")
-        if isinstance(value, Mapping) and value:
-            found = _settings(where, value, f"{prefix}{key}.")
-        else:
-            found = {setting_key(group + dot + last.replace("-", "_")): value}
-        if repeated := found.keys() & flat.keys():
-            raise ValueError(f"{where} gives {repeated.pop()} twice; give it once")
-        flat |= found
+def _settings(where: str, table: Any) -> dict[str, Any]:
+    flat = flat_settings(where, table)
     if "seed" in flat:
         raise ValueError(f"{where} sets seed; list the seeds at the top of the file instead, as in seeds = [0, 1, 2]")
     return flat
@@ -185,6 +171,21 @@ def _listed(entries: Any) -> tuple[Point, ...]:
 
 def _label(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def _is_whole(base: Mapping[str, Any], axes: Iterable[tuple[Point, ...]], name: str) -> bool:
+    """Whether a setting takes only whole numbers, in the sweep's first variant. An unknown one is refused later."""
+    given = dict(base) | {name: value for axis in axes for name, value in axis[0].settings.items()}
+    chosen = {name: value for name, value in given.items() if name in (*CHOICES, "goals") and value != "None"}
+    config = make_config(typed_value("preset", given.get("preset", "default"), str), chosen)
+    kind = setting_types(group_classes(read_choices(config.settings()))).get(name)
+    return int in (kind, *get_args(kind))
+
+
+def _halving(table: Any) -> Halving:
+    if not isinstance(table, Mapping) or "first" not in table or not table.keys() <= {"first", "factor"}:
+        raise ValueError(f"[halving] takes first, the episodes of its first round, and may take factor; got {table!r}")
+    return Halving(**{name: typed_value(f"halving.{name}", value, int) for name, value in table.items()})
 
 
 def _seeds(value: Any) -> int | tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from magellax.experiments.formatting import printable
 from magellax.experiments.sweep.layout import Layout, Machine
 from magellax.experiments.sweep.status import SweepRun, count_states
 
@@ -19,7 +20,7 @@ def describe_layout(machine: Machine, layout: Layout) -> str:
 
 def run_lines(runs: Sequence[SweepRun]) -> list[str]:
     width = max(len(run.name) for run in runs)
-    return [f"  {run.state:<8} {run.name:<{width}}  {_printable(run.variant.label)}{_detail(run)}" for run in runs]
+    return [f"  {run.state:<8} {run.name:<{width}}  {printable(run.variant.label)}{_detail(run)}" for run in runs]
 
 
 def status_lines(runs: Sequence[SweepRun]) -> list[str]:
@@ -34,9 +35,6 @@ def status_lines(runs: Sequence[SweepRun]) -> list[str]:
 def _detail(run: SweepRun) -> str:
     episodes = 0 if run.state == "done" else run.episodes
     parts = [f"{episodes:,}/{run.variant.value('episodes'):,} episodes"] * (episodes > 0)
-    parts += [f"Slurm job {run.job}"] * (run.job is not None) + [_printable(run.cause)] * bool(run.cause)
+    parts += [f"stopped by halving at {run.variant.value('episodes'):,} episodes"] * run.variant.stopped
+    parts += [f"Slurm job {run.job}"] * (run.job is not None) + [printable(run.cause)] * bool(run.cause)
     return f"  ({'; '.join(parts)})" if parts else ""
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)

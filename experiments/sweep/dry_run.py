@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from magellax.experiments.formatting import duration, size_words
+from magellax.experiments.formatting import counted, duration, size_words
 from magellax.experiments.sweep.description import Sweep
 from magellax.experiments.sweep.display import describe_layout, run_lines
 from magellax.experiments.sweep.folder import Plan, SweepFolder, Task
-from magellax.experiments.sweep.launch import Launch, missing_tasks, store_of
+from magellax.experiments.sweep.halving import likely_end
+from magellax.experiments.sweep.launch import Launch, check_confirmation, missing_tasks, store_of
 from magellax.experiments.sweep.layout import Layout, Preflight, lay_out, preflight_request, wanted_kind
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.preflight import run_preflight
@@ -18,11 +19,17 @@ from magellax.experiments.sweep.status import count_states, read_states
 _MAX_SHOWN = 200  # runs
 
 
-def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None) -> None:
+def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm: int = 0) -> None:
     """Print the runs by group, with estimates of time and memory."""
     folder = SweepFolder(out)
     plan = plan_sweep(sweep, folder.release())
     folder.check_usable()
+    check_confirmation(sweep, plan, confirm)
+    notes = [f"the estimates leave out the {2 * confirm:,} runs that confirm the best"] * bool(confirm)
+    if sweep.halving is not None:
+        rounds = sweep.halving.rounds(plan)
+        plan, steps = likely_end(plan, rounds), (f"{counted(count, 'variant')} to {end:,}" for end, count in rounds)
+        notes.append(f"halving: {', '.join(steps)} episodes. States and estimates are as if the first variants won")
     runs = read_states(folder, plan, store_of(folder, store))
     tasks = missing_tasks(runs)
     samples = preflight_request(tasks)
@@ -39,7 +46,7 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None) -> None
         print("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
     if len(runs) > len(shown):
         print(f"and {len(runs) - len(shown):,} more runs")
-    print("\n".join([f"\n{_counts(plan)}: {count_states(runs)}", *plan.notes()]))
+    print("\n".join([f"\n{_counts(plan)}: {count_states(runs)}", *plan.notes(), *notes]))
     if found is None:
         return
     if launch.launcher == "slurm":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from magellax.experiments.scenarios import MAX_PEOPLE, is_town
 from magellax.experiments.storage.folder import CONFIG, SUMMARY, Folder, RunFolder
@@ -14,8 +14,13 @@ from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastere
 FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
 STUDY_RESULTS, STUDY_SWEEP = "results.json", "sweep"  # a study's own file, and the folder of its sweep
+BEST, CONFIRMATION = "best.toml", "confirm"  # the best variant's settings, and the sweep that tries it on fresh seeds
 _JOBS = f"{SLURM}/jobs.json"
+_ADDED = ("release", "rank_by", "rounds_left")  # what an earlier sweep.json lacks takes the defaults of `Plan`
 _READ_SETTINGS = ("env", "episodes", "evaluation.every", "evaluation.train", "rollout.envs", "rollout.steps")
+
+RankBy = Literal["mean", "final"]
+"""Success on the train split: over training, or at the end."""
 
 
 class Variant(NamedTuple):
@@ -28,6 +33,7 @@ class Variant(NamedTuple):
     base: Mapping[str, Any]  # every setting, and shared by many variants
     changes: Mapping[str, Any]
     seeds: Sequence[int] | None = None  # None takes the plan's. Only studies set it
+    stopped: bool = False  # by halving, at the episodes that it has here
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -68,6 +74,8 @@ class Plan:
     variants: Sequence[Variant]
     merged: Sequence[str] = ()  # a message for each point that repeats another
     release: int = 1  # the number of the release whose defaults it takes
+    rank_by: RankBy = "mean"
+    rounds_left: int = 0  # of halving, after this one
 
     def __len__(self) -> int:
         return sum(len(variant.seeds or self.seeds) for variant in self.variants)
@@ -122,8 +130,14 @@ class SweepFolder(Folder):
         bases = {id(variant.base): variant.base for variant in plan.variants}
         numbers = {key: number for number, key in enumerate(bases)}
         variants = [variant._asdict() | {"base": numbers[id(variant.base)]} for variant in plan.variants]
-        content = {"store": store, "axes": plan.axes, "seeds": plan.seeds, "bases": list(bases.values())}
-        self.write_versioned(MANIFEST, content | {"variants": variants, "release": plan.release})
+        content: dict[str, Any] = {
+            "store": store,
+            "axes": plan.axes,
+            "seeds": plan.seeds,
+            "bases": list(bases.values()),
+        }
+        content |= {"variants": variants, **{name: getattr(plan, name) for name in _ADDED}}
+        self.write_versioned(MANIFEST, content)
 
     def read_plan(self) -> tuple[Plan, Path]:
         """The plan of the latest launch, and the folder of its runs."""
@@ -136,7 +150,9 @@ class SweepFolder(Folder):
             variants = [Variant(**entry | {"base": stored["bases"][entry["base"]]}) for entry in stored["variants"]]
         except (LookupError, TypeError) as error:
             raise ValueError(f"{self.path / MANIFEST} has a damaged variant ({error!r}); restore it") from error
-        plan = Plan(stored["axes"], stored["seeds"], variants, release=stored.get("release", 1))
+        plan = Plan(
+            stored["axes"], stored["seeds"], variants, **{name: stored[name] for name in _ADDED & stored.keys()}
+        )
         return plan, self.path / stored["store"]
 
     def release(self) -> int | None:

@@ -3,24 +3,29 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from magellax.experiments.formatting import counted, printable
 from magellax.experiments.parsing import local_path
 from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.wandb_log import require_wandb
 from magellax.experiments.sweep import slurm
 from magellax.experiments.sweep.description import SlurmSettings, Sweep
 from magellax.experiments.sweep.display import describe_layout
-from magellax.experiments.sweep.folder import MANIFEST, RUNS, Plan, SweepFolder, Task
+from magellax.experiments.sweep.folder import CONFIRMATION, MANIFEST, RUNS, Plan, SweepFolder, Task
+from magellax.experiments.sweep.halving import run_rounds
 from magellax.experiments.sweep.inputs import goal_folders
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
+from magellax.experiments.sweep.outcome import best_of
 from magellax.experiments.sweep.page import write_sweep_report
-from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.planning import confirming, plan_sweep
 from magellax.experiments.sweep.status import SweepRun, count_states, read_states
+from magellax.experiments.sweep.variants import by_variant, ranked
 
 Launcher = Literal["local", "slurm"]
 _POLL_SECONDS = 10
@@ -58,21 +63,62 @@ def run_sweep(
     wait: bool = True,
     store: str | os.PathLike[str] | None = None,
     quiet: bool = False,
+    confirm: int = 0,
 ) -> list[SweepRun]:
     """Train the runs that are not done, write the report, and return every run with its state.
 
     A run that fails is recorded and raises nothing. Without `wait`, Slurm's jobs are left in its queue, and no report
     is written. Sweeps with one `store`, the folder of the runs' folders, share the runs whose settings coincide.
+    `confirm` then trains the best variant and the base settings on so many fresh seeds, and returns those runs too.
     """
     launch, folder = Launch(launcher, workers, batch, wait, sweep.slurm, quiet), SweepFolder(Path(out))
-    runs = run_plan(plan_sweep(sweep, folder.release()), folder, store, launch)
-    if not any(run.job for run in runs):
-        launch.note(f"{count_states(runs)}\nreport: {write_sweep_report(folder)}")
+    plan = plan_sweep(sweep, folder.release())
+    check_confirmation(sweep, plan, confirm)
+    if sweep.halving is None:
+        runs = run_plan(plan, folder, store, launch)
+    else:
+        runs = run_rounds(plan, sweep.halving, partial(_run_round, folder=folder, store=store, launch=launch))
+    if any(run.job for run in runs):
+        return runs
+    reached, runs_at = folder.read_plan()
+    settled = all(run.state == "done" or run.diverged for run in runs)
+    if settled and (best := best_of(ranked(by_variant(runs), plan.rank_by), reached)):
+        launch.note(f"best: {printable(best.one.variant.label)}")
+        if confirm:
+            trial = SweepFolder(folder.path / CONFIRMATION)
+            runs += run_plan(confirming(sweep, plan, best.one.variant, confirm), trial, runs_at, launch)
+            write_sweep_report(trial)
+    launch.note(f"{count_states(runs)}\nreport: {write_sweep_report(folder)}")
     return runs
 
 
-def run_plan(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch) -> list[SweepRun]:
-    """Train the runs that are not done, and return every run with its state."""
+def check_confirmation(sweep: Sweep, plan: Plan, count: int) -> None:
+    if not 0 <= count <= min(1000, 2**32 - 1 - max(plan.seeds)):
+        raise ValueError(f"confirm takes up to 1,000 seeds, which must stay under 2**32, but got {count}")
+    if count and len(plan.variants) < 2:
+        raise ValueError("a sweep of one variant has no best to confirm; leave confirm out")
+    try:
+        if count:
+            confirming(sweep, plan, plan.variants[0], count)
+    except ValueError as error:
+        raise ValueError(f"confirm also trains [base] alone, and there {error}") from error
+
+
+def _run_round(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch) -> list[SweepRun]:
+    """Train a round of halving. One that is over is only read, as launching it would forget a later round's jobs."""
+    folder.check_usable()
+    runs = read_states(folder, plan, store_of(folder, store))
+    if plan.rounds_left and all(run.state == "done" or run.diverged for run in runs):
+        return runs
+    going = [variant for variant in plan.variants if not variant.stopped]
+    launch.note(f"halving: {counted(len(going), 'variant')} to {going[0].value('episodes'):,} episodes")
+    return run_plan(plan, folder, store, launch, leave={run.name for run in runs if run.diverged})
+
+
+def run_plan(
+    plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch, leave: Container[str] = ()
+) -> list[SweepRun]:
+    """Train the runs that are not done, except those in `leave`, and return every run with its state."""
     launcher, workers, batch, note = launch.launcher, launch.workers, launch.batch, launch.note
     if any(variant.value("wandb") is not None for variant in plan.variants):
         require_wandb()
@@ -83,7 +129,7 @@ def run_plan(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | No
         runs_at = store_of(folder, store)
         runs = read_states(folder, plan, runs_at)
         note("\n".join([f"{folder.path}: {len(runs):,} runs; {count_states(runs)}", *plan.notes()]))
-        tasks = missing_tasks(runs)
+        tasks = [task for task in missing_tasks(runs) if task.name not in leave]
         # The preflight also refuses unknown environments, goals and models. A login node may have no accelerator.
         preflight = preflight_in_subprocess(tasks, "cpu" if launcher == "slurm" else None, workers) if tasks else None
         layout = lay_out(preflight, tasks, workers, batch) if preflight and launcher == "local" else None

@@ -15,7 +15,14 @@ from magellax.engine.settings import check_settings
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.releases import Release, find_release
 from magellax.experiments.config.resolve import FRONTIER_ONLY, resolve
-from magellax.experiments.config.schema import CHOICES, explain_unknown, group_classes, read_choices, setting_types
+from magellax.experiments.config.schema import (
+    CHOICES,
+    SAVING,
+    explain_unknown,
+    group_classes,
+    read_choices,
+    setting_types,
+)
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
@@ -23,7 +30,8 @@ from magellax.experiments.sweep.folder import Plan, Variant
 # These settings decide which others exist, and what their defaults are.
 _DECISIVE = {"preset", "branch_from", "env", "goals", "reward", "goal_changes", "mind.memory", "rollout.envs", *CHOICES}
 _DECISIVE |= {"backbone.word_vectors"}  # a folder's path is made absolute
-_HOST_ONLY = {"seed", "episodes", "checkpoint_seconds", "wandb", "branch_from", "evaluation.every"}
+_HOST_ONLY = {"seed", "episodes", "wandb", "branch_from", "checkpoint", "evaluation.every", *SAVING}
+_HOST_ONLY -= {"keep_best"}  # it decides whether a group can be batched
 
 
 def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
@@ -63,7 +71,15 @@ def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
             variants[name] = Variant(name, label, group, base.preset, base.settings, changes)
         elif label != variants[name].label:
             merged.append(f"{label} has the same settings as {variants[name].label}, and is left out")
-    return Plan(axes, sweep.seeds, list(variants.values()), merged, release.number)
+    return Plan(axes, sweep.seeds, list(variants.values()), merged, release.number, sweep.rank_by)
+
+
+def confirming(sweep: Sweep, plan: Plan, best: Variant, count: int) -> Plan:
+    """A plan for the sweep's base settings and then its best variant, on `count` seeds that follow its own."""
+    seeds = tuple(range(max(plan.seeds) + 1, max(plan.seeds) + 1 + count))
+    (base,) = plan_sweep(dataclasses.replace(sweep, axes=()), plan.release).variants
+    variants = regrouped([*[base] * (base.name != best.name), best])
+    return Plan(plan.axes, seeds, variants, release=plan.release, rank_by=plan.rank_by)
 
 
 def regrouped(variants: Iterable[Variant]) -> list[Variant]:

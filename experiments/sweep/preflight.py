@@ -11,6 +11,7 @@ import jax
 from magellax.engine.collectors.base import ScoresOnHost
 from magellax.engine.evaluation import plays_episodes
 from magellax.engine.learners.base import WrapsAgent
+from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.run import costs
@@ -20,10 +21,8 @@ from magellax.experiments.scenarios import FROM_FILE
 from magellax.experiments.sweep.layout import Cost, Machine, Preflight, workers_per_device
 from magellax.models.device import Device
 
-# The share of a large matrix product's FLOP/s that a run reaches on a CPU, by whether its model is built in (small).
-_SHARE_OF_PEAK = {True: 0.3, False: 0.6}
 
-
+@explained_tracers()
 def run_preflight(
     samples: Mapping[int, tuple[Mapping[str, Any], str | None]], kind: str, workers: int | None = None
 ) -> Preflight:
@@ -36,7 +35,7 @@ def run_preflight(
     width = max(settings["devices"] or 1 for settings, _ in samples.values())
     target, sharing = Device.of(device), workers_per_device(machine, workers or 1, width)
     target = dataclasses.replace(target, memory=target.memory and target.memory // sharing)
-    rate = costs.product_rate(512 if device.platform == "cpu" else 4096)
+    peak = costs.product_rate(512 if device.platform == "cpu" else 4096)
     plans: dict[Any, Plan] = {}
     needs = {}
     for group, (settings, goal_folder) in samples.items():
@@ -66,9 +65,10 @@ def run_preflight(
             shared_bytes=memory.frozen + memory.process,
             # The estimate has two copies of the state. In a batch, a third may wait for its save during the steps.
             run_bytes=memory.state * (1 if device.platform == "cpu" else 1.5) + memory.activations + memory.batches,
-            episode_seconds=costs.run_flops(engine, goals, config) / config.episodes / (rate * _SHARE_OF_PEAK[builtin]),
+            episode_seconds=costs.run_flops(engine, goals, config) / config.episodes / costs.usual_rate(config, peak),
             # A curriculum that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
             batches_well=builtin
+            and not config.keep_best
             and not any(map(plays_episodes, curricula))
             and not isinstance(engine.collector, ScoresOnHost),
         )

@@ -1,15 +1,14 @@
 """A sweep's results as one tidy table: a row for each metric at each evaluation of each run."""
 
 import contextlib
-import csv
 import dataclasses
-import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from magellax.experiments.formatting import csv_lines
 from magellax.experiments.storage.folder import METRICS, warn
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
 from magellax.experiments.sweep.folder import SweepFolder
@@ -79,20 +78,8 @@ def mastery(run: SweepRun, lines: Sequence[Line]) -> dict[str, int | None]:
 
 
 def as_csv(table: Iterable[Row]) -> Iterator[str]:
-    buffer = io.StringIO()
-    writer = csv.writer(buffer)
     for number, row in enumerate(table):
-        if number == 0:
-            writer.writerow(map(_cell, row))
-        writer.writerow(map(_cell, row.values()))
-        yield buffer.getvalue()
-        buffer.seek(0)
-        buffer.truncate()
-
-
-def _cell(value: Any) -> Any:
-    """Escape text that a spreadsheet would run as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+        yield from csv_lines([row.values()] if number else [row, row.values()])
 
 
 def _plain(value: Any) -> Any:

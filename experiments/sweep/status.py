@@ -46,6 +46,11 @@ class SweepRun:
         return self.variant.label
 
     @property
+    def diverged(self) -> bool:
+        """Whether it failed by its settings, so that trying again would not help."""
+        return self.state == "failed" and "stopped being finite" in self.cause
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.variant.settings | {"seed": self.seed}
 

@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from magellax.experiments.statistics import Interval, Measure, band, curve, mean_success
+from magellax.experiments.statistics import Measure, curve, iqm, mean_success
+from magellax.experiments.storage.folder import FIRST_EVALUATION, RunFolder
 from magellax.experiments.storage.metrics import Line
-from magellax.experiments.sweep.folder import Variant, is_done
+from magellax.experiments.sweep.folder import RankBy, Variant, is_done
+from magellax.experiments.sweep.results import mastery, readable_metrics
 from magellax.experiments.sweep.status import SweepRun
-from magellax.experiments.sweep.table import mastery, readable_metrics
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,24 @@ class VariantRuns:
         """The measure as float[plotted seeds, episodes]."""
         return np.array([curve(self.lines[seed], measure, self.episodes) for seed in self.plotted])
 
-    def band(self, measure: Measure) -> tuple[np.ndarray, Interval] | None:
-        """The episodes at which every plotted seed has the measure, and its interquartile mean there."""
-        values = self.curves(measure)
-        known = np.isfinite(values).all(axis=0)
-        return (self.episodes[known], band(values[:, known])) if values.size and known.any() else None
+    def known(self, measure: Measure, against: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The evaluations at which every plotted seed has the measure, from the one before training on.
+
+        It gives their episodes, or their mean of the metric `against`, and the measure as float[seeds, evaluations].
+        """
+        if not self.plotted:
+            return np.zeros(0), np.zeros((0, 0))
+        start = self._first[0].get("episodes", 0)
+        first = [curve([{"episodes": start} | line], measure, start) for line in self._first]
+        x = np.append(start, self.episodes)
+        if against is not None:  # a branch starts at its parent's time
+            x = np.append(math.nan if start else 0, self.curves(against).mean(axis=0))
+        values = np.column_stack([first, self.curves(measure)])
+        known = np.isfinite(values).all(axis=0) & np.isfinite(x)
+        return x[known], values[:, known]
+
+    def result(self, rank_by: RankBy) -> dict[int, float]:
+        return self.final() if rank_by == "final" else self.average()
 
     def final(self, measure: Measure = mean_success) -> dict[int, float]:
         """The last value of each finished seed."""
@@ -69,6 +84,12 @@ class VariantRuns:
         failed = [run.seed for run in self.runs if run.state == "failed" and not is_done(run.folder, setting)]
         return {run.seed: mastery(run, self.lines[run.seed]) for run in self.runs if run.seed in self.done + failed}
 
+    @cached_property
+    def _first(self) -> list[Line]:
+        return [
+            RunFolder(run.folder).read_json(FIRST_EVALUATION) or {} for run in self.runs if run.seed in self.plotted
+        ]
+
     def _by_seed(self, measure: Measure, reduce: Callable[[np.ndarray], float]) -> dict[int, float]:
         found = {seed: float(reduce(row)) for seed, row in zip(self.done, self.curves(measure), strict=False)}
         return {seed: value for seed, value in found.items() if math.isfinite(value)}
@@ -79,3 +100,28 @@ def by_variant(runs: Sequence[SweepRun]) -> list[VariantRuns]:
     for run in runs:
         members.setdefault(run.variant.name, []).append(run)
     return [VariantRuns(own[0].variant, own) for own in members.values()]
+
+
+class Ranked(NamedTuple):
+    one: VariantRuns
+    results: dict[int, float]  # of each finished seed
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.results) == len(self.one.runs)
+
+
+def ranked(variants: Sequence[VariantRuns], rank_by: RankBy) -> list[Ranked]:
+    """Best first, by the interquartile mean of their results, with ties in the given order.
+
+    A variant comes after the others if halving stopped it sooner, and then if one of its seeds has no result.
+    """
+
+    def merit(entry: Ranked) -> tuple[float, bool, float]:
+        variant, values = entry.one.variant, list(entry.results.values())
+        reached = variant.value("episodes") if variant.stopped else math.inf
+        return reached, entry.is_complete, float(iqm(values)) if values else -1
+
+    # Each is read through a copy, so that the lines of a large sweep are not all kept.
+    entries = [Ranked(one, VariantRuns(one.variant, one.runs).result(rank_by)) for one in variants]
+    return sorted(entries, key=merit, reverse=True)

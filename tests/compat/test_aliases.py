@@ -79,7 +79,7 @@ def test_a_released_curriculum_keeps_its_optional_members():
     ],
 )
 def test_every_spelling_of_a_setting_gives_one_run_and_the_released_keys(flags, tmp_path):
-    config, _ = parse_train(None, [*flags.split(), "--out", str(tmp_path)])
+    config, *_ = parse_train(None, [*flags.split(), "--out", str(tmp_path)])
     stored = {"sampler": "self-regulated", "curriculum.most_explore": 0.5, "curriculum.focus": 0.5}
     present = {"curriculum": "self-regulated", "curriculum.max_explore": 0.5, "sampler.focus": 0.5}
     assert config == make_config("default", stored) == make_config("default", present)

@@ -85,7 +85,7 @@ def accepted(config, out):
 
 
 def command(*flags, preset="smoke"):
-    config, out = parse_train(preset, list(flags))
+    config, out, *_ = parse_train(preset, list(flags))
     return accepted(config, out), str(out)
 
 
@@ -166,7 +166,7 @@ def test_another_command_is_refused_even_if_it_names_the_new_default(later, name
     with pytest.raises(ValueError, match=message):
         train(make_config("smoke", {name: value}), "run")
     with pytest.raises(ValueError, match=message):
-        train(*parse_train("smoke", [f"--{name}", str(value), "--out", "run"]))
+        train(*parse_train("smoke", [f"--{name}", str(value), "--out", "run"])[:2])
 
 
 def test_a_run_of_the_present_release_is_never_read_with_earlier_defaults(later):

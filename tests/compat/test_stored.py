@@ -84,7 +84,7 @@ def test_a_run_opens_and_its_command_finds_it(stored, kind):
     assert_has([run.metrics(), run.audit()], [made["metrics"], made["audit"]], tolerance=0)
     _, *flags = made["command"]
     preset = flags.pop(0) if flags[0] in PRESETS else None
-    assert parse_train(preset, flags) == (run.config, Path(made["folder"]))
+    assert parse_train(preset, flags)[:2] == (run.config, Path(made["folder"]))
 
 
 @slow

@@ -100,7 +100,7 @@ def test_every_setting_has_its_flag_and_its_choices(surface, tmp_path):
         if not seen >= config["settings"].keys():
             seen |= config["settings"].keys()
             given = {name: settings[name] for name in config["settings"] if name != "branch_from"}  # not with a preset
-            found, _ = parse_train(config["preset"], [*flags(given), "--out", str(tmp_path)])
+            found, *_ = parse_train(config["preset"], [*flags(given), "--out", str(tmp_path)])
             assert {name: found.settings()[name] for name in given} == given
 
 

@@ -28,7 +28,7 @@ def parsed(monkeypatch):
 
     def parse(*arguments):
         calls = []
-        monkeypatch.setattr(training, "train", lambda *call: calls.append(call))
+        monkeypatch.setattr(training, "train", lambda *call, **_: calls.append(call))
         assert main(["train", *arguments]) == 0
         return calls[0]
 
@@ -174,7 +174,7 @@ def test_help_and_early_errors_never_import_jax():
 
 def test_bench_is_given_its_arguments(monkeypatch):
     calls = []
-    module = types.SimpleNamespace(run_benchmarks=lambda *call: calls.append(call))
+    module = types.SimpleNamespace(run_benchmarks=lambda *call, **_: calls.append(call))
     monkeypatch.setitem(sys.modules, "magellax.experiments.bench.runner", module)
     assert (main(["bench"]), main(["bench", "step.builtin", "--json"])) == (0, 0)
     assert calls == [(None, False), ("step.builtin", True)]

@@ -28,6 +28,7 @@ class Counter:
         self.folder, self.pace = RunFolder(folder), pace
         self.stored = (0, 1, Progress())
         self.now, self.chunks, self.saves = 0.0, [], []
+        self.held, self.milestones = [], {}
         folder.mkdir(exist_ok=True)
 
     def run(self, episodes=1000, *, kill_at=None, signal_at=None, console=None, **settings):
@@ -68,17 +69,25 @@ class Counter:
     def evaluate(self, changes, *, scheduled):
         self.call()
         self.value *= 2 if scheduled else 1
-        scores = {"success/train/<a>": 0.25, "competence/train/<a>": 0.5, "share/<a>": 1}
+        scores = {
+            "success/train/<a>": 0.5 if self.episodes == 406 else 0.25,
+            "competence/train/<a>": 0.5,
+            "share/<a>": 1,
+        }
         return ({"value": self.value, "changes": changes} | scores).copy
 
     def change_goals(self, number):
         self.call()
         self.value *= 2 + number
 
+    def hold(self, progress):
+        self.held.append(progress)
+
     def save(self, progress):
         self.call()
         self.stored = (self.updates, self.value, progress)
         self.saves.append(self.now)
+        self.milestones |= {progress.milestone: progress.episodes} if progress.milestone else {}
 
 
 @pytest.fixture
@@ -107,6 +116,24 @@ def test_a_rate_that_has_decayed_to_zero_is_warned_of_once(tmp_path, capsys, sch
     shown = capsys.readouterr().err
     assert shown.count("decayed to 0") == shown.count("the learner's learning rate has decayed to 0 by update 86")
     assert shown.count("decayed to 0") == warnings
+
+
+def test_kept_checkpoints_fall_at_fixed_episodes_and_change_nothing(tmp_path, straight):
+    for moment in (None, *range(0, straight[1], 3)):
+        counter = Counter(tmp_path / str(moment))
+        if moment is not None:
+            with pytest.raises(Killed):
+                counter.run(kill_at=moment, keep_every=300)
+        assert counter.run(keep_every=300) == straight[0]
+        assert counter.milestones == {300: 301, 600: 602, 900: 903}
+        assert (counter.stored[2].best_at, counter.stored[2].best_success) == (406, 0.5)
+
+
+@pytest.mark.parametrize(("keep_best", "held"), [(None, [(203, 1), (406, 2)]), (False, [])])
+def test_each_new_best_is_held_with_the_lines_up_to_its_own(tmp_path, keep_best, held):
+    counter = Counter(tmp_path)
+    counter.run(keep_best=keep_best)
+    assert [(progress.episodes, progress.lines) for progress in counter.held] == held
 
 
 def test_chunks_and_saves_follow_the_clock(tmp_path):

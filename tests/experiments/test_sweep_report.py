@@ -79,8 +79,8 @@ def test_the_csv_is_the_python_table_and_drops_no_run(sweep):
 def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep, capsys):
     assert main(["report", str(sweep), "--baseline", "sampler=uniform"]) == 0
     page = (sweep / "report.html").read_text()
-    assert "<blink" not in page and not re.search(r"src=|href=|url\(|@import|\bnan\b", page)
-    assert page.count('class="band"') == 4
+    assert "<blink" not in page and not re.search(r"src=|href=\"[a-z]+:|url\(|@import|\bnan\b", page)
+    assert page.count('class="band"') == 6  # two variants, on two charts of success and one of a loss
     for cells in (
         "2 of 3, 1 failed</td><td>0.875 [0.000, 1.000]",
         "201 (2 of 3, 100 to 201; 1 failed)",

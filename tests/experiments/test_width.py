@@ -35,7 +35,7 @@ def test_what_the_user_gives_is_kept():
 
 
 def test_a_flag_is_kept_even_at_the_value_that_a_narrow_run_has(tmp_path):
-    config, _ = parse_train(None, ["--rollout.envs", "4_096", "--episodes", "100000", "--out", str(tmp_path)])
+    config, *_ = parse_train(None, ["--rollout.envs", "4_096", "--episodes", "100000", "--out", str(tmp_path)])
     assert (config.episodes, config.learner.batch_size) == (100_000, 2048)
 
 

@@ -1,0 +1,76 @@
+"""One page for any runs and sweeps."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from magellax.experiments.formatting import counted
+from magellax.experiments.pages.document import header
+from magellax.experiments.pages.parts import Page
+from magellax.experiments.storage.folder import CONFIG, RunFolder
+from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder, Variant, is_done
+from magellax.experiments.sweep.page import cut_note, find_baseline, variant_sections
+from magellax.experiments.sweep.results import check_metrics
+from magellax.experiments.sweep.status import SweepRun, count_states, read_states
+from magellax.experiments.sweep.tables import common_settings
+from magellax.experiments.sweep.variants import VariantRuns, by_variant, ranked
+
+
+def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) -> Page:
+    """The page for the folder `place`. Runs that differ only in their seeds count as one variant."""
+    folders = list(dict.fromkeys(path.resolve() for path in paths))
+    root = os.path.commonpath([folder.parent for folder in folders])
+    names = [str(folder.relative_to(root)) for folder in folders]
+    variants: list[VariantRuns] = []
+    for name, folder in zip(names, folders, strict=True):
+        if (folder / MANIFEST).exists():
+            variants += _sweep(name, SweepFolder(folder))
+        else:
+            _add_run(variants, _run(name, RunFolder(folder)))
+
+    each = [one.variant.settings for one in variants]
+    varied = [
+        name for name in {name: None for own in each for name in own} if name not in {"seed", *common_settings(each)}
+    ]
+    runs = [run for one in variants for run in one.runs]
+    title = f"{counted(len(folders), 'folder')} compared"
+    about = f"{', '.join(names)}. {counted(len(variants), 'variant')}: {count_states(runs)}.{cut_note(variants)}"
+    if unlike := [name for name in ("env", "goals", "episodes") if name in varied]:
+        about += f" They differ in {' and '.join(unlike)}, so their success is not like for like."
+    parts = variant_sections(variants, ranked(variants, "mean"), find_baseline(variants, baseline), varied, place)
+    return Page(title, [header("comparison", title, about), *parts])
+
+
+def _sweep(name: str, folder: SweepFolder) -> list[VariantRuns]:
+    runs = map(check_metrics, read_states(folder, *folder.read_plan()))
+    return [_labelled(one, f"{name}: {one.variant.label}") for one in by_variant(list(runs))]
+
+
+def _run(name: str, folder: RunFolder) -> SweepRun:
+    if folder.has(STUDY_RESULTS) and not folder.has(CONFIG):
+        raise ValueError(f"{folder.path} is a study, which has its own report; to compare its runs, name their folders")
+    settings = folder.read_full_record()["settings"]
+    variant = Variant(name, name, 0, "", settings, {})
+    run = SweepRun(name, variant, settings["seed"], folder.path, "running" if folder.is_claimed() else "pending")
+    return check_metrics(replace(run, state="done") if is_done(folder.path, variant.value) else run)
+
+
+def _add_run(variants: list[VariantRuns], run: SweepRun) -> None:
+    def unseeded(variant: Variant) -> str:
+        return json.dumps(variant.settings | {"seed": None}, sort_keys=True)
+
+    for number, one in enumerate(variants):
+        from_sweep = bool(one.variant.preset)
+        if not from_sweep and unseeded(one.variant) == unseeded(run.variant) and run.seed not in one.lines:
+            runs = [*one.runs, run]
+            label = f"{runs[0].name} and {counted(len(runs) - 1, 'more seed')}"
+            variants[number] = _labelled(VariantRuns(one.variant, runs), label)
+            return
+    variants.append(VariantRuns(run.variant, [run]))
+
+
+def _labelled(one: VariantRuns, label: str) -> VariantRuns:
+    variant = one.variant._replace(label=label)
+    return VariantRuns(variant, [replace(run, variant=variant) for run in one.runs])

@@ -1,0 +1,110 @@
+"""`train --profile`: a trace of real training steps, with each operation put down to a phase of the step."""
+
+import gzip
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from magellax.engine import TrainState
+from magellax.engine.step import PHASES
+from magellax.experiments.formatting import counted
+from magellax.experiments.run import hosts
+from magellax.experiments.run.hooks import RunHook
+from magellax.experiments.run.trainer import Trainer
+from magellax.experiments.storage.folder import PROFILE, Folder
+
+OTHER = "other"
+_TRACE, _SHARES = "phases.json.gz", "shares.json"
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(?P<name>\S+) = (?:\(.*?\)|\S+) (?P<opcode>[a-z-]+)\(")
+_CONTAINERS = ("while", "conditional", "call")  # their time is that of the operations inside them
+
+
+class Span(NamedTuple):
+    """One execution of one operation."""
+
+    name: str
+    phase: str
+    thread: str
+    start: float  # microseconds
+    duration: float
+
+
+class Profiler(RunHook):
+    """Traces one refresh period, after a first update that warms up. Training goes on unchanged."""
+
+    def __init__(self, trainer: Trainer, note: Callable[[str], None]) -> None:
+        super().__init__(trainer.engine, None, {})
+        self.review_every = 1
+        self._trainer, self._note, self._out = trainer, note, Folder(trainer.folder.path / PROFILE)
+        self._began: int | None = None  # the count of updates, while tracing
+
+    def review(self, state: TrainState) -> None:
+        if self._began is None:
+            self._began, options = int(state.updates), jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0
+            if hosts.is_first():
+                jax.profiler.start_trace(self._out.path, profiler_options=options)
+        elif int(state.updates) - self._began >= self.engine.estimator.refresh_every:
+            self.close()
+
+    def close(self) -> None:
+        """Stop tracing, if the run has ended first, and write what there is."""
+        began, self._began, self.review_every = self._began, None, None
+        if began is None or not hosts.is_first():
+            return
+        jax.profiler.stop_trace()
+        updates, programs = self._trainer.updates - began, self._trainer.programs
+        texts = [program.result().as_text() for program in (programs.advance, programs.propose) if program]
+        newest = max(self._out.path.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
+        spans = list(read_spans(newest, dict(map(phases_of, texts))))
+        self._out.write(_TRACE, gzip.compress(json.dumps(chrome_trace(spans)).encode(), compresslevel=1))
+        self._out.write_json(_SHARES, {"updates": updates, "shares": (found := shares(spans))})
+        table = [f"  {phase:<11}{share:6.1%}" for phase, share in found.items()]
+        title = f"each phase's share of the operations' time, over {counted(updates, 'update')}:"
+        where = f"profile: open {self._out.path / _TRACE} in Perfetto, or {self._out.path} in TensorBoard"
+        self._note("\n".join([title, *table, where] if spans else ["the profile holds no update; train for longer"]))
+
+
+def phases_of(program: str) -> tuple[str, dict[str, str]]:
+    """A compiled program's name, and the phase of each of its operations. A fusion has that of its last operation."""
+    phases = {}
+    for line in program.splitlines():
+        if (match := _INSTRUCTION.match(line)) and match["opcode"] not in _CONTAINERS:
+            scopes = line.partition('op_name="')[2].partition('"')[0].split("/")
+            phases[match["name"]] = next((scope for scope in scopes if scope in PHASES), OTHER)
+    return re.split(r"[ ,]", program, maxsplit=2)[1], phases
+
+
+def read_spans(trace: Path, programs: Mapping[str, Mapping[str, str]]) -> Iterator[Span]:
+    """The operations of these programs in a trace. An evaluation that fell within it is left out."""
+    for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
+        for line in plane.lines:
+            for event in line.events:
+                facts = dict(event.stats)
+                name = str(facts.get("hlo_op"))
+                if phase := programs.get(str(facts.get("hlo_module")), {}).get(name):
+                    yield Span(name, phase, f"{plane.name} {line.name}", event.start_ns / 1e3, event.duration_ns / 1e3)
+
+
+def shares(spans: list[Span]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for span in spans:
+        totals[span.phase] += span.duration  # type: ignore[assignment]
+    return {phase: totals[phase] / (totals.total() or 1) for phase in (*PHASES, OTHER)}
+
+
+def chrome_trace(spans: list[Span]) -> dict[str, Any]:
+    """Perfetto's JSON, with a process for each phase, as XLA's own trace on a CPU names only the operations."""
+    processes = {phase: number for number, phase in enumerate((*PHASES, OTHER), 1)}
+    threads = {name: number for number, name in enumerate(dict.fromkeys(span.thread for span in spans), 1)}
+    names = [{"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}} for name, pid in processes.items()]
+    events = [
+        {"ph": "X", "name": name, "pid": processes[phase], "tid": threads[thread], "ts": start, "dur": duration}
+        for name, phase, thread, start, duration in spans
+    ]
+    return {"traceEvents": names + events}

@@ -1,0 +1,158 @@
+"""Random ranges, successive halving, and confirming the best, on runs that are made up."""
+
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+from magellax.experiments import make_sweep, run_sweep, sweep_runs
+from magellax.experiments.cli.train_flags import parse_train
+from magellax.experiments.sweep import launch
+from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.ranges import Range
+from tests.experiments.invented import inventing
+
+RATE, GAMMA = "learner.learning_rate", "learner.gamma"
+HALVED = {"seeds": 2, "base": {"episodes": 1000, "evaluation.every": 100}, "halving": {"first": 100}}
+NINE = HALVED | {"grid": {GAMMA: [number / 10 for number in range(1, 10)]}}
+
+
+def drawn(**table):
+    return [point.settings for point in make_sweep({"random": table}).axes[0]]
+
+
+def test_each_kind_of_range_has_its_distribution():
+    ranges = {RATE: {"log": [1e-4, 1e-2]}, GAMMA: {"uniform": [0, 1]}, "learner.n-step": {"uniform": [1, 3]}}
+    points = drawn(count=600, curriculum={"choice": ["uniform", "magellan"]}, **ranges)
+    rates, gammas, steps, names = ([one[name] for one in points] for name in (RATE, GAMMA, "learner.n_step", "sampler"))
+    assert scipy.stats.kstest(rates, scipy.stats.loguniform(1e-4, 1e-2).cdf).pvalue > 0.01
+    assert scipy.stats.kstest(gammas, "uniform").pvalue > 0.01
+    assert {*steps} == {1, 2, 3} and scipy.stats.chisquare(np.bincount(steps)[1:]).pvalue > 0.01
+    assert 250 < names.count("uniform") < 350
+    assert abs(np.corrcoef(np.log(rates), gammas)[0, 1]) < 0.1
+
+
+def test_more_points_or_ranges_keep_what_was_drawn_and_a_seed_changes_it():
+    rate = {RATE: {"log": [1e-4, 1e-2]}}
+    few, more = drawn(count=3, **rate), drawn(count=9, **{GAMMA: {"uniform": [0.5, 1]}}, **rate)
+    assert few == [{RATE: one[RATE]} for one in more[:3]] != drawn(count=3, seed=1, **rate)
+    assert [one[RATE] for one in few] == [
+        0.000506,
+        0.000244,
+        0.00818,
+    ]  # a stored sweep must draw these in every release
+
+
+@given(
+    st.sampled_from(["uniform", "log"]), st.floats(1e-9, 1e6), st.floats(1e-6, 1e6), st.floats(0, 1, exclude_max=True)
+)
+def test_a_value_stays_within_its_range(kind, low, width, share):
+    assert low <= Range(kind, [low, low + width], False).at(share) <= low + width
+    assert 1 <= Range(kind, [1, 2 + int(width)], True).at(share) <= 2 + int(width)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({"random": {RATE: {"log": [1, 2]}}}, "needs a count"),
+        ({"random": {"count": 2}}, "has no range"),
+        ({"random": {"count": 10**9, RATE: {"log": [1, 2]}}}, "between 1 and 100,000"),
+        ({"random": {"count": 2, RATE: [1, 2]}}, "must be {uniform"),
+        ({"random": {"count": 2, RATE: {"log": [0, 2]}}}, "rising numbers above 0"),
+        ({"random": {"count": 2, RATE: {"log": [1, 2], "uniform": [1, 2]}}}, "two ranges"),
+        ({"random": {"count": 2, "learner.n_step": {"log": [1.5, 4]}}}, "each item a whole number"),
+        ({"random": {"count": 2, "learner.gama": {"log": [1, 2]}}}, "did you mean gamma"),
+        (NINE | {"random": {"count": 2, GAMMA: {"uniform": [0, 1]}}}, "on 2 axes"),
+        (NINE | {"halving": {"first": 150}}, "multiple of evaluation.every"),
+        (NINE | {"halving": {"first": 1000}}, "less than episodes"),
+        (NINE | {"halving": {"first": 100, "factor": 1}}, "at least 2"),
+        (NINE | {"halving": {"eta": 3}}, "takes first"),
+        (HALVED | {"grid": {"episodes": [500, 600]}}, "of one length"),
+        (NINE | {"rank_by": "loss"}, "one of mean, final"),
+    ],
+)
+def test_a_bad_search_is_refused_before_anything_is_written(tmp_path, content, words):
+    with pytest.raises(ValueError, match=words):
+        run_sweep(make_sweep(content), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def search(tmp_path, monkeypatch):
+    """Launch a sweep, and give what it trained. Success peaks at a discount of 0.7."""
+
+    def peaked(run, episodes):
+        return (1 - abs(run.settings[GAMMA] - 0.71)) * episodes / 1000
+
+    def launched(content, success=peaked, **options):
+        monkeypatch.setattr(launch, "run_plan", inventing(success, trained := []))
+        run_sweep(make_sweep(content), tmp_path, quiet=True, **options)
+        return [(label.removeprefix(f"{GAMMA}="), seed, episodes) for label, seed, episodes in trained]
+
+    launched.peaked = peaked
+    return launched
+
+
+def test_halving_takes_the_best_third_further_and_names_the_winner(search, tmp_path):
+    trained = search(NINE)
+    assert [(label, episodes) for label, seed, episodes in trained[18:] if seed] == [
+        ("0.6", 300),
+        ("0.7", 300),
+        ("0.8", 300),
+        ("0.7", 1000),
+    ]
+    assert [run.variant.stopped for run in sweep_runs(tmp_path) if run.seed] == [True] * 6 + [False, True, True]
+    assert {run.state for run in sweep_runs(tmp_path)} == {"done"}
+    page = (tmp_path / "report.html").read_text()
+    assert f"<td>variant</td><td>{GAMMA}=0.7</td>" in page and "2 of 2, stopped at 300" in page
+    config = parse_train(None, ["--config", str(tmp_path / "best.toml"), "--out", str(tmp_path / "new")]).config
+    assert (config.learner.gamma, config.episodes) == (0.7, 1000)
+    assert search(NINE) == []
+
+
+def test_a_search_that_grows_ends_as_one_that_began_so(search, tmp_path):
+    search(HALVED | {"grid": {GAMMA: [0.1, 0.2, 0.3]}})
+    assert not [label for label, *_ in search(NINE) if label <= "0.3"]
+    lengths = [run.settings["episodes"] for run in sweep_runs(tmp_path) if run.seed]
+    assert lengths == [100] * 5 + [300, 1000, 300, 100]
+
+
+def test_a_diverged_run_loses_and_any_other_failure_holds_the_round(search, tmp_path):
+    def failing(error):
+        def success(run, episodes):
+            if (run.settings[GAMMA], run.seed) == (0.7, 1):
+                raise error
+            return search.peaked(run, episodes)
+
+        return success
+
+    assert max(episodes for *_, episodes in search(NINE, failing(OSError("No space left")))) == 100
+    assert "2 rounds to go" in (tmp_path / "report.html").read_text() and not (tmp_path / "best.toml").exists()
+    trained = search(NINE, failing(FloatingPointError("loss/critic stopped being finite")))
+    assert [one for one in trained if one[0] == "0.7"] == [("0.7", 1, 100)] and trained[-1] == ("0.8", 1, 1000)
+    assert search(NINE) == []
+
+
+@pytest.mark.parametrize(("rank_by", "best"), [("mean", 0.1), ("final", 0.2)])
+def test_the_ranking_is_over_training_or_at_the_end(search, tmp_path, rank_by, best):
+    content = {"base": HALVED["base"], "grid": {GAMMA: [0.1, 0.2]}, "rank_by": rank_by}
+    search(content, lambda run, episodes: 0.8 if run.settings[GAMMA] == 0.1 else episodes / 1000)
+    assert f'"{GAMMA}" = {best}\n' in (tmp_path / "best.toml").read_text()
+
+
+def test_the_best_is_confirmed_against_the_base_on_seeds_that_did_not_choose_it(search, tmp_path):
+    search(NINE)
+    assert "--confirm" in (tmp_path / "report.html").read_text()
+    assert search(NINE, confirm=3) == [(label, seed, 1000) for label in ("base", "0.7") for seed in (2, 3, 4)]
+    # The base has a discount of 0.8, and the mean of the ten evaluations is 0.55 of the last: 0.55 (0.99 - 0.91).
+    assert "+0.044 [+0.044, +0.044], ahead on 3 of 3" in (tmp_path / "report.html").read_text()
+    search(NINE | {"seeds": 3})
+    assert "On 3 fresh seeds" not in (tmp_path / "report.html").read_text()
+
+
+def test_rounds_end_at_the_sweeps_length():
+    sweep = make_sweep(
+        HALVED | {"halving": {"first": 200, "factor": 2}, "random": {"count": 20, GAMMA: {"uniform": [0, 1]}}}
+    )
+    assert sweep.halving.rounds(plan_sweep(sweep)) == [(200, 20), (400, 10), (800, 5), (1000, 3)]
