@@ -10,8 +10,9 @@ import jax
 
 # A subclass comes before its base.
 _MENDS: dict[type[Exception], str] = {
-    jax.errors.TracerBoolConversionError: "Python branches on a value that is traced under jit. Write jnp.where(test, a, b) for "
-    "if, &, | and ~ for and, or and not, jnp.minimum and jnp.maximum for min and max, and jax.lax.while_loop for while",
+    jax.errors.TracerBoolConversionError: "Python branches on a traced value, which cannot work under jit. Write "
+    "jnp.where(test, a, b) for `if`, the operators & | ~ for `and`, `or` and `not`, jnp.minimum and jnp.maximum for "
+    "`min` and `max`, and jax.lax.while_loop for `while`",
     jax.errors.TracerIntegerConversionError: "Python needs a traced value as an index or a count. Index "
     "jnp.array(items) instead of a list or a tuple, and loop with jax.lax.fori_loop instead of range",
     jax.errors.TracerArrayConversionError: "NumPy is given a traced value. Call jnp instead of np, and index "
