@@ -17,6 +17,7 @@ from magellax.engine.curricula.optional import (
     as_protocol,
     implements,
 )
+from magellax.engine.learners.base import TRAINED
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.engine.text import goal_prompts
 from magellax.envs import Environment, GoalList, GoalSpace
@@ -204,7 +205,12 @@ def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
 
     sums = jax.tree.map(np.asarray, counted.metrics)
     updates, ended = max(sums.updates, 1), max(sums.episodes.sum(), 1)
-    metrics = {name: float(total / updates) for name, total in sums.scalars.items() if not np.isnan(total)}
+    trained = max(np.nan_to_num(sums.scalars.get(TRAINED, updates), nan=updates), 1)
+    metrics = {
+        name: float(total / (trained if _needs_data(name) else updates))
+        for name, total in sums.scalars.items()
+        if not np.isnan(total)
+    }
     for name, episodes, successes in zip(engine.env.categories, sums.episodes, sums.successes, strict=True):
         metrics[f"share/{name}"] = float(episodes / ended)
         if episodes:
@@ -213,6 +219,10 @@ def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
     for name, watcher in engine.watchers.items():
         metrics[f"watch/{name}/evaluation_episodes"] = cost(watcher, counted.watchers[name])
     return metrics
+
+
+def _needs_data(name: str) -> bool:
+    return name in ("gradient_norm", "kl") or (name.startswith("loss/") and name != "loss/competence")
 
 
 def clear_metrics(state: TrainState) -> TrainState:

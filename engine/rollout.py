@@ -51,7 +51,7 @@ def entropy(log_policy: jax.Array) -> jax.Array:
     return -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
 
 
-def mean_over_states(values: jax.Array, text: Text) -> jax.Array:
-    """The mean of float32[batch] without the padding, which an empty replay gives and which offers no candidate."""
-    real = text.offered.any(axis=-1)
-    return jnp.sum(real * values) / jnp.maximum(real.sum(), 1)
+def acting_entropy(rollout: Rollout) -> jax.Array:
+    """The entropy of the policy that acted, estimated from the actions that it sampled."""
+    real = rollout.text.offered.any(axis=-1)
+    return -jnp.sum(real * rollout.log_probability) / jnp.maximum(real.sum(), 1)

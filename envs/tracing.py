@@ -1,6 +1,7 @@
 """Plain messages for Python code that needs a value which JAX only has on the device."""
 
 import contextlib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -29,13 +30,15 @@ def explained_tracers(kind: type[Exception] = ValueError) -> Iterator[None]:
     """Turn JAX's errors about traced values into a `kind` that names the user's line and its mend."""
     try:
         yield
-    except tuple(_MENDS) as error:
+    except (TypeError, IndexError) as error:
+        mend = next((words for cause, words in _MENDS.items() if isinstance(error, cause)), None)
+        if re.fullmatch(r".*unhashable type: '\w*Tracer'\)?", str(error)):
+            mend = "a dict or a set is searched for a traced value. Index jnp.array(values), or call jnp.isin"
         frames = traceback.walk_tb(error.__traceback__)
         outside = [(frame, line) for frame, line in frames if not _is_library(frame.f_globals)]
-        if not outside:
+        if mend is None or not outside:
             raise
         place = traceback.StackSummary.extract(outside[-1:])[0]
-        mend = next(words for cause, words in _MENDS.items() if isinstance(error, cause))
         raise kind(f"{place.filename}, line {place.lineno}, in {place.name}: at `{place.line}`, {mend}") from error
 
 

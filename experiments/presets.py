@@ -1,4 +1,4 @@
-"""Presets, as plain data. Keys are flag names, and omitted settings keep their defaults."""
+"""Presets and facts about settings, as plain data. Keys are flag names; an omitted setting keeps its default."""
 
 import math
 from typing import Any
@@ -200,6 +200,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "text.overlong": "cut",
     },
 }
+
+PLACEMENT = ("platform", "devices", "frozen_shards", "deterministic")
+SAVING = ("checkpoint_seconds", "keep_checkpoints", "keep_every", "keep_best")
+EXECUTION = ("wandb", "agent.micro_batch", "quick_compile", *SAVING, *PLACEMENT)
+"""The settings that say how a run is carried out, and not what it is."""
 
 WIDTH_EXPONENTS: dict[str, float] = {
     "episodes": 0.6,

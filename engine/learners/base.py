@@ -8,6 +8,9 @@ from magellax.engine.agent import Agent, Network
 from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.envs import Environment
 
+TRAINED = "trained"
+"""A scalar to log: 1 if the update had data, else 0. Its losses, KL and gradient norm are means over those that had."""
+
 
 class Passes(NamedTuple):
     """How many states one update sends through the model, for counting FLOPs and memory."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.completions import Groups, WritingAgent
-from magellax.engine.learners.base import Passes
+from magellax.engine.learners.base import TRAINED, Passes
 from magellax.engine.learners.supervised import imitate_examples
 from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
 from magellax.engine.rollout import RolloutSettings
@@ -124,6 +124,7 @@ class GRPO(OptimizerSettings):
             waiting, full = _topped_up(state.waiting, batch)
             unchanged = policy.adapters, state.adam, dict.fromkeys(self._logged(), jnp.zeros(()))
             adapters, adam, scalars = jax.lax.cond(full, train, lambda _: unchanged, waiting)
+            scalars[TRAINED] = jnp.float32(full)
             state = state._replace(waiting=jax.tree.map(lambda *x: jnp.where(full, *x), _blank(batch), waiting))
         return (
             state._replace(adam=adam),

@@ -8,7 +8,7 @@ import optax
 
 from magellax.engine.agent import NOT_OFFERED, Agent, Network
 from magellax.engine.buffers import Ring, weighted_draw
-from magellax.engine.learners.base import Passes
+from magellax.engine.learners.base import TRAINED, Passes
 from magellax.engine.learners.returns import (
     Transition,
     assert_rollout,
@@ -20,7 +20,7 @@ from magellax.engine.learners.returns import (
     n_step_transitions,
 )
 from magellax.engine.optimizer import AdamState, AdamW, Schedule, adam_init, global_norm, logged_rate
-from magellax.engine.rollout import Rollout, RolloutSettings, entropy, mean_over_states, pick
+from magellax.engine.rollout import Rollout, RolloutSettings, acting_entropy, pick
 from magellax.engine.settings import Settings, static, traced
 from magellax.envs import Text
 
@@ -165,13 +165,12 @@ class Rehearsal(Settings):
             if self.imitation is not None:
                 best_q = jnp.where(text.offered, jax.nn.sigmoid(critic), 0).max(axis=-1)
                 actor_loss += self.imitation * self.imitation_loss(pick(log_policy, action), target, best_q)
-            logged = critic_loss, actor_loss, entropy(log_policy), jax.nn.sigmoid(taken)
-            return self.critic_weight * critic_loss + actor_loss, logged
+            return self.critic_weight * critic_loss + actor_loss, (critic_loss, actor_loss, jax.nn.sigmoid(taken))
 
         target = jnp.clip(bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit), 0, 1)
         target = jnp.maximum(target, rehearsed * self.return_floor * successes.achieved)
         online = jax.tree.map(jnp.add, policy, state.online_offset)
-        _, gradient, (critic_loss, actor_loss, entropies, q) = agent.mean_gradient(
+        _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(
             loss, online, (batch.text, batch.action, target)
         )
         online, adam = AdamW.of(self).step(online, state.adam, gradient, updates)
@@ -185,7 +184,8 @@ class Rehearsal(Settings):
             successes=state.successes.replace(rows=state.successes.rows._replace(priority=priority)),
         )
         scalars = {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
-        scalars |= {"entropy": mean_over_states(entropies, batch.text), "gradient_norm": global_norm(gradient)}
+        scalars |= {"entropy": acting_entropy(rollout), "gradient_norm": global_norm(gradient)}
+        scalars[TRAINED] = jnp.float32(state.replay.size > 0)
         return state, policy, scalars | logged_rate(self, updates)
 
     def _store(self, state: RehearsalState, rollout: Rollout, key: jax.Array) -> RehearsalState:

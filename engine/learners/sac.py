@@ -9,7 +9,7 @@ import optax
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring
-from magellax.engine.learners.base import Passes
+from magellax.engine.learners.base import TRAINED, Passes
 from magellax.engine.learners.returns import (
     Transition,
     assert_rollout,
@@ -20,7 +20,7 @@ from magellax.engine.learners.returns import (
     n_step_transitions,
 )
 from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
-from magellax.engine.rollout import Rollout, RolloutSettings, entropy, mean_over_states, pick
+from magellax.engine.rollout import Rollout, RolloutSettings, acting_entropy, entropy, pick
 from magellax.engine.settings import static, traced
 from magellax.envs import Text
 from magellax.models.backbone import Weights
@@ -122,7 +122,11 @@ class SAC(OptimizerSettings):
         log_alpha, alpha_adam = _where(self._trains_actor(state, updates), after, before)
         polyak = optax.incremental_update(policy, state.target, self.target_rate)
         scalars = {"loss/critic": losses.critic.mean(), "loss/actor": losses.actor.mean(), "alpha": jnp.exp(log_alpha)}
-        scalars |= {"entropy": mean_over_states(entropy(losses.log_policy), batch.text), "gradient_norm": norm}
+        scalars |= {
+            "entropy": acting_entropy(rollout),
+            "gradient_norm": norm,
+            TRAINED: jnp.float32(state.replay.size > 0),
+        }
         scalars |= logged_rate(self, updates)
         return state._replace(target=polyak, log_alpha=log_alpha, alpha_adam=alpha_adam), policy, scalars
 

@@ -209,7 +209,9 @@ def sweep(
     runs = run_sweep(
         described, out, launcher=launcher, workers=workers, batch=batch, wait=wait, store=store, confirm=confirm
     )
-    return _check_finished(out, sum(run.state != "done" for run in runs), len(runs), any(run.job for run in runs))
+    settled = described.is_search and any(run.state == "done" for run in runs)  # a search expects bad settings
+    missing = sum(run.state != "done" and not (settled and run.diverged) for run in runs)
+    return _check_finished(out, missing, len(runs), any(run.job for run in runs))
 
 
 def study(
@@ -322,7 +324,7 @@ def report(
     Args:
         run: The folder of the run, the sweep or the study.
         baseline: The label of the variant that the others are compared with. None is the first.
-        others: More runs and sweeps, to compare on one page.
+        others: More runs and sweeps, to compare on one page. Each folder may then be given as LABEL=PATH.
         out: The page to write. None is report.html in the folder, which also gets its results file.
         figures: A folder for each chart as PDF, SVG and CSV, and each table as LaTeX and CSV.
     """

@@ -65,7 +65,6 @@ _COMPILE_HELP = {
     "hlo": "Write the compiled program's text to this file.",
     **dict.fromkeys(("out", "hosts", "host_id", "coordinator"), "Accepted, so that a train command can be pasted."),
 }
-_STARTS = ("preset", "branch_from")
 _PRESETS = f"""The presets are {", ".join(PRESETS)}.
 
 The grouped flags and their defaults follow the preset, --model, --curriculum, --learner and --watch given."""
@@ -108,14 +107,14 @@ class Training(NamedTuple):
 
 def parse_train(preset: str | None, arguments: list[str]) -> Training:
     """The run that a command line describes, and its folder. With --hosts, the other processes are joined."""
-    config, (out, hosts, host_id, coordinator, _, dry_run, profile) = _read(_TRAIN, preset, arguments, PRESENT)
+    config, (out, hosts, host_id, coordinator, file, dry_run, profile) = _read(_TRAIN, preset, arguments, PRESENT)
     if dry_run and (profile or hosts not in (None, 1)):
         raise ValueError("--dry-run trains nothing, and describes one host; leave --profile and --hosts out")
     if hosts is not None:
         join_hosts(hosts, host_id, coordinator)
     elif host_id is not None or coordinator is not None:
         raise ValueError("--host-id and --coordinator need --hosts, the number of processes")
-    label = "branch" if config.branch_from else preset or "default"
+    label = "branch" if config.branch_from else _from_file(preset, [file] if file else [])[0] or "default"
     located = locate_run(label, config, lambda release: _read(_TRAIN, preset, arguments, release)[0], out)
     return Training(*located, dry_run, profile)
 
@@ -136,9 +135,10 @@ def _read(command: _Command, preset: str | None, arguments: list[str], release: 
     """The run under one release's defaults, and the values of the command's own flags."""
     arguments = list(map(current_flag, arguments))
     chosen = _first_pass(arguments)
-    filed = read_settings_file(chosen.pop("config")) if "config" in chosen else {}
-    filed_preset, filed_parent = (typed_value(name, filed.pop(name, None), str | None) for name in _STARTS)
-    preset, parent = preset or filed_preset, chosen.pop("branch_from", filed_parent)
+    preset, filed = _from_file(preset, chosen.pop("config", []))
+    if "branch_from" in chosen:
+        filed.pop("checkpoint", None)  # that was one of another parent's
+    parent = chosen.pop("branch_from", typed_value("branch_from", filed.pop("branch_from", None), str | None))
     if parent is not None and preset is not None:
         raise ValueError("a branch takes its settings from its parent; leave the preset out")
     chosen = under_choices(filed, chosen) if filed else chosen
@@ -151,6 +151,17 @@ def _read(command: _Command, preset: str | None, arguments: list[str], release: 
     own, settings = list(map(given.pop, command.flags)), defaults.settings()
     changed = {name: value for name, value in given.items() if value != settings[name]}
     return resolve(preset or "default", parent, chosen | changed, release), own
+
+
+def _from_file(preset: str | None, files: list[Path]) -> tuple[str | None, dict[str, Any]]:
+    """The preset in force, and the other settings of --config."""
+    if len(files) > 1:
+        raise ValueError("--config takes one file; give the rest as flags")
+    settings = read_settings_file(files[0]) if files else {}
+    if preset is not None and settings.keys() >= {*PLAIN}:
+        raise ValueError(f"{files[0]} has every setting, so the preset {preset} would change nothing; leave it out")
+    own = typed_value("preset", settings.pop("preset", None), str | None)
+    return preset or own, settings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -168,7 +179,7 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
         parser.add_argument(flag, type=lambda name: None if name == "None" else name)
     parser.add_argument("--rollout.envs", type=whole_number)
     parser.add_argument("--branch-from", "--branch_from")
-    parser.add_argument("--config", type=local_path)
+    parser.add_argument("--config", type=local_path, action="append")
     parser.add_argument("--watch", nargs="*", action="extend")
     return vars(parser.parse_known_args(arguments)[0])
 

@@ -17,15 +17,14 @@ from magellax.experiments.config.choices import backbone_class, curriculum_class
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.parsing import whole_number
+from magellax.experiments.presets import EXECUTION, PLACEMENT
 from magellax.experiments.scenarios import PROBLEMS, is_town
 from magellax.experiments.suggestions import suggest
 from magellax.models import BackboneLoader
 from magellax.models.builtin import BuiltinSettings, DecoderSettings
 from magellax.models.pretrained import PretrainedSettings
 
-PLACEMENT = ("platform", "devices", "frozen_shards", "deterministic")
-SAVING = ("checkpoint_seconds", "keep_checkpoints", "keep_every", "keep_best")
-RESUMABLE = frozenset({"episodes", "wandb", "agent.micro_batch", "quick_compile", *SAVING, *PLACEMENT})
+RESUMABLE = frozenset({"episodes", *EXECUTION})
 """The settings that may change on resuming: they affect a run's length and execution, not the experiment."""
 
 

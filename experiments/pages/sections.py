@@ -73,8 +73,9 @@ def success(history: History, captions: Mapping[str, str]) -> Section:
         note = str(captions.get(split, _CAPTIONS.get(split, "")))
         return history.chart(words(split), reachable(f"success/{split}/"), "success", note=note, level=MASTERY_SUCCESS)
 
-    about = f"The sampled policy on fixed goals. The dashed line at {MASTERY_SUCCESS} is the bar for mastery"
-    about += ", and vertical lines mark changes of goals." if history.changes else "."
+    about = f"The sampled policy on fixed goals. The dashed line at {MASTERY_SUCCESS} is the bar"
+    about += " for mastery, which takes three evaluations in a row."
+    about += " Vertical lines mark changes of goals." * bool(history.changes)
     charts = Row([chart(split) for split in names_under(history.names, "success/")])
     return Section("Success", about, [Legend(reachable("")), charts])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from magellax.experiments.formatting import counted
 from magellax.experiments.pages.document import header
 from magellax.experiments.pages.parts import Page
+from magellax.experiments.presets import EXECUTION
 from magellax.experiments.storage.folder import CONFIG, RunFolder
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder, Variant, is_done
 from magellax.experiments.sweep.page import cut_note, find_baseline, variant_sections
@@ -20,9 +21,9 @@ from magellax.experiments.sweep.variants import VariantRuns, by_variant, ranked
 
 def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) -> Page:
     """The page for the folder `place`. Runs that differ only in their seeds count as one variant."""
-    folders = list(dict.fromkeys(path.resolve() for path in paths))
-    root = os.path.commonpath([folder.parent for folder in folders])
-    names = [str(folder.relative_to(root)) for folder in folders]
+    labels = dict(map(_split_label, paths))
+    folders, root = list(labels), os.path.commonpath([folder.parent for folder in labels])
+    names = [label or str(folder.relative_to(root)) for folder, label in labels.items()]
     variants: list[VariantRuns] = []
     for name, folder in zip(names, folders, strict=True):
         if (folder / MANIFEST).exists():
@@ -37,10 +38,14 @@ def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) ->
     runs = [run for one in variants for run in one.runs]
     title = f"{counted(len(folders), 'folder')} compared"
     about = f"{', '.join(names)}. {counted(len(variants), 'variant')}: {count_states(runs)}.{cut_note(variants)}"
-    if unlike := [name for name in ("env", "goals", "episodes") if name in varied]:
-        about += f" They differ in {' and '.join(unlike)}, so their success is not like for like."
     parts = variant_sections(variants, ranked(variants, "mean"), find_baseline(variants, baseline), varied, place)
     return Page(title, [header("comparison", title, about), *parts])
+
+
+def _split_label(path: Path) -> tuple[Path, str]:
+    """A folder may be given as LABEL=PATH."""
+    label, _, rest = str(path).partition("=")
+    return (Path(rest).resolve(), label) if rest and not path.exists() else (path.resolve(), "")
 
 
 def _sweep(name: str, folder: SweepFolder) -> list[VariantRuns]:
@@ -59,13 +64,14 @@ def _run(name: str, folder: RunFolder) -> SweepRun:
 
 def _add_run(variants: list[VariantRuns], run: SweepRun) -> None:
     def unseeded(variant: Variant) -> str:
-        return json.dumps(variant.settings | {"seed": None}, sort_keys=True)
+        return json.dumps(variant.settings | dict.fromkeys(("seed", *EXECUTION)), sort_keys=True)
 
     for number, one in enumerate(variants):
         from_sweep = bool(one.variant.preset)
         if not from_sweep and unseeded(one.variant) == unseeded(run.variant) and run.seed not in one.lines:
             runs = [*one.runs, run]
             label = f"{runs[0].name} and {counted(len(runs) - 1, 'more seed')}"
+            label = run.name if run.name == one.variant.label else label  # the user gave them one label
             variants[number] = _labelled(VariantRuns(one.variant, runs), label)
             return
     variants.append(VariantRuns(run.variant, [run]))

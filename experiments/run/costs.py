@@ -87,7 +87,9 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
     spec = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals)
     steps, envs = spec.rollout.action.shape[:2]
     trained = engine.learner.passes(RolloutSettings(envs, steps)).backward
-    sampled = trained * _bytes(spec.rollout) / (steps * envs) + engine.estimator.batch_size * _bytes(spec.prompt)
+    sampled = trained * tree_bytes(spec.rollout) / (steps * envs) + engine.estimator.batch_size * tree_bytes(
+        spec.prompt
+    )
     activations = max(
         held(trained, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),
@@ -100,7 +102,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
         for leaf in jax.tree.leaves(engine.agent.frozen)
     )
     stepped = batch // batching.size(RUNS)
-    state = (batch + stepped) * _bytes(template)  # a step, a save or a batch holds a second copy
+    state = (batch + stepped) * tree_bytes(template)  # a step, a save or a batch holds a second copy
     activations, sampled = copies * stepped * activations, copies * stepped * sampled
     return Memory(copies * frozen, copies * state, activations, on_cpu * _PROCESS_BYTES, sampled)
 
@@ -120,9 +122,9 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
     halve += ", or more --devices to split it over" if jax.default_backend() != "cpu" else ""
     remat = ", or --backbone.remat True" if pretrained and not pretrained.remat else ""
     state = {
-        "a lower --learner.replay-size or --rollout.envs": _bytes((template.learner, template.collector)),
-        "a lower --estimator.memory, --estimator.queue-length or --backbone.lora-rank": _bytes(template.estimator),
-        "smaller tables in the curriculum (--curriculum.*) or fewer watchers": _bytes(
+        "a lower --learner.replay-size or --rollout.envs": tree_bytes((template.learner, template.collector)),
+        "a lower --estimator.memory, --estimator.queue-length or --backbone.lora-rank": tree_bytes(template.estimator),
+        "smaller tables in the curriculum (--curriculum.*) or fewer watchers": tree_bytes(
             (template.curriculum, template.watchers)
         ),
     }
@@ -214,5 +216,5 @@ def product_rate(size: int = 1024) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def _bytes(tree: Any) -> int:
+def tree_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

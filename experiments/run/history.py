@@ -18,14 +18,14 @@ def retained(newest: int, notes: Mapping[int, Notes]) -> set[int]:
 
 
 def find_checkpoint(checkpoints: Checkpoints, choice: Choice) -> int | None:
-    """The number of the chosen checkpoint, or None for the newest. A multiple of `keep_every` finds the one it made."""
+    """The number of the chosen checkpoint, or None for the newest. A count may be the one that was asked for."""
     if choice is None:
         return None
     notes = {step: own for step, own in checkpoints.notes().items() if "episodes" in own}
     if choice == "best":
         found = _best(notes)
     else:
-        found = [step for step, own in notes.items() if choice in (own["episodes"], own["milestone"])]
+        found = [step for step, own in notes.items() if choice in (own["episodes"], own["milestone"], own["length"])]
     if found:
         return found[-1]
     counts = [str(count) for count in dict.fromkeys(own["milestone"] or own["episodes"] for own in notes.values())]

@@ -32,6 +32,7 @@ class Progress(NamedTuple):
     step_bytes: int = 0  # the compiled step's arguments and working memory
     episodes: int = 0  # when it was saved
     milestone: int | None = None  # the multiple of `keep_every` that it was saved for
+    length: int | None = None  # the episodes that were asked for, if the run had reached them
     best_at: int | None = None  # episodes at the evaluation with the highest mean success, if that state is kept
     best_success: float = -1.0
 
@@ -90,7 +91,9 @@ class HostLoop:
         """`keep_best` needs a `writer` that works inline, as each evaluation must be known before training goes on."""
         self.config, self.trainee, self.log, self.display = config, trainee, log, display
         self.stop_signal, self.writer, self.clock = stop_signal, writer, clock
-        self.progress = progress if keep_best else progress._replace(best_at=None, best_success=-1.0)
+        self.progress = progress
+        if progress.best_at is not None and not keep_best:
+            display.warn(f"the best checkpoint stays the one at {progress.best_at:,} episodes, as keep_best is now off")
         self._keep_best, self._line, self._turned_at = keep_best, Line(), trainee.episodes
         self._stops = [*(change.episodes for change in config.changes), config.episodes]
         self._decaying = {"learner": config.learner, "estimator": config.estimator}  # until each is warned of
@@ -138,7 +141,7 @@ class HostLoop:
 
         while episodes >= self._stops[self.progress.changes]:
             changes = self.progress.changes + 1
-            self.progress = self.progress._replace(changes=changes)
+            self.progress = self.progress._replace(changes=changes, best_success=-1.0)  # other goals, other scores
             trainee.change_goals(changes)
             self.display.note(f"goals changed at {episodes:,} episodes: {config.goal_changes[changes - 1]}")
         return False
@@ -174,8 +177,9 @@ class HostLoop:
         return updates * self.config.rollout.envs * self.config.rollout.steps
 
     def _stamped(self, milestone: int | None = None) -> Progress:
-        seconds = self.clock() - self._began
-        return self.progress._replace(seconds=seconds, episodes=self.trainee.episodes, milestone=milestone)
+        seconds, episodes = self.clock() - self._began, self.trainee.episodes
+        length = self.config.episodes if episodes >= self.config.episodes else None
+        return self.progress._replace(seconds=seconds, episodes=episodes, milestone=milestone, length=length)
 
     def _passed_milestone(self, episodes: int) -> int | None:
         """The multiple of `keep_every` that training has reached since the last turn, if any."""

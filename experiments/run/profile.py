@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -42,6 +43,11 @@ class Profiler(RunHook):
         self.review_every = 1
         self._trainer, self._note, self._out = trainer, note, Folder(trainer.folder.path / PROFILE)
         self._began: int | None = None  # the count of updates, while tracing
+        self._writing_seconds = 0.0
+
+    def clock(self) -> float:
+        """The run's time, which stands still while the trace is read and written."""
+        return time.monotonic() - self._writing_seconds
 
     def review(self, state: TrainState) -> None:
         if self._began is None:
@@ -50,7 +56,9 @@ class Profiler(RunHook):
             if hosts.is_first():
                 jax.profiler.start_trace(self._out.path, profiler_options=options)
         elif int(state.updates) - self._began >= self.engine.estimator.refresh_every:
+            started = time.monotonic()
             self.close()
+            self._writing_seconds += time.monotonic() - started
 
     def close(self) -> None:
         """Stop tracing, if the run has ended first, and write what there is."""

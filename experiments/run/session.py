@@ -65,7 +65,7 @@ class Session:
     @contextmanager
     def opened(self) -> Iterator[None]:
         config, folder = self.config, self.folder
-        _check_parent(config, folder)
+        check_parent(config, folder)
         if config.wandb is not None:
             wandb_log.require_wandb()
         with self._cleanup:
@@ -114,6 +114,10 @@ class Session:
         if (restored or summary) and self._has_finished(restored, summary):
             return False
         if restored:
+            if config.keep_checkpoints < (before := self._record["settings"].get("keep_checkpoints", 0)):
+                display.warn(
+                    f"the run kept {before} checkpoints, and from its next save keeps {config.keep_checkpoints}"
+                )
             display.note(f"resuming at {int(restored.state.episodes):,} episodes")
         elif config.branch_from is not None:
             state, self.progress, self._record["parent"] = start_branch(config, engine, goals, display.warn)
@@ -267,7 +271,7 @@ def _has_results(folder: RunFolder) -> bool:
     return any(folder.has(name) and (folder.path / name).stat().st_size for name in (METRICS, SUMMARY, LAST_EVALUATION))
 
 
-def _check_parent(config: RunConfig, folder: RunFolder) -> None:
+def check_parent(config: RunConfig, folder: RunFolder) -> None:
     if config.branch_from is None:
         return
     parent = RunFolder(Path(config.branch_from))

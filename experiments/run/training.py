@@ -1,6 +1,7 @@
 """`train`: start or resume a run, and train it to the end."""
 
 import os
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -53,11 +54,12 @@ def train_with(
                     return hosts.agree(own_signal() or 0) or None
 
                 run.begin()
-                trainer = run.trainer
+                trainer, clock = run.trainer, time.monotonic
                 if profile:
                     trainer.hooks = [*trainer.hooks, profiler := Profiler(trainer, display.note)]
                     cleanup.callback(profiler.close)
+                    clock = profiler.clock
                 with display.training(trainer.episodes, trainer.updates * config.rollout.envs * config.rollout.steps):
-                    progress = run_loop(config, trainer, run.progress, run.log, display, stop_signal)
+                    progress = run_loop(config, trainer, run.progress, run.log, display, stop_signal, clock)
                 run.finish(progress)
     return run.summary or run.folder.read_json(SUMMARY)

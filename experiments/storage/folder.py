@@ -176,13 +176,16 @@ class RunFolder(Folder):
                 copy.write(str(path.relative_to(self.path)), path.read_bytes())
         return copy.path
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Lock the folder for training, and delete leftover temporary files."""
+    def check_usable(self) -> None:
         if self.has(CONFIG):
             self.read_record()
         elif not self.is_blank():
             raise ValueError(f"{self.path} is not empty and is not a run; give a new or empty folder as --out")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Lock the folder for training, and delete leftover temporary files."""
+        self.check_usable()
         with self.locked("training", CONFIG):
             for draft in (*self.path.glob(".*.draft"), *self.path.glob("*/.*.draft")):
                 draft.unlink(missing_ok=True)

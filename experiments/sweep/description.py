@@ -80,6 +80,7 @@ class Sweep:
     slurm: SlurmSettings
     halving: Halving | None = None
     rank_by: RankBy = "mean"
+    is_search: bool = False  # it has random points, or halves
 
 
 def read_sweep(path: str | os.PathLike[str]) -> Sweep:
@@ -118,7 +119,15 @@ def make_sweep(content: Mapping[str, Any]) -> Sweep:
     numbers = tuple(range(seeds)) if isinstance(seeds, int) else seeds
     halving = _halving(content["halving"]) if "halving" in content else None
     rank_by = typed_value("rank_by", content.get("rank_by", "mean"), RankBy)
-    return Sweep(base, tuple(axes), numbers, _slurm(content.get("slurm", {})), halving, rank_by)
+    return Sweep(
+        base,
+        tuple(axes),
+        numbers,
+        _slurm(content.get("slurm", {})),
+        halving,
+        rank_by,
+        bool(halving) or "random" in content,
+    )
 
 
 def axis_names(axes: Iterable[Iterable[Point]]) -> list[str]:

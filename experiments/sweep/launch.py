@@ -25,6 +25,7 @@ from magellax.experiments.sweep.outcome import best_of
 from magellax.experiments.sweep.page import write_sweep_report
 from magellax.experiments.sweep.planning import confirming, plan_sweep
 from magellax.experiments.sweep.status import SweepRun, count_states, read_states
+from magellax.experiments.sweep.tables import UNLIKE
 from magellax.experiments.sweep.variants import by_variant, ranked
 
 Launcher = Literal["local", "slurm"]
@@ -97,11 +98,14 @@ def check_confirmation(sweep: Sweep, plan: Plan, count: int) -> None:
         raise ValueError(f"confirm takes up to 1,000 seeds, which must stay under 2**32, but got {count}")
     if count and len(plan.variants) < 2:
         raise ValueError("a sweep of one variant has no best to confirm; leave confirm out")
+    if not count:
+        return
     try:
-        if count:
-            confirming(sweep, plan, plan.variants[0], count)
+        base = confirming(sweep, plan, plan.variants[0], count).variants[0]
     except ValueError as error:
         raise ValueError(f"confirm also trains [base] alone, and there {error}") from error
+    for name in (name for name in UNLIKE if any(one.value(name) != base.value(name) for one in plan.variants)):
+        raise ValueError(f"confirm compares the best with [base], so all must have its {name}; set that there alone")
 
 
 def _run_round(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch) -> list[SweepRun]:

@@ -75,7 +75,7 @@ def variant_sections(
 
     listed, plotted = best(MAX_ROWS), best(len(PALETTE))
     names: Line = {name: None for one in listed for lines in one.lines.values() for line in lines for name in line}
-    parts: list[Part] = [*tables.mixed(listed), *first]
+    parts: list[Part] = [*tables.mixed(listed), *tables.unlike(listed), *first]
     if names:
         # A variant that halving stopped at another length has no result to compare.
         alike = [one for one in listed if _length(one) == _length(reference)]

@@ -17,13 +17,13 @@ from magellax.experiments.config.releases import Release, find_release
 from magellax.experiments.config.resolve import FRONTIER_ONLY, resolve
 from magellax.experiments.config.schema import (
     CHOICES,
-    SAVING,
     explain_unknown,
     group_classes,
     read_choices,
     setting_types,
 )
 from magellax.experiments.config.values import typed_value
+from magellax.experiments.presets import SAVING
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
 
@@ -78,7 +78,7 @@ def confirming(sweep: Sweep, plan: Plan, best: Variant, count: int) -> Plan:
     """A plan for the sweep's base settings and then its best variant, on `count` seeds that follow its own."""
     seeds = tuple(range(max(plan.seeds) + 1, max(plan.seeds) + 1 + count))
     (base,) = plan_sweep(dataclasses.replace(sweep, axes=()), plan.release).variants
-    variants = regrouped([*[base] * (base.name != best.name), best])
+    variants = regrouped([*[base] * (base.name != best.name), best._replace(label="best")])
     return Plan(plan.axes, seeds, variants, release=plan.release, rank_by=plan.rank_by)
 
 

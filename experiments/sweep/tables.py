@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from magellax.experiments.formatting import counted
 from magellax.experiments.pages.parts import Cell, Fold, Link, Section, Table, words
 from magellax.experiments.statistics import format_interval, format_median, mean_success, paired, reachable, summary_of
 from magellax.experiments.storage.folder import REPORT, RunFolder
@@ -14,6 +15,7 @@ from magellax.experiments.sweep.status import SweepRun
 from magellax.experiments.sweep.variants import VariantRuns
 
 MAX_ROWS = 200
+UNLIKE = ("env", "goals", "goal_changes", "episodes", "branch_from", "checkpoint", "evaluation.every")
 _MAX_LINKS = 50  # for one variant
 
 
@@ -59,7 +61,11 @@ def mastery(variants: Sequence[VariantRuns], names: Line) -> Section:
 
 def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns) -> Section:
     def cells(one: VariantRuns) -> list[str]:
-        found = [paired(one.average(), reference.average()), paired(one.final(), reference.final())]
+        since = max(min(each.episodes, default=0) for each in (one, reference)) * _has_branch([one, reference])
+        found = [
+            paired(one.average(since=since), reference.average(since=since)),
+            paired(one.final(), reference.final()),
+        ]
         each = [
             ["-"] * 3 if c is None else [format_interval(c.difference, "+.3f"), f"{c.wins} of {c.pairs}", f"{c.p:.3f}"]
             for c in found
@@ -70,9 +76,22 @@ def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns) -> Sect
         f"Success on the train split, minus that of {reference.variant.label} under the same seed: the mean, with its "
         "95% t interval. p is the two-sided sign-flip test, uncorrected; it takes six seeds to fall under 0.05."
     )
-    columns = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead", "p"]
+    about += " A branch is compared over the evaluations that both have." * _has_branch(variants)
+    columns = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead at the end", "p at the end"]
     body = [cells(one) for one in variants if one is not reference]
     return Section("Paired by seed", about, [Table(columns, body)])
+
+
+def _has_branch(variants: Sequence[VariantRuns]) -> bool:
+    return any(one.variant.value("branch_from") for one in variants)
+
+
+def unlike(variants: Sequence[VariantRuns]) -> list[Section]:
+    """A warning if the variants had other tasks, or are measured over other spans."""
+    each = [one.variant for one in variants if not one.variant.stopped]
+    names = [name for name in UNLIKE if len({repr(variant.value(name)) for variant in each}) > 1]
+    about = f"The variants differ in {', '.join(names)}, so their means and mastery do not measure the same thing."
+    return [Section("Warning: not like for like", about)] if names else []
 
 
 def mixed(variants: Sequence[VariantRuns]) -> list[Section]:
@@ -126,6 +145,6 @@ def common_settings(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 def unfinished(runs: Sequence[SweepRun]) -> list[Section]:
     left = sorted((run for run in runs if run.state != "done"), key=lambda run: run.state != "failed")
     body = [[run.name, run.variant.label, run.state, f"{run.episodes:,}", run.cause] for run in left[:MAX_ROWS]]
-    about = f"{len(left):,} runs" + f", of which these are the first {MAX_ROWS}" * (len(left) > MAX_ROWS) + "."
+    about = counted(len(left), "run") + f", of which these are the first {MAX_ROWS}" * (len(left) > MAX_ROWS) + "."
     table = Table(["run", "variant", "state", "episodes", "cause"], body)
     return [Section("Not finished", about, [table])] if left else []

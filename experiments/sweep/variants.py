@@ -74,9 +74,10 @@ class VariantRuns:
         """The last value of each finished seed."""
         return self._by_seed(measure, lambda values: values[-1])
 
-    def average(self, measure: Measure = mean_success) -> dict[int, float]:
-        """Each finished seed's mean over its evaluations, which rewards learning early."""
-        return self._by_seed(measure, np.mean)
+    def average(self, measure: Measure = mean_success, since: int = 0) -> dict[int, float]:
+        """Each finished seed's mean over its evaluations from `since` episodes on, which rewards learning early."""
+        counted = self.episodes >= since
+        return self._by_seed(measure, lambda values: values[counted].mean()) if counted.any() else {}
 
     def mastered(self) -> dict[int, dict[str, int | None]]:
         """Episodes to mastery for each seed that is done or failed to train. One whose log was lost is left out."""
@@ -120,7 +121,7 @@ def ranked(variants: Sequence[VariantRuns], rank_by: RankBy) -> list[Ranked]:
     def merit(entry: Ranked) -> tuple[float, bool, float]:
         variant, values = entry.one.variant, list(entry.results.values())
         reached = variant.value("episodes") if variant.stopped else math.inf
-        return reached, entry.is_complete, float(iqm(values)) if values else -1
+        return reached, entry.is_complete, round(float(iqm(values)), 9) if values else -1
 
     # Each is read through a copy, so that the lines of a large sweep are not all kept.
     entries = [Ranked(one, VariantRuns(one.variant, one.runs).result(rank_by)) for one in variants]

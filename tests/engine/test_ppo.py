@@ -120,7 +120,9 @@ def one_step(chance=None, **settings):
 
 def test_the_losses():
     expected = {"loss/actor": -1.2 * 0.8, "loss/critic": 0.25, "entropy": ENTROPY, "clipped_share": 1}
-    assert one_step(chance=0.125)[2] == approx(expected | {"approximate_kl": 1 - math.log(2)}, rel=1e-5)
+    logged = one_step(chance=0.125)[2]
+    assert logged.pop("gradient_norm") > 0 and logged.pop("learning_rate") >= 0
+    assert logged == approx(expected | {"approximate_kl": 1 - math.log(2)}, rel=1e-5)
 
 
 @pytest.mark.parametrize(

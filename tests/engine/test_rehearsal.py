@@ -38,8 +38,10 @@ def test_the_critic_chases_the_policys_expected_q(ended, target):
 
 
 def test_it_logs_the_entropy_the_rate_and_the_norm_of_what_it_descends():
-    state, _, logged = update(one_step(), updates=1800, learning_rate=0.01, max_gradient_norm=1e9)
-    assert logged["entropy"] == approx(-0.75 * math.log(0.75) - 0.25 * math.log(0.25), rel=1e-5)
+    state, _, logged = update(
+        one_step()._replace(log_probability=np.log([[0.25]])), updates=1800, learning_rate=0.01, max_gradient_norm=1e9
+    )
+    assert logged["entropy"] == approx(math.log(4), rel=1e-5) and logged["trained"] == 1
     assert logged["learning_rate"] == approx(0.01 / math.sqrt(1 + 1800 / 600))
     first_moment = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(state.adam.mu)])
     assert logged["gradient_norm"] == approx(10 * np.linalg.norm(first_moment), rel=1e-4)

@@ -23,6 +23,8 @@ class Careless(LittleZoo):
             action = [1, 0][action]
         if self.fault == "numpy":
             action = np.arange(8)[action]
+        if self.fault == "dict":
+            action = {0: 1}[action]
         return super().step(state, action, key)
 
 
@@ -33,6 +35,7 @@ class Careless(LittleZoo):
         ("int", r"line 21, in step: at `action = int\(action\)`.* value.astype"),
         ("list", r"line 23, .* jnp.array\(items\)"),
         ("numpy", r"line 25, .* jnp instead of np"),
+        ("dict", r"line 27, .* a dict or a set"),
     ],
 )
 def test_the_contract_names_the_line_and_the_mend(fault, words):

@@ -73,6 +73,14 @@ def test_a_bad_file_is_refused(read, text, words):
         read(text)
 
 
+def test_a_files_preset_names_the_folder_and_a_complete_file_takes_none(read):
+    read('preset = "smoke"')
+    assert parse_train(None, ["--config", "a.toml"]).out == parse_train("smoke", []).out
+    read(as_toml(make_config().settings()))
+    with pytest.raises(ValueError, match="would change nothing"):
+        parse_train("paper", ["--config", "a.toml"])
+
+
 def test_a_dry_run_prints_a_file_with_its_estimates_and_writes_nothing(read, tmp_path, capsys):
     assert main(["train", "--dry-run", "smoke", "--goals", "grasp"]) == 0
     assert not list(tmp_path.iterdir())

@@ -75,6 +75,14 @@ def test_a_kept_checkpoint_is_the_state_of_a_shorter_run_and_evaluates_as_it_did
     assert "no checkpoint at 1,000 episodes" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"), [("--checkpoint 777", "no checkpoint at 777"), ("--learner ppo", "keeps its parent's")]
+)
+def test_a_dry_run_refuses_a_branch_that_could_not_start(kept, capsys, flags, words):
+    assert main(["train", "--dry-run", "--branch-from", str(kept), *flags.split()]) == 2
+    assert words in capsys.readouterr().err
+
+
 def test_a_branch_from_an_earlier_checkpoint_begins_with_that_evaluation(kept, tmp_path):
     train(branch_config(kept, {"checkpoint": 400}), tmp_path, quiet=True)
     first, line = RunFolder(tmp_path).read_json(FIRST_EVALUATION), load_run(kept).metrics()[3]
@@ -91,6 +99,10 @@ def test_a_run_keeps_episodes_from_across_training_and_logs_its_optimization(kep
         f"<figcaption>{title}<" in page for title in ("Critic loss", "Entropy", "Gradient norm", "Learning rate")
     )
     assert "known objects" not in page
+    first = load_run(kept).metrics()[
+        0
+    ]  # the replay is empty at first, which must not dilute a loss that starts at log 2
+    assert first["trained"] < 0.9 and first["loss/critic"] > 0.5 and first["entropy"] > 0.5
 
 
 def test_a_profile_has_every_phase(kept):

@@ -70,7 +70,7 @@ class Counter:
         self.call()
         self.value *= 2 if scheduled else 1
         scores = {
-            "success/train/<a>": 0.5 if self.episodes == 406 else 0.25,
+            "success/train/<a>": {203: 0.9, 602: 0.5}.get(self.episodes, 0.25),
             "competence/train/<a>": 0.5,
             "share/<a>": 1,
         }
@@ -126,11 +126,11 @@ def test_kept_checkpoints_fall_at_fixed_episodes_and_change_nothing(tmp_path, st
                 counter.run(kill_at=moment, keep_every=300)
         assert counter.run(keep_every=300) == straight[0]
         assert counter.milestones == {300: 301, 600: 602, 900: 903}
-        assert (counter.stored[2].best_at, counter.stored[2].best_success) == (406, 0.5)
+        assert (counter.stored[2].best_at, counter.stored[2].length) == (602, 1000)
 
 
-@pytest.mark.parametrize(("keep_best", "held"), [(None, [(203, 1), (406, 2)]), (False, [])])
-def test_each_new_best_is_held_with_the_lines_up_to_its_own(tmp_path, keep_best, held):
+@pytest.mark.parametrize(("keep_best", "held"), [(None, [(203, 1), (406, 2), (602, 3)]), (False, [])])
+def test_each_new_best_on_the_present_goals_is_held_with_its_lines(tmp_path, keep_best, held):
     counter = Counter(tmp_path)
     counter.run(keep_best=keep_best)
     assert [(progress.episodes, progress.lines) for progress in counter.held] == held

@@ -48,7 +48,7 @@ def test_progress_and_warnings_outlive_their_reader(monkeypatch, make):
 def test_characters_that_the_encoding_lacks_are_escaped(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     Display(10, plain_console()).note("runs/é")
-    monkeypatch.setattr("magellax.experiments.report.write_report", lambda run, baseline: run)
+    monkeypatch.setattr("magellax.experiments.report.write_report", lambda run, baseline, **_: run)
     assert main(["report", "runs/ü"]) == 0
     assert stream.buffer.getvalue() == b"runs/\\xe9\nruns/\\xfc\n"
 

@@ -8,6 +8,7 @@ import pytest
 
 from magellax.experiments import Alarm, GoalSampler, load_run, make_config, train
 from magellax.experiments.cli import main
+from magellax.experiments.pages.document import as_html
 from magellax.experiments.pages.timeline import idle_descriptions, regulation
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.batch import train_batch
@@ -119,7 +120,7 @@ def record_lines(folder):
 
 def test_a_persons_text_stays_text_in_the_timeline():
     entry = {"kind": "bounds", "episodes": 0, "first": True, "can_propose": False, "bounds": {"forbid": ["<b>&"]}}
-    page = regulation([entry | {"matches": {"forbid": {"<b>&": 0}, "syllabus": {}}}])
+    page = as_html(regulation([entry | {"matches": {"forbid": {"<b>&": 0}, "syllabus": {}}}]))
     assert "<b>&" not in page and "&lt;b&gt;&amp;" in page and "It proposes no goals" in page
 
 

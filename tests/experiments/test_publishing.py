@@ -18,6 +18,7 @@ from magellax.experiments.pages import charts
 from magellax.experiments.pages.latex import as_latex, escaped
 from magellax.experiments.pages.parts import Chart, Page, Row, Section, Series, Table
 from magellax.experiments.pages.publish import publish
+from magellax.experiments.storage.folder import METRICS, RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.planning import plan_sweep
 from tests.experiments.invented import invent_run, inventing
@@ -57,6 +58,17 @@ def test_a_comparison_joins_seeds_lists_what_differs_and_links_its_runs(folders)
     assert not (folders / "sweep" / "results.csv").exists()
 
 
+def test_a_branch_is_compared_with_its_parent_over_their_shared_evaluations(folders):
+    settings = make_config("smoke", SHORT).settings() | {"branch_from": str(folders / "a #1")}
+    invent_run(folders / "branch", settings, lambda episodes: episodes / 400)
+    branch = RunFolder(folders / "branch")
+    branch.write_record(branch.read_record() | {"parent": {"episodes": 100}})
+    branch.write(METRICS, (branch.path / METRICS).read_text().splitlines(keepends=True)[1:])
+    assert main(["report", "parent=a #1", "child=branch", "--out", "both.html", "--baseline", "parent"]) == 0
+    page = (folders / "both.html").read_text()
+    assert "<td>child</td><td>+0.000</td>" in page and "differ in branch_from" in page
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -88,7 +100,7 @@ def test_a_sweeps_figures_have_its_data_and_its_labels_as_text(folders):
         assert {HOSTILE, "episodes"} <= {*drawing.itertext()}
         assert b"/Type3" not in (out / f"{name}.pdf").read_bytes()
     assert escaped(HOSTILE) + " & 2 of 2 & 0.250" in (out / "interquartile-means.tex").read_text()
-    assert table(out / "paired-by-seed.csv")[1][:2] == ["learner.gamma=0.75", "'+0.500 [+0.500, +0.500]"]
+    assert table(out / "paired-by-seed.csv")[1][:5] == ["learner.gamma=0.75", "0.5", "0.5", "0.5", "2 of 2"]
 
 
 def test_every_kind_of_chart_is_drawn_under_a_safe_name_of_its_own(tmp_path):
@@ -101,15 +113,15 @@ def test_every_kind_of_chart_is_drawn_under_a_safe_name_of_its_own(tmp_path):
 
 @given(st.text())
 def test_latex_gets_no_command_or_group_from_a_cell(text):
-    ours = r"\\text[a-z]+\{\}|\\[&%$#_{}]|\{[\[*`']\}|-\{\}|\{\\ttfamily\\char34\}|\$\\(pm|cdot)\$"
+    ours = r"\\text[a-z]+\{\}|\\[&%$#_{}]|\{[\[*`']\}|-\{\}|\{\\ttfamily\\char34\}|\$(\\[A-Za-z]+|-)\$"
     assert not set(re.sub(ours, "", escaped(text))) & set("\\{}$&#^_%~[\n")
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
 def test_latex_prints_the_cells_as_they_are(tmp_path):
-    cells = ["[1em] a", "*b", "\\input{c} & 5% #6 $7$ <8> --"]
+    cells = ["[1em] a", "*b", "\\input{c} & 5% #6 $7$ -- <8>", "\N{GREEK SMALL LETTER GAMMA}"]
     body = as_latex(Table(["name"], [[cell] for cell in cells]))
-    source = f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}"
+    source = f"\\documentclass{{article}}\\usepackage{{booktabs,graphicx}}\\begin{{document}}\n{body}\\end{{document}}"
     (tmp_path / "a.tex").write_text(source)
     subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, check=True, capture_output=True)
     shown = subprocess.run(["pdftotext", "a.pdf", "-"], cwd=tmp_path, check=True, capture_output=True, text=True).stdout

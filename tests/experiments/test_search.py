@@ -144,11 +144,16 @@ def test_the_ranking_is_over_training_or_at_the_end(search, tmp_path, rank_by, b
 def test_the_best_is_confirmed_against_the_base_on_seeds_that_did_not_choose_it(search, tmp_path):
     search(NINE)
     assert "--confirm" in (tmp_path / "report.html").read_text()
-    assert search(NINE, confirm=3) == [(label, seed, 1000) for label in ("base", "0.7") for seed in (2, 3, 4)]
+    assert search(NINE, confirm=3) == [(label, seed, 1000) for label in ("base", "best") for seed in (2, 3, 4)]
     # The base has a discount of 0.8, and the mean of the ten evaluations is 0.55 of the last: 0.55 (0.99 - 0.91).
     assert "+0.044 [+0.044, +0.044], ahead on 3 of 3" in (tmp_path / "report.html").read_text()
     search(NINE | {"seeds": 3})
     assert "On 3 fresh seeds" not in (tmp_path / "report.html").read_text()
+
+
+def test_only_variants_of_one_task_are_confirmed(tmp_path):
+    with pytest.raises(ValueError, match="all must have its goals"):
+        run_sweep(make_sweep({"grid": {"goals": ["grasp", "25k"]}}), tmp_path / "out", confirm=2)
 
 
 def test_rounds_end_at_the_sweeps_length():
