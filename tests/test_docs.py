@@ -53,17 +53,8 @@ def test_python_blocks_parse():
 def test_the_flags_of_train_exist():
     choices = [{"env": "zombies"}, {"model": "google/flan-t5-small"}]
     choices += [{"sampler": name} for name in CURRICULA] + [{"learner": name} for name in LEARNERS]
-    known = {
-        "out",
-        "hosts",
-        "host_id",
-        "coordinator",
-        "branch_from",
-        "help",
-        "config",
-        "dry_run",
-        "profile",
-    }  # flags that are not settings
+    known = {"out", "hosts", "host_id", "coordinator", "branch_from", "help"}  # flags that are not settings
+    known |= {"config", "dry_run", "profile", "backbone.width"}  # the last is the example model's
     for chosen in choices:
         known |= setting_types(group_classes(read_choices(chosen))).keys()
 

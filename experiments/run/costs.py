@@ -24,6 +24,7 @@ from magellax.models.heads import Head
 from magellax.models.pretrained import PretrainedSettings
 
 _PROCESS_BYTES = 1.8e9  # Python, JAX and the compiler at its peak
+_DRAW_BYTES = 40  # for each sampled row: its random bits, its index and its weight
 
 
 class _PassCosts(NamedTuple):
@@ -90,6 +91,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
     sampled = trained * tree_bytes(spec.rollout) / (steps * envs) + engine.estimator.batch_size * tree_bytes(
         spec.prompt
     )
+    sampled += (trained + engine.estimator.batch_size) * _DRAW_BYTES
     activations = max(
         held(trained, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),

@@ -120,8 +120,9 @@ def one_step(chance=None, **settings):
 
 def test_the_losses():
     expected = {"loss/actor": -1.2 * 0.8, "loss/critic": 0.25, "entropy": ENTROPY, "clipped_share": 1}
-    logged = one_step(chance=0.125)[2]
-    assert logged.pop("gradient_norm") > 0 and logged.pop("learning_rate") >= 0
+    gradient, _, logged = one_step(chance=0.125, max_gradient_norm=None)
+    norm = np.linalg.norm(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradient)]))
+    expected |= {"gradient_norm": norm, "learning_rate": 0.01}
     assert logged == approx(expected | {"approximate_kl": 1 - math.log(2)}, rel=1e-5)
 
 
