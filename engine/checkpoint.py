@@ -37,7 +37,6 @@ MIGRATIONS = {
 }
 """For each format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
 
-_SCALARS = "metrics/scalars/"  # a learner may log more or fewer of them than when a checkpoint was made
 _TRASH = "draft"  # old checkpoints move here before deletion, so that a kill never leaves half of one under a number
 
 
@@ -153,7 +152,8 @@ class Checkpoints:
                     )
             leaves = _flat(template)
             wanted = {_stored_path(name, version, leaves, items.state): leaf for name, leaf in leaves.items()}
-            state = jax.tree.unflatten(jax.tree.structure(template), _placed(wanted, items.state, path))
+            arrays = _with_scalars(items.state, wanted, _stored_path("metrics/", version, leaves, items.state))
+            state = jax.tree.unflatten(jax.tree.structure(template), _placed(wanted, arrays, path))
             self._good_step, self.digest = int(path.name), _digest(hashes + _empty_hashes(wanted))
             return Restored(state, record["notes"])
         if stored:
@@ -263,12 +263,15 @@ def _stored_path(path: str, version: int, template: Collection[str], stored: Col
     return path
 
 
+def _with_scalars(arrays: Mapping[str, Any], wanted: Collection[str], metrics: str) -> dict[str, Any]:
+    """Fit the logged scalars under the path `metrics` to those `wanted`, as a learner may now log more or fewer."""
+    scalars = f"{metrics}scalars/"
+    unknown = np.float32(np.nan if arrays.get(f"{metrics}updates") else 0)  # until the metrics are next cleared
+    kept = {name: array for name, array in arrays.items() if name in wanted or not name.startswith(scalars)}
+    return {name: unknown for name in wanted if name.startswith(scalars)} | kept
+
+
 def _placed(wanted: Mapping[str, Any], arrays: Mapping[str, np.ndarray], path: Path) -> list[jax.Array]:
-    # The sum of a scalar that was not logged is unknown, until the metrics are next cleared.
-    unknown = np.float32(np.nan if arrays.get("metrics/updates") else 0)
-    arrays = {name: unknown for name in wanted if name.startswith(_SCALARS)} | {  # type: ignore[assignment]
-        name: array for name, array in arrays.items() if name in wanted or not name.startswith(_SCALARS)
-    }
     expected = {name: (leaf.shape, leaf.dtype) for name, leaf in wanted.items() if leaf.size}
     found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     if misfits := sorted({name for name, _ in expected.items() ^ found.items()}):

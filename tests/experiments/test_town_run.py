@@ -101,6 +101,7 @@ def test_it_trains_resumes_reports_and_is_followed(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_trains_its_actions_on_free_thoughts(tmp_path):
     model = shutil.copytree(TINY_T5, tmp_path / "model")
     free = {"model": str(model), "mind.thoughts": "free", "mind.low_score": 5, "mind.thought_tokens": 3}
