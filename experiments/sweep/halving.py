@@ -50,7 +50,7 @@ def run_rounds(plan: Plan, halving: Halving, train: Callable[[Plan], list[SweepR
     runs: list[SweepRun] = []
     for number, (episodes, count) in enumerate(rounds):
         if runs:
-            if not all(run.state == "done" or run.diverged for run in runs):
+            if not all(run.is_settled for run in runs):
                 break
             order = ranked(by_variant([run for run in runs if run.variant.name in going]), plan.rank_by)
             going = {entry.one.variant.name for entry in order[:count]}

@@ -82,7 +82,7 @@ def run_sweep(
     if any(run.job for run in runs):
         return runs
     reached, runs_at = folder.read_plan()
-    settled = all(run.state == "done" or run.diverged for run in runs)
+    settled = all(run.is_settled for run in runs)
     if settled and (best := best_of(ranked(by_variant(runs), plan.rank_by), reached)):
         launch.note(f"best: {printable(best.one.variant.label)}")
         if confirm:
@@ -112,7 +112,7 @@ def _run_round(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | 
     """Train a round of halving. One that is over is only read, as launching it would forget a later round's jobs."""
     folder.check_usable()
     runs = read_states(folder, plan, store_of(folder, store))
-    if plan.rounds_left and all(run.state == "done" or run.diverged for run in runs):
+    if plan.rounds_left and all(run.is_settled for run in runs):
         return runs
     going = [variant for variant in plan.variants if not variant.stopped]
     launch.note(f"halving: {counted(len(going), 'variant')} to {going[0].value('episodes'):,} episodes")

@@ -51,6 +51,11 @@ class SweepRun:
         return self.state == "failed" and "stopped being finite" in self.cause
 
     @property
+    def is_settled(self) -> bool:
+        """Whether a search can rank it as it is."""
+        return self.state == "done" or self.diverged
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.variant.settings | {"seed": self.seed}
 
