@@ -40,6 +40,7 @@ def accelerator_speed() -> list[Result]:
     peer = cache(partial(peer_or_none, cycle))
     benchmarks: Mapping[str, Benchmark] = {
         **{name: partial(paper_speed, name, paper[critic], peer) for critic, name in _CRITICS.items()},
+        "step.default": partial(update_time, "step.default", make_config("default")),
         "step.wide": partial(update_time, "step.wide", make_config("wide")),
         "step.128-runs": partial(batched_update_time, "step.128-runs", make_config("default"), 128),
         "env.little-zoo": partial(env_speed, "little-zoo"),
