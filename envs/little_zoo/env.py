@@ -15,7 +15,12 @@ from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, sampl
 class LittleZoo:
     """Little-Zoo. A goal is the row (verb, target, four objects), and fixes the episode, so PRNG keys are unused."""
 
+    targets: str = "scene"  # where `mutate` finds a new target: "scene" or "any"
+
     captions = goal_sets.CAPTIONS
+
+    def __post_init__(self) -> None:
+        mutation.check_targets(self.targets)
 
     @property
     def version(self) -> int:
@@ -46,7 +51,7 @@ class LittleZoo:
         return rules.category(goal)
 
     def mutate(self, goal: jax.Array, key: jax.Array) -> jax.Array:
-        return mutation.mutate(goal, key)
+        return mutation.mutate(goal, key, self.targets)
 
     def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
         return text.longest_text(np.asarray(phrase_lengths))

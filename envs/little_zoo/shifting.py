@@ -55,10 +55,15 @@ def swapped(goal: Any, world: Any, xp: Any = jnp) -> Any:
 class ShiftingZoo:
     """Little-Zoo with optional shifts. With none, it behaves as `LittleZoo` does."""
 
+    targets: str = "scene"  # where `mutate` finds a new target: "scene" or "any"
+
     version = 1
     phrases = PHRASES
     captions = goal_sets.CAPTIONS
     max_steps = int(rules.STEP_LIMIT.max())
+
+    def __post_init__(self) -> None:
+        mutation.check_targets(self.targets)
 
     @property
     def categories(self) -> tuple[str, ...]:
@@ -84,7 +89,7 @@ class ShiftingZoo:
         return rules.category(swapped(goal[:-1], goal[-1]))
 
     def mutate(self, goal: jax.Array, key: jax.Array) -> jax.Array:
-        return jnp.append(mutation.mutate(goal[:-1], key), goal[-1])
+        return jnp.append(mutation.mutate(goal[:-1], key, self.targets), goal[-1])
 
     def shift(self, rows: np.ndarray, name: str) -> np.ndarray:
         """Toggle a shift in the goals `rows`, so that applying it twice undoes it."""

@@ -113,3 +113,18 @@ def test_variations_are_near_their_goal_and_show_no_test_object():
     assert {thing.name for zoo in zoos for thing in zoo.things} == oracle.TRAIN
     assert all(len({thing.name for thing in zoo.things} & {"water", "carrot", "door", "bed"}) >= 3 for zoo in zoos)
     assert {zoo.category for zoo in zoos} == {"impossible", "grasp", "grow_plant", "grow_herbivore"}
+
+
+@pytest.mark.parametrize("name", ["little-zoo", "shifting-zoo"])
+def test_with_any_target_a_variation_need_not_be_in_its_scene(name):
+    def absent(env):
+        goal = env.parse_goal("Grow carrot: water, carrot, door, bed")
+        rows = np.asarray(jax.jit(jax.vmap(env.mutate, (None, 0)))(goal, jax.random.split(KEY, 2000)))
+        return np.mean((rows[:, 1:2] != rows[:, 2:6]).all(axis=1))
+
+    # One change in five replaces an object, which is the target one time in four. Two in five choose a new target.
+    objects = len(oracle.TRAIN)
+    assert absent(make_env(name)) == pytest.approx(0.05, abs=0.015)
+    assert absent(make_env(f"{name},targets=any")) == pytest.approx(0.05 + 0.4 * (1 - 4 / objects), abs=0.03)
+    with pytest.raises(ValueError, match="scene or any"):
+        make_env(f"{name},targets=all")
