@@ -63,7 +63,10 @@ class Balanced(Exploring):
         return state._replace(surprises=admit_successes(state.surprises, episodes))
 
     def refresh(self, state: BalancedState, context: Context, key: jax.Array) -> BalancedState:
-        return jax.lax.cond(context.refresh_due, lambda: self._rescored(state, context, key), lambda: state)
+        def rescored() -> BalancedState:
+            return self.rescored(state, context, jax.random.randint(key, (self.pool_size,), 0, context.goals.size))
+
+        return jax.lax.cond(context.refresh_due, rescored, lambda: state)
 
     def distribution(self, state: BalancedState, context: Context) -> Distribution:
         epsilon = self.epsilon(context.updates)
@@ -77,8 +80,8 @@ class Balanced(Exploring):
     def goals_scored(self, goals: GoalSpace) -> int:
         return (1 + self.use_critic) * (self.pool_size + self.kept_size + SURPRISES)
 
-    def _rescored(self, state: BalancedState, context: Context, key: jax.Array) -> BalancedState:
-        fresh = jax.random.randint(key, (self.pool_size,), 0, context.goals.size)
+    def rescored(self, state: BalancedState, context: Context, fresh: jax.Array) -> BalancedState:
+        """Weight a new pool: the sample `fresh` [pool_size], the kept goals and the surprises."""
         heaviest, entry = jax.lax.top_k(state.weight, self.kept_size)
         index = jnp.concatenate([fresh, state.index[entry], state.surprises.index])
         real = jnp.concatenate([jnp.ones(self.pool_size, bool), heaviest > 0, state.surprises.doubt > 0])

@@ -22,6 +22,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "TextSettings": {"encoding": None, "answer_column": None, "chat_template": True, "template_arguments": ()},
     "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
     "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0, "imitation": None},
+    "RegulationSettings": {"planner": "bandits", "change_evidence": 10.0},
     "SAC": {"max_gradient_norm": None, "critic_trains_adapters": True},
     "Estimator": {"max_gradient_norm": None, "warm_queue": False},
 }

@@ -56,14 +56,13 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
             f"Its share of control {verb} from {had:.0%} to {has:.0%}, with a calibration error of {error:.0%}."
         )
     if has:
-        worth = entry["worth"]["strategy"]
-        kept = "went on" if before and before["autonomy"] and before["strategy"] == entry["strategy"] else "chose"
         changed = [
-            f"{factor:.2f} times the {_FACTORS[name]}" for name, factor in entry["factors"].items() if factor != 1
+            f"{factor:.2f} times the {_FACTORS[name]}"
+            for name, factor in entry["factors"].items()
+            if round(factor, 2) != 1
         ]
         said.append(
-            f"After progress of {entry['measured']['progress']:+.3f}, it {kept} to {_STRATEGIES[entry['strategy']]} "
-            f"(worth {worth[entry['strategy']]:+.3f}; the best is {max(worth.values()):+.3f})"
+            f"After progress of {entry['measured']['progress']:+.3f}, it {_plan(entry, before)}"
             + (f", at {' and '.join(changed)}." if changed else ".")
         )
     else:
@@ -71,6 +70,14 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
     if proposed := entry["proposed"]:
         said.append(f'It added {len(proposed)} goal{"s" * (len(proposed) > 1)}, such as "{proposed[0]}".')
     return said + [f"The run stopped at the {entry['stopped']} alarm, as it was told to."] * bool(entry["stopped"])
+
+
+def _plan(entry: Entry, before: Entry | None) -> str:
+    if entry.get("planner") == "side-by-side":
+        return "gave " + ", ".join(f"{entry['shares'][name]:.0%} to {words}" for name, words in _STRATEGIES.items())
+    worth, strategy = entry["worth"]["strategy"], entry["strategy"]
+    kept = "went on" if before and before["autonomy"] and before["strategy"] == strategy else "chose"
+    return f"{kept} to {_STRATEGIES[strategy]} (worth {worth[strategy]:+.3f}; the best is {max(worth.values()):+.3f})"
 
 
 def _alarm(name: str, entry: Entry) -> str:
@@ -87,6 +94,8 @@ def _alarm(name: str, entry: Entry) -> str:
         "it had mastered." + f" {barred}" * (strategy != "review"),
         "proxy": f"Alarm, proxy: the training return rose by {now['return_rise']:.2f}, and success on fresh probes by "
         f"{now['probe_rise']:.2f}. From here on it learns from success alone.",
+        "change": "Alarm, change: it has been failing at goals that it was sure of, so the world may have changed. "
+        "It forgot what each strategy was worth.",
     }[name]
 
 

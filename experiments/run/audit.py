@@ -18,8 +18,9 @@ from magellax.engine.curricula.descriptions import count_matches
 from magellax.engine.curricula.regulated import knowledge, practice
 from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, WHAT
 from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.engine.curricula.regulated.planners import planner_of
 from magellax.engine.curricula.regulated.settings import BOUNDS, STRATEGIES
-from magellax.engine.curricula.regulated.state import RegulatedState
+from magellax.engine.curricula.regulated.state import RegulatedState, autonomy
 from magellax.engine.goal_change import apply_bounds
 from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.pages.timeline import idle_descriptions
@@ -116,16 +117,20 @@ class Audit(RunHook):
             "rehearsal_share": (REHEARSAL, _LEVELS),
         }
         rises = dict(zip(("return_rise", "success_rise", "probe_rise"), monitor.rise, strict=True))
+        if memory.portfolio is not None:
+            rises["change_evidence"] = memory.portfolio.last_evidence
         return {
             "kind": "reflection",
             "measured": _rounded(memory.measured._asdict() | rises) | {"stalled": int(monitor.stalled)},
-            "failing": [name for name, failing in zip(FAILURES, monitor.failing, strict=True) if failing],
+            "failing": [name for name, failing in zip(FAILURES, decided["failing"], strict=True) if failing],
+            "planner": self.settings.planner,
             "strategy": STRATEGIES[plan.choice[WHAT]],
             "shares": _rounded(dict(zip(STRATEGIES, decided["shares"], strict=True))),
             "factors": _rounded({name: one for name, one in decided["factors"].items() if hasattr(learner, name)}),
             "worth": {
                 name: _rounded(dict(zip(options, worth[row], strict=False)))
                 for name, (row, options) in decisions.items()
+                if row < len(worth)
             },
             **_rounded({"autonomy": decided["autonomy"], "trust": plan.trust}),
             "ignores_reward": bool(plan.ignores_reward),
@@ -141,10 +146,11 @@ def _decided(settings: SelfRegulated, memory: RegulatedState, goals: Any) -> dic
     inventory = memory.inventory
     earlier, skills = inventory.competence - inventory.trend, np.arange(settings.skills)
     return {
-        "autonomy": practice.autonomy(settings, memory),
+        "autonomy": autonomy(settings, memory),
         "shares": practice.drawn_shares(settings, memory),
         "factors": settings.factors(memory),
-        "worth": memory.bandit.worth,
+        "worth": planner_of(settings).worth(memory),
+        "failing": memory.failing,
         "uncertainty": knowledge.uncertainty(inventory.competence, earlier, skills, memory.evidence.skills),  # type: ignore[arg-type]
         "examples": goals.at(inventory.examples.clip(0)),
     }

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from magellax.engine import AgentSettings, Engine, Estimator, RolloutSettings, advance, init_state
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.regulated import practice
-from magellax.engine.curricula.regulated.bandit import WHAT
 from magellax.engine.curricula.regulated.failures import FAILURES
-from magellax.engine.curricula.regulated.state import PROBE, RETEST, SYLLABUS
+from magellax.engine.curricula.regulated.knowledge import Outcomes
+from magellax.engine.curricula.regulated.planners import planner_of
+from magellax.engine.curricula.regulated.state import BY_STRATEGY, PROBE, RETEST, SYLLABUS
 from magellax.engine.goal_change import shift_goals
 from magellax.engine.learners import Rehearsal
 from magellax.engine.testing import probabilities
@@ -30,6 +31,7 @@ AGENT = SelfRegulated(
     forbid=("twice & green", "pink", "0 black"),
     syllabus=("0:once", "400:once | twice | never"),
     probe_share=0.4,
+    focus=0.55,
     pool_size=64,
     solved_size=32,
     variations=8,
@@ -77,7 +79,7 @@ def resumed():
 
 
 def raised(states):
-    return {name for state in states for name, on in zip(FAILURES, state.curriculum.monitor.failing, strict=True) if on}
+    return {name for state in states for name, on in zip(FAILURES, state.curriculum.failing, strict=True) if on}
 
 
 @jax.jit
@@ -85,12 +87,12 @@ def table(engine, state):
     return practice.draw_table(engine.curriculum, state.curriculum)
 
 
-def test_a_healthy_agent_earns_control_grows_its_goals_and_raises_no_alarm():
+def test_a_healthy_agent_earns_control_grows_its_goals_and_settles_with_no_alarm():
     first, last = healthy()[0], healthy()[-1]
     assert (first.curriculum.plan.earned, last.curriculum.plan.earned) == (0, 1)
     assert int(first.goals.size) == 9 < int(last.goals.size) == len(np.unique(last.goals.rows, axis=0))
     assert last.curriculum.measured.retest_success > 0.9
-    assert not raised(healthy())
+    assert raised(healthy()) <= {"change"} and not raised(healthy()[15:])  # a setback in learning looks like a change
 
 
 @settings(max_examples=8)
@@ -124,6 +126,16 @@ def test_the_agents_draws_and_its_probes_stay_within_the_cap(cap):
     assert shares[PROBE] + shares[RETEST] == pytest.approx(min(cap, 0.4), abs=1e-4)
 
 
+def test_control_that_it_has_yet_to_earn_is_the_syllabuss_or_else_the_default_curriculums():
+    def explored(agent):
+        distribution, source = jax.jit(practice.draw_table)(agent, healthy()[0].curriculum)
+        return distribution.probability[source // (AGENT.skills + 1) == BY_STRATEGY].sum()
+
+    assert explored(AGENT) == 0
+    assert explored(AGENT.replace(syllabus=(), autonomy_cap=0.9)) == pytest.approx(0.9 - AGENT.probe_share, abs=1e-4)
+    assert explored(AGENT.replace(syllabus=(), max_explore=0.0)) == 0
+
+
 def test_probes_are_episodes_of_the_budget():
     state = advance(ENGINE, resumed(), 10**9, PERIOD - 1)
     counts = state.curriculum.evidence.sources.count
@@ -131,8 +143,34 @@ def test_probes_are_episodes_of_the_budget():
 
 
 def test_a_banned_strategy_is_never_chosen():
-    states = periods(changed(max_explore=0.0, max_review=0.0), resumed(), 12)
-    assert {int(state.curriculum.plan.choice[WHAT]) for state in states} <= {1, 2}
+    engine = changed(max_explore=0.0, max_review=0.0)
+    for state in periods(engine, resumed(), 4):
+        distribution, source = table(engine, state)
+        shares = np.bincount(source // (AGENT.skills + 1), distribution.probability)[BY_STRATEGY:]
+        assert shares[3] == 0 == practice.drawn_shares(engine.curriculum, state.curriculum)[3]
+        assert planner_of(engine.curriculum).shares(state.curriculum)[0] == 0
+
+
+def test_each_strategy_is_credited_with_its_own_episodes_and_earns_its_share():
+    state = advance(ENGINE, resumed(), 10**9, PERIOD - 1)
+    drawn = state.curriculum.portfolio.outcomes.count - healthy()[-1].curriculum.portfolio.outcomes.count
+    assert drawn.sum() / (state.episodes - healthy()[-1].episodes) == pytest.approx(1 - AGENT.probe_share, abs=0.1)
+
+    # With the prior of 50 episodes, the worths are 0, 30/150, 0 and 10/100: a loss calls for practice as a gain does.
+    outcomes = Outcomes(*np.float32([[900, 100, 0, 50], [90, 20, 0, 45], [90, 50, 0, 35]]))
+    memory = state.curriculum._replace(portfolio=state.curriculum.portfolio._replace(outcomes=outcomes))
+    shares = planner_of(AGENT.replace(focus=0.6)).shares(memory)
+    assert shares == pytest.approx([0.4 * 0.7, 0.04 + 0.4, 0.04, 0.04 + 0.2], abs=1e-4)
+    assert planner_of(AGENT.replace(focus=0.6, max_progress=0.1)).shares(memory)[:2] == pytest.approx(
+        [0.62, 0.1], abs=1e-4
+    )
+    assert planner_of(AGENT.replace(focus=0.6, may_choose=("follow_up",))).shares(memory)[2] == pytest.approx(0.64)
+
+
+def test_beating_its_predictions_is_an_error_only_to_the_bandits():
+    bins = Outcomes(*np.float32([[100, 0, 0, 0, 100], [10, 0, 0, 0, 90], [70, 0, 0, 0, 70]]))
+    assert planner_of(AGENT).calibration_error(bins) == pytest.approx(0.2 / 2)
+    assert planner_of(AGENT.replace(planner="bandits")).calibration_error(bins) == pytest.approx((0.6 + 0.2) / 2)
 
 
 def test_it_proposes_no_more_than_its_room():
@@ -143,28 +181,32 @@ def test_it_proposes_no_more_than_its_room():
 
 def test_a_strategy_with_nothing_to_draw_is_logged_with_no_share():
     memory = healthy()[0].curriculum  # nothing is mastered yet
-    memory = memory._replace(plan=memory.plan._replace(choice=np.int32([3, 1, 1])))
-    shares = jax.jit(practice.drawn_shares)(AGENT, memory)
+    shares = jax.jit(practice.drawn_shares)(AGENT.replace(may_choose=("review",)), memory)
     assert shares[3] == 0 and shares[0] > 0.7 - 1e-6 and shares.sum() == pytest.approx(1)
 
 
 def test_its_choice_of_rate_reaches_the_learner():
-    def after(choice, **bounds):
+    def after(urgency, **bounds):
         state = resumed()
-        memory = state.curriculum._replace(plan=state.curriculum.plan._replace(choice=jnp.int32([0, choice, 1])))
+        memory = state.curriculum._replace(portfolio=state.curriculum.portfolio._replace(urgency=jnp.float32(urgency)))
         return advance(
-            changed(**bounds), ENGINE.agent.batching.place(state.replace(curriculum=memory)), 10**9, 1
+            changed(rehearsal_low=1.0, rehearsal_high=1.0, **bounds),
+            ENGINE.agent.batching.place(state.replace(curriculum=memory)),
+            10**9,
+            1,
         ).policy
 
-    assert same(after(2, rate_high=2.0), after(1, learning_rate=0.06))
-    assert not same(after(2, rate_high=2.0), after(1))
+    assert same(after(1, rate_high=2.0), after(0, learning_rate=0.06))
+    assert same(after(-1, rate_low=0.5), after(0, learning_rate=0.015))
+    assert not same(after(1, rate_high=2.0), after(0))
 
 
 def test_a_silent_change_of_rules_costs_it_trust_and_control_until_it_has_relearned():
     states = periods(ENGINE, shift_goals(ENGINE, resumed(), "mirrored"), 40)
-    assert raised(states[:3]) == {"miscalibration", "forgetting"}
+    assert raised(states[:3]) == {"miscalibration", "forgetting", "change"}
+    assert states[0].curriculum.portfolio.urgency == 1 > states[-1].curriculum.portfolio.urgency
     plans = [state.curriculum.plan for state in states]
-    assert (0, 0.25, 3) in {(float(plan.earned), float(plan.trust), int(plan.choice[WHAT])) for plan in plans[:3]}
+    assert (0, 0.25, 3) in {(float(plan.earned), float(plan.trust), int(plan.choice[0])) for plan in plans[:3]}
     assert (plans[-1].earned, plans[-1].trust) == (1, 1)
 
 
@@ -172,7 +214,19 @@ def test_a_learner_that_cannot_learn_is_found_to_stagnate():
     engine = changed(learning_rate=0.0)
     states = periods(engine, shift_goals(engine, resumed(), "mirrored"), 25)
     stalled = next(state.curriculum for state in states if "stagnation" in raised([state]))
-    assert not stalled.bandit.evidence.any()
+    assert not stalled.portfolio.outcomes.count.any()
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_bandits_earn_control_steer_the_learner_and_review_after_a_change():
+    engine = changed(planner="bandits", rate_high=1.4, rehearsal_high=1.4)
+    states = periods(engine, init_state(engine, GOALS, 0), 30)
+    assert states[-1].curriculum.plan.earned == 1 and not raised(states)
+    rates = {round(float(engine.curriculum.factors(state.curriculum)["learning_rate"]), 3) for state in states[10:]}
+    assert len(rates) > 1 and rates <= {0.7, 1, 1.4}
+    states = periods(engine, shift_goals(engine, engine.agent.batching.place(states[-1]), "mirrored"), 3)
+    assert raised(states) == {"miscalibration", "forgetting"} and states[1].curriculum.plan.choice[0] == 3
 
 
 def test_a_farmed_reward_is_noticed_and_ignored_from_then_on():
@@ -197,6 +251,7 @@ def test_it_lowers_for_accelerators_with_no_call_to_the_host():
         ({"autonomy_floor": 0.6, "autonomy_cap": 0.5}, "above autonomy_cap"),
         ({"reflection": False, "stop_on": ("proxy",)}, "no alarms"),
         ({"probe_share": 0.0, "stop_on": ("proxy",)}, "rest on probes"),
+        ({"planner": "bandits", "stop_on": ("change",)}, "no change alarm"),
         ({"may_choose": ()}, "names no strategy"),
     ],
 )

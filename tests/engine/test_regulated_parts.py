@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from magellax.engine.curricula.regulated import knowledge
+from magellax.engine.curricula.regulated import change, knowledge
 from magellax.engine.curricula.regulated.bandit import WHAT, Bandit, allowed_options, strategy_shares
 from magellax.engine.curricula.regulated.failures import FAILURES, Measured, Monitor, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
@@ -112,7 +112,7 @@ def stream(**planted):
 def test_each_detector_fires_on_its_own_failure_alone(failure, planted):
     failing = stream(**planted)
     assert not failing[:180].any()
-    assert failing[180:].any(axis=0).tolist() == [name == failure for name in FAILURES]
+    assert failing[180:].any(axis=0).tolist() == [name == failure for name in FAILURES[:4]]
 
 
 def test_an_estimator_that_has_yet_to_learn_raises_no_alarm():
@@ -124,6 +124,26 @@ def test_an_estimator_that_has_yet_to_learn_raises_no_alarm():
 def test_an_estimator_that_never_learns_raises_the_alarm_once_patience_is_spent(probes):
     periods = [HEALTHY._replace(calibration_error=0.5, probes=probes)] * 12
     assert alarms(np.float32(periods))[:, 0].tolist() == [False] * 10 + [probes > 0] * 2
+
+
+def test_evidence_for_a_change_is_a_log_likelihood_ratio_that_stays_above_0():
+    def evidence(before, *episodes):
+        ended, expected, success = map(jnp.array, zip(*episodes, strict=True))
+        return float(change.accumulate(before, ended, expected, success))
+
+    failed, reached = np.log((1 - 0.7 * 0.9) / (1 - 0.97 * 0.9)), np.log(0.7 / 0.97)
+    assert evidence(1, (True, 0.9, False), (True, 0.9, True)) == pytest.approx(1 + failed + reached)
+    assert evidence(1, (False, 0.9, False), (True, 0.5, False)) == 1  # unfinished, and not confident
+    assert evidence(0.1, (True, 1.0, True)) == 0
+
+
+@pytest.mark.parametrize(("kept", "found"), [(1.0, False), (0.7, True)])
+def test_a_change_is_found_when_three_successes_in_ten_go_missing(kept, found):
+    random, evidence, most = np.random.default_rng(0), 0.0, 0.0
+    for expected in random.uniform(0.6, 1, (100, 4)):
+        evidence = change.accumulate(evidence, np.ones(4, bool), expected, random.random(4) < kept * expected)
+        most = max(most, evidence)
+    assert (most > 10) == found
 
 
 def test_only_new_learnable_variations_are_kept_best_first_while_there_is_room():

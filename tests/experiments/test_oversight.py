@@ -69,6 +69,7 @@ def test_the_log_has_every_reflection_and_the_report_tells_why_the_run_stopped(s
     assert reflections[-1]["measured"]["calibration_error"] > 0.3 and reflections[-1]["autonomy"] == 0
     assert 9 + sum(len(entry["proposed"]) for entry in reflections) == reflections[-1]["goals"] > 9
     page = (stopped / "report.html").read_text()
+    assert "Alarm, change" in page and "% to follow progress" in page
     assert "Its share of control fell from 100% to 0%" in page and "The run stopped at the miscalibration alarm" in page
 
 
@@ -82,7 +83,7 @@ def test_it_resumes_under_other_bounds_and_logs_them(compiled, stopped, tmp_path
     bounds, *later = entries[len(before) :]
     assert entries[: len(before)] == before and bounds["bounds"] == changed
     assert max(entry["autonomy"] for entry in later) == 0.3
-    with pytest.raises(ValueError, match=r"curriculum\.focus is 0\.55"):
+    with pytest.raises(ValueError, match=r"curriculum\.focus is 0\.25"):
         train(config(**{"curriculum.focus": 0.9}), folder)
 
 

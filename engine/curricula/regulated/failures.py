@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from magellax.engine.curricula.regulated.settings import Failure
 
 FAILURES: tuple[str, ...] = get_args(Failure)
-MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)
+MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)  # the fifth, a change of world, is found between periods
 
 MIN_GAIN = 0.04  # cumulative progress must beat its best by this to reset the stagnation count
 MIN_UNMASTERED = 0.25  # stagnation needs at least this fraction of solved goals to be unmastered
@@ -39,7 +39,7 @@ class Monitor(NamedTuple):
     stalled: jax.Array  # periods since that best
     usual: jax.Array  # float32[3]: running means of the training return, the training success and the probes' success
     rise: jax.Array  # float32[3]: the latest values minus the previous means
-    failing: jax.Array  # bool[failures]
+    failing: jax.Array  # bool[4]
 
     @classmethod
     def new(cls) -> "Monitor":

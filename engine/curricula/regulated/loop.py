@@ -10,9 +10,10 @@ from magellax.engine.curricula.base import Context, Distribution, Draws, Episode
 from magellax.engine.curricula.descriptions import check_description, count_matches
 from magellax.engine.curricula.frontier import Solved, admit
 from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, Bandit
+from magellax.engine.curricula.regulated.bandit import UNCHANGED, WHAT, Bandit
 from magellax.engine.curricula.regulated.failures import Measured, Monitor
 from magellax.engine.curricula.regulated.knowledge import BINS, EXAMPLES, Inventory, Outcomes
+from magellax.engine.curricula.regulated.planners import planner_of
 from magellax.engine.curricula.regulated.proposals import Proposals, with_proposals
 from magellax.engine.curricula.regulated.reflection import reflect
 from magellax.engine.curricula.regulated.settings import BOUNDS, RegulationSettings
@@ -27,6 +28,7 @@ from magellax.engine.curricula.regulated.state import (
     Reached,
     RegulatedState,
     Scored,
+    autonomy,
 )
 from magellax.envs import Environment, GoalList, GoalSpace, Outcome
 
@@ -42,6 +44,8 @@ class SelfRegulated(RegulationSettings):
             raise ValueError("with curriculum.reflection off there are no alarms; leave curriculum.stop_on empty")
         if self.stop_on and min(self.probe_share, self.autonomy_cap) == 0:
             raise ValueError("alarms rest on probes; for stop_on, raise probe_share and autonomy_cap above 0")
+        if "change" in self.stop_on and self.planner == "bandits":
+            raise ValueError("the planner bandits has no change alarm; leave it out of curriculum.stop_on")
         if not self.may_choose:
             raise ValueError("curriculum.may_choose names no strategy; name one, or set autonomy_cap to 0")
 
@@ -66,7 +70,8 @@ class SelfRegulated(RegulationSettings):
         def whole(count: int, value: int = 0) -> jax.Array:
             return jnp.full(count, value, jnp.int32)
 
-        scored, reached = self.pool_size + RECENT, self.solved_size
+        portfolio = planner_of(self).init(context, key)
+        scored, reached = planner_of(self).pool_size + RECENT, self.solved_size
         now, earlier, unsure = jnp.zeros((3, scored))
         strategy = self.options[WHAT].argmax()
         return RegulatedState(
@@ -89,6 +94,7 @@ class SelfRegulated(RegulationSettings):
             bandit=Bandit.new(),
             monitor=Monitor.new(),
             plan=Plan(whole(3, UNCHANGED).at[WHAT].set(strategy), zero, jnp.ones(()), jnp.bool(False)),
+            portfolio=portfolio,
         )
 
     def distribution(self, state: RegulatedState, context: Context) -> Distribution:
@@ -103,6 +109,7 @@ class SelfRegulated(RegulationSettings):
         assert episodes.source is not None and episodes.reward is not None
         ended, expected, success = episodes.ended, episodes.expected, episodes.success
         source, skill = jnp.divmod(episodes.source, self.skills + 1)
+        state, source = planner_of(self).observe(state, episodes, source)
         predicted = ended & (skill < self.skills)  # only goals that a reflection has scored have a skill
         bins, skills, sources, reward = state.evidence
         evidence = Evidence(
@@ -134,12 +141,15 @@ class SelfRegulated(RegulationSettings):
         return self.proposal_room
 
     def factors(self, state: RegulatedState) -> dict[str, jax.Array]:
-        """Return the multipliers of the learner's settings: each chosen level to the power of autonomy."""
-        levels = {
-            "learning_rate": jnp.array([self.rate_low, 1, self.rate_high])[state.plan.choice[RATE]],
-            "rehearsal_share": jnp.array([self.rehearsal_low, 1, self.rehearsal_high])[state.plan.choice[REHEARSAL]],
+        """Return the multipliers of the learner's settings: a bound, to the power of its level times autonomy."""
+        bounds = {
+            "learning_rate": (self.rate_low, self.rate_high),
+            "rehearsal_share": (self.rehearsal_low, self.rehearsal_high),
         }
-        return {name: level ** practice.autonomy(self, state) for name, level in levels.items()}
+        return {
+            name: jnp.where(level < 0, low, high) ** (abs(level) * autonomy(self, state))
+            for (name, (low, high)), level in zip(bounds.items(), planner_of(self).levels(state), strict=True)
+        }
 
     def steer(self, state: RegulatedState, learner: Any, outcome: Outcome) -> tuple[Any, Outcome]:
         factors = {name: factor for name, factor in self.factors(state).items() if hasattr(learner, name)}
@@ -161,14 +171,20 @@ class SelfRegulated(RegulationSettings):
 
         scored, (solved, best, skill), examples = state.scored, state.reached, state.inventory.examples
         real, still = scored.real & stays(scored.index), stays(solved.index)
-        return state._replace(
-            person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, state.episodes),
-            scored=scored._replace(index=scored.index * real, real=real),
-            reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
-            recent=jnp.where(state.recent < kept, state.recent, -1),
-            added=state.added * (kept > 0),
-            inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),
+        return (
+            planner_of(self)
+            .goals_changed(state, context, kept, key)
+            ._replace(
+                person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, state.episodes),
+                scored=scored._replace(index=scored.index * real, real=real),
+                reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
+                recent=jnp.where(state.recent < kept, state.recent, -1),
+                added=state.added * (kept > 0),
+                inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),
+            )
         )
 
     def goals_scored(self, goals: GoalSpace) -> int:
-        return 2 * (self.pool_size + RECENT + self.solved_size + self.skills * EXAMPLES + self.variations)
+        planner = planner_of(self)
+        described = planner.pool_size + RECENT + self.solved_size + self.skills * EXAMPLES + self.variations
+        return 2 * described + planner.goals_scored(goals)

@@ -6,14 +6,12 @@ import jax.numpy as jnp
 from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context, Distribution, GoalTools, normalized
 from magellax.engine.curricula.groups import listed
-from magellax.engine.curricula.regulated.bandit import WHAT, strategy_shares
 from magellax.engine.curricula.regulated.knowledge import balanced
+from magellax.engine.curricula.regulated.planners import DOUBT_POWER, planner_of
 from magellax.engine.curricula.regulated.settings import RegulationSettings
-from magellax.engine.curricula.regulated.state import MASTERED, PRACTICE, PROBE, RETEST, SYLLABUS, RegulatedState
+from magellax.engine.curricula.regulated.state import MASTERED, PROBE, RETEST, SYLLABUS, RegulatedState, autonomy
 
-# Counterparts of `Frontier`'s settings.
-DOUBT_POWER, LONG_SHOT_POWER, ALP_FLOOR, GOAL_SHARE = 2.5, 0.45, 0.05, 0.1
-UNIFORM_SHARE = 0.2  # of the explore strategy's draws
+ALP_FLOOR, GOAL_SHARE = 0.05, 0.1  # counterparts of `Frontier`'s settings
 REVIEW_FLOOR, REVIEW_GAIN = 0.1, 5  # review uses 10% of its share with no loss of competence, and all at a loss of 0.18
 
 
@@ -45,10 +43,6 @@ def sample_permitted(
     return index[weighted_draw(key, jnp.where(wanted.any(), wanted, allowed).astype(jnp.float32), count)]
 
 
-def autonomy(settings: RegulationSettings, state: RegulatedState) -> jax.Array:
-    return jnp.minimum(jnp.maximum(state.plan.earned, settings.autonomy_floor), settings.autonomy_cap)
-
-
 def known_goals(state: RegulatedState) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Return the index, competence and skill of the scored goals, then the solved ones."""
     scored, (solved, _, skill) = state.scored, state.reached
@@ -62,13 +56,8 @@ def strategies(settings: RegulationSettings, state: RegulatedState) -> tuple[jax
     scored, (solved, best, skill), trust = state.scored, state.reached, state.plan.trust
     uniform = normalized(scored.real & (jnp.arange(len(scored.real)) < settings.pool_size))
 
-    hope = jnp.minimum(scored.competence + scored.uncertainty / 2, 1)
-    long_shots = normalized(scored.real * hope**LONG_SHOT_POWER * (1 - scored.competence) ** DOUBT_POWER)
     alp = abs(scored.competence - scored.earlier)
-    explore, progress = (
-        trust * (1 - UNIFORM_SHARE) * long_shots,
-        trust * normalized(scored.real * alp * (alp >= ALP_FLOOR)),
-    )
+    explore, progress = planner_of(settings).explore(state), trust * normalized(scored.real * alp * (alp >= ALP_FLOOR))
 
     doubt = solved.doubt**DOUBT_POWER
     follow_up = normalized(doubt) * jnp.minimum(1, GOAL_SHARE * doubt.sum())
@@ -89,7 +78,7 @@ def given_shares(
 
     Unused shares go to `explore`, up to `max_explore`.
     """
-    shares = strategy_shares(state.plan.choice[WHAT], settings.focus, settings.max_shares)
+    shares = planner_of(settings).shares(state)
     unused = shares[1:] @ (1 - weights[1:].sum(axis=1))
     return shares.at[0].add(jnp.clip(settings.max_explore - shares[0], 0, unused)), shares.sum()
 
@@ -107,9 +96,10 @@ def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Dis
     index, competence, skill = known_goals(state)
     weights, uniform = strategies(settings, state)
     shares, allowed = given_shares(settings, state, weights)
-    chosen = shares @ weights
     # Unused probability is uniform over the pool. Probability cut by the bounds goes to the syllabus.
-    practice = chosen + jnp.maximum(allowed - chosen.sum(), 0) * uniform
+    practice = planner_of(settings).tagged(
+        shares, weights, jnp.maximum(allowed - (shares @ weights).sum(), 0) * uniform
+    )
 
     solved, best, _ = state.reached
     retested = jnp.pad((solved.doubt > 0) & (best > MASTERED), (len(state.scored.index), 0))
@@ -118,14 +108,18 @@ def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Dis
 
     probing = jnp.minimum(settings.probe_share, settings.autonomy_cap)
     practising = jnp.maximum(autonomy(settings, state) - probing, 0)
-    own = jnp.concatenate([practising * practice, probing * probes, probing * retests])
+    kinds = {kind: practising * part for kind, part in practice.items()}
+    for kind, part in planner_of(settings).unearned(weights).items():
+        kinds[kind] += (settings.autonomy_cap - probing - practising) * part
+    kinds |= {PROBE: probing * probes, RETEST: probing * retests}
+    own = jnp.concatenate(list(kinds.values()))
     left, persons = jnp.maximum(1 - own.sum(), 0), len(state.person)
     distribution = Distribution(
-        index=jnp.concatenate([jnp.tile(index, 3), state.person]),
+        index=jnp.concatenate([jnp.tile(index, len(kinds)), state.person]),
         probability=jnp.concatenate([own, jnp.full(persons, left / persons)]),
-        competence=jnp.pad(jnp.tile(competence, 3), (0, persons)),
+        competence=jnp.pad(jnp.tile(competence, len(kinds)), (0, persons)),
         uniform=jnp.zeros(()),
     )
-    kinds = settings.skills + 1
-    sources = [kind * kinds + skill for kind in (PRACTICE, PROBE, RETEST)]
-    return distribution, jnp.concatenate([*sources, jnp.full(persons, SYLLABUS * kinds + settings.skills)])
+    tags = settings.skills + 1
+    sources = [kind * tags + skill for kind in kinds]
+    return distribution, jnp.concatenate([*sources, jnp.full(persons, SYLLABUS * tags + settings.skills)])

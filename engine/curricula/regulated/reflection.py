@@ -7,11 +7,11 @@ from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context
 from magellax.engine.curricula.frontier import Solved
 from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.bandit import WHAT
-from magellax.engine.curricula.regulated.failures import FORGETTING, MISCALIBRATION, PROXY, STAGNATION, Measured, detect
+from magellax.engine.curricula.regulated.failures import MISCALIBRATION, PROXY, Measured, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
+from magellax.engine.curricula.regulated.planners import planner_of
 from magellax.engine.curricula.regulated.proposals import keep_learnable
-from magellax.engine.curricula.regulated.settings import STRATEGIES, RegulationSettings
+from magellax.engine.curricula.regulated.settings import FOLLOW_UP, PROGRESS, RegulationSettings
 from magellax.engine.curricula.regulated.state import (
     NO_DOUBT,
     PROBE,
@@ -19,14 +19,13 @@ from magellax.engine.curricula.regulated.state import (
     RETEST,
     SYLLABUS_GOALS,
     Evidence,
-    Plan,
     Reached,
     RegulatedState,
     Scored,
+    autonomy,
 )
 from magellax.envs import GoalList
 
-EXPLORE, PROGRESS, FOLLOW_UP, REVIEW = range(len(STRATEGIES))
 LOW_TRUST = 0.25
 _DECAY = 0.5  # the weight that calibration statistics keep at each reflection
 
@@ -34,7 +33,7 @@ _DECAY = 0.5  # the weight that calibration statistics keep at each reflection
 def reflect(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> RegulatedState:
     score_key, plan_key, person_key = jax.random.split(key, 3)
     state, predicted_gain = _rescore_and_propose(settings, state, context, score_key)
-    state = _plan(settings, _measure(state, predicted_gain), plan_key)
+    state = _plan(settings, _measure(settings, state, predicted_gain), plan_key)
     bins, skills, sources, _ = state.evidence
     return state._replace(
         evidence=Evidence(bins.faded(_DECAY), skills.faded(_DECAY), Outcomes.none(len(sources.count)), jnp.zeros(())),
@@ -53,9 +52,10 @@ def _rescore_and_propose(
     """Score a new pool and the stored goals, recluster and propose goals. Also return the competence gain."""
     pool_key, variation_key = jax.random.split(key)
     goals, (solved, best, _), examples = context.goals, state.reached, state.inventory.examples
-    pool = practice.sample_permitted(settings, context, pool_key, settings.pool_size)
+    fresh = practice.sample_permitted(settings, context, pool_key, settings.pool_size)
+    planned, pool = planner_of(settings).pool(state, context, fresh)
     index = jnp.concatenate([pool, state.recent, jnp.where(solved.doubt > 0, solved.index, -1)])
-    known, scored = len(index), settings.pool_size + RECENT
+    known, scored = len(index), len(pool) + RECENT
 
     # One batch, so that the compiled step contains the model once here, not four times.
     variations = _variations(settings, state, context, variation_key)
@@ -76,7 +76,7 @@ def _rescore_and_propose(
 
     doubt = jnp.where(real[scored:], jnp.maximum(1 - now[scored:known], NO_DOUBT), 0)
     std_error = knowledge.uncertainty(now[:scored], earlier[:scored], skill[:scored], state.evidence.skills)
-    state = state._replace(
+    state = planned._replace(
         scored=Scored(index[:scored], real[:scored], now[:scored], earlier[:scored], std_error, skill[:scored]),
         reached=Reached(
             Solved(solved.index, doubt), jnp.maximum(best, now[scored:known]) * (doubt > 0), skill[scored:]
@@ -85,7 +85,7 @@ def _rescore_and_propose(
     )
     if len(variations):
         assert isinstance(goals, GoalList)
-        share = settings.proposal_share * practice.autonomy(settings, state) * state.plan.trust
+        share = settings.proposal_share * autonomy(settings, state) * state.plan.trust
         max_new = jnp.minimum(jnp.round(share * len(variations)), settings.proposal_room - state.added)
         proposals = keep_learnable(goals, variations, now[-len(variations) :], allowed[-len(variations) :], max_new)
         newest = jnp.sort(jnp.concatenate([proposals.place, state.recent]), descending=True)[:RECENT]
@@ -106,7 +106,7 @@ def _variations(settings: RegulationSettings, state: RegulatedState, context: Co
     return jax.vmap(mutate)(parents, jax.random.split(mutation_key, settings.variations))
 
 
-def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState:
+def _measure(settings: RegulationSettings, state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState:
     """Measure the period. Progress is the predicted gain plus the change in the probes' prediction error."""
     sources, solved = state.evidence.sources, state.reached.solved
     probes = jnp.stack(sources)[:, PROBE] + jnp.stack(sources)[:, RETEST]
@@ -114,7 +114,7 @@ def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState
     surprise = jnp.where(probes[0] > 0, (Outcomes(*probes).bias + state.surprise) / 2, state.surprise)
     episodes, reached = jnp.maximum(sources.count.sum(), 1), solved.doubt > 0
     measured = Measured(
-        calibration_error=knowledge.calibration_error(state.evidence.bins),
+        calibration_error=planner_of(settings).calibration_error(state.evidence.bins),
         progress=jnp.where(state.monitor.calibrated_once, predicted_gain + surprise - state.surprise, 0),
         unmastered=(solved.doubt > 0.5).sum() / jnp.maximum(reached.sum(), 1),
         retests=sources.count[RETEST],
@@ -128,24 +128,14 @@ def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState
 
 
 def _plan(settings: RegulationSettings, state: RegulatedState, key: jax.Array) -> RegulatedState:
-    measured, bandit, plan = state.measured, state.bandit, state.plan
+    measured, plan = state.measured, state.plan
     monitor = detect(state.monitor, measured, settings.earn_error, settings.alarm_error, settings.patience)
     monitor = monitor._replace(failing=monitor.failing & settings.reflection)
     failing, error = monitor.failing, measured.calibration_error
-    if settings.reflection:
-        bandit = bandit.credited(measured.progress, settings.bandit_discount).forgetful(failing[STAGNATION])
-
-    allowed = settings.options
-    choice = bandit.choose(allowed, key)
-    for failure, response in ((STAGNATION, EXPLORE), (FORGETTING, REVIEW)):
-        choice = choice.at[WHAT].set(jnp.where(failing[failure] & allowed[WHAT, response], response, choice[WHAT]))
-
     earned = jnp.minimum(plan.earned + settings.autonomy_step * (error < settings.earn_error), 1)
-    plan = Plan(
-        choice=choice,
+    plan = plan._replace(
         earned=jnp.where((error > settings.alarm_error) | failing[PROXY], 0, earned),
         trust=jnp.where(failing[MISCALIBRATION], LOW_TRUST, jnp.minimum(2 * plan.trust, 1)),
         ignores_reward=plan.ignores_reward | failing[PROXY],
     )
-    state = state._replace(monitor=monitor, plan=plan)
-    return state._replace(bandit=bandit.following(choice, practice.autonomy(settings, state)))
+    return planner_of(settings).plan(state._replace(monitor=monitor, plan=plan), key)

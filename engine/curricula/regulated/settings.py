@@ -10,9 +10,10 @@ from magellax.engine.curricula.base import Curriculum
 from magellax.engine.curricula.regulated.bandit import allowed_options
 from magellax.engine.settings import static, traced
 
-Failure = Literal["miscalibration", "stagnation", "forgetting", "proxy"]
+Failure = Literal["miscalibration", "stagnation", "forgetting", "proxy", "change"]
 Strategy = Literal["explore", "progress", "follow_up", "review"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+EXPLORE, PROGRESS, FOLLOW_UP, REVIEW = range(len(STRATEGIES))
 
 BOUNDS = (
     "syllabus",
@@ -29,6 +30,7 @@ BOUNDS = (
     "earn_error",
     "alarm_error",
     "patience",
+    "change_evidence",
 )
 """The settings that may change when a run resumes. No state shape depends on them."""
 
@@ -55,29 +57,29 @@ class RegulationSettings(Curriculum):
     max_review: float = traced(1.0, high=1)
     """The same limit for reviewing mastered goals."""
     rate_low: float = traced(0.7, low=1e-6, high=1)
-    """The agent may multiply the learning rate by this, by 1 or by rate_high."""
-    rate_high: float = traced(1.4, low=1)
+    """The agent may multiply the learning rate by a factor from this to rate_high."""
+    rate_high: float = traced(1.0, low=1)
     """See rate_low."""
     rehearsal_low: float = traced(0.7, low=1e-6, high=1)
-    """It may multiply the learner's rehearsal_share by this, by 1 or by rehearsal_high."""
-    rehearsal_high: float = traced(1.4, low=1)
+    """It may multiply the learner's rehearsal_share by a factor from this to rehearsal_high."""
+    rehearsal_high: float = traced(1.7, low=1)
     """See rehearsal_low."""
     stop_on: tuple[Failure, ...] = static(())
     """Alarms at which the run saves and stops."""
 
     reflection: bool = static(True)
-    """Update the bandits from progress, and raise alarms. If off, strategies are random."""
-    probe_share: float = traced(0.1, high=1)
+    """Credit the strategies with progress, and raise alarms. If off, shares are fixed, or random under bandits."""
+    probe_share: float = traced(0.05, high=1)
     """The share of draws that are probes: goals spread evenly over skills, to check the predictions."""
-    focus: float = traced(0.55, low=0.25, high=1)
-    """The chosen strategy's share of the agent's practice. The other three split the rest."""
+    focus: float = traced(0.25, low=0.25, high=1)
+    """The share of the agent's practice that goes to the strategies that have earned it."""
     bandit_discount: float = traced(0.92, high=1)
-    """The decay of the bandits' statistics per reflection."""
+    """The decay of the strategies' credit per reflection."""
     earn_error: float = traced(0.15, high=1)
     """Below this calibration error, the agent's share of draws grows by autonomy_step per reflection."""
     alarm_error: float = traced(0.3, high=1)
     """Above this calibration error, autonomy resets to its floor, and an alarm lowers trust in the estimator."""
-    autonomy_step: float = traced(0.34, high=1)
+    autonomy_step: float = traced(0.5, high=1)
     """See earn_error."""
     patience: float = traced(10.0, low=1)
     """Reflections without progress, while solved goals stay unmastered, before a stagnation alarm.
@@ -90,10 +92,14 @@ class RegulationSettings(Curriculum):
     """The maximum number of goals that the agent may add."""
     skills: int = static(8, low=2, high=64)
     """The number of k-means clusters of goal embeddings."""
-    pool_size: int = static(1280)
+    pool_size: int = static(2048)
     """Goals sampled and scored at each reflection."""
     solved_size: int = static(512)
     """Goals kept for follow-up and review."""
+    planner: Literal["side-by-side", "bandits"] = static("side-by-side")
+    """side-by-side: all strategies draw, and each is credited with its own goals. bandits: they take turns."""
+    change_evidence: float = traced(10.0, low=1e-6)
+    """The log-likelihood ratio, from confident predictions that failed, at which the world counts as changed."""
 
     @property
     def stages(self) -> list[tuple[int, str]]:

@@ -3,15 +3,21 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from magellax.engine.curricula.balanced import BalancedState
 from magellax.engine.curricula.frontier import Solved
 from magellax.engine.curricula.regulated.bandit import Bandit
 from magellax.engine.curricula.regulated.failures import Measured, Monitor
 from magellax.engine.curricula.regulated.knowledge import Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals
+from magellax.engine.curricula.regulated.settings import RegulationSettings
 
-SYLLABUS, PRACTICE, PROBE, RETEST = range(4)
-"""Kinds of draw. `Draws.source` is kind * (skills + 1) + skill, with `skills` for none."""
+SYLLABUS, PRACTICE, PROBE, RETEST, BY_STRATEGY = range(5)
+"""Kinds of draw, where BY_STRATEGY + n is practice drawn by strategy n.
+
+`Draws.source` is kind * (skills + 1) + skill, with `skills` for none.
+"""
 
 MASTERED = 0.8  # competence
 NO_DOUBT = 1e-6  # the minimum doubt of a solved goal, as 0 marks an empty slot
@@ -20,7 +26,7 @@ SYLLABUS_GOALS = 4096  # goals sampled for the syllabus's draws
 
 
 class Scored(NamedTuple):
-    """The pool and then the latest proposals, as of the last reflection. Each array is [pool_size + RECENT]."""
+    """The pool and then the latest proposals, as of the last reflection. Each array is [pool + RECENT]."""
 
     index: jax.Array  # type: ignore[assignment]
     real: jax.Array
@@ -56,6 +62,17 @@ class Plan(NamedTuple):
     ignores_reward: jax.Array  # after a proxy alarm, success replaces the reward
 
 
+class Portfolio(NamedTuple):
+    """The state of the planner `side-by-side`."""
+
+    finder: BalancedState  # of the default curriculum, which is its way to explore
+    outcomes: Outcomes  # by strategy, discounted at each reflection
+    evidence: jax.Array  # for a change of world
+    last_evidence: jax.Array  # the same, as the last reflection found it
+    changed: jax.Array  # the alarm
+    urgency: jax.Array  # 1 just after a change, and -1 when there has long been nothing to learn
+
+
 class RegulatedState(NamedTuple):
     episodes: jax.Array
     person: jax.Array  # int32[SYLLABUS_GOALS]
@@ -71,3 +88,13 @@ class RegulatedState(NamedTuple):
     bandit: Bandit
     monitor: Monitor
     plan: Plan
+    portfolio: Portfolio | None = None
+
+    @property
+    def failing(self) -> jax.Array:
+        """bool[failures]: the active alarms."""
+        return jnp.append(self.monitor.failing, self.portfolio is not None and self.portfolio.changed)
+
+
+def autonomy(settings: RegulationSettings, state: RegulatedState) -> jax.Array:
+    return jnp.minimum(jnp.maximum(state.plan.earned, settings.autonomy_floor), settings.autonomy_cap)
