@@ -17,6 +17,7 @@ from magellax.experiments.studies.findings import Claim, estimate, gap, rate
 from magellax.experiments.studies.mastery import lapses
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
+from magellax.experiments.studies.records import Results
 from magellax.experiments.studies.regulation.retention import summary
 from tests.experiments import made_up
 from tests.experiments.tiny import contents
@@ -218,9 +219,27 @@ def test_introspection_recovers_each_facultys_known_effect(trainer, tmp_path):
 @pytest.mark.parametrize("name", ["domains", "adaptation", "calibration", "self-regulation", "retention"])
 def test_a_study_goes_through_all_its_stages(trainer, tmp_path, name):
     results = study(name, tmp_path, seeds=1)
-    assert results["missing_runs"] == 0 and len(trainer.trained) == len(results["arms"])
+    assert results["missing_runs"] == 0 and len(trainer.trained) == sum(len(arm["seeds"]) for arm in results["arms"])
     assert all(test["seeds"] == 1 for claim in results["claims"] for test in claim["tests"])
     assert set(verdicts(results)) == {"undecided"}
+
+
+def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus():
+    areas = {
+        "full loop": {1: 0.7, 2: 0.7},
+        "fixed curriculum": {1: 0.9, 2: 0.9},
+        "balanced": {1: 0.6, 2: 0.6, 3: 0.8},
+        "magellan": {1: 0.8, 2: 0.8, 3: 0.7},
+    }
+    rest = {"episodes": [1, 1, 1], "skills": 1, "variety": 1, "unseen_scenes": 1, "alarms": {}, "reflections": 1}
+    records = {
+        f"shifting: {method}": {seed: rest | {"success": [area]} for seed, area in own.items()}
+        for method, own in areas.items()
+    }
+    found = STUDIES["self-regulation"].analyse(Results({label: {} for label in records}, records))
+    (test,) = found.claims[0].tests
+    assert test.quantity.endswith("minus balanced") and test.found.mean == pytest.approx(0.1)
+    assert {row[1].seeds for row in found.tables[0].rows} == {2}
 
 
 def test_results_json_alone_continues_a_study(trainer, tmp_path):

@@ -1,10 +1,15 @@
-"""The studies' summary of a run's audit log."""
+"""What the studies share: their base run, and their summary of a run's audit log."""
 
 from magellax.experiments.run.audit import read_audit
-from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER
+from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER, Options
 from magellax.experiments.studies.records import Finished, Record
 
 QUICK_REGULATED = QUICK | QUICK_LEARNER | {"estimator.refresh_every": 8}
+
+
+def base_run(options: Options) -> dict[str, str]:
+    """The default run's preset, which the first release's studies did not have."""
+    return {} if options.release == 1 else {"preset": "default"}
 
 
 def alarms(run: Finished) -> Record:

@@ -12,58 +12,92 @@ from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Panel, Table, Test, estimate, gap, rate
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
-from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
+from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms, base_run
 
 WORLDS = ("steady", "shifting")
 SCARCE = "500-goal"  # steady, but with few goals to start from
-FULL = "full loop"
+FARMABLE = "farmable"  # the positive control: its reward goes wrong, which only reflection can notice
+FULL, NO_REFLECTION, NO_PROPOSAL, ANY_TARGET = "full loop", "no reflection", "no proposal", "any target"
+SYLLABUS = "fixed curriculum"  # it is told the categories' order, so it is never the one to beat
+PICKING_SEEDS = 3  # further seeds of each fixed strategy, on which the best is picked
+MAX_SHORTFALL = 0.02  # of area, in the steady world
+
 _LOOP: dict[str, Any] = {"sampler": "self-regulated"}
-_NO_PROPOSAL = {"curriculum.proposal_share": 0.0}
-_PLAIN = _LOOP | _NO_PROPOSAL | {"curriculum.reflection": False}
+_BANDITS = {"planner": "bandits", "focus": 0.55, "probe_share": 0.1, "rate_high": 1.4, "rehearsal_high": 1.4}
+_LOOPS = {
+    FULL: _LOOP,
+    NO_REFLECTION: _LOOP | {"curriculum.reflection": False},
+    NO_PROPOSAL: _LOOP | {"curriculum.proposal_share": 0.0},
+    ANY_TARGET: _LOOP | {"env": "shifting-zoo,targets=any"},
+    "bandits": _LOOP | {f"curriculum.{name}": value for name, value in _BANDITS.items()},
+}
+_PLAIN = _LOOPS[NO_PROPOSAL] | _LOOPS[NO_REFLECTION]
+_MAGELLAN = {"sampler": "magellan", "curriculum.pool_size": 2048}  # as many passes as the others make
 
 
-def _only(strategy: str) -> dict[str, Any]:
-    """Settings that fix the loop to one strategy, with no probes and no changes to the learner."""
-    bounds: dict[str, Any] = {"may_choose": [strategy], "autonomy_floor": 1.0, "probe_share": 0.0}
-    bounds |= dict.fromkeys(("rate_low", "rate_high", "rehearsal_low", "rehearsal_high"), 1.0)
-    return _PLAIN | {f"curriculum.{name}": value for name, value in bounds.items()}
+def _always(strategy: str, **bounds: float) -> dict[str, dict[str, Any]]:
+    """The loop with its focus fixed on one strategy."""
+    fixed = {"may_choose": [strategy], "autonomy_floor": 1.0, **bounds}
+    return {f"always {strategy.replace('_', ' ')}": _PLAIN | {f"curriculum.{name}": fixed[name] for name in fixed}}
 
 
-def fixed_methods(episodes: int) -> dict[str, dict[str, Any]]:
-    # The syllabus selects goals by words that no shift changes, from easy to hard, and repeats three times.
+def _syllabus(episodes: int) -> dict[str, Any]:
+    """It selects goals by words that no shift changes, from easy to hard, and repeats three times."""
     turn = {0: "Grasp", 1: "Grow & water & seed", 3: "Grow & water & seed & baby"}
     stages = {episodes * (7 * lap + start) // 21: words for lap in range(3) for start, words in turn.items()}
-    syllabus = {
-        "curriculum.syllabus": [f"{at}:{words}" for at, words in stages.items()],
-        "curriculum.autonomy_cap": 0.0,
-    }
+    syllabus = [f"{at}:{words}" for at, words in stages.items()]
+    return _PLAIN | {"curriculum.syllabus": syllabus, "curriculum.autonomy_cap": 0.0}
+
+
+def _methods(episodes: int, release: int) -> dict[str, dict[str, dict[str, Any]]]:
+    """The settings of each method in each world. A study that the first release began keeps that release's."""
+    loops = {name: _LOOPS[name] for name in (FULL, NO_REFLECTION, NO_PROPOSAL)}
+    fixed = {SYLLABUS: _syllabus(episodes), "magellan": _MAGELLAN}
+    if release == 1:
+        fixed["frontier"] = {"sampler": "frontier"}
+        unsteered = dict.fromkeys(("rate_low", "rate_high", "rehearsal_low", "rehearsal_high"), 1.0)
+        for strategy in STRATEGIES:
+            fixed |= _always(strategy, probe_share=0.0, **unsteered)
+        return dict.fromkeys(WORLDS, loops | fixed) | {SCARCE: {name: loops[name] for name in (FULL, NO_PROPOSAL)}}
+    fixed["balanced"] = {"sampler": "balanced"}  # which is to explore always
+    for strategy in STRATEGIES[1:]:
+        fixed |= _always(strategy, focus=0.55)
+    reflecting = {name: loops[name] for name in (FULL, NO_REFLECTION)}
     return {
-        "fixed curriculum": _PLAIN | syllabus,
-        "magellan": {"sampler": "magellan", "curriculum.pool_size": 2048},  # as many passes as the others make
-        "frontier": {"sampler": "frontier"},
-        **{f"always {strategy.replace('_', ' ')}": _only(strategy) for strategy in STRATEGIES},
+        "steady": reflecting | fixed,
+        "shifting": _LOOPS | fixed,
+        SCARCE: {name: _LOOPS[name] for name in (FULL, ANY_TARGET, NO_PROPOSAL)},
+        FARMABLE: reflecting,
     }
-
-
-_LOOPS = {FULL: _LOOP, "no reflection": _LOOP | {"curriculum.reflection": False}, "no proposal": _LOOP | _NO_PROPOSAL}
 
 
 def arms(options: Options) -> list[Arm]:
     options.require_env("shifting-zoo")
     defaults = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
-    common = options.with_defaults(defaults | {"evaluation.held_out": 32}, QUICK_REGULATED)
+    common = options.with_defaults(defaults | {"evaluation.held_out": 32} | base_run(options), QUICK_REGULATED)
     episodes = common["episodes"]
     # Each falls midway between two evaluations, so that the area under the curve counts its dip fairly.
     changes = {11: "shift:renamed", 21: "shift:rules", 29: "replace:unseen-objects+renamed+rules"}
-    worlds = {"steady": [], "shifting": [f"{episodes * part // 36}:{change}" for part, change in changes.items()]}
-    methods = _LOOPS | fixed_methods(episodes)
-    chosen = [(world, method) for method in methods for world in worlds]
+    worlds: dict[str, dict[str, Any]] = {
+        "steady": {"goal_changes": []},
+        "shifting": {"goal_changes": [f"{episodes * part // 36}:{change}" for part, change in changes.items()]},
+        SCARCE: {"goals": "500"},
+        FARMABLE: {"goal_changes": [f"{episodes * 11 // 36}:shift:farmable"]},
+    }
+    methods = _methods(episodes, options.release)
+    each = {f"{world}: {name}": own | worlds[world] for world in methods for name, own in methods[world].items()}
     if options.quick:
-        chosen = [("shifting", FULL), ("shifting", "frontier")]
-    each = {f"{world}: {method}": methods[method] | {"goal_changes": worlds[world]} for world, method in chosen}
-    if not options.quick:
-        each |= {f"{SCARCE}: {method}": _LOOPS[method] | {"goals": "500"} for method in (FULL, "no proposal")}
-    return options.arms(common, each)
+        rival = "frontier" if options.release == 1 else "balanced"
+        each = {label: each[label] for label in (f"shifting: {FULL}", f"shifting: {rival}")}
+    if options.release == 1 or options.quick:
+        return options.arms(common, each)
+    found = options.arms(common, each, seeds=10)
+    more = tuple(range(found[0].seeds[0], found[0].seeds[-1] + 1 + PICKING_SEEDS))
+    return [arm._replace(seeds=more) if _is_rival(arm.label.partition(": ")[2]) else arm for arm in found]
+
+
+def _is_rival(method: str) -> bool:
+    return method not in _LOOPS and method != SYLLABUS
 
 
 def record(run: Finished) -> Record:
@@ -80,9 +114,13 @@ def record(run: Finished) -> Record:
     return run.grid() | alarms(run) | kept
 
 
-def analyse(results: Results) -> Findings:
-    def area(world: str, method: str) -> BySeed:
-        return results.each(f"{world}: {method}", lambda record: float(np.mean(record["success"])))
+def analyse(everything: Results) -> Findings:
+    compared = {seed for label, own in everything.records.items() if label.endswith(FULL) for seed in own}
+    kept = {label: {seed: own[seed] for seed in own.keys() & compared} for label, own in everything.records.items()}
+    results = Results(everything.settings, kept) if compared else everything
+
+    def area(world: str, method: str, among: Results = results) -> BySeed:
+        return among.each(f"{world}: {method}", lambda record: float(np.mean(record["success"])))
 
     def held_out(label: str) -> BySeed:
         return results.each(label, lambda record: record["unseen_scenes"])
@@ -91,12 +129,20 @@ def analyse(results: Results) -> Findings:
         return [label.removeprefix(f"{world}: ") for label in results.labels if label.startswith(f"{world}: ")]
 
     def best(world: str) -> str:
-        """The best fixed method. It is picked on the seeds that it is compared on, a bias against the loop."""
-        fixed = [method for method in methods(world) if method not in _LOOPS]
-        return max(fixed, key=lambda method: estimate(area(world, method)).mean, default="a fixed strategy")
+        """The best fixed strategy on the seeds that the loop lacks. With none, the pick is biased against the loop."""
 
-    def advantage(world: str, other: str) -> Test:
-        return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above=0)
+        def merit(method: str) -> float:
+            areas = area(world, method, everything)
+            return estimate({seed: areas[seed] for seed in areas.keys() - compared} or areas).mean
+
+        return max(filter(_is_rival, methods(world)), key=merit, default="a fixed strategy")
+
+    def advantage(world: str, other: str, above: float = 0) -> Test:
+        return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above)
+
+    def proposing(method: str) -> Test:
+        gain = gap(held_out(f"{SCARCE}: {method}"), held_out(f"{SCARCE}: {NO_PROPOSAL}"))
+        return Test(f"success there over training, {method} minus no proposal", gain, 0)
 
     def table(world: str) -> Table:
         def row(method: str) -> list[Cell]:
@@ -106,19 +152,20 @@ def analyse(results: Results) -> Findings:
             return [method, rate(area(world, method)), behind, *counts, rate(held_out(label))]
 
         about = (
-            "Speed is the area under the success curve. Skills are the categories above 0.5, averaged over training. "
+            "Area is the mean success over training. Skills are the categories above 0.5, averaged over training. "
             "Variety is the effective number of categories among its successful training episodes."
         )
-        header = ["method", "speed", "full loop minus it", "skills", "variety", "unseen scenes, over training"]
+        header = ["method", "area", "full loop minus it", "skills", "variety", "unseen scenes, over training"]
         return Table(f"The {world} world", about, header, [row(method) for method in methods(world)])
 
     def panel(world: str, shown: list[str], title: str) -> Panel:
         lines = series(results, [f"{world}: {method}" for method in shown], lambda record: record["success"])
         return Panel(title, [one._replace(label=one.label.partition(": ")[2]) for one in lines], y_label="success")
 
-    ours, theirs = area("steady", FULL), area("steady", best("steady"))
-    ratio = estimate({seed: ours[seed] / theirs[seed] for seed in ours if theirs.get(seed)})
-    target, proposing = "our target", (held_out(f"{SCARCE}: {FULL}"), held_out(f"{SCARCE}: no proposal"))
+    def ran(world: str, *wanted: str) -> list[str]:
+        return [method for method in wanted if f"{world}: {method}" in results.settings]
+
+    target, paper = "our target", "the position paper"
     claims = [
         Claim(
             "In the shifting world the full loop beats the best fixed strategy",
@@ -126,19 +173,27 @@ def analyse(results: Results) -> Findings:
             [advantage("shifting", best("shifting"))],
         ),
         Claim(
-            "In the steady world it is within 10% of the best",
+            f"In the steady world it is within {MAX_SHORTFALL} of the best",
             target,
-            [Test(f"area, full loop over {best('steady')}", ratio, above=0.9)],
+            [advantage("steady", best("steady"), -MAX_SHORTFALL)],
         ),
-        Claim("Reflection helps", "the position paper", [advantage(world, "no reflection") for world in WORLDS]),
-        Claim("Proposing goals helps", "the position paper", [advantage(world, "no proposal") for world in WORLDS]),
+        Claim("Reflection helps in the shifting world", paper, [advantage("shifting", NO_REFLECTION)]),
+        Claim("Proposing goals helps there", paper, [advantage("shifting", NO_PROPOSAL)]),
         Claim(
             "From 500 goals, proposing helps on unseen scenes",
             "our question",
-            [Test("success there over training, full loop minus no proposal", gap(*proposing), 0)],
+            [proposing(one) for one in (FULL, *ran(SCARCE, ANY_TARGET))],
         ),
     ]
-    watched = [f"{world}: {method}" for world in WORLDS for method in (FULL, "no proposal")]
+    if ran(FARMABLE, FULL):
+        claims.append(
+            Claim(
+                "Reflection helps when the reward goes wrong",
+                "our positive control",
+                [advantage(FARMABLE, NO_REFLECTION)],
+            )
+        )
+    watched = [f"{world}: {method}" for world in WORLDS for method in (FULL, NO_PROPOSAL)] + [f"{FARMABLE}: {FULL}"]
     rows = [
         [label, *(alarm_counts(list(results.records[label].values()), name) for name in FAILURES)]
         for label in watched
@@ -147,10 +202,10 @@ def analyse(results: Results) -> Findings:
     raised = Table(
         "Alarms", "Raised, in all reflections. In the steady world they count as false.", ["arm", *FAILURES], rows
     )
-    panels = [panel(world, [FULL, "fixed curriculum", "magellan", best(world)], world) for world in WORLDS]
+    panels = [panel(world, list(dict.fromkeys([FULL, SYLLABUS, "magellan", best(world)])), world) for world in WORLDS]
     panels += [panel(world, list(_LOOPS), f"{world}: the loop's parts") for world in WORLDS]
     about = "In the shifting world the names change, then the food chain, and then the goals on offer."
-    tables = [*(table(world) for world in (*WORLDS, SCARCE) if methods(world)), raised]
+    tables = [*(table(world) for world in (*WORLDS, SCARCE, FARMABLE) if methods(world)), raised]
     return Findings(claims, tables, [Figure("success", "Success", about, panels)])
 
 
