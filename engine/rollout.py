@@ -31,9 +31,12 @@ class Rollout(NamedTuple):
     outcome: Outcome
     next_text: Text  # what followed the action, before any reset
     instant: jax.Array | None = None  # bool: the step is not discounted, such as a thought. None means all False
+    duration: jax.Array | None = None  # float32: the environment's steps that the action lasted, and 0 if `instant`
 
     def decay(self, rate: jax.Array | float) -> jax.Array | float:
-        """Return a discount or lambda per step: `rate`, or 1 where the step is `instant`."""
+        """Return a discount or lambda per step: `rate` for each step of its `duration`, and 1 where it is `instant`."""
+        if self.duration is not None:
+            return rate**self.duration
         return rate if self.instant is None else jnp.where(self.instant, 1.0, rate)
 
 

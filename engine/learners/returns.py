@@ -66,7 +66,10 @@ def n_step_transitions(
     """Make transitions [starts * envs] from the window's first `starts` steps, and a mask that is False on padding."""
     done = window.outcome.done
     reward, taken = discounted_return(window.outcome.reward, done, window.decay(gamma), steps, starts)
-    elapsed = taken if window.instant is None else discounted_return(1.0 - window.instant, done, 1.0, steps, starts)[0]
+    elapsed = taken
+    if window.instant is not None:
+        lasted = 1.0 - window.instant if window.duration is None else window.duration
+        elapsed = discounted_return(lasted, done, 1.0, steps, starts)[0]
     last = (jnp.arange(starts)[:, None] + taken - 1, jnp.arange(taken.shape[1]))
     ended = jnp.where(bootstrap_at_limit, window.outcome.terminated, done)[last]
     text, action = jax.tree.map(lambda x: x[:starts], (window.text, window.action))

@@ -75,12 +75,16 @@ class Town:
         """Return the place where each person hosts a party, or the number of places for none."""
         return jnp.where(self.hosted & (jnp.arange(self.people) == 0), world.haven, len(self.layout.places))
 
+    def speech(self, world: TownState, news: jax.Array) -> jax.Array:
+        """What each person would say: a host's invitation, or else their news."""
+        invitation = look_up(self.words.invitation, self.hosting(world))
+        return jnp.where(invitation != 0, invitation, news)
+
     def advance(
         self, world: TownState, actions: jax.Array, says: jax.Array, key: jax.Array
     ) -> tuple[TownState, Outcome]:
         """Step all people. An episode ends at death or at the last step. The dead terminate again, with no reward."""
-        invitation = look_up(self.words.invitation, self.hosting(world))
-        world = rules.advance(self.layout, world, actions, jnp.where(invitation != 0, invitation, says), key)
+        world = rules.advance(self.layout, world, actions, self.speech(world, says), key)
         on_goal, last_step = world.alive, world.steps >= self.steps
         reward = on_goal / self.steps
         if self.hosted:  # the reward grows with attendance, so everyone gains from spreading the word
@@ -98,13 +102,20 @@ class Town:
         set_off = look_up(words.set_off, view.heading) * (view.heading != before)
         return quiet, set_off, look_up(words.infested, view.infested), view.heard
 
+    def situation(self, view: View, steps: jax.Array) -> jax.Array:
+        """int32[people, 5]: all that a prompt shows of the surroundings, apart from what is heard."""
+        phase = jnp.broadcast_to(self._phase(steps), view.place.shape)
+        return jnp.stack([view.place, _nearness(view), view.infested, jnp.minimum(view.company, 1), phase], axis=-1)
+
+    def _phase(self, steps: jax.Array) -> jax.Array:
+        return jnp.minimum(steps * len(PHASES) // self.steps, len(PHASES) - 1)
+
     def prompt(
         self, world: TownState, memories: jax.Array, question: jax.Array, strategy: jax.Array, cue: int
     ) -> jax.Array:
         """Build int32[people, slots] prompts that include three texts [people, any slots]. Empty lines are left out."""
         words, view = self.words, self.perceive(world)
-        nearness = (view.zombie_distance > 1).astype(int) + (view.zombie_distance > 3) + (view.zombie_distance == FAR)
-        phase = jnp.minimum(world.steps * len(PHASES) // self.steps, len(PHASES) - 1)
+        nearness, phase = _nearness(view), self._phase(world.steps)
 
         def columns(*ids: jax.Array | int) -> jax.Array:
             return jnp.column_stack([jnp.broadcast_to(column, self.people) for column in ids])
@@ -188,7 +199,7 @@ class Town:
     def category(self, goal: jax.Array) -> jax.Array:
         return jnp.int32(0)
 
-    def longest_text(self, phrase_lengths: np.ndarray, thought: int = 0) -> tuple[int, int]:
+    def longest_text(self, phrase_lengths: np.ndarray, thought: int = 0, weighing: bool = False) -> tuple[int, int]:
         """Bound the text's length, with memories, a question and a strategy: composed, or free of `thought` tokens."""
         words, lengths = self.words, np.asarray(phrase_lengths)
         thoughts = words.scores, words.questions, words.answers, words.insights
@@ -202,7 +213,8 @@ class Town:
         )
         candidates = np.concatenate([words.actions, *(choices.candidates for choices in thoughts)])
         longest = max(thought, lengths[remembered].max())
-        return int(fixed + (self.recalled + 2) * longest), int(lengths[candidates].sum(axis=1).max())
+        beside = weighing * lengths[words.facts_about].max()
+        return int(fixed + (self.recalled + 2) * longest), int(lengths[candidates].sum(axis=1).max() + beside)
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
         if name is not None:
@@ -221,6 +233,10 @@ class Town:
 
     def format_goal(self, goal: np.ndarray) -> str:
         return self.goal
+
+
+def _nearness(view: View) -> jax.Array:
+    return (view.zombie_distance > 1).astype(int) + (view.zombie_distance > rules.CLOSE) + (view.zombie_distance == FAR)
 
 
 @dataclass(frozen=True, eq=False)

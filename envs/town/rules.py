@@ -9,7 +9,7 @@ import numpy as np
 from magellax.envs.town.maps import FAR, NOWHERE, Layout
 
 STAY, FLEE, TALK, GO = range(4)  # GO + n walks toward place n
-EARSHOT = 3  # moves
+EARSHOT, CLOSE = 3, 3  # moves. A zombie that is not close is far off
 ATTACK, CAUTION, BITE = 0.75, 0.05, 0.9  # P(attack), its drop per person in sight, and P(a bite kills)
 DRIFT, RESTLESSNESS = 0.5, 0.05  # P(a wandering step is toward the zombie's haunt), and P(it picks a new haunt)
 

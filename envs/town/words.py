@@ -68,6 +68,9 @@ class Words:
         self.question_cue = add("\nYou ask yourself:")
         self.answer_cue, self.insight_cue = add("\nAnswer:"), add("\nLesson:")
         self.phrases = tuple(self._ids)
+        # int[answers, kinds]: the facts that name each answer's place, or 0.
+        facts = np.stack([self.infested, self.quiet, self.invitation, self.set_off], axis=1)[:-1]
+        self.facts_about = np.pad(facts, [(0, len(self.answers.sentences) - len(places)), (0, 0)])
 
     def _add(self, text: str) -> int:
         return self._ids.setdefault(text, len(self._ids))

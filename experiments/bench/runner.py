@@ -19,7 +19,7 @@ from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
 from magellax.experiments.bench.sweep_host import host_share
 from magellax.experiments.bench.sweeps import sweep_throughput
-from magellax.experiments.bench.training import curriculum_scaling, regulation_cost, step_speed
+from magellax.experiments.bench.training import curriculum_scaling, regulation_cost, step_speed, town_step_speed
 from magellax.experiments.runtime import describe_devices, usable_cores
 from magellax.experiments.suggestions import suggest
 
@@ -29,6 +29,7 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "env.zombies": partial(town_speed, "zombies"),
     "step.builtin": step_speed,
     "step.self-regulated": regulation_cost,
+    "step.town": town_step_speed,
     "curriculum.scaling": curriculum_scaling,
     "score.flan-t5-small": partial(score_speed, "score.flan-t5-small", "google/flan-t5-small"),
     "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from magellax.engine import Engine, advance, check_health, init_state
 from magellax.experiments.bench.measure import Result, compiled, median_seconds, on_accelerator, seconds
 from magellax.experiments.bench.reference import reference_run
-from magellax.experiments.config import RunConfig
+from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.costs import step_bytes, step_flops
@@ -84,6 +84,19 @@ def regulation_cost() -> list[Result]:
         Result("step.self-regulated", ours, "env steps/s", peer),
         Result("step.self-regulated.compile", regulated.compile_seconds, "s"),
     ]
+
+
+def town_step_speed(lives: int = 960) -> list[Result]:
+    """Time the preset `zombies` over its first `lives`, against that preset with 0.1.0's mind and settings."""
+
+    def measured(config: RunConfig) -> tuple[float, float]:
+        run = Stepper(config)
+        each = int(run.state.episodes)
+        updates = -(-lives // each)
+        return updates * each / seconds(lambda: run.advance(updates)), run.compile_seconds
+
+    (ours, compiling), (first, _) = measured(make_config("zombies")), measured(reference_run(preset="zombies"))
+    return [Result("step.town", ours, "lives/s", first), Result("step.town.compile", compiling, "s")]
 
 
 def curriculum_scaling() -> list[Result]:

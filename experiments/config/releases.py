@@ -23,6 +23,14 @@ ADDED: dict[str, dict[str, Any]] = {
     "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
     "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0, "imitation": None},
     "RegulationSettings": {"planner": "bandits", "change_evidence": 10.0},
+    "MindSettings": {
+        "habit": 1,
+        "thoughts_apart": False,
+        "steering": False,
+        "weighing": False,
+        "patience": None,
+        "informing": 0.0,
+    },
     "SAC": {"max_gradient_norm": None, "critic_trains_adapters": True},
     "Estimator": {"max_gradient_norm": None, "warm_queue": False},
 }

@@ -1,8 +1,12 @@
 """Whether memory, reflection and introspection help people to survive zombies, and to find a party."""
 
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from magellax.envs.town.words import SCORES
+from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import (
     Cell,
     Claim,
@@ -17,7 +21,7 @@ from magellax.experiments.studies.findings import (
     rate,
 )
 from magellax.experiments.studies.protocol import Arm, Options, Study
-from magellax.experiments.studies.records import BySeed, Finished, Record, Results
+from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
 
 OUTCOMES = {"zombies": "survival", "party": "attendance"}
 BOTH, INTROSPECTION, REFLECTION, MEMORY, NOTHING, RANDOM = (
@@ -36,22 +40,40 @@ VARIANTS: dict[str, dict[str, Any]] = {
     NOTHING: {"mind.memory": False},
     RANDOM: {"mind.thoughts": "random"},
 }
+ADAPTIVE = {"zombies": 0.611, "party": 0.86}  # `scripted_success("adaptive", worlds=65_536)`, which a test repeats
+EVALUATIONS = 3  # each costs about as much as training on 3,000 lives
 _QUICK = {"env": "zombies,map=hamlet,people=3,zombies=1,steps=16,recalled=2", "episodes": 48, "evaluation.train": 8}
 
 
 def arms(options: Options) -> list[Arm]:
     if options.preset is not None or "env" in options.settings:
         raise ValueError("the study introspection has a preset and an environment for each scenario; leave those out")
-    common = options.with_defaults({"episodes": 3_840, "evaluation.train": 1_024}, _QUICK)
-    common = {"evaluation.every": common["episodes"]} | common  # once, as it costs half as much as the training
+    lives, seeds, evaluations = (3_840, 3, 1) if options.release == 1 else (11_520, 8, EVALUATIONS)
+    common = options.with_defaults({"episodes": lives, "evaluation.train": 1_024}, _QUICK)
+    evaluations = 1 if options.quick or common["episodes"] % evaluations else evaluations
+    common = {"evaluation.every": common["episodes"] // evaluations} | common
     chosen = [("zombies", BOTH)] if options.quick else [(one, variant) for one in OUTCOMES for variant in VARIANTS]
-    return options.arms(common, {f"{one}: {variant}": {"preset": one, **VARIANTS[variant]} for one, variant in chosen})
+    each = {f"{one}: {variant}": {"preset": one, **VARIANTS[variant]} for one, variant in chosen}
+    return options.arms(common, each, seeds)
 
 
 def record(run: Finished) -> Record:
     last, (goal,) = run.lines[-1], run.categories()
     mind = {name.removeprefix("mind/"): value for name, value in last.items() if name.startswith("mind/")}
-    return {"success": last[f"success/train/{goal}"], **mind}
+    curves = {"curve": run.curve(f"success/train/{goal}"), "calls_curve": run.curve("mind/calls")}
+    return {"success": last[f"success/train/{goal}"], **mind, **run.grid(), **curves}
+
+
+def at_equal_calls(*records: Record) -> list[float]:
+    """Each run's success once it had made as many model calls in training as the thriftiest did in all.
+
+    A life's calls between two evaluations are taken to be those of the later one.
+    """
+    spent = [np.cumsum(np.diff(episodes_of(one), prepend=0) * one["calls_curve"]) for one in records]
+    budget = min(calls[-1] for calls in spent)
+    return [
+        float(np.interp(budget, calls, one["curve"], left=np.nan)) for calls, one in zip(spent, records, strict=True)
+    ]
 
 
 def analyse(results: Results) -> Findings:
@@ -68,6 +90,20 @@ def analyse(results: Results) -> Findings:
     def lift(scenario: str, words: str, having: tuple[str, ...], lacking: tuple[str, ...]) -> list[Test]:
         return [Test(f"{OUTCOMES[scenario]}, {words}", gap(mean(scenario, *having), mean(scenario, *lacking)), above=0)]
 
+    def curves(scenario: str, variant: str) -> dict[int, Record]:
+        return {seed: own for seed, own in results.records.get(f"{scenario}: {variant}", {}).items() if "curve" in own}
+
+    def targets(scenario: str) -> list[Claim]:
+        outcome, ours, theirs = OUTCOMES[scenario], curves(scenario, BOTH), curves(scenario, MEMORY)
+        matched = {seed: np.subtract(*at_equal_calls(ours[seed], theirs[seed])) for seed in ours.keys() & theirs}
+        ahead = lift(scenario, "both minus memory alone, at equal lives", (BOTH,), (MEMORY,))
+        ahead.append(Test("the same at equal model calls", estimate(matched, "+.3f"), above=0))
+        scripted = Test(outcome, rate(found(scenario, BOTH)), above=ADAPTIVE[scenario])
+        return [
+            Claim(f"The full agent has more {outcome} than the script adaptive", "our target", [scripted]),
+            Claim(f"It has more {outcome} than memory alone", "our target", ahead),
+        ]
+
     def claims(scenario: str) -> list[Claim]:
         outcome, paper = OUTCOMES[scenario], "paper: by a model's judgement"
         introspecting = lift(scenario, "with it minus without", (BOTH, INTROSPECTION), (REFLECTION, MEMORY))
@@ -76,6 +112,7 @@ def analyse(results: Results) -> Findings:
         choosing = lift(scenario, "both minus random thoughts", (BOTH,), (RANDOM,))
         predicting = Test("area under the ROC curve", rate(found(scenario, BOTH, "score_auc"), ".2f"), above=0.5)
         return [
+            *targets(scenario),
             Claim(f"Introspection lifts {outcome}", paper, introspecting),
             Claim(f"Reflection lifts {outcome}", paper, reflecting),
             Claim(f"Memory lifts {outcome}", paper, remembering),
@@ -110,8 +147,16 @@ def analyse(results: Results) -> Findings:
         return Panel(scenario, lines, "self-score", OUTCOMES[scenario])
 
     about = "How lives ended after each score, at any step. Among zombies, late scores come only from survivors."
-    figure = Figure("scores", "Self-scores", about, [panel(one) for one in OUTCOMES])
-    return Findings([claim for one in OUTCOMES for claim in claims(one)], [table(one) for one in OUTCOMES], [figure])
+    figures = [Figure("scores", "Self-scores", about, [panel(one) for one in OUTCOMES])]
+    if results.first().get("curve", [])[1:]:
+        panels = []
+        for one, outcome in OUTCOMES.items():
+            lines = series(results, [label for label in results.labels if label.startswith(one)], itemgetter("curve"))
+            panels.append(
+                Panel(one, [line._replace(label=line.label.partition(": ")[2]) for line in lines], "lives", outcome)
+            )
+        figures.append(Figure("learning", "Learning", "In the same worlds at each evaluation.", panels))
+    return Findings([claim for one in OUTCOMES for claim in claims(one)], [table(one) for one in OUTCOMES], figures)
 
 
 STUDY = Study("Do memory, reflection and introspection help agents to survive, and to meet?", arms, record, analyse)

@@ -13,12 +13,16 @@ from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.checkpoint import state_template
 from magellax.engine.collectors import TownCollector
 from magellax.engine.collectors.town.collector import as_experience
+from magellax.engine.collectors.town.habits import Habit, open_actions
 from magellax.engine.collectors.town.lives import live, world_keys
 from magellax.engine.collectors.town.model import MindModel
 from magellax.engine.curricula import Frontier
 from magellax.engine.learners import SAC, Rehearsal
 from magellax.envs import spell
 from magellax.envs.town import Zombies
+from magellax.envs.town.maps import FAR
+from magellax.envs.town.rules import FLEE, GO, STAY, TALK, View
+from magellax.experiments.config.releases import ADDED
 from magellax.models.builtin import BuiltinSettings, load_builtin
 from tests.engine.toy import host_calls
 
@@ -27,9 +31,13 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 TOWN, WORLDS = Zombies(map="hamlet", people=3, zombies=2, steps=16, recalled=4), 6
 MODEL = load_builtin("tiny", BuiltinSettings(), TOWN.phrases, TOWN.longest_text)
 
+PRESENT = {name: getattr(MindSettings(), name) for name in [*ADDED["MindSettings"], "think_every"]}
+
 
 def build(**mind):
-    return Engine.build(TOWN, *MODEL, collector=TownCollector(MindSettings(**{"reflect_after": 20} | mind)))
+    """The first release's mind, with whatever later parts a test turns on."""
+    mind = ADDED["MindSettings"] | {"reflect_after": 20, "think_every": 4} | mind
+    return Engine.build(TOWN, *MODEL, collector=TownCollector(MindSettings(**mind)))
 
 
 @jax.jit
@@ -44,7 +52,7 @@ def _live(engine, bias, numbers):
         MindModel(agent, policy, estimator, jnp.tanh),
         world_keys(jax.random.key(0), numbers),
     )
-    experience = as_experience(lived)
+    experience = as_experience(lived, engine.collector.mind)
     return lived.story, experience.rollout, (experience.attempts, experience.valid)
 
 
@@ -127,6 +135,95 @@ def test_random_thoughts_cost_no_call_and_train_nothing():
     story, rollout, _ = lived(thoughts="random")
     assert set(np.unique(story.cycles.score)) == {0, 1, 2, 3, 4, 5} and story.cycles.answer.any()
     assert story.cycles.calls.sum() == story.steps.alive.sum() == len(prompts(rollout))
+
+
+def test_steps_with_no_decision_belong_to_the_decision_before_them():
+    story, rollout, _ = lived(**PRESENT)
+    made, outcome, lives = rollout.text.offered.any(axis=-1), rollout.outcome, story.success.size
+    last, steps_lived = made.sum(axis=0) - 1, story.steps.alive.sum(axis=1).ravel()
+    assert np.array_equal(rollout.duration.sum(axis=0), steps_lived) and rollout.duration.max() > 1
+    assert np.array_equal(outcome.done, np.arange(len(made))[:, None] >= last)
+    assert np.array_equal(outcome.success[last, np.arange(lives)], story.success.ravel())
+    assert not outcome.reward[~made].any() and not rollout.duration[rollout.instant].any()
+    assert_allclose(rollout.decay(0.5), 0.5**rollout.duration)
+    # Beyond the town's pay, a life earns only the credit for the news that it spread.
+    survived = story.steps.alive[:, 1:].sum(axis=1) + story.end.alive
+    credit = outcome.reward.sum(axis=0) - survived.ravel() / 16
+    talked = ((story.steps.action == TALK) & story.steps.alive).any(axis=1).ravel()
+    assert credit.min() > -1e-6 and credit.max() > 0.01 and credit[~talked].max() < 1e-6
+    assert build(**PRESENT).agent.lexicon.fits(*rollout.text)
+
+
+def test_a_strategy_steers_the_walk_and_thoughts_stay_out_of_memory():
+    (steps, cycles, *_), rollout, _ = lived(**PRESENT)
+    strategy, steered = np.zeros_like(steps.action[:, 0]), 0
+    for step in range(TOWN.steps):
+        answer = cycles.answer[:, step // PRESENT["think_every"], :, 0]
+        strategy, action = np.where(answer, answer, strategy), steps.action[:, step]
+        for place, sentence in enumerate(TOWN.words.answers.sentences[:2]):
+            under = steps.alive[:, step] & (strategy == sentence)
+            steered += under.sum()
+            assert set(action[under]) <= {FLEE, TALK, GO + place}
+    assert steered > 20
+    remembered = [text.partition("You remember:")[2].partition("\n")[0] for text in prompts(rollout)]
+    assert not any(word in text for text in remembered for word in ("chose", "progress", "?"))
+
+
+def test_an_answer_is_read_beside_the_weightiest_memory_of_its_place():
+    _, rollout, _ = lived(**PRESENT)
+    made, seen = rollout.text.offered.any(axis=-1), 0
+    for prompt, candidates in zip(rollout.text.prompt[made], rollout.text.candidates[made], strict=True):
+        if (text := spell(TOWN.phrases, prompt)).endswith("Answer:"):
+            for place, candidate in zip(TOWN.layout.places, candidates, strict=False):
+                fact, _, option = spell(TOWN.phrases, candidate).rpartition(" Choose ")
+                assert option == f"the {place}" and (not fact or place in fact)
+                if f"zombies in the {place}" in text:
+                    seen += 1
+                    assert fact == f" zombies in the {place},"
+    assert seen
+
+
+def test_system_2_waits_for_news_or_for_its_patience_to_end():
+    (steps, cycles, *_), *_ = lived(**PRESENT)
+    scored = cycles.score > 0
+    assert scored[:, 0].all() and scored[:, 1:].any()
+    # There are two places, so two facts can be news, and patience lasts the whole 16 steps.
+    confident = lived(1.5, **PRESENT)[0].cycles
+    assert np.array_equal(confident.answer.any(axis=-1), confident.score == 3)  # even a high score heeds the news
+    assert scored.sum(axis=1).max() <= 3 < steps.alive.sum(axis=1).max() // PRESENT["think_every"]
+
+
+def _view(**changes):
+    calm = dict(place=2, heading=2, heard=0, zombie_distance=FAR, infested=2, company=1)
+    return View(**{name: jnp.array([value]) for name, value in (calm | changes).items()})
+
+
+@pytest.mark.parametrize(
+    ("answer", "changes", "unsaid", "expected"),
+    [
+        (1, {}, False, {GO + 1}),
+        (0, {"zombie_distance": 3}, True, {FLEE, TALK, GO}),
+        (0, {"company": 0, "zombie_distance": 4}, True, {GO}),
+        (2, {}, False, {GO, GO + 1}),  # "I chose to move"
+        (None, {}, False, {STAY, FLEE, TALK, GO, GO + 1}),
+    ],
+)
+def test_what_a_strategy_leaves_open(answer, changes, unsaid, expected):
+    strategy = jnp.array([0 if answer is None else TOWN.words.answers.sentences[answer]])
+    assert set(np.flatnonzero(open_actions(TOWN, strategy, _view(**changes), jnp.array([unsaid]))[0])) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "left", "shared"),
+    [({}, 7, 5), ({"zombie_distance": 3}, 0, 5), ({"company": 2}, 0, 0), ({"heard": 9}, 0, 9), ({"heading": 0}, 7, 5)],
+)
+def test_anything_new_ends_a_habit_and_a_newcomer_has_not_heard(changes, left, shared):
+    yes, speech = jnp.array([True]), jnp.array([5])
+    habit = jax.tree.map(lambda x: x[None], Habit.none()).noticing(TOWN, _view(), 0)
+    habit = habit.after(jnp.array([TALK]), yes, speech, 8)
+    assert habit.steps_left == 0
+    habit = habit.after(jnp.array([GO]), yes, speech, 8).noticing(TOWN, _view(**changes), 1)
+    assert (habit.steps_left, habit.shared) == (left, shared)
 
 
 @pytest.mark.slow

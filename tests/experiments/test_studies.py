@@ -14,6 +14,7 @@ from magellax.experiments.cli import main
 from magellax.experiments.studies import findings, launch, scaling
 from magellax.experiments.studies.catalogue import STUDIES
 from magellax.experiments.studies.findings import Claim, estimate, gap, rate
+from magellax.experiments.studies.introspection import at_equal_calls
 from magellax.experiments.studies.mastery import lapses
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
@@ -210,10 +211,17 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(trainer, tmp_path, mon
 
 
 def test_introspection_recovers_each_facultys_known_effect(trainer, tmp_path):
-    results = study("introspection", tmp_path)
+    results = study("introspection", tmp_path, seeds=3)
     effects = [claim["tests"][0]["mean"] for claim in results["claims"]]
-    assert effects == pytest.approx([0.1, 0, 0.2, 0.3, 0.7, 0, 0, 0.2, 0.3, 0.7]) and len(trainer.trained) == 2 * 6 * 3
-    assert {episodes for *_, episodes in trainer.trained} == {3840}
+    assert effects == pytest.approx([0.75, 0.1, 0.1, 0, 0.2, 0.3, 0.7, 0.65, 0, 0, 0, 0.2, 0.3, 0.7])
+    assert len(trainer.trained) == 2 * 6 * 3 and {episodes for *_, episodes in trainer.trained} == {11_520}
+
+
+def test_at_equal_calls_the_run_that_calls_more_is_cut_short():
+    thrifty = {"episodes": [10, 30, 10], "calls_curve": [1, 2, 2], "curve": [0.1, 0.2, 0.3]}  # 50 calls in all
+    lavish = {"episodes": [10, 30, 10], "calls_curve": [4, 4, 4], "curve": [0.2, 0.6, 0.7]}
+    assert at_equal_calls(thrifty, lavish) == pytest.approx([0.3, 0.2 + 0.4 / 4])
+    assert np.isnan(at_equal_calls(thrifty, lavish | {"calls_curve": [6, 6, 6]})[1])  # before its first evaluation
 
 
 @pytest.mark.parametrize("name", ["domains", "adaptation", "calibration", "self-regulation", "retention"])

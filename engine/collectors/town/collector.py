@@ -11,7 +11,7 @@ from flax import struct
 from magellax.engine.agent import Agent
 from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
 from magellax.engine.collectors.town.evaluation import TownEvaluation, evaluate_worlds
-from magellax.engine.collectors.town.lives import Lived, id_type, live, max_choices, world_keys
+from magellax.engine.collectors.town.lives import Lived, candidate_slots, id_type, live, max_choices, world_keys
 from magellax.engine.collectors.town.model import MindModel
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.curricula import Curriculum, Episodes, Uniform
@@ -47,27 +47,30 @@ class TownCollector(Settings):
 
     def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:
         """Build the lexicon. Free-text thoughts need an id for every token, and longer prompts."""
+        longest = partial(cast(Town, env).longest_text, weighing=self.mind.introspection and self.mind.weighing)
         if self.mind.thoughts != "free":
-            return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+            return Lexicon.build(backbone.tokenizer, env.phrases, longest)
         if not isinstance(backbone, Pretrained):
             raise ValueError(
                 "free thoughts are written by a pretrained model; give a Hugging Face id or folder as --model"
             )
-        longest = partial(cast(Town, env).longest_text, thought=self.mind.thought_tokens)
+        longest = partial(longest, thought=self.mind.thought_tokens)
         return Lexicon.build(backbone.tokenizer, env.phrases, longest, backbone.architecture.vocabulary)
 
     def spec(self, env: Environment, agent: Agent, rollout: RolloutSettings, goals: GoalSpace) -> Spec:
         town, mind, ids = cast(Town, env), self.mind, id_type(agent.lexicon)
         decisions = town.steps + town.steps // mind.think_every * mind.thoughts_a_cycle
-        memories, thought = (jnp.zeros((town.people, count * mind.slots), jnp.int32) for count in (town.recalled, 1))
+        recalled = town.recalled + mind.thoughts_apart
+        memories, thought = (jnp.zeros((town.people, count * mind.slots), jnp.int32) for count in (recalled, 1))
         prompts = jax.eval_shape(lambda: town.prompt(town.begin(jax.random.key(0)), memories, thought, thought, 0))
 
         def array(dtype: Any, *shape: int) -> Any:
             return jax.ShapeDtypeStruct((decisions, rollout.envs * town.people, *shape), dtype)
 
         number, flag = array(jnp.float32), array(jnp.bool)
-        text = Text(array(ids, prompts.shape[1]), array(ids, max_choices(town), town.words.actions.shape[1]))
-        steps = Rollout(text, array(jnp.int32), number, number, number, Outcome(number, flag, flag, flag), text, flag)
+        text = Text(array(ids, prompts.shape[1]), array(ids, max_choices(town), candidate_slots(town, mind)))
+        outcome, duration = Outcome(number, flag, flag, flag), number if mind.skips_steps else None
+        steps = Rollout(text, array(jnp.int32), number, number, number, outcome, text, flag, duration)
         return Spec(steps, jax.ShapeDtypeStruct(prompts.shape[1:], ids))
 
     def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[()]:
@@ -75,30 +78,51 @@ class TownCollector(Settings):
 
     def collect(self, state: Any, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[Any, Experience]:
         keys = world_keys(key, jnp.arange(actor.rollout.envs))
-        return state, as_experience(live(cast(Town, actor.env), self.mind, MindModel.of(actor), keys))
+        return state, as_experience(live(cast(Town, actor.env), self.mind, MindModel.of(actor), keys), self.mind)
 
     def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> TownEvaluation:
         """Play one world per row. The same key gives the same worlds."""
         return evaluate_worlds(cast(Town, actor.env), self.mind, MindModel.of(actor), len(rows), key)
 
 
-def as_experience(lived: Lived) -> Experience:
+def as_experience(lived: Lived, mind: MindSettings) -> Experience:
     """Convert to `Experience`. The estimator trains on `scored` prompts [cycles, lives] and final success."""
     success, prompt = lived.story.success.ravel(), _by_time(lived.scored)
     episodes = Episodes(jnp.ones_like(success), jnp.zeros(len(success), int), jnp.zeros(len(success)), success, None)
     attempts = Attempt(prompt, jnp.broadcast_to(success, prompt.shape[:2]))
-    return Experience(_as_rollout(lived), episodes, attempts, prompt.any(axis=-1))
+    if mind.patience is not None:  # the estimator takes a step for each row, and most of these would be nearly empty
+        rows = max(1, len(prompt) * mind.think_every // mind.patience)
+        attempts = jax.tree.map(partial(_in_rows, rows), attempts)
+    return Experience(_as_rollout(lived, mind), episodes, attempts, attempts.prompt.any(axis=-1))
 
 
-def _as_rollout(lived: Lived) -> Rollout:
-    """Build a rollout [decisions, lives], with each life's padding steps moved to the end."""
+def _in_rows(rows: int, x: jax.Array) -> jax.Array:
+    """[cycles, lives, ...] as [rows, any, ...], padded with zeros."""
+    padded = jnp.pad(x, [(0, -len(x) % rows)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(rows, -1, *x.shape[2:])
+
+
+def _as_rollout(lived: Lived, mind: MindSettings) -> Rollout:
+    """Build a rollout [decisions, lives], with each life's padding steps moved to the end.
+
+    The steps that a habit carries belong to the decision before them, which may be a thought that kept the strategy.
+    """
     columns = jax.tree.map(_by_time, (lived.decisions, lived.outcome, lived.is_thought))
     made = columns[0].text.offered.any(axis=-1)
     order, lives = jnp.argsort(~made, axis=0, stable=True), jnp.arange(made.shape[1])
-    (text, *numbers), outcome, is_thought = jax.tree.map(lambda x: x[order, lives], columns)
-    outcome = outcome._replace(terminated=outcome.terminated | ~made[order, lives])
+    (text, *numbers), is_thought = jax.tree.map(lambda x: x[order, lives], (columns[0], columns[2]))
+
+    def summed(x: jax.Array) -> jax.Array:
+        return jnp.zeros(x.shape).at[made.cumsum(axis=0) - 1, lives].add(x)
+
+    reward, success, terminated, truncated = columns[1]
+    living = terminated.cumsum(axis=0) - terminated == 0  # the dead terminate at every step
+    ended = (summed(terminated) > 0) | ~made[order, lives]
+    outcome, duration = Outcome(summed(reward), summed(success) > 0, ended, truncated), summed(living & ~columns[2])
     following = jax.tree.map(lambda x: jnp.concatenate([x[1:], jnp.zeros_like(x[:1])]), text)
-    return Rollout(text, *numbers, outcome, following, is_thought)  # type: ignore[call-arg]
+    return Rollout(
+        text, *numbers, outcome, following, is_thought & (duration == 0), duration if mind.skips_steps else None
+    )  # type: ignore[call-arg]
 
 
 def _by_time(x: jax.Array) -> jax.Array:

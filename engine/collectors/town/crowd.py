@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.collectors.town import memory
+from magellax.engine.collectors.town.habits import Habit, open_actions
 from magellax.engine.collectors.town.memory import Memory, Stream
 from magellax.engine.collectors.town.model import Decision, MindModel
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.collectors.town.thinkers import Thinker, Thought, make_thinker
 from magellax.envs.town import Town
-from magellax.envs.town.rules import TownState
+from magellax.envs.town.rules import TALK, TownState
+from magellax.envs.town.words import Choices
 
 _EVENTS = np.array([memory.PLACE, memory.DECISION, memory.SIGHTING, memory.HEARSAY])  # in `Town.events` order
 
@@ -27,6 +29,9 @@ class Minds(NamedTuple):
     news: jax.Array  # the phrase that the talk action would say, or 0
     heading: jax.Array  # the destination at the last observation
     attention: jax.Array  # float32[lives, width]: the retrieval query, a sum of the observation's embeddings
+    insight: jax.Array  # int32[lives, slots]: the latest, if thoughts are kept apart
+    habit: Habit
+    patience: jax.Array  # the steps until System 2 is due, or -1 after news
 
 
 class Introspection(NamedTuple):
@@ -53,7 +58,8 @@ class Crowd(NamedTuple):
     def newborn(self, worlds: TownState) -> Minds:
         slots, width = self.settings.slots, self.embeddings.shape[1]
         blank, stream = jnp.zeros(slots, jnp.int32), Stream.empty(self.settings.capacity, slots, width)
-        one = Minds(stream, blank, blank, jnp.int32(0), jnp.int32(len(self.town.layout.places)), jnp.zeros(width))
+        zero, nowhere = jnp.int32(0), jnp.int32(len(self.town.layout.places))
+        one = Minds(stream, blank, blank, zero, nowhere, jnp.zeros(width), blank, Habit.none(), zero)
         return self.notice(jax.tree.map(lambda x: jnp.broadcast_to(x, (worlds.alive.size, *x.shape)), one), worlds)
 
     def notice(self, minds: Minds, worlds: TownState) -> Minds:
@@ -61,9 +67,12 @@ class Crowd(NamedTuple):
         events = self.town.events(view, minds.heading)
         seen, heard = events[2:]
         news = jnp.where(seen != 0, seen, jnp.where(heard != 0, heard, minds.news * self.settings.memory))
-        minds = minds._replace(news=news, heading=view.heading)
+        habit = minds.habit.noticing(self.town, view, worlds.steps[0])
+        minds = minds._replace(news=news, heading=view.heading, habit=habit)
         if not self.settings.memory:
             return minds
+        learned = [jax.vmap(memory.is_new)(minds.stream, self._as_text(phrase)) for phrase in (seen, heard)]
+        minds = minds._replace(patience=jnp.where(learned[0] | learned[1], -1, minds.patience - (minds.patience > 0)))
 
         def store(minds: Minds, event: tuple[jax.Array, jax.Array]) -> tuple[Minds, None]:
             return self._remember_phrase(minds, worlds, *event), None
@@ -73,10 +82,30 @@ class Crowd(NamedTuple):
         perceived = jnp.stack([place[view.place], heading[view.heading], seen, heard])
         return minds._replace(attention=self.embeddings[perceived].sum(axis=0))
 
+    def informed(self, minds: Minds, before: TownState, after: TownState) -> jax.Array:
+        """float32[lives]: the listeners for whom each one's talk in this step was new. Like speakers share them."""
+        shape = before.alive.shape
+        talked = before.alive & (minds.habit.action.reshape(shape) == TALK)
+        said = talked * self._speech(minds, before)
+        new = jax.vmap(memory.is_new)(minds.stream, self._as_text(after.heard.ravel())).reshape(shape)
+        listeners = ((said[..., None] == after.heard[:, None]) & new[:, None]).sum(axis=-1)
+        return (listeners / (said[..., None] == said[:, None]).sum(axis=-1)).ravel()
+
     def act(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Decision]:
-        words = self.town.words
-        minds, prompt = self._prompt(minds, worlds, minds.attention, worlds.alive.ravel(), words.action_cue)
-        return minds, self.model.choose(prompt, jnp.asarray(words.actions), noise)
+        """Set `Habit.action`. The model decides unless a habit carries the last one on, or there is no choice."""
+        words, habit, alive = self.town.words, minds.habit, worlds.alive.ravel()
+        speech, candidates = self._speech(minds, worlds).ravel(), jnp.asarray(words.actions)
+        choosing = deciding = alive & (habit.steps_left == 0)
+        action = habit.action * alive
+        if self.settings.steering:
+            view, unsaid = by_life(jax.vmap(self.town.perceive)(worlds)), (speech != 0) & (speech != habit.shared)
+            offered = open_actions(self.town, minds.strategy[:, 0], view, unsaid)
+            deciding &= (offered.sum(axis=1) > 1) | (worlds.steps[0] == 0)  # a life's rewards need a first decision
+            action, candidates = jnp.where(choosing, offered.argmax(axis=1), action), candidates * offered[..., None]
+        minds, prompt = self._prompt(minds, worlds, minds.attention, deciding, words.action_cue)
+        decision = self.model.choose(prompt, candidates, noise)
+        action = jnp.where(deciding, decision.action, action)
+        return minds._replace(habit=habit.after(action, choosing, speech, self.settings.habit)), decision
 
     def reflect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Thought]:
         """Where accumulated importance exceeds `reflect_after`, retrieve related memories and store an insight."""
@@ -84,31 +113,58 @@ class Crowd(NamedTuple):
         due = worlds.alive.ravel() & (stream.unreflected > self.settings.reflect_after)
         minds, prompt = self._prompt(minds, worlds, stream.gist, due, words.insight_cue)
         insight = self.thinker.think(prompt, words.insights, noise)
-        stream = self._remember(minds, worlds, insight.text, insight.embedding, memory.INSIGHT).stream
+        if self.settings.thoughts_apart:
+            minds = minds._replace(insight=jnp.where(due[:, None], insight.text, minds.insight))
+        else:
+            minds = self._remember(minds, worlds, insight.text, insight.embedding, memory.INSIGHT)
+        stream = minds.stream
         stream = stream._replace(unreflected=stream.unreflected * ~due, gist=stream.gist * ~due[:, None])
         return minds._replace(stream=stream), insight
 
     def introspect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Introspection]:
-        """Score progress toward the goal. If it is low, ask a question, and answer it with a new strategy."""
-        words, alive, meta = self.town.words, worlds.alive.ravel(), memory.META_THOUGHT
+        """Score progress toward the goal. If it is low, or on news, ask a question and answer with a strategy."""
+        words, settings, due = self.town.words, self.settings, worlds.alive.ravel() & (minds.patience <= 0)
+        # The score expects news to be acted on. If a high one stopped that, success would sink until scores were low.
+        urgent = (minds.patience < 0) & (settings.patience is not None)
+        urgent |= settings.steering & ~minds.strategy.any(axis=-1)
+        minds = minds._replace(patience=jnp.where(due, settings.patience or 0, minds.patience))
         goal = jnp.broadcast_to(self.embeddings[words.goal], minds.attention.shape)
-        minds, scored = self._prompt(minds, worlds, goal, alive, words.score_cue)
-        score = alive * self.thinker.score(scored, noise[0])
-        minds = self._remember_phrase(minds, worlds, alive * jnp.asarray(words.scores.sentences)[score - 1], meta)
+        minds, scored = self._prompt(minds, worlds, goal, due, words.score_cue)
+        score = due * self.thinker.score(scored, noise[0])
+        if not settings.thoughts_apart:
+            sentence = due * jnp.asarray(words.scores.sentences)[score - 1]
+            minds = self._remember_phrase(minds, worlds, sentence, memory.META_THOUGHT)
 
-        low = alive & (score <= self.settings.low_score)
+        low = due & ((score <= settings.low_score) | urgent)
         prompt = scored.at[:, -1].set(words.question_cue) * low[:, None]
         question = self.thinker.think(prompt, words.questions, noise[1])
         minds = minds._replace(question=jnp.where(low[:, None], question.text, minds.question))
         minds, prompt = self._prompt(minds, worlds, question.embedding, low, words.answer_cue)
-        answer = self.thinker.think(prompt, words.answers, noise[2])
+        answer = self.thinker.think(prompt, self._answers(minds, worlds), noise[2])
 
-        for thought in (question, answer):
-            minds = self._remember(minds, worlds, thought.text, thought.embedding, meta)
+        for thought in () if settings.thoughts_apart else (question, answer):
+            minds = self._remember(minds, worlds, thought.text, thought.embedding, memory.META_THOUGHT)
         revised = answer.text.any(axis=-1)  # a free thought may be empty
         changed = revised & minds.strategy.any(axis=-1) & (answer.text != minds.strategy).any(axis=-1)
-        minds = minds._replace(strategy=jnp.where(revised[:, None], answer.text, minds.strategy))
+        strategy = jnp.where(revised[:, None], answer.text, minds.strategy)
+        habit = minds.habit._replace(steps_left=minds.habit.steps_left * (strategy == minds.strategy).all(axis=-1))
+        minds = minds._replace(strategy=strategy, habit=habit)
         return minds, Introspection(scored, score, question, answer, changed)
+
+    def _answers(self, minds: Minds, worlds: TownState) -> Choices:
+        """The possible strategies, each after the weightiest fact about its place if System 2 is `weighing`."""
+        words = self.town.words
+        if not self.settings.weighing:
+            return words.answers
+        facts = jax.vmap(memory.best_of, (0, None, None))(minds.stream, words.facts_about, worlds.steps[0])
+        hosting = jax.vmap(self.town.hosting)(worlds).reshape(-1, 1)  # a host knows of the party without having heard
+        invitation = jnp.asarray(words.invitation)[hosting]
+        facts = jnp.where((invitation != 0) & (hosting == jnp.arange(facts.shape[1])), invitation, facts)
+        options = jnp.broadcast_to(words.answers.candidates, (len(facts), *words.answers.candidates.shape))
+        return words.answers._replace(candidates=jnp.concatenate([facts[..., None], options], axis=-1))
+
+    def _speech(self, minds: Minds, worlds: TownState) -> jax.Array:
+        return jax.vmap(self.town.speech)(worlds, minds.news.reshape(worlds.alive.shape))
 
     def _prompt(
         self, minds: Minds, worlds: TownState, query: jax.Array, wanted: jax.Array, cue: int
@@ -121,13 +177,20 @@ class Crowd(NamedTuple):
                 stream, query, worlds.steps[0], town.recalled
             )
             stream = stream._replace(accessed=jnp.where(wanted[:, None], after.accessed, stream.accessed))
-        texts = (text.reshape(*worlds.alive.shape, -1) for text in (recalled, minds.question, minds.strategy))
+        question = minds.question
+        if self.settings.thoughts_apart:  # the question while it is being answered, and otherwise the insight
+            answering = cue == town.words.answer_cue
+            recalled = jnp.concatenate([recalled, minds.insight[:, None] * (not answering)], axis=1)
+            question *= answering
+        texts = (text.reshape(*worlds.alive.shape, -1) for text in (recalled, question, minds.strategy))
         prompt = by_life(jax.vmap(lambda *own: town.prompt(*own, cue))(worlds, *texts))  # type: ignore[call-arg]
         return minds._replace(stream=stream), prompt * wanted[:, None]
 
     def _remember_phrase(self, minds: Minds, worlds: TownState, phrase: jax.Array, kind: jax.Array | int) -> Minds:
-        text = jnp.pad(phrase[:, None], [(0, 0), (0, self.settings.slots - 1)])
-        return self._remember(minds, worlds, text, self.embeddings[phrase], kind)
+        return self._remember(minds, worlds, self._as_text(phrase), self.embeddings[phrase], kind)
+
+    def _as_text(self, phrase: jax.Array) -> jax.Array:
+        return jnp.pad(phrase[:, None], [(0, 0), (0, self.settings.slots - 1)])
 
     def _remember(
         self, minds: Minds, worlds: TownState, text: jax.Array, embedding: jax.Array, kind: jax.Array | int

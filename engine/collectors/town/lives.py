@@ -1,5 +1,6 @@
 """Rollouts of whole worlds. A *cycle* is an optional round of thoughts, then `think_every` steps."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from magellax.envs.town import Town
 from magellax.envs.town.rules import TownState
 from magellax.models import Lexicon
 
+_CPU_PASS = 16  # lives in one pass. At any step few of them decide, and a CPU pays for each row of padding
 _WORLD, _ACTION, _THOUGHT = range(3)  # PRNG streams, separate so that the mind's settings do not alter the world's
 
 
@@ -67,10 +69,18 @@ def max_choices(town: Town) -> int:
     return max(len(words.actions), *(len(one.sentences) for one in thoughts))
 
 
+def candidate_slots(town: Town, settings: MindSettings) -> int:
+    return town.words.actions.shape[1] + (settings.introspection and settings.weighing)
+
+
 def live(town: Town, settings: MindSettings, model: MindModel, keys: jax.Array) -> Lived:
     """Play one world per key. Worlds are sharded over devices, which communicate only at the end."""
 
     def own_share(batching: Batching, keys: jax.Array) -> Lived:
+        if not batching.device.is_accelerator:
+            batching = dataclasses.replace(
+                batching, micro_batch=min(batching.micro_batch, max(_CPU_PASS, len(keys) // 2))
+            )
         own = model._replace(agent=model.agent.replace(batching=batching))
         return _live(Crowd.of(town, settings, own), jax.random.wrap_key_data(keys))
 
@@ -92,7 +102,7 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
 
     def widened(decision: Decision) -> Decision:
         prompt, candidates = decision.text
-        spare = [(0, 0), (0, choices - candidates.shape[1]), (0, 0)]
+        spare = [(0, 0), (0, choices - candidates.shape[1]), (0, candidate_slots(town, settings) - candidates.shape[2])]
         text = Text(prompt, jnp.pad(candidates, spare))
         return decision._replace(text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.model.agent.lexicon)), text))
 
@@ -100,10 +110,14 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         minds, worlds = carry
         now = worlds.steps[0]
         minds, decision = crowd.act(minds, worlds, gumbel(_ACTION, now))
-        action, news = decision.action.reshape(shape), minds.news.reshape(shape)
+        action, news = minds.habit.action.reshape(shape), minds.news.reshape(shape)
         after, outcome = jax.vmap(town.advance)(worlds, action, news, step_keys(_WORLD, now + 1))
         seen = Steps(worlds.people, worlds.alive, worlds.heard, action, worlds.zombies)
-        return (crowd.notice(minds, after), after), (seen, widened(decision), by_life(outcome))
+        outcome = by_life(outcome)
+        if settings.informing and settings.memory:
+            bonus = settings.informing * crowd.informed(minds, worlds, after)
+            outcome = outcome._replace(reward=outcome.reward + bonus)
+        return (crowd.notice(minds, after), after), (seen, widened(decision), outcome)
 
     def cycle(carry: tuple[Minds, TownState], _: None) -> tuple[tuple[Minds, TownState], Any]:
         minds, worlds = carry
@@ -120,7 +134,8 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         carry, (seen, acted, outcome) = jax.lax.scan(step, (minds, worlds), length=settings.think_every)
 
         thinking = (log.score > 0) + sum(one.text.any(axis=-1).astype(jnp.int32) for one in thoughts)
-        log = log._replace(calls=seen.alive.sum(axis=0).ravel() + thinking * (settings.thoughts != "random"))
+        acting = acted.text.offered.any(axis=-1).sum(axis=0)
+        log = log._replace(calls=acting + thinking * (settings.thoughts != "random"))
         thought = [jax.tree.map(lambda x: x[None], widened(one.decision)) for one in thoughts]
         decisions = jax.tree.map(lambda *parts: jnp.concatenate(parts), *thought, acted)
         outcome = jax.tree.map(lambda x: jnp.pad(x, [(len(thoughts), 0), (0, 0)]), outcome)

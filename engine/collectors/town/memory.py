@@ -47,15 +47,28 @@ def remember(stream: Stream, new: Memory, now: jax.Array) -> Stream:
     """Store a memory, evicting the least important and recent. A repeated text only counts as an access."""
     real, same = new.text.any(), (stream.memories.text == new.text).all(axis=-1)
     priority = jnp.where(stream.filled, stream.importance / IMPORTANCE.max() + stream.recency(now), -1)
-    slot = real & (jnp.arange(len(same)) == jnp.where(same, -2, priority).argmin())
+    priority, slots = jnp.where(same, -2, priority), jnp.arange(len(same))
+    slot = real & (slots == jnp.where(priority == priority.min(), slots, len(slots)).min())  # quicker than `argmin`
     fresh, weight = slot & ~same, real * jnp.asarray(IMPORTANCE)[new.kind]
+    written = jnp.where(fresh, slots, len(slots)).min()
     return Stream(
-        memories=jax.tree.map(lambda old, x: jax.vmap(jnp.where, (0, None, 0))(fresh, x, old), stream.memories, new),
+        memories=jax.tree.map(lambda old, x: old.at[written].set(x, mode="drop"), stream.memories, new),
         created=jnp.where(fresh, now, stream.created),
         accessed=jnp.where(slot, now, stream.accessed),
         unreflected=stream.unreflected + weight,
         gist=stream.gist + weight * new.embedding,
     )
+
+
+def is_new(stream: Stream, text: jax.Array) -> jax.Array:
+    return text.any() & ~(stream.memories.text == text).all(axis=-1).any()
+
+
+def best_of(stream: Stream, phrases: np.ndarray, now: jax.Array) -> jax.Array:
+    """For each row of `phrases`, the most important and recent that is remembered, or 0."""
+    first = stream.memories.text[:, 0]
+    named = stream.filled & (phrases[..., None] == first).any(axis=1)  # [rows, capacity]
+    return named.any(axis=1) * first[(named * (stream.importance + stream.recency(now))).argmax(axis=1)]
 
 
 def retrieval_scores(stream: Stream, query: jax.Array, now: jax.Array) -> jax.Array:

@@ -30,7 +30,7 @@ class Decision(NamedTuple):
     @classmethod
     def none(cls, prompt: jax.Array, candidates: np.ndarray) -> "Decision":
         nothing = jnp.zeros(len(prompt))
-        text = Text(jnp.zeros_like(prompt), jnp.zeros((len(prompt), *candidates.shape), jnp.int32))
+        text = Text(jnp.zeros_like(prompt), jnp.zeros((len(prompt), *candidates.shape[-2:]), jnp.int32))
         return cls(text, nothing.astype(jnp.int32), nothing, nothing, nothing)
 
 
@@ -47,14 +47,14 @@ class MindModel(NamedTuple):
         return cls(actor.agent, actor.policy, actor.estimator, actor.q_values)
 
     def choose(self, prompt: jax.Array, candidates: jax.Array, noise: jax.Array) -> Decision:
-        """Sample one of `candidates` [count, slots] by the Gumbel-max trick. `noise` is [lives, >= count]."""
+        """Sample among `candidates` [(lives,) count, slots] by the Gumbel-max trick. `noise` is [lives, >= count]."""
         wanted = prompt.any(axis=-1)
         text = Text(prompt, candidates * wanted[:, None, None])
         log_policy, critic = self.agent.batching.map_some(
             lambda rows: self.agent.policy_and_q(self.policy, rows), text, wanted
         )
         action, q = (
-            jnp.argmax(log_policy + noise[:, : len(candidates)], axis=-1),
+            jnp.argmax(log_policy + noise[:, : candidates.shape[-2]], axis=-1),
             self.q_values(critic) * wanted[:, None],
         )
         return Decision(text, action, pick(log_policy, action), pick(q, action), jnp.sum(jnp.exp(log_policy) * q, -1))

@@ -20,7 +20,7 @@ class MindSettings(struct.PyTreeNode):
     """composed: the policy picks fixed phrases. random: uniform phrases. free: a pretrained model writes text."""
     capacity: int = static(32, high=4096)
     """The number of memories kept. A new one replaces the least important and recent."""
-    think_every: int = static(4, high=4096)
+    think_every: int = static(2, high=4096)
     """Steps between opportunities to reflect and introspect."""
     reflect_after: int = static(50)
     """The importance that must accumulate between reflections."""
@@ -28,11 +28,28 @@ class MindSettings(struct.PyTreeNode):
     """The highest self-score, from 1 to 5, at which the strategy is revised."""
     thought_tokens: int = static(12, high=256)
     """The maximum number of tokens in a free thought."""
+    habit: int = static(8, high=4096)
+    """The most steps for which an action goes on, with no model call, while nothing new is seen or heard."""
+    thoughts_apart: bool = static(True)
+    """Keep thoughts out of the memory stream, where they displace facts. A prompt then has only the latest."""
+    steering: bool = static(True)
+    """Under a strategy, System 1 may only flee a close zombie, tell news, or walk toward the place that it names."""
+    weighing: bool = static(True)
+    """System 2 reads each possible answer beside the most important memory that names its place."""
+    patience: int | None = static(16, high=4096)
+    """System 2 revises on news, and otherwise scores after this many steps. None scores at every opportunity."""
+    informing: float = static(0.03, low=0, high=1)
+    """What a speaker is trained to gain for each listener who learns something. The town pays only the listener."""
 
     @property
     def slots(self) -> int:
         """The number of ids in one memory: one phrase, or the tokens of a free thought."""
         return self.thought_tokens if self.thoughts == "free" else 1
+
+    @property
+    def skips_steps(self) -> bool:
+        """Whether a step may pass with no decision."""
+        return self.habit > 1 or self.steering
 
     @property
     def thoughts_a_cycle(self) -> int:
