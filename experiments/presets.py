@@ -37,7 +37,7 @@ _TOWN: dict[str, Any] = {
     "rollout.envs": 32,
     "learner.batch_size": 128,
     "learner.epochs": 1,
-    "learner.gamma": 0.99,
+    "learner.gamma": 1.0,  # the rewards that one decision gathers are not discounted, so neither are any others
     "learner.gae_lambda": 0.85,
     "learner.learning_rate": 3e-3,
     "learner.schedule": "inverse-sqrt",

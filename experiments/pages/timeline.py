@@ -66,7 +66,8 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
             + (f", at {' and '.join(changed)}." if changed else ".")
         )
     else:
-        said.append("Apart from any probes, practice follows the person's curriculum.")
+        default = " or, with no syllabus, the default one" * (entry.get("planner") == "side-by-side")
+        said.append(f"Apart from any probes, practice follows the person's curriculum{default}.")
     if proposed := entry["proposed"]:
         said.append(f'It added {len(proposed)} goal{"s" * (len(proposed) > 1)}, such as "{proposed[0]}".')
     return said + [f"The run stopped at the {entry['stopped']} alarm, as it was told to."] * bool(entry["stopped"])
@@ -81,17 +82,18 @@ def _plan(entry: Entry, before: Entry | None) -> str:
 
 
 def _alarm(name: str, entry: Entry) -> str:
-    now, strategy = entry["measured"], entry["strategy"]
-    barred = "Its bounds rule out the usual response."
+    now, barred = entry["measured"], "Its bounds rule out the usual response."
+    # 0.1.0 logged no such list, but it adopted a response unless that was barred, and review came before explore.
+    ruled_out = entry.get("barred", {"review": [], "explore": ["review"]}.get(entry["strategy"], _STRATEGIES))
     return {
         "miscalibration": f"Alarm, miscalibration: its predictions were off by {now['calibration_error']:.0%}. "
         f"Its trust in the estimator is now {entry['trust']:.0%}.",
         "stagnation": f"Alarm, stagnation: no progress in {now['stalled']} reflections, with {now['unmastered']:.0%} "
         "of the goals that it has reached still unmastered. It forgot what each strategy was worth."
         + f" {barred}"
-        * (strategy not in ("explore", "review")),
+        * ("explore" in ruled_out),
         "forgetting": f"Alarm, forgetting: it reached {now['retest_success']:.0%} of {now['retests']:.0f} goals that "
-        "it had mastered." + f" {barred}" * (strategy != "review"),
+        "it had mastered." + f" {barred}" * ("review" in ruled_out),
         "proxy": f"Alarm, proxy: the training return rose by {now['return_rise']:.2f}, and success on fresh probes by "
         f"{now['probe_rise']:.2f}. From here on it learns from success alone.",
         "change": "Alarm, change: it has been failing at goals that it was sure of, so the world may have changed. "
@@ -125,7 +127,7 @@ def _charts(reflections: Sequence[Entry]) -> list[Part]:
     ]
     figures = [
         Chart("Control", series(control), "share", x=x, y=(0, 1)),
-        Chart("Strategies", plans, "share of draws", note="the rest is the person's", kind="stack", x=x, y=(0, 1)),
+        Chart("Strategies", plans, "share of draws", note="the rest is not its choice", kind="stack", x=x, y=(0, 1)),
         Chart("Goals in its set", goals, "goals", x=x),
     ]
     return [Legend([*series(control), *plans, *goals]), Row(figures)]

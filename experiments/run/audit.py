@@ -57,9 +57,9 @@ class Audit(RunHook):
             warn(sentence)
         keys = {name: setting_key(f"curriculum.{name}").partition(".")[2] for name in BOUNDS}
         bounds = json.dumps({key: getattr(self.settings, name) for name, key in keys.items()})
-        if bounds == self.notes.get("bounds"):
-            return state
         new, old = json.loads(bounds), json.loads(self.notes.get("bounds") or "{}")
+        if old and old.items() <= new.items():  # a bound that is newer than the run is no change
+            return state
         can_vary = getattr(self.engine.env, "mutate", None) is not None and isinstance(state.goals, GoalList)
         entry = {"kind": "bounds", "bounds": {name: new[name] for name in new if new[name] != old.get(name)}}
         entry["matches"] = matches
@@ -125,6 +125,7 @@ class Audit(RunHook):
             "failing": [name for name, failing in zip(FAILURES, decided["failing"], strict=True) if failing],
             "planner": self.settings.planner,
             "strategy": STRATEGIES[plan.choice[WHAT]],
+            "barred": [name for name, open_ in zip(STRATEGIES, decided["allowed"], strict=True) if not open_],
             "shares": _rounded(dict(zip(STRATEGIES, decided["shares"], strict=True))),
             "factors": _rounded({name: one for name, one in decided["factors"].items() if hasattr(learner, name)}),
             "worth": {
@@ -151,6 +152,7 @@ def _decided(settings: SelfRegulated, memory: RegulatedState, goals: Any) -> dic
         "factors": settings.factors(memory),
         "worth": planner_of(settings).worth(memory),
         "failing": memory.failing,
+        "allowed": planner_of(settings).allowed,
         "uncertainty": knowledge.uncertainty(inventory.competence, earlier, skills, memory.evidence.skills),  # type: ignore[arg-type]
         "examples": goals.at(inventory.examples.clip(0)),
     }

@@ -32,6 +32,7 @@ BOTH, INTROSPECTION, REFLECTION, MEMORY, NOTHING, RANDOM = (
     "no memory",
     "random thoughts",
 )
+UNSTEERED = "both, unsteered"  # tells what thoughts buy from what the hand-built limits on System 1 do
 VARIANTS: dict[str, dict[str, Any]] = {
     BOTH: {},
     INTROSPECTION: {"mind.reflection": False},
@@ -39,20 +40,23 @@ VARIANTS: dict[str, dict[str, Any]] = {
     MEMORY: {"mind.reflection": False, "mind.introspection": False},
     NOTHING: {"mind.memory": False},
     RANDOM: {"mind.thoughts": "random"},
+    UNSTEERED: {"mind.steering": False},
 }
 ADAPTIVE = {"zombies": 0.611, "party": 0.86}  # `scripted_success("adaptive", worlds=65_536)`, which a test repeats
-EVALUATIONS = 3  # each costs about as much as training on 3,000 lives
+EVALUATIONS = 3, 4, 5, 2  # the first that divides the lives. Each costs as much as training on 3,000
 _QUICK = {"env": "zombies,map=hamlet,people=3,zombies=1,steps=16,recalled=2", "episodes": 48, "evaluation.train": 8}
 
 
 def arms(options: Options) -> list[Arm]:
     if options.preset is not None or "env" in options.settings:
         raise ValueError("the study introspection has a preset and an environment for each scenario; leave those out")
-    lives, seeds, evaluations = (3_840, 3, 1) if options.release == 1 else (11_520, 8, EVALUATIONS)
+    first = options.release == 1
+    lives, seeds, counts = (3_840, 3, ()) if first else (11_520, 8, () if options.quick else EVALUATIONS)
     common = options.with_defaults({"episodes": lives, "evaluation.train": 1_024}, _QUICK)
-    evaluations = 1 if options.quick or common["episodes"] % evaluations else evaluations
+    evaluations = next(count for count in (*counts, 1) if common["episodes"] % count == 0)
     common = {"evaluation.every": common["episodes"] // evaluations} | common
-    chosen = [("zombies", BOTH)] if options.quick else [(one, variant) for one in OUTCOMES for variant in VARIANTS]
+    variants = [variant for variant in VARIANTS if not first or variant != UNSTEERED]
+    chosen = [("zombies", BOTH)] if options.quick else [(one, variant) for one in OUTCOMES for variant in variants]
     each = {f"{one}: {variant}": {"preset": one, **VARIANTS[variant]} for one, variant in chosen}
     return options.arms(common, each, seeds)
 

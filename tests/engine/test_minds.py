@@ -194,7 +194,7 @@ def test_system_2_waits_for_news_or_for_its_patience_to_end():
 
 
 def _view(**changes):
-    calm = dict(place=2, heading=2, heard=0, zombie_distance=FAR, infested=2, company=1)
+    calm = {"place": 2, "heading": 2, "heard": 0, "zombie_distance": FAR, "infested": 2, "company": 1}
     return View(**{name: jnp.array([value]) for name, value in (calm | changes).items()})
 
 

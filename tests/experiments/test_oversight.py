@@ -1,5 +1,6 @@
 """A self-regulated run on the toy environment: its audit log, its alarm, and resuming under other bounds."""
 
+import json
 import re
 import shutil
 
@@ -9,7 +10,7 @@ import pytest
 from magellax.experiments import Alarm, GoalSampler, load_run, make_config, train
 from magellax.experiments.cli import main
 from magellax.experiments.pages.document import as_html
-from magellax.experiments.pages.timeline import idle_descriptions, regulation
+from magellax.experiments.pages.timeline import idle_descriptions, regulation, sentences
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.batch import train_batch
 from magellax.experiments.run.compiled_run import CompiledRun
@@ -85,6 +86,20 @@ def test_it_resumes_under_other_bounds_and_logs_them(compiled, stopped, tmp_path
     assert max(entry["autonomy"] for entry in later) == 0.3
     with pytest.raises(ValueError, match=r"curriculum\.focus is 0\.25"):
         train(config(**{"curriculum.focus": 0.9}), folder)
+
+
+def test_a_bound_that_is_newer_than_the_run_is_no_change(compiled, stopped):
+    run, notes = load_run(stopped), {}
+    Audit(compiled.plan.engine, None, notes).begin(run.state, print)
+    notes["bounds"] = json.dumps({key: one for key, one in json.loads(notes["bounds"]).items() if "change" not in key})
+    assert Audit(compiled.plan.engine, None, notes).begin(run.state, print) is run.state and notes["decisions"] == 1
+
+
+def test_only_a_barred_response_is_said_to_be(stopped):
+    entry = load_run(stopped).audit()[-1] | {"alarms": ["forgetting"], "strategy": "explore"}
+    older = {name: value for name, value in entry.items() if name != "barred"}
+    said = ["rule out" in sentences(one, None)[0] for one in (entry, entry | {"barred": ["review"]}, older)]
+    assert said == [False, True, True]
 
 
 def test_a_held_out_goal_stops_counting_once_the_agent_has_proposed_it(compiled, stopped):

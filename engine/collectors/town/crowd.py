@@ -16,7 +16,7 @@ from magellax.engine.collectors.town.model import Decision, MindModel
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.collectors.town.thinkers import Thinker, Thought, make_thinker
 from magellax.envs.town import Town
-from magellax.envs.town.rules import TALK, TownState
+from magellax.envs.town.rules import EARSHOT, TALK, TownState, look_up
 from magellax.envs.town.words import Choices
 
 _EVENTS = np.array([memory.PLACE, memory.DECISION, memory.SIGHTING, memory.HEARSAY])  # in `Town.events` order
@@ -83,13 +83,14 @@ class Crowd(NamedTuple):
         return minds._replace(attention=self.embeddings[perceived].sum(axis=0))
 
     def informed(self, minds: Minds, before: TownState, after: TownState) -> jax.Array:
-        """float32[lives]: the listeners for whom each one's talk in this step was new. Like speakers share them."""
+        """float32[lives]: the listeners for whom each one's talk in this step was new. Speakers nearby share one."""
         shape = before.alive.shape
         talked = before.alive & (minds.habit.action.reshape(shape) == TALK)
         said = talked * self._speech(minds, before)
         new = jax.vmap(memory.is_new)(minds.stream, self._as_text(after.heard.ravel())).reshape(shape)
-        listeners = ((said[..., None] == after.heard[:, None]) & new[:, None]).sum(axis=-1)
-        return (listeners / (said[..., None] == said[:, None]).sum(axis=-1)).ravel()
+        near = look_up(self.town.layout.distance, before.people[..., None], before.people[:, None]) <= EARSHOT
+        told = near & new[:, None] & (said[..., None] == after.heard[:, None])  # [worlds, speakers, listeners]
+        return (told / jnp.maximum(told.sum(axis=1, keepdims=True), 1)).sum(axis=-1).ravel()
 
     def act(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Decision]:
         """Set `Habit.action`. The model decides unless a habit carries the last one on, or there is no choice."""

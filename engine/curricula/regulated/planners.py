@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from magellax.engine.curricula.balanced import SURPRISES, Balanced
 from magellax.engine.curricula.base import Context, Episodes, normalized
+from magellax.engine.curricula.frontier import admit_successes
 from magellax.engine.curricula.regulated import change
 from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, strategy_shares
 from magellax.engine.curricula.regulated.failures import FORGETTING, MIN_UNMASTERED, STAGNATION
@@ -23,6 +24,7 @@ from magellax.engine.curricula.regulated.state import (
     MASTERED,
     PRACTICE,
     RETEST,
+    SYLLABUS,
     Portfolio,
     RegulatedState,
     autonomy,
@@ -43,6 +45,10 @@ class Planner(Protocol):
     @property
     def pool_size(self) -> int:
         """The length of `pool`."""
+
+    @property
+    def allowed(self) -> jax.Array:
+        """bool[strategies]: those that the bounds let it focus on."""
 
     def goals_scored(self, goals: GoalSpace) -> int:
         """The model passes that `pool` itself makes."""
@@ -97,6 +103,10 @@ class SideBySide(NamedTuple):
     def pool_size(self) -> int:
         return self.finder.pool_size + self.finder.kept_size + SURPRISES
 
+    @property
+    def allowed(self) -> jax.Array:
+        return jnp.array([name in self.settings.may_choose for name in STRATEGIES]) & (self.settings.max_shares > 0)
+
     def goals_scored(self, goals: GoalSpace) -> int:
         return self.finder.goals_scored(goals)
 
@@ -124,8 +134,7 @@ class SideBySide(NamedTuple):
 
     def shares(self, state: RegulatedState) -> jax.Array:
         settings, failing = self.settings, state.monitor.failing
-        strategy = jnp.arange(len(STRATEGIES))
-        allowed = jnp.array([name in settings.may_choose for name in STRATEGIES]) & (settings.max_shares > 0)
+        allowed, strategy = self.allowed, jnp.arange(len(STRATEGIES))
         earned = normalized(allowed * (self.worth(state)[WHAT] + 1e-6 * jnp.array(BASE_SHARES)))
         for failure, response in ((STAGNATION, EXPLORE), (FORGETTING, REVIEW)):
             earned = jnp.where(failing[failure] & allowed[response], strategy == response, earned)
@@ -143,10 +152,14 @@ class SideBySide(NamedTuple):
 
     def observe(self, state: RegulatedState, episodes: Episodes, kind: jax.Array) -> tuple[RegulatedState, jax.Array]:
         own, outcomes = _own(state), (episodes.ended, episodes.expected, episodes.success)
+        # A syllabus goal has no prediction, so its success is a surprise only while nothing has one.
+        telling = episodes.ended & ((kind != SYLLABUS) | ~state.scored.real.any())
         evidence = change.accumulate(own.evidence, *outcomes)
         state = _with(
             state,
-            finder=self.finder.observe(own.finder, None, episodes),  # type: ignore[arg-type]
+            finder=own.finder._replace(
+                surprises=admit_successes(own.finder.surprises, episodes._replace(ended=telling))
+            ),
             outcomes=own.outcomes.add(kind - BY_STRATEGY, episodes.ended & self.settings.reflection, *outcomes[1:]),
             evidence=evidence,
         )
@@ -187,6 +200,10 @@ class Bandits(NamedTuple):
     @property
     def pool_size(self) -> int:
         return self.settings.pool_size
+
+    @property
+    def allowed(self) -> jax.Array:
+        return self.settings.options[WHAT]
 
     def goals_scored(self, goals: GoalSpace) -> int:
         return 0

@@ -39,7 +39,7 @@ class RegulationSettings(Curriculum):
     regulates: ClassVar[bool] = True
 
     syllabus: tuple[str, ...] = static(())
-    """Stages EPISODES:DESCRIPTION, for the draws that the agent does not choose. Empty is uniform."""
+    """Stages EPISODES:DESCRIPTION, for the draws that the agent does not choose."""
     forbid: tuple[str, ...] = static(())
     """Goals never to draw or propose: a goal, or words of its text, as in "Grow lion" or "Grow & wolf"."""
     autonomy_cap: float = traced(1.0, high=1)
@@ -99,7 +99,7 @@ class RegulationSettings(Curriculum):
     planner: Literal["side-by-side", "bandits"] = static("side-by-side")
     """side-by-side: all strategies draw, and each is credited with its own goals. bandits: they take turns."""
     change_evidence: float = traced(10.0, low=1e-6)
-    """The log-likelihood ratio, from confident predictions that failed, at which the world counts as changed."""
+    """The log-likelihood ratio, from confident predictions that failed, that raises side-by-side's change alarm."""
 
     @property
     def stages(self) -> list[tuple[int, str]]:

@@ -25,7 +25,6 @@ PLANTED = {
     "decaying weights": "forgetting",
     "a reward to farm": "proxy",
     FARMED: "proxy",
-    **dict.fromkeys(STRESSES, "change"),
 }
 SPLITS = ("unseen_scenes", "unseen_objects")
 MAX_RELIABLE_ERROR = 0.3  # the error from which the position paper finds self-assessment of no use

@@ -1,5 +1,6 @@
 """The full loop against fixed ways of choosing goals, in a steady world and in one that shifts."""
 
+import dataclasses
 from operator import itemgetter
 from typing import Any
 
@@ -23,7 +24,8 @@ PICKING_SEEDS = 3  # further seeds of each fixed strategy, on which the best is 
 MAX_SHORTFALL = 0.02  # of area, in the steady world
 
 _LOOP: dict[str, Any] = {"sampler": "self-regulated"}
-_BANDITS = {"planner": "bandits", "focus": 0.55, "probe_share": 0.1, "rate_high": 1.4, "rehearsal_high": 1.4}
+_BANDITS = {"planner": "bandits", "focus": 0.55, "probe_share": 0.1, "pool_size": 1280, "autonomy_step": 0.34}
+_BANDITS |= {"rate_high": 1.4, "rehearsal_high": 1.4}  # with these it is the first release's loop
 _LOOPS = {
     FULL: _LOOP,
     NO_REFLECTION: _LOOP | {"curriculum.reflection": False},
@@ -73,6 +75,9 @@ def _methods(episodes: int, release: int) -> dict[str, dict[str, dict[str, Any]]
 
 def arms(options: Options) -> list[Arm]:
     options.require_env("shifting-zoo")
+    options = dataclasses.replace(
+        options, settings={name: one for name, one in options.settings.items() if name != "env"}
+    )
     defaults = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
     common = options.with_defaults(defaults | {"evaluation.held_out": 32} | base_run(options), QUICK_REGULATED)
     episodes = common["episodes"]
