@@ -128,6 +128,7 @@ def test_no_layer_of_a_pretrained_model_waits_for_the_host(tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.exhaustive
 def test_wide_is_one_batch_that_waits_only_for_its_refresh():
     found = compiled("wide", "--target", "h100")
     assert found["micro_batch"] >= 4096

@@ -71,6 +71,7 @@ def leaves(tree):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_error_or_a_signal_on_one_host_stops_both_and_the_run_continues(start, tmp_path):
     out, settings = tmp_path / "run", {"frozen_shards": 2}
     with RunFolder(out).claimed():

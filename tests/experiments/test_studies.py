@@ -326,9 +326,7 @@ def test_the_kept_findings_follow_from_the_kept_records(tmp_path, path):
     assert path.stat().st_size < 150_000 and "<h2>Runs</h2>" in (tmp_path / "report.html").read_text()
 
 
-LONGEST = dict.fromkeys(
-    STUDIES.keys() - {"curricula", "self-regulation", "reasoning", "prompts"}, pytest.mark.exhaustive
-)
+LONGEST = dict.fromkeys(STUDIES.keys() - {"curricula", "reasoning", "prompts"}, pytest.mark.exhaustive)
 
 
 @pytest.mark.slow
