@@ -42,7 +42,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     RANDOM: {"mind.thoughts": "random"},
     UNSTEERED: {"mind.steering": False},
 }
-ADAPTIVE = {"zombies": 0.611, "party": 0.86}  # `scripted_success("adaptive", worlds=65_536)`, which a test repeats
+ADAPTIVE = {"zombies": 0.622, "party": 0.861}  # `scripted_success("adaptive", worlds=16_384)`
 EVALUATIONS = 3, 4, 5, 2  # the first that divides the lives. Each costs as much as training on 3,000
 _QUICK = {"env": "zombies,map=hamlet,people=3,zombies=1,steps=16,recalled=2", "episodes": 48, "evaluation.train": 8}
 
