@@ -1,6 +1,6 @@
 """Whether memory, reflection and introspection help people to survive zombies, and to find a party."""
 
-from operator import itemgetter
+from operator import itemgetter, sub
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ def analyse(results: Results) -> Findings:
 
     def targets(scenario: str) -> list[Claim]:
         outcome, ours, theirs = OUTCOMES[scenario], curves(scenario, BOTH), curves(scenario, MEMORY)
-        matched = {seed: np.subtract(*at_equal_calls(ours[seed], theirs[seed])) for seed in ours.keys() & theirs}
+        matched = {seed: sub(*at_equal_calls(ours[seed], theirs[seed])) for seed in ours.keys() & theirs}
         ahead = lift(scenario, "both minus memory alone, at equal lives", (BOTH,), (MEMORY,))
         ahead.append(Test("the same at equal model calls", estimate(matched, "+.3f"), above=0))
         scripted = Test(outcome, rate(found(scenario, BOTH)), above=ADAPTIVE[scenario])

@@ -162,7 +162,8 @@ class Crowd(NamedTuple):
         invitation = jnp.asarray(words.invitation)[hosting]
         facts = jnp.where((invitation != 0) & (hosting == jnp.arange(facts.shape[1])), invitation, facts)
         options = jnp.broadcast_to(words.answers.candidates, (len(facts), *words.answers.candidates.shape))
-        return words.answers._replace(candidates=jnp.concatenate([facts[..., None], options], axis=-1))
+        by_person: Any = jnp.concatenate([facts[..., None], options], axis=-1)  # [lives, answers, slots]
+        return words.answers._replace(candidates=by_person)
 
     def _speech(self, minds: Minds, worlds: TownState) -> jax.Array:
         return jax.vmap(self.town.speech)(worlds, minds.news.reshape(worlds.alive.shape))

@@ -27,7 +27,7 @@ class Outcomes(NamedTuple):
         sums = jnp.stack([jnp.ones_like(predicted), predicted, reached]) @ member
         return Outcomes(*(jnp.stack(self) + sums))
 
-    def faded(self, kept: float) -> "Outcomes":
+    def faded(self, kept: jax.Array | float) -> "Outcomes":
         return Outcomes(*(kept * jnp.stack(self)))
 
     @property
