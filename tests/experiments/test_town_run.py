@@ -113,5 +113,5 @@ def test_a_run_trains_its_actions_on_free_thoughts(tmp_path):
 @pytest.mark.slow
 def test_an_untrained_model_thinks_in_its_own_words():
     world = following.untrained_world("party,map=hamlet,people=2,steps=32,recalled=1", str(TINY_LLAMA), 0)
-    written = {one.get("insight") for frame in world["frames"] for one in frame["people"]} - {None}
-    assert written and not any("promising" in text or "hopeless" in text for text in written)
+    written = {one.get(kind) for frame in world["frames"] for one in frame["people"] for kind in ("insight", "answer")}
+    assert written - {None} and not re.search("promising|hopeless|I chose", str(written))
