@@ -241,7 +241,7 @@ def study(
         quick: A few short runs, to test the plumbing. Its numbers mean nothing.
         dry_run: Print the arms, and the runs that are left to train. Write nothing.
         model: A built-in size, a Hugging Face id or a folder. None is tiny, or the model of --preset.
-        seeds: How many for each arm. None is the study's own: 3, or 5 for the headline curricula.
+        seeds: How many for each arm. None is the study's own, from 3 to 10.
         episodes: The length of each run. None is the study's own.
         preset: The preset under the study's settings, such as paper. None is the study's own.
         first_seed: The defaults were chosen on seeds under 201 and from 1000 on.
