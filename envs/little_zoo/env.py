@@ -1,7 +1,7 @@
 """Little-Zoo behind the `Environment` interface."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, sampl
 class LittleZoo:
     """Little-Zoo. A goal is the row (verb, target, four objects), and fixes the episode, so PRNG keys are unused."""
 
-    targets: str = "scene"  # where `mutate` finds a new target: "scene" or "any"
+    targets: str = field(default="scene", kw_only=True)  # where `mutate` finds a new target: "scene" or "any"
 
     captions = goal_sets.CAPTIONS
 

@@ -1,7 +1,7 @@
 """Little-Zoo under distribution shifts. A goal's seventh number, `world`, is a hidden bit mask of the shifts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -55,7 +55,7 @@ def swapped(goal: Any, world: Any, xp: Any = jnp) -> Any:
 class ShiftingZoo:
     """Little-Zoo with optional shifts. With none, it behaves as `LittleZoo` does."""
 
-    targets: str = "scene"  # where `mutate` finds a new target: "scene" or "any"
+    targets: str = field(default="scene", kw_only=True)  # where `mutate` finds a new target: "scene" or "any"
 
     version = 1
     phrases = PHRASES

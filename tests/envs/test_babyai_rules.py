@@ -28,7 +28,7 @@ def test_settings_follow_the_environments_name():
         ("babyai,history=1", "unknown environment 'babyai'.*babyai-text"),
         ("babyai-text,memory=1", "no setting 'memory'; it has history"),
         ("babyai-text,", "no setting ''"),
-        ("little-zoo,history=1", "give its name alone"),
+        ("task-zoo,history=1", "give its name alone"),
         ("babyai-text,history", "a whole number, as in babyai-text,history=3"),
         ("babyai-text,history=1.5", "a whole number"),
         ("babyai-text,history=0", "from 1 to 16"),
