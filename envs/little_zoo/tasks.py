@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,7 @@ class TaskZoo(ShiftingZoo):
     """Feasible tasks only, in a fixed shuffled order. They include the test objects and the renamed objects."""
 
     mutate = None  # type: ignore[assignment]  # a variation could be a goal of a task that is yet to come
+    targets: str = field(default="scene", init=False)  # so there is nothing to set
 
     @property
     def categories(self) -> tuple[str, ...]:
