@@ -107,18 +107,18 @@ def _as_rollout(lived: Lived, mind: MindSettings) -> Rollout:
 
     The steps that a habit carries belong to the decision before them, which may be a thought that kept the strategy.
     """
-    columns = jax.tree.map(_by_time, (lived.decisions, lived.outcome, lived.is_thought))
-    made = columns[0].text.offered.any(axis=-1)
+    decisions, outcomes, thinking = jax.tree.map(_by_time, (lived.decisions, lived.outcome, lived.is_thought))
+    made = decisions.text.offered.any(axis=-1)
     order, lives = jnp.argsort(~made, axis=0, stable=True), jnp.arange(made.shape[1])
-    (text, *numbers), is_thought = jax.tree.map(lambda x: x[order, lives], (columns[0], columns[2]))
+    (text, *numbers), is_thought = jax.tree.map(lambda x: x[order, lives], (decisions, thinking))
 
     def summed(x: jax.Array) -> jax.Array:
         return jnp.zeros(x.shape).at[made.cumsum(axis=0) - 1, lives].add(x)
 
-    reward, success, terminated, truncated = columns[1]
+    reward, success, terminated, truncated = outcomes
     living = terminated.cumsum(axis=0) - terminated == 0  # the dead terminate at every step
     ended = (summed(terminated) > 0) | ~made[order, lives]
-    outcome, duration = Outcome(summed(reward), summed(success) > 0, ended, truncated), summed(living & ~columns[2])
+    outcome, duration = Outcome(summed(reward), summed(success) > 0, ended, truncated), summed(living & ~thinking)
     following = jax.tree.map(lambda x: jnp.concatenate([x[1:], jnp.zeros_like(x[:1])]), text)
     return Rollout(
         text, *numbers, outcome, following, is_thought & (duration == 0), duration if mind.skips_steps else None

@@ -171,17 +171,14 @@ class SelfRegulated(RegulationSettings):
 
         scored, (solved, best, skill), examples = state.scored, state.reached, state.inventory.examples
         real, still = scored.real & stays(scored.index), stays(solved.index)
-        return (
-            planner_of(self)
-            .goals_changed(state, context, kept, key)
-            ._replace(
-                person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, state.episodes),
-                scored=scored._replace(index=scored.index * real, real=real),
-                reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
-                recent=jnp.where(state.recent < kept, state.recent, -1),
-                added=state.added * (kept > 0),
-                inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),
-            )
+        state = planner_of(self).goals_changed(state, context, kept, key)
+        return state._replace(
+            person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, state.episodes),
+            scored=scored._replace(index=scored.index * real, real=real),
+            reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
+            recent=jnp.where(state.recent < kept, state.recent, -1),
+            added=state.added * (kept > 0),
+            inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),
         )
 
     def goals_scored(self, goals: GoalSpace) -> int:
