@@ -19,6 +19,7 @@ from magellax.experiments.studies.mastery import lapses
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
 from magellax.experiments.studies.records import Results
+from magellax.experiments.studies.regulation.phases import late_area, switching_gain
 from magellax.experiments.studies.regulation.retention import summary
 from tests.experiments import made_up
 from tests.experiments.tiny import contents
@@ -248,6 +249,38 @@ def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus
     (test,) = found.claims[0].tests
     assert test.quantity.endswith("minus balanced") and test.found.mean == pytest.approx(0.1)
     assert {row[1].seeds for row in found.tables[0].rows} == {2}
+
+
+def test_beating_the_strategies_that_have_run_decides_nothing_while_one_has_not():
+    rest = {"episodes": [1, 1, 1], "skills": 1, "variety": 1, "unseen_scenes": 1, "alarms": {}, "reflections": 1}
+    records = {
+        f"shifting: {method}": {seed: rest | {"success": [area + slope * seed]} for seed in range(3)}
+        for method, area, slope in [("full loop", 0.9, 0.01), ("balanced", 0.5, 0)]
+    }
+
+    def verdict(*unrun):
+        results = Results({label: {} for label in (*records, *unrun)}, records)
+        return STUDIES["self-regulation"].analyse(results).claims[0].verdict
+
+    assert verdict() == verdict("shifting: fixed curriculum", "steady: magellan") == "reproduced"
+    assert verdict("shifting: magellan") == "undecided"
+
+
+def test_the_late_area_begins_after_the_second_change():
+    settings = {"arm": {"goal_changes": ["15:shift:renamed", "25:shift:rules", "45:replace:25k"]}}
+    results = Results(settings, {"arm": {1: {"episodes": [10, 50, 10], "success": [0, 0, 0.3, 0.6, 0.9]}}})
+    assert late_area(results, "arm") == {1: pytest.approx(0.6)}
+    assert late_area(results, "another") == {}
+
+
+def test_the_oracle_switches_only_between_phases_and_alike_on_every_seed():
+    curves = {
+        "early": {1: [0.9, 0.5, 0.2], 2: [0.9, 0.5, 0.5], 3: [0, 0, 0]},  # the other lacks seed 3
+        "late": {1: [0.1, 0.6, 0.8], 2: [0.1, 0.6, 0.2]},
+    }
+    gain = switching_gain(curves, np.array([0, 0, 1]))
+    assert (gain.mean, gain.seeds) == (pytest.approx((0.6 / 3 - 0.3 / 3) / 2), 2)
+    assert switching_gain(curves, np.zeros(3, int)).mean == 0
 
 
 def test_results_json_alone_continues_a_study(trainer, tmp_path):

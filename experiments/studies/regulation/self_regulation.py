@@ -14,6 +14,7 @@ from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings,
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms, base_run
+from magellax.experiments.studies.regulation.phases import late_area, oracle_tables, phase_tables
 
 WORLDS = ("steady", "shifting")
 SCARCE = "500-goal"  # steady, but with few goals to start from
@@ -87,7 +88,7 @@ def arms(options: Options) -> list[Arm]:
         "steady": {"goal_changes": []},
         "shifting": {"goal_changes": [f"{episodes * part // 36}:{change}" for part, change in changes.items()]},
         SCARCE: {"goals": "500"},
-        FARMABLE: {"goal_changes": [f"{episodes * 11 // 36}:shift:farmable"]},
+        FARMABLE: {"goal_changes": [f"{episodes * 11 // 72}:shift:farmable"]},
     }
     methods = _methods(episodes, options.release)
     each = {f"{world}: {name}": own | worlds[world] for world in methods for name, own in methods[world].items()}
@@ -98,7 +99,15 @@ def arms(options: Options) -> list[Arm]:
         return options.arms(common, each)
     found = options.arms(common, each, seeds=10)
     more = tuple(range(found[0].seeds[0], found[0].seeds[-1] + 1 + PICKING_SEEDS))
-    return [arm._replace(seeds=more) if _is_rival(arm.label.partition(": ")[2]) else arm for arm in found]
+    half = min(episodes, max(episodes // 2, common["evaluation.every"]))  # the control has one change to answer
+
+    def sized(arm: Arm) -> Arm:
+        world, _, method = arm.label.partition(": ")
+        if world == FARMABLE:
+            return arm._replace(settings={**arm.settings, "episodes": half})
+        return arm._replace(seeds=more) if _is_rival(method) else arm
+
+    return list(map(sized, found))
 
 
 def _is_rival(method: str) -> bool:
@@ -145,6 +154,16 @@ def analyse(everything: Results) -> Findings:
     def advantage(world: str, other: str, above: float = 0) -> Test:
         return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above)
 
+    def against_rivals(world: str, above: float = 0) -> list[Test]:
+        """The test against the best, and one that stays undecided for each rival that has yet to run."""
+        named = (label.removeprefix(f"{world}: ") for label in results.settings if label.startswith(f"{world}: "))
+        unknown = [one for one in named if _is_rival(one) and not area(world, one, everything)]
+        return [advantage(world, one, above) for one in dict.fromkeys([best(world), *unknown])]
+
+    def recovering(other: str) -> Test:
+        gain = gap(*(late_area(results, f"shifting: {method}") for method in (FULL, other)))
+        return Test(f"shifting: area from the new food chain on, full loop minus {other}", gain, 0)
+
     def proposing(method: str) -> Test:
         gain = gap(held_out(f"{SCARCE}: {method}"), held_out(f"{SCARCE}: {NO_PROPOSAL}"))
         return Test(f"success there over training, {method} minus no proposal", gain, 0)
@@ -175,12 +194,12 @@ def analyse(everything: Results) -> Findings:
         Claim(
             "In the shifting world the full loop beats the best fixed strategy",
             target,
-            [advantage("shifting", best("shifting"))],
+            against_rivals("shifting"),
         ),
         Claim(
             f"In the steady world it is within {MAX_SHORTFALL} of the best",
             target,
-            [advantage("steady", best("steady"), -MAX_SHORTFALL)],
+            against_rivals("steady", -MAX_SHORTFALL),
         ),
         Claim("Reflection helps in the shifting world", paper, [advantage("shifting", NO_REFLECTION)]),
         Claim("Proposing goals helps there", paper, [advantage("shifting", NO_PROPOSAL)]),
@@ -188,6 +207,10 @@ def analyse(everything: Results) -> Findings:
             "From 500 goals, proposing helps on unseen scenes",
             "our question",
             [proposing(one) for one in (FULL, *ran(SCARCE, ANY_TARGET))],
+        ),
+        Claim("Late in the shifting world, reflection helps", "our question", [recovering(NO_REFLECTION)]),
+        Claim(
+            "Late in it, the full loop beats the best fixed strategy", "our question", [recovering(best("shifting"))]
         ),
     ]
     if ran(FARMABLE, FULL):
@@ -211,6 +234,9 @@ def analyse(everything: Results) -> Findings:
     panels += [panel(world, list(_LOOPS), f"{world}: the loop's parts") for world in WORLDS]
     about = "In the shifting world the names change, then the food chain, and then the goals on offer."
     tables = [*(table(world) for world in (*WORLDS, SCARCE, FARMABLE) if methods(world)), raised]
+    shifting = {method: f"shifting: {method}" for method in methods("shifting")}
+    rivals = [one for one in everything.labels if one.startswith("shifting: ") and _is_rival(one.partition(": ")[2])]
+    tables += [*phase_tables(results, shifting), *oracle_tables(everything, rivals)]
     return Findings(claims, tables, [Figure("success", "Success", about, panels)])
 
 
