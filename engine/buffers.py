@@ -1,4 +1,4 @@
-"""A ring buffer with masked appends, and weighted sampling."""
+"""A ring buffer with masked appends, weighted sampling, and a stable partition."""
 
 from functools import partial
 from typing import Generic, TypeVar
@@ -70,3 +70,10 @@ def weighted_draw(key: jax.Array, weights: jax.Array, count: int) -> jax.Array:
     drawn = bounds[-1] * (1 - jax.random.uniform(key, (count,)))
     found = jax.lax.platform_dependent(bounds, drawn, cpu=search["scan"], default=search["scan_unrolled"])
     return found.astype(jnp.int32)
+
+
+def true_first(mask: jax.Array) -> jax.Array:
+    """`argsort(~mask, stable=True)` for bool[n], without the sort, which is slow on a CPU."""
+    entry, before = jnp.arange(len(mask)), jnp.cumsum(mask) - mask
+    place = jnp.where(mask, before, mask.sum() + entry - before)
+    return jnp.zeros_like(entry).at[place].set(entry, unique_indices=True, mode="promise_in_bounds")

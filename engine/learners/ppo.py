@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from magellax.engine.agent import Agent, Network
+from magellax.engine.buffers import true_first
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import assert_rollout
 from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
@@ -100,7 +101,7 @@ class PPO(OptimizerSettings):
         count, (_, size) = real.sum(), self._minibatches(len(real))
         minibatches = -(-count // size)
         shuffles = jax.vmap(lambda key: jax.random.permutation(key, len(real)))(jax.random.split(key, self.epochs))
-        shuffles = jnp.take_along_axis(shuffles, jnp.argsort(~real[shuffles], axis=1, stable=True), axis=1)
+        shuffles = jnp.take_along_axis(shuffles, jax.vmap(true_first)(real[shuffles]), axis=1)
 
         def minibatch(number: jax.Array | int) -> Sample:
             # The last minibatch of an epoch wraps around to its first steps.

@@ -3,8 +3,9 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -86,7 +87,7 @@ def regulation_cost() -> list[Result]:
     ]
 
 
-def town_step_speed(lives: int = 960) -> list[Result]:
+def town_step_speed(lives: int = 960, overrides: Mapping[str, Any] | None = None) -> list[Result]:
     """Time the preset `zombies` over its first `lives`, against that preset with 0.1.0's mind and settings."""
 
     def measured(config: RunConfig) -> tuple[float, float]:
@@ -95,7 +96,8 @@ def town_step_speed(lives: int = 960) -> list[Result]:
         updates = -(-lives // each)
         return updates * each / seconds(lambda: run.advance(updates)), run.compile_seconds
 
-    (ours, compiling), (first, _) = measured(make_config("zombies")), measured(reference_run(preset="zombies"))
+    ours, compiling = measured(make_config("zombies", overrides))
+    first, _ = measured(reference_run(overrides, "zombies"))
     return [Result("step.town", ours, "lives/s", first), Result("step.town.compile", compiling, "s")]
 
 

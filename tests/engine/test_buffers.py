@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magellax.engine.buffers import Ring, weighted_draw
+from magellax.engine.buffers import Ring, true_first, weighted_draw
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -52,3 +52,9 @@ def test_no_zero_is_drawn_among_many_weights():
     rng = np.random.default_rng(0)
     weights = rng.random(100_000, np.float32) * (rng.random(100_000) < 0.5)
     assert weights[np.asarray(draw(weights))].all()
+
+
+@given(st.lists(st.booleans(), min_size=9, max_size=9))
+def test_true_first_is_numpys_stable_argsort(flags):
+    mask = np.array(flags)
+    assert jax.jit(true_first)(mask).tolist() == np.argsort(~mask, kind="stable").tolist()

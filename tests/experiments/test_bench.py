@@ -11,7 +11,7 @@ import pytest
 
 from magellax.envs import LittleZoo, Text
 from magellax.experiments import load_run, make_config
-from magellax.experiments.bench import accelerator, measure, sweep_host
+from magellax.experiments.bench import accelerator, measure, sweep_host, training
 from magellax.experiments.bench.side_by_side import side_by_side
 from magellax.experiments.bench.states import sample_states, strings
 from magellax.experiments.cli import main
@@ -63,6 +63,14 @@ def test_the_hosts_share_is_of_the_modelled_time_of_runs_that_were_all_written(t
     assert device.value == pytest.approx(max(one["updates"] for one in summaries) * sweep_host.UPDATE_SECONDS)
     assert share.value == pytest.approx(100 * on_path.value / device.value)
     assert [len(load_run(tmp_path / seed).metrics()) for seed in "01"] == [3, 3]
+
+
+@pytest.mark.exhaustive
+def test_the_towns_rate_counts_the_lives_of_whole_updates(monkeypatch, quick_compile):
+    monkeypatch.setattr(training, "seconds", lambda function: function() or 2.0)
+    hamlet = {"env": "zombies,map=hamlet,people=3,zombies=1,steps=8,recalled=2", "rollout.envs": 2}
+    rate, _ = training.town_step_speed(10, hamlet)
+    assert (rate.value, rate.peer) == (12 / 2, 12 / 2)  # two updates of six lives
 
 
 def test_all_benchmarks_compile_before_any_is_timed_and_one_failure_costs_no_other(capsys):

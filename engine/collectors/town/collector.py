@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from magellax.engine.agent import Agent
+from magellax.engine.buffers import true_first
 from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
 from magellax.engine.collectors.town.evaluation import TownEvaluation, evaluate_worlds
 from magellax.engine.collectors.town.lives import Lived, candidate_slots, id_type, live, max_choices, world_keys
@@ -109,7 +110,7 @@ def _as_rollout(lived: Lived, mind: MindSettings) -> Rollout:
     """
     decisions, outcomes, thinking = jax.tree.map(_by_time, (lived.decisions, lived.outcome, lived.is_thought))
     made = decisions.text.offered.any(axis=-1)
-    order, lives = jnp.argsort(~made, axis=0, stable=True), jnp.arange(made.shape[1])
+    order, lives = jax.vmap(true_first, 1, 1)(made), jnp.arange(made.shape[1])
     (text, *numbers), is_thought = jax.tree.map(lambda x: x[order, lives], (decisions, thinking))
 
     def summed(x: jax.Array) -> jax.Array:

@@ -77,7 +77,7 @@ def live(town: Town, settings: MindSettings, model: MindModel, keys: jax.Array) 
     """Play one world per key. Worlds are sharded over devices, which communicate only at the end."""
 
     def own_share(batching: Batching, keys: jax.Array) -> Lived:
-        if not batching.device.is_accelerator:
+        if settings.skips_steps and not batching.device.is_accelerator:
             batching = dataclasses.replace(
                 batching, micro_batch=min(batching.micro_batch, max(_CPU_PASS, len(keys) // 2))
             )
@@ -106,12 +106,11 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         text = Text(prompt, jnp.pad(candidates, spare))
         return decision._replace(text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.model.agent.lexicon)), text))
 
-    def step(carry: tuple[Minds, TownState], _: None) -> tuple[tuple[Minds, TownState], Any]:
-        minds, worlds = carry
-        now = worlds.steps[0]
-        minds, decision = crowd.act(minds, worlds, gumbel(_ACTION, now))
+    def step(carry: tuple[Minds, TownState], drawn: tuple[jax.Array, jax.Array]) -> tuple[tuple[Minds, TownState], Any]:
+        (minds, worlds), (noise, step_key) = carry, drawn
+        minds, decision = crowd.act(minds, worlds, noise)
         action, news = minds.habit.action.reshape(shape), minds.news.reshape(shape)
-        after, outcome = jax.vmap(town.advance)(worlds, action, news, step_keys(_WORLD, now + 1))
+        after, outcome = jax.vmap(town.advance)(worlds, action, news, step_key)
         seen = Steps(worlds.people, worlds.alive, worlds.heard, action, worlds.zombies)
         outcome = by_life(outcome)
         if settings.informing and settings.memory:
@@ -119,9 +118,8 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
             outcome = outcome._replace(reward=outcome.reward + bonus)
         return (crowd.notice(minds, after), after), (seen, widened(decision), outcome)
 
-    def cycle(carry: tuple[Minds, TownState], _: None) -> tuple[tuple[Minds, TownState], Any]:
-        minds, worlds = carry
-        noise = gumbel(_THOUGHT, worlds.steps[0], 4).swapaxes(0, 1)
+    def cycle(carry: tuple[Minds, TownState], drawn: tuple[jax.Array, Any]) -> tuple[tuple[Minds, TownState], Any]:
+        (minds, worlds), (noise, for_steps) = carry, drawn
         blank, none = jnp.zeros_like(minds.strategy), jnp.zeros_like(minds.news)
         log, thoughts, scored = Cycles(blank, none, blank, blank, none > 0, none), [], None
         if settings.reflection:
@@ -131,7 +129,7 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
             minds, (scored, score, question, answer, changed) = crowd.introspect(minds, worlds, noise[1:])
             log = log._replace(score=score, question=question.text, answer=answer.text, changed=changed)
             thoughts += [question, answer]
-        carry, (seen, acted, outcome) = jax.lax.scan(step, (minds, worlds), length=settings.think_every)
+        carry, (seen, acted, outcome) = jax.lax.scan(step, (minds, worlds), for_steps)
 
         thinking = (log.score > 0) + sum(one.text.any(axis=-1).astype(jnp.int32) for one in thoughts)
         acting = acted.text.offered.any(axis=-1).sum(axis=0)
@@ -151,8 +149,15 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         """[time, lives, ...] as [worlds, time, people, ...]."""
         return x.reshape(len(x), *shape, *x.shape[2:]).swapaxes(0, 1)
 
+    def draw(steps: jax.Array) -> tuple[jax.Array, Any]:
+        """The randomness of a cycle's thoughts, and of its steps."""
+        for_steps = jax.vmap(lambda now: (gumbel(_ACTION, now), step_keys(_WORLD, now + 1)))(steps)
+        return gumbel(_THOUGHT, steps[0], 4).swapaxes(0, 1), for_steps
+
+    # Drawn before the loop, as on a CPU each small draw is a loop of its own.
+    drawn = jax.vmap(draw)(jnp.arange(town.steps).reshape(-1, settings.think_every))
     worlds = jax.vmap(town.begin)(step_keys(_WORLD, 0))
-    (_, end), logs = jax.lax.scan(cycle, (crowd.newborn(worlds), worlds), length=town.steps // settings.think_every)
+    (_, end), logs = jax.lax.scan(cycle, (crowd.newborn(worlds), worlds), drawn)
     seen, log, rows, scored = logs
     decisions, outcome, is_thought = jax.tree.map(lambda x: by_world(in_time(x)), rows)
     steps = jax.tree.map(lambda x: in_time(x).swapaxes(0, 1), seen)

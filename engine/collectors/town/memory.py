@@ -1,5 +1,6 @@
 """One agent's memory stream, of fixed size, with retrieval by relevance, importance and recency (Park et al., 2023)."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -40,7 +41,7 @@ class Stream(NamedTuple):
         return jnp.asarray(IMPORTANCE)[self.memories.kind]
 
     def recency(self, now: jax.Array) -> jax.Array:
-        return DECAY ** (now - self.accessed)
+        return jnp.exp(math.log(DECAY) * (now - self.accessed))  # a CPU vectorizes exp, but not a power
 
 
 def remember(stream: Stream, new: Memory, now: jax.Array) -> Stream:
