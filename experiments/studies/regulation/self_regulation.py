@@ -154,11 +154,11 @@ def analyse(everything: Results) -> Findings:
     def advantage(world: str, other: str, above: float = 0) -> Test:
         return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above)
 
-    def against_rivals(world: str, above: float = 0) -> list[Test]:
-        """The test against the best, and one that stays undecided for each rival that has yet to run."""
+    def to_beat(world: str) -> list[str]:
+        """The best rival, and any that has yet to run, whose test stays undecided."""
         named = (label.removeprefix(f"{world}: ") for label in results.settings if label.startswith(f"{world}: "))
         unknown = [one for one in named if _is_rival(one) and not area(world, one, everything)]
-        return [advantage(world, one, above) for one in dict.fromkeys([best(world), *unknown])]
+        return list(dict.fromkeys([best(world), *unknown]))
 
     def recovering(other: str) -> Test:
         gain = gap(*(late_area(results, f"shifting: {method}") for method in (FULL, other)))
@@ -194,12 +194,12 @@ def analyse(everything: Results) -> Findings:
         Claim(
             "In the shifting world the full loop beats the best fixed strategy",
             target,
-            against_rivals("shifting"),
+            [advantage("shifting", one) for one in to_beat("shifting")],
         ),
         Claim(
             f"In the steady world it is within {MAX_SHORTFALL} of the best",
             target,
-            against_rivals("steady", -MAX_SHORTFALL),
+            [advantage("steady", one, -MAX_SHORTFALL) for one in to_beat("steady")],
         ),
         Claim("Reflection helps in the shifting world", paper, [advantage("shifting", NO_REFLECTION)]),
         Claim("Proposing goals helps there", paper, [advantage("shifting", NO_PROPOSAL)]),
@@ -210,7 +210,9 @@ def analyse(everything: Results) -> Findings:
         ),
         Claim("Late in the shifting world, reflection helps", "our question", [recovering(NO_REFLECTION)]),
         Claim(
-            "Late in it, the full loop beats the best fixed strategy", "our question", [recovering(best("shifting"))]
+            "Late in it, the full loop beats the best fixed strategy",
+            "our question",
+            list(map(recovering, to_beat("shifting"))),
         ),
     ]
     if ran(FARMABLE, FULL):
