@@ -88,7 +88,7 @@ def arms(options: Options) -> list[Arm]:
         "steady": {"goal_changes": []},
         "shifting": {"goal_changes": [f"{episodes * part // 36}:{change}" for part, change in changes.items()]},
         SCARCE: {"goals": "500"},
-        FARMABLE: {"goal_changes": [f"{episodes * 11 // 72}:shift:farmable"]},
+        FARMABLE: {"goal_changes": [f"{episodes * 11 // 36}:shift:farmable"]},
     }
     methods = _methods(episodes, options.release)
     each = {f"{world}: {name}": own | worlds[world] for world in methods for name, own in methods[world].items()}
@@ -99,15 +99,7 @@ def arms(options: Options) -> list[Arm]:
         return options.arms(common, each)
     found = options.arms(common, each, seeds=10)
     more = tuple(range(found[0].seeds[0], found[0].seeds[-1] + 1 + PICKING_SEEDS))
-    half = min(episodes, max(episodes // 2, common["evaluation.every"]))  # the control has one change to answer
-
-    def sized(arm: Arm) -> Arm:
-        world, _, method = arm.label.partition(": ")
-        if world == FARMABLE:
-            return arm._replace(settings={**arm.settings, "episodes": half})
-        return arm._replace(seeds=more) if _is_rival(method) else arm
-
-    return list(map(sized, found))
+    return [arm._replace(seeds=more) if _is_rival(arm.label.partition(": ")[2]) else arm for arm in found]
 
 
 def _is_rival(method: str) -> bool:
