@@ -264,6 +264,8 @@ def test_beating_the_strategies_that_have_run_decides_nothing_while_one_has_not(
 
     assert verdict() == verdict("shifting: fixed curriculum", "steady: magellan") == "reproduced"
     assert verdict("shifting: magellan") == "undecided"
+    records["shifting: magellan"] = {3: rest | {"success": [0.6]}}  # the best, but only on a seed for picking
+    assert verdict() == "undecided"
 
 
 def test_the_late_area_begins_after_the_second_change():

@@ -131,8 +131,8 @@ def analyse(everything: Results) -> Findings:
     def held_out(label: str) -> BySeed:
         return results.each(label, lambda record: record["unseen_scenes"])
 
-    def methods(world: str) -> list[str]:
-        return [label.removeprefix(f"{world}: ") for label in results.labels if label.startswith(f"{world}: ")]
+    def methods(world: str, among: Results = results) -> list[str]:
+        return [label.removeprefix(f"{world}: ") for label in among.labels if label.startswith(f"{world}: ")]
 
     def best(world: str) -> str:
         """The best fixed strategy on the seeds that the loop lacks. With none, the pick is biased against the loop."""
@@ -141,7 +141,7 @@ def analyse(everything: Results) -> Findings:
             areas = area(world, method, everything)
             return estimate({seed: areas[seed] for seed in areas.keys() - compared} or areas).mean
 
-        return max(filter(_is_rival, methods(world)), key=merit, default="a fixed strategy")
+        return max(filter(_is_rival, methods(world, everything)), key=merit, default="a fixed strategy")
 
     def advantage(world: str, other: str, above: float = 0) -> Test:
         return Test(f"{world}: area, full loop minus {other}", gap(area(world, FULL), area(world, other)), above)
@@ -229,7 +229,7 @@ def analyse(everything: Results) -> Findings:
     about = "In the shifting world the names change, then the food chain, and then the goals on offer."
     tables = [*(table(world) for world in (*WORLDS, SCARCE, FARMABLE) if methods(world)), raised]
     shifting = {method: f"shifting: {method}" for method in methods("shifting")}
-    rivals = [one for one in everything.labels if one.startswith("shifting: ") and _is_rival(one.partition(": ")[2])]
+    rivals = [f"shifting: {method}" for method in methods("shifting", everything) if _is_rival(method)]
     tables += [*phase_tables(results, shifting), *oracle_tables(everything, rivals)]
     return Findings(claims, tables, [Figure("success", "Success", about, panels)])
 
