@@ -1,5 +1,6 @@
 import os
 
+import huggingface_hub.constants  # noqa: F401 (it reads HF_HUB_OFFLINE once, and must do so before it is set below)
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
@@ -16,7 +17,7 @@ def shared_compiles(request):
     }
     before = {name: jax.config.values[name] for name in settings}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("HF_HUB_OFFLINE", "1")  # for subprocesses: a test marked `download` fetches for them
         for name, value in settings.items():
             patch.setenv(name.upper(), str(value))
             jax.config.update(name, value)

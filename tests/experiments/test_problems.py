@@ -1,7 +1,6 @@
 """A user's problems: how they are read, posed and scored, and a whole run on them."""
 
 import json
-import os
 import subprocess
 
 import numpy as np
@@ -19,10 +18,11 @@ from magellax.experiments.run.training import train_with
 from magellax.models import PAD
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 from magellax.models.pretrained.chat import chat_template
+from magellax.models.pretrained.files import fetch
 from tests.experiments import rewards
 from tests.experiments.tiny import untimed
 from tests.models.pretrained.fixtures import edited_copy
-from tests.models.pretrained.test_peers import needs_peer
+from tests.models.pretrained.test_peers import PEER_PYTHON, needs_peer
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}\n"
@@ -173,8 +173,9 @@ def test_a_real_template_gives_transformers_tokens(tmp_path):
         "import json, sys, transformers; tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(sys.argv[1]);"
         "print(tokenizer.apply_chat_template(json.loads(sys.argv[2]), add_generation_prompt=True)['input_ids'])"
     )
-    theirs = subprocess.check_output([os.environ["MAGELLAX_PEER_PYTHON"], "-c", script, model, json.dumps(chats)])
     engine = plan_run(problems(tmp_path, [{"messages": chat, "answer": 1} for chat in chats], model=model)).engine
+    folder = fetch(model, "tokenizer.json").parent  # as the peer is offline
+    theirs = subprocess.check_output([PEER_PYTHON, "-c", script, folder, json.dumps(chats)])
     ours = np.asarray(engine.agent.lexicon.prompt(np.arange(2, 5)[:, None]))
     assert [row[row != PAD].tolist() for row in ours] == json.loads(theirs) and engine.agent.sampling.stops == (2,)
 
