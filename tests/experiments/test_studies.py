@@ -19,7 +19,7 @@ from magellax.experiments.studies.mastery import lapses
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
 from magellax.experiments.studies.records import Results
-from magellax.experiments.studies.regulation.phases import late_area, switching_gain
+from magellax.experiments.studies.regulation.phases import change_tables, late_area, switching_gain
 from magellax.experiments.studies.regulation.retention import summary
 from tests.experiments import made_up
 from tests.experiments.tiny import contents
@@ -248,7 +248,12 @@ def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus
     found = STUDIES["self-regulation"].analyse(Results({label: {} for label in records}, records))
     (test,) = found.claims[0].tests
     assert test.quantity.endswith("minus balanced") and test.found.mean == pytest.approx(0.1)
-    assert {row[1].seeds for row in found.tables[0].rows} == {2}
+    assert {row[2].seeds for row in found.tables[0].rows} == {2}
+    (picking,) = (table for table in found.tables if table.title == "The strategy to beat")
+    assert [(row[1], row[3].mean, row[4]) for row in picking.rows] == [
+        ("balanced", 0.8, "the pick"),
+        ("magellan", 0.7, ""),
+    ]
 
 
 def test_beating_the_strategies_that_have_run_decides_nothing_while_one_has_not():
@@ -273,6 +278,14 @@ def test_the_late_area_begins_after_the_second_change():
     results = Results(settings, {"arm": {1: {"episodes": [10, 50, 10], "success": [0, 0, 0.3, 0.6, 0.9]}}})
     assert late_area(results, "arm") == {1: pytest.approx(0.6)}
     assert late_area(results, "another") == {}
+
+
+def test_an_alarm_notices_a_change_only_in_the_period_after_it():
+    settings = {"arm": {"goal_changes": ["15:shift:renamed", "35:shift:rules"]}}
+    alarms = {1: {"change": [15, 16, 25, 46]}, 2: {"change": [20, 45], "proxy": [5]}, 3: {}}
+    records = {seed: {"episodes": [10, 50, 10], "alarms": own} for seed, own in alarms.items()}
+    (table,) = change_tables(Results(settings, {"arm": records}), "arm")
+    assert table.rows == [["arm", "2 of 3", "1 of 3", 2]]
 
 
 def test_the_oracle_switches_only_between_phases_and_alike_on_every_seed():
