@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 from magellax.engine import AgentSettings, Engine, Estimator, RolloutSettings, advance, init_state
 from magellax.engine.curricula import SelfRegulated
+from magellax.engine.curricula.base import Context, Episodes
 from magellax.engine.curricula.regulated import practice
 from magellax.engine.curricula.regulated.failures import FAILURES
 from magellax.engine.curricula.regulated.knowledge import Outcomes
 from magellax.engine.curricula.regulated.planners import planner_of
+from magellax.engine.curricula.regulated.retrial import TRIES
 from magellax.engine.curricula.regulated.state import BY_STRATEGY, PROBE, RETEST, SYLLABUS
 from magellax.engine.goal_change import shift_goals
 from magellax.engine.learners import Rehearsal
@@ -199,6 +201,42 @@ def test_its_choice_of_rate_reaches_the_learner():
     assert same(after(1, rate_high=2.0), after(0, learning_rate=0.06))
     assert same(after(-1, rate_low=0.5), after(0, learning_rate=0.015))
     assert not same(after(1, rate_high=2.0), after(0))
+
+
+def test_the_factors_go_low_only_after_every_solved_goal_has_long_been_mastered():
+    def urgency(*unmastered):
+        memory, plan = healthy()[-1].curriculum, jax.jit(lambda memory: planner_of(AGENT).plan(memory, None))
+        memory = memory._replace(portfolio=memory.portfolio._replace(urgency=0.0, quiet=0, evidence=0.0))
+        for share in unmastered:
+            memory = plan(memory._replace(measured=memory.measured._replace(unmastered=np.float32(share))))
+        return float(memory.portfolio.urgency)
+
+    assert urgency(*[0] * 9, 0.01, *[0] * 9) == 0
+    assert urgency(*[0] * 11) == pytest.approx(-0.2 - 0.8 * 0.2)
+
+
+def test_a_goal_that_has_failed_its_retrial_is_neither_followed_up_nor_reviewed():
+    memory = healthy()[-1].curriculum
+    slot = memory.reached.best.argmax()
+    retrial = memory.portfolio.retrial.opened(memory.reached.solved, True)
+    retrial = retrial._replace(failures=TRIES * (np.arange(AGENT.solved_size) == slot))
+    after = jax.jit(planner_of(AGENT).plan)(memory._replace(portfolio=memory.portfolio._replace(retrial=retrial)), None)
+    weights = [
+        jax.jit(practice.strategies)(AGENT, one)[0][:, len(memory.scored.index) + slot] for one in (memory, after)
+    ]
+    assert weights[0].sum() > 0 == weights[1].sum()
+    assert np.count_nonzero(after.reached.solved.doubt) == np.count_nonzero(memory.reached.solved.doubt) - 1
+
+
+def test_an_episode_from_before_a_reflection_does_not_bring_its_old_prediction_back():
+    memory, agent = healthy()[-1].curriculum, AGENT.replace(forbid=())
+    solved = memory.reached.solved
+    held, new = solved.index[memory.reached.best.argmax()], np.flatnonzero(solved.doubt == 0)[0]
+    yes, source = np.ones(2, bool), np.full(2, BY_STRATEGY * (AGENT.skills + 1))
+    episodes = Episodes(yes, np.int32([held, new]), np.float32([0.01, 0.01]), yes, None, np.ones(2), source)
+    context = Context(**dict.fromkeys(Context._fields) | {"goals": GOALS})
+    after = jax.jit(lambda memory: agent.observe(memory, context, episodes))(memory).reached.solved
+    assert after.doubt[held] == solved.doubt[held] < 0.2 and after.doubt[new] == pytest.approx(0.99)
 
 
 def test_a_silent_change_of_rules_costs_it_trust_and_control_until_it_has_relearned():

@@ -8,11 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from magellax.engine.curricula.base import Episodes
+from magellax.engine.curricula.frontier import Solved
 from magellax.engine.curricula.regulated import change, knowledge
 from magellax.engine.curricula.regulated.bandit import WHAT, Bandit, allowed_options, strategy_shares
 from magellax.engine.curricula.regulated.failures import FAILURES, Measured, Monitor, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
 from magellax.engine.curricula.regulated.proposals import keep_learnable, with_proposals
+from magellax.engine.curricula.regulated.retrial import TRIES, Retrial
 from magellax.envs import GoalList
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -24,6 +27,23 @@ def test_calibration_error_does_not_let_a_crowded_bin_hide_a_wrong_one():
     bins = Outcomes.none(knowledge.BINS).add(knowledge.bin_of(predicted), counted, predicted, reached)
     assert knowledge.calibration_error(bins) == pytest.approx((200 * 0 + 20 * 0.6) / 220)
     assert knowledge.calibration_error(Outcomes.none(knowledge.BINS)) == 1
+
+
+def test_only_a_goal_that_keeps_failing_after_a_change_is_given_up():
+    solved = Solved(jnp.array([4, 1, 2, 3]), jnp.full(4, 0.5))
+
+    def played(retrial, *outcomes, times=1):
+        index, success = np.array(outcomes * times).T
+        return retrial.observed(Episodes(np.ones(len(index), bool), index, np.zeros(len(index)), success > 0, None))
+
+    calm = played(Retrial.none(4).opened(solved, False), (4, 0), times=10 * TRIES)
+    assert not calm.failed(solved).any()
+    # Goal 1 passes, and goal 7 only shares a slot with 3.
+    retrial = played(played(calm.opened(solved, True), (1, 1)), (4, 0), (1, 0), (2, 0), (7, 0), times=TRIES - 1)
+    assert not retrial.failed(solved).any()
+    retrial = played(retrial.opened(solved, True), (4, 0), (1, 0), (7, 0))  # a second alarm keeps the counts
+    assert retrial.failed(solved).tolist() == [True, False, False, False]
+    assert not played(retrial, (4, 1)).failed(solved).any()
 
 
 def test_uncertainty_joins_drift_bias_and_scarce_evidence():

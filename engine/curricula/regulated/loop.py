@@ -121,6 +121,9 @@ class SelfRegulated(RegulationSettings):
         # An episode may have begun before its goal was forbidden.
         won = ended & success & practice.permitted(self, context, context.goals.at(episodes.index))
         old, best, known_skill = state.reached
+        # One that is held has a newer score than its episode's prediction, which would otherwise outlive reflections.
+        slot = episodes.index % self.solved_size
+        won &= (old.index[slot] != episodes.index) | (old.doubt[slot] == 0)
         # Syllabus goals have no prediction, so they get the minimum doubt and fill only empty slots.
         solved = admit(old, episodes.index, won * jnp.where(source == SYLLABUS, NO_DOUBT, 1 - expected))
         same = (solved.index == old.index) & (old.doubt > 0)
@@ -169,13 +172,13 @@ class SelfRegulated(RegulationSettings):
             there = (index >= 0) & (index < kept)
             return there & practice.permitted(self, context, context.goals.at(jnp.where(there, index, 0)))
 
-        scored, (solved, best, skill), examples = state.scored, state.reached, state.inventory.examples
-        real, still = scored.real & stays(scored.index), stays(solved.index)
+        scored, examples = state.scored, state.inventory.examples
+        real = scored.real & stays(scored.index)
         state = planner_of(self).goals_changed(state, context, kept, key)
         return state._replace(
             person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, state.episodes),
             scored=scored._replace(index=scored.index * real, real=real),
-            reached=Reached(Solved(solved.index * still, solved.doubt * still), best * still, skill),
+            reached=state.reached.only(stays(state.reached.solved.index)),
             recent=jnp.where(state.recent < kept, state.recent, -1),
             added=state.added * (kept > 0),
             inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),

@@ -11,8 +11,9 @@ from magellax.engine.curricula.base import Context, Episodes, normalized
 from magellax.engine.curricula.frontier import admit_successes
 from magellax.engine.curricula.regulated import change
 from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, strategy_shares
-from magellax.engine.curricula.regulated.failures import FORGETTING, MIN_UNMASTERED, STAGNATION
+from magellax.engine.curricula.regulated.failures import FORGETTING, STAGNATION
 from magellax.engine.curricula.regulated.knowledge import Outcomes, calibration_error
+from magellax.engine.curricula.regulated.retrial import Retrial
 from magellax.engine.curricula.regulated.settings import (
     EXPLORE,
     REVIEW,
@@ -38,7 +39,6 @@ UNIFORM_SHARE = 0.2  # of the long shots
 BASE_SHARES = (0.7, 0.1, 0.1, 0.1)  # of the practice that does not follow credit
 PRIOR_EPISODES = 50  # of no progress, which shrink the worth of a strategy that has drawn little
 CALMING = 0.8  # the share of its distance from rest that the urgency keeps at a reflection
-SETTLED_PACE = 0.002  # progress per period under which nothing is being learned
 
 
 class Planner(Protocol):
@@ -117,7 +117,16 @@ class SideBySide(NamedTuple):
 
     def init(self, context: Context, key: jax.Array) -> Portfolio:
         zero = jnp.zeros(())
-        return Portfolio(self.finder.init(context, key), Outcomes.none(len(STRATEGIES)), zero, zero, zero > 0, zero)
+        return Portfolio(
+            finder=self.finder.init(context, key),
+            outcomes=Outcomes.none(len(STRATEGIES)),
+            evidence=zero,
+            last_evidence=zero,
+            changed=zero > 0,
+            urgency=zero,
+            quiet=jnp.int32(0),
+            retrial=Retrial.none(self.settings.solved_size),
+        )
 
     def pool(self, state: RegulatedState, context: Context, fresh: jax.Array) -> tuple[RegulatedState, jax.Array]:
         finder = self.finder.rescored(_own(state).finder, context, fresh)
@@ -162,6 +171,7 @@ class SideBySide(NamedTuple):
             ),
             outcomes=own.outcomes.add(kind - BY_STRATEGY, episodes.ended & self.settings.reflection, *outcomes[1:]),
             evidence=evidence,
+            retrial=own.retrial.observed(episodes),
         )
         # Any practice of a goal that it believes mastered is a retest, so few episodes need be spent on probes.
         return state, jnp.where(kind < BY_STRATEGY, kind, jnp.where(episodes.expected > MASTERED, RETEST, PRACTICE))
@@ -169,17 +179,21 @@ class SideBySide(NamedTuple):
     def plan(self, state: RegulatedState, key: jax.Array) -> RegulatedState:
         settings, own, monitor = self.settings, _own(state), state.monitor
         changed = settings.reflection & (own.evidence > settings.change_evidence)
-        settled = (state.measured.unmastered < MIN_UNMASTERED) & (abs(monitor.pace) < SETTLED_PACE)
-        rest = -1.0 * (settings.reflection & monitor.calibrated_once & settled)
+        reached = state.reached.only(~own.retrial.failed(state.reached.solved))
+        # Measured progress cannot say that nothing is being learned: its noise hides that of a rare skill.
+        quiet = jnp.where((state.measured.unmastered == 0) & reached.solved.doubt.any() & ~changed, own.quiet + 1, 0)
+        rest = -1.0 * (settings.reflection & (quiet >= settings.patience))
         # What a strategy was worth in another world, or before a dead end, is no guide.
         outdated = (changed & ~own.changed) | monitor.failing[STAGNATION]
         state = _with(
-            state,
+            state._replace(reached=reached),
             outcomes=own.outcomes.faded(settings.bandit_discount * ~outdated),
             evidence=own.evidence * ~changed,
             last_evidence=own.evidence,
             changed=changed,
             urgency=jnp.where(changed, 1, rest + CALMING * (own.urgency - rest)),
+            quiet=quiet,
+            retrial=own.retrial.opened(reached.solved, changed),
         )
         choice = state.plan.choice.at[WHAT].set(self.shares(state).argmax())
         return state._replace(plan=state.plan._replace(choice=choice))

@@ -83,7 +83,7 @@ class RegulationSettings(Curriculum):
     """See earn_error."""
     patience: float = traced(10.0, low=1)
     """Reflections without progress, while solved goals stay unmastered, before a stagnation alarm.
-    It is also the time that the estimator has to become calibrated."""
+    It is also the time that the estimator has to become calibrated, and the wait before the factors go low."""
     proposal_share: float = traced(0.25, high=1)
     """The maximum share of mutated goals that a reflection adds to the set. 0 adds none."""
     variations: int = static(128, high=4096)

@@ -11,6 +11,7 @@ from magellax.engine.curricula.regulated.bandit import Bandit
 from magellax.engine.curricula.regulated.failures import Measured, Monitor
 from magellax.engine.curricula.regulated.knowledge import Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals
+from magellax.engine.curricula.regulated.retrial import Retrial
 from magellax.engine.curricula.regulated.settings import RegulationSettings
 
 SYLLABUS, PRACTICE, PROBE, RETEST, BY_STRATEGY = range(5)
@@ -43,6 +44,10 @@ class Reached(NamedTuple):
     best: jax.Array  # its highest competence at any reflection
     skill: jax.Array
 
+    def only(self, kept: jax.Array) -> "Reached":
+        """Empty the slots that are not `kept`."""
+        return Reached(Solved(self.solved.index * kept, self.solved.doubt * kept), self.best * kept, self.skill)
+
 
 class Evidence(NamedTuple):
     """What `observe` gathers for the next reflection."""
@@ -71,6 +76,8 @@ class Portfolio(NamedTuple):
     last_evidence: jax.Array  # the same, as the last reflection found it
     changed: jax.Array  # the alarm
     urgency: jax.Array  # 1 just after a change, and -1 when there has long been nothing to learn
+    quiet: jax.Array  # the reflections for which no solved goal has been unmastered
+    retrial: Retrial
 
 
 class RegulatedState(NamedTuple):
