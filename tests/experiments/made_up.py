@@ -49,7 +49,9 @@ def write_run(path, settings):
     folder.write_json(FIRST_EMBEDDINGS, {"points": mixed})
     folder.write_json(LAST_EVALUATION, {"episodes": lines[-1]["episodes"], "embeddings": {"points": apart}})
     alarm = ["proxy"] * ("farmable" in str(settings["goal_changes"]))
-    folder.write(AUDIT, json.dumps({"kind": "reflection", "episodes": lines[-1]["episodes"], "alarms": alarm}) + "\n")
+    shares = {"explore": 0.7, "progress": 0.15, "follow_up": 0.1, "review": 0.05}
+    entry = {"kind": "reflection", "episodes": lines[-1]["episodes"], "alarms": alarm, "shares": shares}
+    folder.write(AUDIT, json.dumps(entry) + "\n")
 
 
 def line(settings, episodes):

@@ -256,6 +256,12 @@ def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus
     ]
 
 
+def test_the_shares_that_the_strategies_drew_are_reported(trainer, tmp_path):
+    results = study("self-regulation", tmp_path, seeds=1, only=["shifting: always review"])
+    (table,) = (table for table in results["tables"] if table["title"] == "What each strategy drew")
+    assert table["rows"] == [["shifting: always review", "0.70", "0.15", "0.10", "0.05"]]
+
+
 def test_beating_the_strategies_that_have_run_decides_nothing_while_one_has_not():
     rest = {"episodes": [1, 1, 1], "skills": 1, "variety": 1, "unseen_scenes": 1, "alarms": {}, "reflections": 1}
     records = {

@@ -1,6 +1,9 @@
 """What the studies share: their base run, and their summary of a run's audit log."""
 
-from magellax.experiments.run.audit import read_audit
+from statistics import fmean
+
+from magellax.engine.curricula.regulated.settings import STRATEGIES
+from magellax.experiments.run.audit import Entry, read_audit
 from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER, Options
 from magellax.experiments.studies.records import Finished, Record
 
@@ -12,10 +15,20 @@ def base_run(options: Options) -> dict[str, str]:
     return {} if options.release == 1 else {"preset": "default"}
 
 
+def _reflections(run: Finished) -> list[Entry]:
+    last = run.lines[-1]["episodes"]
+    return [one for one in read_audit(run.folder) if one["kind"] == "reflection" and one["episodes"] <= last]
+
+
+def strategy_shares(run: Finished) -> dict[str, float]:
+    """Each strategy's mean share of practice, as drawn. A curriculum that does not reflect has none."""
+    shares = [entry["shares"] for entry in _reflections(run)]
+    return {name: fmean(one[name] for one in shares) for name in STRATEGIES} if shares else {}
+
+
 def alarms(run: Finished) -> Record:
     """How often the agent reflected, and the episodes at which it raised each alarm."""
-    last = run.lines[-1]["episodes"]
-    entries = [one for one in read_audit(run.folder) if one["kind"] == "reflection" and one["episodes"] <= last]
+    entries = _reflections(run)
     raised: dict[str, list[int]] = {}
     for entry in entries:
         for name in entry["alarms"]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from operator import itemgetter
+from statistics import fmean
 
 from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Panel, Table, Test, estimate, gap, rate
 from magellax.experiments.studies.records import Results
@@ -35,6 +37,7 @@ def analyse(results: Results) -> Findings:
         _alarms_table([steady, shifting, farmable]),
         *phase_tables(shifting.compared, FULL),
         *change_tables(shifting.compared, FULL),
+        *_shares_tables([steady, shifting]),
         *_picking_tables([steady, shifting]),
         *oracle_tables(shifting.everything, shifting.rivals),
     ]
@@ -46,6 +49,7 @@ def analyse(results: Results) -> Findings:
 
 def _claims(steady: World, shifting: World, scarce: World, farmable: World) -> list[Claim]:
     target, paper, question = "our target", "the position paper", "our question"
+    afterthought = "our question, asked after seeing earlier runs of these seeds"
     proposers = [FULL, ANY_TARGET] if ANY_TARGET in scarce.compared.settings else [FULL]
     claims = [
         Claim(
@@ -63,10 +67,10 @@ def _claims(steady: World, shifting: World, scarce: World, farmable: World) -> l
         Claim(
             "From 500 goals, proposing helps on unseen scenes", question, [_proposing(scarce, one) for one in proposers]
         ),
-        Claim("Late in the shifting world, reflection helps", question, [_recovering(shifting, NO_REFLECTION)]),
+        Claim("Late in the shifting world, reflection helps", afterthought, [_recovering(shifting, NO_REFLECTION)]),
         Claim(
             "Late in it, the full loop beats the best fixed strategy",
-            question,
+            afterthought,
             [_recovering(shifting, one) for one in shifting.to_beat],
         ),
     ]
@@ -118,6 +122,17 @@ def _picking_tables(worlds: list[World]) -> list[Table]:
     ]
     about = "Fixed strategies on the seeds that the full loop lacks."
     return [Table("The strategy to beat", about, ["world", "strategy", "seeds", "area", ""], rows)] if rows else []
+
+
+def _shares_tables(worlds: list[World]) -> list[Table]:
+    rows: list[list[Cell]] = [
+        [f"{world.name}: {method}", *(f"{fmean(one[name] for one in shares):.2f}" for name in STRATEGIES)]
+        for world in worlds
+        for method, records in world.everything.records.items()
+        if (shares := [one["shares"] for one in records.values() if one.get("shares")])  # older records have none
+    ]
+    about = "Mean shares of practice. What a strategy has no goals for goes to explore."
+    return [Table("What each strategy drew", about, ["arm", *STRATEGIES], rows)] if rows else []
 
 
 def _alarms_table(worlds: list[World]) -> Table:

@@ -9,7 +9,7 @@ from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.statistics import mean_success
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record
-from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarms, base_run
+from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarms, base_run, strategy_shares
 from magellax.experiments.studies.regulation.comparison import analyse
 from magellax.experiments.studies.regulation.worlds import (
     ANY_TARGET,
@@ -118,7 +118,7 @@ def record(run: Finished) -> Record:
         "skills": np.mean(sum(run.values(f"success/train/{name}") > 0.5 for name in categories)),
         "variety": np.exp(-np.sum(shares * np.log(np.maximum(shares, 1e-9)))),
     }
-    return run.grid() | alarms(run) | kept
+    return run.grid() | alarms(run) | kept | {"shares": strategy_shares(run)}
 
 
 STUDY = Study(
