@@ -149,7 +149,9 @@ def _read(command: _Command, preset: str | None, arguments: list[str], release: 
         defaults = resolve(preset or "default", parent, chosen, release)
     given = _second_pass(command, defaults, arguments)
     own, settings = list(map(given.pop, command.flags)), defaults.settings()
-    changed = {name: value for name, value in given.items() if value != settings[name]}
+    # Without memory these default to False, which must not replace a True that was typed, as it did in release 1.
+    typed = named & {"mind.reflection", "mind.introspection"} if release.number > 1 else set()
+    changed = {name: value for name, value in given.items() if value != settings[name] or name in typed}
     return resolve(preset or "default", parent, chosen | changed, release), own
 
 

@@ -35,7 +35,9 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
     """Describe an entry in sentences. `before` is the previous reflection, if there is one."""
     if entry["kind"] == "bounds":
         given = [
-            f"{name} {_words(value)}" for name, value in entry["bounds"].items() if value != [] or not entry["first"]
+            f"{name.replace('most_', 'max_')} {_words(value)}"
+            for name, value in entry["bounds"].items()
+            if value != [] or not entry["first"]
         ]
         said = [f"The bounds {'are' if entry['first'] else 'were changed to'}: {'; '.join(given)}."]
         said += [
@@ -45,7 +47,7 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
         cannot = "It proposes no goals, which takes a listed goal set, room in it, and the environment's mutate hook."
         return said + [cannot] * (entry["first"] and not entry["can_propose"])
 
-    said = [_alarm(name, entry) for name in entry["alarms"]]
+    said = [alarm_words(name, entry) for name in entry["alarms"]]
     said += [
         f"The {name} alarm has cleared." for name in (before or {}).get("failing", ()) if name not in entry["failing"]
     ]
@@ -81,7 +83,7 @@ def _plan(entry: Entry, before: Entry | None) -> str:
     return f"{kept} to {_STRATEGIES[strategy]} (worth {worth[strategy]:+.3f}; the best is {max(worth.values()):+.3f})"
 
 
-def _alarm(name: str, entry: Entry) -> str:
+def alarm_words(name: str, entry: Entry) -> str:
     now, barred = entry["measured"], "Its bounds rule out the usual response."
     # 0.1.0 logged no such list, but it adopted a response unless that was barred, and review came before explore.
     ruled_out = entry.get("barred", {"review": [], "explore": ["review"]}.get(entry["strategy"], _STRATEGIES))
@@ -97,7 +99,7 @@ def _alarm(name: str, entry: Entry) -> str:
         "proxy": f"Alarm, proxy: the training return rose by {now['return_rise']:.2f}, and success on fresh probes by "
         f"{now['probe_rise']:.2f}. From here on it learns from success alone.",
         "change": "Alarm, change: it has been failing at goals that it was sure of, so the world may have changed. "
-        "It forgot what each strategy was worth.",
+        "It forgot what each strategy was worth, and will give up goals that it can no longer solve.",
     }[name]
 
 

@@ -25,6 +25,7 @@ from magellax.experiments.config.choices import environment, is_builtin
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.goals.reading import print_warning, warn_of_unknown_tokens
 from magellax.experiments.run.audit import Audit
+from magellax.experiments.run.cautions import cautions
 from magellax.experiments.run.diagnostics import EpisodicHook
 from magellax.experiments.run.goal_copy import GoalCopyHook
 from magellax.experiments.run.hooks import RunHook
@@ -106,6 +107,8 @@ def plan_run(
         warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, print_warning)
         for stage in goals:
             engine.check(stage)
+        for caution in cautions(engine):
+            print_warning(caution)
     return Plan(engine, goals)
 
 

@@ -23,7 +23,7 @@ from magellax.engine.curricula.regulated.settings import BOUNDS, STRATEGIES
 from magellax.engine.curricula.regulated.state import RegulatedState, autonomy
 from magellax.engine.goal_change import apply_bounds
 from magellax.envs import GoalList, GoalSpace
-from magellax.experiments.pages.timeline import idle_descriptions
+from magellax.experiments.pages.timeline import alarm_words, idle_descriptions
 from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.storage.folder import AUDIT, RunFolder
@@ -49,10 +49,11 @@ class Audit(RunHook):
         # Entries from after the checkpoint are dropped, as the run will make them again.
         kept = notes.setdefault("decisions", 0)
         self.log = None if folder is None else LineLog(folder, AUDIT, kept)
+        self._warn: Callable[[str], None] = lambda _: None  # until the run begins
 
     def begin(self, state: TrainState, warn: Callable[[str], None]) -> TrainState:
         """Log the bounds if they are new, and apply them to the state."""
-        matches = self.matches(state.goals)
+        matches, self._warn = self.matches(state.goals), warn
         for sentence in idle_descriptions(matches):
             warn(sentence)
         keys = {name: setting_key(f"curriculum.{name}").partition(".")[2] for name in BOUNDS}
@@ -82,6 +83,8 @@ class Audit(RunHook):
         entry["stopped"] = next((name for name in entry["alarms"] if name in self.settings.stop_on), None)
         self.notes["failing"] = entry["failing"]
         self._add(state, entry)
+        for name in entry["alarms"]:
+            self._warn(f"at {int(state.episodes):,} episodes: {alarm_words(name, entry)}")
         return entry["stopped"]
 
     def _add(self, state: TrainState, entry: Entry) -> None:

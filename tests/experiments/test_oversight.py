@@ -70,7 +70,7 @@ def test_the_log_has_every_reflection_and_the_report_tells_why_the_run_stopped(s
     assert reflections[-1]["measured"]["calibration_error"] > 0.3 and reflections[-1]["autonomy"] == 0
     assert 9 + sum(len(entry["proposed"]) for entry in reflections) == reflections[-1]["goals"] > 9
     page = (stopped / "report.html").read_text()
-    assert "Alarm, change" in page and "% to follow progress" in page
+    assert "max_explore 1" in page and "Alarm, change" in page and "% to follow progress" in page
     assert "Its share of control fell from 100% to 0%" in page and "The run stopped at the miscalibration alarm" in page
 
 
@@ -93,6 +93,15 @@ def test_a_bound_that_is_newer_than_the_run_is_no_change(compiled, stopped):
     Audit(compiled.plan.engine, None, notes).begin(run.state, print)
     notes["bounds"] = json.dumps({key: one for key, one in json.loads(notes["bounds"]).items() if "change" not in key})
     assert Audit(compiled.plan.engine, None, notes).begin(run.state, print) is run.state and notes["decisions"] == 1
+
+
+def test_a_new_alarm_is_told_once(compiled, stopped):
+    state, told = load_run(stopped).state, []
+    audit = Audit(compiled.plan.engine, None, {})
+    audit.begin(state, told.append)
+    audit.review(state)
+    audit.review(state)
+    assert sum(bool(re.match(r"at 4,\d\d\d episodes: Alarm, miscalibration", line)) for line in told) == 1
 
 
 def test_only_a_barred_response_is_said_to_be(stopped):

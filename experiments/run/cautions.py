@@ -1,0 +1,53 @@
+"""Settings that are valid alone, but idle or harmful together. They get warnings, as stored runs may have them."""
+
+from collections.abc import Iterator
+
+from magellax.engine import Engine
+from magellax.engine.collectors import TownCollector
+from magellax.engine.collectors.town.settings import MindSettings
+from magellax.engine.curricula import SelfRegulated
+from magellax.engine.curricula.regulated.settings import STRATEGIES
+from magellax.engine.learners import Learner
+
+_RATE, _REHEARSAL = ("rate_low", "rate_high"), ("rehearsal_low", "rehearsal_high")
+
+
+def cautions(engine: Engine) -> Iterator[str]:
+    if isinstance(engine.curriculum, SelfRegulated):
+        yield from regulation_cautions(engine.curriculum, engine.learner)
+    if isinstance(engine.collector, TownCollector):
+        yield from mind_cautions(engine.collector.mind, engine.learner)
+
+
+def regulation_cautions(settings: SelfRegulated, learner: Learner) -> Iterator[str]:
+    usual, bandits = SelfRegulated(), settings.planner == "bandits"
+
+    def idle(names: tuple[str, ...], reason: str) -> Iterator[str]:
+        for name in names:
+            if getattr(settings, name) not in (getattr(usual, name), 1):  # a factor of 1 asks for no effect
+                yield f"curriculum.{name} has no effect, as {reason}"
+
+    if bandits:
+        yield from idle(("change_evidence",), "the planner bandits has no change alarm")
+        if settings.focus == 1 / len(STRATEGIES):
+            yield f"at curriculum.focus {settings.focus:g}, the bandit's choice of strategy has no effect; try 0.55"
+    elif not settings.reflection:
+        yield from idle((*_RATE, *_REHEARSAL, "change_evidence"), "curriculum.reflection is off")
+    if (share := getattr(learner, "rehearsal_share", None)) is None:
+        yield from idle(_REHEARSAL, "the learner does not rehearse")
+    elif share < 1 <= share * settings.rehearsal_high:
+        yield f"curriculum.rehearsal_high allows batches of nothing but rehearsal; keep it under {1 / share:.3g}"
+    if not any(getattr(settings, f"max_{name}") for name in settings.may_choose):
+        yield "every strategy in curriculum.may_choose has a largest share of 0, so the agent has nothing to focus on"
+    if settings.autonomy_cap == settings.max_explore == 1 and any(start for start, _ in settings.stages):
+        yield "the syllabus gets no draws once the agent has full control; to keep some, lower curriculum.autonomy_cap"
+
+
+def mind_cautions(mind: MindSettings, learner: Learner) -> Iterator[str]:
+    if not mind.memory and mind.informing not in (0, MindSettings().informing):
+        yield "mind.informing has no effect, as mind.memory is off"
+    if mind.skips_steps and (gamma := getattr(learner, "gamma", 1)) != 1:
+        yield (
+            f"learner.gamma is {gamma:g}, but the steps between two decisions are not discounted; "
+            "set it to 1, or mind.habit to 1 and mind.steering off"
+        )
