@@ -24,7 +24,9 @@ def regulation_cautions(settings: SelfRegulated, learner: Learner) -> Iterator[s
 
     def idle(names: tuple[str, ...], reason: str) -> Iterator[str]:
         for name in names:
-            if getattr(settings, name) not in (getattr(usual, name), 1):  # a factor of 1 asks for no effect
+            value = getattr(settings, name)
+            neutral = name in (*_RATE, *_REHEARSAL) and value == 1  # such a factor asks for no effect
+            if value != getattr(usual, name) and not neutral:
                 yield f"curriculum.{name} has no effect, as {reason}"
 
     if bandits:
