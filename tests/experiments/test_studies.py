@@ -256,8 +256,9 @@ def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus
     ]
 
 
-def test_the_shares_that_the_strategies_drew_are_reported(trainer, tmp_path):
-    results = study("self-regulation", tmp_path, seeds=1, only=["shifting: always review"])
+def test_the_shares_that_the_strategies_drew_are_reported_and_none_under_a_syllabus(trainer, tmp_path):
+    arms = ["shifting: always review", "shifting: fixed curriculum"]
+    results = study("self-regulation", tmp_path, seeds=1, only=arms)
     (table,) = (table for table in results["tables"] if table["title"] == "What each strategy drew")
     assert table["rows"] == [["shifting: always review", "0.70", "0.15", "0.10", "0.05"]]
 

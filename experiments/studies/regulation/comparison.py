@@ -129,7 +129,8 @@ def _shares_tables(worlds: list[World]) -> list[Table]:
         [f"{world.name}: {method}", *(f"{fmean(one[name] for one in shares):.2f}" for name in STRATEGIES)]
         for world in worlds
         for method, records in world.everything.records.items()
-        if (shares := [one["shares"] for one in records.values() if one.get("shares")])  # older records have none
+        if method != SYLLABUS  # its strategies have shares, but no draws to share
+        and (shares := [one["shares"] for one in records.values() if one.get("shares")])  # older records have none
     ]
     about = "Mean shares of practice. What a strategy has no goals for goes to explore."
     return [Table("What each strategy drew", about, ["arm", *STRATEGIES], rows)] if rows else []
