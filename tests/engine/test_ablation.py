@@ -41,6 +41,7 @@ def start(model):
         ("frozen", False, "base"),
     ],
 )
+@pytest.mark.slow
 def test_each_ablation_trains_its_own_set_of_weights(model, adapters, trains_policy, reads):
     agent, fresh, policy = start(model)
     estimator = Estimator(adapters=adapters, batch_size=4, memory=2, queue_length=2)

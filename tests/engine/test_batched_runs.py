@@ -56,6 +56,7 @@ def test_a_diverged_run_stops_the_batch_once_and_spoils_no_other():
     assert same(take(agent.batching, states, 2), take(agent.batching, healthy, 2))
 
 
+@pytest.mark.slow
 def test_a_run_that_is_due_leaves_a_snapshot_and_stops_the_batch_only_when_it_is_due_again():
     agent, settings, states = stacked([PLAIN] * 3)
     every, far = np.int32([30, 45, 30]), np.full(3, FAR)

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 SUITE = build_suite(ENV, GOALS, {"train": 64, "unseen_scenes": 0, "unseen_objects": 4})
 
 
+@pytest.mark.slow
 def test_an_evaluation_depends_on_its_seed_and_not_on_its_lanes(monkeypatch):
     policy = run(WATCHED, 0).policy
     wide = play_goals(WATCHED, policy, SUITE.rows)

@@ -82,6 +82,7 @@ def test_a_space_that_is_not_listed_cannot_change(change):
         change(WATCHED, trained().replace(goals=GoalProduct((3, 4))), UNSEEN)
 
 
+@pytest.mark.slow
 def test_a_branch_with_the_same_sampler_and_goals_is_the_run_itself():
     branch = branch_state(PLAIN, trained(), GOALS, parent=WATCHED)
     assert same(run(PLAIN, 10, branch), run(PLAIN, 160))

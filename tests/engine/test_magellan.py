@@ -63,6 +63,7 @@ def test_the_exact_rule_equals_rerunning_the_oldest_weights(queue_length):
         pytest.param([0, 0, 0, 0, 0.3], 0.01, 0.05, id="carnivores-only"),
     ],
 )
+@pytest.mark.slow
 def test_pooled_draws_agree_with_the_exact_rule_on_25k_goals(progress, by_category, by_goal):
     """Total variation distance, over 1,000 pools of 4,096. By goal it is mostly the noise of so few pools."""
     env, refreshes = LittleZoo(), 1000

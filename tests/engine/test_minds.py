@@ -124,6 +124,7 @@ def test_a_world_depends_on_no_other():
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: np.array_equal(a[2:], b[:-2]), ours, theirs)))
 
 
+@pytest.mark.slow
 def test_without_memory_a_prompt_has_only_the_present_and_the_worlds_are_the_same():
     story, rollout, _ = lived(memory=False, reflection=False, introspection=False)
     assert not any(label in text for text in prompts(rollout) for label in ("remember", "Strategy", "Question"))
@@ -131,6 +132,7 @@ def test_without_memory_a_prompt_has_only_the_present_and_the_worlds_are_the_sam
     assert np.array_equal(story.steps.people[:, 0], lived()[0].steps.people[:, 0])
 
 
+@pytest.mark.slow
 def test_random_thoughts_cost_no_call_and_train_nothing():
     story, rollout, _ = lived(thoughts="random")
     assert set(np.unique(story.cycles.score)) == {0, 1, 2, 3, 4, 5} and story.cycles.answer.any()

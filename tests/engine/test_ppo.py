@@ -168,6 +168,7 @@ def test_it_finds_the_known_q_values():
     check_learner(PPO(learning_rate=0.01, gamma=0.8, batch_size=16, epochs=2), gamma=0.8)
 
 
+@pytest.mark.slow
 def test_it_masters_a_toy_environment_inside_the_engine():
     engine = build(learner=PPO(learning_rate=0.02, batch_size=8, epochs=2))
     rows = np.repeat(KNOWN[KNOWN[:, 0] == 2], 64, axis=0)  # chance is 0.25

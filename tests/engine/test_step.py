@@ -40,6 +40,7 @@ def test_a_run_depends_on_its_seed_and_not_on_its_chunks():
     assert whole.updates == 21 and not same(whole.policy, run(PLAIN, 21, seed=1).policy)
 
 
+@pytest.mark.slow
 def test_watchers_see_every_episode_and_change_nothing():
     watched = trained()
     assert same(watched.replace(watchers={}), run(PLAIN, 150))
@@ -72,6 +73,7 @@ def test_a_host_callback_would_be_noticed():
         host_calls(jax.jit(lambda x: jax.pure_callback(np.sin, x, x)), np.float32(1))
 
 
+@pytest.mark.slow
 def test_two_devices_and_micro_batches_give_the_same_run():
     spread = build(agent=PLAIN.agent.settings.replace(micro_batch=3), devices=jax.devices("cpu"))
     state = run(spread, 6, spread.agent.batching.place(run(PLAIN, 0)))

@@ -145,6 +145,7 @@ def without(files, *names):
         *cases(6, ["stripped"], ["config.json", "metrics.jsonl", "metrics.checksum", "summary.json"]),
     ],
 )
+@pytest.mark.slow
 def test_damage_to_any_file_of_a_run(sound, copy, command, state, pattern, kind):
     out, rng = copy(state), random.Random(f"{state} {pattern} {kind}")
     damage(path := pick(out, pattern, rng), kind, rng)
@@ -179,6 +180,7 @@ def test_damage_to_any_file_of_a_run(sound, copy, command, state, pattern, kind)
     ("pattern", "kind"),
     [*cases(5, ["sweep.json"]), *cases(12, ["results.csv", "report.html", *(f"runs/*/{name}" for name in RUN_FILES)])],
 )
+@pytest.mark.slow
 def test_damage_to_any_file_of_a_sweep(sound, copy, command, pattern, kind):
     def values(folder):
         with (folder / "results.csv").open(newline="") as file:

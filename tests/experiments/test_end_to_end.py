@@ -76,6 +76,7 @@ def test_a_signal_and_a_damaged_checkpoint_change_nothing(run, tmp_path, monkeyp
     assert_same_run(tmp_path, run)
 
 
+@pytest.mark.slow
 def test_an_extended_run_ends_as_a_straight_one(run, tmp_path):
     short = train(tiny_config(episodes=500), tmp_path, quiet=True)
     assert train(tiny_config(), tmp_path, quiet=True)["state_digest"] == run.summary()["state_digest"]
@@ -106,6 +107,7 @@ def test_a_diverged_state_is_never_saved(tmp_path, capsys):
     assert load_run(tmp_path).state.finite
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_the_last_checkpoint_stays(tmp_path, monkeypatch, capsys):
     def save(self, progress, real=Trainer.save):
         if progress.lines:
@@ -145,6 +147,7 @@ def test_sample_episodes_replay_what_was_played(run):
         assert all(step["action"] in step["candidates"] for step in episode["steps"])
 
 
+@pytest.mark.slow
 def test_a_branch_continues_its_parent_and_leaves_it_alone(run, tmp_path, capsys):
     before, parent = contents(run.folder), run.summary()
     branch = ["train", "--branch-from", str(run.folder), "--out", str(tmp_path), "--curriculum.epsilon-end", "0.9"]

@@ -28,6 +28,7 @@ def teach(sampler, rounds, easy=1.0, hard=0.0):
         sampler.update(EASY[:8] + HARD[:8], [easy] * 8 + [hard] * 8)
 
 
+@pytest.mark.slow
 def test_it_learns_fractional_outcomes_and_carries_them_to_unseen_text():
     sampler = make()
     assert sampler.competence(["anything"]) == [0.5]

@@ -24,6 +24,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_it_trains_resumes_and_adds_to_the_metrics_the_folder_and_the_report(tmp_path, monkeypatch):
     train(doors_config(**SETTINGS, episodes=400), tmp_path, quiet=True)
     summary = train(doors_config(**SETTINGS, episodes=1200), tmp_path, quiet=True)

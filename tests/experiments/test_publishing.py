@@ -84,6 +84,7 @@ def test_a_bad_report_is_refused(folders, capsys, flags, words):
     assert words in capsys.readouterr().err and not (folders / "x.html").exists()
 
 
+@pytest.mark.slow
 def test_a_sweeps_figures_have_its_data_and_its_labels_as_text(folders):
     assert main(["report", "sweep", "--figures", "paper/figures"]) == 0
     out = folders / "paper" / "figures"

@@ -85,6 +85,7 @@ def test_the_measures_have_their_hand_worked_values():
     assert kept["so_far"] == pytest.approx([0.9, 0.7, 2 / 3])
 
 
+@pytest.mark.slow
 def test_curricula_judges_known_curves_and_other_studies_share_its_runs(trainer, tmp_path):
     results = study("curricula", tmp_path)
     assert verdicts(results) == ["reproduced"] * 4 and len(trainer.trained) == 5 * 5 + 3 * 3
@@ -211,6 +212,7 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(trainer, tmp_path, mon
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_introspection_recovers_each_facultys_known_effect(trainer, tmp_path):
     results = study("introspection", tmp_path, seeds=3)
     effects = [claim["tests"][0]["mean"] for claim in results["claims"]]
@@ -226,6 +228,7 @@ def test_at_equal_calls_the_run_that_calls_more_is_cut_short():
 
 
 @pytest.mark.parametrize("name", ["domains", "adaptation", "calibration", "self-regulation", "retention"])
+@pytest.mark.slow
 def test_a_study_goes_through_all_its_stages(trainer, tmp_path, name):
     results = study(name, tmp_path, seeds=1)
     assert results["missing_runs"] == 0 and len(trainer.trained) == sum(len(arm["seeds"]) for arm in results["arms"])

@@ -53,6 +53,7 @@ def test_smoothing_draws_a_kind_together_and_ignores_how_the_vectors_are_turned(
     assert_allclose(smoothed(vectors @ turn), found, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_training_one_word_moves_the_words_like_it(tmp_path):
     write_model(tmp_path)
     backbone, frozen = load(word_vectors=str(tmp_path))
@@ -91,6 +92,7 @@ def test_real_vectors_put_a_new_animal_among_the_animals():
 
 
 @pytest.mark.parametrize("bias", [1.5, 0.0, None])
+@pytest.mark.slow
 def test_the_match_bias_starts_at_its_setting_and_none_cannot_be_learned(bias):
     (backbone, frozen), usual = load(match_bias=bias), load()[1]["weights"]
     assert frozen["weights"]["encoder_0.match_bias"].tolist() == [[bias or 0, 0]] * 3

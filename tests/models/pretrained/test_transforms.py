@@ -58,6 +58,7 @@ def test_flax_initialises_the_variables_that_are_loaded_and_trained(name):
     chex.assert_trees_all_equal_shapes_and_dtypes(by_path(fresh), by_path(loaded))
 
 
+@pytest.mark.slow
 def test_runs_batched_over_one_frozen_model_equal_runs_alone():
     backbone, frozen, adapters = load("llama")
     prompt = padded(fixtures.tokens("llama")[0], 3, 64)
