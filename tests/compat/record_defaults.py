@@ -1,8 +1,8 @@
-"""Add the installed version's defaults to experiments/config/releases.json. Run it once for each release."""
+"""Add the installed release's defaults to releases.json: `python tests/compat/record_defaults.py COMMIT`."""
 
 import dataclasses
 import json
-from importlib import metadata
+import sys
 from pathlib import Path
 
 from magellax.engine.curricula import SAMPLERS
@@ -31,7 +31,7 @@ def class_defaults():
 
 
 if __name__ == "__main__":
-    release = {"version": metadata.version("magellax"), "classes": class_defaults(), "presets": PRESETS}
+    release = {"version": sys.argv[1], "classes": class_defaults(), "presets": PRESETS}
     release |= {"limits": PRETRAINED_LIMITS, "resumable": sorted(RESUMABLE), "width_exponents": WIDTH_EXPONENTS}
     earlier = json.loads(RECORD.read_bytes()) if RECORD.exists() else []
     if release["version"] in [one["version"] for one in earlier]:

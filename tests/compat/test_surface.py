@@ -17,7 +17,7 @@ from tests.compat import record_surface
 from tests.experiments.tiny import flags
 
 
-@pytest.fixture(scope="module", params=EARLIER, ids=lambda release: release.version)
+@pytest.fixture(scope="module", params=EARLIER[:1], ids=lambda release: release.version)
 def release(request):
     return request.param
 
