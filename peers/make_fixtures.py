@@ -54,6 +54,7 @@ LLAMA = {
     "num_attention_heads": 4,
     "num_hidden_layers": 2,
 }
+HALF = {"dtype": torch.bfloat16}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
 
 # name: (config.json as older transformers wrote it, tokenizer, arguments of save_model)
@@ -101,6 +102,12 @@ TINY = {
         | {"rope_theta": 1000.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
         "sentencepiece",
         {"dtype": torch.bfloat16},
+    ),
+    "mistral": (LLAMA | {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 9}, "bytes", HALF),
+    "smollm3": (
+        LLAMA | {"model_type": "smollm3", "num_key_value_heads": 2, "no_rope_layers": [1, 0], "pad_token_id": 0},
+        "bytes",
+        HALF,
     ),
     "mt5": (T5 | {"model_type": "mt5", "num_layers": 2, "tie_word_embeddings": False}, "metaspace", {}),
 }

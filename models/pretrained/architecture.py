@@ -1,6 +1,6 @@
 """Parses a model's config.json into the transformer's hyperparameters, and refuses unsupported options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ _CLASSES = {
     "qwen2": ("Qwen2ForCausalLM",),
     "qwen3": ("Qwen3ForCausalLM",),
     "gemma3_text": ("Gemma3ForCausalLM",),
+    "mistral": ("MistralForCausalLM",),
+    "smollm3": ("SmolLM3ForCausalLM",),
     "mt5": ("MT5ForConditionalGeneration",),
 }
 
@@ -23,7 +25,6 @@ _NEUTRAL = {
     "auto_map": None,
     "quantization_config": None,
     "per_layer_config": None,
-    "use_sliding_window": False,
     "use_mrope": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
@@ -42,11 +43,15 @@ _DEFAULTS: dict[str, Config] = {
     "mt5": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "scale_decoder_outputs": False},
     "qwen3": {"head_dim": 128},
     "gemma3_text": {"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True, "rope_theta": 1e6},
+    "mistral": {"num_key_value_heads": 8},
+    "smollm3": {"num_key_value_heads": 4, "tie_word_embeddings": True, "rope_theta": 2e6},
 }
+_WINDOW = 4096  # where sliding_window is left out. null means no window
+_UNLIMITED = 2**30  # positions
 
 
 class Window(NamedTuple):
-    """Sliding-window attention, in some of the layers."""
+    """The layers that attend in their own way: in a sliding window, with another rotary embedding, or both."""
 
     size: int  # positions, the query's own among them
     layers: tuple[bool, ...]  # which layers have it
@@ -76,6 +81,7 @@ class Architecture:
     buckets: Buckets | None = None
     rotary: Rotary | None = None
     window: Window | None = None
+    positions: int | None = None  # the most tokens that the model is made to read
     head_norms: bool = False  # whether each head of the queries and keys is normalised
     post_norms: bool = False  # whether a block's output is normalised, as well as its input
     norm_offset: float = 0.0  # a checkpoint stores each norm's scale less this
@@ -89,20 +95,22 @@ class Architecture:
 
 
 def parse_architecture(model: str, config: Config) -> Architecture:
-    config = _drop_none(config)
+    window = None if config.get("model_type") == "smollm3" else _WINDOW
+    config = _drop_none({"sliding_window": window, **config})
     try:
         family = _one_of("model_type", config["model_type"], tuple(_CLASSES))
         for name in config.get("architectures", ()):
             _one_of("architectures", name, _CLASSES[family])
         _require_neutral(config)
-        parse = {"t5": _t5, "mt5": _t5, "gemma3_text": _gemma3}.get(family, _llama)
-        return parse({**_DEFAULTS.get(family, {}), **config})
+        parsers = {"t5": _t5, "mt5": _t5, "llama": _llama, "mistral": _mistral, "smollm3": _smollm3}
+        parsers |= {"qwen2": _qwen, "qwen3": _qwen, "gemma3_text": _gemma3}
+        return parsers[family]({**_DEFAULTS.get(family, {}), **config})
     except KeyError as error:
         raise ValueError(f"config.json of {model} lacks {error}; add it, or download the file again") from error
     except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise ValueError(
             f"config.json of {model} is not supported: {error}; "
-            "use a standard T5, mT5, Llama, SmolLM2, Qwen2, Qwen3 or text-only Gemma 3 model"
+            "use a standard T5, mT5, Llama, Mistral, SmolLM2, SmolLM3, Qwen2, Qwen3 or text-only Gemma 3 model"
         ) from error
 
 
@@ -165,25 +173,46 @@ def _llama(config: Config) -> Architecture:
         attention_scale=head_width**-0.5,
         biased=frozenset(biased),
         rotary=_rotary(config, head_width),
+        positions=_positions(config),
         head_norms=config["model_type"] == "qwen3",
     )
+
+
+def _mistral(config: Config) -> Architecture:
+    arch = _llama(config)
+    return _with_window(arch, config, [True] * arch.decoder_layers)
+
+
+def _qwen(config: Config) -> Architecture:
+    if not config.get("use_sliding_window"):
+        return _llama(config)
+    arch, first = _llama({**config, "layer_types": ()}), config.get("max_window_layers", 28)
+    return _with_window(arch, config, _local(config, [layer >= first for layer in range(arch.decoder_layers)]))
+
+
+def _smollm3(config: Config) -> Architecture:
+    """Some layers have no rotary embedding, and those may have a sliding window. In no_rope_layers they are 0."""
+    arch = _llama({**config, "layer_types": ()})
+    period, depth = _positive_int(config, "no_rope_layer_interval", 4), arch.decoder_layers
+    rotated = config.get("no_rope_layers") or [(layer + 1) % period for layer in range(depth)]
+    plain = tuple(not layer for layer in rotated[:depth])
+    slides = bool(config.get("use_sliding_window") and "sliding_window" in config)
+    expected = tuple(slides and layer for layer in plain)
+    if _local(config, expected) != expected:
+        raise ValueError("its sliding windows are not on the layers that lack a rotary embedding")
+    size = _positive_int(config, "sliding_window") if slides else _UNLIMITED
+    return replace(arch, window=Window(size, plain, Rotary((0.0,) * (arch.head_width // 2), 1.0)))
 
 
 def _gemma3(config: Config) -> Architecture:
     rope, activation = config.get("rope_parameters", {}), config.get("hidden_activation", "gelu_pytorch_tanh")
     arch = _llama({**config, "layer_types": (), "hidden_act": activation, "rope_parameters": rope.get(_GLOBAL) or {}})
-    period, depth = _positive_int(config, "sliding_window_pattern", 6), arch.decoder_layers
-    kinds = config.get("layer_types") or [_LOCAL if (layer + 1) % period else _GLOBAL for layer in range(depth)]
-    if len(kinds) != depth:
-        raise ValueError(f"layer_types has {len(kinds)} entries for {depth} layers")
+    period = _positive_int(config, "sliding_window_pattern", 6)
+    layers = _local(config, [(layer + 1) % period > 0 for layer in range(arch.decoder_layers)])
     local = {"rope_theta": config.get("rope_local_base_freq", 10_000), "rope_parameters": rope.get(_LOCAL) or {}}
     return replace(
         arch,
-        window=Window(
-            _positive_int(config, "sliding_window", 4096),
-            tuple(_one_of("layer_types", kind, (_GLOBAL, _LOCAL)) == _LOCAL for kind in kinds),
-            _rotary(local, arch.head_width),
-        ),
+        window=Window(_positive_int(config, "sliding_window", _WINDOW), layers, _rotary(local, arch.head_width)),
         attention_scale=config.get("query_pre_attn_scalar", 256) ** -0.5,
         head_norms=True,
         post_norms=True,
@@ -192,15 +221,43 @@ def _gemma3(config: Config) -> Architecture:
     )
 
 
-def _rotary(config: Config, head_width: int) -> Rotary:
-    rope = {
+def _local(config: Config, usual: Sequence[bool]) -> tuple[bool, ...]:
+    """Says which layers have a sliding window: those that layer_types names, or else the `usual` ones."""
+    kinds = config.get("layer_types") or [_LOCAL if local else _GLOBAL for local in usual]
+    if len(kinds) != config["num_hidden_layers"]:
+        raise ValueError(f"it gives the kinds of {len(kinds)} layers, and has {config['num_hidden_layers']}")
+    return tuple(_one_of("layer_types", kind, (_GLOBAL, _LOCAL)) == _LOCAL for kind in kinds)
+
+
+def _with_window(arch: Architecture, config: Config, layers: Sequence[bool]) -> Architecture:
+    if "sliding_window" not in config or not any(layers):
+        return arch
+    assert arch.rotary is not None
+    return replace(arch, window=Window(_positive_int(config, "sliding_window"), tuple(layers), arch.rotary))
+
+
+def _rope(config: Config) -> Config:
+    return {
         "rope_theta": config.get("rope_theta", 10_000),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
         **_drop_none(dict(config.get("rope_scaling") or config.get("rope_parameters", {}))),
     }
-    _require_neutral(rope)
+
+
+def _rotary(config: Config, head_width: int) -> Rotary:
+    _require_neutral(rope := _rope(config))
     kind = _one_of("rope_type", rope.get("rope_type", rope.get("type", "default")), ROTARY_TYPES)
     return build_rotary(kind, head_width, rope)
+
+
+def _positions(config: Config) -> int | None:
+    """YaRN is often switched on without raising max_position_embeddings. Other scalings count in it already."""
+    if "max_position_embeddings" not in config:
+        return None
+    rope = _rope(config)
+    is_yarn = "yarn" in (rope.get("rope_type"), rope.get("type"))
+    stretched = int(rope["factor"] * rope["original_max_position_embeddings"]) if is_yarn else 0
+    return max(_positive_int(config, "max_position_embeddings"), stretched)
 
 
 def _drop_none(config: Config) -> Config:

@@ -31,6 +31,8 @@ def run(function, name):
         ("qwen2-yarn-sharded", "log-prob"),
         ("qwen3", "log-prob"),
         ("mt5", "log-prob"),
+        ("mistral", "log-prob"),
+        ("smollm3", "log-prob"),
         *(pytest.param(name, "logits", marks=pytest.mark.download) for name in REAL),
     ],
 )

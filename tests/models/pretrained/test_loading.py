@@ -25,6 +25,37 @@ def test_describing_needs_no_weights_and_agrees_with_loading(name, tmp_path):
     chex.assert_trees_all_equal_shapes_and_dtypes(shapes, frozen)
 
 
+SLIDING = {"use_sliding_window": True, "sliding_window": 4, "layer_types": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "window"),
+    [
+        ("mistral", {}, (9, (True, True))),
+        ("mistral", {"sliding_window": None}, None),
+        ("qwen2-yarn-sharded", SLIDING | {"max_window_layers": 1}, (4, (False, True))),
+        ("qwen2-yarn-sharded", SLIDING | {"max_window_layers": 2}, None),
+        ("qwen3", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}, (4, (True, False))),
+        ("smollm3", SLIDING, (4, (False, True))),
+    ],
+)
+def test_sliding_windows_are_on_the_layers_where_transformers_has_them(name, changes, window, tmp_path):
+    found = describe_pretrained(edited_copy(name, tmp_path, **changes))[0].architecture.window
+    assert (found and found[:2]) == window
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "positions"),
+    [
+        ("t5", {}, None),
+        ("llama3-rope-biases-bf16", {"max_position_embeddings": 100}, 100),
+        ("qwen2-yarn-sharded", {"max_position_embeddings": 64}, 4 * 64),
+    ],
+)
+def test_a_models_positions_allow_for_yarn(name, changes, positions, tmp_path):
+    assert describe_pretrained(edited_copy(name, tmp_path, **changes))[0].architecture.positions == positions
+
+
 def test_random_weights_fit_the_shapes_and_follow_the_seed():
     _, shapes = describe_pretrained(TINY_T5, PretrainedSettings(dtype="bfloat16"))
     first, again, other = (random_weights(shapes, seed) for seed in (1, 1, 2))
@@ -68,7 +99,8 @@ def test_bad_settings_are_named(setting):
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "sets partial_rotary_factor"),
-        ("qwen2-yarn-sharded", {"use_sliding_window": True}, "sets use_sliding_window"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 2}, "not on the layers that lack a rotary"),
+        ("smollm3", {"no_rope_layers": [1]}, "kinds of 1 layers, and has 2"),
         ("qwen2-yarn-sharded", {"layer_types": ["sliding_attention"] * 2}, "layer_types is 'sliding_attention'"),
         ("llama", {"vocab_size": 100}, "but the model has only 100"),
         ("llama", {"intermediate_size": 40}, r"is F32\[48, 32\], not floats \[40, 32\]"),
