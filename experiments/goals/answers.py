@@ -1,15 +1,19 @@
 """The default reward for a file of problems: whether a completion's final answer is the file's."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from magellax.experiments.chat import message_text
+from magellax.experiments.formatting import quoted
 from magellax.experiments.goals.entries import find_columns
 from magellax.experiments.goals.matching import is_right
 
 ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "solution")  # the first that a file has
+
+_FAILED_CELL = re.compile(r"#+|#(?:N/A|[A-Z/0]+[!?])|=[A-Z]+[\d(].*")  # a spreadsheet's error, or its formula
 
 
 def answer_column(rows: Sequence[Mapping[str, Any]], given: str | None) -> tuple[str, ...] | None:
@@ -31,6 +35,17 @@ def answers_in(row: Mapping[str, Any], path: Sequence[str]) -> list[str]:
     listed = value if isinstance(value, list) else [value]
     texts = (np.format_float_positional(one) if isinstance(one, float) else one for one in listed if one == one)
     return [str(one) for one in texts if isinstance(one, str | int) and str(one).strip()]
+
+
+def check_answers(path: Sequence[str], rows: Sequence[Mapping[str, Any]], texts: Sequence[str]) -> None:
+    """Refuses the first answer that no completion could be paid for. `texts` has the problem of each row."""
+    for text, row in zip(texts, rows, strict=True):
+        for answer in answers_in(row, path):
+            if _FAILED_CELL.fullmatch(answer.strip()):
+                raise ValueError(
+                    f"the problem {quoted(text)} has {quoted(answer)} under {'.'.join(path)}, "
+                    "which is a spreadsheet's error or formula; write its value there"
+                )
 
 
 def match_answers(path: Sequence[str], /, completions: Sequence[Any], **columns: Sequence[Any]) -> list[float]:
