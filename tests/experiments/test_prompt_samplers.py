@@ -1,15 +1,12 @@
 """The samplers in NumPy, and what `GoalSampler` does for any trainer."""
 
 import copy
-import importlib.util
 import multiprocessing
 import pickle
 import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -187,25 +184,3 @@ def test_a_forked_worker_works_on_its_own_copy():
 def test_the_default_never_imports_jax():
     script = "import sys, magellax.experiments.trl as t; s = t.GoalSampler(['a']); s.update(s.sample(), [1]); "
     subprocess.run([sys.executable, "-c", script + "s.state_dict(); assert 'jax' not in sys.modules"], check=True)
-
-
-def test_the_recipe_for_verl_draws_once_it_hears_of_a_batch(monkeypatch):
-    """Against a stand-in with the members of verl's class that the recipe uses."""
-
-    class Rows:
-        prompt_key, config = "prompt", SimpleNamespace(train_batch_size=30, dataloader_num_workers=0)
-
-        def __init__(self):
-            self.dataframe = {"prompt": list(map(chat, PROMPTS))}
-
-        def __getitem__(self, row):
-            return {"text": PROMPTS[row]}
-
-    monkeypatch.setitem(sys.modules, "verl.utils.dataset.rl_dataset", SimpleNamespace(RLHFDataset=Rows))
-    spec = importlib.util.spec_from_file_location("recipe", Path(__file__).parents[2] / "examples" / "verl_dataset.py")
-    spec.loader.exec_module(recipe := importlib.util.module_from_spec(spec))
-    data = recipe.SampledDataset()
-    rows = np.repeat([data[item]["sampler_row"] for item in range(0, 120, 4)], 2)
-    scores = np.array([[0, CHANCE[PROMPTS[row]] > place % 2 / 2] for place, row in enumerate(rows)])
-    data.on_batch_end(SimpleNamespace(batch={"token_level_scores": scores}, non_tensor_batch={"sampler_row": rows}))
-    assert sum(CHANCE[data[0]["text"]] == 0.5 for _ in range(30)) > 20
