@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context, Distribution, Episodes, normalized, with_uniform_rest
 from magellax.engine.curricula.exploring import Exploring
-from magellax.engine.curricula.frontier import Solved, admit_successes
+from magellax.engine.curricula.frontier import Solved, insert, surprise_of
 from magellax.engine.settings import static, traced
 from magellax.envs import GoalSpace
 from magellax.models import PAD
@@ -60,7 +60,7 @@ class Balanced(Exploring):
         return BalancedState(zeros.astype(jnp.int32), zeros, zeros, _no_surprises(), jnp.zeros(BUCKETS))
 
     def observe(self, state: BalancedState, context: Context, episodes: Episodes) -> BalancedState:
-        return state._replace(surprises=admit_successes(state.surprises, episodes))
+        return state._replace(surprises=insert(state.surprises, episodes.index, surprise_of(episodes)))
 
     def refresh(self, state: BalancedState, context: Context, key: jax.Array) -> BalancedState:
         def rescored() -> BalancedState:

@@ -24,7 +24,7 @@ class FrontierState(NamedTuple):
     solved: Solved
 
 
-def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
+def insert(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
     """Insert goals. A slot keeps the highest `doubt`; ties go to the higher index, so order is irrelevant."""
     slot = index % len(solved.index)
     max_doubt = solved.doubt.at[slot].max(doubt)
@@ -33,9 +33,16 @@ def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
     return Solved(jnp.where(winner < 0, solved.index, winner), max_doubt)
 
 
-def admit_successes(solved: Solved, episodes: Episodes) -> Solved:
-    """Insert the goals that were just solved, each with the chance of failure that was predicted for it."""
-    return admit(solved, episodes.index, jnp.where(episodes.ended & episodes.success, 1 - episodes.expected, 0))
+def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
+    """Insert new goals. A stored goal keeps its score, as a refresh may have renewed it since the episode began."""
+    slot = index % len(solved.index)
+    stored = (solved.index[slot] == index) & (solved.doubt[slot] > 0)
+    return insert(solved, index, jnp.where(stored, 0, doubt))
+
+
+def surprise_of(episodes: Episodes) -> jax.Array:
+    """For each success, the chance of failure that was predicted for it. Other entries are 0."""
+    return jnp.where(episodes.ended & episodes.success, 1 - episodes.expected, 0)
 
 
 class Frontier(Exploring):
@@ -67,7 +74,7 @@ class Frontier(Exploring):
         return FrontierState(empty_pool(context, self.pool_size), solved)
 
     def observe(self, state: FrontierState, context: Context, episodes: Episodes) -> FrontierState:
-        return state._replace(solved=admit_successes(state.solved, episodes))
+        return state._replace(solved=admit(state.solved, episodes.index, surprise_of(episodes)))
 
     def refresh(self, state: FrontierState, context: Context, key: jax.Array) -> FrontierState:
         def rescored() -> FrontierState:

@@ -64,6 +64,15 @@ def test_follow_up_ends_once_the_estimator_expects_success():
     assert driver.state.solved.doubt.tolist() == [0, 0, 0.75, 0, 0, 0, 0, 0]
 
 
+def test_an_episode_from_before_a_refresh_does_not_bring_its_old_prediction_back():
+    driver, _ = refreshed([0] * 4, [0] * 4)
+    succeed(driver, [1], expected=[0.0])
+    driver.now = [0, 0.875, 0, 0]
+    driver.refresh()
+    succeed(driver, [1, 0], expected=[0.0, 0.25])  # goal 0 is new, though its empty slot has the index 0
+    assert driver.state.solved.doubt.tolist() == [0.75, 0.125, 0, 0, 0, 0, 0, 0]
+
+
 def test_a_slot_keeps_the_most_doubted_of_its_goals():
     solved = admit(Solved(jnp.array([0, 1]), jnp.array([0.5, 0.5])), jnp.array([2, 4, 3]), jnp.array([0.75, 1, 0.25]))
     assert (solved.index.tolist(), solved.doubt.tolist()) == ([4, 1], [1, 0.5])

@@ -121,9 +121,6 @@ class SelfRegulated(RegulationSettings):
         # An episode may have begun before its goal was forbidden.
         won = ended & success & practice.permitted(self, context, context.goals.at(episodes.index))
         old, best, known_skill = state.reached
-        # One that is held has a newer score than its episode's prediction, which would otherwise outlive reflections.
-        slot = episodes.index % self.solved_size
-        won &= (old.index[slot] != episodes.index) | (old.doubt[slot] == 0)
         # Syllabus goals have no prediction, so they get the minimum doubt and fill only empty slots.
         solved = admit(old, episodes.index, won * jnp.where(source == SYLLABUS, NO_DOUBT, 1 - expected))
         same = (solved.index == old.index) & (old.doubt > 0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from magellax.engine.curricula.balanced import SURPRISES, Balanced
 from magellax.engine.curricula.base import Context, Episodes, normalized
-from magellax.engine.curricula.frontier import admit_successes
+from magellax.engine.curricula.frontier import insert, surprise_of
 from magellax.engine.curricula.regulated import change
 from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, UNCHANGED, WHAT, strategy_shares
 from magellax.engine.curricula.regulated.failures import FORGETTING, STAGNATION
@@ -167,7 +167,7 @@ class SideBySide(NamedTuple):
         state = _with(
             state,
             finder=own.finder._replace(
-                surprises=admit_successes(own.finder.surprises, episodes._replace(ended=telling))
+                surprises=insert(own.finder.surprises, episodes.index, telling * surprise_of(episodes))
             ),
             outcomes=own.outcomes.add(kind - BY_STRATEGY, episodes.ended & self.settings.reflection, *outcomes[1:]),
             evidence=evidence,
