@@ -63,7 +63,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.train": 64,
         "evaluation.held_out": 32,
     },
-    "wide": {**_DEFAULT, "rollout.envs": 4096},  # `WIDTH_EXPONENTS` does the rest
+    # `WIDTH_EXPONENTS` does the rest.
+    "wide": {**_DEFAULT, "episodes": 800_000, "rollout.envs": 4096, "evaluation.every": 40_000},
     "mastery": {
         "model": "small",
         "episodes": 300_000,
@@ -210,8 +211,6 @@ EXECUTION = ("wandb", "agent.micro_batch", "quick_compile", *SAVING, *PLACEMENT)
 """The settings that say how a run is carried out, and not what it is."""
 
 WIDTH_EXPONENTS: dict[str, float] = {
-    "episodes": 0.6,
-    "evaluation.every": 0.6,
     "learner.batch_size": 0.6,
     "learner.recent_size": 0.4,
     "learner.rehearsal_size": 0.4,
@@ -224,7 +223,10 @@ WIDTH_EXPONENTS: dict[str, float] = {
     "curriculum.pool_size": 0.2,
     "curriculum.epsilon_decay": -0.3,
 }
-"""Under the learner `rehearsal`, a setting that the user leaves alone grows as `rollout.envs` to this power."""
+"""Under the learner `rehearsal`, a setting that the user leaves alone grows as `rollout.envs` to this power.
+
+The budget and the evaluations' schedule are not among them, so that runs of any width can be compared.
+"""
 
 PRETRAINED_LIMITS: dict[str, float] = {
     "learner.learning_rate": 3e-4,

@@ -16,7 +16,7 @@ def widened(settings: Mapping[str, Any], given: Collection[str], exponents: Mapp
             continue
         if isinstance(value, float):
             scaled[name] = float(f"{value * width**exponent:.3g}")
-        elif exponent > 0:  # a whole factor keeps sizes round, and evaluations on the run's last episode
+        elif exponent > 0:  # a whole factor keeps sizes round
             scaled[name] = value * round(width**exponent)
         else:
             scaled[name] = max(round(value * width**exponent), 1)

@@ -21,6 +21,10 @@ from magellax.models.builtin import SIZES
 
 STRETCH = 25_000  # episodes between checks for mastery of all categories
 BUDGET = 150_000  # episodes, up to 128 environments
+_WIDE_BUDGETS = {
+    512: {"episodes": 200_000, "evaluation.every": 10_000},
+    4096: {"episodes": 800_000, "evaluation.every": 40_000},
+}
 
 
 def _parameters(size: str) -> int:
@@ -56,13 +60,13 @@ def arms(options: Options) -> list[Arm]:
         each = {label: each[label] for label in ("25k goals", "100k goals")}
     if options.release == 1:
         return _first_arms(options, each)
-    # A wider run takes its length from its width, and the others have more room than the default run.
-    found = options.arms(options.with_default_run(), each, stretch=STRETCH)
+    # Each arm has room to reach mastery. Release 2 derived the wide arms' budgets from their width.
+    budgets = {envs: {} if options.release == 2 else own for envs, own in _WIDE_BUDGETS.items()}
     return [
-        arm
-        if arm.settings.get("rollout.envs", 0) > TUNED_ENVS
-        else arm._replace(settings={"episodes": BUDGET, **arm.settings})
-        for arm in found
+        arm._replace(
+            settings={**budgets.get(arm.settings.get("rollout.envs", 0), {"episodes": BUDGET}), **arm.settings}
+        )
+        for arm in options.arms(options.with_default_run(), each, stretch=STRETCH)
     ]
 
 

@@ -17,26 +17,32 @@ def following(preset="default", **overrides):
 
 def test_32_times_the_environments_scale_each_setting_by_its_power():
     usual, wide = following(), following(rollout__envs=4096)
-    factors = [8, 8, 8, 4, 4, 2**0.5, 2, 8, 4, 2, 1 / 4, 2, 2**-1.5]
+    factors = [8, 4, 4, 2**0.5, 2, 8, 4, 2, 1 / 4, 2, 2**-1.5]
     assert [wide[name] / usual[name] for name in WIDTH_EXPONENTS] == pytest.approx(factors, rel=0.01)
     assert following("wide") == wide and following("wide", rollout__envs=128) == following(rollout__envs=16) == usual
 
 
-@pytest.mark.parametrize("envs", [129, 300, 1000, 5000, 2**20])
-def test_any_width_ends_on_an_evaluation(envs):
-    found = following(rollout__envs=envs)
-    assert found["episodes"] % found["evaluation.every"] == 0 and found["estimator.refresh_every"] >= 1
+def test_every_width_has_one_budget_and_schedule():
+    variants = plan_sweep(make_sweep({"grid": {"rollout.envs": [32, 129, 300, 4096, 2**20]}})).variants
+    assert {(one.value("episodes"), one.value("evaluation.every")) for one in variants} == {(100_000, 5000)}
+    assert min(one.value("estimator.refresh_every") for one in variants) == 1
+
+
+def test_wide_states_the_budget_that_its_width_gave_it():
+    wide, earlier = make_config("wide"), resolve("default", None, {"rollout.envs": 4096}, EARLIER[1])
+    assert (wide.episodes, wide.evaluation) == (earlier.episodes, earlier.evaluation)
+    assert (wide.episodes, wide.evaluation.every) == (800_000, 40_000)
 
 
 def test_what_the_user_gives_is_kept():
-    found = following("wide", episodes=1000, learner__learning_rate=0.001, curriculum="magellan")
-    assert (found["episodes"], found["learner.learning_rate"], found["curriculum.pool_size"]) == (1000, 0.001, None)
+    found = following("wide", learner__learning_rate=0.001, curriculum="magellan")
+    assert (found["learner.learning_rate"], found["curriculum.pool_size"]) == (0.001, None)
     assert found["learner.batch_size"] == 2048
 
 
 def test_a_flag_is_kept_even_at_the_value_that_a_narrow_run_has(tmp_path):
-    config, *_ = parse_train(None, ["--rollout.envs", "4_096", "--episodes", "100000", "--out", str(tmp_path)])
-    assert (config.episodes, config.learner.batch_size) == (100_000, 2048)
+    config, *_ = parse_train(None, ["--rollout.envs", "4_096", "--learner.batch-size", "256", "--out", str(tmp_path)])
+    assert (config.learner.batch_size, config.estimator.batch_size) == (256, following("wide")["estimator.batch_size"])
 
 
 def test_a_sweep_follows_the_width_as_train_does():
