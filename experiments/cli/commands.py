@@ -268,7 +268,7 @@ def study(
     tables = None if settings is None else read_toml(settings)
     if dry_run:
         options = Options(model, seeds, episodes, preset, first_seed, quick, read_settings(tables).base)
-        return print(*dry_run_lines(name, options, out, store), sep="\n")
+        return print(*dry_run_lines(name, options, out, store, only), sep="\n")
     results = run_study(
         name,
         out,

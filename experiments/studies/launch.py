@@ -16,7 +16,7 @@ from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Findings
 from magellax.experiments.studies.folder import StudyFolder, StudyState
 from magellax.experiments.studies.page import draw_page, verdict_lines
-from magellax.experiments.studies.protocol import FIRST_SEED, Options
+from magellax.experiments.studies.protocol import FIRST_SEED, Arm, Options
 from magellax.experiments.studies.records import Finished, Record, rounded
 from magellax.experiments.studies.staging import Staged, plan_of, stage
 from magellax.experiments.suggestions import suggest
@@ -53,8 +53,7 @@ def run_study(
     study, given = find_study(name), read_settings(settings)
     folder = StudyFolder(Path(out))
     arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base, folder.release()))
-    for label in set(only) - {arm.label for arm in arms}:
-        raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, [arm.label for arm in arms])}")
+    check_labels(name, arms, only)
     if study.trial and (launcher != "local" or workers or batch):
         raise ValueError(f"the study {name} runs in this process; leave launcher, workers and batch out")
     if study.timed and (batch or 1) > 1:
@@ -74,6 +73,12 @@ def run_study(
             findings, _ = _publish(folder, stored, stage(stored, runs_at))
     launch.note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
     return json.loads((folder.path / STUDY_RESULTS).read_bytes())
+
+
+def check_labels(name: str, arms: Sequence[Arm], only: Sequence[str]) -> None:
+    labels = [arm.label for arm in arms]
+    for label in (label for label in only if label not in labels):
+        raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, labels)}")
 
 
 def read_settings(settings: Mapping[str, Any] | None) -> Sweep:

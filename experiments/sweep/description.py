@@ -85,7 +85,10 @@ class Sweep:
 
 def read_sweep(path: str | os.PathLike[str]) -> Sweep:
     """Read a sweep from a TOML file."""
-    return make_sweep(read_toml(path))
+    sweep = make_sweep(content := read_toml(path))
+    if all(value == {} for value in content.values()):
+        raise ValueError(f"{path} has no settings; give it a preset, seeds, or an axis such as [grid]")
+    return sweep
 
 
 def make_sweep(content: Mapping[str, Any]) -> Sweep:

@@ -291,3 +291,10 @@ def test_the_preflight_plans_for_a_workers_share_of_a_gpu(monkeypatch):
 def test_of_many_groups_every_model_and_goal_set_is_surveyed():
     groups = {n: {"env": "e", "goals": n == 7, "goal_changes": (), "model": n == 90} for n in range(101)}
     assert list(sample_groups(groups)) == [0, 7, 50, 90, 100]
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff\r\n", "# seeds = 3\n", "[base]\n[grid]\n"])
+def test_a_file_with_no_settings_plans_no_run(tmp_path, capsys, text):
+    (tmp_path / "empty.toml").write_text(text)
+    assert main(["sweep", str(tmp_path / "empty.toml"), "--out", str(tmp_path / "out"), "--dry-run"]) == 2
+    assert "empty.toml has no settings" in capsys.readouterr().err
