@@ -13,6 +13,7 @@ from magellax.experiments.storage.metrics import IMPOSSIBLE, Line, names_under
 Statistic = Callable[..., Any]  # takes the values and `axis`
 Measure = str | Callable[[Line], float]  # a metric's name, or a function of a metrics line
 
+RATE_GAPS, _UNBOUNDED = (-1.0, 1.0), (-math.inf, math.inf)  # limits of an interval
 _TAIL = 0.025
 _RESAMPLES = 2000
 _MAX_TRIALS = 1e12  # for seeds that agree exactly
@@ -40,9 +41,7 @@ def iqm(values: ArrayLike, axis: int = 0) -> Any:
     return scipy.stats.trim_mean(np.asarray(values, float), 0.25, axis=axis)
 
 
-def t_interval(
-    values: ArrayLike, statistic: Statistic = np.mean, limits: tuple[float, float] = (-math.inf, math.inf)
-) -> Interval:
+def t_interval(values: ArrayLike, statistic: Statistic = np.mean, limits: tuple[float, float] = _UNBOUNDED) -> Interval:
     """A statistic with Student's t interval, clipped to `limits`. It suits differences, and all else but rates."""
     values = np.asarray(values, float)
     value = statistic(values, axis=0)
@@ -98,7 +97,10 @@ def _standard_error(values: np.ndarray, statistic: Statistic) -> Any:
 
 
 def paired(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Comparison | None:
-    """Ours minus theirs, seed by seed, with Student's t interval. None if they share no seed."""
+    """Ours minus theirs, seed by seed, with Student's t interval. None if they share no seed.
+
+    As in `interval`, values that all lie in [0, 1] are taken for rates, and the interval then stays in [-1, 1].
+    """
     gaps = np.array(list(differences(ours, theirs).values()))
     if not len(gaps):
         return None
@@ -106,7 +108,9 @@ def paired(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Comparison
     if len(gaps) > 1:
         rng = np.random.default_rng(0)
         p = scipy.stats.permutation_test((gaps,), np.mean, permutation_type="samples", vectorized=True, rng=rng).pvalue
-    return Comparison(t_interval(gaps), int((gaps > 0).sum()), len(gaps), float(p))
+    are_rates = all(0 <= value <= 1 for value in (*ours.values(), *theirs.values()))
+    difference = t_interval(gaps, limits=RATE_GAPS if are_rates else _UNBOUNDED)
+    return Comparison(difference, int((gaps > 0).sum()), len(gaps), float(p))
 
 
 def differences(ours: Mapping[int, float], theirs: Mapping[int, float]) -> dict[int, float]:

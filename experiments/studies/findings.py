@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from magellax.experiments.statistics import Interval, differences, format_interval, interval, t_interval
+from magellax.experiments.statistics import RATE_GAPS, Interval, differences, format_interval, interval, t_interval
 
 Verdict = Literal["reproduced", "not reproduced", "undecided"]
 MIN_SEEDS = 3  # for a verdict
@@ -43,9 +44,14 @@ def rate(by_seed: Mapping[int, float | None], style: str = ".3f") -> Estimate:
     return estimate(by_seed, style, interval)
 
 
+def change(by_seed: Mapping[int, float | None], style: str = "+.3f") -> Estimate:
+    """The mean of a difference of two rates. Its interval stays in [-1, 1]."""
+    return estimate(by_seed, style, partial(t_interval, limits=RATE_GAPS))
+
+
 def gap(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Estimate:
-    """Ours minus theirs, paired by seed."""
-    return estimate(differences(ours, theirs), "+.3f")
+    """Our rate minus theirs, paired by seed."""
+    return change(differences(ours, theirs))
 
 
 class Test(NamedTuple):

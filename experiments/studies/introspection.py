@@ -16,6 +16,7 @@ from magellax.experiments.studies.findings import (
     Series,
     Table,
     Test,
+    change,
     estimate,
     gap,
     rate,
@@ -101,7 +102,7 @@ def analyse(results: Results) -> Findings:
         outcome, ours, theirs = OUTCOMES[scenario], curves(scenario, BOTH), curves(scenario, MEMORY)
         matched = {seed: sub(*at_equal_calls(ours[seed], theirs[seed])) for seed in ours.keys() & theirs}
         ahead = lift(scenario, "both minus memory alone, at equal lives", (BOTH,), (MEMORY,))
-        ahead.append(Test("the same at equal model calls", estimate(matched, "+.3f"), above=0))
+        ahead.append(Test("the same at equal model calls", change(matched), above=0))
         scripted = Test(outcome, rate(found(scenario, BOTH)), above=ADAPTIVE[scenario])
         return [
             Claim(f"The full agent has more {outcome} than the script adaptive", "our target", [scripted]),

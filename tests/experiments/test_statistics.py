@@ -110,3 +110,9 @@ def test_a_censored_run_leaves_the_medians_interval_open():
 def test_curves_line_up_on_the_schedule():
     lines = [{"episodes": 103, "success/train/a": 0.5, "success/train/impossible": 0}, {"episodes": 200}]
     np.testing.assert_array_equal(curve(lines, mean_success, [100, 200, 300]), [0.5, math.nan, math.nan])
+
+
+def test_a_difference_of_rates_stays_within_one_and_any_other_is_free():
+    assert paired({0: 0.9, 1: 0.1}, {0: 0.1, 1: 0.5}).difference == pytest.approx((0.2, -1, 1))
+    margin = 12.7062 * 6  # Student's t for one degree of freedom, times the standard error
+    assert paired({0: 9, 1: 1}, {0: 1, 1: 5}).difference == pytest.approx((2, 2 - margin, 2 + margin), abs=1e-3)

@@ -52,7 +52,8 @@ def test_an_interval_is_students_and_a_gap_is_paired():
     values = [0.3, 0.5, 0.45]
     found, oracle = estimate(dict(enumerate(values))), stats.ttest_1samp(values, 0).confidence_interval()
     assert (found.low, found.high) == pytest.approx(tuple(oracle))
-    assert str(gap({1: 10.1, 2: 20.1, 3: 5}, {1: 10, 2: 20, 4: 0})) == "+0.100 [+0.100, +0.100]"
+    assert str(gap({1: 0.2, 2: 0.7, 3: 0.5}, {1: 0.1, 2: 0.6, 4: 0})) == "+0.100 [+0.100, +0.100]"
+    assert str(gap({1: 0.9, 2: 0.1}, {1: 0.1, 2: 0.5})) == "+0.200 [-1.000, +1.000]"
     assert (str(estimate({1: 0.5, 2: math.nan, 3: None})), str(estimate({}))) == ("0.500", "-")
 
 
@@ -207,6 +208,10 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(trainer, tmp_path, mon
     assert main(["study", "adapters", *flags]) == 0
     printed = capsys.readouterr().out
     assert "A: separate: 2 of 3 to train" in printed and "11 of 12 runs to train" in printed
+    assert main(["study", "adapters", *flags, "--only", "A: separate"]) == 0
+    assert "2 of 12 runs to train" in capsys.readouterr().out
+    assert main(["study", "adapters", *flags, "--only", "A: seperate"]) == 2
+    assert "did you mean A: separate" in capsys.readouterr().err
     assert main(["study", "adaptation", "--preset", "paper", *flags]) == 0
     assert "uniform from 500,000: 3 of 3" in capsys.readouterr().out  # as far as the preset's own length
     assert contents(tmp_path) == before

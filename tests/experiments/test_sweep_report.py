@@ -85,7 +85,7 @@ def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep,
         "2 of 3, 1 failed</td><td>0.875 [0.000, 1.000]",
         "201 (2 of 3, 100 to 201; 1 failed)",
         "not within 400 (0 of 2)",
-        "+0.625 [-0.963, +2.213]</td><td>2 of 2</td><td>0.500",  # 0.625 ± 12.706 * 0.125
+        "+0.625 [-0.963, +1.000]</td><td>2 of 2</td><td>0.500",  # 0.625 ± 12.706 * 0.125, and at most 1
         "&lt;blink&gt;diverged",
     ):
         assert cells in page

@@ -13,7 +13,7 @@ from magellax.experiments.studies.findings import (
     Series,
     Table,
     Test,
-    estimate,
+    change,
     gap,
 )
 from magellax.experiments.studies.paper.curricula import PAPER_CURRICULA
@@ -93,7 +93,7 @@ def analyse(results: Results) -> Findings:
         }
 
     def scored(curriculum: str, **bounds: float) -> Test:
-        return Test(f"gain of {curriculum}", estimate(score(curriculum), "+.3f"), **bounds)
+        return Test(f"gain of {curriculum}", change(score(curriculum)), **bounds)
 
     def panel(point: int) -> Panel:
         lines = [
@@ -115,7 +115,7 @@ def analyse(results: Results) -> Findings:
         Claim("MAGELLAN adapts better than Uniform", "paper: follows from those signs", [advantage]),
     ]
     shares = [window / WINDOWS for window in range(1, WINDOWS + 1)]
-    rows: list[list[Cell]] = [[name, *(estimate(score(name, share), "+.3f") for share in shares)] for name in curricula]
+    rows: list[list[Cell]] = [[name, *(change(score(name, share)) for share in shares)] for name in curricula]
     header = ["sampler", *(f"first {share * points[0]:,.0f}" for share in shares)]
     about = f"Success minus success at the swap: the mean over a branch's first episodes, and {len(points)} swaps."
     figure = Figure("success", "After the swap", "The mean of the four categories.", [panel(at) for at in points])

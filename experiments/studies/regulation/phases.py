@@ -6,7 +6,7 @@ from operator import itemgetter
 import numpy as np
 
 from magellax.experiments.config.schema import GoalChange
-from magellax.experiments.studies.findings import Cell, Estimate, Table, estimate, gap, rate
+from magellax.experiments.studies.findings import Cell, Estimate, Table, change, gap, rate
 from magellax.experiments.studies.records import BySeed, Results, episodes_of
 
 PHASES = ("at first", "new names", "new food chain", "new goals")
@@ -40,13 +40,13 @@ def switching_gain(curves: Mapping[str, Mapping[int, list[float]]], phases: np.n
     """
     seeds = sorted(set.intersection(*map(set, curves.values())))
     if not seeds:
-        return estimate({})
+        return change({})
     success = np.array([[own[seed] for seed in seeds] for own in curves.values()])  # [strategies, seeds, evaluations]
     means = success.mean(axis=1)
     leaders = [means[:, phases == phase].sum(axis=1).argmax() for phase in phases]
     switching = success[leaders, :, np.arange(len(phases))].mean(axis=0)
     gain = switching - success[means.sum(axis=1).argmax()].mean(axis=1)
-    return estimate(dict(zip(seeds, gain, strict=True)), "+.3f")
+    return change(dict(zip(seeds, gain, strict=True)))
 
 
 def phase_tables(results: Results, ours: str) -> list[Table]:

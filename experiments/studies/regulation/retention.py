@@ -16,7 +16,7 @@ from magellax.experiments.studies.findings import (
     Panel,
     Table,
     Test,
-    estimate,
+    change,
     gap,
     rate,
 )
@@ -96,7 +96,7 @@ def analyse(results: Results) -> Findings:
     def more(label: str, other: str) -> list[Test]:
         return [Test(f"retained, {label} minus {other}", gap(found(label, "retained"), found(other, "retained")), 0)]
 
-    transfer = [Test(f"transfer: {one}", estimate(found(one, "transfer"), "+.3f"), 0) for one in results.settings]
+    transfer = [Test(f"transfer: {one}", change(found(one, "transfer")), 0) for one in results.settings]
     claims = [
         Claim("Earlier tasks transfer to later ones", "our question", transfer),
         Claim(
@@ -114,7 +114,7 @@ def analyse(results: Results) -> Findings:
         "first task."
     )
     kinds = sorted(set(KINDS), key=("grasp", "grow_plant", "grow_herbivore", "grow_carnivore").index)
-    methods = dict(zip(measures, (rate, rate, estimate, estimate), strict=True))  # the last two are differences
+    methods = dict(zip(measures, (rate, rate, change, change), strict=True))
     rows: list[list[Cell]] = [[one, *(methods[name](found(one, name)) for name in measures)] for one in results.labels]
     by_kind: list[list[Cell]] = [[one, *(of_kind(one, kind) for kind in kinds)] for one in results.labels]
     tables = [
