@@ -147,16 +147,21 @@ def advance_with_snapshots(
 
 @jax.jit
 def evaluate_stack(
-    agent: Agent, engines: Engine, snapshots: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array
+    agent: Agent,
+    engines: Engine,
+    snapshots: TrainState,
+    rows: jax.Array,
+    place: jax.Array,
+    embedded: jax.Array,
+    seeds: jax.Array,
 ) -> Evaluation:
-    """Run `evaluate` for every slot. Each has its own `rows` and `place` [runs, goals, ...], as goals may change."""
+    """Run `evaluate` for every slot. All but `agent` have a leading [runs] axis, as goals and keys follow the seed."""
 
-    def evaluate_all(agent: Agent, embedded: jax.Array, *by_run: Any) -> Evaluation:
-        evaluate_one = partial(evaluate, embedded=embedded)
-        return jax.vmap(lambda engine, *args: evaluate_one(engine.replace(agent=agent), *args))(*by_run)
+    def evaluate_all(agent: Agent, *by_run: Any) -> Evaluation:
+        return jax.vmap(lambda engine, *args: evaluate(engine.replace(agent=agent), *args))(*by_run)
 
-    arguments = (agent, embedded, engines, snapshots, rows, place)
-    return agent.batching.spread(evaluate_all, *arguments, by_run=(False, False, True, True, True, True))
+    by_run = (engines, snapshots, rows, place, embedded, seeds)
+    return agent.batching.spread(evaluate_all, agent, *by_run, by_run=(False, *[True] * len(by_run)))
 
 
 def _is_due(state: TrainState, snapshots: Snapshots) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Evaluation on fixed goals and keys. It reads a state and never changes it."""
+"""Evaluation on goals and keys that a seed decides. It reads a state and never changes it."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -77,9 +77,9 @@ class Evaluation(NamedTuple):
     counters: Counters
 
 
-def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int]) -> Suite:
-    """`counts[split]` goals of each category. They depend on the training goals and not on the run's seed."""
-    splits = env.evaluation_goals(goals, {split: count for split, count in counts.items() if count > 0})
+def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> Suite:
+    """Draw `counts[split]` goals of each category. They depend only on the training goals and the seed."""
+    splits = env.evaluation_goals(goals, {split: count for split, count in counts.items() if count > 0}, seed)
     rows = np.concatenate(list(splits.values()))
     split = np.repeat(list(splits), [len(rows) for rows in splits.values()])
     padded = np.resize(rows, (1 << (len(rows) - 1).bit_length(), rows.shape[1]))  # few shapes to compile
@@ -106,10 +106,12 @@ def snapshot(state: TrainState) -> TrainState:
     return state.replace(learner=None, collector=None, estimator=estimator)
 
 
-def evaluate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array) -> Evaluation:
-    """The passes below as one function to `vmap` over runs, with the seed 0. `state` may be a `snapshot`."""
+def evaluate(
+    engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array, seed: jax.Array
+) -> Evaluation:
+    """The passes below as one function to `vmap` over runs. `state` may be a `snapshot`."""
     estimator = state.estimator.network
-    played = engine.collector.evaluate(engine.actor(state.policy, estimator), rows, jax.random.key(0))
+    played = engine.collector.evaluate(engine.actor(state.policy, estimator), rows, jax.random.key(seed))
     estimates, vectors = _estimate(engine, state, rows, place), _embed(engine, estimator, embedded)
     return Evaluation(played, estimates, vectors, counters(engine, state))
 

@@ -84,7 +84,8 @@ def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> 
         drawn = np.concatenate([members[np.arange(count) % len(members)] for members in by_family])
         if split == "train" or not known.level.any():
             return drawn
-        return _with_levels(drawn, np.setdiff1d(np.arange(size + len(drawn)), known.level - 1)[: len(drawn)])
+        levels = (np.arange(size + len(drawn)) + seed * (size + len(drawn))) % LAST_LEVEL  # a block for each seed
+        return _with_levels(drawn, np.setdiff1d(levels, known.level - 1)[: len(drawn)])
 
     return {split: draw(split) for split, count in counts.items() if count and len(pools[split])}
 

@@ -63,8 +63,12 @@ class TaskZoo(ShiftingZoo):
         task = _TASK_OF[rows[:, -1] & RENAMED, rows[:, 0], rows[:, 1]]
         trained = [rows[task == index] for index in np.unique(task)]
         groups = {"train": trained, "unseen_scenes": self._held_out(rows, seed)}
+
+        def draw(group: np.ndarray, count: int) -> np.ndarray:
+            return group[(seed * count + np.arange(count)) % len(group)]  # the scenes are in random order already
+
         return {
-            split: np.concatenate([np.resize(group, (counts[split], rows.shape[1])) for group in groups[split]])
+            split: np.concatenate([draw(group, counts[split]) for group in groups[split]])
             for split in groups
             if counts.get(split) and groups[split]
         }
@@ -72,7 +76,8 @@ class TaskZoo(ShiftingZoo):
     def _held_out(self, rows: np.ndarray, seed: int) -> list[np.ndarray]:
         """List the held-out goals of each task that has any. They avoid its training scenes, even before its turn."""
         tasks = _scenes(seed)
-        known = set(self.scene_ids(np.concatenate([rows, *(scenes[:SCENES] for scenes in tasks)])).tolist())
+        training = [scenes[:SCENES] for scenes in (*tasks, *_scenes(0))]  # a run's goal sets have the seed 0
+        known = set(self.scene_ids(np.concatenate([rows, *training])).tolist())
         unseen = [scenes[[one not in known for one in self.scene_ids(scenes).tolist()]] for scenes in tasks]
         return [scenes[:SCENES] for scenes in unseen if len(scenes)]
 

@@ -156,14 +156,20 @@ def _count_episodes(engine: Engine, state: TrainState) -> TrainState:
 
 @partial(jax.jit, keep_unused=True)
 def _evaluate(
-    agent: Agent, engines: Engine, snapshots: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array
+    agent: Agent,
+    engines: Engine,
+    snapshots: TrainState,
+    rows: jax.Array,
+    place: jax.Array,
+    embedded: jax.Array,
+    seeds: jax.Array,
 ) -> Evaluation:
     """Return random results of the real shapes, the same for every run."""
     random, (runs, goals) = np.random.default_rng(0), place.shape
     chance = jnp.array(random.random(goals, np.float32))
     played = Played(chance > random.random(goals), jnp.zeros((goals, engines.env.max_steps), jnp.int16))
     estimates = Estimates(chance, chance, dict.fromkeys(engines.watchers, chance))
-    arrays = played, estimates, random.random((len(embedded), agent.backbone.width), np.float32)
+    arrays = played, estimates, random.random((embedded.shape[1], agent.backbone.width), np.float32)
     played, estimates, vectors = jax.tree.map(lambda x: jnp.broadcast_to(x, (runs, *x.shape)), arrays)
     return Evaluation(played, estimates, vectors, counters(engines, snapshots))
 

@@ -65,7 +65,7 @@ def compile_run(arguments: list[str]) -> None:
 def evaluate(
     run: Positional[Path],
     episodes: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     json: bool = False,
     model: str | None = None,
     checkpoint: Checkpoint = None,
@@ -75,7 +75,7 @@ def evaluate(
     Args:
         run: The run's folder.
         episodes: Episodes for each category of each split. None uses the run's own counts.
-        seed: Decides the actions that are sampled. Training evaluates with 0.
+        seed: Decides the goals, the worlds and the sampled actions. None is the run's own, as in training.
         json: Print JSON, under the names of a metrics line.
         model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
         checkpoint: A count of episodes, or best. None is the newest.

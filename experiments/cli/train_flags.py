@@ -34,7 +34,7 @@ _HELP = {
     "learner": f"How the policy learns: {', '.join(LEARNERS)}.",
     "watch": "Curricula that estimate competence from the same episodes, and draw nothing.",
     "episodes": "Train until this many episodes have ended. A larger number extends a finished run.",
-    "seed": "Decides the first weights and every draw in training.",
+    "seed": "Decides the first weights and every draw in training and evaluation.",
     "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME.",
     "branch_from": "Start from a checkpoint of this run, and from its settings. Its episodes count too.",
     "checkpoint": "With --branch-from: a count of episodes, or best. None is the newest checkpoint.",

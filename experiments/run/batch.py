@@ -185,7 +185,7 @@ class _Batch:
             loop, trainer, member.updates = member.loop, member.session.trainer, made[slot]
             loop.advanced(episodes[slot], made[slot])
             if full[slot] and slot not in evaluator.waiting:
-                found = evaluator.expect(slot, trainer.engine, loop.progress.changes)
+                found = evaluator.expect(slot, trainer.suites, trainer.engine, loop.progress.changes)
                 loop.evaluated(taken_episodes[slot], taken_updates[slot], trainer.follow(found))
         return (
             {slot for slot in loaded if episodes[slot] >= stops[slot] or not (finite[slot] and text_fits[slot])},

@@ -79,11 +79,11 @@ class EpisodicHook(RunHook):
         """The `chosen` of the episodes that count, as text."""
         counted, suite, *_ = evaluated.selection
         actions, replay = evaluated.played.actions[counted], evaluated.programs["replay"].result()
-        return transcripts(self.engine.env, suite.rows, actions, chosen, replay=replay)
+        return transcripts(self.engine.env, suite.rows, actions, chosen, evaluated.seed, replay)
 
 
 def _calibrations(evaluated: Evaluated) -> dict[str, Calibration]:
-    played, estimates, selection, _ = evaluated
+    played, estimates, selection, *_ = evaluated
     predicted, success = np.asarray(estimates.competence)[selection.episodes], played.success[selection.episodes]
     return {split: calibration(predicted[rows], success[rows]) for split, rows in selection.splits.items()}
 

@@ -12,32 +12,36 @@ from magellax.engine.batched_runs import put_snapshot, zeros
 from magellax.engine.curricula.optional import ProposesGoals, as_protocol
 from magellax.engine.evaluation import Evaluation, counters
 from magellax.experiments.run.findings import Findings
-from magellax.experiments.run.programs import SEED, Programs
+from magellax.experiments.run.programs import Programs
+from magellax.experiments.run.suites import Suites
 from magellax.experiments.run.written import judged
 
 Tree = TypeVar("Tree")
 
-Evaluator = Callable[[Programs, Engine, TrainState, int], Future[Findings]]
+Evaluator = Callable[[Programs, Suites, Engine, TrainState, int], Future[Findings]]
 """Evaluates a state on a stage's goals, now or later. It keeps no reference to the state, which may be donated."""
 
 
-def evaluate_alone(programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
+def evaluate_alone(
+    programs: Programs, suites: Suites, engine: Engine, state: TrainState, stage: int
+) -> Future[Findings]:
     grown = state.goals if _adds_goals(engine) else None
-    rows, place = programs.suites.inputs(stage, grown)
+    rows, place, embedded, seed = suites.inputs(stage, grown)
     policy, estimator = state.policy, state.estimator.network
     evaluation = Evaluation(
-        programs.play.result()(engine, policy, rows, SEED, estimator),
+        programs.play.result()(engine, policy, rows, seed, estimator),
         programs.estimate.result()(engine, state, rows, place),
-        programs.embed.result()(engine, estimator, programs.suites.embedded_rows),
+        programs.embed.result()(engine, estimator, embedded),
         counters(engine, state),
     )
     evaluation, found = jax.device_get(evaluation), Future[Findings]()
-    played, selection = judged(engine, rows, evaluation.played, programs.suites.selection(stage, grown))
-    found.set_result(Findings(engine, programs, selection, evaluation._replace(played=played)))
+    played, selection = judged(engine, rows, evaluation.played, suites.selection(stage, grown))
+    found.set_result(Findings(engine, programs, suites, selection, evaluation._replace(played=played)))
     return found
 
 
 class _Request(NamedTuple):
+    suites: Suites
     engine: Engine
     stage: int
     found: Future[Findings]
@@ -52,35 +56,36 @@ class BatchEvaluator:
         self.snapshots: TrainState = zeros(programs.slot_shapes[1])
         self.waiting: dict[int, _Request] = {}  # by slot
 
-    def expect(self, slot: int, engine: Engine, stage: int) -> Future[Findings]:
+    def expect(self, slot: int, suites: Suites, engine: Engine, stage: int) -> Future[Findings]:
         """Register a snapshot that is already in its slot, and return the future of its evaluation."""
-        self.waiting[slot] = _Request(engine, stage, Future())
+        self.waiting[slot] = _Request(suites, engine, stage, Future())
         return self.waiting[slot].found
 
-    def submit(self, slot: int, programs: Programs, engine: Engine, state: TrainState, stage: int) -> Future[Findings]:
+    def submit(
+        self, slot: int, programs: Programs, suites: Suites, engine: Engine, state: TrainState, stage: int
+    ) -> Future[Findings]:
         """Snapshot `state` from the host and queue its evaluation. With `slot` bound, this is an `Evaluator`."""
         if slot in self.waiting:
             self.flush()
         self.snapshots = put_snapshot(engine.agent.batching, self.snapshots, slot, state)
-        return self.expect(slot, engine, stage)
+        return self.expect(slot, suites, engine, stage)
 
     def flush(self) -> None:
         if not self.waiting:
             return
-        programs, suites = self._programs, self._programs.suites
+        programs = self._programs
         grown = jax.device_get(self.snapshots.goals) if _adds_goals(self._engine) else None
-        inputs = {slot: suites.inputs(one.stage, _row(grown, slot)) for slot, one in self.waiting.items()}
-        slots = [inputs.get(slot, suites.padded[0]) for slot in range(len(self.snapshots.episodes))]
-        rows, place = map(np.stack, zip(*slots, strict=True))
+        inputs = {slot: one.suites.inputs(one.stage, _row(grown, slot)) for slot, one in self.waiting.items()}
+        filler = inputs[min(inputs)]  # for the slots that do not wait
+        slots = [inputs.get(slot, filler) for slot in range(len(self.snapshots.episodes))]
+        stacked = map(np.stack, zip(*slots, strict=True))
         evaluations = jax.device_get(
-            programs.evaluate.result()(
-                self._engine.agent, self._settings, self.snapshots, rows, place, suites.embedded_rows
-            )
+            programs.evaluate.result()(self._engine.agent, self._settings, self.snapshots, *stacked)
         )
         waiting, self.waiting = self.waiting, {}
         findings = [
-            Findings(one.engine, programs, suites.selection(one.stage, _row(grown, slot)), _row(evaluations, slot))
-            for slot, one in waiting.items()
+            Findings(engine, programs, suites, suites.selection(stage, _row(grown, slot)), _row(evaluations, slot))
+            for slot, (suites, engine, stage, _) in waiting.items()
         ]
         # Do this last: it wakes the writer threads, which compete for the GIL.
         for request, found in zip(waiting.values(), findings, strict=True):

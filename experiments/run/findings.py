@@ -13,13 +13,13 @@ from magellax.engine.evaluation import Evaluation, group_means, summarize_counte
 from magellax.experiments.run import diagnostics
 from magellax.experiments.run.hooks import Evaluated, RunHook
 from magellax.experiments.run.programs import Programs
-from magellax.experiments.run.suites import Selection
+from magellax.experiments.run.suites import Selection, Suites
 from magellax.experiments.storage.metrics import Line
 
 
 def evaluation_metrics(evaluated: Evaluated, hooks: Sequence[RunHook]) -> Line:
     """The means for each split and category, and the metrics of the hooks."""
-    played, estimates, selection, _ = evaluated
+    played, estimates, selection, *_ = evaluated
     line = group_means(selection.groups, *jax.tree.map(lambda x: x[selection.episodes], (played.success, estimates)))
     for hook in hooks:
         added = {name: np.asarray(value).item() for name, value in hook.metrics(evaluated).items()}
@@ -35,6 +35,7 @@ class Findings:
 
     engine: Engine
     programs: Programs
+    suites: Suites
     selection: Selection
     evaluation: Evaluation  # on the host
 
@@ -48,7 +49,7 @@ class Findings:
     def details(self, hooks: Sequence[RunHook]) -> dict[str, Any]:
         """Build the content of last_evaluation.json, which is much slower than `line`."""
         evaluated, (*_, vectors, counters) = self._evaluated, self.evaluation
-        embeddings = diagnostics.projection(np.asarray(vectors), self.programs.suites.embedded_categories)
+        embeddings = diagnostics.projection(np.asarray(vectors), self.suites.embedded_categories)
         details: dict[str, Any] = {"episodes": int(counters.episodes), "embeddings": embeddings, "charts": {}}
         for hook in hooks:
             added = hook.details(evaluated)
@@ -62,4 +63,4 @@ class Findings:
             raise FloatingPointError(
                 f"competence stopped being finite at update {int(counters.updates):,}; try a lower learning rate"
             )
-        return Evaluated(played, estimates, self.selection, self.programs.hooks)
+        return Evaluated(played, estimates, self.selection, self.programs.hooks, int(self.suites.seed))

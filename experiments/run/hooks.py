@@ -21,6 +21,7 @@ class Evaluated(NamedTuple):
     estimates: Estimates
     selection: Selection
     programs: Mapping[str, Future[Any]]  # from `RunHook.programs`, compiled
+    seed: int  # of the goals and the keys
 
 
 class RunHook:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -21,8 +21,6 @@ from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.suites import Suites
 from magellax.experiments.runtime import return_freed_memory
-
-SEED = np.uint32(0)  # the evaluation seed, the same for every run
 
 
 def lower_step(engine: Engine, template: TrainState, batch: int = 1) -> jax.stages.Lowered:
@@ -73,15 +71,15 @@ class Programs:
         on_host = isinstance(engine.collector, ScoresOnHost)
         self.propose = compiled(propose.lower(engine, template), seldom_run=False) if on_host else None
 
-        self.suites = Suites(engine.env, goals, config.evaluation.counts)
-        (rows, place), embedded = self.suites.padded[0], self.suites.embedded_rows
+        self.suites = cache(partial(Suites, engine.env, goals, config.evaluation.counts))  # by seed, all of one shape
+        rows, place, embedded, seed = inputs = self.suites(config.seed).inputs()
         if batch > 1:
             settings, states, kept = _slot_shapes(engine, template, batch)
-            self.slot_shapes, by_run = (states, kept), (np.stack([x] * batch) for x in (rows, place))
-            self.evaluate = compiled(evaluate_stack.lower(engine.agent, settings, kept, *by_run, embedded))
+            self.slot_shapes, by_run = (states, kept), (np.stack([x] * batch) for x in inputs)
+            self.evaluate = compiled(evaluate_stack.lower(engine.agent, settings, kept, *by_run))
         else:
             policy, estimator = template.policy, template.estimator.network
-            self.play = compiled(play_goals.lower(engine, policy, rows, SEED, estimator))
+            self.play = compiled(play_goals.lower(engine, policy, rows, seed, estimator))
             self.estimate = compiled(estimate_goals.lower(engine, template, rows, place))
         self.embed = compiled(embed_goals.lower(engine, template.estimator.network, embedded))
         lowered = (item for hook in hook_classes(engine) for item in hook.programs(engine, rows).items())

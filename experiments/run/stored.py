@@ -75,21 +75,25 @@ class Run:
     def state(self) -> TrainState:
         return self._loaded[1]
 
-    def evaluate(self, episodes: int | None = None, seed: int = 0) -> Line:
-        """Evaluate every split with `episodes` per category. The defaults repeat the run's own evaluation."""
+    def evaluate(self, episodes: int | None = None, seed: int | None = None) -> Line:
+        """Evaluate every split with `episodes` per category. The defaults repeat the run's own evaluation.
+
+        `seed` decides the goals, the worlds and the sampled actions.
+        """
         if episodes is not None and not 1 <= episodes <= 100_000:
             raise ValueError(f"episodes must be between 1 and 100,000, but got {episodes}")
-        check_seed(seed)
+        check_seed(seed := self.config.seed if seed is None else seed)
         counts = self.config.evaluation.counts
+        counts = counts if episodes is None else dict.fromkeys(counts, episodes)
         engine, state, earlier = self._loaded
-        suite = build_suite(engine.env, state.goals, counts if episodes is None else dict.fromkeys(counts, episodes))
+        suite = build_suite(engine.env, state.goals, counts, seed)
         estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
         arguments = engine, state.policy, suite.rows, np.uint32(seed), state.estimator.network
         played, estimates = jax.device_get((self._as_trained(play_goals, *arguments), estimates))
         hooks = [hook(engine, None, {}) for hook in hook_classes(engine)]
         selection = select(engine.env, suite, trained_scenes(engine.env, *earlier))
         played, selection = judged(engine, suite.rows, played, selection)
-        evaluated = Evaluated(played, estimates, selection, {})
+        evaluated = Evaluated(played, estimates, selection, {}, seed)
         return {"episodes": int(state.episodes)} | evaluation_metrics(evaluated, hooks)
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:

@@ -1,7 +1,7 @@
 """The goals on which a run is evaluated, at the start and after each goal change."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,11 @@ class Selection(NamedTuple):
 
 
 class Suites:
-    def __init__(self, env: Environment, stages: Sequence[GoalSpace], counts: Mapping[str, int]) -> None:
-        self.stages = [build_suite(env, goals, counts) for goals in stages]
+    """The goals of one seed. Seeds differ in goals and keys, so that an interval over them includes that luck."""
+
+    def __init__(self, env: Environment, stages: Sequence[GoalSpace], counts: Mapping[str, int], seed: int = 0) -> None:
+        self.seed = np.uint32(seed)
+        self.stages = [build_suite(env, goals, counts, seed) for goals in stages]
         # Pad each stage's rows and goal indices to one length, by repetition. Episodes are independent.
         order = np.arange(max(len(suite.rows) for suite in self.stages))
         self.padded = [(one.rows[order % len(one.rows)], one.place[order % len(one.rows)]) for one in self.stages]
@@ -35,10 +38,13 @@ class Suites:
             earlier |= trained_scenes(env, stages[stage - 1]) if stage else set()
             self._selections.append(select(env, suite, earlier))
 
-    def inputs(self, stage: int, grown: GoalSpace | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return the padded rows and their goal indices. Pass `grown` if the curriculum has added goals."""
+    def inputs(self, stage: int = 0, grown: GoalSpace | None = None) -> tuple[Any, ...]:
+        """Return the padded rows, their goal indices, the rows to embed and the seed.
+
+        Pass `grown` if the curriculum has added goals.
+        """
         rows, place = self.padded[stage]
-        return rows, place if grown is None else places(grown, rows)
+        return rows, place if grown is None else places(grown, rows), self.embedded_rows, self.seed
 
     def selection(self, stage: int, grown: GoalSpace | None) -> Selection:
         """Return the episodes that count. A held-out goal leaves once the curriculum has added one with its scene."""

@@ -47,6 +47,7 @@ class Trainer:
     _held: tuple[TrainState, Notes] | None = None  # on the host, until the next save
 
     def __post_init__(self) -> None:
+        self.suites = self.programs.suites(self.config.seed)
         self._reviewed_at = self.updates  # a saved state was reviewed before it was saved
 
     @property
@@ -77,7 +78,7 @@ class Trainer:
         check_health(self.state)
 
     def evaluate(self, changes: int, *, scheduled: bool) -> Callable[[], Line]:
-        found = self.evaluator(self.programs, self.engine, self.state, changes)
+        found = self.evaluator(self.programs, self.suites, self.engine, self.state, changes)
         if scheduled:  # an unscheduled one keeps the metrics, so that extending a run changes no result
             self.state = clear_metrics(self.state)
         return self.follow(found)
@@ -96,14 +97,14 @@ class Trainer:
 
     def evaluate_start(self, changes: int) -> None:
         """Evaluate the state that training starts from. It stays out of the log, whose means are over training."""
-        found = self.evaluator(self.programs, self.engine, self.state, changes)
+        found = self.evaluator(self.programs, self.suites, self.engine, self.state, changes)
         self.writer.hold_until(found)
         self._write_samples(found, lambda: 0)
         if hosts.is_first():
             self.writer.submit(lambda: self.folder.write_json(FIRST_EVALUATION, found.result().first_line(self.hooks)))
 
     def write_first_embeddings(self) -> None:
-        suites = self.programs.suites
+        suites = self.suites
         vectors = self.programs.embed.result()(self.engine, self.state.estimator.network, suites.embedded_rows)
 
         def write() -> None:

@@ -16,6 +16,7 @@ from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.history import find_checkpoint, retained
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.profile import phases_of
+from magellax.experiments.run.training import train_with
 from magellax.experiments.statistics import mean_success
 from magellax.experiments.storage.folder import FIRST_EVALUATION, RunFolder
 from tests.experiments.doors import doors_config
@@ -73,6 +74,21 @@ def test_a_kept_checkpoint_is_the_state_of_a_shorter_run_and_evaluates_as_it_did
     assert line == pytest.approx({name: best[name] for name in line})
     assert main(["eval", str(kept), "--checkpoint", "1e3"]) == 2
     assert "no checkpoint at 1,000 episodes" in capsys.readouterr().err
+
+
+def test_evaluation_follows_the_seed_and_is_paired_across_variants(kept, tmp_path):
+    def branch(name, **changes):
+        """Its first evaluation is of the parent's policy, so only the evaluation's luck can differ."""
+        config = branch_config(kept, {"checkpoint": 200, "episodes": 300} | changes)
+        train_with(compiled, config, tmp_path / name, quiet=True)
+        return RunFolder(tmp_path / name).read_json(FIRST_EVALUATION)
+
+    compiled, parent = CompiledRun(load_run(kept).config), load_run(kept, checkpoint=200)
+    first = branch("first", seed=5)
+    assert first == branch("variant", seed=5, **{"learner.gamma": 0.5}) != branch("other", seed=6)
+    assert first == pytest.approx(parent.evaluate(seed=5)) and first != pytest.approx(parent.evaluate())
+    run = load_run(tmp_path / "first")
+    assert run.evaluate().items() <= run.metrics()[-1].items()
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Which held-out goals count, once a run's goals have changed or grown."""
 
 import numpy as np
+import pytest
 
-from magellax.envs import GoalList, LittleZoo
+from magellax.envs import BabyAIText, GoalList, LittleZoo
+from magellax.envs.little_zoo import TaskZoo
+from magellax.envs.reasoning import Reasoning
 from magellax.experiments.run.suites import Suites
 from tests.envs.corridor import Corridor
 from tests.envs.test_unseen_scenes import scenes
@@ -37,3 +40,27 @@ def test_without_scene_ids_only_the_same_goal_leaves_and_an_empty_category_goes(
     suites = Suites(env, [env.goal_space()], {"train": 2, "unseen_scenes": 2})
     kept = suites.selection(0, GoalList.of(np.array([[1], [2], [4], [5], [3]])))
     assert list(kept.groups) == ["train/near", "train/impossible", "unseen_scenes/impossible"]
+
+
+@pytest.mark.parametrize(
+    ("env", "name"), [(ENV, "500"), (TaskZoo(), "grasp_door"), (BabyAIText(), "goto,levels=50"), (Reasoning(), None)]
+)
+def test_each_seed_has_its_own_goals_in_one_shape(env, name):
+    goals = [env.goal_space(name)]
+    first, again, other = (Suites(env, goals, COUNTS, seed).stages[0] for seed in (1, 1, 2**32 - 1))
+    assert np.array_equal(first.rows, again.rows) and np.array_equal(first.category, other.category)
+    for split in ("train", "unseen_scenes"):
+        assert not np.array_equal(first.rows[first.split == split], other.rows[other.split == split])
+
+
+def test_seeds_do_not_share_their_held_out_levels():
+    env = BabyAIText()
+    found = (env.evaluation_goals(env.goal_space("goto,levels=50"), COUNTS, seed) for seed in (0, 1))
+    first, second = ({*splits["unseen_scenes"][:, -1]} for splits in found)
+    assert len(first | second) == 2 * COUNTS["unseen_scenes"] and min(first | second) > 50
+
+
+def test_no_seed_holds_out_a_scene_of_a_task_that_is_yet_to_come():
+    env = TaskZoo()
+    held_out = env.evaluation_goals(env.goal_space("grasp_door"), COUNTS, 7)["unseen_scenes"]
+    assert not np.isin(env.scene_ids(held_out), env.scene_ids(np.asarray(env.goal_space("all").rows))).any()

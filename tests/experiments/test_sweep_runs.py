@@ -135,7 +135,7 @@ def test_a_batch_evaluates_its_runs_together_each_at_the_state_at_which_it_would
 
 def test_each_run_of_a_batch_changes_its_goals_at_its_own_update(tmp_path, monkeypatch):
     monkeypatch.setattr(Dawdling, "goal_space", lambda self, name=None: GoalList.of(KNOWN[:4] if name else KNOWN, 16))
-    monkeypatch.setattr(Dawdling, "evaluation_goals", lambda self, goals, counts: {"train": goals.rows[: goals.size]})
+    monkeypatch.setattr(Dawdling, "evaluation_goals", lambda self, goals, *_: {"train": goals.rows[: goals.size]})
     configs = [doors_config(seed=seed, episodes=400, goal_changes=["210:replace:impossible"]) for seed in range(2)]
     assert not any(
         dict(train_batch(CompiledRun(configs[0], 2), [(one, tmp_path / str(one.seed)) for one in configs])).values()
