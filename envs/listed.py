@@ -26,6 +26,7 @@ class ListedTexts:
     sizes: tuple[int, ...]  # goals in each group
     name: str | None  # a name under which `goal_space` also returns the training goals
     held_out: float  # the share of each group that training never draws
+    verbatim: bool = field(default=False, kw_only=True)  # whether the split may part twins; see `_firsts`
 
     @staticmethod
     def listed(
@@ -69,7 +70,11 @@ class ListedTexts:
             raise ValueError(f"there is no goal set {name!r}; choose from {self.name or 'the default'}, {HELD_OUT}")
         # RandomState is stable across NumPy versions, and a stored run must get the same split again.
         rng = np.random.RandomState(seed)
-        held = np.concatenate([rng.permutation(size) < int(self.held_out * size) for size in self.sizes])
+        held, first = np.zeros(sum(self.sizes), bool), self._firsts
+        for group in np.split(np.arange(len(held)), np.cumsum(self.sizes[:-1], dtype=int)):
+            drawn = group[first[group] == group]
+            held[drawn] = rng.permutation(len(drawn)) < int(self.held_out * len(drawn))
+        held = held[first]
         if name == HELD_OUT and not held.any():
             raise ValueError("no goals are held out; raise the held-out share, text.held_out")
         return GoalList.of(np.flatnonzero(held == (name == HELD_OUT))[:, None])
@@ -107,6 +112,15 @@ class ListedTexts:
     @cached_property
     def _identity(self) -> bytes:
         return hashlib.sha256(repr((self, self.texts)).encode()).digest()
+
+    @cached_property
+    def _firsts(self) -> np.ndarray:
+        """Each goal's first twin, whose side of the split it takes. Twins differ only in case or spacing."""
+        if self.verbatim or not self.held_out:
+            return np.arange(sum(self.sizes))
+        keys = ("".join(text.casefold().split()) for text in self.texts[: sum(self.sizes)])
+        first: dict[str, int] = {}
+        return np.array([first.setdefault(key, number) for number, key in enumerate(keys)])
 
     @cached_property
     def _numbers(self) -> dict[str, int]:

@@ -5,6 +5,10 @@ from typing import Any, TypeGuard
 
 Chat = Sequence[Mapping[str, Any]]
 
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
+
 
 def is_chat(value: object) -> TypeGuard[Chat]:
     def is_message(turn: object) -> bool:
@@ -14,6 +18,22 @@ def is_chat(value: object) -> TypeGuard[Chat]:
         return isinstance(content, str) or (isinstance(content, list) and all(isinstance(x, Mapping) for x in content))
 
     return isinstance(value, list | tuple) and all(map(is_message, value))
+
+
+def with_usual_roles(value: Any) -> Any:
+    """Renames the keys and roles of ShareGPT's messages. Any other value is returned as it is."""
+    if not isinstance(value, list) or not all(isinstance(turn, Mapping) for turn in value):
+        return value
+    turns = [{_SHAREGPT_KEYS.get(key, key): one for key, one in turn.items()} for turn in value]
+    roles = (_SHAREGPT_ROLES.get(str(turn.get("role")).lower()) for turn in turns)
+    return [turn | {"role": role} if role else turn for turn, role in zip(turns, roles, strict=True)]
+
+
+def without_nulls(value: Any) -> Any:
+    """Drops the fields of None that Parquet adds, to give each message or tool the fields of all the others."""
+    if isinstance(value, Mapping):
+        return {name: without_nulls(one) for name, one in value.items() if one is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list | tuple) else value
 
 
 def unanswered(chat: Chat) -> Chat:

@@ -1,6 +1,5 @@
 """Reads a file's bytes, up to a size limit, and decodes them into lines."""
 
-import codecs
 import gzip
 import io
 import re
@@ -16,8 +15,7 @@ MAX_FILE_BYTES = 10**9
 
 # With more candidates, short Western European texts are often taken for another code page.
 _CANDIDATES = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_CONTROLS = bytes.maketrans(b"\f\x1a\x1b", b"   ")  # form feeds, Ctrl-Z and colour codes would pass for binary data
-_UTF8 = ("ascii", "utf-8", "UTF-8-SIG")  # as chardet spells them
+_GZIP = b"\x1f\x8b"
 _BINARY = re.compile("[\0-\x06]")
 _ADVICE = "or name its encoding with --text.encoding"
 
@@ -33,29 +31,25 @@ def read_bytes(source: str, stream: IO[bytes] | gzip.GzipFile, size: int = 0) ->
 
 def decode_lines(source: str, content: bytes, encoding: str | None, warn: Warn) -> list[str]:
     """Returns the lines without their ends. Only CR and LF end a line, as other separators can be part of a goal."""
-    # UTF-16 is no candidate here, as a small gzip file can pass for it.
-    if chardet.detect(content[:64], include_encodings=["utf-8", "cp1252"])["mime_type"] == "application/gzip":
+    if content.startswith(_GZIP):
         try:
             content = read_bytes(f"{source}, once unpacked,", gzip.GzipFile(fileobj=io.BytesIO(content)))
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"{source} is a damaged gzip file ({error}); restore it") from None
-    detected = chardet.detect(content.translate(_CONTROLS), include_encodings=_CANDIDATES, max_bytes=MAX_FILE_BYTES)
-    name = encoding or detected["encoding"] or "utf-8"
+    name = encoding or chardet.detect(content, include_encodings=_CANDIDATES, max_bytes=MAX_FILE_BYTES)["encoding"]
     not_text = f"{source} is not plain text; save it as CSV, TSV, JSON Lines, Parquet or text, {_ADVICE}"
     try:
-        text = content.decode(name).rstrip("\0\x1a").lstrip("\ufeff")
+        text = content.decode(name or "utf-8").rstrip("\0\x1a").lstrip("\ufeff")
     except LookupError:
         raise ValueError(f"text.encoding {name!r} is unknown; give one such as utf-8, utf-16 or cp1252") from None
     except UnicodeDecodeError as error:
-        line = len(_split_lines(error.object[: error.start].decode(name, "replace")))
-        invalid = f"{source}, line {line}: the text is not valid {name.upper()}; save the file as UTF-8, {_ADVICE}"
-        raise ValueError(invalid if encoding or detected["encoding"] else not_text) from None
+        line = len(_split_lines(error.object[: error.start].decode(name or "utf-8", "replace")))
+        invalid = f"{source}, line {line}: the text is not valid {str(name).upper()}; save the file as UTF-8, {_ADVICE}"
+        raise ValueError(invalid if name else not_text) from None
     if binary := _BINARY.search(text):
         raise ValueError(f"{not_text} (line {len(_split_lines(text[: binary.start()]))} holds {binary[0]!r})")
     lines = _split_lines(text)
-    # A given encoding is doubtful if the file looks like UTF-8, and a detected one if no byte-order mark states it.
-    doubtful = detected["encoding"] in _UTF8 if encoding else detected["confidence"] < 1
-    if doubtful and not codecs.lookup(name).name.startswith("utf-8") and not text.isascii():
+    if not encoding and name == "Windows-1252" and not text.isascii():  # any other code page is read as this one
         number, shown = next((number, line) for number, line in enumerate(lines, 1) if not line.isascii())
         warn(f"{source} is read as {name}: line {number} is {quoted(shown)}; if that is wrong, set --text.encoding")
     return lines

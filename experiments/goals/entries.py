@@ -6,18 +6,31 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from magellax.experiments.formatting import quoted
+from magellax.experiments.goals.options import Options
 from magellax.experiments.goals.settings import TextSettings
 
 Warn = Callable[[str], None]
 
 TEXT_NAMES = ("text", "goal", "goals", "prompt", "prompts", "problem", "question", "instruction", "mission")
 GROUP_NAMES = ("group", "category", "problem_type", "family", "topic")
-MESSAGES, DATA_SOURCE = "messages", "data_source"  # each serves only where no other column does
+# Each of these serves only where no other column does, nor one before it.
+_SPARE_TEXT_NAMES = ("messages", "conversations", "conversation", "question_stem", "query", "input", "ctx", "sentence")
+DATA_SOURCE = "data_source"
 
 # Joiners and direction marks stay inside a text, as some scripts and emoji are spelled with them.
 _INVISIBLE = {0xA0: " ", 0x202F: " ", 0xAD: None, 0x200B: None, 0x2060: None, 0xFEFF: None}
 _ANSI_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _EDGES = "\0\x1a\u200e\u200f\u202a\u202c \t\n"
+
+
+class Problem(NamedTuple):
+    """All that a file says of one problem."""
+
+    row: dict[str, Any]  # every column, and as "prompt" the text or chat that a reward function is given
+    chat: Any  # that text or chat, after any system message and earlier turns from other columns
+    tools: Any = None
+    options: Options = {}  # noqa: RUF012  # each option's text, by its label
+    read: tuple[str, ...] = ()  # the columns that the model reads
 
 
 class Entry(NamedTuple):
@@ -28,7 +41,7 @@ class Entry(NamedTuple):
     text: str
     group: str | None = None  # None where the file has no group column, and "" in an empty cell of one
     by_source: bool = False  # whether the group is only the data set that the goal came from
-    row: dict[str, Any] | None = None  # if asked for: every column, and as "prompt" the text or its chat messages
+    problem: Problem | None = None  # if asked for
 
     @property
     def place(self) -> str:
@@ -46,7 +59,7 @@ def clean(text: str) -> str:
     return text.strip().strip(_EDGES)
 
 
-def _name_key(name: str) -> str:
+def name_key(name: str) -> str:
     """Removes letter case, spacing and punctuation, so that "Problem Type:" matches problem_type."""
     return re.sub(r"[\W_]+", "", clean(name).casefold()) or name.strip()
 
@@ -55,15 +68,22 @@ def find_columns(names: Sequence[str], given: str | None, usual: Sequence[str]) 
     """Returns the indices of the columns named `given` or, with None, of those that have a `usual` name."""
     if given is not None and names.count(given) == 1:
         return [names.index(given)]
-    wanted = set(map(_name_key, usual if given is None else [given]))
-    return [index for index, name in enumerate(names) if _name_key(name) in wanted]
+    wanted = set(map(name_key, usual if given is None else [given]))
+    return [index for index, name in enumerate(names) if name_key(name) in wanted]
+
+
+def named_column(names: Sequence[str], settings: TextSettings) -> str | None:
+    """Returns the text column that the settings name: for a prompt template, its first."""
+    if not (fields := settings.fields):
+        return settings.column
+    return fields[0] if find_columns(names, fields[0], ()) else fields[0].partition(".")[0]
 
 
 def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> list[int]:
     """Returns the index of the text column, followed by that of the group column if there is one."""
 
-    def choose(role: str, flag: str, given: str | None, usual: Sequence[str], spare: str) -> list[int]:
-        found = find_columns(names, given, usual) or find_columns(names, given, [spare])
+    def choose(role: str, flag: str, given: str | None, usual: Sequence[str], spare: Sequence[str]) -> list[int]:
+        found = next(filter(None, (find_columns(names, given, one) for one in (usual, *zip(spare)))), [])
         if len(found) > 1:
             both = " and ".join(repr(names[column]) for column in found)
             raise ValueError(f"{place}: the {role} could be in {both}; rename one, or choose with {flag}")
@@ -75,11 +95,10 @@ def choose_columns(place: str, names: Sequence[str], settings: TextSettings) -> 
             )
         return found
 
-    text = choose("text", "--text.column", settings.column, TEXT_NAMES, MESSAGES)
+    # Alpaca's text is its instruction, input and output in one.
+    is_alpaca = len(find_columns(names, None, ("text", "instruction", "output"))) == 3
+    usual = ["instruction"] if is_alpaca else TEXT_NAMES
+    text = choose("text", "--text.column", named_column(names, settings), usual, _SPARE_TEXT_NAMES)
     if settings.group_column == "":
         return text
-    return text + choose("group", "--text.group-column", settings.group_column, GROUP_NAMES, DATA_SOURCE)
-
-
-def groups_by_source(names: Sequence[str], columns: Sequence[int], settings: TextSettings) -> bool:
-    return settings.group_column is None and len(columns) > 1 and _name_key(names[columns[1]]) == _name_key(DATA_SOURCE)
+    return text + choose("group", "--text.group-column", settings.group_column, GROUP_NAMES, [DATA_SOURCE])

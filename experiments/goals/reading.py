@@ -3,7 +3,7 @@
 import os
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,12 +41,19 @@ def read_goals(
 
 
 def read_entries(
-    source: str | os.PathLike[str], settings: TextSettings, warn: Warn, *, whole: bool = False
+    source: str | os.PathLike[str],
+    settings: TextSettings,
+    warn: Warn,
+    prepare: Callable[[Sequence[Entry]], None] | None = None,
 ) -> list[Entry]:
+    """With `prepare`, the entries have their problems, and it sees them all before repeats are left out."""
     check_settings("text", settings)
     local_path(source)
     name = source if isinstance(source, str) else os.path.abspath(source)  # noqa: PTH100  # a Path is always local
-    entries = _select_groups(source_entries(name, settings, warn, whole=whole), settings.groups, warn)
+    found = source_entries(name, settings, warn, whole=prepare is not None)
+    entries: Iterable[Entry] = _select_groups(found, settings.groups, warn)
+    if prepare:
+        prepare(entries := list(entries))
     kept = list(within_length(distinct(entries, warn), settings, warn))
     if not kept:
         raise ValueError(f"{name} has no goals; give a file with one or more")

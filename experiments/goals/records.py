@@ -1,18 +1,19 @@
 """Reads JSON, JSON Lines and Parquet, whose records have typed fields."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.chat import chat_text, is_chat, unanswered
+from magellax.experiments.chat import chat_text, is_chat
 from magellax.experiments.formatting import quoted
-from magellax.experiments.goals.entries import Entry, Warn, choose_columns, clean, groups_by_source
+from magellax.experiments.goals.entries import Entry, Warn
+from magellax.experiments.goals.layouts import Layout
 from magellax.experiments.goals.settings import TextSettings
 
 _GAP = re.compile(r"(?:[\s,\ufeff\u200b]|(?:#|//|```).*)*")  # between records: blanks, commas and comments
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # What JSON makes of LaTeX with single backslashes. Tabs and newlines are common, so they count only in known commands.
 _UNESCAPED_LATEX = re.compile(
     r"[\b\f]|\r[a-z]|\t(?:imes|heta|ext[a-z]*|frac|anh?|au|op?|ilde|riangle|herefore)(?![a-z])"
@@ -25,30 +26,28 @@ def json_entries(
 ) -> Iterator[Entry]:
     """Reads objects or strings: one a line, spread over several lines, or in one list."""
     unit, warned = f"{source}, line", False
-    columns: dict[tuple[str, ...], list[int]] = {}
-    by_source: dict[tuple[str, ...], bool] = {(): False}
-    for number, record in _json_values(unit, "\n".join(lines)):
-        if isinstance(record, str):
-            cells, record = [record], {}
-        elif not isinstance(record, dict):
-            raise ValueError(f'{unit} {number}: {quoted(json.dumps(record))} is no goal; write {{"text": "..."}}')
-        elif all(value in (None, "") for value in record.values()):
+    layouts: dict[tuple[str, ...], Layout] = {}
+    bare = dataclasses.replace(settings, column=None, group_column="")  # for a string, which has no columns
+    for number, value in _json_values(unit, "\n".join(lines)):
+        if not isinstance(value, str | dict):
+            raise ValueError(f'{unit} {number}: {quoted(json.dumps(value))} is no goal; write {{"text": "..."}}')
+        if isinstance(value, dict) and all(cell in (None, "") for cell in value.values()):
             continue
-        else:
-            if (names := tuple(record)) not in columns:
-                columns[names] = choose_columns(f"{unit} {number}", names, settings)
-                by_source[names] = groups_by_source(names, columns[names], settings)
-            cells = [record[names[column]] for column in columns[names]]
-        text = _text(unit, number, cells[0])
-        if not warned and not text.isprintable() and (latex := _UNESCAPED_LATEX.search(text)):
-            warned, shown = True, quoted(text[latex.start() :])
-            warn(f"{unit} {number}: {shown} holds a control character; if this is LaTeX, double each backslash")
-        row = _row(record, cells[0], text) if whole else None
-        yield Entry(unit, number, clean(text), _group(unit, number, cells), by_source[tuple(record)], row)
+        record, names = ({"prompt": value}, ()) if isinstance(value, str) else (value, tuple(value))
+        if names not in layouts:
+            layouts[names] = Layout(f"{unit} {number}", list(record), settings if names else bare)
+        entry = layouts[names].entry(unit, number, record, whole=whole)
+        for cell in () if warned else map(record.get, layouts[names].read):
+            text = chat_text(cell) if is_chat(cell) else cell
+            if isinstance(text, str) and not text.isprintable() and (latex := _UNESCAPED_LATEX.search(text)):
+                warned, shown = True, quoted(text[latex.start() :])
+                warn(f"{unit} {number}: {shown} holds a control character; if this is LaTeX, double each backslash")
+                break
+        yield entry
 
 
 def parquet_entries(path: Path, settings: TextSettings, *, whole: bool = False) -> Iterator[Entry]:
-    """Unless `whole`, reads only the text and group columns, as a data set's others may hold gigabytes of solutions."""
+    """Unless `whole`, reads only the columns of the goals, as a data set's others may hold gigabytes of solutions."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -57,15 +56,10 @@ def parquet_entries(path: Path, settings: TextSettings, *, whole: bool = False) 
     unit, number = f"{path}, row", 0
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            names = file.schema_arrow.names
-            columns = choose_columns(str(path), names, settings)
-            wanted, by_source = [names[column] for column in columns], groups_by_source(names, columns, settings)
-            for batch in file.iter_batches(columns=None if whole else list(dict.fromkeys(wanted))):
+            layout = Layout(str(path), file.schema_arrow.names, settings)
+            for batch in file.iter_batches(columns=None if whole else layout.columns):
                 for record in batch.to_pylist():
-                    number, cells = number + 1, [record[name] for name in wanted]
-                    text = _text(unit, number, cells[0])
-                    row = _row(record, cells[0], text) if whole else None
-                    entry = Entry(unit, number, clean(text), _group(unit, number, cells), by_source, row)
+                    entry = layout.entry(unit, number := number + 1, record, whole=whole)
                     if entry.text or entry.group:
                         yield entry
     except (pyarrow.ArrowException, OSError) as error:
@@ -98,25 +92,3 @@ def _json_values(unit: str, content: str) -> Iterator[tuple[int, Any]]:
         position = skip(position)
     if listed:
         raise ValueError(f"{unit} {line}: the file ends before its list does; restore it")
-
-
-def _row(record: dict[str, Any], cell: Any, text: str) -> dict[str, Any]:
-    return record | {"prompt": unanswered(cell) if is_chat(cell) else text}
-
-
-def _group(unit: str, number: int, cells: Sequence[Any]) -> str | None:
-    if len(cells) < 2:
-        return None
-    is_whole = isinstance(cells[1], float) and cells[1].is_integer()  # pandas may write the group 1 as 1.0
-    return clean(_text(unit, number, int(cells[1]) if is_whole else cells[1]))
-
-
-def _text(unit: str, number: int, value: Any) -> str:
-    """Converts a string, a number or chat messages to text. Messages are joined, without a final assistant turn."""
-    value = chat_text(value) if is_chat(value) else value
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{unit} {number}: {quoted(str(value))} is not text; choose another column")
-    text = "" if value is None or value != value else str(value)  # pandas writes an empty cell as NaN
-    if not text.isascii() and _SURROGATE.search(text):
-        raise ValueError(f"{unit} {number}: {quoted(text)} holds half of a character; correct its \\u escape")
-    return text

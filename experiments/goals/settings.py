@@ -1,9 +1,13 @@
 """Settings for reading free-text goals."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from magellax.engine.settings import static
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # as in str.format, but the {} of \boxed{} is text
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,21 @@ class TextSettings:
     """Pose each problem in the model's chat template, if it has one."""
     template_arguments: tuple[str, ...] = ()
     """Variables for that template, each NAME=JSON, such as enable_thinking=false."""
+    prompt_template: str | None = None
+    """Each goal's text, with columns in braces, as in '{context} {question}'. None joins the usual columns."""
+    verbatim: bool = False
+    """Take each text as it is: join no column to it, and check neither its answer, its twins nor its tokens."""
+
+    def __post_init__(self) -> None:
+        if self.prompt_template is not None and not self.fields:
+            raise ValueError("text.prompt_template names no column; put one in single braces, as in '{question}'")
+        if self.fields and (self.column is not None or self.verbatim):
+            raise ValueError("text.prompt_template chooses the columns; leave out text.column and text.verbatim")
+
+    @property
+    def fields(self) -> list[str]:
+        """The names in the braces of `prompt_template`."""
+        return list(filter(None, _FIELD.findall(self.prompt_template or "")))
+
+    def filled(self, values: Mapping[str, str]) -> str:
+        return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][0], self.prompt_template or "")

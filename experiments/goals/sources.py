@@ -7,9 +7,10 @@ from itertools import islice
 from pathlib import Path
 
 from magellax.envs.simulated.missions import babyai_goals
-from magellax.experiments.goals.data_sets import folder_files, hub_folder
+from magellax.experiments.goals.data_sets import folder_files
 from magellax.experiments.goals.decoding import decode_lines, read_bytes
 from magellax.experiments.goals.entries import Entry, Warn
+from magellax.experiments.goals.hub import hub_entries
 from magellax.experiments.goals.maths import reasoning_gym_goals
 from magellax.experiments.goals.records import json_entries, parquet_entries
 from magellax.experiments.goals.settings import TextSettings
@@ -28,18 +29,20 @@ def is_local(source: str) -> bool:
     """Says whether `source` is a path, existing or not, as opposed to a generator or a data set on the hub."""
     if source in GENERATED:
         return False
-    like_an_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.lower().endswith(SUFFIXES)
+    like_an_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[^:/]*){0,2}", source) and not source.lower().endswith(SUFFIXES)
     return not like_an_id or os.path.isdir(source.partition("/")[0])  # noqa: PTH112  # it never raises
 
 
 def source_entries(source: str, settings: TextSettings, warn: Warn, *, whole: bool = False) -> Iterator[Entry]:
-    """With `whole`, each entry has its row."""
+    """With `whole`, each entry of a file or data set has its problem."""
     if source in GENERATED:
-        if (settings.column, settings.group_column, settings.encoding) != (None, None, None):
+        if {settings.column, settings.group_column, settings.prompt_template, settings.encoding} != {None}:
             raise ValueError(f"{source} generates its goals, and has no columns to choose from and no encoding")
         goals = ((text, group) for group, texts in GENERATED[source]().items() for text in texts)
         return (Entry(f"{source}, goal", number, *goal) for number, goal in enumerate(goals, 1))
-    return path_entries(Path(source) if is_local(source) else hub_folder(source), settings, warn, whole=whole)
+    if is_local(source):
+        return path_entries(Path(source), settings, warn, whole=whole)
+    return hub_entries(source, settings, warn, whole=whole)
 
 
 def path_entries(
@@ -81,7 +84,7 @@ def text_entries(
         return json_entries(source, lines, settings, warn, whole=whole)
     header = find_header(lines, settings)
     wide = header is not None and header.width > 1
-    chosen = settings.column is not None or bool(settings.group_column)
+    chosen = settings.column is not None or bool(settings.group_column or settings.fields)
     if chosen or ((wide or not notation) and (name.endswith(_TABLES) or is_table(header, lines, settings))):
         return table_entries(source, lines, header, settings, warn, whole=whole)
     return line_entries(source, lines, warn)

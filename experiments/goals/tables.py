@@ -7,16 +7,8 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from magellax.experiments.formatting import counted, quoted
-from magellax.experiments.goals.entries import (
-    GROUP_NAMES,
-    TEXT_NAMES,
-    Entry,
-    Warn,
-    choose_columns,
-    clean,
-    find_columns,
-    groups_by_source,
-)
+from magellax.experiments.goals.entries import GROUP_NAMES, TEXT_NAMES, Entry, Warn, clean, find_columns, named_column
+from magellax.experiments.goals.layouts import Layout
 from magellax.experiments.goals.settings import TextSettings
 
 SEPARATORS = ",;\t|"
@@ -46,7 +38,7 @@ def find_header(lines: Sequence[str], settings: TextSettings) -> Row | None:
     found: list[Row] = []
     below_title = False
     for splits in _first_rows(lines):
-        naming = [row for row in splits if find_columns(row.cells, settings.column, TEXT_NAMES)]
+        naming = [row for row in splits if find_columns(row.cells, named_column(row.cells, settings), TEXT_NAMES)]
         header = max(naming, key=lambda row: (row.width, len(row.cells)), default=None)
         if header and (_names_groups(header, settings) or (header.width > 1 and not header.is_prose)):
             return header
@@ -75,13 +67,12 @@ def is_table(header: Row | None, lines: Sequence[str], settings: TextSettings) -
 def table_entries(
     source: str, lines: Sequence[str], header: Row | None, settings: TextSettings, warn: Warn, *, whole: bool = False
 ) -> Iterator[Entry]:
-    # With no known header, `choose_columns` says what the widest of the first lines lacks.
+    # With no known header, the widest of the first lines has a spare name, or `Layout` says what it lacks.
     header = header or max(chain(*_first_rows(lines)[:2]), key=lambda row: row.width, default=None)
     if header is None:
         return
     unit, names, warned = f"{source}, line", header.cells, False
-    columns = choose_columns(f"{unit} {header.number}", names, settings)
-    by_source = groups_by_source(names, columns, settings)
+    layout = Layout(f"{unit} {header.number}", names, settings)
     _check_titles(source, lines, header, _names_groups(header, settings), warn)
     width = max(index for index, name in enumerate(names) if name) + 1
     # Under a header with no separator, a comma can only be part of a goal.
@@ -103,11 +94,8 @@ def table_entries(
         if last > number and not warned and _count_rows(lines[number - 1 : last], header, width) > 1:
             warned = True
             warn(f"{unit} {number}: this goal runs over lines that look like rows; check for a stray quote")
-        text, group = cells[columns[0]], cells[columns[1]] if len(columns) > 1 else None
-        row = (
-            {name: cell for name, cell in zip(names, cells, strict=False) if name} | {"prompt": text} if whole else None
-        )
-        yield Entry(unit, number, text, group, by_source, row)
+        record = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        yield layout.entry(unit, number, record, whole=whole)
 
 
 def line_entries(source: str, lines: Sequence[str], warn: Warn) -> Iterator[Entry]:

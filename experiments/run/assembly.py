@@ -29,6 +29,7 @@ from magellax.experiments.run.cautions import cautions
 from magellax.experiments.run.diagnostics import EpisodicHook
 from magellax.experiments.run.goal_copy import GoalCopyHook
 from magellax.experiments.run.hooks import RunHook
+from magellax.experiments.run.positions import check_positions
 from magellax.experiments.run.problems import problems_environment
 from magellax.experiments.run.simulation import simulated_environment
 from magellax.experiments.run.town import TownHook
@@ -103,6 +104,7 @@ def plan_run(
     )
     if batch > 1 and isinstance(engine.collector, ScoresOnHost):
         raise ValueError("a run whose rewards come from Python cannot share a program with others; use a batch of 1")
+    check_positions(engine, config.text)
     if training:
         warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, print_warning)
         for stage in goals:
@@ -175,7 +177,7 @@ def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> E
         return simulated_environment(config, folder, training=training)
     if config.env == PROBLEMS:
         return problems_environment(config, folder, training=training)
-    if config.text not in _UNSET_TEXT:
+    if dataclasses.replace(config.text, verbatim=False) not in _UNSET_TEXT:
         raise ValueError(f"the text.* settings are for a file of goals, which {config.env} does not read")
     return environment(config.env)
 

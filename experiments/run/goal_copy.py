@@ -1,6 +1,10 @@
 """A run's own copy of a file of goals, so that it no longer depends on their source."""
 
+import contextlib
+import inspect
 import json
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,10 +12,13 @@ from magellax.engine import Engine
 from magellax.envs.listed import MAX_GROUPS, ListedTexts
 from magellax.envs.problems import Problems
 from magellax.experiments.config import RunConfig
-from magellax.experiments.goals.entries import Warn
+from magellax.experiments.config.choices import reward_function
+from magellax.experiments.goals.entries import Entry, Problem, Warn
+from magellax.experiments.goals.grading import check_repeats, prepare_matching
 from magellax.experiments.goals.reading import print_warning, read_entries
 from magellax.experiments.goals.sources import is_local
 from magellax.experiments.run.hooks import RunHook
+from magellax.experiments.run.reward_code import OwnProblems
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.scenarios import PROBLEMS
 from magellax.experiments.storage.folder import RunFolder
@@ -22,11 +29,12 @@ _DEFAULT_GOALS, _ONLY_GROUP = "babyai", "all"
 
 
 class GoalFile(NamedTuple):
-    """The last two are only for problems, in the order of the groups' texts."""
+    """The last three are only for problems, in the order of the groups' texts."""
 
     groups: dict[str, list[str]]
     rows: list[dict[str, Any]]
     prompts: list[str]  # as the model first read them. A chat template may write today's date
+    problems: Sequence[Problem] = ()  # from the source, and not yet posed
 
     @property
     def texts(self) -> list[str]:
@@ -40,12 +48,15 @@ def source_of(config: RunConfig) -> str:
     return config.goals or _DEFAULT_GOALS
 
 
+def home_of_copy(config: RunConfig, folder: Path | None) -> Path | None:
+    """The folder whose goals a resumed run or a branch reads."""
+    return next((Path(home) for home in (folder, config.branch_from) if home and Path(home, COPY).exists()), None)
+
+
 def goal_file(config: RunConfig, folder: Path | None, *, training: bool) -> GoalFile:
-    """A resumed run or a branch reads its copy. If the file has changed, that raises when `training`, or else warns."""
-    for home in (folder, config.branch_from):
-        if home is not None and Path(home, COPY).exists():
-            return check_copy(config, Path(home), training=training)
-    return _read_source(config, print_warning)
+    """Read the copy if there is one. If the file has changed since, that raises when `training`, or else warns."""
+    home = home_of_copy(config, folder)
+    return _read_source(config, print_warning) if home is None else check_copy(config, home, training=training)
 
 
 def check_copy(config: RunConfig, home: Path, *, training: bool = True) -> GoalFile:
@@ -82,6 +93,8 @@ class GoalCopyHook(RunHook):
         super().__init__(engine, folder, notes, writer)
         if folder is not None and isinstance(engine.env, ListedTexts):
             keep_goals(engine.env, folder)
+            if isinstance(engine.env, OwnProblems):
+                engine.env.reward.keep(folder)
 
 
 def keep_goals(env: ListedTexts, folder: RunFolder) -> None:
@@ -97,7 +110,7 @@ def keep_goals(env: ListedTexts, folder: RunFolder) -> None:
 
 def _read_source(config: RunConfig, warn: Warn, *, ungrouped: bool = False) -> GoalFile:
     source, whole = source_of(config), config.env == PROBLEMS
-    entries = read_entries(source, config.text, warn, whole=whole)
+    entries = read_entries(source, config.text, warn, partial(_prepare, config, warn) if whole else None)
     members: dict[str, list[Any]] = {name: [] for name in config.text.groups}
     for entry in entries:
         members.setdefault(_ONLY_GROUP if ungrouped and entry.by_source else entry.group or _ONLY_GROUP, []).append(
@@ -110,10 +123,23 @@ def _read_source(config: RunConfig, warn: Warn, *, ungrouped: bool = False) -> G
         )
     if empty := [name for name, group in members.items() if not group]:
         raise ValueError(f"every goal of the group {empty[0]!r} is too long; raise text.longest")
-    rows = [entry.row or {"prompt": entry.text} for group in members.values() for entry in group] if whole else []
+    kept = (entry for group in members.values() for entry in group if whole)
+    problems = [entry.problem or Problem({"prompt": entry.text}, entry.text) for entry in kept]
     # Through JSON now, so that a reward function sees the same values before and after resuming.
-    rows = json.loads(json.dumps(rows, default=str), parse_constant=lambda _: None)
-    return GoalFile({name: [entry.text for entry in group] for name, group in members.items()}, rows, [])
+    rows = json.loads(json.dumps([problem.row for problem in problems], default=str), parse_constant=lambda _: None)
+    return GoalFile({name: [entry.text for entry in group] for name, group in members.items()}, rows, [], problems)
+
+
+def _prepare(config: RunConfig, warn: Warn, entries: Sequence[Entry]) -> None:
+    if config.text.verbatim:
+        return
+    if config.reward is None:
+        prepare_matching(entries, config.text, warn)
+        return
+    parameters: list[str] = []
+    with contextlib.suppress(ValueError):  # a run can be exported without its reward function
+        parameters += inspect.signature(reward_function(config.reward)).parameters
+    check_repeats(entries, parameters)
 
 
 def _read_copy(home: Path, source: str | None) -> GoalFile:

@@ -1,25 +1,23 @@
 """A run on a user's problems: their prompts in the model's chat template, and their reward function."""
 
-import asyncio
-import inspect
 import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from magellax.envs.problems import PROMPT, Problems
-from magellax.experiments.chat import chat_text, is_chat, message_text
+from magellax.envs.problems import Problems
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_pretrained, reward_function
 from magellax.experiments.formatting import counted, quoted
 from magellax.experiments.goals.answers import ANSWER_NAMES, answer_column, answers_in, match_answers
+from magellax.experiments.goals.entries import Problem
 from magellax.experiments.goals.matching import require_verifier
 from magellax.experiments.goals.reading import print_warning
-from magellax.experiments.run.goal_copy import GoalFile, goal_file
-from magellax.models.pretrained.chat import ChatTemplate, chat_template
-
-_RUNNER = asyncio.Runner()  # one loop for all calls, as a client or a semaphore is bound to its first
+from magellax.experiments.run.goal_copy import GoalFile, goal_file, home_of_copy
+from magellax.experiments.run.posing import Poser
+from magellax.experiments.run.reward_code import OwnProblems, OwnReward
+from magellax.models.pretrained.chat import chat_template
 
 
 def problems_environment(config: RunConfig, folder: Path | None, *, training: bool) -> Problems:
@@ -27,28 +25,25 @@ def problems_environment(config: RunConfig, folder: Path | None, *, training: bo
         raise ValueError("give the problems as --goals: a file, a folder or a data set's id")
     if config.text.overlong == "cut":
         raise ValueError("a problem that is cut has another answer; set text.overlong to drop, or raise text.longest")
-    arguments = _template_arguments(config.text.template_arguments)
+    arguments, verbatim = _template_arguments(config.text.template_arguments), config.text.verbatim
     file = goal_file(config, folder, training=training)
     found = chat_template(config.model) if config.text.chat_template and is_pretrained(config.model) else None
     if training and found is None and config.text.chat_template and is_pretrained(config.model):
         print_warning(f"{config.model} has no chat template, so it reads each problem as plain text")
     if arguments and found is None:
         raise ValueError("text.template_arguments are for a chat template, and this run uses none; leave them out")
-    template = found and partial(_in_template, found, arguments)
-    prompts = file.prompts or [
-        _prompt(text, row[PROMPT], template) for text, row in zip(file.texts, file.rows, strict=True)
-    ]
+    pose = Poser(config.model if is_pretrained(config.model) else None, found, arguments, verbatim=verbatim)
+    prompts = file.prompts or [_prompt(text, one, pose) for text, one in zip(file.texts, file.problems, strict=True)]
     listed = Problems.listed(file.groups, config.goals, config.text.held_out)
-    return Problems(*listed, file.rows, tuple(prompts), _reward(config, file, training=training), template)
+    fields = *listed, file.rows, tuple(prompts)
+    if config.reward is None:
+        return Problems(*fields, _matching(config, file, training=training), found and pose, verbatim=verbatim)
+    return OwnProblems(*fields, _own(config, folder, training=training), found and pose, verbatim=verbatim)
 
 
-def _prompt(text: str, prompt: Any, template: Callable[[Any], str] | None) -> str:
+def _prompt(text: str, problem: Problem, pose: Poser) -> str:
     try:
-        for turn in prompt if is_chat(prompt) else ():
-            parts = turn["content"] if isinstance(turn.get("content"), list) else ()
-            if kinds := {part.get("type") for part in parts} - {"text", None}:
-                raise ValueError(f"it has a part of type {kinds.pop()}, and the model reads only text")
-        return template(prompt) if template else chat_text(prompt) if is_chat(prompt) else prompt
+        return pose(problem.chat, problem.tools)
     except ValueError as error:
         raise ValueError(f"the problem {quoted(text)} cannot be posed: {error}") from error
 
@@ -60,18 +55,18 @@ def _template_arguments(given: tuple[str, ...]) -> dict[str, Any]:
         raise ValueError("each of text.template_arguments must be NAME=JSON, as in enable_thinking=false") from None
 
 
-def _in_template(template: ChatTemplate, arguments: dict[str, Any], prompt: Any) -> str:
-    chat = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
-    return template([{**turn, "content": message_text(turn)} for turn in chat], **arguments)
+def _own(config: RunConfig, folder: Path | None, *, training: bool) -> OwnReward:
+    if config.text.answer_column is not None:
+        raise ValueError("a reward function is given every column; leave text.answer_column out")
+    if training:
+        reward_function(str(config.reward))
+    reward = OwnReward(str(config.reward))
+    if home := home_of_copy(config, folder):
+        reward.check(home, training=training)
+    return reward
 
 
-def _reward(config: RunConfig, file: GoalFile, *, training: bool) -> Callable[..., Any]:
-    if config.reward is not None:
-        if config.text.answer_column is not None:
-            raise ValueError("a reward function is given every column; leave text.answer_column out")
-        if training:  # otherwise on first use, so that a run can be exported without it
-            reward_function(config.reward)
-        return partial(_call, config.reward)
+def _matching(config: RunConfig, file: GoalFile, *, training: bool) -> Callable[..., Any]:
     if not 0 < getattr(config.learner, "success_reward", 1) <= 1:
         raise ValueError("a matched answer earns 0 or 1, so learner.success_reward must be above 0 and at most 1")
     path = answer_column(file.rows, config.text.answer_column)
@@ -88,8 +83,3 @@ def _reward(config: RunConfig, file: GoalFile, *, training: bool) -> Callable[..
     if training:
         require_verifier()
     return partial(match_answers, path)
-
-
-def _call(name: str, /, **arguments: Any) -> Any:
-    rewards = reward_function(name)(**arguments)
-    return _RUNNER.run(rewards) if inspect.iscoroutine(rewards) else rewards

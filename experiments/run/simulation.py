@@ -15,6 +15,7 @@ from magellax.experiments.goals.entries import Entry
 from magellax.experiments.goals.reading import print_warning, within_length
 from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.run.goal_copy import goal_file, source_of
+from magellax.experiments.run.positions import check_positions
 
 
 def simulated_environment(config: RunConfig, folder: Path | None, *, training: bool) -> Simulated:
@@ -26,7 +27,8 @@ def simulated_environment(config: RunConfig, folder: Path | None, *, training: b
     config.learner.check(tuple(groups))
     if training:
         _warn_of_ineffective_settings(config, config.learner, groups)
-    return Simulated.of(groups, name=source_of(config), held_out=config.text.held_out, longest=config.text.longest)
+    listed = Simulated.listed(groups, source_of(config), config.text.held_out)
+    return Simulated(*listed, config.text.longest, verbatim=config.text.verbatim)
 
 
 def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Engine:
@@ -44,13 +46,22 @@ def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Eng
             "ask about the run's own goals, or use a run of another sampler"
         )
     agent = agent.replace(lexicon=agent.batching.place(build_lexicon(engine.collector, env, agent.backbone)))
+    check_positions(engine.replace(env=env, agent=agent), settings)
     return engine.replace(env=env, agent=agent.replace(env=env) if isinstance(env, Simulated) else agent)
 
 
 def asking(settings: TextSettings, column: str | None = None) -> TextSettings:
     """Return the text settings for query goals: no groups, and long goals are cut rather than dropped."""
     overlong = "cut" if settings.overlong == "drop" else settings.overlong
-    return TextSettings(column, group_column="", longest=settings.longest, overlong=overlong)
+    template = settings.prompt_template if column is None else None
+    return TextSettings(
+        column,
+        group_column="",
+        longest=settings.longest,
+        overlong=overlong,
+        prompt_template=template,
+        verbatim=settings.verbatim,
+    )
 
 
 def _warn_of_ineffective_settings(config: RunConfig, learner: SimulatedLearner, groups: dict[str, list[str]]) -> None:

@@ -1,13 +1,17 @@
 """Data sets as they are published: chats, sources, long problems, and files in many layouts."""
 
+import itertools
 import json
+import shutil
 
-import huggingface_hub
+import datasets
+import huggingface_hub.constants
 import pytest
 
 from magellax.experiments import make_config
-from magellax.experiments.goals import read_goals
+from magellax.experiments.goals import TextSettings, read_goals
 from magellax.experiments.goals.data_sets import training_files
+from magellax.experiments.goals.hub import hub_entries
 from magellax.experiments.run.goal_copy import check_copy
 
 
@@ -57,14 +61,63 @@ def test_equal_subsets_are_named():
         training_files("a/b", ["algebra/train.csv", "geometry/train.csv"])
 
 
-def test_a_data_set_on_the_hub_downloads_only_its_training_files(tmp_path, monkeypatch):
-    files = {"test.jsonl": "b", "train.jsonl": "a"}
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Writes the repository someone/sums as a folder, which `datasets` reads by the hub's rules. It stays offline."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for module in (datasets.config, huggingface_hub.constants):
+        monkeypatch.setattr(module, "HF_HUB_OFFLINE", True)
 
-    def download(name, repo_type, allow_patterns):
-        for file in files.keys() & set(allow_patterns):
-            (tmp_path / file).write_text(json.dumps({"problem": files[file]}))
-        return tmp_path
+    def publish(subsets, default=None):
+        (home := tmp_path / "someone" / "sums").mkdir(parents=True)
+        configs = []
+        for subset, splits in subsets.items():
+            files = [{"split": split, "path": f"{subset}-{split}-*.jsonl"} for split in splits]
+            configs.append({"config_name": subset, "data_files": files, "default": subset == default})
+            for split, shard in itertools.product(splits, "01"):
+                row = {"context": subset, "question": f"{split} {shard}", "answer": shard}
+                (home / f"{subset}-{split}-{shard}.jsonl").write_text(json.dumps(row))
+        (home / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, repo_type: list(files))
-    assert read_goals("someone/sums").texts == ["a"] and not (tmp_path / "test.jsonl").exists()
+    return publish
+
+
+def from_hub(source, warn=pytest.fail):
+    return [entry.text for entry in hub_entries(source, TextSettings(), warn)]
+
+
+@pytest.mark.parametrize(
+    ("default", "source", "subset", "split"),
+    [
+        (None, "someone/sums", "main", "train"),
+        ("hard", "someone/sums", "hard", "auxiliary_train"),
+        (None, "someone/sums:hard:dev", "hard", "dev"),
+    ],
+)
+def test_every_shard_of_one_subset_and_split_is_read_from_the_hub(publish, default, source, subset, split):
+    publish({"hard": ["dev", "auxiliary_train"], "main": ["test", "train"]}, default)
+    assert from_hub(source) == [f"{subset}\n\n{split} {shard}" for shard in "01"]
+
+
+def test_a_doubtful_subset_or_split_is_never_chosen_silently(publish):
+    publish({"algebra": ["test"], "geometry": ["test", "dev"]})
+    assert len(from_hub("someone/sums:algebra", (warnings := []).append)) == 2 and "no training split" in warnings[0]
+    for source, message in [
+        ("someone/sums", "has the subsets algebra, geometry"),
+        ("someone/sums:geometry", "has the splits test, dev"),
+        ("someone/sums:algebra:train", "has the splits test;"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            from_hub(source)
+
+
+def test_the_cache_gives_only_the_subset_that_is_asked_for(publish, tmp_path):
+    publish({"main": ["train"], "socratic": ["train"]})
+    wanted = from_hub("someone/sums:socratic")
+    shutil.rmtree(tmp_path / "someone")
+    (tmp_path / "cache" / "sums").rename(tmp_path / "cache" / "someone___sums")  # where a download would be
+    assert read_goals("someone/sums:socratic").texts == wanted
+    for source in ("someone/sums", "someone/sums:main"):
+        with pytest.raises(ValueError, match=r"could not be had from the Hugging Face hub(?s:.*)someone/sums:SUBSET"):
+            read_goals(source)

@@ -11,7 +11,6 @@ import time
 import tracemalloc
 import unicodedata
 
-import huggingface_hub.constants
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -65,6 +64,7 @@ SAVED = {
     "pandas.csv": table([(n, group, text, "") for n, (text, group) in enumerate(ROWS)], ("", "group", "text", "")),
     "decomposed.csv": unicodedata.normalize("NFD", table()).replace("Solve ", "Solve\xa0"),
     "doubled.csv": table().replace("\n", "\r\r\n"),
+    "unmarked.csv": table().encode("utf-16-le"),
     "wide.csv": table().encode("utf-32"),
     "packed.csv": gzip.compress(table().encode("utf-16")),
     "packed.csv.gz": gzip.compress(table().encode()),
@@ -77,8 +77,7 @@ REPORTED = {
     "title.csv": ("My goals,\nExported,2025-01-01\n\n" + table(), "skipped 2 lines above the header in line 4"),
     "named.csv": ("Goals\nsecond try\n" + table(), "skipped 2 lines above"),
     "windows.csv": (table().encode("cp1252"), "Windows-1252: line 4"),
-    "unmarked.csv": (table().encode("utf-16-le"), "utf-16-le: line 4"),
-    "dos.csv": (f"\x1b[0m{table()}\x1a".encode("cp1252"), "Windows-1252: line 4"),
+    "dos.csv": (f"{table()}\x1a".encode("cp1252"), "Windows-1252: line 4"),
     "joined.csv": (table(ROWS[:2]) + table(ROWS[2:]), "line 4 repeats the header"),
     "twice.csv": (table([*ROWS, ROWS[1], ROWS[0]]), "line 3, 'Is \"91\" prime?'; each goal is kept once"),
     "spelled.csv": (table([*ROWS[:3], (TEXTS[3], "algebra.")]), "line 5: the group 'algebra.' is taken to be"),
@@ -212,7 +211,7 @@ def test_short_and_long_western_european_texts_are_decoded(encoding):
         if unmarked and len(text) < 5:  # too short to detect
             continue
         assert decoding.decode_lines("a", text.encode(encoding), None, warnings.append) == lines
-        assert len(warnings) == ((unmarked or encoding == "cp1252") and not text.isascii())
+        assert len(warnings) == (encoding == "cp1252" and not text.isascii())
 
 
 def test_valid_utf8_is_never_misread():
@@ -231,9 +230,8 @@ def test_a_given_encoding_settles_a_doubtful_file(read):
     assert read("a.txt", "Привет".encode("cp1251"), encoding="cp1251").texts == ["Привет"]
     assert read("a.gz", gzip.compress("go".encode("utf-16-be")), encoding="UTF-16BE").texts == ["go"]
     assert read("a.txt", "é".encode("utf-8-sig"), encoding="UTF8").texts == ["é"]
-    assert not read.warnings
     assert read("a.txt", "Fuß“".encode("cp1252"), encoding="cp1252").texts == ["Fuß“"]  # valid UTF-8 too
-    assert "is read as cp1252: line 1" in read.warnings[0]
+    assert not read.warnings
     for name, encoding, message in [
         ("a.txt", "utf-9", "text.encoding 'utf-9' is unknown"),
         ("a.txt", "hex", "text.encoding 'hex' is unknown"),
@@ -290,22 +288,22 @@ def open_r1(folder):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), folder / f"{name}.parquet")
 
 
-def test_open_r1_is_read_from_a_folder_and_by_its_id(tmp_path, monkeypatch):
-    cached, revision = tmp_path / "datasets--open-r1--OpenR1-Math-220k", "0" * 40
-    open_r1(cached / "snapshots" / revision)
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(revision)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+def test_open_r1_is_read_from_a_folder(tmp_path):
+    open_r1(tmp_path / "r1")
     settings = TextSettings(groups=("Algebra", "Geometry", "Number Theory"))
-    for source in (cached / "snapshots" / revision, "open-r1/OpenR1-Math-220k"):
-        assert read_goals(source, settings) == Goals(TEXTS, GROUPS)
-    for source, message in [("open-r1/other", "Hugging Face hub"), ("data/a.csv", "No such"), (cached, "no Parquet")]:
+    assert read_goals(tmp_path / "r1", settings) == Goals(TEXTS, GROUPS)
+    (tmp_path / "r1/data/train-00001-of-00002.parquet").unlink()
+    read_goals(tmp_path / "r1", warn=(warnings := []).append)
+    assert "has only 1 of the 2 files" in warnings[0]
+    (tmp_path / "empty").mkdir()
+    for source, message in [("data/a.csv", "No such"), (tmp_path / "empty", "no Parquet")]:
         with pytest.raises(ValueError, match=message):
             read_goals(source)
 
 
-@pytest.mark.parametrize(("module", "source"), [("pyarrow", "a.parquet"), ("reasoning_gym", "reasoning-gym")])
+@pytest.mark.parametrize(
+    ("module", "source"), [("pyarrow", "a.parquet"), ("reasoning_gym", "reasoning-gym"), ("datasets", "someone/sums")]
+)
 def test_a_missing_package_is_named(tmp_path, monkeypatch, module, source):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.parquet").touch()

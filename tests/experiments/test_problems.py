@@ -10,7 +10,6 @@ from magellax.engine.collectors import HostScored
 from magellax.engine.state import build_lexicon
 from magellax.envs import RewardError
 from magellax.experiments import load_run, make_config
-from magellax.experiments.goals.matching import is_right
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.problems import problems_environment
@@ -42,49 +41,6 @@ def chat_model(folder, name="llama"):
     config = {"chat_template": TEMPLATE, "bos_token": {"content": "<s>"}, "eos_token": "</s>"}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
     return str(model)
-
-
-@pytest.mark.parametrize(
-    ("answer", "completion", "right"),
-    [
-        ("72", "48 + 24 = 72", True),
-        ("72", "72 at first, so the answer is 70.", False),
-        ("She sold 48/2 = 24.\n#### 1,072", "It comes to $1072$.", True),
-        (r"So $x = \boxed{\frac{1}{2}}$.", r"\boxed{0.5}", True),
-        (r"\sqrt{8}", r"<think>3</think><answer>2\sqrt{2}</answer>", True),
-        ("18.0", "18", True),
-        ("-3", "3", False),
-        ("Paris", "The answer is **paris**.", True),
-        ("stop", r"\boxed{pots}", False),
-        ("4", "", False),
-        ("113", "To find 87 + 26, we add the", False),
-        ("26", "52 - 26", False),
-        ("41", r"\boxed{85 - 44}", False),
-        ("41", "85-44=41!", True),
-        ("72", "48 + 24 =", False),
-        ("48", "We need 48 +", False),
-        ("18", "#### 20\nbut maybe 18", False),
-        ("18", "#### 18.00\nChecked 3 times", True),
-        ("18", "The answer is 9 * 2 = 18 dollars, for 2 days.", True),
-        ("3", r"The answer is 3\sqrt{2}", False),
-        ("2", "The answer is 2x", False),
-        ("5", r"\boxed{5!}", False),
-        ("7", "<think>The answer is 5? no</think>\nIt's 7", True),
-        ("x^2+1", "The answer is 1+x^2", True),
-        (r"Thus $x=\boxed{7}$. This answer is unique.", r"\boxed{7}", True),
-        (r"\$18", r"\boxed{18}", True),
-        ("B", "The answer is (B).", True),
-        ("B", "The answer is B) 42", True),
-        ("A", "The answer is a prime", False),
-        ("Paris", "**Answer:**\nParis", True),
-        ("no", r"\boxed{on}", False),
-        ("1 3 4", r"\boxed{4 3 1}", False),
-        ("10:30", r"\boxed{1/3}", False),
-        ("2024-01-05", "2018", False),
-    ],
-)
-def test_final_answers_are_matched(answer, completion, right):
-    assert is_right(answer, completion) == right
 
 
 @pytest.mark.parametrize(
