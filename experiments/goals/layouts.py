@@ -28,6 +28,7 @@ _AFTER = ("question", "input")
 _OPTIONS = ("choices", "options", "answer_choices", "endings")
 _SYSTEM, _TOOLS = ("system", "system_prompt", "system_message"), ("tools", "functions")
 _ONE_OPTION = re.compile(r"(?:option|choice|ending|sol)(\d)|(?:option|choice|answer|op)([a-j])")
+_PHRASE = re.compile(r"\S\s+\S|.{20}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -81,8 +82,8 @@ class Layout:
         before, after = (_missing(record, names, shown) for names in (self._before, self._after))
         one_each = {} if _are_operands(record, self._one_each) else self._one_each
         listed = {label: record[name] for label, name in one_each.items()}
-        options = read_options(_parsed(record[self._options[0]]) if self._options else listed)
-        if not options:
+        options = read_options(cell := _parsed(record[self._options[0]]) if self._options else listed)
+        if not options and cell:
             after += _missing(record, [*self._options, *one_each.values()], shown)
         elif (asked := "\n".join([shown, *before, *after])).strip() and not are_shown(options, asked):
             after.append(lettered(options))
@@ -153,7 +154,7 @@ def _are_operands(record: Mapping[str, Any], columns: Mapping[str, str]) -> bool
 def _missing(record: Mapping[str, Any], names: Sequence[str], shown: str) -> list[str]:
     """Returns the cells that `shown` does not have already. A single word may be in it by chance."""
     parts = (_part(record[name]) for name in names)
-    return [part for part in parts if part and part != shown.strip() and not (" " in part and part in shown)]
+    return [part for part in parts if part and part != shown.strip() and not (part in shown and _PHRASE.search(part))]
 
 
 def _history(cell: Any) -> list[Any]:
@@ -184,7 +185,7 @@ def _part(cell: Any) -> str:
         cell = unanswered(chat)
     elif isinstance(cell, list | dict):
         cell = json.dumps(cell, ensure_ascii=False, default=str) if cell else ""
-    return _text(cell).strip()
+    return _text(cell).rstrip().lstrip("\r\n")  # code keeps its indentation
 
 
 def _whole_number(cell: Any) -> Any:

@@ -17,10 +17,10 @@ def read_options(cell: Any) -> Options:
     pairs: list[tuple[Any, Any]] = []
     if isinstance(cell, str):
         pairs = _labelled(cell, r"[\s,;|]+")
+    elif isinstance(cell, Mapping) and all(isinstance(cell.get(key), list) for key in ("label", "text")):
+        pairs = list(zip(cell["label"], cell["text"], strict=True))
     elif isinstance(cell, Mapping):
-        pairs = list(
-            zip(cell["label"], cell["text"], strict=True) if cell.keys() >= {"label", "text"} else cell.items()
-        )
+        pairs = list(cell.items())
     elif isinstance(cell, list) and all(isinstance(one, Mapping) for one in cell):
         pairs = [(one.get("label"), one.get("text")) for one in cell]
     elif isinstance(cell, list) and len(cell) <= len(LETTERS):

@@ -29,11 +29,12 @@ class Poser:
         if self._verbatim:
             return self._render(chat) if self._template else chat_text(chat)
         chat = without_nulls(chat)
+        starts, texts = zip(*(self._split_start(turn["content"]) for turn in chat), strict=True)
+        start, chat = max(starts), [turn | {"content": text} for turn, text in zip(chat, texts, strict=True)]
         if self._template is None:  # the tokenizer adds its own start and end
-            text = self._split_start(chat_text(_with_tools(_with_calls(chat), tools)))[1]
+            text = chat_text(_with_tools(_with_calls(chat), tools))
             end = re.search(rf"({_TAG})\s*$", text) if self._model else None
             return text[: end.start()] if end and self._tokenizer.token_id(end[1]) in self._tokenizer.suffix else text
-        start, chat[0]["content"] = self._split_start(chat[0]["content"])
         text = self._already_templated(start, chat, tools) or self._in_template(chat, tools)
         return text if text.startswith(start) else start + text
 

@@ -69,6 +69,7 @@ def saved(folder, row, suffix):
         ({"question": "Who?", "passage": "Ann ran."}, "Ann ran.\n\nWho?"),
         ({"prompt": "Ann ran. Who?", "context": "Ann ran."}, "Ann ran. Who?"),
         ({"question": "Add 3 and 4", "a": 3, "b": 4}, "Add 3 and 4"),
+        ({"question": "Why?", "choices": [], "history": [], "tools": []}, "Why?"),
         ({"input": "Why?"}, "Why?"),
         ({"question": "Why?", "system_prompt": "Be brief."}, "Be brief.\nWhy?"),
         ({"instruction": "And 3?", "history": [["Double 2.", "4"]]}, "Double 2.\n4\nAnd 3?"),
@@ -180,7 +181,7 @@ CALLED = [{"role": "assistant", "tool_calls": TOOLS}, {"role": "tool", "content"
         ("plain", {"prompt": [{"role": "user", "content": ONCE}]}, ONCE),
         ("plain", {"prompt": ONCE + "So"}, ONCE + "So"),
         ("plain", {"prompt": "Is <|end|> a tag?"}, "<s><|user|>Is <|end|> a tag?<|end|>\n<|assistant|> "),
-        ("plain", {"prompt": "a", "system": "s"}, "<s><|system|>s<|end|>\n" + ONCE[3:]),
+        ("plain", {"prompt": "<s>a", "system": "s"}, "<s><|system|>s<|end|>\n" + ONCE[3:]),
         ("no system", {"prompt": "a", "system": "s"}, "<|user|>s\n\na<|end|>\n<|assistant|> "),
         ("tools", {"prompt": "a", "tools": json.dumps(TOOLS)}, '<s><|tools|>[{"name": "rain"}]' + ONCE[3:]),
         (
