@@ -1,6 +1,7 @@
 """A user's problems, whose answers a Python function scores."""
 
 import dataclasses
+import inspect
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,17 +57,19 @@ class Problems(ListedTexts, WrittenTask):
     def judge(self, goals: np.ndarray, answers: Sequence[str], tokens: Sequence[list[int]]) -> np.ndarray:
         rewards, known = np.full(len(goals), np.nan, np.float32), np.flatnonzero(goals[:, 0] < len(self.rows)).tolist()
         if known:
-            rows = [self.rows[number] for number in goals[known, 0]]
-            rewards[known] = self._rewards(rows, [answers[i] for i in known], [tokens[i] for i in known])
+            rewards[known] = self._rewards(goals[known, 0], [answers[i] for i in known], [tokens[i] for i in known])
         return rewards
 
-    def _rewards(self, rows: list[Row], answers: list[str], tokens: list[list[int]]) -> np.ndarray:
+    def _rewards(self, numbers: np.ndarray, answers: list[str], tokens: list[list[int]]) -> np.ndarray:
+        rows = [self.rows[number] for number in numbers]
         prompts = [row[PROMPT] for row in rows]
         replies = [
             answer if isinstance(prompt, str) else [{"role": "assistant", "content": answer}]
             for prompt, answer in zip(prompts, answers, strict=True)
         ]
         columns = {name: [row.get(name) for row in rows] for name in self._columns}
+        if "posed_prompts" in inspect.signature(self.reward).parameters:  # TRL has no such argument
+            columns["posed_prompts"] = [self.prompts[number] for number in numbers]
         try:
             given = self.reward(prompts=prompts, completions=replies, completion_ids=tokens, **columns)
         except Exception as error:  # the user's own code ran, and may have raised anything

@@ -9,11 +9,14 @@ import numpy as np
 from magellax.experiments.chat import message_text
 from magellax.experiments.formatting import quoted
 from magellax.experiments.goals.entries import find_columns
-from magellax.experiments.goals.matching import is_right
+from magellax.experiments.goals.finding import open_thinking
+from magellax.experiments.goals.matching import is_any_right, is_right, read_answer
 
 ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "solution")  # the first that a file has
 
 _FAILED_CELL = re.compile(r"#+|#(?:N/A|[A-Z/0]+[!?])|=[A-Z]+[\d(].*")  # a spreadsheet's error, or its formula
+_DECIMAL_COMMA = re.compile(r"\W*(?:\d[\d.\s]*,\d\d?|0,\d+)[\s%€]*")
+_THOUSANDS = re.compile(r"\W*[1-9]\d{0,2}[.,]\d{3}[\s%€]*")
 
 
 def answer_column(rows: Sequence[Mapping[str, Any]], given: str | None) -> tuple[str, ...] | None:
@@ -38,18 +41,29 @@ def answers_in(row: Mapping[str, Any], path: Sequence[str]) -> list[str]:
 
 
 def check_answers(path: Sequence[str], rows: Sequence[Mapping[str, Any]], texts: Sequence[str]) -> None:
-    """Refuses the first answer that no completion could be paid for. `texts` has the problem of each row."""
-    for text, row in zip(texts, rows, strict=True):
-        for answer in answers_in(row, path):
-            if _FAILED_CELL.fullmatch(answer.strip()):
-                raise ValueError(
-                    f"the problem {quoted(text)} has {quoted(answer)} under {'.'.join(path)}, "
-                    "which is a spreadsheet's error or formula; write its value there"
-                )
+    """Refuses the first answer that is ambiguous or could never be paid. `texts` has the problem of each row."""
+    problems = {answer: text for text, row in zip(texts, rows, strict=True) for answer in answers_in(row, path)}
+    has_latex = any("\\" in answer for answer in problems)  # there, `3,5` is a list
+    comma = None if has_latex else next(filter(_DECIMAL_COMMA.fullmatch, problems), None)
+    for answer, text in problems.items():
+        if _FAILED_CELL.fullmatch(answer.strip()):
+            fault = "is a spreadsheet's error or formula; write its value there"
+        elif comma and _THOUSANDS.fullmatch(answer):
+            fault = f"may have decimals or thousands beside {quoted(comma)}; write decimals with a point, and no commas"
+        elif not is_right(answer, f"\\boxed{{{read_answer(answer).text}}}"):
+            fault = "has no final answer that a completion could match; write only that there, or give --reward"
+        else:
+            continue
+        raise ValueError(f"the problem {quoted(text)} has {quoted(answer)} under {'.'.join(path)}, which {fault}")
 
 
-def match_answers(path: Sequence[str], /, completions: Sequence[Any], **columns: Sequence[Any]) -> list[float]:
-    """A reward function: 1 for a right final answer, and otherwise 0."""
+def match_answers(
+    path: Sequence[str], /, completions: Sequence[Any], posed_prompts: Sequence[str] = (), **columns: Sequence[Any]
+) -> list[float]:
+    """A reward function: 1 for a right final answer, and otherwise 0. `posed_prompts` are what the model read."""
     texts = (one if isinstance(one, str) else message_text(one[0]) for one in completions)
     wanted = (answers_in({path[0]: cell}, path) for cell in columns[path[0]])
-    return [float(any(is_right(one, text) for one in answers)) for answers, text in zip(wanted, texts, strict=True)]
+    return [
+        float(is_any_right(answers, open_thinking(prompt) + text, prompt))
+        for answers, text, prompt in zip(wanted, texts, posed_prompts or [""] * len(completions), strict=True)
+    ]

@@ -1,82 +1,212 @@
-"""Whether a completion's final answer is a given one. Equality of numbers and formulas is math-verify's."""
+"""Whether a completion's final answer is the right one. The right answer's kind decides how all of it is compared."""
 
 import re
-import threading
+from collections.abc import Sequence
+from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import Literal, NamedTuple
 
-_SECONDS = 5  # for SymPy to parse or to compare
-_MARKS = [  # the surest first
-    re.compile(pattern, re.IGNORECASE | re.DOTALL)
-    for pattern in (
-        r"<answer>(.*?)</answer>",
-        r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
-        r"####\s*([^\n]+)",
-        r"answer(?: is\b:?|\**:)[\s*]*([^\n]+)",
-    )
-]
-_NUMBER = r"-?(?:\\d?frac\{\d+\}\{\d+\}|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:/\d+)?)"
-_OPERATOR = r"\s*(?:[-+*/^\u00d7\u00f7]|\\times|\\cdot|\\div|plus|minus|times)\s*"
-# A number with any operands around it, and with any variable, root or factorial that is attached.
-_TERM = re.compile(rf"{_NUMBER}(?:{_OPERATOR}{_NUMBER}|!(?=\s*$)|[a-z]\b|\\(?:sqrt|pi))*(?:\s*[+*\u00d7]\s*$)?")
-_TEXT = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*|\d+(?:[ :]\d+)+|\d{4}-\d\d-\d\d")  # words, lists, times and dates
+from magellax.experiments.goals import finding
+from magellax.experiments.goals.finding import final_answers
+from magellax.experiments.goals.formulas import are_equal
+from magellax.experiments.goals.formulas import require_verifier as require_verifier
+from magellax.experiments.goals.notation import UNITS, Number, bare, plain, read_number
+
+_MONTH = r"(?i)\b(?:jan|febr)uary|\b(?:march|april|may|june|july|august|october|(?:sept|nov|dec)ember)\b"
+_DIGITS_AS_TEXT = r"\d+(?::\d+)+(?: ?[apAP]\.?[mM])?|\d+([-/.])\d+(?:\1\d+)+|\[?-?[\d.]+(?:,? -?[\d.]+|,-?[\d.]+)+\]?"
+_REASON = re.compile(
+    r"(?i),? \(?(?:because|since)\b|, (?:as|which|it|so)\b|(?: - |\. | \(|, (?=the |an? ))(?=[^\s,]+ [^\s,]+ [^\s,]+ ?\w)"
+)
+_WORKING = re.compile(r"\d ?(?:[-+*/x]|\\times) *\d[\d.,]* ?=|\d[^\n.]{0,200}[.\n]\s?[A-Z]|\b(?:is|are) -?[\d.,/]+\Z")
+_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|either|neither|also|could|might|actually)\b|\?")
+_ENORMOUS = re.compile(r"\^[{( ]*\d+[ )}]*\^[{( ]*\d|\^[{( ]*\d{5}|\d{5}!|!\W*!\W*!|!\)!|[({]{8}")
 
 
-def is_right(answer: str, completion: str) -> bool:
-    wanted = _marked(answer) or answer
-    completion = completion.rpartition("</think>")[2].strip()
-    marked = _marked(completion)
-    given, gold = _plain(marked or completion.rpartition("\n")[2]), _plain(wanted)
-    if given == gold:
+class RightAnswer(NamedTuple):
+    text: str  # without the working around it
+    kind: Literal["number", "formula", "letter", "verdict", "text"]
+    prose: str  # the whole cell, if `text` is only the last value in its sentences
+
+
+def is_right(answer: str, completion: str, question: str = "") -> bool:
+    """Whether the final answer of `completion` is `answer`, and is not copied from `question`."""
+    right, kind, prose = read_answer(answer)
+    if prose and list(map(_items, final_answers(completion, finding.passages))) == [_items(prose)]:
         return True
-    if _TEXT.fullmatch(gold) and not re.fullmatch(r"[a-z]+[-'][a-z]", gold):  # x-y is a formula
-        # SymPy would read these as products or quotients. A marked answer may go on, as in "B) 42" or "no, because".
-        return marked is not None and bool(re.match(rf"\(?{re.escape(gold)}[).,;]", given))
-    if re.fullmatch(_NUMBER, gold):
-        # math-verify would work out "87 + 26", and so reward a copy of the question.
-        terms = _TERM.findall(_plain(marked.rpartition("=")[2]) if marked else completion.rstrip("!"))
-        number = terms[0 if marked else -1] if terms else ""
-        return bool(re.fullmatch(_NUMBER, number)) and _equal(_boxed(gold), _boxed(number))
-    is_worked = wanted == answer and (len(answer.split()) > 8 or "$" in answer)
-    return _equal(answer if is_worked else _boxed(wanted), _boxed(marked) if marked else completion)
+    if kind in ("letter", "verdict"):
+        return _chosen(completion, finding.letters if kind == "letter" else finding.verdicts) == {right.casefold()}
+    if kind == "text":
+        given = final_answers(completion, finding.passages)
+        return bool(right and given) and all(_is_text(right, one) for one in given)
+    copied, sentences = _parts(question)
+    for sentence in sentences:
+        completion = completion.replace(sentence, "")
+    given = final_answers(completion, finding.numbers if kind == "number" else finding.terms)
+    if not given or sum(map(len, given)) > 1000 + 4 * len(right):
+        return False
+    stated = given[0].rpartition("=")[2]
+    if _spelling(stated) in copied and _symbols(stated, kind) != _symbols(right.rpartition("=")[2], kind):
+        return False  # such as the 6/8 that was to be simplified
+    if kind == "formula":
+        return _is_formula(right, given)
+    scale = re.search(r"(dozen|hundred|thousand|million|billion)", question)  # "How many dozen?" "7 dozen" is 7
+    return _is_number(right, given) or bool(scale and _is_number(right, [one.replace(scale[1], "") for one in given]))
 
 
-def require_verifier() -> Any:
-    try:
-        import math_verify
-    except ImportError as error:
-        raise ValueError(
-            "matching answers needs math-verify: pip install 'magellax[math]', or give --reward"
-        ) from error
-    return math_verify
-
-
-def _marked(text: str) -> str | None:
-    """The last answer under the surest kind of mark that the text has."""
-    for mark in _MARKS:
-        if found := mark.findall(text):
-            return _marked(found[-1]) or found[-1].strip()
-    return None
-
-
-def _plain(text: str) -> str:
-    text = re.sub(r"\\text\{(.*?)\}", r"\1", text).replace("\\$", "").replace("{,}", ",").replace("\\%", "%")
-    return re.sub(r"(?<!\d)!$", "", " ".join(text.casefold().split()).lstrip("*$\"' ").rstrip(".%*$\"' "))
-
-
-def _boxed(text: str) -> str:
-    return "\\boxed{" + text.rstrip(".").strip("*$ ") + "}"
-
-
-def _equal(gold: str, given: str) -> bool:
-    return bool(require_verifier().verify(_parsed(gold), _parsed(given), timeout_seconds=_timeout()))
+def is_any_right(answers: Sequence[str], completion: str, question: str = "") -> bool:
+    """Where the answers are an option's letter and its text, a completion that names a letter is judged by that."""
+    options = [answer for answer in answers if read_answer(answer).kind == "letter"]
+    if options and any(_chosen(completion, finding.letters)):
+        answers = options
+    return any(is_right(answer, completion, question) for answer in answers)
 
 
 @lru_cache(maxsize=4096)  # a group shares its answer
-def _parsed(text: str) -> list[Any]:
-    return require_verifier().parse(text, parsing_timeout=_timeout())
+def read_answer(answer: str) -> RightAnswer:
+    """Reads a file's answer, which may be a worked solution."""
+    text, prose = plain(answer), ""
+    if marked := finding.marked_answers(answer):
+        text = ", ".join(dict.fromkeys(marked)) if "\\boxed" in answer else _REASON.split(marked[-1])[0]
+    elif len(re.findall(r"\b[A-Za-z]{2,} (?=[a-z]{2})", text)) > 1 and _WORKING.search(text):
+        text, prose = ", ".join(final_answers(text, finding.terms)) or text, text
+    text = bare(text)
+    if letter := re.fullmatch(r"\(?([A-Za-z])\)?|\(?([A-J])(?:\) .+|[.:] -?\d\S*(?: \w+)?)", text):
+        return RightAnswer(letter[1] or letter[2], "letter", prose)
+    if text.casefold() in ("yes", "no", "true", "false"):
+        return RightAnswer(text, "verdict", prose)
+    is_latex = bool(re.search(r"\$.*\$|\\[a-z(\[]", answer, re.DOTALL))
+    number = read_number(re.sub(r"\A(?:[a-zA-Z] ?|(?:[^a-zA-Z<>!]|\\times| x )+)=", "", text))
+    is_list = is_latex and re.fullmatch(r"-?[1-9]\d*,(?:\d\d?|\d{4,})", text) and "{,}" not in answer
+    if number and len(number.units) < 4 and not is_list and not re.search(rf"{_MONTH}|\A0\d{{3}}", text):
+        return RightAnswer(text, "number", prose)
+    return RightAnswer(text, "formula" if _looks_like_formula(text, is_latex=is_latex) else "text", prose)
 
 
-def _timeout() -> int | None:
-    """math-verify's limit is an alarm signal, which only the main thread gets."""
-    return _SECONDS if threading.current_thread() is threading.main_thread() else None
+def _looks_like_formula(text: str, *, is_latex: bool) -> bool:
+    if re.fullmatch(_DIGITS_AS_TEXT, text):  # a time, a date or a list. In LaTeX, a list is a set of solutions
+        return is_latex and "," in text
+    if re.search(r"\\[a-zA-Z{]", text):
+        return True
+    has_words = re.search(r"(?<!\{)\b(?!sqrt|sin|cos|tan|log|exp|abs|inf|and\b)[^\W\d_]{3}", _without_unit(text))
+    has_signs = re.search(r"[\w)] ?(?:[-+*/^_=<>]|[<>!]=) ?[-\w({]|\d[a-z!(]|[(\[{|].{0,80}\d|\A-[a-z]|[a-z]\(", text)
+    return not has_words and bool(has_signs or (is_latex and re.search(r"\d\D|\D\d", text)))
+
+
+def _chosen(completion: str, spans: finding.Spans) -> set[str]:
+    """The choices that a completion ends with. A box may go on with its option's text; one with no choice gives ""."""
+    chosen = set()
+    for given in final_answers(completion, spans):
+        given = re.sub(r"(?i)\A(?:option|choice) ", "", bare(given).lstrip("([{ ")).rstrip("]}")
+        opens_with_one = any(start == 0 for start, _ in spans(given))
+        chosen |= set((opens_with_one and final_answers(f"Answer: {given}", spans)) or [""])
+    return {choice.casefold() for choice in chosen}
+
+
+def _is_text(right: str, given: str) -> bool:
+    """The answer may be followed by its reason, or end a sentence, as in "The capital is Paris, because"."""
+    wanted = _items(right)
+    if _items(given) == wanted:
+        return True
+    stated = _REASON.split(given)[0]
+    ending = re.split(r"(?:\b(?:is|are|was|were|be)|'s|[a-z]:)\s", stated, maxsplit=1 if len(wanted) > 3 else 0)[-1]
+    return not _HEDGE.search(given) and wanted in (_items(stated), _items(ending))
+
+
+def _items(text: str) -> list[str]:
+    """Words, numbers and signs in their order, without case or what only separates them."""
+    text = bare(text).casefold().replace("\\{", "{").replace("\\}", "}")
+    if not re.search(r"\w", text):
+        return list(text.replace(" ", ""))
+    text = re.sub(r"\A(?:the|an?) (?=[a-z]{2})|\A[\[(](?=.*[])]\Z)|(?<=\w)!\Z|(?<=\b[a-z])\.|\.0+\b", "", text)
+    items = re.findall(r"-?\d+(?:\.\d+)*(?![a-z]{3})|[^\W_]+|[^\s,;.\"'()\[\]_-]", re.sub(r"(?<=\w)-", " ", text))
+    return [item for item in items if item != "and"] or items
+
+
+def _is_number(right: str, given: list[str]) -> bool:
+    wanted = read_number(right.rpartition("=")[2])
+    assert wanted is not None
+    if re.fullmatch(r"-?\d+(?:,\d\d?|(?: \d{3})+)", right) and _items(", ".join(given)) == _items(right):
+        return True  # `3,5` and `1 200` may be lists, too
+    stated = [number for one in given for number in _numbers_in(one, wanted) or [None]]
+    first, *others = stated
+    if first is None:
+        return False
+    others = [other for other in others if not (other and _are_conversions(first, other))]
+    return all(number is not None and _same_number(wanted, number) for number in [first, *others])
+
+
+def _numbers_in(given: str, wanted: Number) -> list[Number | None]:
+    """What an answer states after its working, with None for anything that is not a written-out number."""
+    given = re.sub(r"(?s)\A.*(?<![_{])\d[^,=]*(?<![<>!])=", "", given) if " or " not in given else given
+    given = re.sub(r"(\A|, | or | and )(?:(?!, | or | and ).)*(?<![<>!])=", r"\1", given).strip(" |")
+    exact, _, rounded = given.rpartition("\\approx")
+    before, after = read_number(exact), read_number(rounded)
+    if before and after:  # either side of 1/3 ≈ 0.33 may be the right one, but 12 ≈ 13 is not two tries
+        is_rounded = round(before.value, len(re.sub(r"\A[^.]*|\D", "", rounded))) == after.value
+        return [after if is_rounded and _same_number(wanted, after) else before]
+    if after:
+        return [None if re.search(r"(?i)\bor\b|and a half|\bnot\b", rounded) else after]
+    if re.search(r"(?i)\b(?:not|than|least|most|or (?:more|less|fewer)|over|under)\b|\?|\d!", rounded):
+        return [None]
+    parts = (part for span in finding.numbers(rounded) for part in re.split(r",\s", rounded[slice(*span)]))
+    return list(map(read_number, parts))
+
+
+def _are_conversions(one: Number, other: Number) -> bool:
+    units = {number.units[0] for number in (one, other) if number.units}
+    return len(units & UNITS.keys()) == 2
+
+
+def _same_number(wanted: Number, given: Number) -> bool:
+    if given.quotient and not wanted.quotient and wanted.value.denominator == 1 and abs(wanted.value) > 1:
+        return False  # 84/4 is a sum that was not worked out
+    if wanted.units and given.units and not {*wanted.units} & {*given.units}:
+        return False
+    values = [given.value]
+    if wanted.percent and not given.percent:
+        values.append(given.value * 100)
+    elif given.percent and not wanted.percent:
+        values = [given.value / 100] * (abs(wanted.value) <= 1) + values * (abs(wanted.value) >= 1)
+    # As in math-verify, six decimals stand for a number that has more.
+    slack = 0 if wanted.value.denominator == 1 else min(abs(wanted.value) / 10**5, Fraction(1, 2 * 10**6))
+    return any(abs(value - wanted.value) <= slack for value in values)
+
+
+def _is_formula(right: str, given: list[str]) -> bool:
+    if _spelling(", ".join(given)) == _spelling(right):
+        return True
+    parts = (_without_unit(re.sub(r"\A(?:[A-Za-z]{2,},?\s){2,}", "", bare(one))) for one in given)
+    right, stated = _without_unit(right), ", ".join(dict.fromkeys(parts))
+    if (_ENORMOUS.search(stated) and not _ENORMOUS.search(right)) or re.search(r"\bnot\b", " ".join(given)):
+        return False
+    return are_equal(*(text.replace("°", r"^\circ").replace("%", r"\%") for text in (right, stated)))
+
+
+def _without_unit(text: str) -> str:
+    def kept(unit: re.Match[str]) -> str:
+        word = unit[1].removesuffix("s")
+        is_unit = word in UNITS or (len(word) > 3 and read_number(f"1 {word}") == (1, False, False, (word,)))
+        return "" if is_unit else unit[0]
+
+    return re.sub(r"(?<=[\d})a-z]) ([a-z]{2,})(?: [a-z]{2,}){0,2}(?:\^\{?[23]\}?|/[a-z]+)?\Z", kept, text)
+
+
+def _spelling(text: str) -> str:
+    text = re.sub(r"\\frac\{(-?\w+)\}\{(\w+)\}", r"(\1/\2)", _without_unit(bare(text)))
+    return re.sub(r"\A(-?)\((-?\w+/\w+)\)\Z", r"\1\2", re.sub(r"(?<!\d) | (?!\d)|\{(\w)\}", r"\1", text))
+
+
+def _symbols(text: str, kind: str) -> list[str]:
+    """What an answer is written with, in any order."""
+    text = re.sub(r"(?<=\d),(?=\d{3})|\.0+\b", "", _spelling(text))
+    return sorted(re.findall(r"[\d.]+" if kind == "number" else r"[\d.]+|[a-zA-Z]+", text))
+
+
+@lru_cache(maxsize=256)
+def _parts(question: str) -> tuple[set[str], list[str]]:
+    """A question's expressions, and its sentences. Saying either again answers nothing."""
+    text = plain(question)
+    expressions = {_spelling(side) for span in finding.terms(text) for side in text[slice(*span)].split("=")}
+    sentences = re.split(r"(?<=[.?!])\s+|\n|<\|\w+\|>|\[/?INST\]", question)
+    prose = (one.strip() for one in sentences if len(re.findall(r"\b[a-zA-Z]{2,} ", one)) > 1)
+    return expressions, [one for one in prose if not re.search(r"(?i)answer(?: is|:)", one)]  # as a worked example has

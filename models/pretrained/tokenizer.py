@@ -1,6 +1,7 @@
 """A model's tokenizer.json behind the `Tokenizer` protocol."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,9 @@ import numpy as np
 import tokenizers
 
 _WORD = "a"  # stands in for whatever text comes before a phrase
+_TAG = re.compile(
+    r"</?(?:think|thinking|reasoning|answer)>|\[/?THINK\]"
+)  # special in some models, but part of the text
 
 
 class PretrainedTokenizer:
@@ -58,11 +62,17 @@ class PretrainedTokenizer:
         return self.token_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(tokens))
+        """Returns the text without its special tokens, but with the tags around thinking and answers."""
+        shown = [token for token in tokens if token not in self._special or _TAG.fullmatch(self._special[token])]
+        return self._tokenizer.decode(shown, skip_special_tokens=False)
 
     @cached_property
     def line_ends(self) -> tuple[int, ...]:
         """The tokens that end a line: those with a line break, and special ones such as the end of text."""
         texts = self._tokenizer.decode_batch([[token] for token in range(self.size)])
-        special = {token for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special}
-        return tuple(token for token, text in enumerate(texts) if "\n" in text or token in special)
+        return tuple(token for token, text in enumerate(texts) if "\n" in text or token in self._special)
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token: one.content for token, one in added.items() if one.special}
