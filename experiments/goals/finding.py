@@ -47,6 +47,7 @@ _PROSE = re.compile(  # what is no part of a number or formula
     r"|(?<! ):(?!\d)|[.;!]{1,3}(?!\S)|[\n?#\"]|(?<=\d)(?:[-/]| - )(?!sqrt)(?=[a-z]{3})"  # punctuation
 )
 _UNIT = re.compile(
+    r"(?: (?:feet|foot|ft|hours?|minutes?|pounds?|dollars?)(?: and)? \d+(?= [a-z]))?"  # 6 feet 2 inches is not 6
     r"(?:[ -](?!(?:or|and|to|is|are|in|for|of|at|on|a|the|as|so|if|but|because|since|which|maybe|perhaps|not)\b)"
     r"[a-zA-Z]+(?:\^\{?[23]\}?|/[a-z]+)?(?![\w:]|\s?[-+=])){0,2}"
 )
@@ -214,8 +215,7 @@ def _are_joined(text: str, values: list[_Value], known: int, other: int) -> bool
     gap, neighbour = _gap(text, values, max(known, other)), values[other]
     if len(gap) > 200:
         return False
-    is_next_part = gap == " " and other > known and re.fullmatch(r"\S+ [a-z]+", values[known].text)  # 6 feet 2 inches
-    if _ALTERNATIVE.fullmatch(gap) or (is_next_part and not neighbour.mark and values[known].mark == "words"):
+    if _ALTERNATIVE.fullmatch(gap):
         return True
     if re.fullmatch(r"[\s,)]*(?:and|to|[/&|])[\s(]*", gap):  # but not "3 cats and 4 dogs", or "4, and 2 are left"
         unit = re.search(r"\d ([a-z]{3,})", neighbour.text[-40:])

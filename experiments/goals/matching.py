@@ -14,8 +14,9 @@ from magellax.experiments.goals.notation import UNITS, Number, bare, plain, read
 
 _MONTH = r"(?i)\b(?:jan|febr)uary|\b(?:march|april|may|june|july|august|october|(?:sept|nov|dec)ember)\b"
 _DIGITS_AS_TEXT = r"\d+(?::\d+)+(?: ?[apAP]\.?[mM])?|\d+([-/.])\d+(?:\1\d+)+|\[?-?[\d.]+(?:,? -?[\d.]+|,-?[\d.]+)+\]?"
-_REASON = re.compile(
-    r"(?i),? \(?(?:because|since)\b|, (?:as|which|it|so)\b|(?: - |\. | \(|, (?=the |an? ))(?=[^\s,]+ [^\s,]+ [^\s,]+ ?\w)"
+_REASON = re.compile(  # where the explanation of an answer starts
+    r"(?i),? \(?(?:because|since)\b|, (?:as|which|it|so)\b"
+    r"|(?: - |\. | \(|, (?=the |an? ))(?=[^\s,]+ [^\s,]+ [^\s,]+ ?\w)"
 )
 _WORKING = re.compile(r"\d ?(?:[-+*/x]|\\times) *\d[\d.,]* ?=|\d[^\n.]{0,200}[.\n]\s?[A-Z]|\b(?:is|are) -?[\d.,/]+\Z")
 _HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|either|neither|also|could|might|actually)\b|\?")
@@ -179,6 +180,8 @@ def _is_formula(right: str, given: list[str]) -> bool:
     right, stated = _without_unit(right), ", ".join(dict.fromkeys(parts))
     if (_ENORMOUS.search(stated) and not _ENORMOUS.search(right)) or re.search(r"\bnot\b", " ".join(given)):
         return False
+    if re.fullmatch(r"-?0?\.(?:0+|0{6}\d+)", stated):
+        return False  # math-verify rounds to six decimals, so this would equal every tiny answer
     return are_equal(*(text.replace("°", r"^\circ").replace("%", r"\%") for text in (right, stated)))
 
 

@@ -29,7 +29,8 @@ _REWRITES = [
         (r"(?<!\\)\\(?:[,;: ]|q?quad)|~", " "),
         (r"\\(?:text(?:bf|it|rm|tt|normal)?|math(?:rm|bf|it)|mbox|boldsymbol) ?\{([^{}]*)\}", r" \1"),
         (r"\\(?:text(?:bf)?|mathbf) ?(?=\{)", ""),
-        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\[dtc]frac|\\?\frac", r"\\frac"),  # JSON reads an unescaped \f as a form feed
+        (r"[^\S\n]+", " "),
         (r"\\frac ?(\d)", r"\\frac{\1}"),
         (r"(\\frac\{[^{}]*\}) ?(\d)", r"\1{\2}"),
         (r"(?:√|(?:the )?square root of) ?(?:\(([^()]{0,80})\)|([\d.]*\w))?", r"\\sqrt{\1\2}"),
@@ -42,21 +43,21 @@ _REWRITES = [
         (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
         (r"\binfinity\b(?! [a-z])", r"\\infty"),
         (r"(?m)^ ?(?:[-*•>]) (?=[^<>)\]}\s])", ""),  # a bullet
-        (r"[^\S\n]+", " "),
         (r"(?<![\w)])(\*\*\*?|__)(?=[^*_])([^\n]{1,200}?)\1", BOLD + r"\2"),
         (r"(?<![\w)\]}])([*_])(?=[^\s{])([^*_\n]{1,200})\1(?!\w)", r"\2"),
         (r"(?<=[\w)]) ?\*\* ?(?=[\w(])", "^"),
         (r"\*\*", ""),
         (r" ?\n ?", "\n"),
         (  # a number in words, where it is the whole answer
-            rf"(?i)(\A|(?:\bis|[:{{>])\s{{0,2}})({'|'.join(_NUMERALS)})(?=\.?(?:[\n}}<]|\Z))",
+            rf"(?ai)(\A|(?:\bis|[:{{>])\s{{0,2}})({'|'.join(_NUMERALS)})(?=\.?(?:[\n}}<]|\Z))",
             lambda word: word[1] + str(_NUMERALS.index(word[2].casefold())),
         ),
     )
 ]
 
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "k": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES |= {"trillion": 10**12, "tenth": Fraction(1, 10), "half": Fraction(1, 2), "third": Fraction(1, 3)}
+_SCALES: dict[str, int | Fraction] = {"dozen": 12, "hundred": 100, "thousand": 10**3, "k": 10**3}
+_SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"tenth": Fraction(1, 10), "half": Fraction(1, 2), "third": Fraction(1, 3)}
 _UNIT_NAMES = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inche, "
     "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter millilitre, "
@@ -91,7 +92,7 @@ def plain(text: str) -> str:
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", r"^{\g<0>}", text)  # NFKC alone would turn 6³ into 63, and 3½ into 31/2
     text = unicodedata.normalize("NFKC", re.sub("(?=[¼-¾⅐-⅞])", " ", text)).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+        text = pattern.sub(replacement, text)
     return text.strip(" \n")
 
 

@@ -143,6 +143,8 @@ WRONG = {
         r"\boxed{5 <= 6}",
     ],
     "5": [r"-\boxed{5}", "The answer is 5 feet 2 inches", "∛5", "The answer is 5 times x", "twice 5"],
+    "2^{-30}": ["0.0", "0.0000001"],
+    "9": ["n\u0131ne"],
     "0101": ["101"],
     "400": ["In all, $6{,}400$.", "6,400", "6 400", r"6\,400"],
     "113": ["To find 87 + 26, we add the"],
@@ -289,6 +291,27 @@ def test_no_completion_stalls_it(answer):
         assert not is_right(answer, text)
         assert not is_right(answer, f"\\boxed{{{text}}}")
     assert time.process_time() - started < 10
+
+
+FRAGMENTS = [
+    *"0179,. -/%{}()=#*$AxC\n",
+    "\\boxed{",
+    "\\frac",
+    "\\approx",
+    "<answer>",
+    "</answer>",
+    " or ",
+    "answer is ",
+    "²",
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(st.sampled_from(["7", "1/3", "9%", "C", "no", "cat"]), st.lists(st.sampled_from(FRAGMENTS) | st.characters()))
+def test_any_text_before_a_thought_ends_changes_nothing_and_none_crashes_it(answer, pieces):
+    text = "".join(pieces)
+    assert is_right(answer, f"{text}</think>{answer}")
+    assert is_right(answer, text) == is_right(answer, f"<think>{answer}</think>{text}")
 
 
 def test_a_formula_that_never_ends_is_stopped_off_the_main_thread_too():
