@@ -11,7 +11,8 @@ import numpy as np
 
 from magellax.experiments.goal_sampler.chooser import Saved
 
-FORMAT = 2  # format 1 has only strings as goals, and no openings, reward_range or monitor
+FORMAT = 3  # format 1 has only strings as goals, and no openings, reward_range or monitor
+_SINCE_3 = ("dispersion.", "signal.", "partial_credit")  # the arrays for graded rewards
 _RECORD = "record"
 
 
@@ -28,9 +29,9 @@ def unpacked(content: bytes, source: object) -> Saved:
         found = record["format"]
     except (ValueError, KeyError, TypeError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{source} is damaged, or is not what a GoalSampler saved; restore it") from error
-    if found not in (1, FORMAT):
+    if found not in (1, 2, FORMAT):
         raise ValueError(f"{source} has format {found}, and this version of magellax reads formats up to {FORMAT}")
-    return Saved(record, arrays)
+    return Saved(record, arrays, _SINCE_3 if found < 3 else ())
 
 
 def write_whole(path: Path, content: bytes) -> None:

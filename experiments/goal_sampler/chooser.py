@@ -14,6 +14,7 @@ from magellax.experiments.suggestions import suggest
 class Saved(NamedTuple):
     record: dict[str, Any]  # plain JSON
     arrays: dict[str, np.ndarray]
+    lacks: tuple[str, ...] = ()  # prefixes of the arrays that its format did not have, which start afresh
 
 
 class Chooser:
@@ -43,7 +44,7 @@ class Chooser:
         raise NotImplementedError
 
     def signal(self, texts: Sequence[str], numbers: np.ndarray, completions: int) -> np.ndarray:
-        """The chance that a group of so many completions has both successes and failures."""
+        """The chance that a group of so many completions has rewards that differ."""
         return mixed(self.competence(texts, numbers), completions)
 
     def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
@@ -65,11 +66,10 @@ class ArrayChooser(Chooser):
         self.settings, self.seed, self.texts = settings, seed, list(texts)
         self.arrays = self._blank(len(texts)) | self.start(groups, saved is None)
         if saved is not None:
-            if saved.arrays.keys() != self.arrays.keys() or any(
-                len(saved.arrays[x]) != len(texts) for x in self.RECORDS
-            ):
+            arrays = {name: x for name, x in self.arrays.items() if name.startswith(saved.lacks)} | saved.arrays
+            if arrays.keys() != self.arrays.keys() or any(len(arrays[x]) != len(texts) for x in self.RECORDS):
                 raise ValueError("the saved sampler does not fit its own goals; restore it")
-            self.arrays = dict(saved.arrays)
+            self.arrays = arrays
 
     def start(self, groups: Sequence[str | None], fresh: bool) -> dict[str, np.ndarray]:
         """The other arrays. Unless `fresh`, only their names matter."""

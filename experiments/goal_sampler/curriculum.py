@@ -11,22 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.checkpoint import state_digest
+from magellax.engine.curricula import Spread
 from magellax.engine.curricula.optional import ChecksGoals, UsesLabels, as_protocol, implements
 from magellax.envs import GoalList
 from magellax.experiments.goal_sampler import steps
 from magellax.experiments.goal_sampler.chooser import Chooser, Saved
 from magellax.experiments.goal_sampler.configuration import OUTCOMES_AN_UPDATE, configure, load_agent, stored_settings
+from magellax.experiments.goal_sampler.informative import Informative, InformativeSettings
+from magellax.experiments.goal_sampler.outcomes import grouped, partial_credit
 from magellax.experiments.goal_sampler.tokens import Tokens, capacity_for
 from magellax.experiments.goals.entries import Entry, clean
 from magellax.experiments.goals.reading import warn_of_unknown_tokens, within_length
 
 _ASKED_AT_ONCE = 1024
+_GRADED = "graded/"  # the prefix of the saved arrays of `_graded`
 _STARTED_IN: list[int] = []  # the process in which a chooser first used JAX
 
 
 class CurriculumChooser(Chooser):
     reads_singly = True
 
+    _graded: Informative | None = None  # the spread of rewards, once any is graded. The estimator has only their mean
+    _texts: list[str]
     _groups: list[str | None]
     _tokens: Tokens
     _parts: steps.Parts
@@ -59,16 +65,21 @@ class CurriculumChooser(Chooser):
             if self._fingerprint() != saved.record["fingerprint"]:
                 raise ValueError("it was made with other weights or tokens; use the model and version that wrote it")
             template = jax.eval_shape(steps.start, self._parts, np.uint32(0))
-            wanted, arrays = _named(template), saved.arrays
+            wanted, arrays = _named(template), {k: x for k, x in saved.arrays.items() if not k.startswith(_GRADED)}
             if _shapes(wanted) != _shapes(arrays):
                 raise ValueError("it does not fit its own settings here; use the version of magellax that wrote it")
             self._state = jax.tree.unflatten(jax.tree.structure(template), [jnp.asarray(arrays[x]) for x in wanted])
         self._pending = [tuple(outcome) for outcome in saved.record["pending"]]
+        if graded := {name.removeprefix(_GRADED): x for name, x in saved.arrays.items() if name not in arrays}:
+            self._graded = self._spread_model(Saved({}, graded))
 
     def chances(self) -> np.ndarray:
         with self._on_device():
             index, probability, _, uniform = jax.device_get(steps.distribution(self._parts, self._state))
-        count = len(self._groups)
+        count, curriculum = len(self._groups), self._config.curriculum
+        if self._graded and isinstance(curriculum, Spread) and probability.any():
+            weights = probability * self._graded.dispersion(index) ** curriculum.power
+            probability = probability.sum() * weights / weights.sum()
         chances = np.bincount(index, probability, count)[:count] + float(uniform) / count
         return chances / chances.sum()
 
@@ -84,6 +95,10 @@ class CurriculumChooser(Chooser):
                 if not np.isfinite(loss):
                     raise FloatingPointError("the estimator's loss is not finite; try a lower estimator.learning_rate")
         self._state, self._pending = state, pending[used:]
+        if not self._graded and any(map(partial_credit, groups)):
+            self._graded = self._spread_model(None)
+        if self._graded:
+            self._graded.learn(*grouped(numbers, groups))
 
     def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
         if (numbers >= 0).all():  # their tokens are on the device, and one shape serves every call
@@ -102,20 +117,31 @@ class CurriculumChooser(Chooser):
                 estimates += np.asarray(every)[: len(asked)].tolist()
         return np.array(estimates)
 
+    def signal(self, texts: Sequence[str], numbers: np.ndarray, completions: int) -> np.ndarray:
+        return (self._graded or super()).signal(texts, numbers, completions)
+
     def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
-        added = Tokens.of(self._agent.backbone.tokenizer, self._read(texts, "added goal"))
+        read = self._read(texts, "added goal")
+        added = Tokens.of(self._agent.backbone.tokenizer, read)
         warn_of_unknown_tokens(self._agent.backbone.tokenizer, added.flat, self._warn)
         tokens, groups = self._tokens.then(added), [*self._groups, *groups]
         with self._on_device():
             parts = self._parts_for(groups, tokens)
             self._state = steps.follow_goals(parts, self._state, np.int32(len(self._groups)))
         self._groups, self._tokens, self._parts = groups, tokens, parts
+        self._texts += read
+        if self._graded:
+            self._graded.add(read, groups[-len(read) :])
 
     def saved(self) -> Saved:
         with self._on_device():
             record = {"model": self._config.model, "settings": stored_settings(self._config), "fitted": self._fitted}
             record |= {"pending": self._pending, "fingerprint": self._fingerprint()}
-            return Saved(record, jax.device_get(_named(self._state)))
+            graded = {_GRADED + name: x for name, x in self._graded.arrays.items()} if self._graded else {}
+            return Saved(record, jax.device_get(_named(self._state)) | graded)
+
+    def _spread_model(self, saved: Saved | None) -> Informative:
+        return Informative(self._texts, self._groups, self._config.seed, InformativeSettings(), saved)
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -138,7 +164,7 @@ class CurriculumChooser(Chooser):
     def _build(self, texts: Sequence[str], groups: Sequence[str | None], fitted: int) -> None:
         """The first `fitted` goals are those that the sampler began with, and that gave the model its vocabulary."""
         self._agent = load_agent(self._config, texts[:fitted], jax.local_devices(backend=self._kind)[0])
-        self._fitted, self._groups = fitted, list(groups)
+        self._fitted, self._texts, self._groups = fitted, list(texts), list(groups)
         self._tokens = Tokens.of(self._agent.backbone.tokenizer, texts)
         self._parts = self._parts_for(groups, self._tokens)
 

@@ -36,13 +36,18 @@ def checked_outcomes(
     return [[min(max((reward - low) / (high - low), 0.0), 1.0) for reward in row] for row in rows]
 
 
-def grouped(numbers: Sequence[int], rows: Sequence[list[float]]) -> tuple[list[int], list[list[float]]]:
+def grouped(numbers: Sequence[int], rows: Sequence[Sequence[float]]) -> tuple[list[int], list[list[float]]]:
     """Join the single outcomes of each goal into one group, as a trainer may list its completions one by one."""
     groups: dict[tuple[int, int], list[float]] = {}
     for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
         groups.setdefault((number, -1 if len(row) == 1 else place), []).extend(row)
     kept = [(number, group) for (number, _), group in groups.items() if group]
     return [number for number, _ in kept], [group for _, group in kept]
+
+
+def partial_credit(outcomes: Iterable[float]) -> float:
+    """The sum of r(1 - r). It is 0 only if every outcome is 0 or 1."""
+    return sum(outcome * (1 - outcome) for outcome in outcomes)
 
 
 def _numbers(value: Any) -> list[float]:

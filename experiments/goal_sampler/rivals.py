@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from magellax.experiments.goal_sampler.chooser import ArrayChooser, bounded
+from magellax.experiments.goal_sampler.outcomes import partial_credit
 
 
 @dataclass(frozen=True)
@@ -21,30 +22,39 @@ class MoPPS(ArrayChooser):
     """Model predictive prompt selection: Thompson draws from a Beta posterior for each prompt, nearest to 0.5."""
 
     Settings, predicts = MoPPSSettings, False
-    RECORDS: ClassVar[dict[str, float]] = {"successes": 0, "failures": 0}
+    RECORDS: ClassVar[dict[str, float]] = {"successes": 0, "failures": 0, "partial_credit": 0}
 
     def chances(self) -> np.ndarray:
         """Approximate: each posterior's density at 0.5, which is exact for one draw among many candidates."""
         from scipy.stats import beta
 
-        density = beta.pdf(0.5, 1 + self.arrays["successes"], 1 + self.arrays["failures"]) + 1e-300
+        density = beta.pdf(0.5, *self._posterior(slice(None))) + 1e-300
         return density / density.sum()
 
     def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
         """A batch repeats a prompt only if it is larger than the set."""
         goals = len(self.texts)
         candidates = generator.choice(goals, min(round(self.settings.candidates * count), goals), replace=False)
-        drawn = generator.beta(*(1 + self.arrays[name][candidates] for name in self.RECORDS))
+        drawn = generator.beta(*self._posterior(candidates))
         return np.resize(candidates[np.argsort(np.abs(drawn - 0.5))], count)
 
     def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
         for number, outcomes in zip(numbers, groups, strict=True):
-            for name, count in zip(self.RECORDS, (sum(outcomes), len(outcomes) - sum(outcomes)), strict=True):
+            counts = sum(outcomes), len(outcomes) - sum(outcomes), partial_credit(outcomes)
+            for name, count in zip(self.RECORDS, counts, strict=True):
                 self.arrays[name][number] = self.settings.decay * self.arrays[name][number] + count
 
     def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
-        successes, failures = (1 + self.arrays[name][numbers] for name in self.RECORDS)
+        successes, failures = (1 + self.arrays[name][numbers] for name in ("successes", "failures"))
         return np.where(numbers < 0, 0.5, successes / (successes + failures))
+
+    def _posterior(self, numbers: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        """The Betas' parameters. Graded rewards count as the successes and failures that have their variance."""
+        successes, failures, partial = (self.arrays[name][numbers] for name in self.RECORDS)
+        lead = successes - failures
+        wider = np.copysign(np.hypot(lead, 2 * np.sqrt(partial * (successes + failures))), lead)
+        moved = (wider - lead) / 2
+        return 1 + successes + moved, 1 + failures - moved
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ class GoalSampler:
     def state_dict(self) -> dict[str, Any]:
         """What `save` writes, as bytes in a dict, for a trainer's own checkpoint."""
         with _LOCK:
-            own, arrays = self._chooser.saved()
+            own, arrays, _ = self._chooser.saved()
             record = {"sampler": self._name, "seed": self._seed, "draws": self._draws, "reward_range": self._range}
             record |= {"goals": list(zip(self._prompts, self._groups, strict=True)), "openings": self._openings}
             return {"archive": packed(Saved(record | own | {"monitor": dataclasses.asdict(self._monitor)}, arrays))}
@@ -184,14 +184,15 @@ class GoalSampler:
         self._restore(state["archive"], "the pickled sampler", state["device"])
 
     def _restore(self, content: bytes, source: object, device: DeviceKind) -> None:
-        record, arrays = unpacked(content, source)
+        saved = unpacked(content, source)
+        record = saved.record
         self._name, self._seed, self._draws = record["sampler"], record["seed"], record["draws"]
         self._range, self._device = checked_range(record.get("reward_range", (0, 1))), device
         self._openings, self._monitor = record.get("openings", []), Monitor(**record.get("monitor", {}))
         self._prompts, self._groups = map(list, zip(*record["goals"], strict=True))
         self._numbers = {key_of(prompt): number for number, prompt in enumerate(self._prompts)}
         try:
-            self._chooser = self._make_chooser(record.get("model"), record["settings"], Saved(record, arrays))
+            self._chooser = self._make_chooser(record.get("model"), record["settings"], saved)
         except ValueError as error:
             raise ValueError(f"{source} cannot be loaded: {error}") from error
 

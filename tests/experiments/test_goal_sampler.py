@@ -50,6 +50,19 @@ def test_it_draws_where_competence_moves():
     assert firsts[True] / 300 == pytest.approx(sum(chances[:10]), abs=0.08)
 
 
+@pytest.mark.slow
+def test_spread_avoids_goals_that_always_earn_half_marks(tmp_path):
+    sampler = GoalSampler(EASY + HARD, "spread", settings=QUICK | {"curriculum.epsilon_decay": 1.0})
+    for _ in range(10):
+        sampler.update(EASY[:8] + HARD[:8], [[0.5] * 4] * 8 + [[0, 1, 0, 1]] * 8)
+    sampler.add(["count to 99"])
+    chances = sampler.probabilities()
+    assert sum(chances[10:20]) > 0.8 and chances[20] < min(chances[10:20]) / 2
+    assert sampler.diagnostics()["expected_signal"] == pytest.approx(0.5, abs=0.1)  # of all 21 goals
+    sampler.save(tmp_path / "sampler")
+    assert GoalSampler.load(tmp_path / "sampler").probabilities() == chances
+
+
 def test_outcomes_may_be_late_and_divided_in_any_way():
     whole, pieces = make(), make()
     drawn = pieces.sample(40)
@@ -93,7 +106,7 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="is damaged"):
             GoalSampler.load(path)
-    for change, message in [({"format": 3}, "has format 3"), ({"fitted": 3}, "other weights or tokens")]:
+    for change, message in [({"format": 4}, "has format 4"), ({"fitted": 3}, "other weights or tokens")]:
         record = json.dumps(json.loads(arrays["record"].tobytes()) | change).encode()
         np.savez(path, **arrays | {"record": np.frombuffer(record, np.uint8)})
         with pytest.raises(ValueError, match=message):

@@ -1,6 +1,8 @@
 """The samplers in NumPy, and what `GoalSampler` does for any trainer."""
 
 import copy
+import io
+import json
 import multiprocessing
 import pickle
 import subprocess
@@ -10,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from magellax.experiments import GoalSampler
@@ -52,6 +56,79 @@ def test_it_carries_what_it_learns_to_unseen_prompts_and_draws_the_informative_o
 def test_it_follows_a_policy_that_improves():
     sampler = train(train(make(), 20), 40, lambda prompt: min(CHANCE[prompt] + 0.5, 1))
     assert sum(sampler.probabilities()[80:]) > 0.8 and sampler.diagnostics()["progress"] > 0.2
+
+
+def graded(sampler, steps, rewards, size=8):
+    """`rewards` maps a prompt's first word to the rewards that it earns, each as likely as the others."""
+    random = np.random.default_rng(0)
+    for _ in range(steps):
+        batch = sampler.sample(8, distinct=True)
+        sampler.update(batch, [random.choice(rewards[prompt.split()[0]], size) for prompt in batch])
+    return sampler
+
+
+HALF_MARKS = {"Repeat": [0.5], "What": [0, 0, 1], "Prove": [0]}
+
+
+@pytest.mark.parametrize(
+    ("name", "rewards", "size", "least"),
+    [
+        ("informative", HALF_MARKS, 8, 0.95),
+        ("informative", HALF_MARKS, 1, 0.9),
+        ("informative", {"Repeat": [0.49, 0.51], "What": [0.1, 0.1, 0.1, 0.9], "Prove": [0.09, 0.11]}, 8, 0.95),
+        ("informative", {"Repeat": [0.5], "What": [0.1, 0.3], "Prove": [0.9]}, 8, 0.7),
+        ("mopps", HALF_MARKS, 8, 0.75),
+        ("greso", HALF_MARKS, 8, 0.75),
+        ("sec", HALF_MARKS, 8, 0.95),
+    ],
+)
+def test_draws_go_to_prompts_whose_rewards_vary_and_not_to_those_that_earn_half_marks(name, rewards, size, least):
+    sampler = graded(make(name), 50, rewards, size)
+    assert sum(sampler.probabilities()[40:80]) > least
+    assert np.mean([CHANCE[prompt] == 0.5 for _ in range(50) for prompt in sampler.sample(8)]) > least - 0.05
+
+
+def test_the_spread_is_carried_to_unseen_prompts_and_followed_as_it_changes():
+    sampler = graded(make(), 30, HALF_MARKS)
+    sampler.add(unseen := [kind.format(777) for kind in KINDS])
+    assert sampler.probabilities()[-2] > 20 * sampler.probabilities()[-3]
+    assert sampler.competence(unseen) == pytest.approx([0.5, 1 / 3, 0], abs=0.12)
+    graded(sampler, 40, {"Repeat": [0.25, 0.75], "What": [1], "Prove": [0]})
+    assert sum(sampler.probabilities()[:40]) > 0.8
+
+
+@pytest.mark.parametrize(("rewards", "signal"), [([0.5], 0), ([0.01, 0.02, 0.03], 1)])
+def test_the_expected_signal_of_graded_rewards_is_the_chance_that_they_differ(rewards, signal):
+    found = graded(make(), 20, dict.fromkeys(HALF_MARKS, rewards)).diagnostics()
+    assert (found["signal"], found["expected_signal"]) == pytest.approx((signal, signal), abs=0.1)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=16))
+def test_mopps_counts_graded_rewards_as_successes_and_failures_of_the_same_variance(rewards):
+    sampler = GoalSampler(["a"], "mopps")
+    sampler.update(["a"], [rewards])
+    successes, failures = (np.concatenate(sampler._chooser._posterior(slice(None))) - 1) / len(rewards)
+    assert (successes + failures, successes * failures) == pytest.approx((1, np.var(rewards)), abs=1e-9)
+    assert sampler.competence(["a"]) == pytest.approx([(1 + sum(rewards)) / (2 + len(rewards))])
+
+
+@pytest.mark.parametrize("name", ["informative", "mopps"])
+def test_a_sampler_of_format_2_continues_and_learns_the_spread(name):
+    sampler = train(make(name), 5)
+    arrays = dict(np.load(io.BytesIO(sampler.state_dict()["archive"])))
+    record = json.loads(arrays.pop("record").tobytes())
+    arrays = {key: x for key, x in arrays.items() if "." not in key and key != "partial_credit"}
+
+    def loaded(version):
+        text = json.dumps(record | {"format": version}).encode()
+        np.savez(file := io.BytesIO(), record=np.frombuffer(text, np.uint8), **arrays)
+        (other := make()).load_state_dict({"archive": file.getvalue()})
+        return other
+
+    assert graded(loaded(2), 10, HALF_MARKS).sample(50) == graded(sampler, 10, HALF_MARKS).sample(50)
+    with pytest.raises(ValueError, match="does not fit"):
+        loaded(3)
 
 
 def test_a_prompts_own_record_counts_and_a_group_is_one_observation():
