@@ -4,16 +4,22 @@ With one host, nothing here communicates.
 """
 
 import contextlib
+import os
 import re
+import socket
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
+from jax._src import clusters, distributed, xla_bridge
 from jax.experimental import multihost_utils
+from jaxlib import _jax
 
 from magellax.experiments.run.signals import HostLost, Interrupted
 
 _FAILED = -1
+_SECONDS_TO_JOIN = 300  # JAX's default
 
 
 class OtherHostFailed(OSError):
@@ -29,19 +35,52 @@ def join_hosts(hosts: int, host_id: int | None = None, coordinator: str | None =
         raise ValueError(f"the coordinator must be HOST:PORT, but got {coordinator!r}")
     if hosts == 1:
         return
-    # JAX would listen on every interface, even for a coordinator on loopback.
-    loopback = address is not None and address[1] in ("127.0.0.1", "localhost", "[::1]")
-    jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            hosts,
-            host_id,
-            coordinator_bind_address=coordinator if loopback else None,
-            cluster_detection_method=None if None in (host_id, coordinator) else "deactivate",
+    if detected := None in (host_id, coordinator):  # as JAX would detect them, but in time to choose where to listen
+        coordinator, _, host_id, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
+            coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS"), hosts, host_id, None, None, _SECONDS_TO_JOIN
         )
-    except ValueError as error:
-        raise ValueError(f"the other hosts were not found ({error}); give --coordinator and --host-id") from error
+    if coordinator is None or host_id is None:
+        raise ValueError("the other hosts were not found; give --coordinator and --host-id")
+    listening = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator  # JAX's default is every interface
+    if host_id == 0:
+        _check_free(listening)
+    jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
+    jax.distributed.initialize(
+        coordinator,
+        hosts,
+        host_id,
+        coordinator_bind_address=listening,
+        cluster_detection_method=None if detected else "deactivate",
+    )
+    host = coordinator.rpartition(":")[0].strip("[]")
+    loopback = re.fullmatch(r"localhost|127[.\d]+|::1", host)
+    if loopback and jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        _serve_collectives_at(host)
+
+
+def _check_free(address: str) -> None:
+    """JAX crashes where it cannot listen."""
+    host, _, port = address.rpartition(":")
+    try:
+        *others, last = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        for family, *_, place in others:  # one of a name's addresses is enough
+            with contextlib.suppress(OSError):
+                return socket.create_server(place, family=family).close()
+        socket.create_server(last[-1], family=last[0]).close()
+    except OSError as error:
+        raise ValueError(
+            f"host 0 cannot listen on {address} ({error}); give --coordinator an address of that host and a free "
+            "port or, behind a proxy, set JAX_COORDINATOR_BIND_ADDRESS"
+        ) from error
+
+
+def _serve_collectives_at(host: str) -> None:
+    """Gloo, which joins CPUs, would listen at the address of the machine's name, even in a run on loopback."""
+
+    def client() -> Any:
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed.global_state.client, host))
+
+    xla_bridge.register_backend_factory("cpu", client, fail_quietly=False)
 
 
 def several() -> bool:

@@ -4,13 +4,14 @@ import json
 import signal
 import socket
 import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 from magellax.engine.checkpoint import state_digest
-from magellax.experiments import load_run, train
+from magellax.experiments import join_hosts, load_run, train
 from magellax.experiments.cli import main
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import read_lines
@@ -33,9 +34,6 @@ def start():
             processes.append(subprocess.Popen(command, env=environment(JAX_PLATFORMS="cpu", **variables), **pipes))
         return processes[-2:]
 
-    # Gloo listens on the address of the host's name.
-    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
-        pytest.skip("the host's name is not a loopback address")
     yield start
     for process in processes:
         process.kill()
@@ -111,3 +109,41 @@ def test_a_host_that_dies_ends_the_other_with_a_message(start, tmp_path):
 def test_a_bad_launch_is_refused_before_any_connection(capsys, arguments, message):
     assert main(["train", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+LISTENING = """
+import os, socket, stat, sys
+from magellax.experiments.run.hosts import gather, join_hosts
+join_hosts(2, *([int(sys.argv[1]), sys.argv[2]] if sys.argv[1:] else []))
+assert gather(3) == [3, 3]
+for name in os.listdir("/proc/self/fd"):
+    if os.path.exists(path := f"/proc/self/fd/{name}") and stat.S_ISSOCK(os.stat(path).st_mode):
+        with socket.socket(fileno=os.dup(int(name))) as one:
+            if one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                print("listens at", one.getsockname()[0].removeprefix("::ffff:"))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and a second loopback address")
+def test_every_socket_listens_only_at_the_address_given():
+    """Host 0 finds its place as under Slurm, and host 1 is told. No machine's name stands for 127.0.0.2."""
+    with socket.create_server(("127.0.0.2", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.2", "SLURM_NTASKS": "2", "JAX_COORDINATOR_PORT": port}
+    variables = environment(JAX_PLATFORMS="cpu", SLURM_PROCID="0", SLURM_LOCALID="0", **slurm)
+    processes = [
+        subprocess.Popen([sys.executable, "-c", LISTENING, *told], env=variables, stdout=subprocess.PIPE, text=True)
+        for told in ([], ["1", f"127.0.0.2:{port}"])
+    ]
+    try:
+        codes, shown = finish(processes)
+    finally:
+        for process in processes:
+            process.kill()
+    found = [[line.split()[-1] for line in out.splitlines() if line.startswith("listens at")] for out, _ in shown]
+    assert codes == [0, 0] and found == [["127.0.0.2"] * 2, ["127.0.0.2"]]  # the coordinator, and each host's Gloo
+
+
+def test_a_port_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ValueError, match="host 0 cannot listen on"):
+        join_hosts(2, 0, f"127.0.0.1:{taken.getsockname()[1]}")
