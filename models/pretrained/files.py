@@ -1,17 +1,20 @@
 """Finds a model's files in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _MARKERS = ("config.json", ADAPTER_CONFIG, "tokenizer.json")  # a model, an adapter or word vectors have one of these
+_SECONDS_TO_LIST = 30
 
 
 def fetch(model: str, name: str) -> Path:
@@ -23,18 +26,13 @@ def fetch(model: str, name: str) -> Path:
 
 
 def has(model: str, name: str) -> bool:
-    """Says whether a model has a file that it may lack. Offline, one that is not in the cache counts as absent."""
+    """Says whether a model has a file that it may lack. It raises if neither the hub nor its cache can tell."""
     return Path(model, name).is_file() if Path(model).is_dir() else _hub_has(model, name)
 
 
 @cache  # each question is a request to the hub
 def _hub_has(model: str, name: str) -> bool:
-    try:
-        return _find(model, name) is not None
-    except ValueError as error:
-        if isinstance(error.__cause__, errors.LocalEntryNotFoundError):
-            return False
-        raise
+    return _find(model, name) is not None
 
 
 def base_of(model: str) -> str:
@@ -86,7 +84,7 @@ def read_json(model: str, name: str) -> dict[str, Any]:
 def weight_files(model: str) -> list[Path]:
     """Returns the one safetensors file, or all the shards."""
     repository, _, revision = model.partition("@")
-    # Offline, an absent file looks like one not yet downloaded, so a cached index must be tried before giving up.
+    # A cached index is enough, as the cache may not know offline that there is no single file.
     index_is_cached = not Path(model).is_dir() and isinstance(
         huggingface_hub.try_to_load_from_cache(repository, _INDEX, revision=revision or None), str
     )
@@ -115,9 +113,14 @@ def _find(model: str, name: str) -> Path | None:
             "such as google/flan-t5-small"
         ) from error
     except errors.LocalEntryNotFoundError as error:
+        if _known_absent(repository, revision or None, name):
+            return None
+        config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision or None)
+        folder = f", such as {Path(config).parent} if that is all of it" if isinstance(config, str) else ""
         raise ValueError(
-            f"{model} is not a folder, its {name} is not in the Hugging Face cache, and the hub is unreachable or "
-            "refused it; check the name and the network, unset HF_HUB_OFFLINE, or give a folder that holds the model"
+            f"{model} is not a folder, the Hugging Face cache has no record of its {name}, and the hub is unreachable "
+            "or refused it; check the name and the network, unset HF_HUB_OFFLINE for one run, or give a folder that "
+            f"holds the model{folder}"
         ) from error
     except errors.EntryNotFoundError:
         return None
@@ -130,3 +133,26 @@ def _find(model: str, name: str) -> Path | None:
         raise ValueError(
             f"{name} of {model} could not be downloaded ({error}); try again, or give a folder that holds the model"
         ) from error
+
+
+def _known_absent(repository: str, revision: str | None, name: str) -> bool:
+    """Says whether the hub's list of a model's files lacks this one, now or as the cache recorded it."""
+    if huggingface_hub.try_to_load_from_cache(repository, name, revision=revision) is huggingface_hub._CACHED_NO_EXIST:
+        return True
+    if hasattr(huggingface_hub, "get_cached_repo_tree"):  # in the versions whose `hf download` keeps the list
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+            return all(
+                file.path != name for file in huggingface_hub.get_cached_repo_tree(repository, revision=revision)
+            )
+    # A mirror may answer with a bare 404, as a broken proxy would, and huggingface_hub records nothing of that.
+    try:
+        listed = huggingface_hub.model_info(repository, revision=revision, timeout=_SECONDS_TO_LIST)
+    except (OSError, errors.HTTPError):
+        return False
+    if not listed.sha or not listed.siblings or any(file.rfilename == name for file in listed.siblings):
+        return False
+    cached = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+    with contextlib.suppress(OSError):  # a shared cache may be read-only
+        (records := cached / ".no_exist" / Path(listed.sha).name).mkdir(parents=True, exist_ok=True)
+        (records / name).touch()
+    return True

@@ -142,6 +142,8 @@ def test_a_path_that_is_no_folder_is_refused(tmp_path):
 def test_offline_a_cached_model_loads_and_another_is_a_clear_error(tmp_path):
     cached, revision = tmp_path / "models--tiny--sharded", "0" * 40
     edited_copy("qwen2-yarn-sharded", cached / "snapshots").rename(cached / "snapshots" / revision)
+    (absent := cached / ".no_exist" / revision).mkdir(parents=True)
+    (absent / "adapter_config.json").touch()
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(revision)
     script = (
