@@ -118,7 +118,7 @@ class CurriculumChooser(Chooser):
         return np.array(estimates)
 
     def signal(self, texts: Sequence[str], numbers: np.ndarray, completions: int) -> np.ndarray:
-        return (self._graded or super()).signal(texts, numbers, completions)
+        return (self._graded.signal if self._graded else super().signal)(texts, numbers, completions)
 
     def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
         read = self._read(texts, "added goal")

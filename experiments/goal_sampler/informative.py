@@ -206,7 +206,7 @@ class Informative(ArrayChooser):
         return expanded(np.array(found, np.float32).reshape(len(found), TOPICS + SIZES))
 
 
-def _evidence(mean: float, variance: float, successes: float, trials: int) -> tuple[float, float]:
+def _evidence(mean: float, variance: float, successes: float, trials: float) -> tuple[float, float]:
     """The slope of a group's log-likelihood in the mean of its Gaussian log-odds, and minus its second derivative."""
     logit = mean + variance**0.5 * _GRID
     log_posterior = successes * logit - trials * np.logaddexp(0, logit) - _GRID**2 / 2
