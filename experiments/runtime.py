@@ -60,7 +60,7 @@ def _local_devices(kind: str) -> Sequence[jax.Device]:
     if kind == "cpu" != found[0].platform:
         raise ValueError("platform is cpu, but JAX has already started on an accelerator; set JAX_PLATFORMS=cpu")
     if kind not in ("auto", found[0].platform):
-        raise ValueError(f"platform is {kind}, but JAX has only {describe_devices(found)}; {hint}")
+        raise ValueError(f"platform is {kind}, but JAX has only {describe_devices(found)}; choose auto, or {hint}")
     return found
 
 

@@ -210,7 +210,8 @@ def sweep(
         described, out, launcher=launcher, workers=workers, batch=batch, wait=wait, store=store, confirm=confirm
     )
     settled = described.is_search and any(run.state == "done" for run in runs)  # a search expects bad settings
-    missing = sum(run.state != "done" and not (settled and run.diverged) for run in runs)
+    ended = [run for run in runs if run.state == "done" or (run.is_damaged and not described.halving)]
+    missing = len(runs) - len(ended) - sum(settled and run.diverged for run in runs)
     return _check_finished(out, missing, len(runs), any(run.job for run in runs))
 
 

@@ -14,7 +14,7 @@ from magellax.experiments.cli.flag_types import FLAG_TYPES
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.files import read_settings_file
 from magellax.experiments.config.releases import PRESENT, Release
-from magellax.experiments.config.resolve import FRONTIER_ONLY, locate_run, resolve, under_choices
+from magellax.experiments.config.resolve import FRONTIER_ONLY, locate_run, resolve, resumable, under_choices
 from magellax.experiments.config.schema import PLAIN, explain_unknown, group_settings, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.parsing import local_path, whole_number
@@ -151,6 +151,7 @@ def _read(command: _Command, preset: str | None, arguments: list[str], release: 
     own, settings = list(map(given.pop, command.flags)), defaults.settings()
     # Without memory these default to False, which must not replace a True that was typed, as it did in release 1.
     typed = named & {"mind.reflection", "mind.introspection"} if release.number > 1 else set()
+    typed |= named & resumable(defaults)  # even at its default, such a flag replaces a stored value
     changed = {name: value for name, value in given.items() if value != settings[name] or name in typed}
     return resolve(preset or "default", parent, chosen | changed, release), own
 

@@ -38,7 +38,7 @@ Command = Callable[[Release], RunConfig]
 FRONTIER_ONLY = group_settings("curriculum", Frontier()).keys() - group_settings("curriculum", Balanced())
 """`frontier` was 0.1.0's default, so a command that has one of these settings and names no curriculum still gets it."""
 
-_COMMAND = "_command"  # not a dataclass field, so that `dataclasses.replace` drops it
+_COMMAND, _GIVEN = "_command", "_given"  # not dataclass fields, so that `dataclasses.replace` drops them
 _VECTORS = "backbone.word_vectors"
 _GRPO = "grpo"
 _RUNS = Path("runs")
@@ -84,6 +84,7 @@ def resolve(
     # Paths are kept as resolved, so that the command means the same from another working directory.
     given = {name: value for name, value in config.settings().items() if name in changed}
     object.__setattr__(config, _COMMAND, partial(resolve, preset, parent and config.branch_from, given))
+    object.__setattr__(config, _GIVEN, frozenset(given))
     return config
 
 
@@ -94,11 +95,35 @@ def under_choices(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> dic
 
 
 def as_begun(config: RunConfig, out: Path, command: Command | None = None) -> RunConfig:
-    """Resolve `config` again under the defaults of the earlier release, if any, that started the run in `out`."""
+    """Read `config` as a command that continues the run in `out`, if there is one.
+
+    Defaults are those of the release that began the run, and a resumable setting that was not given stays as stored.
+    """
     folder = RunFolder(out)
-    if not folder.has(CONFIG) or (release := release_of(record := folder.read_record())) is PRESENT:
+    if not folder.has(CONFIG):
         return config
-    stored, command = stored_config(record["settings"]), command or getattr(config, _COMMAND, None)
+    record, given = folder.read_record(), _given(config)
+    stored = stored_config(record["settings"])
+    if (release := release_of(record)) is not PRESENT:
+        config = _under_release(config, stored, release, command or getattr(config, _COMMAND, None))
+    if conflicts(stored, config):  # the caller refuses it
+        return config
+    omitted = resumable(stored) - given
+    kept = {name: value for name, value in stored.settings().items() if name in omitted}
+    config = RunConfig.from_settings(config.settings() | kept)
+    object.__setattr__(config, _GIVEN, given)
+    return config
+
+
+def _given(config: RunConfig) -> frozenset[str]:
+    """The settings that the user gave. For a hand-built config, its length and all that depart from their defaults."""
+    if hasattr(config, _GIVEN):
+        return getattr(config, _GIVEN)
+    settings = config.settings()
+    return frozenset({"episodes", *differences(RunConfig.from_settings(read_choices(settings)).settings(), settings)})
+
+
+def _under_release(config: RunConfig, stored: RunConfig, release: Release, command: Command | None) -> RunConfig:
     fits = not conflicts(stored, config)
     if command is None:
         readings = () if fits else _likely_readings(config, stored, release)
@@ -115,17 +140,20 @@ def locate_run(label: str, config: RunConfig, command: Command, out: Path | None
         with contextlib.suppress(ValueError):  # the command may be one that this release would have refused
             earlier = command(release)
             if numbers.get(path := default_folder(label, earlier, release)) == release.number:
-                return earlier, path
+                return as_begun(earlier, path, command), path
     out = out or default_folder(label, config)
     return as_begun(config, out, command), out
 
 
+def resumable(config: RunConfig) -> frozenset[str]:
+    """The settings that may change when this run resumes, including its curriculum's."""
+    own = as_protocol(config.curriculum, Resumable).resumable_settings()
+    return RESUMABLE | {setting_key(f"curriculum.{name}") for name in own}
+
+
 def conflicts(stored: RunConfig, config: RunConfig) -> dict[str, str]:
     """Describe each setting that prevents `config` from resuming the `stored` run."""
-    free = RESUMABLE | {"model"} if may_be_same_model(stored.model, config.model) else RESUMABLE
-    free |= {
-        setting_key(f"curriculum.{name}") for name in as_protocol(config.curriculum, Resumable).resumable_settings()
-    }
+    free = resumable(config) | ({"model"} if may_be_same_model(stored.model, config.model) else set())
     found = differences(stored.settings(), config.settings())
     return {name: words for name, words in found.items() if name not in free}
 

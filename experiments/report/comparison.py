@@ -14,7 +14,7 @@ from magellax.experiments.storage.folder import CONFIG, RunFolder
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder, Variant, is_done
 from magellax.experiments.sweep.page import cut_note, find_baseline, variant_sections
 from magellax.experiments.sweep.results import check_metrics
-from magellax.experiments.sweep.status import SweepRun, count_states, read_states
+from magellax.experiments.sweep.status import SweepRun, count_states, finished, read_states
 from magellax.experiments.sweep.tables import common_settings
 from magellax.experiments.sweep.variants import VariantRuns, by_variant, ranked
 
@@ -59,7 +59,7 @@ def _run(name: str, folder: RunFolder) -> SweepRun:
     settings = folder.read_full_record()["settings"]
     variant = Variant(name, name, 0, "", settings, {})
     run = SweepRun(name, variant, settings["seed"], folder.path, "running" if folder.is_claimed() else "pending")
-    return check_metrics(replace(run, state="done") if is_done(folder.path, variant.value) else run)
+    return check_metrics(finished(run) if is_done(folder.path, variant.value) else run)
 
 
 def _add_run(variants: list[VariantRuns], run: SweepRun) -> None:

@@ -7,12 +7,14 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from magellax.experiments.formatting import counted, printable
 from magellax.experiments.parsing import local_path
+from magellax.experiments.presets import EXECUTION
 from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.wandb_log import require_wandb
+from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep import slurm
 from magellax.experiments.sweep.description import SlurmSettings, Sweep
 from magellax.experiments.sweep.display import describe_layout
@@ -165,12 +167,31 @@ def store_of(folder: SweepFolder, store: str | os.PathLike[str] | None) -> Path:
 
 
 def missing_tasks(runs: Sequence[SweepRun]) -> list[Task]:
-    """A task for each run that is not done, running or queued."""
-    missing = [run for run in runs if run.state not in ("done", "running") and run.job is None]
+    """A task for each run that has not finished, and is not running or queued."""
+    missing = [run for run in runs if run.state not in ("done", "running") and run.job is None and not run.is_damaged]
     others = Counter(run.variant.group for run in runs) - Counter(run.variant.group for run in missing)
     goals = {name: str(folder) for name, folder in goal_folders(runs).items()}
-    return [
-        Task(run.name, str(run.folder.absolute()), group, run.settings, others[group], goals.get(run.variant.name))
-        for run in missing
-        for group in [run.variant.group]
-    ]
+    groups: dict[str, int] = {}
+    first_new = max((run.variant.group for run in runs), default=0) + 1
+
+    def task(run: SweepRun) -> Task:
+        group, kept = run.variant.group, _kept_settings(run)
+        if kept:  # they may shape its programs
+            group = groups.setdefault(repr((group, kept)), first_new + len(groups))
+        folder, settings = str(run.folder.absolute()), run.settings | kept
+        return Task(run.name, folder, group, settings, others[group], goals.get(run.variant.name))
+
+    return list(map(task, missing))
+
+
+def _kept_settings(run: SweepRun) -> dict[str, Any]:
+    """The resumable settings that the sweep's file omits, and for which the run has stored another value."""
+    try:
+        stored = RunFolder(run.folder).read_record()["settings"]
+    except ValueError:  # it has not begun, or its worker will name the damage
+        return {}
+    planned = run.settings | {"devices": run.variant.value("devices") or 1}  # as a worker stores it
+    if stored.get("platform") == "gpu":  # the Slurm launcher sets that, and auto finds a GPU where there is one
+        del stored["platform"]
+    omitted = (name for name in EXECUTION if name in stored and name not in run.variant.changes)
+    return {name: stored[name] for name in omitted if stored[name] != planned[name]}

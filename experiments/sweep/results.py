@@ -1,7 +1,5 @@
 """A sweep's results as one tidy table: a row for each metric at each evaluation of each run."""
 
-import contextlib
-import dataclasses
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from magellax.experiments.formatting import csv_lines
-from magellax.experiments.storage.folder import METRICS, warn
+from magellax.experiments.storage.folder import warn
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
 from magellax.experiments.sweep.folder import SweepFolder
-from magellax.experiments.sweep.status import SweepRun, read_states
+from magellax.experiments.sweep.status import SweepRun, damage, read_states
 
 Row = dict[str, Any]
 
@@ -52,21 +50,18 @@ def rows(axes: Sequence[str], runs: Iterable[SweepRun]) -> Iterator[Row]:
 
 
 def readable_metrics(run: SweepRun) -> list[Line]:
-    """A run's metrics lines, or none if the file is damaged, so that the other runs still get their report."""
+    """A run's metrics lines, or none if a log is damaged, so that the other runs still get their report."""
     try:
-        return run.metrics()
+        return [] if run.is_damaged else run.metrics()
     except ValueError:
         return []
 
 
 def check_metrics(run: SweepRun) -> SweepRun:
-    """Warn if a run's metrics are damaged, and mark it as failed if it was done."""
-    with contextlib.suppress(ValueError):
-        if run.metrics() or run.state != "done":
-            return run
-    cause = f"its {METRICS} is damaged; restore it, or delete {run.folder} to train it again"
-    warn(f"the results leave out {run.name}, as {cause}")
-    return dataclasses.replace(run, state="failed", cause=cause) if run.state == "done" else run
+    """Warn if a run's log is damaged."""
+    if run.state != "done" and (cause := damage(run.folder)):  # one that is done has been checked
+        warn(f"the results leave out {run.name}, as {cause}")
+    return run
 
 
 def mastery(run: SweepRun, lines: Sequence[Line]) -> dict[str, int | None]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from magellax.experiments.storage.folder import METRICS, RunFolder
+from magellax.experiments.storage.folder import AUDIT, METRICS, RunFolder
 from magellax.experiments.storage.metrics import Line, read_lines
 from magellax.experiments.sweep.folder import (
     MANIFEST,
@@ -26,6 +26,7 @@ from magellax.experiments.sweep.folder import (
 
 State = Literal["done", "running", "failed", "pending"]
 JOB_NAME = "magellax"
+_DAMAGED = "is damaged; restore it, or delete"
 _ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit")
 
 
@@ -49,6 +50,11 @@ class SweepRun:
     def diverged(self) -> bool:
         """Whether it failed by its settings, so that trying again would not help."""
         return self.state == "failed" and "stopped being finite" in self.cause
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether it finished and its log was damaged since, which training cannot mend."""
+        return self.state == "failed" and _DAMAGED in self.cause
 
     @property
     def is_settled(self) -> bool:
@@ -96,7 +102,7 @@ def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
     def read(name: str, variant: Variant, seed: int) -> SweepRun:
         run, job = SweepRun(name, variant, seed, store / name, "pending"), jobs.get(name)
         if name in started and is_done(run.folder, variant.value):
-            return replace(run, state="done")
+            return finished(run)
         alive = job is not None and (queued is None or job in queued)
         if name in started and RunFolder(run.folder).is_claimed():
             return replace(run, state="running", job=job if alive else None)
@@ -113,6 +119,22 @@ def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
         return run
 
     return [read(*run) for run in plan.runs()]
+
+
+def finished(run: SweepRun) -> SweepRun:
+    """Mark a run that reached its length as done, or as failed if one of its logs is damaged."""
+    cause = damage(run.folder)
+    return replace(run, state="failed" if cause else "done", cause=cause)
+
+
+def damage(folder: Path) -> str:
+    """Say which of a run's logs is damaged, or nothing."""
+    for name in (METRICS, AUDIT):
+        try:
+            list(read_lines(RunFolder(folder), name))
+        except ValueError:
+            return f"its {name} {_DAMAGED} {folder} to train it again"
+    return ""
 
 
 def slurm_queue() -> dict[str, str] | None:

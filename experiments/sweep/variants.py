@@ -11,7 +11,7 @@ import numpy as np
 from magellax.experiments.statistics import Measure, curve, iqm, mean_success
 from magellax.experiments.storage.folder import FIRST_EVALUATION, RunFolder
 from magellax.experiments.storage.metrics import Line
-from magellax.experiments.sweep.folder import RankBy, Variant, is_done
+from magellax.experiments.sweep.folder import RankBy, Variant
 from magellax.experiments.sweep.results import mastery, readable_metrics
 from magellax.experiments.sweep.status import SweepRun
 
@@ -81,8 +81,7 @@ class VariantRuns:
 
     def mastered(self) -> dict[int, dict[str, int | None]]:
         """Episodes to mastery for each seed that is done or failed to train. One whose log was lost is left out."""
-        setting = self.variant.value
-        failed = [run.seed for run in self.runs if run.state == "failed" and not is_done(run.folder, setting)]
+        failed = [run.seed for run in self.runs if run.state == "failed" and not run.is_damaged]
         return {run.seed: mastery(run, self.lines[run.seed]) for run in self.runs if run.seed in self.done + failed}
 
     @cached_property

@@ -12,9 +12,10 @@ from magellax.envs.town import Zombies
 from magellax.experiments import load_results, make_sweep, sweep_runs
 from magellax.experiments.cli import main
 from magellax.experiments.scenarios import MAX_PEOPLE
-from magellax.experiments.storage.folder import METRICS, SUMMARY, RunFolder
+from magellax.experiments.storage.folder import AUDIT, METRICS, SUMMARY, RunFolder
 from magellax.experiments.sweep import status
 from magellax.experiments.sweep.folder import SweepFolder, is_done
+from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.planning import plan_sweep
 
 HOSTILE = '=cmd|"<blink>",\n'
@@ -144,3 +145,16 @@ def test_a_run_of_the_fullest_town_is_done_one_update_past_its_length(tmp_path):
         Zombies(people=MAX_PEOPLE + 1)
     (tmp_path / SUMMARY).write_text(json.dumps({"episodes": 2 * 64}))
     assert is_done(tmp_path, {"env": "zombies,people=64", "episodes": 1, "rollout.envs": 2, "rollout.steps": 1}.get)
+
+
+@pytest.mark.parametrize("log", [METRICS, AUDIT])
+def test_a_finished_run_with_a_damaged_log_is_not_done_until_it_is_restored(sweep, capsys, log):
+    run = sweep_runs(sweep)[0]
+    whole = (run.folder / METRICS).read_text()
+    (run.folder / log).write_text("{\n" + whole)
+    assert main(["status", str(sweep)]) == 0
+    shown = capsys.readouterr().out
+    assert f"its {log} is damaged" in shown and "3 done, 0 running, 2 failed" in shown
+    assert run.name not in [task.name for task in missing_tasks(sweep_runs(sweep))]  # training cannot mend it
+    (run.folder / log).write_text(whole)
+    assert sweep_runs(sweep)[0].state == "done"
