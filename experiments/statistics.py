@@ -8,7 +8,7 @@ import numpy as np
 import scipy  # scipy.stats is slow to import, and this loads it on first use
 from numpy.typing import ArrayLike
 
-from magellax.experiments.storage.metrics import IMPOSSIBLE, Line, names_under
+from magellax.experiments.storage.metrics import IMPOSSIBLE, REWARD, Line, names_under
 
 Statistic = Callable[..., Any]  # takes the values and `axis`
 Measure = str | Callable[[Line], float]  # a metric's name, or a function of a metrics line
@@ -171,3 +171,8 @@ def mean_success(line: Line, split: str = "train") -> float:
     """The unweighted mean of the reachable categories' success."""
     values = [line[f"success/{split}/{name}"] for name in reachable([line], split)]
     return sum(values) / len(values) if values else math.nan
+
+
+def objective(line: Line) -> float:
+    """What a run maximises, on the train split: its reward if it logs one, which may be graded, or else success."""
+    return line[REWARD] if REWARD in line else mean_success(line)

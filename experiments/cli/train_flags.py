@@ -47,8 +47,8 @@ _HELP = {
     "checkpoint_seconds": "Seconds between checkpoints.",
     "keep_checkpoints": "Keep this many of the newest checkpoints.",
     "keep_every": "Also keep a checkpoint at each multiple of this many episodes.",
-    "keep_best": "Also keep the checkpoint with the highest mean success on the train split. None does, except in a "
-    "sweep's batches.",
+    "keep_best": "Also keep the checkpoint with the highest mean success, or reward under grpo, on the train split. "
+    "None does, except in a sweep's batches.",
     "wandb": "Also log to this Weights & Biases project.",
     "hosts": "Processes that train this run together, each given this same command.",
     "host_id": "This process's number, from 0. None reads it from Slurm, Open MPI or a TPU pod.",

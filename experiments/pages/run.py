@@ -128,6 +128,8 @@ def _record(record: Mapping[str, Any], summary: Line) -> Section:
 
     facts = record["versions"] | {"devices": ", ".join(record["devices"])}
     facts |= {f"parent {name}": value for name, value in record.get("parent", {}).items()}
+    if corrected := record.get("corrected"):
+        facts[f"corrected {' and '.join(corrected['parts'])}"] = f"from {corrected['episodes']:,} episodes on"
     facts |= {name: summary[name] for name in ("compile_seconds", "state_digest") if name in summary}
     tables = table("Settings", record["settings"]), table("Versions and hardware", facts)
     return Section("Record", "What it takes to repeat this run.", tables)

@@ -16,7 +16,7 @@ from magellax.experiments.sweep.page import cut_note, find_baseline, variant_sec
 from magellax.experiments.sweep.results import check_metrics
 from magellax.experiments.sweep.status import SweepRun, count_states, finished, read_states
 from magellax.experiments.sweep.tables import common_settings
-from magellax.experiments.sweep.variants import VariantRuns, by_variant, ranked
+from magellax.experiments.sweep.variants import VariantRuns, by_variant, rankings
 
 
 def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) -> Page:
@@ -38,7 +38,7 @@ def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) ->
     runs = [run for one in variants for run in one.runs]
     title = f"{counted(len(folders), 'folder')} compared"
     about = f"{', '.join(names)}. {counted(len(variants), 'variant')}: {count_states(runs)}.{cut_note(variants)}"
-    parts = variant_sections(variants, ranked(variants, "mean"), find_baseline(variants, baseline), varied, place)
+    parts = variant_sections(variants, rankings(variants, "mean"), find_baseline(variants, baseline), varied, place)
     return Page(title, [header("comparison", title, about), *parts])
 
 

@@ -3,6 +3,7 @@
 The clock only sizes chunks and times saves. Whatever affects a result falls at a fixed count of episodes.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,7 @@ from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.run.writer import Writer
-from magellax.experiments.statistics import mean_success
+from magellax.experiments.statistics import objective
 from magellax.experiments.storage.metrics import Line
 
 CHUNK_SECONDS = 1.0
@@ -33,8 +34,8 @@ class Progress(NamedTuple):
     episodes: int = 0  # when it was saved
     milestone: int | None = None  # the multiple of `keep_every` that it was saved for
     length: int | None = None  # the episodes that were asked for, if the run had reached them
-    best_at: int | None = None  # episodes at the evaluation with the highest mean success, if that state is kept
-    best_success: float = -1.0
+    best_at: int | None = None  # episodes at the evaluation with the highest `objective`, if that state is kept
+    best_score: float | None = None  # that objective, unless the goals have changed since
 
     @classmethod
     def of(cls, notes: Mapping[str, Any]) -> "Progress":
@@ -125,8 +126,9 @@ class HostLoop:
         # An evaluation can be long, so after a signal it is left for the resumed run.
         if (scheduled or (finished and episodes > self.progress.evaluated_at)) and self.stop_signal() is None:
             self.evaluated(episodes, updates, trainee.evaluate(self.progress.changes, scheduled=scheduled))
-            if self._keep_best and (success := mean_success(self._line)) >= self.progress.best_success:
-                self.progress = self.progress._replace(best_at=episodes, best_success=success)
+            best = -math.inf if self.progress.best_score is None else self.progress.best_score
+            if self._keep_best and (score := objective(self._line)) >= best:
+                self.progress = self.progress._replace(best_at=episodes, best_score=score)
                 trainee.hold(self._stamped())
 
         signal, milestone = self.stop_signal(), self._passed_milestone(episodes)
@@ -141,7 +143,7 @@ class HostLoop:
 
         while episodes >= self._stops[self.progress.changes]:
             changes = self.progress.changes + 1
-            self.progress = self.progress._replace(changes=changes, best_success=-1.0)  # other goals, other scores
+            self.progress = self.progress._replace(changes=changes, best_score=None)  # other goals, other scores
             trainee.change_goals(changes)
             self.display.note(f"goals changed at {episodes:,} episodes: {config.goal_changes[changes - 1]}")
         return False

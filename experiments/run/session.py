@@ -23,6 +23,7 @@ from magellax.experiments.run import costs, hosts, wandb_log
 from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.compiled_run import CompiledRun
+from magellax.experiments.run.corrections import correction, correction_words, with_best_score
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.evaluators import Evaluator, evaluate_alone
 from magellax.experiments.run.history import retained
@@ -119,9 +120,13 @@ class Session:
                     f"the run kept {before} checkpoints, and from its next save keeps {config.keep_checkpoints}"
                 )
             display.note(f"resuming at {int(restored.state.episodes):,} episodes")
+            self.progress = with_best_score(self.progress, restored.notes, self._logged_lines(self.progress))
         elif config.branch_from is not None:
             state, self.progress, self._record["parent"] = start_branch(config, engine, goals, display.warn)
             display.note(f"branching from {config.branch_from} at {self.progress.evaluated_at:,} episodes")
+        if corrected := correction(self._record, config, 0 if state is None else int(state.episodes)):
+            self._record["corrected"] = corrected
+            display.warn(f"{correction_words(corrected)}, from {corrected['episodes']:,} episodes on")
         if not restored:
             self._open_files(engine, rewinding=_has_results(self.folder))
         hosts.agree()

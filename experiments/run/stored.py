@@ -26,6 +26,7 @@ from magellax.experiments.parsing import local_path
 from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.compiler import compile_program
+from magellax.experiments.run.corrections import correction, correction_words
 from magellax.experiments.run.findings import evaluation_metrics
 from magellax.experiments.run.history import Choice, find_checkpoint
 from magellax.experiments.run.hooks import Evaluated
@@ -86,6 +87,8 @@ class Run:
         counts = self.config.evaluation.counts
         counts = counts if episodes is None else dict.fromkeys(counts, episodes)
         engine, state, earlier = self._loaded
+        if corrected := correction(RunFolder(self.folder).read_record(), self.config, int(state.episodes)):
+            warn(f"{correction_words(corrected)}, so this may differ from what it logged")
         suite = build_suite(engine.env, state.goals, counts, seed)
         estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
         arguments = engine, state.policy, suite.rows, np.uint32(seed), state.estimator.network

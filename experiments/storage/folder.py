@@ -16,6 +16,7 @@ from typing import IO, Any
 from magellax.experiments.parsing import local_path
 
 FORMAT = 1
+CORRECTED_IN = 3  # the release that corrected evaluation and the default reward
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
 CHECKPOINTS, EVENTS, AUDIT = "checkpoints", "tensorboard", "audit.jsonl"
 FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagnostics/last_evaluation.json"

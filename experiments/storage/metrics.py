@@ -13,7 +13,7 @@ from magellax.experiments.storage.folder import METRICS, SUMMARY, RunFolder, war
 Line = dict[str, Any]
 
 MASTERY_SUCCESS, MASTERY_STREAK, MASTERY_EPISODES = 0.9, 3, 256
-IMPOSSIBLE = "impossible"
+IMPOSSIBLE, REWARD = "impossible", "reward/train"
 
 
 class LineLog:

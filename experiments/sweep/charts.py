@@ -21,6 +21,8 @@ def success(variants: Sequence[VariantRuns], names: Line, total: int) -> Section
         mean, chart = partial(mean_success, split=split), partial(_chart, variants, y_title="success", statistic=iqm)
         charts = [chart("Mean of the categories", mean)]
         charts += [chart(name, f"success/{split}/{name}") for name in reachable([names], split)]
+        if f"reward/{split}" in names:
+            charts.append(chart("Reward", f"reward/{split}", y_title="reward", y=None))
         if split == "train" and "seconds" in names:
             charts.append(chart("Mean against wall time", mean, timed=True))
         return Fold(words(split), [Row(charts)], open=split == "train")

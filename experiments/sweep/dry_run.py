@@ -28,8 +28,13 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm
     notes = [f"the estimates leave out the {2 * confirm:,} runs that confirm the best"] * bool(confirm)
     if sweep.halving is not None:
         rounds = sweep.halving.rounds(plan)
-        plan, steps = likely_end(plan, rounds), (f"{counted(count, 'variant')} to {end:,}" for end, count in rounds)
-        notes.append(f"halving: {', '.join(steps)} episodes. States and estimates are as if the first variants won")
+        plan, steps = (
+            likely_end(plan, sweep.halving),
+            (f"{counted(count, 'variant')} to {end:,}" for end, count in rounds),
+        )
+        notes.append(
+            f"halving: {', '.join(steps)} episodes. States and estimates are as if the first variants won, with no tie"
+        )
     runs = read_states(folder, plan, store_of(folder, store))
     tasks = missing_tasks(runs)
     samples = preflight_request(tasks)

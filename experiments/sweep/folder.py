@@ -8,19 +8,23 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from magellax.experiments.scenarios import MAX_PEOPLE, is_town
-from magellax.experiments.storage.folder import CONFIG, SUMMARY, Folder, RunFolder
+from magellax.experiments.storage.folder import CONFIG, CORRECTED_IN, SUMMARY, Folder, RunFolder
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastered_at, read_lines
 
 FORMAT = 1
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
 STUDY_RESULTS, STUDY_SWEEP = "results.json", "sweep"  # a study's own file, and the folder of its sweep
 BEST, CONFIRMATION = "best.toml", "confirm"  # the best variant's settings, and the sweep that tries it on fresh seeds
+BEST_OF_EACH = "best"  # a folder that takes the place of best.toml where there are several environments
 _JOBS = f"{SLURM}/jobs.json"
 _ADDED = ("release", "rank_by", "rounds_left")  # what an earlier sweep.json lacks takes the defaults of `Plan`
 _READ_SETTINGS = ("env", "episodes", "evaluation.every", "evaluation.train", "rollout.envs", "rollout.steps")
 
 RankBy = Literal["mean", "final"]
-"""Success on the train split: over training, or at the end."""
+"""What the runs maximise, on the train split: over training, or at the end."""
+
+ENVIRONMENT = ("env", "goals", "goal_changes", "reward", "text.groups", "text.answer_column")
+"""The settings that decide what a result measures. Variants are ranked and paired only where these agree."""
 
 
 class Variant(NamedTuple):
@@ -38,6 +42,11 @@ class Variant(NamedTuple):
     @property
     def settings(self) -> dict[str, Any]:
         return {**self.base, **self.changes}
+
+    @property
+    def environment(self) -> str:
+        """A key that is equal for variants whose results can be compared."""
+        return json.dumps(list(map(self.value, ENVIRONMENT)))
 
     def run_name(self, seed: int) -> str:
         return f"{self.name}-s{seed}"
@@ -89,6 +98,8 @@ class Plan:
         notes = [*self.merged[:5], *[f"and so are {len(self.merged) - 5:,} more points"] * (len(self.merged) > 5)]
         if any(variant.value("evaluation.train") < MASTERY_EPISODES for variant in self.variants):
             notes.append(f"mastery is judged only where evaluation.train is {MASTERY_EPISODES} or more")
+        if self.release < CORRECTED_IN:
+            notes.append("an earlier release began this; what trains now takes the corrected evaluation and reward")
         return notes
 
     def groups(self) -> list[list[Variant]]:

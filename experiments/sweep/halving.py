@@ -1,17 +1,20 @@
 """Successive halving (Jamieson and Talwalkar, 2016): train every variant a little, and only the best ones further.
 
-Each round follows from the runs' metrics, so nothing else is stored. A longer run counts for every earlier round.
+Variants compete within their environment. Each round follows from the runs' metrics, so nothing else is stored. A
+longer run counts for every earlier round.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from magellax.experiments.formatting import printable
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.sweep.folder import Plan, Variant
 from magellax.experiments.sweep.status import SweepRun
-from magellax.experiments.sweep.variants import by_variant, ranked
+from magellax.experiments.sweep.variants import by_variant, leaders, rankings, within
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,37 @@ class Halving:
                 raise ValueError(f"halving.first must be a multiple of evaluation.every ({every:,}); change either")
             if any(whole_number(change.partition(":")[0]) >= self.first for change in variant.value("goal_changes")):
                 raise ValueError("halving.first must come after the last of goal_changes; raise it")
-        rounds, length, count = [], self.first, len(plan.variants)
-        while length < episodes and count > 1:
-            rounds.append((length, count))
-            length, count = length * self.factor, math.ceil(count / self.factor)
-        return [*rounds, (episodes, count)]
+        sizes, lengths = Counter(variant.environment for variant in plan.variants).values(), [self.first]
+        while lengths[-1] < episodes and self.places(max(sizes), len(lengths) - 1) > 1:
+            lengths.append(lengths[-1] * self.factor)
+        return [
+            (length, sum(self.places(size, number) for size in sizes))
+            for number, length in enumerate([*lengths[:-1], episodes])
+        ]
+
+    def places(self, size: int, number: int) -> int:
+        """How many of an environment's `size` variants train in the round with this number, barring ties."""
+        return math.ceil(size / self.factor**number)
 
 
-def run_rounds(plan: Plan, halving: Halving, train: Callable[[Plan], list[SweepRun]]) -> list[SweepRun]:
+def run_rounds(
+    plan: Plan, halving: Halving, train: Callable[[Plan], list[SweepRun]], note: Callable[[str], None]
+) -> list[SweepRun]:
     """Call `train` on each round, until one is left unfinished. A run that diverged loses; any other must finish."""
     rounds, going = halving.rounds(plan), {variant.name for variant in plan.variants}
+    sizes = Counter(variant.environment for variant in plan.variants)
     runs: list[SweepRun] = []
-    for number, (episodes, count) in enumerate(rounds):
+    for number, (episodes, _) in enumerate(rounds):
         if runs:
             if not all(run.is_settled for run in runs):
                 break
-            order = ranked(by_variant([run for run in runs if run.variant.name in going]), plan.rank_by)
-            going = {entry.one.variant.name for entry in order[:count]}
+            candidates, going = by_variant([run for run in runs if run.variant.name in going]), set()
+            for environment, order in rankings(candidates, plan.rank_by).items():
+                places = halving.places(sizes[order[0].one.variant.environment], number)
+                going |= {entry.one.variant.name for entry in leaders(order, places)}
+                if (count := len(leaders(order, places))) > places:
+                    tie = f"halving: a tie takes {count:,} variants to {episodes:,} episodes, in place of {places:,}"
+                    note(printable(within(tie, environment)))
         variants = [
             _lasting(one, episodes) if one.name in going else one._replace(stopped=True) for one in plan.variants
         ]
@@ -62,10 +79,17 @@ def run_rounds(plan: Plan, halving: Halving, train: Callable[[Plan], list[SweepR
     return runs
 
 
-def likely_end(plan: Plan, rounds: Sequence[tuple[int, int]]) -> Plan:
-    """For estimates: the last round's plan, if the first variants were the best."""
-    lengths = (max(length for length, count in rounds if rank < count) for rank in range(len(plan.variants)))
-    return dataclasses.replace(plan, variants=list(map(_lasting, plan.variants, lengths)))
+def likely_end(plan: Plan, halving: Halving) -> Plan:
+    """For estimates: the last round's plan, if the first variants of each environment were the best."""
+    rounds, sizes = halving.rounds(plan), Counter(variant.environment for variant in plan.variants)
+    ranks: Counter[str] = Counter()
+
+    def ended(variant: Variant) -> Variant:
+        ranks[key := variant.environment] += 1
+        reached = (end for number, (end, _) in enumerate(rounds) if ranks[key] <= halving.places(sizes[key], number))
+        return _lasting(variant, max(reached))
+
+    return dataclasses.replace(plan, variants=list(map(ended, plan.variants)))
 
 
 def _lasting(variant: Variant, episodes: int) -> Variant:

@@ -23,12 +23,12 @@ from magellax.experiments.sweep.halving import run_rounds
 from magellax.experiments.sweep.inputs import goal_folders
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
-from magellax.experiments.sweep.outcome import best_of
+from magellax.experiments.sweep.outcome import best_of, tie_words
 from magellax.experiments.sweep.page import write_sweep_report
 from magellax.experiments.sweep.planning import confirming, plan_sweep
 from magellax.experiments.sweep.status import SweepRun, count_states, read_states
 from magellax.experiments.sweep.tables import UNLIKE
-from magellax.experiments.sweep.variants import by_variant, ranked
+from magellax.experiments.sweep.variants import by_variant, rankings, within
 
 Launcher = Literal["local", "slurm"]
 _POLL_SECONDS = 10
@@ -80,17 +80,21 @@ def run_sweep(
     if sweep.halving is None:
         runs = run_plan(plan, folder, store, launch)
     else:
-        runs = run_rounds(plan, sweep.halving, partial(_run_round, folder=folder, store=store, launch=launch))
+        train_round = partial(_run_round, folder=folder, store=store, launch=launch)
+        runs = run_rounds(plan, sweep.halving, train_round, launch.note)
     if any(run.job for run in runs):
         return runs
     reached, runs_at = folder.read_plan()
-    settled = all(run.is_settled for run in runs)
-    if settled and (best := best_of(ranked(by_variant(runs), plan.rank_by), reached)):
-        launch.note(f"best: {printable(best.one.variant.label)}")
-        if confirm:
-            trial = SweepFolder(folder.path / CONFIRMATION)
-            runs += run_plan(confirming(sweep, plan, best.one.variant, confirm), trial, runs_at, launch)
-            write_sweep_report(trial)
+    orders = rankings(by_variant(runs), plan.rank_by) if all(run.is_settled for run in runs) else {}
+    for environment, order in orders.items():
+        if len(best := best_of(order, reached)) > 1:
+            launch.note(printable(f"{within('no best', environment)}: {tie_words(best, plan)}"))
+        elif best:
+            launch.note(printable(f"{within('best', environment)}: {best[0].one.variant.label}"))
+            if confirm:  # which takes a sweep of one environment
+                trial = SweepFolder(folder.path / CONFIRMATION)
+                runs += run_plan(confirming(sweep, plan, best[0].one.variant, confirm), trial, runs_at, launch)
+                write_sweep_report(trial)
     launch.note(f"{count_states(runs)}\nreport: {write_sweep_report(folder)}")
     return runs
 

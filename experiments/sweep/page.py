@@ -1,6 +1,7 @@
 """A sweep's report.html, results.csv and best.toml."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from magellax.experiments.formatting import as_toml, counted
@@ -10,11 +11,11 @@ from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.storage.metrics import Line
 from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep import charts, outcome, tables
-from magellax.experiments.sweep.folder import BEST, RESULTS, SweepFolder
+from magellax.experiments.sweep.folder import BEST, BEST_OF_EACH, RESULTS, SweepFolder
 from magellax.experiments.sweep.results import as_csv, check_metrics, rows
 from magellax.experiments.sweep.status import count_states, read_states
 from magellax.experiments.sweep.tables import MAX_ROWS
-from magellax.experiments.sweep.variants import Ranked, VariantRuns, by_variant, ranked
+from magellax.experiments.sweep.variants import Ranked, VariantRuns, by_variant, rankings
 
 
 def write_sweep_report(folder: SweepFolder) -> Path:
@@ -27,23 +28,35 @@ def sweep_page(folder: SweepFolder, baseline: str | None, place: Path) -> Page:
     plan, store = folder.read_plan()
     runs = list(map(check_metrics, read_states(folder, plan, store)))
     variants = by_variant(runs)
-    order, reference = ranked(variants, plan.rank_by), find_baseline(variants, baseline)
-    best = outcome.best_of(order, plan)
+    orders, reference = rankings(variants, plan.rank_by), find_baseline(variants, baseline)
+    found: list[Part] = []
+    files: dict[str, str] = {}
+    for number, (environment, order) in enumerate(orders.items(), 1):
+        best, file = outcome.best_of(order, plan), outcome.best_file(environment, number)
+        found += outcome.best_settings(best, plan, folder, environment, file)
+        found += outcome.against_settings(order, plan, environment)
+        if len(best) == 1:
+            files[file] = as_toml(best[0].one.variant.settings)
     if place == folder.path.resolve():
         folder.write(RESULTS, as_csv(rows(plan.axes, runs)))
-        if best is None:
-            (folder.path / BEST).unlink(missing_ok=True)
-        else:
-            folder.write(BEST, as_toml(best.one.variant.settings))
+        _write_best(folder, files)
 
     title = folder.path.resolve().name
     about = f"{counted(len(variants), 'variant')} and {counted(len(plan.seeds), 'seed')}: {count_states(runs)}."
     about += f" {RESULTS} has every evaluation."
     if plan.rounds_left:
         about += f" Halving has {counted(plan.rounds_left, 'round')} to go after this one; repeat the sweep's command."
-    found = [*outcome.best_settings(best, plan, folder), *outcome.against_settings(order, plan)]
-    parts = variant_sections(variants, order, reference, plan.axes, place, found)
+    parts = variant_sections(variants, orders, reference, plan.axes, place, found)
     return Page(title, [header("sweep", title, about + cut_note(variants)), *parts])
+
+
+def _write_best(folder: SweepFolder, files: Mapping[str, str]) -> None:
+    """Write the files of best settings, and delete those that no longer hold."""
+    for name, text in files.items():
+        folder.write(name, text)
+    written = {folder.path / name for name in files}
+    for path in {folder.path / BEST, *folder.path.glob(f"{BEST_OF_EACH}/[0-9]*-*.toml")} - written:
+        path.unlink(missing_ok=True)
 
 
 def find_baseline(variants: Sequence[VariantRuns], label: str | None) -> VariantRuns:
@@ -60,7 +73,7 @@ def cut_note(variants: Sequence[VariantRuns]) -> str:
 
 def variant_sections(
     variants: Sequence[VariantRuns],
-    order: Sequence[Ranked],
+    orders: Mapping[str, Sequence[Ranked]],
     reference: VariantRuns,
     varied: Sequence[str],
     place: Path,
@@ -71,19 +84,35 @@ def variant_sections(
     def best(count: int) -> list[VariantRuns]:
         if len(variants) <= len(PALETTE):  # a few read best in the order that they were given
             return list(variants)
-        return [reference, *(entry.one for entry in order if entry.one is not reference)][:count]
+        order = (entry.one for peers in zip_longest(*orders.values()) for entry in peers if entry)  # each one's in turn
+        return [reference, *(one for one in order if one is not reference)][:count]
 
     listed, plotted = best(MAX_ROWS), best(len(PALETTE))
     names: Line = {name: None for one in listed for lines in one.lines.values() for line in lines for name in line}
-    parts: list[Part] = [*tables.mixed(listed), *tables.unlike(listed), *first]
+    parts: list[Part] = [*tables.mixed(listed), *tables.corrected(listed), *tables.unlike(listed), *first]
     if names:
-        # A variant that halving stopped at another length has no result to compare.
-        alike = [one for one in listed if _length(one) == _length(reference)]
         parts += [charts.success(plotted, names, len(variants)), tables.scores(listed, names)]
-        parts += [tables.comparisons(alike, reference)] if len(alike) > 1 else []
+        for environment, order in orders.items():
+            peers = [one for one in listed if one.variant.environment == order[0].one.variant.environment]
+            parts += _comparisons(peers, reference, varied, environment)
         parts += [tables.mastery(listed, names), *charts.causes(plotted, names)]
     runs = [run for one in variants for run in one.runs]
     return [*parts, *tables.unfinished(runs), tables.settings(listed, varied, place)]
+
+
+def _comparisons(
+    peers: Sequence[VariantRuns], reference: VariantRuns, varied: Sequence[str], environment: str
+) -> list[Part]:
+    """Pair an environment's variants with the baseline, or else with the one whose settings are nearest to it."""
+
+    def distance(one: VariantRuns) -> tuple[bool, bool, int]:
+        unlike = sum(one.variant.value(name) != reference.variant.value(name) for name in varied)
+        return one is not reference, _length(one) != _length(reference), unlike
+
+    baseline = min(peers, key=distance, default=reference)
+    # A variant that halving stopped at another length has no result to compare.
+    alike = [one for one in peers if _length(one) == _length(baseline)]
+    return [tables.comparisons(alike, baseline, environment)] if len(alike) > 1 else []
 
 
 def _length(one: VariantRuns) -> int | None:

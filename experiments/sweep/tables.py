@@ -1,5 +1,6 @@
 """The sections that tabulate variants, on the page of a sweep or a comparison."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -8,14 +9,23 @@ from typing import Any
 
 from magellax.experiments.formatting import counted
 from magellax.experiments.pages.parts import Cell, Fold, Link, Section, Table, words
-from magellax.experiments.statistics import format_interval, format_median, mean_success, paired, reachable, summary_of
-from magellax.experiments.storage.folder import REPORT, RunFolder
-from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
+from magellax.experiments.statistics import (
+    format_interval,
+    format_median,
+    mean_success,
+    objective,
+    paired,
+    reachable,
+    summary_of,
+)
+from magellax.experiments.storage.folder import CORRECTED_IN, REPORT, RunFolder
+from magellax.experiments.storage.metrics import MASTERY_EPISODES, REWARD, Line, names_under
+from magellax.experiments.sweep.folder import ENVIRONMENT
 from magellax.experiments.sweep.status import SweepRun
-from magellax.experiments.sweep.variants import VariantRuns
+from magellax.experiments.sweep.variants import VariantRuns, within
 
 MAX_ROWS = 200
-UNLIKE = ("env", "goals", "goal_changes", "episodes", "branch_from", "checkpoint", "evaluation.every")
+UNLIKE = (*ENVIRONMENT, "episodes", "branch_from", "checkpoint", "evaluation.every")
 _MAX_LINKS = 50  # for one variant
 
 
@@ -27,10 +37,12 @@ def scores(variants: Sequence[VariantRuns], names: Line) -> Section:
         finals = [summary_of(one.final(partial(mean_success, split=split))) for split in splits]
         count = f"{len(one.done)} of {len(one.runs)}" + f", {failed} failed" * (failed > 0)
         count += f", stopped at {one.variant.value('episodes'):,}" * one.variant.stopped
-        return [one.variant.label, count, summary_of(one.average()), *finals]
+        rewards = [summary_of(own(REWARD)) for own in (one.average, one.final) if REWARD in names]
+        return [one.variant.label, count, summary_of(one.average()), *finals, *rewards]
 
     columns = ["variant", "finished", "train, over training"]
     columns += [f"{words(split).lower()}, at the end" for split in splits]
+    columns += ["reward, over training", "reward, at the end"] * (REWARD in names)
     about = "Success, as the mean of the categories that can be reached: over finished seeds, with 95% intervals."
     return Section("Interquartile means", about, [Table(columns, list(map(cells, variants)))])
 
@@ -59,12 +71,12 @@ def mastery(variants: Sequence[VariantRuns], names: Line) -> Section:
     return Section("Episodes to mastery", about, [Table(["variant", *categories], body)])
 
 
-def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns) -> Section:
+def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns, environment: str) -> Section:
     def cells(one: VariantRuns) -> list[str]:
         since = max(min(each.episodes, default=0) for each in (one, reference)) * _has_branch([one, reference])
         found = [
-            paired(one.average(since=since), reference.average(since=since)),
-            paired(one.final(), reference.final()),
+            paired(one.average(objective, since), reference.average(objective, since)),
+            paired(one.final(objective), reference.final(objective)),
         ]
         each = [
             ["-"] * 3 if c is None else [format_interval(c.difference, "+.3f"), f"{c.wins} of {c.pairs}", f"{c.p:.3f}"]
@@ -72,14 +84,16 @@ def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns) -> Sect
         ]
         return [one.variant.label, *each[0], *each[1]]
 
+    maximised = reference.maximises
     about = (
-        f"Success on the train split, minus that of {reference.variant.label} under the same seed: the mean, with its "
-        "95% t interval. p is the two-sided sign-flip test, uncorrected; it takes six seeds to fall under 0.05."
+        f"{maximised.capitalize()} on the train split, minus that of {reference.variant.label} under the same seed: "
+        "the mean, with its 95% t interval. p is the two-sided sign-flip test, uncorrected; it takes six seeds to fall "
+        "under 0.05."
     )
     about += " A branch is compared over the evaluations that both have." * _has_branch(variants)
     columns = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead at the end", "p at the end"]
     body = [cells(one) for one in variants if one is not reference]
-    return Section("Paired by seed", about, [Table(columns, body)])
+    return Section(within("Paired by seed", environment), about, [Table(columns, body)])
 
 
 def _has_branch(variants: Sequence[VariantRuns]) -> bool:
@@ -109,6 +123,21 @@ def mixed(variants: Sequence[VariantRuns]) -> list[Section]:
         f"The seeds of {', '.join(labels)} differ in their model's files, their text or their environment's version."
     )
     return [Section("Warning: runs that are not alike", about)] if labels else []
+
+
+def corrected(variants: Sequence[VariantRuns]) -> list[Section]:
+    """A warning if some results are from before the corrections of evaluation and reward, and others from after."""
+    earlier = later = False
+    for run in (run for one in variants for run in one.runs):
+        with contextlib.suppress(ValueError):  # it has not begun
+            record = RunFolder(run.folder).read_record()
+            is_earlier = record.get("release", 1) < CORRECTED_IN
+            earlier, later = earlier or is_earlier, later or not is_earlier or "corrected" in record
+    about = (
+        "Some results are from an earlier release, which evaluated every seed with the same luck, and whose default "
+        "reward paid for some wrong answers. To compare like with like, train all the runs in a new folder."
+    )
+    return [Section("Warning: results from before a correction", about)] if earlier and later else []
 
 
 def settings(variants: Sequence[VariantRuns], varied: Sequence[str], place: Path) -> Section:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from magellax.experiments.statistics import Measure, curve, iqm, mean_success
+from magellax.experiments.statistics import Measure, curve, iqm, mean_success, objective
 from magellax.experiments.storage.folder import FIRST_EVALUATION, RunFolder
-from magellax.experiments.storage.metrics import Line
-from magellax.experiments.sweep.folder import RankBy, Variant
+from magellax.experiments.storage.metrics import REWARD, Line
+from magellax.experiments.sweep.folder import ENVIRONMENT, RankBy, Variant
 from magellax.experiments.sweep.results import mastery, readable_metrics
 from magellax.experiments.sweep.status import SweepRun
 
@@ -68,7 +68,12 @@ class VariantRuns:
         return x[known], values[:, known]
 
     def result(self, rank_by: RankBy) -> dict[int, float]:
-        return self.final() if rank_by == "final" else self.average()
+        return self.final(objective) if rank_by == "final" else self.average(objective)
+
+    @property
+    def maximises(self) -> str:
+        """The name of its `objective`."""
+        return "reward" if any(REWARD in line for lines in self.lines.values() for line in lines) else "success"
 
     def final(self, measure: Measure = mean_success) -> dict[int, float]:
         """The last value of each finished seed."""
@@ -110,18 +115,31 @@ class Ranked(NamedTuple):
     def is_complete(self) -> bool:
         return len(self.results) == len(self.one.runs)
 
-
-def ranked(variants: Sequence[VariantRuns], rank_by: RankBy) -> list[Ranked]:
-    """Best first, by the interquartile mean of their results, with ties in the given order.
-
-    A variant comes after the others if halving stopped it sooner, and then if one of its seeds has no result.
-    """
-
-    def merit(entry: Ranked) -> tuple[float, bool, float]:
-        variant, values = entry.one.variant, list(entry.results.values())
+    @property
+    def merit(self) -> tuple[float, bool, float]:
+        """How far halving let it train, then whether every seed has a result, then their interquartile mean."""
+        variant, values = self.one.variant, list(self.results.values())
         reached = variant.value("episodes") if variant.stopped else math.inf
-        return reached, entry.is_complete, round(float(iqm(values)), 9) if values else -1
+        return reached, self.is_complete, round(float(iqm(values)), 9) if values else -math.inf
 
-    # Each is read through a copy, so that the lines of a large sweep are not all kept.
-    entries = [Ranked(one, VariantRuns(one.variant, one.runs).result(rank_by)) for one in variants]
-    return sorted(entries, key=merit, reverse=True)
+
+def rankings(variants: Sequence[VariantRuns], rank_by: RankBy) -> dict[str, list[Ranked]]:
+    """The variants of each environment, best first, by a label that is empty if there is only one environment."""
+    varied = [name for name in ENVIRONMENT if len({repr(one.variant.value(name)) for one in variants}) > 1]
+    entries: dict[str, list[Ranked]] = {}
+    for one in variants:
+        label = ", ".join(f"{name}={one.variant.value(name)}" for name in varied)
+        # Each is read through a copy, so that the lines of a large sweep are not all kept.
+        entries.setdefault(label, []).append(Ranked(one, VariantRuns(one.variant, one.runs).result(rank_by)))
+    return {label: sorted(own, key=lambda entry: entry.merit, reverse=True) for label, own in entries.items()}
+
+
+def leaders(order: Sequence[Ranked], count: int = 1) -> list[Ranked]:
+    """The first `count` of a ranking, and any that tie with the last of those."""
+    cut = order[:count][-1].merit
+    return [*order[:count], *(entry for entry in order[count:] if entry.results and entry.merit == cut)]
+
+
+def within(text: str, environment: str) -> str:
+    """A title or a message, for one of several environments."""
+    return f"{text} ({environment})" if environment else text

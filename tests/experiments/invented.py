@@ -13,6 +13,8 @@ def invent_run(path, settings, success):
     folder.write_record({"settings": settings, "versions": {}, "devices": ["cpu:0"]})
 
     def evaluation(episodes):
+        if settings["env"] == "problems":  # `success` is a graded reward, which never counts as a success
+            return {"episodes": episodes, "success/train/a": 0.0, "reward/train": success(episodes)}
         named = (f"{metric}/train/{name}" for metric in ("success", "competence", "alp") for name in "ab")
         return {"episodes": episodes, "calibration_error/train": 0.125} | dict.fromkeys(named, success(episodes))
 

@@ -197,3 +197,14 @@ def test_a_later_second_ctrl_c_stops_at_once(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
+
+
+def test_the_best_under_a_graded_reward_is_that_of_the_highest_reward(tmp_path):
+    class Graded(Counter):
+        def evaluate(self, changes, *, scheduled):
+            return (
+                super().evaluate(changes, scheduled=scheduled)() | {"reward/train": -5 - abs(self.episodes - 805)}
+            ).copy
+
+    (counter := Graded(tmp_path)).run()
+    assert (counter.stored[2].best_at, counter.stored[2].best_score) == (805, -5)

@@ -1,5 +1,9 @@
 """Random ranges, successive halving, and confirming the best, on runs that are made up."""
 
+import re
+import shutil
+import tomllib
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -8,7 +12,9 @@ from hypothesis import strategies as st
 
 from magellax.experiments import make_sweep, run_sweep, sweep_runs
 from magellax.experiments.cli.train_flags import parse_train
+from magellax.experiments.report import write_report
 from magellax.experiments.sweep import launch
+from magellax.experiments.sweep.halving import likely_end
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.ranges import Range
 from tests.experiments.invented import inventing
@@ -87,7 +93,7 @@ def search(tmp_path, monkeypatch):
 
     def launched(content, success=peaked, **options):
         monkeypatch.setattr(launch, "run_plan", inventing(success, trained := []))
-        run_sweep(make_sweep(content), tmp_path, quiet=True, **options)
+        run_sweep(make_sweep(content), tmp_path, **{"quiet": True} | options)
         return [(label.removeprefix(f"{GAMMA}="), seed, episodes) for label, seed, episodes in trained]
 
     launched.peaked = peaked
@@ -161,3 +167,77 @@ def test_rounds_end_at_the_sweeps_length():
         HALVED | {"halving": {"first": 200, "factor": 2}, "random": {"count": 20, GAMMA: {"uniform": [0, 1]}}}
     )
     assert sweep.halving.rounds(plan_sweep(sweep)) == [(200, 20), (400, 10), (800, 5), (1000, 3)]
+
+
+def gamma_in(path):
+    return tomllib.loads(path.read_text())[GAMMA]
+
+
+@pytest.mark.parametrize("shift", [0, -5])
+def test_a_graded_reward_ranks_and_pairs_although_nothing_succeeds(search, tmp_path, shift):
+    rewards = {1e-5: 0.41 + shift, 2e-5: 0.90 + shift, 3e-5: 0.2 + shift}
+    content = {"preset": "problems", "seeds": 2, "base": HALVED["base"], "grid": {RATE: list(rewards)}}
+    search(content, lambda run, _: rewards[run.settings[RATE]])
+    page = (tmp_path / "report.html").read_text()
+    assert tomllib.loads((tmp_path / "best.toml").read_text())[RATE] == 2e-5
+    assert f"highest reward over training: {0.9 + shift:.3f}" in page and "+0.490 [+0.490, +0.490]" in page
+    assert f"<td>{0.41 + shift:.3f} [" in page and "<figcaption>Reward<" in page
+
+    shutil.rmtree(tmp_path / "runs")
+    trained = search(content | {"halving": {"first": 100}}, lambda run, _: rewards[run.settings[RATE]])
+    assert {label for label, _, episodes in trained if episodes > 100} == {f"{RATE}=2e-05"}
+
+
+def test_a_tie_has_no_best_and_says_so(search, tmp_path, capsys):
+    content = {"base": HALVED["base"], "grid": {GAMMA: [0.1, 0.2]}}
+    search(content, lambda run, _: min(run.settings[GAMMA], 0.2))
+    assert gamma_in(tmp_path / "best.toml") == 0.2
+    content["grid"][GAMMA].append(0.3)
+    assert search(content, lambda *_: 0.2, confirm=2, quiet=False) == [("0.3", 0, 1000)]
+    tie = f"2 variants tie for the highest success over training, at 0.200: {GAMMA}=0.2; {GAMMA}=0.3."
+    assert f"no best: {tie}" in capsys.readouterr().out and tie in (tmp_path / "report.html").read_text()
+    assert not (tmp_path / "best.toml").exists()
+
+
+def test_halving_takes_on_all_that_tie_at_the_cut(search, tmp_path, capsys):
+    def late(run, episodes):
+        return search.peaked(run, episodes) if episodes > 100 else 0.1 * (run.settings[GAMMA] > 0.2)
+
+    trained = search(NINE, late, quiet=False)
+    assert [label for label, seed, episodes in trained if seed and episodes == 300] == [f"0.{n}" for n in range(3, 10)]
+    assert "a tie takes 7 variants to 300 episodes, in place of 3" in capsys.readouterr().out
+    assert gamma_in(tmp_path / "best.toml") == 0.7
+
+
+@pytest.mark.parametrize(
+    ("name", "easy", "hard"),
+    [("env", "little-zoo", "babyai-text"), ("goals", "grasp", "25k"), ("reward", "mine:kind", "mine:strict")],
+)
+def test_variants_compete_only_within_their_environment(search, tmp_path, name, easy, hard):
+    def result(run, _):
+        """Every variant does better in the easy one, and the two favour opposite ends."""
+        rate = run.settings[RATE]
+        return 0.6 + 100 * rate if run.settings[name] == easy else 0.4 - 100 * rate
+
+    content = {"seeds": 2, "base": HALVED["base"], "grid": {name: [easy, hard], RATE: [1e-4, 2e-4, 3e-4]}}
+    content["preset"] = "problems" if name == "reward" else "default"
+    trained = search(content | {"halving": {"first": 100}}, result)
+    winners = [f"{name}={easy}, {RATE}=0.0003", f"{name}={hard}, {RATE}=0.0001"]
+    assert [label for label, seed, episodes in trained if seed and episodes > 100] == winners
+
+    search(content, result)
+    best = [tomllib.loads(path.read_text()) for path in sorted(tmp_path.glob("best/*"))]
+    assert [(one[name], one[RATE]) for one in best] == [(easy, 3e-4), (hard, 1e-4)]
+    assert not (tmp_path / "best.toml").exists()
+    for baseline, gaps in ((None, "+0.010 +0.020 -0.010 -0.020"), (winners[0], "-0.020 -0.010 +0.020 +0.010")):
+        page = write_report(tmp_path, baseline).read_text()
+        assert re.findall(r"<td>([-+][\d.]+) \[", page)[::2] == gaps.split()
+
+    search(content | {"grid": {RATE: [1e-4, 2e-4]}, "base": HALVED["base"] | {name: easy}}, result)
+    assert (tmp_path / "best.toml").exists() and not list(tmp_path.glob("best/*"))
+
+
+def test_a_dry_run_expects_a_winner_in_each_environment():
+    sweep = make_sweep(HALVED | {"grid": {"goals": ["grasp", "25k"], GAMMA: [0.1, 0.2, 0.3, 0.4]}})
+    assert sweep.halving.rounds(plan := plan_sweep(sweep)) == [(100, 8), (300, 4), (1000, 2)]
+    assert [one.value("episodes") for one in likely_end(plan, sweep.halving).variants] == [1000, 300, 100, 100] * 2

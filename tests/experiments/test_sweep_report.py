@@ -158,3 +158,19 @@ def test_a_finished_run_with_a_damaged_log_is_not_done_until_it_is_restored(swee
     assert run.name not in [task.name for task in missing_tasks(sweep_runs(sweep))]  # training cannot mend it
     (run.folder / log).write_text(whole)
     assert sweep_runs(sweep)[0].state == "done"
+
+
+@pytest.mark.parametrize(
+    ("records", "warned"),
+    [
+        ([{}, {"release": 2}], False),
+        ([{"release": 3}] * 2, False),
+        ([{}, {"release": 3}], True),
+        ([{"corrected": {}}], True),
+    ],
+)
+def test_results_from_both_sides_of_the_corrections_are_pointed_out(sweep, records, warned):
+    for run, record in zip(sweep_runs(sweep), records, strict=False):
+        RunFolder(run.folder).write_record({"settings": run.settings} | record)
+    assert main(["report", str(sweep)]) == 0
+    assert ("before a correction" in (sweep / "report.html").read_text()) == warned
