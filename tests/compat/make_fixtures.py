@@ -1,7 +1,7 @@
 """Store small runs, a sweep, a study and a sampler as the installed version writes them, with what each answers.
 
-Run it once for each release, with that release installed: `python tests/compat/make_fixtures.py WORKSPACE`. It works in
-that folder, skips what is there already, and writes stored.tar.xz and answers.json to tests/compat/VERSION/.
+Run it once for each release, with that release installed: `python tests/compat/make_fixtures.py WORKSPACE COMMIT`. It
+works in that folder, skips what is there already, and writes stored.tar.xz and answers.json to tests/compat/COMMIT/.
 """
 
 import contextlib
@@ -15,18 +15,18 @@ import shutil
 import signal
 import sys
 import tarfile
-from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
 import jax
 import numpy as np
+from safetensors.numpy import save_file
 
 from magellax.experiments import GoalSampler, Interrupted, RunConfig, load_run, sweep_runs, train
 from magellax.experiments.cli import main
 
 HERE = Path(__file__).resolve().parent
-PLACEHOLDER, WITH_PATHS = "@WORKSPACE@", (".json", ".txt")
+PLACEHOLDER, WITH_PATHS = "@WORKSPACE@", (".json", ".txt", ".toml", ".csv")
 
 _HEADS = "--backbone.lora-rank 2 --agent.critic-layers 8 --agent.competence-layers 8"
 _SMALL = f"""--devices 1 {_HEADS} --estimator.batch-size 4 --estimator.memory 64 --estimator.refresh-every 8
@@ -34,16 +34,19 @@ _SMALL = f"""--devices 1 {_HEADS} --estimator.batch-size 4 --estimator.memory 64
 _ZOO = f"{_SMALL} --episodes 60 --evaluation.every 40 --learner.batch-size 8 --learner.replay-size 256"
 _ZOO += " --learner.learning-rate 0.02"
 _REHEARSAL = f"{_ZOO} --learner.recent-size 64 --learner.rehearsal-size 16"
-_POOL = "--curriculum.pool-size 16 --curriculum.solved-size 8"
+_POOL = "--curriculum.pool-size 16"
 _SIMULATED = f"{_SMALL} --episodes 120 --evaluation.every 80 --learner.speed 10"
+_WRITING = """--devices 1 --agent.competence-layers 8 --estimator.batch-size 4 --estimator.memory 64 --rollout.envs 4
+    --rollout.steps 4 --learner.max-tokens 6 --learner.learning-rate 0.01 --evaluation.train 4 --evaluation.held-out 2
+    --evaluation.every 32 --episodes 64"""
 _ZOO_GOALS = ["Grasp door: door, water, cow, carrot", "Grow cow: water, carrot, cow, door"]
 _TOWN = "zombies,map=hamlet,people=3,zombies=1,steps=8,recalled=2"
 
 # Each run's command, and the goals that it is asked about. Only those with a path among their settings need --out.
 RUNS = {
-    "default": (f"{_REHEARSAL} {_POOL} --goals 500", _ZOO_GOALS),
+    "default": (f"{_REHEARSAL} {_POOL} --curriculum.kept-size 8 --goals 500", _ZOO_GOALS),
     "sac": (
-        f"smoke {_ZOO} --learner sac --learner.actor-start 2 --agent.critic pair --sampler magellan "
+        f"smoke {_ZOO} --learner sac --learner.actor-start 2 --agent.critic pair --curriculum magellan "
         "--curriculum.pool-size 16 --watch online-alp --goals 500",
         _ZOO_GOALS,
     ),
@@ -54,16 +57,27 @@ RUNS = {
     ),
     "self-regulated": (
         f"self-regulated --model tiny {_REHEARSAL} {_POOL} --curriculum.variations 4 --curriculum.skills 2 "
-        "--curriculum.proposal-room 16",
+        "--curriculum.solved-size 8 --curriculum.proposal-room 16",
         _ZOO_GOALS,
     ),
-    "simulated": (f"simulated-babyai {_SIMULATED}", ["go to the red ball"]),
-    "file": (f"--goals goals.csv {_SIMULATED} --sampler magellan --out file", ["add 3 and 1", "prove lemma 99"]),
+    "file": (f"--goals goals.csv {_SIMULATED} --curriculum magellan --out file", ["add 3 and 1", "prove lemma 99"]),
     "town": (
-        f"--env {_TOWN} {_SMALL} --rollout.envs 2 --learner.batch-size 16 --episodes 24 --evaluation.every 12",
+        f"--env {_TOWN} {_SMALL} --rollout.envs 2 --learner.batch-size 16 --episodes 24 --evaluation.every 12 "
+        "--quick-compile True",
         [],
     ),
-    "pretrained": (f"--model t5 {_REHEARSAL} --sampler uniform --goals 500 --out pretrained", _ZOO_GOALS),
+    "pretrained": (f"--model t5 {_REHEARSAL} --curriculum uniform --goals 500 --out pretrained", _ZOO_GOALS),
+    "reasoning": (
+        f"reasoning {_WRITING} {_POOL} --learner.supervised-steps 40 --learner.supervised-batch-size 16",
+        ["Sort 3 1 4"],
+    ),
+    # Its model starts from an adapter, in the type that an accelerator would choose.
+    "problems": (
+        f"problems {_WRITING} {_POOL} --model tuned --backbone.dtype bfloat16 --backbone.lora-rank 2 "
+        "--goals problems.jsonl --reward tests.compat.rewards:is_odd --text.chat-template False --out problems "
+        "--quick-compile True",
+        ["add 3 and 1"],
+    ),
 }
 SWEEP, STUDY = "sweep rates.toml --workers 1", "study curricula --quick --seeds 1 --settings small.toml --workers 1"
 
@@ -78,9 +92,11 @@ _BASE = """[base]
 """
 _INPUTS = {
     "goals.csv": "prompt,topic\n" + "".join(f"{text},{topic}\n" for text, topic in _TEXTS),
+    "problems.jsonl": "".join(json.dumps({"prompt": text, "topic": topic}) + "\n" for text, topic in _TEXTS),
     "small.toml": _BASE + 'goals = "500"\n"learner.recent_size" = 64\n"learner.rehearsal_size" = 16\n',
     "rates.toml": f"""preset = "simulated"
-{_BASE}sampler = "uniform"
+{_BASE}curriculum = "uniform"
+goals = "babyai"
 episodes = 120
 "rollout.envs" = 8
 "estimator.batch_size" = 4
@@ -145,8 +161,8 @@ def _stopping_early():
 
     loop = training.run_loop
 
-    def stopping(config, trainer, progress, log, display, stop_signal):
-        return loop(config, trainer, progress, log, display, lambda: signal.SIGTERM if log.lines else None)
+    def stopping(config, trainer, progress, log, display, stop_signal, *rest):
+        return loop(config, trainer, progress, log, display, lambda: signal.SIGTERM if log.lines else None, *rest)
 
     with mock.patch.object(training, "run_loop", stopping):
         yield
@@ -189,14 +205,26 @@ def _make_study():
 
 
 def _make_sampler():
-    settings = {"backbone.lora_rank": 2, "agent.competence_layers": (8,), "estimator.batch_size": 4}
-    settings |= {"estimator.memory": 64, "estimator.refresh_every": 16, "estimator.learning_rate": 0.01}
-    sampler = GoalSampler([text for text, _ in _TEXTS], settings=settings)
+    sampler = GoalSampler([text for text, _ in _TEXTS], sampler="informative")
     for _ in range(5):
         _practise(sampler, sampler.sample(20))
     sampler.add(["add 100 and 1"])
     sampler.save("sampler.npz")
     return sampler_answers(sampler)
+
+
+def _write_adapter(folder):
+    """A small LoRA on two kinds of layer, beside its base."""
+    config, draw, tensors = json.loads((folder / "config.json").read_bytes()), np.random.RandomState(0), {}
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    for layer in range(config["num_hidden_layers"]):
+        for module, inputs in (("self_attn.q_proj", width), ("mlp.down_proj", inner)):
+            for half, shape in (("A", (2, inputs)), ("B", (width, 2))):
+                name = f"base_model.model.model.layers.{layer}.{module}.lora_{half}.weight"
+                tensors[name] = 0.02 * draw.standard_normal(shape).astype(np.float32)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 1}))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
 
 
 def _pack(workspace, archive):
@@ -219,10 +247,12 @@ def _pack(workspace, archive):
             tar.addfile(entry, io.BytesIO(content))
 
 
-def make_fixtures(workspace):
+def make_fixtures(workspace, release):
     (workspace / "answers").mkdir(parents=True, exist_ok=True)
     os.chdir(workspace)
-    shutil.copytree(HERE.parent / "models" / "pretrained" / "tiny" / "t5", "t5", dirs_exist_ok=True)
+    for model, copy in (("t5", "t5"), ("llama", "tuned")):
+        shutil.copytree(HERE.parent / "models" / "pretrained" / "tiny" / model, copy, dirs_exist_ok=True)
+    _write_adapter(Path("tuned"))
     for name, text in _INPUTS.items():
         Path(name).write_text(text)
     others, answers = {"sweep": _make_sweep, "study": _make_study, "sampler": _make_sampler}, {}
@@ -232,7 +262,7 @@ def make_fixtures(workspace):
             kept.write_text(json.dumps(_make_run(name) if name in RUNS else others[name]()))
         answers[name] = kept.read_text().replace(str(workspace), PLACEHOLDER)
 
-    home = HERE / metadata.version("magellax")
+    home = HERE / release
     home.mkdir(exist_ok=True)
     _pack(workspace, home / "draft")
     (home / "draft").replace(home / "stored.tar.xz")
@@ -241,4 +271,5 @@ def make_fixtures(workspace):
 
 
 if __name__ == "__main__":
-    make_fixtures(Path(sys.argv[1]).resolve())
+    sys.path.append(str(HERE.parents[1]))  # for the reward function
+    make_fixtures(Path(sys.argv[1]).resolve(), sys.argv[2])

@@ -1,5 +1,6 @@
 """What each release stored opens, answers as it did, and continues under its original command."""
 
+import functools
 import json
 import tarfile
 from pathlib import Path
@@ -16,7 +17,6 @@ from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.planning import plan_sweep
 from tests.compat.make_fixtures import (
     PLACEHOLDER,
-    RUNS,
     WITH_PATHS,
     printed,
     report_cells,
@@ -34,24 +34,39 @@ COSTLY = ("sac", "ppo", "self-regulated", "town", "study")
 TOLERANCE = 3e-5  # another processor sums in another order, which moves a float32 estimate by about 1e-6
 
 
-@pytest.fixture(scope="module", params=[release.version for release in EARLIER])
-def packed(request):
+HERE = Path(__file__).parent
+RELEASES = [release.version for release in EARLIER]
+OTHERS = ("sweep", "study", "sampler")
+
+
+def each(kinds=None, costly=()):
+    """Each release with each of these kinds, or else with each kind of run that it stored."""
+    cases = [
+        pytest.param(release, kind, marks=[pytest.mark.exhaustive] * (kind in costly))
+        for release in RELEASES
+        for kind in json.loads((HERE / release / "answers.json").read_bytes())
+        if (kind in kinds if kinds else kind not in OTHERS)
+    ]
+    return pytest.mark.parametrize(("release", "kind"), cases)
+
+
+@functools.cache
+def packed(release):
     """A release's files by name, and the text of its answers."""
-    home = Path(__file__).parent / request.param
-    with tarfile.open(home / "stored.tar.xz") as archive:
+    with tarfile.open(HERE / release / "stored.tar.xz") as archive:
         files = {Path(entry.name): archive.extractfile(entry).read() for entry in archive}
-    return files, (home / "answers.json").read_text()
+    return files, (HERE / release / "answers.json").read_text()
 
 
 @pytest.fixture
-def stored(packed, tmp_path, monkeypatch):
-    """Put a release's files in the working directory, and give what it answered."""
-    (files, answers), here = packed, str(tmp_path.resolve())
+def made(release, kind, tmp_path, monkeypatch):
+    """Put a release's files in the working directory, and give what it answered of this kind."""
+    (files, answers), here = packed(release), str(tmp_path.resolve())
     monkeypatch.chdir(tmp_path)
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.replace(PLACEHOLDER.encode(), here.encode()) if path.suffix in WITH_PATHS else content)
-    return json.loads(answers.replace(PLACEHOLDER, here))
+    return json.loads(answers.replace(PLACEHOLDER, here))[kind]
 
 
 def assert_has(found, expected, place="", tolerance=TOLERANCE):
@@ -67,17 +82,12 @@ def assert_has(found, expected, place="", tolerance=TOLERANCE):
         assert found == (pytest.approx(expected, abs=tolerance) if isinstance(expected, float) else expected), place
 
 
-def continued(*kinds):
-    return [pytest.param(kind, marks=[pytest.mark.exhaustive] * (kind in COSTLY)) for kind in kinds]
-
-
 def settings_in(folder):
     return RunFolder(Path(folder)).read_record()["settings"]
 
 
-@pytest.mark.parametrize("kind", RUNS)
-def test_a_run_opens_and_its_command_finds_it(stored, kind):
-    made = stored[kind]
+@each()
+def test_a_run_opens_and_its_command_finds_it(made):
     run, settings = load_run(made["folder"]), settings_in(made["folder"])
     assert_has(run.config.settings(), settings, tolerance=0)
     assert run.config == stored_config(settings), "load_run must read through stored_config"
@@ -88,9 +98,8 @@ def test_a_run_opens_and_its_command_finds_it(stored, kind):
 
 
 @slow
-@pytest.mark.parametrize("kind", RUNS)
-def test_a_run_answers_as_before(stored, kind):
-    made = stored[kind]
+@each()
+def test_a_run_answers_as_before(made):
     folder = Path(made["folder"])
     before = contents(folder)
     answers = run_answers(folder, made["goals"], play=bool(made["play"]))
@@ -101,9 +110,8 @@ def test_a_run_answers_as_before(stored, kind):
 
 
 @slow
-@pytest.mark.parametrize("kind", continued(*RUNS))
-def test_a_run_continues(stored, kind):
-    made = stored[kind]
+@each(costly=COSTLY)
+def test_a_run_continues(made):
     folder, settings = Path(made["folder"]), settings_in(made["folder"])
     assert f"resuming at {made['eval']['episodes']} episodes" in printed(*made["command"])
     run, last = load_run(folder), made["metrics"][-1]
@@ -114,38 +122,39 @@ def test_a_run_continues(stored, kind):
     assert run.summary()["updates"] > last["updates"]
 
 
-def test_a_run_predicts_as_before(stored):
-    made = stored["file"]
+@each(["file"])
+def test_a_run_predicts_as_before(made):
     Path("goals.csv").unlink()  # it has its own copy
     assert_has(json.loads(printed("predict", made["folder"], *made["goals"], "--json")), made["predict"])
 
 
-@pytest.mark.parametrize("kind", ["sweep", "study"])
-def test_a_sweep_or_study_has_its_states(stored, kind):
-    assert_has(states(stored[kind]["folder"]), stored[kind]["status"])
+@each(["sweep", "study"])
+def test_a_sweep_or_study_has_its_states(made):
+    assert_has(states(made["folder"]), made["status"])
 
 
-def test_a_sweep_is_planned_as_it_was(stored):
-    folder = SweepFolder(Path(stored["sweep"]["folder"]))
+@each(["sweep"])
+def test_a_sweep_is_planned_as_it_was(made):
+    folder = SweepFolder(Path(made["folder"]))
     planned, (before, _) = plan_sweep(read_sweep("rates.toml"), folder.release()), folder.read_plan()
     runs = [[[name, variant.settings] for name, variant, _ in plan.runs()] for plan in (planned, before)]
     assert_has(*runs, tolerance=0)
 
 
-def test_a_study_knows_what_it_lacks(stored):
-    assert "1 of 2 runs to train" in printed(*stored["study"]["command"], "--dry-run")
+@each(["study"])
+def test_a_study_knows_what_it_lacks(made):
+    assert "1 of 2 runs to train" in printed(*made["command"], "--dry-run")
 
 
 @slow
-@pytest.mark.parametrize("kind", ["sweep", "study"])
-def test_a_sweep_or_study_reports_as_before(stored, kind):
-    assert set(stored[kind]["report"]) <= set(report_cells(stored[kind]["folder"]))
+@each(["sweep", "study"])
+def test_a_sweep_or_study_reports_as_before(made):
+    assert set(made["report"]) <= set(report_cells(made["folder"]))
 
 
 @slow
-@pytest.mark.parametrize("kind", continued("sweep", "study"))
-def test_a_sweep_or_study_continues(stored, kind):
-    made = stored[kind]
+@each(["sweep", "study"], COSTLY)
+def test_a_sweep_or_study_continues(made, kind):
     done, interrupted, *_ = before = sweep_runs(made["folder"])
     files, lines = contents(done.folder), interrupted.metrics()
     with quick_compiles():
@@ -162,5 +171,6 @@ def test_a_sweep_or_study_continues(stored, kind):
 
 
 @slow
-def test_a_sampler_answers_as_before_and_goes_on_learning(stored):
-    assert_has(sampler_answers(GoalSampler.load("sampler.npz")), stored["sampler"], tolerance=1e-3)
+@each(["sampler"])
+def test_a_sampler_answers_as_before_and_goes_on_learning(made):
+    assert_has(sampler_answers(GoalSampler.load("sampler.npz")), made, tolerance=1e-3)
