@@ -155,16 +155,9 @@ def _count_episodes(engine: Engine, state: TrainState) -> TrainState:
 
 
 @partial(jax.jit, keep_unused=True)
-def _evaluate(
-    agent: Agent,
-    engines: Engine,
-    snapshots: TrainState,
-    rows: jax.Array,
-    place: jax.Array,
-    embedded: jax.Array,
-    seeds: jax.Array,
-) -> Evaluation:
+def _evaluate(agent: Agent, engines: Engine, snapshots: TrainState, *inputs: jax.Array) -> Evaluation:
     """Return random results of the real shapes, the same for every run."""
+    _, place, embedded, _ = inputs
     random, (runs, goals) = np.random.default_rng(0), place.shape
     chance = jnp.array(random.random(goals, np.float32))
     played = Played(chance > random.random(goals), jnp.zeros((goals, engines.env.max_steps), jnp.int16))

@@ -10,12 +10,11 @@ from magellax.experiments.config.releases import EARLIER, PRESENT
 from magellax.experiments.config.resolve import resolve
 from magellax.experiments.config.schema import RESUMABLE
 from magellax.experiments.run import wandb_log
-from magellax.experiments.run.session import Session
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.planning import plan_sweep
-from tests.compat.test_defaults import Accepted, accepted, command
+from tests.compat.test_defaults import accepted, command, in_empty_folder  # noqa: F401  # it stops runs early
 from tests.experiments.tiny import flags
 
 STORED = {
@@ -37,12 +36,7 @@ PRESET = "self-regulated"
 
 
 @pytest.fixture(autouse=True)
-def untrained(tmp_path, monkeypatch):
-    def prepare(session):
-        raise Accepted(session.config)
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Session, "prepare", prepare)
+def without_wandb(monkeypatch):
     monkeypatch.setattr(wandb_log, "require_wandb", lambda: None)
 
 
