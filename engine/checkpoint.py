@@ -23,6 +23,8 @@ from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, CustomSt
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import initial_state
 from magellax.envs import GoalSpace
+from magellax.models.pretrained import Pretrained
+from magellax.models.pretrained.loading import merged_weights
 
 FORMAT = 2
 """The format of new checkpoints. One that names no format has format 1."""
@@ -61,10 +63,12 @@ def state_digest(state: Any) -> str:
 
 def fingerprint(engine: Engine) -> dict[str, Any]:
     """Identify what a state depends on and no setting names: frozen weights, rules, and a user's own collector."""
+    backbone, frozen = engine.agent.backbone, engine.agent.frozen
+    frozen = merged_weights(backbone, frozen) if isinstance(backbone, Pretrained) else frozen
     # Rounded, so that a run may move between a CPU, which loads float32, and an accelerator, which loads bfloat16.
     rounded = (
         (path, _gathered(leaf).astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else _gathered(leaf))
-        for path, leaf in _flat((engine.agent.frozen, engine.agent.lexicon.tokens)).items()
+        for path, leaf in _flat((frozen, engine.agent.lexicon.tokens)).items()
     )
     found = {"frozen_weights": _digest(_hashes(rounded)), "environment_version": engine.env.version}
     if not (kind := type(engine.collector)).__module__.startswith("magellax."):

@@ -1,6 +1,7 @@
 """Language models that score candidate actions or write text, their adapters and their heads."""
 
 from magellax.models.backbone import Backbone, BackboneLoader, Cost, Scored
+from magellax.models.cuda import avoid_triton_matmuls
 from magellax.models.lexicon import PAD, Lexicon, Tokenizer
 from magellax.models.writing import Completions, Sampling, Writes
 
@@ -16,3 +17,5 @@ __all__ = [
     "Tokenizer",
     "Writes",
 ]
+
+avoid_triton_matmuls()

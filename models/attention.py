@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from magellax.models.device import Kernel
+from magellax.models.device import Kernel, precision_of
 
 # The logit of a masked key. It is finite, so that a fully masked query gives no NaN, and it is no larger because cuDNN
 # gives NaN for the difference of two huge values.
@@ -22,19 +22,20 @@ class Mask(NamedTuple):
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, scale: float, kernel: Kernel = "plain", exact: bool = True
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, scale: float, kernel: Kernel = "plain"
 ) -> jax.Array:
     """Grouped-query attention of q[batch, queries, heads, head_width] on k and v [batch, keys, key heads, head_width].
 
-    Unless `exact`, the plain kernel multiplies float32 at the device's default precision.
+    A fused kernel with no bias is causal.
     """
     (batch, _, heads, head_width), key_heads, dtype = q.shape, k.shape[2], v.dtype
     if kernel != "plain":
-        assert mask.bias is not None and mask.valid is None
+        assert mask.valid is None
         if kernel != "elementwise":
-            return _vmap_safe(partial(jax.nn.dot_product_attention, scale=scale, implementation=kernel))(
-                q, k, v, mask.bias
-            )
+            causal = mask.bias is None
+            fused = partial(jax.nn.dot_product_attention, scale=scale, is_causal=causal, implementation=kernel)
+            return _vmap_safe(fused)(q, k, v, mask.bias)
+        assert mask.bias is not None
         # Sums of products need no transposes, which cost more than the products of a few tokens do.
         q, k, v = (x.astype(jnp.float32) for x in (q[:, :, None], k[:, None], v[:, None]))
         weights = jax.nn.softmax((q * k).sum(axis=-1) * scale + jnp.moveaxis(mask.bias, 1, -1), axis=2)
@@ -44,7 +45,7 @@ def attend(
     q, k, v = (x.swapaxes(1, 2).reshape(batch, key_heads, -1, head_width) for x in (q, k, v))
     if mask.bias is not None and heads > key_heads:
         mask = mask._replace(bias=jnp.tile(mask.bias, (1, 1, heads // key_heads, 1)))
-    einsum = partial(jnp.einsum, precision="highest" if exact and dtype == jnp.float32 else None)
+    einsum = partial(jnp.einsum, precision=precision_of(dtype))
     weights = masked_softmax(einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32) * scale, mask)
     return einsum("bhqk,bhkd->bhqd", weights.astype(dtype), v).reshape(batch, heads, -1, head_width).swapaxes(1, 2)
 
@@ -79,8 +80,8 @@ def _vmap_into_batch(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @mapped.def_vmap
     def rule(size: int, batched: Sequence[bool], *arrays: jax.Array) -> tuple[Any, Any]:
-        whole = (x if has else jnp.broadcast_to(x, (size, *x.shape)) for x, has in zip(arrays, batched, strict=True))
-        outputs = mapped(*(x.reshape(-1, *x.shape[2:]) for x in whole))
+        whole = jax.tree.map(lambda x, has: x if has else jnp.broadcast_to(x, (size, *x.shape)), [*arrays], [*batched])
+        outputs = mapped(*jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), whole))
         return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), outputs), jax.tree.map(lambda _: True, outputs)
 
     return lambda *arrays: mapped(*arrays)

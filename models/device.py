@@ -3,19 +3,28 @@
 None of them changes a result beyond rounding, so a run can move between a laptop and a cluster.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Kernel = Literal["plain", "elementwise", "xla", "cudnn"]
 
+TURNS = "at_most_"  # see `bounded_loop`
+
 _CPU_SHORT_TEXT, _CPU_LONG_TEXT = 256, 32  # states in a micro-batch whose activations stay in a CPU's cache
+_CPU_COMPLETIONS = 32, 256  # the most that are trained on at once, and sampled
+_CPU_ACTIVATIONS = 3e9  # bytes
 _MAX_SHORT_TEXT = 48  # tokens
 _MAX_ELEMENTWISE = 16  # positions
 _MAX_UNROLLED_LAYERS, _MAX_UNROLLED_SHARE = 32, 0.05  # the second is their share of the memory
 _ACTIVATION_SHARE = 0.4  # of the memory that the frozen weights leave
+_CACHE_SHARE = 0.7  # the same for sampling, which gains more from a larger batch
 _MAX_BATCH_FLOPS = 2**45  # a larger pass fills an accelerator no better
 _MAX_BATCH = 2**16
 FORWARD_FACTOR = 4  # a pass with no gradient holds one layer's activations at a time
@@ -27,9 +36,6 @@ class MicroBatch(NamedTuple):
 
     backward: int
     forward: int
-
-
-_CPU_COMPLETIONS, _CPU_ACTIVATIONS = MicroBatch(32, 256), 3e9  # the second in bytes
 
 
 @dataclass(frozen=True)
@@ -84,20 +90,37 @@ class Device:
         """Sizes micro-batches for states of up to `tokens`, which each cost `flops` and save `activation_bytes`."""
         if not self.is_accelerator:
             size = _CPU_LONG_TEXT if pretrained or tokens > _MAX_SHORT_TEXT else _CPU_SHORT_TEXT
-            return MicroBatch(size, size)
+            fitting = _CPU_ACTIVATIONS / max(activation_bytes, 1)
+            return MicroBatch(_power_of_two(min(fitting, size)), _power_of_two(min(FORWARD_FACTOR * fitting, size)))
         free = (self.memory or _ASSUMED_MEMORY) - frozen_bytes
         fitting = _ACTIVATION_SHARE * free / max(activation_bytes, 1)
         useful = min(_MAX_BATCH_FLOPS / max(flops, 1), _MAX_BATCH)
         return MicroBatch(_power_of_two(min(fitting, useful)), _power_of_two(min(FORWARD_FACTOR * fitting, useful)))
 
-    def completion_batch(self, *, activation_bytes: float, frozen_bytes: float) -> MicroBatch:
-        """Sizes micro-batches of completions, each of which holds `activation_bytes`."""
-        if not self.is_accelerator:
-            size = _power_of_two(min(_CPU_ACTIVATIONS / activation_bytes, _CPU_COMPLETIONS.backward))
-            return MicroBatch(size, min(8 * size, _CPU_COMPLETIONS.forward))
-        return self.micro_batch(
-            tokens=0, pretrained=True, flops=0, activation_bytes=activation_bytes, frozen_bytes=frozen_bytes
-        )
+    def completions(self, held: Callable[[int], float], frozen_bytes: float, *, sampling: bool = False) -> int:
+        """Chooses how many completions to train on, or to sample, at once. So many hold `held(count)` bytes."""
+        room, count = _CPU_ACTIVATIONS, _CPU_COMPLETIONS[sampling]
+        if self.is_accelerator:
+            share = _CACHE_SHARE if sampling else _ACTIVATION_SHARE
+            room, count = share * ((self.memory or _ASSUMED_MEMORY) - frozen_bytes), _MAX_BATCH
+        while count > 1 and held(count) > room:
+            count //= 2
+        return count
+
+
+def precision_of(dtype: DTypeLike) -> str:
+    """float32 needs full precision, as an accelerator would multiply it in TensorFloat-32 or bfloat16."""
+    return "highest" if jnp.dtype(dtype) == jnp.float32 else "default"
+
+
+def dot(x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """`x @ y` at full precision."""
+    return jnp.matmul(x, y, precision="highest")
+
+
+def bounded_loop(turns: int) -> AbstractContextManager[None]:
+    """Names the scope of a loop whose length depends on data, so that `magellax compile` can count it at its bound."""
+    return jax.named_scope(f"{TURNS}{turns}")
 
 
 def _power_of_two(limit: float) -> int:

@@ -17,9 +17,9 @@ class Head(nn.Module):
     def __call__(self, hidden: jax.Array) -> jax.Array:
         x = hidden.reshape(-1, hidden.shape[-1])
         for features in self.layers:
-            x = getattr(nn, self.activation)(nn.Dense(features)(x))
+            x = getattr(nn, self.activation)(nn.Dense(features, precision="highest")(x))
         # Starting from a constant keeps the first predictions, and the first ALP, free of the random weights' noise.
-        return nn.Dense(1, kernel_init=nn.initializers.zeros)(x).reshape(hidden.shape[:-1])
+        return nn.Dense(1, precision="highest", kernel_init=nn.initializers.zeros)(x).reshape(hidden.shape[:-1])
 
     def flops(self, width: int) -> int:
         """Counts the FLOPs for one hidden vector, 2 for a multiply-add."""

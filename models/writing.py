@@ -1,10 +1,12 @@
 """The optional interface of a backbone that writes text, and the choice of each token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from magellax.models.attention import MASKED
 from magellax.models.backbone import Cost, Weights
@@ -37,7 +39,11 @@ class Completions(NamedTuple):
 
 @runtime_checkable
 class Writes(Protocol):
-    """A backbone that generates. Its tokenizer also has `decode`. Both passes read a prompt once for its group."""
+    """A backbone that generates. Its tokenizer also has `decode`. Both passes read a prompt once for its group.
+
+    It may also have `overhead_bytes(tokens)`: the memory that does not grow with each completion, in training on so
+    many tokens or, for 0, in sampling.
+    """
 
     def end_tokens(self) -> tuple[int, ...]:
         """The tokens with which the model ends a reply."""
@@ -56,19 +62,52 @@ class Writes(Protocol):
         """Estimates one completion's share of the cost of `log_probabilities`."""
 
     def sampling_bytes(self, tokens: int) -> float:
-        """Estimates the memory that `sample` holds for a completion of so many tokens, its prompt's included."""
+        """Estimates the memory that `sample` holds for a completion, or a prompt, of so many tokens."""
 
 
-def choose_tokens(log_policy: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
-    """Draws int32[rows] from log_policy[rows, vocabulary]. Top-k comes before top-p, as in transformers."""
+def draw_tokens(
+    logits: jax.Array, keys: jax.Array, sampling: Sampling, known: np.ndarray | None = None, banned: Sequence[int] = ()
+) -> Completions:
+    """Draws a token for each of logits[rows, vocabulary], with its own of the keys[rows].
+
+    Only tokens in known[vocabulary], if it is given, have a probability. The `banned` keep theirs, and are not drawn.
+    Top-k comes before top-p, as in transformers.
+    """
+    rows, vocabulary = logits.shape
+    masked = logits if known is None else jnp.where(known, logits, MASKED)
+    top = masked.max(axis=-1, keepdims=True)
+    weight = jnp.exp(masked - top)
+    # Summed by block, as the draw needs, so that one pass over the logits serves all three.
+    sums = jax.lax.optimization_barrier((_block_sums(weight), _block_sums(weight * (masked - top))))
+    total, moment = (x.sum(axis=-1) for x in sums)
+
+    allowed = known
+    if banned:
+        allowed = ~np.isin(np.arange(vocabulary), banned) & (True if known is None else known)
     if sampling.temperature == 0:
-        return log_policy.argmax(axis=-1)
-    chance = jnp.exp(log_policy)
+        token = (logits if allowed is None else jnp.where(allowed, logits, MASKED)).argmax(axis=-1)
+    else:
+        token = _categorical(logits, _truncated(logits, allowed, sampling), keys)
+    chosen = logits[jnp.arange(rows), token] - top[:, 0]
+    return Completions(token, chosen - jnp.log(total), jnp.log(total) - moment / total)
+
+
+def _weights(logits: jax.Array, allowed: Any) -> jax.Array:
+    """Chances that are relative to the row's likeliest allowed token."""
+    masked = logits if allowed is None else jnp.where(allowed, logits, MASKED)
+    return jnp.exp(masked - masked.max(axis=-1, keepdims=True))
+
+
+def _truncated(logits: jax.Array, allowed: Any, sampling: Sampling) -> Any:
+    """Narrows the `allowed` tokens to those that top-k and top-p keep."""
+    if sampling.top_k is None and sampling.top_p == 1:
+        return allowed
+    chance = _weights(logits, allowed)
     if sampling.top_k is not None:
         chance = _likeliest(chance, jnp.ones_like(chance), sampling.top_k)
     if sampling.top_p < 1:
         chance = _likeliest(chance, chance, sampling.top_p * chance.sum(axis=-1))
-    return _categorical(chance, key)
+    return chance > 0
 
 
 def _likeliest(chance: jax.Array, weight: jax.Array, enough: jax.Array | float) -> jax.Array:
@@ -86,16 +125,21 @@ def _likeliest(chance: jax.Array, weight: jax.Array, enough: jax.Array | float) 
     return jnp.where(bits >= threshold[:, None], chance, 0)
 
 
-def _categorical(chance: jax.Array, key: jax.Array) -> jax.Array:
+def _categorical(logits: jax.Array, allowed: Any, keys: jax.Array) -> jax.Array:
     """Draws a block of tokens and then a token in it, which needs hundreds of random numbers and not one a token."""
-
-    def draw(key: jax.Array, weights: jax.Array) -> jax.Array:
-        return jax.random.categorical(key, jnp.where(weights > 0, jnp.log(weights), MASKED))
-
-    rows, vocabulary = chance.shape
+    draw, vocabulary = jax.vmap(jax.random.categorical), logits.shape[1]
     if vocabulary <= _BLOCK:
-        return draw(key, chance)
-    block_key, token_key = jax.random.split(key)
-    blocks = jnp.pad(chance, ((0, 0), (0, -vocabulary % _BLOCK))).reshape(rows, -1, _BLOCK)
-    block = draw(block_key, blocks.sum(axis=-1))
-    return block * _BLOCK + draw(token_key, blocks[jnp.arange(rows), block])
+        return draw(keys, logits if allowed is None else jnp.where(allowed, logits, MASKED))
+    block_keys, token_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+    sums = _block_sums(_weights(logits, allowed))
+    start = _BLOCK * draw(block_keys, jnp.where(sums > 0, jnp.log(sums), MASKED))
+    tokens = start[:, None] + np.arange(_BLOCK)
+    within = jnp.take_along_axis(logits, tokens, axis=1, mode="fill", fill_value=MASKED)
+    if allowed is not None:
+        within = jnp.where(jnp.take_along_axis(jnp.atleast_2d(allowed), tokens, axis=1, mode="clip"), within, MASKED)
+    return start + draw(token_keys, within)
+
+
+def _block_sums(x: jax.Array) -> jax.Array:
+    size = min(_BLOCK, x.shape[1])
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % size))).reshape(len(x), -1, size).sum(axis=-1)

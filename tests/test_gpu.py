@@ -3,11 +3,14 @@
 import json
 
 import jax
+import numpy as np
 import pytest
 
 from magellax.experiments import load_run, make_config, train
+from magellax.models import Sampling
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.test_bins import STATES, binned, repeated
+from tests.models.pretrained.test_sampling import STOPS, sampled
 
 pytestmark = pytest.mark.gpu
 
@@ -28,6 +31,13 @@ def test_pretrained_scores_equal_those_of_transformers_on_a_cpu(name, dtype, tol
     scores, hidden = jax.jit(backbone.score)(frozen, adapters, *fixtures.tokens(name))
     fixtures.assert_close(scores[fixtures.OFFERED], fixtures.expected(name)["log-prob"], tolerance)
     fixtures.assert_close(hidden[fixtures.OFFERED], fixtures.expected(name)["hidden"], tolerance)
+
+
+@pytest.mark.parametrize("name", ["t5", "llama"])
+def test_log_probabilities_at_sampling_equal_those_in_training(name):
+    backbone, frozen, adapters = fixtures.load(name, dtype="bfloat16")
+    written, trained = sampled(backbone, frozen, adapters, fixtures.tokens(name)[0], Sampling(90, stops=STOPS), 16)
+    np.testing.assert_allclose(written.log_probability, trained, atol=0.15)
 
 
 @pytest.mark.parametrize("name", ["t5", "llama"])

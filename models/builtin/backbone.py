@@ -16,7 +16,7 @@ from magellax.models.builtin.meanings import COMPONENTS, OWN_SHARE, load_meaning
 from magellax.models.builtin.text_tokenizer import TextTokenizer
 from magellax.models.builtin.tokenizer import PhraseTokenizer
 from magellax.models.builtin.transformer import MATCH_BIAS, Shape, Transformer, initial_weight
-from magellax.models.device import Device, Dtype
+from magellax.models.device import Device, Dtype, dot
 from magellax.models.lexicon import PAD
 
 SIZES = {
@@ -103,7 +103,7 @@ class BuiltinBackbone:
         check_tokens(prompt, candidates)
         weights, positions = _merge_lora(frozen["weights"], adapters, self.dtype), self._max_positions(prompt.shape[1])
         if "meanings" in frozen:
-            weights["embedding"] = frozen["meanings"] @ weights.pop("projection") + OWN_SHARE * weights["embedding"]
+            weights["embedding"] = dot(frozen["meanings"], weights.pop("projection")) + OWN_SHARE * weights["embedding"]
         content, labels = fold_labels(prompt, frozen["is_label"], positions)
         model = Transformer(self.shape, len(weights["embedding"]), self.dtype, self.device.builtin_attention(positions))
         variables = {"params": unflatten_dict(weights, sep=".")}
@@ -119,7 +119,7 @@ def _merge_lora(base: Weights, adapters: Weights, dtype: str) -> Weights:
         by_shape[base[name].shape].append(name)
     for names in by_shape.values():  # one matmul serves all the matrices of a shape
         down, up = (jnp.stack([adapters[name][half] for name in names]) for half in ("down", "up"))
-        merged = jnp.stack([base[name] for name in names]) + down @ up
+        merged = jnp.stack([base[name] for name in names]) + dot(down, up)
         weights.update(zip(names, jnp.unstack(merged.astype(dtype)), strict=True))
     return weights
 

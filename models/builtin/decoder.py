@@ -14,7 +14,8 @@ from magellax.models.builtin.text_tokenizer import TextTokenizer, pieces
 from magellax.models.device import Device, Dtype
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture, parse_architecture
-from magellax.models.pretrained.cost import estimate_cost
+from magellax.models.pretrained.branches import attention_weights
+from magellax.models.pretrained.cost import AttentionWeights, estimate_cost
 from magellax.models.pretrained.generation import Generator
 from magellax.models.pretrained.layout import Source, layout
 from magellax.models.pretrained.settings import PretrainedSettings
@@ -118,12 +119,17 @@ class Decoder(Generator):
         return self.states(frozen, adapters, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))[0][:, 0, 0]
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
-        sizes = jnp.dtype(self.dtype).itemsize, prompt_tokens, candidates, candidate_tokens
-        cost = estimate_cost(self.architecture, PretrainedSettings(lora_rank=1), *sizes)
-        return cost._replace(backward_flops=2 * cost.forward_flops)  # the kernels have gradients too
+        weights = attention_weights(self.architecture, self.kernel, prompt_tokens, candidate_tokens)
+        return self.text_cost(prompt_tokens, candidates * candidate_tokens, weights)
 
-    def text_cost(self, prompt_tokens: int, tokens: int) -> Cost:
-        return self.cost(prompt_tokens, 1, tokens)
+    def text_cost(self, prompt_tokens: int, tokens: int, weights: AttentionWeights) -> Cost:
+        settings, sizes = (
+            PretrainedSettings(lora_rank=1, scoring="log-prob"),
+            (jnp.dtype(self.dtype).itemsize, prompt_tokens),
+        )
+        cost = estimate_cost(self.architecture, settings, *sizes, 1, tokens, weights=weights, holds_logits=True)
+        # The kernels have gradients too, for which their inputs are kept.
+        return Cost(cost.forward_flops, 2 * cost.forward_flops, 2 * cost.backward_bytes)
 
 
 def load_decoder(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.models.attention import MASKED, Mask, attend
-from magellax.models.device import Kernel
+from magellax.models.device import Kernel, dot, precision_of
 
 MAX_DISTANCE = 8  # relative positions beyond this share one bias
 MATCH_BIAS = 4.0
@@ -60,7 +60,7 @@ class Block(nn.Module):
         `relation` is int[batch, queries, keys]; `bias` broadcasts to [batch, heads, queries, keys].
         """
         width, heads = self.shape.width, self.shape.heads
-        dense = partial(nn.Dense, use_bias=False, dtype=self.dtype)
+        dense = partial(nn.Dense, use_bias=False, dtype=self.dtype, precision=precision_of(self.dtype))
         # Rows are flattened for the dense layers, as XLA's CPU backend is fastest at plain 2-D matmuls.
         rows = x.reshape(-1, width)
         queries = normalize(rows)
@@ -72,7 +72,7 @@ class Block(nn.Module):
         match = self.param("match_bias", nn.initializers.zeros, (3, heads))
         for kind in range(3):
             bias += (relation == kind + 1)[:, None] * match[kind, :, None, None]
-        attended = attend(q, k, v, Mask(bias), scale=(width // heads) ** -0.5, kernel=self.kernel, exact=False)
+        attended = attend(q, k, v, Mask(bias), scale=(width // heads) ** -0.5, kernel=self.kernel)
         rows += dense(width, name="out")(attended.reshape(-1, width))
         rows += dense(width, name="down")(nn.relu(dense(self.shape.feed_forward, name="up")(normalize(rows))))
         return rows.reshape(x.shape)
@@ -120,7 +120,7 @@ class Transformer(nn.Module):
             by_token = relations[candidates[..., None], prompt[:, None, None]]
             mentions = jnp.where(candidates[..., None] < 0, 0, by_token).max(axis=2)
         hidden = normalize(block(name="reader")(queries.astype(self.dtype), normalize(x), mentions, padding))
-        return hidden @ self.param("score", nn.initializers.zeros, (width,)), hidden
+        return dot(hidden, self.param("score", nn.initializers.zeros, (width,))), hidden
 
 
 def _embed(table: jax.Array, ids: jax.Array) -> jax.Array:

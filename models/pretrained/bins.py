@@ -13,6 +13,7 @@ import numpy as np
 from flax import struct
 
 from magellax.models.attention import MASKED, Mask
+from magellax.models.pretrained.layers import matmul
 from magellax.models.pretrained.packing import Packing
 
 MIN_BINNED = 64  # states. Fewer vary too much in length to share bins, and cost too little to repay it
@@ -43,16 +44,21 @@ class Binned(Packing):
         return groups.reshape(-1, *groups.shape[2:])
 
     def mask(self, keys: Packing, bias: jax.Array | None, sees: np.ndarray | None, dtype: Any) -> Mask:
-        state, slot = jnp.divmod(self.to_groups(self.slot)[:, :, None], self.row.shape[1])  # [bins, queries, 1]
-        key_state, key_slot = jnp.divmod(keys.to_groups(keys.slot)[:, None], keys.row.shape[1])  # [bins, 1, keys]
-        visible = state == key_state
+        """A TPU gathers single values slowly, so this gathers whole rows, and picks their columns by a product."""
+        state, slot = jnp.divmod(self.to_groups(self.slot), self.row.shape[1])  # [bins, queries]
+        key_state, key_slot = jnp.divmod(keys.to_groups(keys.slot), keys.row.shape[1])  # [bins, keys]
+        columns = jax.nn.one_hot(key_slot, keys.row.shape[1], dtype=dtype)
+        visible = state[:, :, None] == key_state[:, None]
         if sees is not None:  # the row of a shared prefix may belong to another branch's slot, so compare rows
-            seen = jnp.asarray(sees)[slot, key_slot]
-            visible &= (seen >= 0) & (keys.row[state, seen] == keys.to_groups(jnp.arange(len(keys.slot)))[:, None])
+            same_row = (keys.row[:, :, None] == keys.row[:, None]).astype(dtype)
+            seen = matmul("qs,nsk->nqk", jnp.asarray(sees == np.arange(len(sees))), same_row)  # [states, slots, slots]
+            visible &= matmul("bqs,bks->bqk", seen[state, slot], columns) > 0
         # An unused row attends to every key, as a fully masked softmax gives NaN in a fused kernel's gradient.
-        visible |= state == len(self.row)
-        added = 0.0 if bias is None else bias[jnp.arange(len(bias))[:, None, None], slot[:, None], key_slot[:, None]]
-        return Mask(jnp.where(visible[:, None], added, MASKED).astype(dtype))
+        visible |= (state == len(self.row))[..., None]
+        if bias is None:
+            return Mask(jnp.where(visible[:, None], 0, MASKED).astype(dtype))
+        rows = bias.astype(dtype)[jnp.arange(len(bias))[:, None], slot[:, None]]  # [bins, heads, queries, key slots]
+        return Mask(jnp.where(visible[:, None], matmul("bhqs,bks->bhqk", rows, columns), MASKED))
 
 
 def padded_bins(slots: Sequence[int]) -> Bins:

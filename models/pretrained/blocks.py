@@ -51,18 +51,18 @@ def map_rows(stages: Sequence[Stage], rows: Rows, frozen: Any, adapters: Any, *,
         # No loop is needed. Saving only the matmuls' outputs takes about the memory that `estimate_cost` assumes.
         remat = partial(jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
         return _chain([remat(stage) for stage in stages], frozen, adapters, rows)[0]
-    return _blockwise(tuple(stages), block, _max_over_vmap((count + block - 1) // block), rows, frozen, adapters)
+    return _blockwise(tuple(stages), block, max_over_vmap((count + block - 1) // block), rows, frozen, adapters)
 
 
 @jax.custom_batching.custom_vmap
-def _max_over_vmap(blocks: jax.Array) -> jax.Array:
+def max_over_vmap(blocks: jax.Array) -> jax.Array:
     """Takes the maximum over a `vmap` axis. A loop of batched length would copy all its buffers at every iteration."""
     return blocks
 
 
-@_max_over_vmap.def_vmap
+@max_over_vmap.def_vmap
 def _max_over_vmap_rule(axis_size: int, batched: Sequence[bool], blocks: jax.Array) -> tuple[jax.Array, bool]:
-    return _max_over_vmap(blocks.max()), False
+    return max_over_vmap(blocks.max()), False
 
 
 def _chain(stages: Sequence[Stage], frozen: Any, adapters: Any, rows: Rows) -> tuple[Rows, list[Rows]]:

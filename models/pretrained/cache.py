@@ -1,133 +1,92 @@
-"""Runs the decoder's layers on the branches of a prompt whose keys and values are cached.
+"""Reads one more token of each completion, given the keys and values of its prompt and of its earlier tokens."""
 
-A branch attends to the prompt and to itself, so a group of completions costs one prompt and no attention between them.
-Reading the prompt, training on whole branches and sampling one more token of each differ only in what is cached.
-"""
-
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.models.attention import MASKED
-from magellax.models.lexicon import PAD
+from magellax.models.pretrained.branches import KV, visibility
 from magellax.models.pretrained.layers import matmul
-from magellax.models.pretrained.packing import Packing, dense
-from magellax.models.pretrained.transformer import LAYERS, Layer, Transformer
-
-_MAX_KEPT = 32  # slots of a branch. Above it, the gradient recomputes the attention weights instead of holding them
-
-
-class KV(NamedTuple):
-    """Each is [layers, prompts, key heads, branches, slots, head_width], or one layer of that."""
-
-    keys: jax.Array
-    values: jax.Array
+from magellax.models.pretrained.packing import Packing
+from magellax.models.pretrained.transformer import LAYERS, JoinedAttention, Layer, Transformer
 
 
 class Stem(NamedTuple):
     """What a group's completions continue: the prompt or, for T5, the start token and the encoder's output."""
 
-    cached: KV | None  # with one branch. None before anything has been read
+    cached: KV  # [layers, key heads, prompts, slots, head_width]
     lengths: jax.Array  # int32[prompts]
     encoded: tuple[jax.Array, Packing] | None
 
 
-def read_branches(model: Transformer, stem: Stem, tokens: jax.Array, packing: Packing) -> tuple[jax.Array, KV]:
-    """Reads tokens[prompts, branches, slots]. Returns their final states [..., width], and their cache."""
-    states, _, cached = _run(
-        model, stem, tokens, packing, 0, tokens.shape[-1], lambda _, __, new: (new, None, new), None
-    )
-    return states, cached
+class Cache(NamedTuple):
+    """The completions that are being written. Each has a row."""
+
+    packing: Packing  # of the grid [prompts, group]
+    own: jax.Array  # [layers, 2, key heads, rows, slots, head_width]: keys, then values
+
+    @classmethod
+    def empty(cls, stem: Stem, packing: Packing, slots: int) -> "Cache":
+        layers, heads, _, _, width = stem.cached.keys.shape
+        return cls(packing, jnp.zeros((layers, 2, heads, len(packing.slot), slots, width), stem.cached.keys.dtype))
+
+    def keep(self, rows: jax.Array) -> "Cache":
+        """Drops all but these rows."""
+        grid, slot = self.packing.row, self.packing.slot[rows]
+        row = jnp.full(grid.size, len(rows)).at[slot].set(jnp.arange(len(rows))).reshape(grid.shape)
+        packing = Packing(row, slot, jnp.int32(len(rows)), len(rows))
+        return Cache(packing, jnp.take(self.own, rows, axis=3, mode="clip"))
 
 
-def read_next(model: Transformer, stem: Stem, cache: KV, tokens: jax.Array, slot: jax.Array) -> tuple[jax.Array, KV]:
-    """Adds tokens[prompts, branches] to the `cache` of the branches, at `slot`. Also returns their final states."""
+def join_projections(model: Transformer) -> JoinedAttention:
+    """Joins each layer's query, key and value. A step has few rows, so its time goes with its number of kernels."""
+    return model.decoder.scan(lambda layer, _: (None, layer.attention.joined()), None)[1]
+
+
+def read_next(
+    model: Transformer, joined: Any, stem: Stem, cache: Cache, tokens: jax.Array, slot: jax.Array, size: int
+) -> tuple[jax.Array, Cache]:
+    """Adds tokens[rows] to the cache at `slot`, and reads its first `size` slots. Also returns the final states."""
+    arch, stack, packing = model.config.arch, model.decoder, cache.packing
+    lengths = packing.to_rows(jnp.broadcast_to(stem.lengths[:, None], packing.row.shape))
+    mask = visibility(stack, lengths[:, None], slot[None], stem.cached.keys.shape[-2], size)
+    view = stack.views(lengths + slot, mask, lambda mask, _, size: mask.within(size))
+    memory = stack.memory(stem.encoded, packing, absorbed=True)
+
+    def by_head(rows: jax.Array) -> jax.Array:  # [key heads, rows, heads of each, head_width]
+        return rows.reshape(len(rows), arch.key_heads, -1, arch.head_width).swapaxes(0, 1)
 
     # The cache is the scan's carry, which is updated in place. As a scanned variable it would be copied for each token.
-    def store(cache: KV, layer: jax.Array, new: KV) -> tuple[KV, KV, None]:
-        start = layer, 0, 0, 0, slot, 0
-        cache = jax.tree.map(lambda whole, part: jax.lax.dynamic_update_slice(whole, part[None], start), cache, new)
-        return jax.tree.map(lambda whole: whole[layer], cache), cache, None
+    def step(layer: Layer, carry: Any, index: jax.Array, local: Any, past: KV, joined: Any) -> Any:
+        (x, own), (angles, mask) = carry, view(local)
 
-    slots = cache.keys.shape[-2]
-    states, cache, _ = _run(model, stem, tokens[..., None], dense(tokens != PAD), slot, slots, store, cache)
-    return states[:, :, 0], cache
+        def pattern(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+            new = jnp.where(np.arange(2).reshape(2, 1, 1, 1, 1) == 0, by_head(k), by_head(v))
+            stored = jax.lax.dynamic_update_slice(own, new[None], (index, 0, 0, 0, slot, 0))
+            part = 1, 1, *own.shape[2:4], size, arch.head_width
+            read = KV(*(jax.lax.dynamic_slice(stored, (index, half, 0, 0, 0, 0), part)[0, 0] for half in range(2)))
+            bias = mask.bias.reshape(len(q), min(arch.key_heads, mask.bias.shape[1]), -1, mask.bias.shape[-1])
+            attended = _attend(by_head(q), past, read, bias.swapaxes(0, 1), packing, arch.attention_scale)
+            return attended.swapaxes(0, 1).reshape(q.shape), stored
 
+        return layer(x, packing, angles, pattern, memory, joined=joined), None
 
-def empty_cache(stem: Stem, branches: int) -> KV:
-    return jax.tree.map(lambda x: jnp.zeros((*x.shape[:3], branches, 0, x.shape[-1]), x.dtype), stem.cached)
-
-
-def with_slots(cache: KV, slots: int) -> KV:
-    return jax.tree.map(lambda x: jnp.pad(x, [(0, 0)] * 4 + [(0, slots - x.shape[-2]), (0, 0)]), cache)
-
-
-def _run(
-    model: Transformer,
-    stem: Stem,
-    tokens: jax.Array,
-    packing: Packing,
-    first: jax.Array | int,
-    slots: int,
-    store: Callable[[Any, jax.Array, KV], tuple[KV, Any, Any]],
-    cache: KV | None,
-) -> tuple[jax.Array, Any, Any]:
-    """Reads tokens[prompts, branches, new] at the slots from `first` on, in branches of `slots`.
-
-    `store(cache, layer, new)` returns the branches' keys and values, the cache, and an output to stack over the layers.
-    """
-    config, arch, stack = model.config, model.config.arch, model.decoder
-    prompts, branches, count = tokens.shape
-    before = 0 if stem.cached is None else stem.cached.keys.shape[-2]
-    new, key_slots, lengths = first + jnp.arange(count), np.arange(before + slots), stem.lengths[:, None]
-    # A branch continues from the prompt's last token, not from its padding.
-    distance = (lengths + new)[..., None] - (key_slots + (key_slots >= before) * (lengths - before))[:, None]
-    visible = (distance >= 0) & ((key_slots < lengths) | (key_slots >= before))[:, None]  # [prompts, new, keys]
-    bias = jnp.where(visible, 0.0, MASKED)[:, None]
-    if arch.buckets is not None:
-        bias += stack.position_bias.T[:, jnp.asarray(arch.buckets.classify(key_slots, causal=True))[before + new]]
-    positions = packing.to_rows(jnp.tile(lengths + new, (1, branches)))
-    view = stack.views(positions, bias, lambda bias, _, size: jnp.where(distance[:, None] < size, bias, MASKED))
-    memory = stack.memory(stem.encoded, packing, absorbed=count == 1)
-    attend: Callable[..., jax.Array] = partial(_attend, scale=arch.attention_scale)
-    attend = jax.checkpoint(attend, prevent_cse=False) if count > _MAX_KEPT else attend
-
-    def by_head(rows: jax.Array) -> jax.Array:
-        return jnp.moveaxis(packing.to_slots(rows).reshape(*tokens.shape, -1, arch.head_width), 3, 1)
-
-    def step(layer: Layer, carry: tuple[jax.Array, Any], index: jax.Array, local: Any, past: KV | None) -> Any:
-        (x, cache), (angles, bias) = carry, view(local)
-
-        def pattern(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
-            own, *kept = store(cache, index, KV(by_head(k), by_head(v)))
-            attended = jnp.moveaxis(attend(by_head(q), past, own, bias), 1, 3)
-            return packing.to_rows(attended.reshape(prompts, branches * count, -1)), kept
-
-        x, (cache, output) = layer(x, packing, angles, pattern, memory)
-        return (x, cache), output
-
-    x = model.embed(packing.to_rows(tokens.reshape(prompts, -1)))
     with jax.named_scope(LAYERS):
-        scanned = nn.remat(step, prevent_cse=False) if config.remat else step
-        (x, cache), outputs = stack.scan(scanned, (x, cache), jnp.arange(stack.depth), stack.local, stem.cached)
-    return packing.to_slots(stack.norm(x)).reshape(*tokens.shape, -1), cache, outputs
+        layers = jnp.arange(stack.depth), stack.local, stem.cached, joined
+        (x, own), _ = stack.scan(step, (model.embed(tokens), cache.own), *layers)
+    return stack.norm(x), Cache(packing, own)
 
 
-def _attend(q: jax.Array, past: KV | None, own: KV, bias: jax.Array, *, scale: float) -> jax.Array:
-    """Attention of q[prompts, heads, branches, new, head_width], under bias[prompts, heads or 1, new, keys]."""
-    (prompts, heads, branches, count, _), key_heads = q.shape, own.keys.shape[1]
-    shared = q.reshape(prompts, key_heads, heads // key_heads, branches, count, -1)  # heads that share a key head
-    logits = matmul("bhrgqd,bhgkd->bhrgqk", shared, own.keys, jnp.float32)
-    if past is not None:
-        logits = jnp.concatenate([matmul("bhrgqd,bhkd->bhrgqk", shared, past.keys[:, :, 0], jnp.float32), logits], -1)
-    weights = jax.nn.softmax(logits.reshape(*q.shape[:-1], -1) * scale + bias[:, :, None]).reshape(logits.shape)
-    before = weights.shape[-1] - own.keys.shape[-2]
-    attended = matmul("bhrgqk,bhgkd->bhrgqd", weights[..., before:], own.values)
-    if past is not None:
-        attended += matmul("bhrgqk,bhkd->bhrgqd", weights[..., :before], past.values[:, :, 0])
-    return attended.reshape(q.shape)
+def _attend(q: jax.Array, past: KV, own: KV, bias: jax.Array, packing: Packing, scale: float) -> jax.Array:
+    """Attention of q[key heads, rows, heads of each, head_width]. A prompt's keys are read once for its group."""
+
+    def with_prompt(pattern: str, rows: jax.Array, table: jax.Array) -> jax.Array:
+        grouped = jnp.moveaxis(packing.to_slots(rows.swapaxes(0, 1)), 2, 0)
+        return packing.to_rows(jnp.moveaxis(matmul(pattern, grouped, table, jnp.float32), 0, 2)).swapaxes(0, 1)
+
+    before = past.keys.shape[-2]
+    logits = with_prompt("hbgrd,hbkd->hbgrk", q, past.keys), matmul("hnrd,hnkd->hnrk", q, own.keys, jnp.float32)
+    weights = jax.nn.softmax(jnp.concatenate(logits, axis=-1) * scale + bias)
+    attended = matmul("hnrk,hnkd->hnrd", weights[..., before:], own.values, jnp.float32)
+    return (attended + with_prompt("hbgrk,hbkd->hbgrd", weights[..., :before], past.values)).astype(q.dtype)

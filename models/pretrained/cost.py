@@ -1,8 +1,15 @@
 """Estimates the FLOPs and the memory of one pass, from the architecture alone."""
 
+from typing import Literal
+
 from magellax.models.backbone import Cost
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.settings import PretrainedSettings
+
+AttentionWeights = Literal["kept", "recomputed", "unformed"]
+"""What the gradient holds of the attention weights: every layer's, one layer's at a time, or none."""
+
+_WEIGHT_COPIES = 5  # float32 arrays of that size, while one layer's attention is differentiated
 
 
 def estimate_cost(
@@ -13,11 +20,12 @@ def estimate_cost(
     candidates: int,
     candidate_tokens: int,
     *,
-    keeps_logits: bool = False,
+    weights: AttentionWeights = "kept",
+    holds_logits: bool = False,
 ) -> Cost:
     """Estimates one state's cost, for `prompt` tokens and matmuls on values of `itemsize` bytes.
 
-    An accelerator `keeps_logits` over the whole vocabulary for the gradient, where a CPU recomputes them in blocks.
+    If it `holds_logits`, the memory includes each candidate's over the whole vocabulary.
     """
     width, rank = arch.width, settings.lora_rank
     queries, keys = arch.heads * arch.head_width, arch.key_heads * arch.head_width
@@ -32,8 +40,9 @@ def estimate_cost(
         frozen = 2 * width * (targets * queries + sources * keys)
         lora = rank * (targets * (width + queries) + sources * (width + keys))
         pairs = targets * sources * arch.heads
-        activations = 2 * (targets * queries + sources * keys) + pairs
-        return cost(frozen, lora + 2 * pairs * arch.head_width, 2 * targets * width + pairs, activations)
+        kept = pairs * (weights == "kept")
+        activations = 2 * (targets * queries + sources * keys) + kept
+        return cost(frozen, lora + 2 * pairs * arch.head_width, targets * width + kept, activations)
 
     def single_token_attention() -> Cost:
         """A single token attends only to itself, so it needs no query and no key."""
@@ -45,19 +54,20 @@ def estimate_cost(
         return cost(4 * width * queries, lora + 2 * prompt * arch.heads * width, stream, 2 * arch.heads * width)
 
     def stack(layers: int, tokens: int, *cross: Cost) -> Cost:
-        feed_forward = cost(tokens * width * (inner + arch.inner_width), 0, 2 * tokens * width, tokens * inner)
+        feed_forward = cost(tokens * width * (inner + arch.inner_width), 0, tokens * width, tokens * inner)
         forward, backward, saved = _total(
             attention(tokens, tokens) if tokens > 1 else single_token_attention(), *cross, feed_forward
         )
         # Beside what the layers keep, one layer's activations and their gradients are in use.
+        working = 3 * saved + (weights == "recomputed") * _WEIGHT_COPIES * 4 * arch.heads * tokens**2
         if settings.remat:
             recomputed = forward - 2 * tokens * width * arch.inner_width  # a layer's last matmul feeds no gradient
-            return Cost(layers * forward, layers * (backward + recomputed), layers * 4 * tokens * width + 2 * saved)
-        return Cost(layers * forward, layers * backward, (layers + 2) * saved)
+            return Cost(layers * forward, layers * (backward + recomputed), layers * 4 * tokens * width + working)
+        return Cost(layers * forward, layers * backward, layers * saved + working)
 
     vocabulary = 0 if settings.scoring == "logits" else 2 * branches * width * arch.vocabulary
     head = Cost(
-        vocabulary, 2 * vocabulary, 8 * branches * (width + arch.vocabulary * bool(keeps_logits and vocabulary))
+        vocabulary, 2 * vocabulary, 8 * branches * (width + arch.vocabulary * bool(holds_logits and vocabulary))
     )
     if not arch.encoder_layers:
         return _total(stack(arch.decoder_layers, prompt + branches), head)

@@ -33,7 +33,10 @@ def checked_kernel(arch: Architecture, device: Device, dtype: str) -> Kernel:
 
 
 def kernel_error(arch: Architecture, kernel: Kernel) -> float:
-    """Measures the maximum relative error from the plain kernel, in the output and gradients, on random input."""
+    """Measures the maximum relative error from the plain kernel, in the output and gradients, on random input.
+
+    It tries a bias, as bins need, and a causal mask, as written text does.
+    """
     generator = np.random.default_rng(0)
 
     def noise(tokens: int, heads: int, scale: float = 1.0) -> np.ndarray:
@@ -47,9 +50,14 @@ def kernel_error(arch: Architecture, kernel: Kernel) -> float:
     cotangent = noise(_QUERIES, arch.heads)
 
     @partial(jax.jit, static_argnums=0)
-    def outputs(kernel: Kernel, operands: tuple[jax.Array, ...], mask: Mask, cotangent: jax.Array) -> list[jax.Array]:
+    def outputs(kernel: Kernel, mask: Mask, operands: tuple[jax.Array, ...], cotangent: jax.Array) -> list[jax.Array]:
         output, pull_back = jax.vjp(partial(attend, mask=mask, scale=arch.attention_scale, kernel=kernel), *operands)
         return [x.astype(np.float32) for x in (output, *pull_back(cotangent))]
 
-    actual, expected = jax.device_get([outputs(one, operands, mask, cotangent) for one in (kernel, "plain")])
-    return float(np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in zip(actual, expected, strict=True)]))
+    def error(operands: tuple[np.ndarray, ...], tested: Mask, plain: Mask) -> float:
+        found = jax.device_get([outputs(*one, operands, cotangent) for one in ((kernel, tested), ("plain", plain))])
+        return np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in zip(*found, strict=True)])
+
+    causal = Mask(jnp.where(np.tri(_QUERIES, dtype=bool), 0, MASKED)[None, None])
+    square = tuple(x[:, :_QUERIES] for x in operands)
+    return float(np.max([error(operands, mask, mask), error(square, Mask(None), causal)]))

@@ -6,11 +6,14 @@ arrangement that moves fewer bytes on an accelerator.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import block_diag
+
+from magellax.models.device import precision_of
 
 ACTIVATIONS: dict[str, Any] = {
     "relu": nn.relu,
@@ -22,9 +25,8 @@ ACTIVATIONS: dict[str, Any] = {
 
 
 def matmul(pattern: str, x: jax.Array, y: jax.Array, out_dtype: Any = None) -> jax.Array:
-    """An einsum in the dtype of `y`. float32 runs at full precision, which is not an accelerator's default."""
-    precision = "highest" if y.dtype == jnp.float32 else "default"
-    return jnp.einsum(pattern, x.astype(y.dtype), y, precision=precision, preferred_element_type=out_dtype)
+    """An einsum in the dtype of `y`."""
+    return jnp.einsum(pattern, x.astype(y.dtype), y, precision=precision_of(y.dtype), preferred_element_type=out_dtype)
 
 
 def param(module: nn.Module, name: str, init: Callable[..., jax.Array], *args: Any) -> jax.Array:
@@ -38,7 +40,11 @@ def init_lora_a(key: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 
 class LoRADense(nn.Module):
-    """A linear layer with a low-rank adapter, x (kernel + a.T b.T) + bias. With a rank of 0 it has no adapter."""
+    """A linear layer with a low-rank adapter, x (kernel + a.T b.T) + bias.
+
+    The adapter is the one that trains, if `rank` is above 0, joined to a frozen one in "start", if the params have it.
+    It is never merged into the kernel: its gradient would cost a whole kernel's, and bfloat16 would round it away.
+    """
 
     in_features: int
     features: int
@@ -52,25 +58,60 @@ class LoRADense(nn.Module):
             self, "kernel", nn.initializers.lecun_normal(), (self.in_features, self.features), self.dtype
         )
         self.bias = param(self, "bias", nn.initializers.zeros, (self.features,), self.dtype) if self.use_bias else None
+        start: Any = self.get_variable("params", "start")
+        pairs = [(start["a"], start["b"])] if start else []
         if self.rank:  # float32, in PEFT's layout
-            a_shape = self.rank, self.in_features
-            self.a = self.variable("lora", "a", lambda: init_lora_a(self.make_rng("params"), a_shape)).value
-            self.b = self.variable("lora", "b", jnp.zeros, (self.features, self.rank)).value
+            a = self.variable("lora", "a", lambda: init_lora_a(self.make_rng("params"), (self.rank, self.in_features)))
+            pairs.append((a.value, self.variable("lora", "b", jnp.zeros, (self.features, self.rank)).value))
+        self.adapted = bool(pairs)
+        if pairs:
+            self.a, self.b = jnp.concatenate([a for a, _ in pairs]), jnp.concatenate([b for _, b in pairs], axis=1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul("ri,io->ro", x, self.kernel)
-        if self.rank:
-            # Not merged into the kernel: its gradient would cost a whole kernel's, and bfloat16 would round it away.
-            y += matmul("rk,ok->ro", matmul("ri,ki->rk", x, self.a.astype(y.dtype)), self.b.astype(y.dtype))
+        y = self.unrounded(x) if self.adapted else self.with_bias(matmul("ri,io->ro", x, self.kernel))
+        return y.astype(self.kernel.dtype)
+
+    def unrounded(self, x: jax.Array) -> jax.Array:
+        """Sums in float32. Added to an output in bfloat16, a small adapter's share would vanish."""
+        y, dtype = _float32_matmul(x.astype(self.kernel.dtype), self.kernel), self.kernel.dtype
+        if self.adapted:
+            y += matmul("rk,ok->ro", matmul("ri,ki->rk", x, self.a.astype(dtype)), self.b.astype(dtype))
+        return self.with_bias(y)
+
+    def with_bias(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias
 
     def add_to(self, residual: jax.Array, x: jax.Array, *, fused: bool) -> jax.Array:
         """Returns residual + self(x). If `fused`, the matmul outputs float32, so that XLA fuses the sum into it."""
-        if not fused or self.rank:
+        if not fused:
             return residual + self(x)
         residual, x = jax.lax.optimization_barrier((residual, x.astype(self.kernel.dtype)))
-        y = residual + _float32_matmul(x, self.kernel)
-        return y if self.bias is None else y + self.bias
+        return residual + self.unrounded(x)
+
+
+class Joined(NamedTuple):
+    """Layers of one input as one matmul, of that input and its adapters' projections. It copies their kernels."""
+
+    down: jax.Array | None  # [inputs, ranks]
+    kernel: jax.Array  # [inputs + ranks, outputs]
+    bias: jax.Array | None
+
+    @classmethod
+    def of(cls, layers: Sequence[LoRADense]) -> "Joined":
+        kernel = jnp.concatenate([layer.kernel for layer in layers], axis=1)
+        biases = [layer.bias for layer in layers if layer.bias is not None]  # of all the layers, or of none
+        bias = jnp.concatenate(biases) if biases else None
+        if not (downs := [layer.a for layer in layers if layer.adapted]):
+            return cls(None, kernel, bias)
+        up = block_diag(*(layer.b.T if layer.adapted else jnp.zeros((0, layer.features)) for layer in layers))
+        down, up = jnp.concatenate(downs).T.astype(kernel.dtype), up.astype(kernel.dtype)
+        return cls(down, jnp.concatenate([kernel, up]), bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(self.kernel.dtype)
+        wide = x if self.down is None else jnp.concatenate([x, matmul("ri,ik->rk", x, self.down)], axis=1)
+        y = matmul("ri,io->ro", wide, self.kernel)
+        return y if self.bias is None else (y + self.bias).astype(y.dtype)
 
 
 @jax.custom_jvp
@@ -87,20 +128,19 @@ def project(x: jax.Array, layers: Sequence[LoRADense], *, fused: bool) -> list[j
     if not fused:
         return [layer(x) for layer in layers]
     x = x.astype(layers[0].kernel.dtype)
-    downs = [layer.a for layer in layers if layer.rank]
+    downs = [layer.a for layer in layers if layer.adapted]
     low = matmul("ri,ki->rk", x, jnp.concatenate(downs).astype(x.dtype)) if downs else x
     wide, outputs, offset = jnp.concatenate([x, low], axis=1), [], 0
     for layer in layers:
         # Without barriers XLA merges matmuls that share an input, and then copies each result out of the merged one.
-        if not layer.rank:
+        if not layer.adapted:
             x = jax.lax.optimization_barrier(x)
             outputs.append(layer(x))
             continue
         wide = jax.lax.optimization_barrier(jax.lax.stop_gradient(wide))
-        up = jnp.pad(layer.b.T.astype(x.dtype), ((offset, low.shape[1] - offset - layer.rank), (0, 0)))
-        y = _lora_matmul(wide, x, low, layer.kernel, up)
-        outputs.append(y if layer.bias is None else y + layer.bias)
-        offset += layer.rank
+        up = jnp.pad(layer.b.T.astype(x.dtype), ((offset, low.shape[1] - offset - len(layer.a)), (0, 0)))
+        outputs.append(layer.with_bias(_lora_matmul(wide, x, low, layer.kernel, up)).astype(x.dtype))
+        offset += len(layer.a)
     return outputs
 
 
@@ -123,11 +163,17 @@ class RMSNorm(nn.Module):
     """Normalises the float32 residual stream. It scales last, as transformers does; `nn.RMSNorm` rounds differently."""
 
     epsilon: float
+    width: int
 
-    @nn.compact
+    def setup(self) -> None:
+        self.scale = param(self, "scale", nn.initializers.ones, (self.width,))
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale = param(self, "scale", nn.initializers.ones, x.shape[-1:])
-        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * scale
+        return x * inverse_rms(x, self.epsilon) * self.scale
+
+
+def inverse_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    return jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
 
 
 def activate(activation: str, gate: jax.Array | None, up: jax.Array) -> jax.Array:
@@ -136,8 +182,8 @@ def activate(activation: str, gate: jax.Array | None, up: jax.Array) -> jax.Arra
     return (function(wide) if gate is None else function(gate.astype(jnp.float32)) * wide).astype(up.dtype)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def activate_fused(activation: str, gate: jax.Array | None, up: jax.Array) -> jax.Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def activate_fused(activation: str, unrolled: bool, gate: jax.Array | None, up: jax.Array) -> jax.Array:
     """`activate` for an accelerator. The barrier makes XLA fuse the gating into the matmul that computes `up`."""
     if gate is None:
         return activate(activation, gate, up)
@@ -145,6 +191,6 @@ def activate_fused(activation: str, gate: jax.Array | None, up: jax.Array) -> ja
 
 
 @activate_fused.defjvp
-def _activate_fused_jvp(activation: str, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    """Recomputes the activation, which costs less than saving its intermediates."""
-    return jax.jvp(jax.checkpoint(partial(activate, activation)), primals, tangents)
+def _activate_fused_jvp(activation: str, unrolled: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Recomputes the activation, which costs less than saving its intermediates. A loop of layers needs no barrier."""
+    return jax.jvp(jax.checkpoint(partial(activate, activation), prevent_cse=unrolled), primals, tangents)

@@ -34,7 +34,7 @@ class Source:
     shape: tuple[int, ...]
     layers: int | None = None
     float32: bool = False  # whatever the model's dtype
-    transposed: bool = False  # whether it is transposed when loaded
+    transposed: bool = False  # whether it is transposed when loaded, as every kernel is
     offset: float = 0.0  # added when it is loaded
 
     @property

@@ -1,6 +1,7 @@
 """Loads a backbone and its frozen weights from a Hugging Face id or a folder."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from magellax.models.pretrained import files
 from magellax.models.pretrained.architecture import parse_architecture
 from magellax.models.pretrained.checkpoint import Checkpoint
 from magellax.models.pretrained.kernel_check import checked_kernel
-from magellax.models.pretrained.layout import HEAD, Source, layout
+from magellax.models.pretrained.layout import HEAD, Params, Source, layout
 from magellax.models.pretrained.model import Pretrained
-from magellax.models.pretrained.peft import starting_adapter, warn_of_adapters_below
+from magellax.models.pretrained.peft import Adapter, starting_adapter, warn_of_adapters_below
 from magellax.models.pretrained.settings import PretrainedSettings
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 
@@ -58,10 +59,16 @@ def describe_pretrained(
         device=device,
         kernel=checked_kernel(arch, device, dtype),
     )
-    shapes = jax.tree.map(
-        lambda source: jax.ShapeDtypeStruct(source.stacked_shape, _dtype(source, backbone)), layout(arch)
-    )
-    return backbone, shapes
+    exact = _kept_exact(adapter, dtype)
+
+    def shape(source: Source) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(source.stacked_shape, _dtype(source, dtype, exact))
+
+    def halves(kernel: Source, adapter: Adapter) -> list[jax.ShapeDtypeStruct]:
+        (layers, inputs, outputs), rank = kernel.stacked_shape, adapter.rank(kernel)
+        return [jax.ShapeDtypeStruct((layers, *shape), jnp.float32) for shape in ((rank, inputs), (outputs, rank))]
+
+    return backbone, _build(layout(arch), shape, exact, halves)
 
 
 def load_pretrained(
@@ -69,26 +76,63 @@ def load_pretrained(
 ) -> tuple[Pretrained, Weights]:
     """Loads the backbone and its frozen weights. The host holds one array at a time."""
     backbone, _ = describe_pretrained(name_or_folder, settings, device)
-    checkpoint, sources = Checkpoint(files.base_of(backbone.name)), layout(backbone.architecture)
-    checkpoint.match(backbone.architecture, sources)
     adapter = starting_adapter(backbone.name, settings)
-    if adapter is not None:
-        adapter.check(jax.tree.leaves(sources))
-    elif settings.merge_adapter:
+    exact = _kept_exact(adapter, backbone.dtype)
+    read = _reader(backbone, adapter, exact)
+    if adapter is None and settings.merge_adapter:
         warn_of_adapters_below(backbone.name)
 
-    def read(name: str, source: Source) -> np.ndarray:
-        tensor = checkpoint.read(name) if adapter is None else adapter.merged(name, checkpoint.read(name))
-        tensor = tensor.astype(np.float32) + source.offset if source.offset else tensor
-        return tensor.T if source.transposed else tensor
-
     def load(source: Source) -> jax.Array:
-        stacked = np.empty(source.stacked_shape, _dtype(source, backbone))
-        for layer, name in zip(stacked if source.layers else [stacked], source.names, strict=True):
-            layer[...] = read(name, source)
-        return jax.device_put(stacked).block_until_ready()
+        return jax.device_put(read(source)).block_until_ready()
 
-    return backbone, jax.tree.map(load, sources)
+    sources = layout(backbone.architecture)
+    return backbone, _build(sources, load, exact, lambda kernel, adapter: jax.device_put(adapter.halves(kernel)))
+
+
+def merged_weights(backbone: Pretrained, frozen: Weights) -> Weights:
+    """Returns the weights with their starting adapter merged, as they are in float32, to tell one model from another.
+
+    If it is kept apart, that takes reading them again, to the host.
+    """
+    if len(jax.tree.leaves(frozen)) == len(jax.tree.leaves(sources := layout(backbone.architecture))):
+        return frozen
+    return jax.tree.map(_reader(backbone, starting_adapter(backbone.name, backbone.settings), None), sources)
+
+
+def _reader(backbone: Pretrained, adapter: Adapter | None, exact: Adapter | None) -> Callable[[Source], np.ndarray]:
+    checkpoint, sources = Checkpoint(files.base_of(backbone.name)), layout(backbone.architecture)
+    checkpoint.match(backbone.architecture, sources)
+    if adapter is not None:
+        adapter.check(jax.tree.leaves(sources))
+
+    def read(source: Source) -> np.ndarray:
+        stacked = np.empty(source.stacked_shape, _dtype(source, backbone.dtype, exact))
+        for layer, name in zip(stacked if source.layers else [stacked], source.names, strict=True):
+            tensor = checkpoint.read(name)
+            tensor = adapter.merged(name, tensor, lora=not (exact and source.transposed)) if adapter else tensor
+            tensor = tensor.astype(np.float32) + source.offset if source.offset else tensor
+            layer[...] = tensor.T if source.transposed else tensor
+        return stacked
+
+    return read
+
+
+def _kept_exact(adapter: Adapter | None, dtype: str) -> Adapter | None:
+    """The adapter, if `dtype` would round it away.
+
+    Its LoRAs then stay beside their kernels, and the tables and biases that it changes stay float32.
+    """
+    return None if dtype == "float32" else adapter
+
+
+def _build(sources: Any, leaf: Callable[[Source], Any], exact: Adapter | None, halves: Callable[..., Any]) -> Any:
+    """Maps `leaf` over the sources. A kernel whose LoRA is kept `exact` gains its `halves`, as "start"."""
+    if not isinstance(sources, Params):
+        return sources and leaf(sources)
+    built = Params({name: _build(part, leaf, exact, halves) for name, part in sources.items()})
+    if exact and "kernel" in sources and exact.rank(sources.kernel):
+        built["start"] = Params(zip("ab", halves(sources.kernel, exact), strict=True))
+    return built
 
 
 def random_weights(shapes: Weights, seed: int = 0) -> Weights:
@@ -105,5 +149,6 @@ def random_weights(shapes: Weights, seed: int = 0) -> Weights:
     return jax.tree.map_with_path(draw, shapes)
 
 
-def _dtype(source: Source, backbone: Pretrained) -> np.dtype:
-    return jnp.dtype("float32" if source.float32 else backbone.dtype)
+def _dtype(source: Source, dtype: str, exact: Adapter | None) -> np.dtype:
+    changed = exact is not None and not source.transposed and not exact.changed.isdisjoint(source.names)
+    return jnp.dtype("float32" if source.float32 or changed else dtype)

@@ -13,16 +13,18 @@ from magellax.models.device import Device, Kernel
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.bins import MIN_BINNED, Bins, fit_bins, owned, pack_bins, padded_bins, place
-from magellax.models.pretrained.blocks import map_rows
 from magellax.models.pretrained.chat import end_tokens
-from magellax.models.pretrained.cost import estimate_cost
+from magellax.models.pretrained.cost import AttentionWeights, estimate_cost
 from magellax.models.pretrained.generation import Generator, all_but_last
-from magellax.models.pretrained.layers import init_lora_a, matmul
+from magellax.models.pretrained.layers import init_lora_a
 from magellax.models.pretrained.layout import ADAPTED_MODULES, Params, Source, adapted
-from magellax.models.pretrained.packing import Packing, pack, prefix_owners, take
+from magellax.models.pretrained.packing import Packing, block_size, dense, pack, prefix_owners, take
 from magellax.models.pretrained.settings import PretrainedSettings
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 from magellax.models.pretrained.transformer import Inputs, Transformer, TransformerConfig, unstack
+from magellax.models.pretrained.vocabulary import MAX_ROWS, log_normalisers
+
+_FULLER = 2  # completions fill more of their slots than candidates do, so their blocks may be larger
 
 
 class _Grid(NamedTuple):
@@ -89,7 +91,7 @@ class Pretrained(Generator):
 
     def bind(self, frozen: Weights, adapters: Weights) -> Transformer:
         """Returns the Flax module with `frozen` as its "params", and the adapters times alpha / rank as its "lora"."""
-        settings, dtype = self.settings, frozen.embedding.dtype
+        settings, dtype = self.settings, frozen.decoder.layers.attention.query.kernel.dtype
         scale = settings.lora_alpha / settings.lora_rank
         scaled = jax.tree.map_with_path(lambda path, x: x * scale if path[-1].key == "b" else x, adapters)
         lora = {
@@ -111,15 +113,27 @@ class Pretrained(Generator):
         """See `Writes`."""
         return end_tokens(self.name, self.tokenizer)
 
-    def packing(self, tokens: jax.Array, *, prompts: bool = False) -> Packing:
+    def packing(self, stem: jax.Array, branches: jax.Array, *, causal: bool = True) -> Packing:
         """See `Generator`. A CPU skips padding, and reads a shared prefix, such as a system prompt, once."""
         if self.device.is_accelerator:
-            return super().packing(tokens)
-        return pack(tokens != PAD, self.block_overhead, prefix_owners(tokens) if prompts else None)
+            return super().packing(stem, branches)
+        return _pack_rows(_tree(stem, branches), stem.shape[1] * causal, _FULLER * self.block_overhead)
 
-    def text_cost(self, prompt_tokens: int, tokens: int) -> Cost:
+    def log_normalisers(self, rows: jax.Array, head: jax.Array, packing: Packing) -> jax.Array:
+        """See `Generator`. The head is frozen."""
+        return log_normalisers(rows, head, self.known, packing)
+
+    def text_cost(self, prompt_tokens: int, tokens: int, weights: AttentionWeights) -> Cost:
         """See `Generator`."""
-        return replace(self, settings=replace(self.settings, scoring="log-prob")).cost(prompt_tokens, 1, tokens)
+        settings, itemsize = replace(self.settings, scoring="log-prob"), jnp.dtype(self.dtype).itemsize
+        return estimate_cost(self.architecture, settings, itemsize, prompt_tokens, 1, tokens, weights=weights)
+
+    def overhead_bytes(self, tokens: int) -> float:
+        """See `Writes`. Sampling copies the attention's projections, and training holds a block of logits twice."""
+        arch, itemsize = self.architecture, jnp.dtype(self.dtype).itemsize
+        joined = arch.decoder_layers * arch.width * (arch.heads + 2 * arch.key_heads) * arch.head_width * itemsize
+        block = MAX_ROWS if self.device.is_accelerator else block_size(tokens, _FULLER * self.block_overhead)
+        return max(joined, min(block, tokens) * arch.vocabulary * (4 + itemsize))
 
     def packed_for(self, samples: Iterable[tuple[str, jax.Array, jax.Array | None]]) -> "Pretrained | None":
         """See `PacksTightly`. None on a CPU, where padding already costs nothing."""
@@ -154,7 +168,9 @@ class Pretrained(Generator):
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
         """Assumes no padding and no shared prefixes. Both would save FLOPs, but not memory."""
         sizes = jnp.dtype(self.dtype).itemsize, prompt_tokens, candidates, candidate_tokens
-        return estimate_cost(self.architecture, self.settings, *sizes, keeps_logits=self.device.is_accelerator)
+        weights: AttentionWeights = "recomputed" if self.kernel == "cudnn" else "kept"
+        on_accelerator = self.device.is_accelerator
+        return estimate_cost(self.architecture, self.settings, *sizes, weights=weights, holds_logits=on_accelerator)
 
     def _measure(
         self, method: str, prompt: jax.Array, candidates: jax.Array | None
@@ -175,11 +191,8 @@ class Pretrained(Generator):
 
     def _pack(self, grids: list[_Grid], prompt: jax.Array) -> list[Packing]:
         if not self.device.is_accelerator:
-            owners = [grid.owner + jnp.arange(len(prompt))[:, None] * grid.owner.shape[1] for grid in grids]
-            if not self.architecture.encoder_layers:  # prompts share the rows of a common prefix too
-                state, slot = jnp.divmod(prefix_owners(prompt), prompt.shape[1])
-                owners[0] = owners[0].at[:, : prompt.shape[1]].set(state * owners[0].shape[1] + slot)
-            return [pack(grid.tokens != PAD, self.block_overhead, own) for grid, own in zip(grids, owners, strict=True)]
+            shared = 0 if self.architecture.encoder_layers else prompt.shape[1]
+            return [_pack_rows(grid, shared, self.block_overhead) for grid in grids]
         slots, sizes = _sizes(grids)
         bins = self._bins(slots)
         first, count = place(sizes, bins)[0], -(-len(prompt) // bins.states)
@@ -221,17 +234,23 @@ class Pretrained(Generator):
 
     def _log_normalisers(self, head: jax.Array, rows: jax.Array, wanted: jax.Array) -> jax.Array:
         """Computes the log-sum-exp over the vocabulary at rows[wanted]. A CPU does so once for each distinct row."""
-        if self.device.is_accelerator:
-            if len(rows) <= wanted.size:
-                return take(_log_normaliser(rows, head, None), wanted)
-            return _log_normaliser(take(rows, wanted.ravel()), head, None).reshape(wanted.shape) * (wanted < len(rows))
-        packing = pack(jnp.zeros(len(rows), bool).at[wanted].set(True, mode="drop")[None], self.block_overhead)
-        values = map_rows([_log_normaliser], packing.to_rows(rows[None]), head, None, packing=packing)
-        return take(packing.to_slots(values)[0], wanted)
+        if not self.device.is_accelerator:
+            packing = pack(jnp.zeros(len(rows), bool).at[wanted].set(True, mode="drop")[None], self.block_overhead)
+            return take(packing.to_slots(log_normalisers(packing.to_rows(rows[None]), head, None, packing))[0], wanted)
+        if len(rows) > wanted.size:
+            places = jnp.where(wanted < len(rows), jnp.arange(wanted.size).reshape(wanted.shape), wanted.size)
+            rows, wanted = take(rows, wanted.ravel()), places
+        return take(log_normalisers(rows, head, None, dense(jnp.ones((1, len(rows)), bool))), wanted)
 
 
-def _log_normaliser(rows: jax.Array, head: jax.Array, _: Any) -> jax.Array:
-    return jax.nn.logsumexp(matmul("rw,vw->rv", rows, head, jnp.float32), axis=-1)
+def _pack_rows(grid: _Grid, shared: int, block_overhead: int) -> Packing:
+    """Packs for a CPU. In the first `shared` slots, states share the rows of a common prefix too."""
+    batch, slots = grid.tokens.shape
+    owners = grid.owner + jnp.arange(batch)[:, None] * slots
+    if shared:
+        state, slot = jnp.divmod(prefix_owners(grid.tokens[:, :shared]), shared)
+        owners = owners.at[:, :shared].set(state * slots + slot)
+    return pack(grid.tokens != PAD, block_overhead, owners)
 
 
 def _no_candidates(prompt: jax.Array) -> jax.Array:

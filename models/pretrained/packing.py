@@ -80,7 +80,7 @@ def pack(filled: jax.Array, block_overhead: int, owner: jax.Array | None = None)
     There is room for every slot, in whole blocks, so nothing is ever cut.
     """
     slots = jnp.arange(filled.size)
-    block = _block_size(filled.size, block_overhead)
+    block = block_size(filled.size, block_overhead)
     size = -(-filled.size // block) * block
     owner = slots if owner is None else owner.ravel()
     owns = filled.ravel() & (owner == slots)
@@ -93,11 +93,11 @@ def pack(filled: jax.Array, block_overhead: int, owner: jax.Array | None = None)
     )
 
 
-def _block_size(slots: int, overhead: int) -> int:
+def block_size(slots: int, overhead: int) -> int:
     """Chooses the rows of a block. Each costs `overhead` rows to start, and half of the last is wasted. With half the
-    slots in use, the square root below minimises the sum. A small grid is one block."""
+    slots in use, the square root below minimises the sum. A small grid is one block, and a larger one is cut evenly."""
     block = 64 * max(round(math.sqrt(slots * overhead) / 64), 1)
-    return slots if slots <= 2 * block else block
+    return slots if slots <= 2 * block else 16 * -(-slots // (16 * round(slots / block)))
 
 
 def prefix_owners(texts: jax.Array) -> jax.Array:

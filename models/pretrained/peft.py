@@ -1,4 +1,4 @@
-"""A PEFT adapter that a model starts from. It is merged into the frozen weights, so it may be on any layers."""
+"""A PEFT adapter that a model starts from. It joins the frozen weights, so it may be on any layers."""
 
 import re
 import warnings
@@ -63,24 +63,46 @@ class Adapter:
             raise ValueError(f"the adapter of {self.model} names no layer of its base; {_MERGE}")
         warn_of_extra_heads(self.model, list(found))
 
-    def merged(self, name: str, tensor: np.ndarray) -> np.ndarray:
-        """Returns the base's `tensor`, as the adapter changes it."""
+    def merged(self, name: str, tensor: np.ndarray, *, lora: bool = True) -> np.ndarray:
+        """Returns the base's `tensor`, as the adapter changes it, with its `lora` or without."""
         tensor, module = self.whole[name].read() if name in self.whole else tensor, name.removesuffix(".weight")
-        if module not in self.pairs:
+        if module not in self.pairs or not lora:
             return tensor
         a, b = self._scaled(module)
         return tensor.astype(np.float32) + ((b @ a).T if _is_embedding(self.pairs[module]) else b @ a)
+
+    def halves(self, kernel: Source) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each layer's A and scaled B, stacked. Zeros fill a lower rank, or a layer that has no LoRA."""
+        rank, (outputs, inputs) = self.rank(kernel), kernel.shape
+        a, b = (np.zeros((len(kernel.names), *shape), np.float32) for shape in ((rank, inputs), (outputs, rank)))
+        for layer, name in enumerate(kernel.names):
+            if (module := name.removesuffix(".weight")) in self.pairs:
+                down, up = self._scaled(module)
+                a[layer, : len(down)], b[layer, :, : len(down)] = down, up
+        return a, b
+
+    def rank(self, kernel: Source) -> int:
+        """The highest rank on this kernel in any layer, or 0 if none has a LoRA."""
+        pairs = (self.pairs.get(name.removesuffix(".weight")) for name in kernel.names)
+        return max((pair["A"].shape[0] for pair in pairs if pair and "A" in pair), default=0)
 
     def plus(self, tensors: Mapping[str, np.ndarray], scale: float) -> tuple[dict[str, np.ndarray], list[str], int]:
         """Adds a LoRA of this `scale`, by joining the ranks. Returns tensors of scale 1, their modules and rank."""
         keys = {module: [pair[half].key for half in "AB"] for module, pair in self.pairs.items()}
         terms = {module: [self._scaled(module)] for module in self.pairs}
+        whole = {name: tensor.read() for name, tensor in self.whole.items()}
         for key in (key for key in tensors if key.endswith(".lora_A.weight")):
-            module = key.removeprefix(PREFIX).removesuffix(".lora_A.weight")
-            keys[module] = [key, key.replace(".lora_A.", ".lora_B.")]
-            terms.setdefault(module, []).append((tensors[key], scale * tensors[keys[module][1]]))
+            module, up = key.removeprefix(PREFIX).removesuffix(".lora_A.weight"), key.replace(".lora_A.", ".lora_B.")
+            if f"{module}.weight" in whole and module not in self.pairs:  # PEFT gives a saved module no LoRA
+                whole[f"{module}.weight"] = whole[f"{module}.weight"] + scale * tensors[up] @ tensors[key]
+                continue
+            keys[module] = [key, up]
+            terms.setdefault(module, []).append((tensors[key], scale * tensors[up]))
         rank = max(sum(len(a) for a, _ in pairs) for pairs in terms.values())
-        joined = {tensor.key: tensor.read() for tensor in self.whole.values()}
+        joined = {}
+        for name, tensor in whole.items():  # PEFT moves the tensors of a module with a LoRA into its base_layer
+            module, _, own = name.rpartition(".")
+            joined[f"{PREFIX}{module}{'.base_layer' * (module in terms)}.{own}"] = tensor
         for module, pairs in terms.items():
             a, b = np.concatenate([a for a, _ in pairs]), np.concatenate([b for _, b in pairs], axis=1)
             spare = rank - len(a)

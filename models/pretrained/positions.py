@@ -46,10 +46,12 @@ def rotate(x: jax.Array, angles: tuple[jax.Array, jax.Array] | None) -> jax.Arra
     """Rotates every head of x[rows, heads * head_width] by its row's cosines and sines [rows, pairs], if given."""
     if angles is None:
         return x
-    cos, sin = angles
+    cos, sin = (table[:, None, None] for table in angles)
     halves = x.reshape(len(x), -1, 2, cos.shape[-1])
-    first, second, cos, sin = halves[:, :, 0], halves[:, :, 1], cos[:, None], sin[:, None]
-    return jnp.stack([first * cos - second * sin, second * cos + first * sin], axis=2).reshape(x.shape).astype(x.dtype)
+    # Swapping the halves fuses with what comes next, where joining two would be a kernel of its own.
+    return (
+        (halves * cos + halves[:, :, ::-1] * (sin * np.array([[-1], [1]], np.float32))).reshape(x.shape).astype(x.dtype)
+    )
 
 
 def build_rotary(kind: str, head_width: int, rope: Mapping[str, Any]) -> Rotary:

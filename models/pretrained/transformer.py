@@ -16,7 +16,17 @@ from magellax.models.attention import MASKED, Mask, attend, masked_softmax
 from magellax.models.device import Kernel
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.blocks import Rows, map_module_rows
-from magellax.models.pretrained.layers import LoRADense, RMSNorm, activate, activate_fused, matmul, param, project
+from magellax.models.pretrained.layers import (
+    Joined,
+    LoRADense,
+    RMSNorm,
+    activate,
+    activate_fused,
+    inverse_rms,
+    matmul,
+    param,
+    project,
+)
 from magellax.models.pretrained.packing import Packing
 from magellax.models.pretrained.positions import rotate
 
@@ -24,6 +34,9 @@ LAYERS = "layers"  # their named scope in a profile
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
 """Self-attention's pattern: from rows of queries, keys and values to the attended rows, and anything to be cached."""
+
+JoinedAttention = tuple[Joined, jax.Array | None]
+"""Self-attention's weights, arranged for few rows: its three projections as one, and the scales of all its heads."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +89,13 @@ class Attention(nn.Module):
     def setup(self) -> None:
         arch, dense = self.config.arch, self.config.dense
         queries, keys = arch.heads * arch.head_width, arch.key_heads * arch.head_width
-        self.norm = RMSNorm(arch.epsilon)
+        self.norm = RMSNorm(arch.epsilon, arch.width)
         self.query = dense("query", arch.width, queries)
         self.key = dense("key", arch.width, keys)
         self.value = dense("value", arch.width, keys)
         self.output = dense("output", queries, arch.width)
-        self.query_norm, self.key_norm, self.post_norm = (RMSNorm(arch.epsilon) for _ in range(3))
+        self.query_norm, self.key_norm = (RMSNorm(arch.epsilon, arch.head_width) for _ in range(2))
+        self.post_norm = RMSNorm(arch.epsilon, arch.width)
 
     def add_output(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         if self.config.arch.post_norms:
@@ -90,18 +104,51 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def __call__(self, x: jax.Array, packing: Packing, angles: Any, pattern: Attend | None) -> tuple[jax.Array, Any]:
-        """With no `pattern`, each token attends only to itself."""
+    def __call__(
+        self,
+        x: jax.Array,
+        packing: Packing,
+        angles: Any,
+        pattern: Attend | None,
+        *,
+        recompute: bool = False,
+        joined: JoinedAttention | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """With no `pattern`, each token attends only to itself.
+
+        If `recompute`, the gradient keeps only the projections. `joined` may give what the method of that name did.
+        """
         arch = self.config.arch
         if pattern is None:
             return map_module_rows(self, [SelfAttention.project_value], x, packing, lora="value"), None
-        q, k, v = map_module_rows(self, [SelfAttention.project], x, packing, lora="")
-        if arch.head_norms:
-            q, k = (
-                norm(rows.reshape(len(rows), -1, arch.head_width).astype(jnp.float32)).reshape(rows.shape)
-                for norm, rows in ((self.query_norm, q), (self.key_norm, k))
-            )
-        return pattern(rotate(q, angles).astype(v.dtype), rotate(k, angles).astype(v.dtype), v)
+        scale = self.head_scales() if joined is None else joined[1]
+
+        def turned(rows: jax.Array, heads: slice) -> jax.Array:
+            x = rows.reshape(len(rows), -1, arch.head_width)
+            if scale is not None:
+                inverse = inverse_rms(x := x.astype(jnp.float32), arch.epsilon)
+                # Without the barrier, a GPU would write the normalised heads out before it rotates them.
+                x = x * (jax.lax.optimization_barrier(inverse) if self.config.fused else inverse) * scale[heads]
+            return rotate(x.reshape(rows.shape), angles).astype(rows.dtype)
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
+            return pattern(turned(q, slice(arch.heads)), turned(k, slice(arch.heads, None)), v)
+
+        if joined is not None:
+            both, v = jnp.split(joined[0](self.norm(x)), [self.query.features + self.key.features], axis=1)
+            q, k = jnp.split(turned(both, slice(None)), [self.query.features], axis=1)
+            return pattern(q, k, v)
+        projections = map_module_rows(self, [SelfAttention.project], x, packing, lora="")
+        return (jax.checkpoint(attend, prevent_cse=False) if recompute else attend)(*projections)
+
+    def joined(self) -> JoinedAttention:
+        return Joined.of((self.query, self.key, self.value)), self.head_scales()
+
+    def head_scales(self) -> jax.Array | None:
+        """The scales of the queries' norm and then of the keys', [heads + key heads, head_width]."""
+        arch = self.config.arch
+        norms = (self.query_norm, arch.heads), (self.key_norm, arch.key_heads)
+        return jnp.concatenate([jnp.tile(norm.scale, (n, 1)) for norm, n in norms]) if arch.head_norms else None
 
     def project(self, x: jax.Array) -> list[jax.Array]:
         return project(self.norm(x), (self.query, self.key, self.value), fused=self.config.fused)
@@ -129,13 +176,16 @@ class CrossAttention(Attention):
         multiplies one vector for a state instead of one for every token of its prompt.
         """
         arch = self.config.arch
-        # XLA in JAX 0.10 cannot tile the gradient's matmuls once it has fused a transpose of q into them.
-        q = jax.lax.optimization_barrier(q) if self.config.fused and jax.__version_info__ < (0, 11) else q
 
         def by_head(kernel: jax.Array) -> jax.Array:
             return kernel.reshape(-1, arch.heads, arch.head_width).astype(q.dtype)
 
-        absorbed = matmul("bqhd,whd->hbqw", self.config.split_heads(q, packing), by_head(self.key.kernel))
+        queries = self.config.split_heads(q, packing)
+        unrounded = jnp.float32 if self.key.adapted else None
+        absorbed = matmul("bqhd,whd->hbqw", queries, by_head(self.key.kernel), unrounded)
+        if self.key.adapted:
+            low_rank = matmul("bqhd,rhd->hbqr", queries, by_head(self.key.b.T))
+            absorbed += matmul("hbqr,rw->hbqw", low_rank, self.key.a.astype(q.dtype))
         weights = masked_softmax(matmul("hbqw,bkw->bhqk", absorbed, memory.states, jnp.float32), memory.mask)
         mean = matmul("bhqk,bkw->bhqw", weights, memory.states)
         low_rank = matmul("bhqw,rw->bhqr", mean, self.value.a.astype(q.dtype))
@@ -150,11 +200,11 @@ class FeedForward(nn.Module):
 
     def setup(self) -> None:
         arch, dense = self.config.arch, self.config.dense
-        self.norm = RMSNorm(arch.epsilon)
+        self.norm = RMSNorm(arch.epsilon, arch.width)
         self.gate = dense("gate", arch.width, arch.inner_width) if arch.gated else None
         self.up = dense("up", arch.width, arch.inner_width)
         self.down = dense("down", arch.inner_width, arch.width)
-        self.post_norm = RMSNorm(arch.epsilon)
+        self.post_norm = RMSNorm(arch.epsilon, arch.width)
 
     def expand(self, x: jax.Array) -> tuple[Any, ...]:
         if self.gate is None:
@@ -162,8 +212,9 @@ class FeedForward(nn.Module):
         return x, *project(self.norm(x), (self.gate, self.up), fused=self.config.fused)
 
     def contract(self, x: jax.Array, gate: jax.Array | None, up: jax.Array) -> jax.Array:
-        hidden = (activate_fused if self.config.fused else activate)(self.config.arch.activation, gate, up)
-        if self.config.arch.post_norms:
+        config, kind = self.config, self.config.arch.activation
+        hidden = activate_fused(kind, config.unroll, gate, up) if config.fused else activate(kind, gate, up)
+        if config.arch.post_norms:
             return x + self.post_norm(self.down(hidden).astype(jnp.float32))
         return self.down.add_to(x, hidden, fused=self.config.fused)
 
@@ -179,10 +230,10 @@ class Layer(nn.Module):
         self.feed_forward = FeedForward(self.config)
 
     def __call__(
-        self, x: jax.Array, packing: Packing, angles: Any, pattern: Attend | None, memory: Memory | None
+        self, x: jax.Array, packing: Packing, angles: Any, pattern: Attend | None, memory: Memory | None, **how: Any
     ) -> tuple[jax.Array, Any]:
-        """Returns the new rows, and whatever `pattern` caches."""
-        (attended, cached), add_output = self.attention(x, packing, angles, pattern), Layer.add_attention
+        """Returns the new rows, and whatever `pattern` caches. `how` has the options of `SelfAttention`."""
+        (attended, cached), add_output = self.attention(x, packing, angles, pattern, **how), Layer.add_attention
         if memory is not None:
             stages = add_output, Layer.cross_query
             x, q = map_module_rows(self, stages, (x, attended), packing, lora="cross_attention/query")
@@ -214,7 +265,7 @@ class Stack(nn.Module):
     def setup(self) -> None:
         arch = self.config.arch
         self.layers = Layer(self.config)
-        self.norm = RMSNorm(arch.epsilon)
+        self.norm = RMSNorm(arch.epsilon, arch.width)
         if arch.buckets is not None:
             self.position_bias = param(self, "position_bias", nn.initializers.zeros, (arch.buckets.number, arch.heads))
 
@@ -250,7 +301,7 @@ class Stack(nn.Module):
                 for params, (lora, local) in zip(by_layer, own, strict=True):
                     x, _ = traced_once({"params": params, "lora": lora}, x, local)
             else:
-                x, _ = self.scan(nn.remat(step, prevent_cse=False) if config.remat else step, x, self.local)
+                x, _ = self.scan(step, x, self.local)
         return self.norm(x)
 
     @property
@@ -284,7 +335,7 @@ class Stack(nn.Module):
     def scan(self, step: Callable[..., Any], carry: Any, *xs: Any) -> tuple[Any, Any]:
         """Scans `step(layer, carry, *xs)` over the layers."""
         return nn.scan(
-            step,
+            nn.remat(step, prevent_cse=False) if self.config.remat else step,
             variable_axes={"params": 0, "lora": 0},
             split_rngs={"params": True},
             length=self.depth,

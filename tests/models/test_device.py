@@ -40,5 +40,15 @@ def test_the_micro_batch_follows_the_memory_that_the_weights_leave():
     assert sizes(GPU, 55) == (16, 64)
     assert sizes(GPU, 70) == (1, 1)
     assert sizes(GPU, 1, flops=2**39) == (64, 64)
+    assert sizes(Device(), 1, activation_bytes=1.6 * GIGABYTE) == (1, 4)
     assert sizes(Device(), 1) == sizes(Device(), 1, pretrained=False, tokens=100) == (32, 32)
-    assert sizes(Device(), 1, pretrained=False) == (256, 256)
+    assert sizes(Device(), 1, pretrained=False, activation_bytes=0) == (256, 256)
+
+
+def test_completions_are_halved_until_they_fit():
+    def held(count):
+        return (2 + count) * GIGABYTE
+
+    assert [GPU.completions(held, frozen * GIGABYTE) for frozen in (1, 50, 70)] == [16, 2, 1]
+    assert GPU.completions(held, GIGABYTE, sampling=True) == 32
+    assert [Device().completions(one, 0) for one in (held, lambda count: count)] == [1, 32]

@@ -7,11 +7,24 @@ import chex
 import jax
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from magellax.models.pretrained import PretrainedSettings, export_peft, load_pretrained
+from magellax.models import Sampling
+from magellax.models.pretrained import PretrainedSettings, describe_pretrained, export_peft, load_pretrained, loading
+from magellax.models.pretrained.layers import LoRADense
+from magellax.models.pretrained.layout import layout
 from tests.models.pretrained import fixtures
-from tests.models.pretrained.fixtures import OFFERED, TINY_LLAMA, assert_close, edited_copy, expected, load, noise
+from tests.models.pretrained.fixtures import (
+    ACCELERATOR,
+    OFFERED,
+    TINY_LLAMA,
+    assert_close,
+    edited_copy,
+    expected,
+    load,
+    noise,
+)
 from tests.models.pretrained.test_peers import needs_peer, peer_scores
 
 EMBEDDING, DOWN = "model.embed_tokens.weight", "model.layers.1.mlp.down_proj"
@@ -66,6 +79,88 @@ def test_an_adapter_is_merged_at_its_scale(config, scale, tmp_path):
     base = load_pretrained(TINY_LLAMA)[1].decoder.layers.feed_forward.down
     change = scale * 0.01 * noise(f"{DOWN}B", (32, 2)) @ noise(f"{DOWN}A", (2, 48))
     np.testing.assert_allclose(merged.kernel - base.kernel, [0 * change.T, change.T], atol=1e-6)
+
+
+def lightly_trained(name, folder):
+    """An adapter on the head and on every kernel but the last layer's, whose changes are under bfloat16's steps."""
+    backbone = describe_pretrained(fixtures.locate(name))[0]
+    kernels = [source for source in jax.tree.leaves(layout(backbone.architecture)) if source.transposed]
+    shapes = {module.removesuffix(".weight"): source.shape for source in kernels for module in source.names[:-1]}
+    shapes["lm_head"] = (backbone.architecture.vocabulary, backbone.width)
+    return write_adapter(folder, shapes, lora_alpha=0.01, base_model_name_or_path=str(fixtures.locate(name)))
+
+
+def test_in_bfloat16_a_light_adapter_keeps_its_effect(tmp_path):
+    """The effect on one layer's outputs, along the true one. Rounding the outputs adds noise, and no bias."""
+    start, inputs = lightly_trained("qwen3", tmp_path), noise("inputs", (4096, 48))
+
+    def outputs(model, dtype):
+        down = load_pretrained(model, PretrainedSettings(dtype=dtype))[1].decoder.layers.feed_forward.down
+        return np.float32(LoRADense(48, 32).apply({"params": jax.tree.map(lambda x: x[0], down)}, inputs))
+
+    true, found = (outputs(start, one) - outputs(fixtures.locate("qwen3"), one) for one in ("float32", "bfloat16"))
+    assert (true * found).sum() / (true * true).sum() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(("name", "device"), [("qwen3", ACCELERATOR), ("t5", ACCELERATOR), ("qwen3", None)])
+def test_an_adapter_that_is_kept_apart_equals_one_that_is_merged(name, device, tmp_path, monkeypatch):
+    start = lightly_trained(name, tmp_path)
+    config = json.loads((start / "adapter_config.json").read_text())
+    (start / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 6}))
+    settings, (prompt, candidates) = PretrainedSettings(4, 12, dtype="float32"), fixtures.tokens(name)
+    adapters, keys = load(name)[2], jax.random.split(jax.random.key(0), 3)
+
+    def results():
+        backbone, frozen = load_pretrained(start, settings, device)
+
+        def run(frozen):
+            loss = jax.value_and_grad(lambda x: backbone.score(frozen, x, prompt, candidates).scores[OFFERED].mean())
+            written = backbone.sample(frozen, adapters, prompt, keys, 2, Sampling(4))
+            return loss(adapters), backbone.embed(frozen, adapters, prompt), written
+
+        return "start" in frozen.decoder.layers.feed_forward.down, fixtures.quick_jit(run)(frozen)
+
+    merged = results()
+    monkeypatch.setattr(loading, "_kept_exact", lambda adapter, dtype: adapter)
+    apart = results()
+    assert (merged[0], apart[0]) == (False, True)
+    chex.assert_trees_all_close(merged[1], apart[1], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_model_with_an_adapter_is_the_same_model_in_either_type(name, tmp_path):
+    start = lightly_trained(name, tmp_path)
+    (backbone, frozen), (_, full) = (
+        load_pretrained(start, PretrainedSettings(dtype=x)) for x in ("bfloat16", "float32")
+    )
+    chex.assert_trees_all_equal_shapes_and_dtypes(describe_pretrained(start, backbone.settings)[1], frozen)
+    assert (frozen.head.dtype, frozen.embedding.dtype) == ("float32", "bfloat16")
+    rounded = jax.tree.map(lambda x: np.asarray(x).astype("bfloat16"), (loading.merged_weights(backbone, frozen), full))
+    chex.assert_trees_all_equal(*rounded)
+
+
+@needs_peer
+@pytest.mark.parametrize("saved", [None, "v_proj"])
+def test_peft_agrees_on_the_export_after_an_adapter_with_trained_biases(saved, tmp_path):
+    name = "llama3-rope-biases-bf16"
+    config = {
+        "bias": "all",
+        "base_model_name_or_path": str(fixtures.locate(name)),
+        "modules_to_save": saved and [saved],
+    }
+    start = write_adapter(tmp_path / "start", {DOWN: (32, 48)}, **config)
+    with safe_open(fixtures.locate(name) / "model.safetensors", "numpy") as base:
+        shapes = {key: tuple(base.get_slice(key).get_shape()) for key in base.keys()}  # noqa: SIM118
+    trained = {
+        f"base_model.model.{key.replace(DOWN, f'{DOWN}.base_layer')}": 0.3 * noise(key, shape)
+        for key, shape in shapes.items()
+        if key.endswith(".bias") or (saved and saved in key)
+    }
+    save_file(load_file(start / "adapter_model.safetensors") | trained, start / "adapter_model.safetensors")
+    backbone, frozen = load_pretrained(start, PretrainedSettings(lora_rank=4, lora_alpha=12))
+    export_peft(backbone, adapters := load(name)[2], tmp_path / "both")
+    ours = fixtures.quick_jit(backbone.score_only)(frozen, adapters, *fixtures.tokens(name))[OFFERED]
+    assert_close(ours, peer_scores(name, tmp_path / "both", tmp_path))
 
 
 def test_an_export_after_an_adapter_holds_both(tmp_path):
