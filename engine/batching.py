@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from magellax.models.backbone import Weights
-from magellax.models.device import Device
+from magellax.models.device import Device, bounded_loop
 
 RUNS, DATA, MODEL = "runs", "data", "model"
 """The mesh axes. RUNS shards a batch of runs, DATA a run's environments and batches, and MODEL the frozen weights."""
@@ -40,6 +40,7 @@ class Batching:
     divided: bool = False  # true inside `share`, where the batch is already split over devices
     forward_factor: int = 1  # `map` takes no gradient, so it may pass this many micro-batches at once
     device: Device = field(default_factory=Device)  # the device that the sizes were chosen for
+    runs: int = 1  # of a batch of runs, those that share one device's memory
 
     def sized(self, micro_batch: int, forward_batch: int) -> "Batching":
         return replace(self, micro_batch=micro_batch, forward_factor=forward_batch // micro_batch)
@@ -152,7 +153,8 @@ class Batching:
         zero = jnp.int32(0)
         shapes = jax.eval_shape(run_piece, zero, carry)[1]
         zeros = jax.tree.map(lambda x: jnp.zeros((padded // size, *x.shape), x.dtype), shapes)
-        carry, out = jax.lax.fori_loop(zero, -(-count // size), add_piece, (carry, zeros))
+        with bounded_loop(padded // size):
+            carry, out = jax.lax.fori_loop(zero, -(-count // size), add_piece, (carry, zeros))
         return carry, jax.tree.map(
             lambda x: x.reshape(padded, *x.shape[2:]).at[rank].get(mode="fill", fill_value=0), out
         )

@@ -1,21 +1,26 @@
 """An agent that writes its answers, and the groups of completions that it learns from."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from magellax.engine.agent import Agent, AgentSettings, Network
-from magellax.engine.batching import Batching
+from magellax.engine.batching import DATA, Batching
 from magellax.engine.settings import static
 from magellax.envs import Outcome, Text
 from magellax.models import PAD, Completions, Cost, Sampling, Writes
 from magellax.models.backbone import Weights
+from magellax.models.device import FORWARD_FACTOR
 from magellax.models.heads import Head
 
-_TYPICAL_GROUP = 4  # for estimates of cost, as the agent is not told the rollout's size
+_TYPICAL_GROUP = 4  # for estimates of arithmetic, as the agent is not told the rollout's size
+_SAMPLED_FACTOR = 8  # completions that are sampled at once, for each of a micro-batch that is set
+_MAX_SAMPLED_TOKENS = 2**14  # in the completions of a prompt that must be sampled together
 
 
 class Groups(NamedTuple):
@@ -29,29 +34,34 @@ class Groups(NamedTuple):
     counted: jax.Array  # bool: False where there is no reward, and the outcome has 0
 
 
+class Split(NamedTuple):
+    """How groups go through the model: each in so many `parts`, and those in micro-batches."""
+
+    parts: int
+    size: int  # the completions in a part
+    batching: Batching  # it counts parts
+
+    def cut(self, x: jax.Array, fill: Any) -> jax.Array:
+        """Turns [prompts, group, ...] into [prompts * parts, size, ...]."""
+        padding = [(0, 0), (0, self.parts * self.size - x.shape[1])] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, padding, constant_values=fill).reshape(-1, self.size, *x.shape[2:])
+
+    def join(self, x: jax.Array, group: int) -> jax.Array:
+        return x.reshape(-1, self.parts * self.size, *x.shape[2:])[:, :group]
+
+
 class WritingAgent(Agent):
-    """It has no critic. Its micro-batches are counted in completions."""
+    """It has no critic. Its setting `micro_batch` counts completions."""
 
     sampling: Sampling = static()
     success_reward: float = struct.field(pytree_node=False, default=1.0)
-    # On an accelerator, the most completions in one loop of sampling. Its time hardly grows with their number.
-    sampled_at_once: int | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def of(cls, agent: Agent, sampling: Sampling, success_reward: float = 1.0) -> "WritingAgent":
         if agent.settings.replace(competence_layers=(), micro_batch=None) != AgentSettings(competence_layers=()):
             raise ValueError("an agent that writes has no critic; leave agent.critic and agent.critic_layers out")
         fields = {field.name: getattr(agent, field.name) for field in dataclasses.fields(Agent)}
-        writer = cls(**fields, sampling=sampling, success_reward=success_reward)
-        if agent.settings.micro_batch is not None:
-            return writer
-        device, prompt = agent.batching.device, agent.lexicon.prompt_length
-        fit = partial(device.completion_batch, frozen_bytes=agent.frozen_bytes)
-        trained = fit(activation_bytes=writer.policy_cost(prompt, 1).backward_bytes)
-        sampled = fit(activation_bytes=writer.model.sampling_bytes(prompt + sampling.max_tokens)).backward
-        return writer.replace(
-            batching=agent.batching.sized(*trained), sampled_at_once=sampled if device.is_accelerator else None
-        )
+        return cls(**fields, sampling=sampling, success_reward=success_reward)
 
     @property
     def model(self) -> Writes:
@@ -65,21 +75,47 @@ class WritingAgent(Agent):
     def policy_cost(self, prompt_tokens: int, candidates: int) -> Cost:
         return self.model.completion_cost(prompt_tokens, _TYPICAL_GROUP, self.sampling.max_tokens)
 
-    def by_group(self, group: int) -> Batching:
-        """The batching of rows that each hold a whole group."""
-        size = self.batching.micro_batch
-        return self.batching.sized(max(size // group, 1), max(size * self.batching.forward_factor // group, 1))
+    def training_split(self, group: int) -> Split:
+        """Fits the gradient into memory. A group that is too large is cut, and its prompt read once for each part."""
+        most = self.settings.micro_batch or self.batching.device.completions(
+            lambda count: self.batching.runs * self._training_bytes(count, min(count, group)), self.frozen_bytes
+        )
+        parts = -(-group // most)
+        size = -(-group // parts)
+        return Split(parts, size, self.batching.sized(most // size, most // size))
+
+    def sampling_split(self, group: int) -> Split:
+        """The parts do not depend on the device, as each has its own key."""
+        parts = -(-group // max(_MAX_SAMPLED_TOKENS // self.sampling.max_tokens, 1))
+        size = -(-group // parts)
+        most = self.batching.device.completions(
+            lambda count: self.batching.runs * self._sampling_bytes(count, size), self.frozen_bytes, sampling=True
+        )
+        if self.settings.micro_batch:
+            most = min(most, _SAMPLED_FACTOR * self.settings.micro_batch)
+        return Split(parts, size, self.batching.sized(max(most // size, 1), max(most // size, 1)))
+
+    def peak_bytes(self, prompts: int, group: int) -> float:
+        """Estimates the working memory, on one device, of sampling these groups and then training on them."""
+
+        def held(split: Split, estimate: Callable[[int, int], float]) -> float:
+            parts = min(split.batching.micro_batch, -(-prompts * split.parts // self.batching.size(DATA)))
+            return estimate(parts * split.size, split.size)
+
+        trained = held(self.training_split(group), self._training_bytes)
+        return max(trained, held(self.sampling_split(group), self._sampling_bytes))
 
     def write(self, policy: Network, prompts: jax.Array, key: jax.Array, group: int) -> Completions:
         """Sample `group` completions of each of the prompts [prompts, slots], which are phrase ids."""
+        split = self.sampling_split(group)
 
         def sample(rows: Any) -> Completions:
             tokens, keys = self.lexicon.prompt(rows[0]), jax.random.wrap_key_data(rows[1])
-            return self.model.sample(self.frozen, policy.adapters, tokens, keys, group, self.sampling)
+            return self.model.sample(self.frozen, policy.adapters, tokens, keys, split.size, self.sampling)
 
-        prompts_at_once = self.sampled_at_once and max(self.sampled_at_once // group, 1)
-        batching = self.batching.sized(prompts_at_once, prompts_at_once) if prompts_at_once else self.by_group(group)
-        return batching.map(sample, (prompts, jax.random.key_data(jax.random.split(key, len(prompts)))))
+        keys = jax.random.key_data(jax.random.split(key, len(prompts) * split.parts))
+        written = split.batching.map(sample, (jnp.repeat(prompts, split.parts, axis=0), keys))
+        return jax.tree.map(partial(split.join, group=group), written)
 
     def log_probabilities(self, adapters: Weights, prompts: jax.Array, completions: jax.Array) -> jax.Array:
         """float32[prompts, group, tokens], at the temperature of sampling."""
@@ -90,3 +126,18 @@ class WritingAgent(Agent):
         """Decode one completion on the host, without the token that stopped it."""
         kept = [token for token in tokens.tolist() if token != PAD and token not in self.sampling.stops]
         return self.backbone.tokenizer.decode(kept)  # type: ignore[attr-defined]
+
+    def _training_bytes(self, completions: int, group: int) -> float:
+        tokens = self.sampling.max_tokens
+        each = self.model.completion_cost(self.lexicon.prompt_length, group, tokens).backward_bytes
+        return completions * each + self._overhead_bytes(completions * tokens)
+
+    def _sampling_bytes(self, completions: int, group: int) -> float:
+        """While the prompts are read, one layer's activations are held. Each then has a cache, as a completion has."""
+        prompt, prompts = self.lexicon.prompt_length, -(-completions // group)
+        shared = self.model.sampling_bytes(prompt) + self.backbone.cost(prompt, 0, 0).backward_bytes / FORWARD_FACTOR
+        own = self.model.sampling_bytes(self.sampling.max_tokens)
+        return prompts * shared + completions * own + self._overhead_bytes(0)
+
+    def _overhead_bytes(self, tokens: int) -> float:
+        return self.model.overhead_bytes(tokens) if hasattr(self.model, "overhead_bytes") else 0

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from magellax.engine.agent import Agent, Network
 from magellax.engine.text import render
 from magellax.envs import Environment
+from magellax.models.device import bounded_loop
 
 LANES = 256  # the maximum number of parallel environments, or lanes
 
@@ -63,4 +64,5 @@ def play(env: Environment, agent: Agent, policy: Network, rows: jax.Array, key: 
     episode = jnp.arange(min(count, LANES, 4 * agent.batching.micro_batch))
     nothing = Played(jnp.zeros(count, bool), jnp.full((count, env.max_steps), -1, jnp.int16))
     lanes = _Lanes(jax.vmap(reset)(episode), episode, jnp.zeros_like(episode), jnp.int32(len(episode)), nothing)
-    return jax.lax.while_loop(lambda lanes: (lanes.episode < count).any(), one_step, lanes).played
+    with bounded_loop(-(-count // len(episode)) * env.max_steps):
+        return jax.lax.while_loop(lambda lanes: (lanes.episode < count).any(), one_step, lanes).played

@@ -19,16 +19,17 @@ _SAMPLED_STATES = 1024
 
 
 def tune(agent: Agent, learner: Learner, env: Environment, goals: GoalSpace | None, *, runs: int, pack: bool) -> Agent:
-    """Tune the agent. `goals` is read only on an accelerator. `pack` needs text that comes from `env.render`."""
+    """Tune the agent. `pack` needs text that comes from `env.render`."""
     if agent.batching.size(MODEL) > 1 and isinstance(agent.backbone, Pretrained) and agent.backbone.kernel == "cudnn":
         # JAX cannot partition cuDNN's call over split weights.
         agent = agent.replace(backbone=dataclasses.replace(agent.backbone, kernel="xla"))
-    if not agent.batching.device.is_accelerator:
+    agent = agent.replace(batching=dataclasses.replace(agent.batching, runs=-(-runs // agent.batching.size(RUNS))))
+    on_cpu = not agent.batching.device.is_accelerator
+    if on_cpu and not isinstance(agent.backbone, Pretrained):
         return with_micro_batch(agent, Cost(0, 0, 0))
     goals = env.goal_space() if goals is None else goals
-    cost = policy_cost(agent, learner, count_candidates(env, goals))
-    agent = with_micro_batch(agent, cost._replace(backward_bytes=cost.backward_bytes * runs))
-    return with_packing(agent, env, goals) if pack else agent
+    agent = with_micro_batch(agent, policy_cost(agent, learner, count_candidates(env, goals)))
+    return with_packing(agent, env, goals) if pack and not on_cpu else agent
 
 
 def policy_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
@@ -53,7 +54,7 @@ def with_micro_batch(agent: Agent, state: Cost) -> Agent:
         tokens=agent.lexicon.prompt_length,
         pretrained=isinstance(agent.backbone, Pretrained),
         flops=state.forward_flops,
-        activation_bytes=state.backward_bytes / batching.size(RUNS),
+        activation_bytes=state.backward_bytes * batching.runs,
         frozen_bytes=agent.frozen_bytes,
     )
     return agent.replace(batching=batching.sized(*sizes))

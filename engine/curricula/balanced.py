@@ -11,6 +11,7 @@ from magellax.engine.curricula.frontier import Solved, insert, surprise_of
 from magellax.engine.settings import static, traced
 from magellax.envs import GoalSpace
 from magellax.models import PAD
+from magellax.models.device import dot
 
 BUCKETS = 256  # of hashed tokens
 SURPRISES = 256  # the most successes that one refresh reads
@@ -109,9 +110,9 @@ class Balanced(Exploring):
         bags = token_bags(context.tokens(rows))
         bags -= bags[: self.pool_size].mean(axis=0)
         surprise = state.surprises.doubt**4
-        pull = surprise @ (bags[-SURPRISES:] - state.profile) / (surprise.sum() + PRIOR_SURPRISE)
+        pull = dot(surprise, bags[-SURPRISES:] - state.profile) / (surprise.sum() + PRIOR_SURPRISE)
         profile = state.profile + self.profile_rate * pull
-        likeness = bags @ profile
+        likeness = dot(bags, profile)
         # A fresh sample with no spread says nothing of the scale, and must not send the other entries to infinity.
         return profile, jnp.clip(likeness / (likeness[: self.pool_size].std() + 1e-6), -8, 8)
 

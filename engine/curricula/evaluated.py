@@ -9,6 +9,7 @@ from magellax.engine.curricula.base import Context, Episodes
 from magellax.engine.curricula.groups import draw_members, feasible
 from magellax.engine.curricula.recorded import RecordedALP, RecordedState, Records
 from magellax.engine.settings import static
+from magellax.models.device import bounded_loop
 
 BLOCK = 4096  # goals per block, so that a list's unused capacity is mostly skipped
 
@@ -68,7 +69,8 @@ class EvalALP(RecordedALP):
             wins = jax.lax.fori_loop(0, self.evaluation_size, once, jnp.zeros(block, jnp.int32))
             return successes.at[index].set(wins, mode="drop")
 
-        successes = jax.lax.fori_loop(0, -(-goals.size // block), play_block, jnp.zeros(goals.capacity, jnp.int32))
+        with bounded_loop(-(-goals.capacity // block)):
+            successes = jax.lax.fori_loop(0, -(-goals.size // block), play_block, jnp.zeros(goals.capacity, jnp.int32))
         real = jnp.arange(goals.capacity) < goals.size
         return real * successes / self.evaluation_size, real
 

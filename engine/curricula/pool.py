@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context
 from magellax.envs import GoalSpace
+from magellax.models.device import bounded_loop
 
 MAX_RECORDS = 1_000_000
 
@@ -51,7 +52,8 @@ def rescore(pool: Pool, context: Context, key: jax.Array, *, compare: bool = Tru
     remembered = pool.known >= len(pool.history)
     scores = jnp.stack([pool.competence, pool.history[0] if exact else pool.earlier])
     passes = 1 if not compare else jnp.where(remembered, 1, 2) if exact else 2
-    now, earlier = jax.lax.fori_loop(0, passes, lambda old, x: x.at[old].set(context.predict(rows, old == 1)), scores)
+    with bounded_loop(2):
+        now, earlier = jax.lax.fori_loop(0, passes, lambda i, x: x.at[i].set(context.predict(rows, i == 1)), scores)
     if not exact:
         return Pool(index, real, now, earlier, pool.history, pool.known)
     history = jnp.concatenate([pool.history[1:], now[None]])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.agent import Agent, Network
-from magellax.engine.completions import Groups, WritingAgent
+from magellax.engine.completions import Groups, Split, WritingAgent
 from magellax.engine.learners.base import TRAINED, Passes
 from magellax.engine.learners.supervised import imitate_examples
 from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
@@ -142,8 +142,8 @@ class GRPO(OptimizerSettings):
         self, agent: WritingAgent, adapters: Weights, batch: Batch, reference: jax.Array | None
     ) -> tuple[jax.Array, Weights, jax.Array]:
         """The loss, its gradient, and a token's mean KL from the `reference` log-probabilities, if there are any."""
-        filled = batch.tokens != PAD
-        share = len(filled) * self._token_weights(filled)  # the batching takes a mean over prompts
+        filled, split = batch.tokens != PAD, agent.training_split(batch.tokens.shape[1])
+        share = len(filled) * split.parts * self._token_weights(filled)  # the batching takes a mean over parts
 
         def loss(adapters: Weights, rows: tuple[Batch, jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array]:
             (prompt, tokens, old, advantage), share, reference = rows
@@ -157,9 +157,11 @@ class GRPO(OptimizerSettings):
                 losses += self.kl_weight * kl
             return (share * losses).sum(axis=(1, 2)), kl.sum(axis=(1, 2))
 
-        batching, rows = agent.by_group(filled.shape[1]), (batch, share, reference)
-        if reference is None and batching.mesh.size == 1 and not batching.device.is_accelerator:
-            # A group with no signal adds nothing, and a CPU pays nothing for a loop whose length depends on the data.
+        batching, batch = split.batching, _in_parts(batch, split)
+        rows = batch, split.cut(share, 0), None if reference is None else split.cut(reference, 0)
+        # A group with no signal adds nothing. Skipping it saves time if there are micro-batches to leave out.
+        saves = len(batch.prompt) > batching.micro_batch or not batching.device.is_accelerator
+        if reference is None and batching.mesh.size == 1 and saves:
             value, gradient, kl = batching.mean_gradient_of_some(loss, adapters, rows, _has_signal(batch))
         else:
             value, gradient, kl = batching.mean_gradient(loss, adapters, rows)
@@ -167,8 +169,11 @@ class GRPO(OptimizerSettings):
 
     def reference(self, agent: WritingAgent, adapters: Weights, batch: Batch) -> jax.Array:
         """The log-probabilities under other adapters. It needs no second model."""
-        size = agent.by_group(batch.tokens.shape[1])
-        return size.map(lambda rows: agent.log_probabilities(adapters, rows.prompt, rows.tokens), batch)
+        split = agent.training_split(group := batch.tokens.shape[1])
+        found = split.batching.map(
+            lambda rows: agent.log_probabilities(adapters, rows.prompt, rows.tokens), _in_parts(batch, split)
+        )
+        return split.join(found, group)
 
     def _train(self, state: GRPOState, agent: WritingAgent, adapters: Weights, batch: Batch, updates: jax.Array) -> Any:
         start = jax.tree.map(jnp.zeros_like, adapters) if state.reference is None else state.reference
@@ -203,6 +208,11 @@ def group_advantages(reward: jax.Array, counted: jax.Array, *, scaled: bool) -> 
     centred = counted * (shifted - shifted.sum(axis=1, keepdims=True) / jnp.maximum(count, 1))
     spread = jnp.sqrt(jnp.square(centred).sum(axis=1, keepdims=True) / jnp.maximum(count - 1, 1))
     return centred / (spread + _EPSILON) if scaled else centred
+
+
+def _in_parts(batch: Batch, split: Split) -> Batch:
+    prompt, tokens, *rest = batch
+    return Batch(jnp.repeat(prompt, split.parts, axis=0), split.cut(tokens, PAD), *(split.cut(x, 0) for x in rest))
 
 
 def _has_signal(batch: Batch) -> jax.Array:

@@ -14,6 +14,7 @@ from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_
 from magellax.engine.rollout import Rollout, RolloutSettings, entropy, pick, policy_and_q
 from magellax.engine.settings import static, traced
 from magellax.envs import Text
+from magellax.models.device import bounded_loop
 
 _LOGGED = ("loss/actor", "loss/critic", "entropy", "approximate_kl", "clipped_share")
 
@@ -119,7 +120,8 @@ class PPO(OptimizerSettings):
             return policy, adam, {name: sums[name] + logged[name].mean() for name in sums}
 
         steps, zeros = self.epochs * minibatches, dict.fromkeys((*_LOGGED, "gradient_norm"), 0.0)
-        policy, state, sums = jax.lax.fori_loop(0, steps, descend, (policy, state, zeros))
+        with bounded_loop(self.epochs * -(-len(real) // size)):
+            policy, state, sums = jax.lax.fori_loop(0, steps, descend, (policy, state, zeros))
         return state, policy, {name: total / steps for name, total in sums.items()} | logged_rate(self, updates)
 
     def samples(self, agent: Agent, policy: Network, rollout: Rollout) -> Sample:

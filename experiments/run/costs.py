@@ -10,6 +10,7 @@ import numpy as np
 
 from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
+from magellax.engine.completions import WritingAgent
 from magellax.engine.curricula.optional import PlaysEpisodes, ScoresGoals, as_protocol
 from magellax.engine.learners import SAC
 from magellax.engine.step import state_without_losses
@@ -93,7 +94,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
     )
     sampled += (trained + engine.estimator.batch_size) * _DRAW_BYTES
     activations = max(
-        held(trained, policy),
+        agent.peak_bytes(envs, steps) if isinstance(agent := engine.agent, WritingAgent) else held(trained, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),
         held(_goals_scored(engine, goals), estimator.backward_bytes / FORWARD_FACTOR, batching.forward_factor),
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from magellax.engine import Agent, AgentSettings, Network
+from magellax.engine import Agent, AgentSettings, Network, completions
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.completions import Groups, WritingAgent
 from magellax.engine.learners import GRPO
@@ -47,9 +47,10 @@ def model():
     return WritingAgent.of(agent, Sampling(6, temperature=0.8, stops=(1,))), adapters
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_the_loss_and_its_gradient_equal_trls(model, name):
+@pytest.mark.parametrize(("name", "micro_batch"), [("dapo", 8), ("dapo", 1), ("grpo", 3), ("dr-grpo", 8)])
+def test_the_loss_and_its_gradient_equal_trls(model, name, micro_batch):
     (agent, adapters), learner = model, GRPO(max_tokens=6, **VARIANTS[name])
+    agent = agent.replace(settings=AgentSettings(micro_batch=micro_batch))
 
     def gradient(agent, adapters):
         batch, off = learner.batch(groups()), jax.tree.map(jnp.zeros_like, adapters)
@@ -58,6 +59,38 @@ def test_the_loss_and_its_gradient_equal_trls(model, name):
     loss, gradients, kl = quick_jit(gradient)(agent, adapters)
     assert loss == pytest.approx(TRL[name]["loss"], abs=1e-5) and (kl > 0) == (name == "grpo")
     assert_close(sample_gradients(agent.backbone, gradients), np.array(TRL[name]["gradients"]), 2e-3)
+
+
+def test_a_group_is_cut_into_even_parts_that_fit_the_micro_batch(model):
+    def split(micro_batch, group):
+        found = model[0].replace(settings=AgentSettings(micro_batch=micro_batch)).training_split(group)
+        return found.parts, found.size, found.batching.micro_batch
+
+    assert [split(16, 8), split(8, 8), split(3, 8), split(4, 5), split(1, 4)] == [
+        (1, 8, 2),
+        (1, 8, 1),
+        (3, 3, 1),
+        (2, 3, 1),
+        (4, 1, 1),
+    ]
+    cut, rows = model[0].replace(settings=AgentSettings(micro_batch=4)).training_split(5), np.arange(10).reshape(2, 5)
+    assert cut.cut(rows, PAD).tolist() == [[0, 1, 2], [3, 4, PAD], [5, 6, 7], [8, 9, PAD]]
+    np.testing.assert_array_equal(cut.join(cut.cut(rows, PAD), 5), rows)
+
+
+def test_a_group_that_is_sampled_in_parts_is_the_same_under_any_micro_batch(model, monkeypatch):
+    monkeypatch.setattr(completions, "_MAX_SAMPLED_TOKENS", 18)  # three completions of six tokens
+
+    def written(micro_batch):
+        agent = model[0].replace(settings=AgentSettings(micro_batch=micro_batch))
+        write = quick_jit(
+            lambda agent: agent.write(Network(model[1], None), np.arange(3)[:, None], jax.random.key(0), 5)
+        )
+        return np.asarray(write(agent).tokens)
+
+    tokens = written(1)
+    np.testing.assert_array_equal(tokens, written(64))
+    assert tokens.shape == (3, 5, 6) and len(np.unique(tokens.reshape(15, 6), axis=0)) == 15
 
 
 def test_advantages_by_hand():

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.models.device import dot
+
 PLACE, DECISION, SIGHTING, HEARSAY, INSIGHT, META_THOUGHT = range(6)
 IMPORTANCE = np.array([1, 2, 9, 8, 7, 10], np.int32)
 """The importance of each kind of memory."""
@@ -75,7 +77,7 @@ def best_of(stream: Stream, phrases: np.ndarray, now: jax.Array) -> jax.Array:
 def retrieval_scores(stream: Stream, query: jax.Array, now: jax.Array) -> jax.Array:
     """Score memories as float32[capacity]: relevance + importance + recency, each min-max scaled. -1 if empty."""
     # Scaling cancels the query's norm, so the dot product with unit vectors acts as the cosine.
-    terms = jnp.stack([stream.memories.embedding @ query, stream.importance, stream.recency(now)])
+    terms = jnp.stack([dot(stream.memories.embedding, query), stream.importance, stream.recency(now)])
     low = terms.min(axis=1, keepdims=True, where=stream.filled, initial=jnp.inf)
     high = terms.max(axis=1, keepdims=True, where=stream.filled, initial=-jnp.inf)
     return jnp.where(stream.filled, jnp.where(high > low, (terms - low) / (high - low), 0).sum(axis=0), -1)

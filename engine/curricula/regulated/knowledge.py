@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from magellax.models.device import dot
+
 BINS = 5
 ENOUGH = 200  # the cap on a bin's weight, in outcomes. Without it the many impossible goals would hide every error
 EXAMPLES = 3  # example goals kept per skill
@@ -24,7 +26,7 @@ class Outcomes(NamedTuple):
 
     def add(self, group: jax.Array, counted: jax.Array, predicted: jax.Array, reached: jax.Array) -> "Outcomes":
         member = ((group[:, None] == jnp.arange(len(self.count))) & counted[:, None]).astype(jnp.float32)
-        sums = jnp.stack([jnp.ones_like(predicted), predicted, reached]) @ member
+        sums = dot(jnp.stack([jnp.ones_like(predicted), predicted, reached]), member)
         return Outcomes(*(jnp.stack(self) + sums))
 
     def faded(self, kept: jax.Array | float) -> "Outcomes":
@@ -58,7 +60,7 @@ def uncertainty(now: jax.Array, earlier: jax.Array, skill: jax.Array, by_skill: 
 
 def distances(vectors: jax.Array, centres: jax.Array) -> jax.Array:
     """Return squared Euclidean distances, as [vectors, centres]."""
-    return jnp.maximum((vectors**2).sum(-1)[:, None] - 2 * vectors @ centres.T + (centres**2).sum(-1), 0)
+    return jnp.maximum((vectors**2).sum(-1)[:, None] - dot(2 * vectors, centres.T) + (centres**2).sum(-1), 0)
 
 
 def cluster(vectors: jax.Array, weight: jax.Array, centres: jax.Array, alive: jax.Array) -> jax.Array:
@@ -76,7 +78,7 @@ def cluster(vectors: jax.Array, weight: jax.Array, centres: jax.Array, alive: ja
     def move(_: jax.Array, centres: jax.Array) -> jax.Array:
         member = members(centres)
         mass = member.sum(axis=0)[:, None]
-        return jnp.where(mass > 0, member.T @ vectors / jnp.maximum(mass, 1e-9), centres)
+        return jnp.where(mass > 0, dot(member.T, vectors) / jnp.maximum(mass, 1e-9), centres)
 
     alive &= members(centres).sum(axis=0) > 0.002 * weight.sum()
     centres, _ = jax.lax.fori_loop(0, len(centres), reseed, (centres, alive))
@@ -101,7 +103,7 @@ def take_inventory(
     skill = gaps.argmin(axis=1)
     member = (skill == jnp.arange(len(centres))[:, None]) & real  # [skills, goals]
     goals = member.sum(axis=1)
-    competence, trend = jnp.stack([now, now - earlier]) @ member.T / jnp.maximum(goals, 1)
+    competence, trend = dot(jnp.stack([now, now - earlier]), member.T) / jnp.maximum(goals, 1)
     remaining, examples = jnp.where(member, gaps.T, jnp.inf), []
     for _ in range(EXAMPLES):  # a pool may hold one goal several times
         examples.append(jnp.where(jnp.isfinite(remaining.min(axis=1)), index[remaining.argmin(axis=1)], -1))
@@ -113,4 +115,4 @@ def balanced(chosen: jax.Array, skill: jax.Array, skills: int) -> jax.Array:
     """Weight the chosen goals to give each skill among them an equal share. The sum is 1, or 0 if none is chosen."""
     member = (skill[:, None] == jnp.arange(skills)) & chosen[:, None]
     sizes = member.sum(axis=0)
-    return member @ (1 / jnp.maximum(sizes, 1)) / jnp.maximum((sizes > 0).sum(), 1)
+    return dot(member, 1 / jnp.maximum(sizes, 1)) / jnp.maximum((sizes > 0).sum(), 1)

@@ -31,6 +31,7 @@ from magellax.engine.curricula.regulated.state import (
     autonomy,
 )
 from magellax.envs import GoalSpace
+from magellax.models.device import dot
 
 # Counterparts of `Frontier`'s settings.
 DOUBT_POWER, LONG_SHOT_POWER = 2.5, 0.45
@@ -244,7 +245,7 @@ class Bandits(NamedTuple):
         return strategy_shares(state.plan.choice[WHAT], self.settings.focus, self.settings.max_shares)
 
     def tagged(self, shares: jax.Array, weights: jax.Array, rest: jax.Array) -> dict[int, jax.Array]:
-        return {PRACTICE: shares @ weights + rest}
+        return {PRACTICE: dot(shares, weights) + rest}
 
     def unearned(self, weights: jax.Array) -> dict[int, jax.Array]:
         return {}

@@ -10,6 +10,7 @@ from magellax.engine.curricula.regulated.knowledge import balanced
 from magellax.engine.curricula.regulated.planners import DOUBT_POWER, planner_of
 from magellax.engine.curricula.regulated.settings import RegulationSettings
 from magellax.engine.curricula.regulated.state import MASTERED, PROBE, RETEST, SYLLABUS, RegulatedState, autonomy
+from magellax.models.device import dot
 
 ALP_FLOOR, GOAL_SHARE = 0.05, 0.1  # counterparts of `Frontier`'s settings
 REVIEW_FLOOR, REVIEW_GAIN = 0.1, 5  # review uses 10% of its share with no loss of competence, and all at a loss of 0.18
@@ -79,7 +80,7 @@ def given_shares(
     Unused shares go to `explore`, up to `max_explore`.
     """
     shares = planner_of(settings).shares(state)
-    unused = shares[1:] @ (1 - weights[1:].sum(axis=1))
+    unused = dot(shares[1:], 1 - weights[1:].sum(axis=1))
     return shares.at[0].add(jnp.clip(settings.max_explore - shares[0], 0, unused)), shares.sum()
 
 
@@ -98,7 +99,7 @@ def draw_table(settings: RegulationSettings, state: RegulatedState) -> tuple[Dis
     shares, allowed = given_shares(settings, state, weights)
     # Unused probability is uniform over the pool. Probability cut by the bounds goes to the syllabus.
     practice = planner_of(settings).tagged(
-        shares, weights, jnp.maximum(allowed - (shares @ weights).sum(), 0) * uniform
+        shares, weights, jnp.maximum(allowed - dot(shares, weights).sum(), 0) * uniform
     )
 
     solved, best, _ = state.reached

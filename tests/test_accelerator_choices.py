@@ -1,0 +1,100 @@
+"""What an accelerator would be given, checked on a CPU: its precision, its memory plans, and that it learns."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+
+from magellax.engine.checkpoint import state_template
+from magellax.engine.step import step
+from magellax.experiments import load_run, make_config, train
+from magellax.experiments.run.assembly import plan_run
+from magellax.experiments.run.compiled_run import plan_to_fit
+from magellax.models.device import Device
+from magellax.models.pretrained import describe_pretrained
+from tests.models.pretrained.fixtures import ACCELERATOR, TINY_LLAMA, TINY_T5, edited_copy
+
+SMOLLM2 = {"vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "eos_token_id": 1}
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def traced_step(preset, settings):
+    engine, (goals, *_) = plan_run(make_config(preset, {"devices": 1, **settings}), target=ACCELERATOR)
+    return list(equations(jax.make_jaxpr(step)(engine, state_template(engine, goals)).jaxpr))
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("default", {"goals": "500", "backbone.dtype": "float32"}),
+        pytest.param("self-regulated", {}, marks=pytest.mark.slow),
+        pytest.param("zombies", {}, marks=pytest.mark.slow),
+        ("reasoning", {}),
+    ],
+)
+def test_every_product_of_float32_is_at_full_precision(preset, settings):
+    products = [one for one in traced_step(preset, settings) if one.primitive.name == "dot_general"]
+    wide = [one for one in products if all(x.aval.dtype == jnp.float32 for x in one.invars)]
+    assert {one.params["precision"] for one in wide} == {(jax.lax.Precision.HIGHEST,) * 2}
+
+
+@pytest.mark.parametrize("model", [TINY_T5, TINY_LLAMA])
+def test_the_masks_of_bins_gather_no_single_values_for_each_pair(model):
+    backbone, frozen = describe_pretrained(model, device=ACCELERATOR)
+    draw = np.random.default_rng(0)
+    prompt = np.where(np.arange(48) < draw.integers(8, 49, (64, 1)), draw.integers(4, 99, (64, 48)), -1)
+    tokens = prompt, draw.integers(4, 7, (64, 3, 2))
+    backbone = backbone.packed_for([("score", *tokens)])
+    adapters = jax.eval_shape(backbone.init_adapters, None, jax.random.key(0))
+    gathers = [
+        one
+        for one in equations(jax.make_jaxpr(backbone.score)(frozen, adapters, *tokens).jaxpr)
+        if one.primitive.name == "gather" and np.prod(one.params["slice_sizes"]) == 1
+    ]
+    assert 0 < max(one.outvars[0].aval.size for one in gathers) <= 64 * (48 + 3 * 2)  # one for each slot
+
+
+def test_a_long_prompt_gets_a_micro_batch_that_fits_a_laptop(tmp_path):
+    model = edited_copy("llama", tmp_path, **SMOLLM2)
+    config = make_config("default", {"model": str(model), "env": "babyai-text", "learner": "ppo", "devices": 1})
+    assert sum(plan_to_fit(config, 1)[1]) < 16e9
+
+
+@pytest.mark.parametrize(("prompt", "group", "tokens"), [(80, 8, 128), (80, 1, 1024), (600, 4, 16)])
+def test_the_plan_for_a_gradient_is_a_little_above_its_compiled_size(prompt, group, tokens, tmp_path):
+    backbone, frozen = describe_pretrained(edited_copy("llama", tmp_path, **SMOLLM2))
+    adapters = jax.eval_shape(backbone.init_adapters, None, jax.random.key(0))
+    gradient = jax.jit(
+        jax.grad(lambda adapters, frozen, *text: backbone.log_probabilities(frozen, adapters, *text).sum())
+    )
+    lowered = gradient.lower(adapters, frozen, np.zeros((1, prompt), np.int32), np.zeros((1, group, tokens), np.int32))
+    compiled = lowered.compile({"xla_backend_optimization_level": 0}).memory_analysis().temp_size_in_bytes
+    planned = group * backbone.completion_cost(prompt, group, tokens).backward_bytes
+    assert 0.9 < (planned + backbone.overhead_bytes(group * tokens)) / compiled < 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("preset", "split", "least"), [("default", "train", 0.9), ("reasoning", "unseen_scenes", 0.21)]
+)
+def test_a_preset_reaches_its_usual_success(preset, split, least, tmp_path, monkeypatch):
+    monkeypatch.setattr(Device, "of", classmethod(lambda *_: ACCELERATOR))
+    summary = train(make_config(preset, {"devices": 1}), tmp_path / "run", quiet=True)
+    agent = load_run(tmp_path / "run").engine.agent
+    assert (agent.backbone.dtype, agent.batching.device) == ("bfloat16", ACCELERATOR)
+    success = {name: value for name, value in summary.items() if name.startswith(f"success/{split}/")}
+    success.pop("success/train/impossible", None)
+    print(json.dumps(success))
+    assert np.mean(list(success.values())) > least
