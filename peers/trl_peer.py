@@ -20,7 +20,7 @@ from datasets import Dataset
 from make_fixtures import FIXTURES, GRADIENT_SAMPLES, adapted_model
 from peft import LoraConfig
 from reference import load_model
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 PROMPTS = [[40, 41, 42, 43, 44], [50, 51], [60, 61, 62]]
@@ -100,9 +100,15 @@ def timed(args: argparse.Namespace) -> dict:
         lengths.extend(map(len, completion_ids))
         return [sum(tokens) % 97 / 97 for tokens in completion_ids]
 
+    on_gpu = torch.cuda.is_available()
+    at_once = min(4 if on_gpu else 2, args.prompts)  # prompts in a pass. TRL holds all their logits
+    if args.random_weights:
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), attn_implementation="sdpa")
+    else:
+        model = load_model(args.model, attention="sdpa")
     arguments = config(
-        per_device_train_batch_size=2 * args.group,
-        gradient_accumulation_steps=args.prompts // 2,
+        per_device_train_batch_size=at_once * args.group,
+        gradient_accumulation_steps=args.prompts // at_once,
         num_generations=args.group,
         max_completion_length=args.tokens,
         max_steps=args.updates + 1,
@@ -110,7 +116,7 @@ def timed(args: argparse.Namespace) -> dict:
     with open(args.problems, encoding="utf-8") as lines:  # noqa: PTH123
         problems = Dataset.from_list(list(map(json.loads, lines)))
     GRPOTrainer(
-        load_model(args.model, attention="sdpa"),
+        model.to(torch.bfloat16 if on_gpu else torch.float32),
         reward,
         arguments,
         problems,
@@ -130,6 +136,7 @@ def main() -> None:
     timing.add_argument("problems")
     for flag in ("--prompts", "--group", "--tokens", "--updates"):
         timing.add_argument(flag, type=int, required=True)
+    timing.add_argument("--random-weights", action="store_true", help="read only the model's config and tokenizer")
     args = parser.parse_args()
     if args.command == "fixture":
         return fixture()

@@ -15,6 +15,7 @@ from magellax.engine import Engine, init_state
 from magellax.engine.batched_runs import Snapshots, advance_with_snapshots, put, stack, stacked_shapes, zeros
 from magellax.engine.evaluation import snapshot
 from magellax.experiments.bench.environment import env_speed, town_speed
+from magellax.experiments.bench.grpo import QWEN3_06B, Sizes, offline_speed
 from magellax.experiments.bench.measure import Result, Turn, compiled, on_accelerator, peer_or_none, seconds
 from magellax.experiments.bench.pretrained import peer_speed
 from magellax.experiments.bench.side_by_side import Benchmark, side_by_side
@@ -43,6 +44,7 @@ def accelerator_speed() -> list[Result]:
         "step.default": partial(update_time, "step.default", make_config("default")),
         "step.wide": partial(update_time, "step.wide", make_config("wide")),
         "step.128-runs": partial(batched_update_time, "step.128-runs", make_config("default"), 128),
+        "grpo.qwen3-0.6b": partial(offline_speed, "grpo.qwen3-0.6b", QWEN3_06B, Sizes(32, 8, 256), with_random_weights),
         "env.little-zoo": partial(env_speed, "little-zoo"),
         "env.babyai-text": partial(env_speed, "babyai-text,history=1"),
         "env.zombies": partial(town_speed, "zombies"),
@@ -60,7 +62,7 @@ def paper_speed(name: str, config: RunConfig, peer: Callable[[], float | None], 
 
 def update_time(name: str, config: RunConfig, await_turn: Turn) -> list[Result]:
     """Times an update, with refreshes amortized, once the estimator's queue is full and the actor trains."""
-    run = Stepper(config, _with_random_weights)
+    run = Stepper(config, with_random_weights)
     await_turn()
     run.advance(config.estimator.refresh_every * (config.estimator.queue_length - 1))
     return [
@@ -98,7 +100,7 @@ def model_error(
     config: RunConfig, await_turn: Turn, states: int = _STATES, target: Device | None = None
 ) -> list[Result]:
     """Measures the tuned path's maximum error from float32 with plain attention, relative to a state's maximum."""
-    engine = _with_random_weights(plan_run(config, target=target).engine)
+    engine = with_random_weights(plan_run(config, target=target).engine)
     tuned, text = engine.agent, sample_states(states)
     assert isinstance(tuned.backbone, Pretrained)
     plain = dataclasses.replace(tuned.backbone, dtype="float32", kernel="plain")
@@ -119,7 +121,7 @@ def model_error(
     return [Result(f"error.{name}", gap(x, y), "%") for name, x, y in zip(found._fields, found, wanted, strict=True)]
 
 
-def _with_random_weights(engine: Engine) -> Engine:
+def with_random_weights(engine: Engine) -> Engine:
     backbone, shapes = engine.agent.backbone, engine.agent.frozen
     if not isinstance(backbone, Pretrained):
         return engine

@@ -1,23 +1,46 @@
 """Times whole GRPO updates beside TRL's `GRPOTrainer`, with the same model, LoRA, prompts, lengths and cores."""
 
+import dataclasses
 import json
 import random
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from magellax.engine import advance, init_state
+import tokenizers
+
+from magellax.engine import Engine, advance, init_state
 from magellax.engine.evaluation import read_metrics
 from magellax.engine.hosted import with_rewards
-from magellax.experiments.bench.measure import Result, note, peer_or_none, seconds
+from magellax.experiments.bench.measure import Result, Turn, note, peer_or_none, seconds
 from magellax.experiments.bench.peers import run_peer
 from magellax.experiments.config import make_config
 from magellax.experiments.run.assembly import load_weights, plan_run
 
-PROMPTS, GROUP, TOKENS, UPDATES = 8, 8, 32, 2
+UPDATES = 2  # that are timed, after one that warms up. The best counts
+
+QWEN3_06B = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+    "eos_token_id": 0,
+}
 
 _NAMES, _GOODS = ("Ada", "Ben", "Cleo", "Dev", "Elif", "Femi"), ("apples", "stamps", "tickets", "candles", "books")
+
+
+class Sizes(NamedTuple):
+    prompts: int
+    group: int
+    tokens: int
 
 
 def checksum(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
@@ -25,35 +48,103 @@ def checksum(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
     return [sum(tokens) % 97 / 97 for tokens in completion_ids]
 
 
-def grpo_speed(name: str, model: str) -> list[Result]:
-    """Each side warms up on one update, and keeps its best of `UPDATES`. Ours also trains the competence estimator."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "problems.jsonl")
-        rows = ({"prompt": [{"role": "user", "content": text}]} for text in _word_problems(64))
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-        ours = _completions_a_second(model, path)
-        sizes = {"prompts": PROMPTS, "group": GROUP, "tokens": TOKENS, "updates": UPDATES}
-        flags = [f"--{flag}={size}" for flag, size in sizes.items()]
-        peer = peer_or_none(lambda: run_peer("trl_peer.py", "time", model, str(path), *flags))
-    return [Result(name, ours, "completions/s", peer)]
+def grpo_speed(name: str, model: str, sizes: Sizes) -> list[Result]:
+    """Ours also trains the competence estimator."""
+    with _problems() as path:
+        ours = _warmed_up(model, path, sizes)()
+        return [Result(name, ours, "completions/s", _trl_speed(model, path, sizes))]
 
 
-def _completions_a_second(model: str, path: Path) -> float:
-    settings = {"model": model, "goals": path, "reward": f"{__name__}:checksum", "sampler": "uniform"}
-    settings |= {"rollout.envs": PROMPTS, "rollout.steps": GROUP, "learner.max_tokens": TOKENS}
-    config = make_config("problems", settings | {"estimator.batch_size": PROMPTS})
+def short_speed(name: str, model: str, sizes: Sizes) -> list[Result]:
+    """Times completions whose mean length is a quarter of the limit. The peer is ours, when all reach the limit.
+
+    At a high temperature all tokens are about as likely, so the share of them that stop a completion sets its length.
+    """
+
+    def stopping_at(stops: Callable[[int], range]) -> Callable[[Engine], Engine]:
+        def change(engine: Engine) -> Engine:
+            agent: Any = engine.agent
+            sampling = dataclasses.replace(agent.sampling, stops=tuple(stops(agent.backbone.tokenizer.size)))
+            return engine.replace(agent=agent.replace(sampling=dataclasses.replace(sampling, temperature=100.0)))
+
+        return change
+
+    with _problems() as path:
+        kinds = (lambda size: range(0, size, sizes.tokens // 4), lambda _: range(0))
+        short, full = (_warmed_up(model, path, sizes, change=stopping_at(stops))() for stops in kinds)
+    return [Result(name, short, "completions/s", full)]
+
+
+def offline_speed(
+    name: str, config: dict[str, Any], sizes: Sizes, load: Callable[[Engine], Engine], await_turn: Turn
+) -> list[Result]:
+    """`grpo_speed` for a model with this config.json, whose weights `load` draws. Hardly any completion ends early."""
+    with _problems() as path:
+        model = _offline_model(path.parent, config)
+        timed = _warmed_up(model, path, sizes, load=load)
+        await_turn()
+        return [Result(name, timed(), "completions/s", _trl_speed(model, path, sizes, "--random-weights"))]
+
+
+def _warmed_up(
+    model: str,
+    path: Path,
+    sizes: Sizes,
+    *,
+    load: Callable[[Engine], Engine] | None = None,
+    change: Callable[[Engine], Engine] = lambda engine: engine,
+) -> Callable[[], float]:
+    """Compiles and makes one update. Returns a function that measures completions a second."""
+    settings = {"model": model, "goals": path, "reward": f"{__name__}:checksum", "curriculum": "uniform"}
+    settings |= {"rollout.envs": sizes.prompts, "rollout.steps": sizes.group, "learner.max_tokens": sizes.tokens}
+    config = make_config("problems", settings | {"estimator.batch_size": sizes.prompts})
     plan = plan_run(config)
-    engine = load_weights(plan.engine, config)
+    engine = change(load(plan.engine) if load else load_weights(plan.engine, config))
     states = [init_state(engine, plan.goals[0], 0)]
 
     def update() -> Any:
         states.append(advance(engine, with_rewards(engine, states.pop()), config.episodes, 1))
         return states
 
-    best = min([seconds(update) for _ in range(1 + UPDATES)][1:])
-    prompt, completion = engine.agent.lexicon.lengths[2:-2].mean(), read_metrics(engine, states[0])[1]["length"]
-    note(f"{PROMPTS} prompts of {prompt:.0f} tokens, each with {GROUP} completions of {completion:.0f}, on average")
-    return PROMPTS * GROUP / best
+    def measure() -> float:
+        best = min(seconds(update) for _ in range(UPDATES))
+        prompt, length = engine.agent.lexicon.lengths[2:-2].mean(), read_metrics(engine, states[0])[1]["length"]
+        note(f"{sizes.prompts} prompts of {prompt:.0f} tokens, each with {sizes.group} completions of {length:.0f}")
+        return sizes.prompts * sizes.group / best
+
+    seconds(update)
+    return measure
+
+
+def _trl_speed(model: str, path: Path, sizes: Sizes, *more: str) -> float | None:
+    flags = [f"--{flag}={size}" for flag, size in (sizes._asdict() | {"updates": UPDATES}).items()]
+    return peer_or_none(lambda: run_peer("trl_peer.py", "time", model, str(path), *flags, *more))
+
+
+@contextmanager
+def _problems() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "problems.jsonl")
+        rows = ({"prompt": [{"role": "user", "content": text}]} for text in _word_problems(64))
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        yield path
+
+
+def _offline_model(folder: Path, config: dict[str, Any]) -> str:
+    """Writes a model with no weights. Its tokens are the problems' words, and then fillers up to its vocabulary."""
+    cutter = tokenizers.pre_tokenizers.Whitespace()
+    words = sorted({word for text in _word_problems(64) for word, _ in cutter.pre_tokenize_str(text)})
+    words = ["<end>", "<unknown>", *words, *(f"filler{n}" for n in range(config["vocab_size"] - len(words) - 2))]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unknown>")
+    )
+    tokenizer.pre_tokenizer = cutter
+    tokenizer.save(str(folder / "tokenizer.json"))
+    reading = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "pad_token": "<end>"}
+    reading["chat_template"] = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    for name, content in (("config.json", config), ("tokenizer_config.json", reading)):
+        (folder / name).write_text(json.dumps(content), encoding="utf-8")
+    return str(folder)
 
 
 def _word_problems(count: int) -> list[str]:

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from magellax.experiments.bench.accelerator import accelerator_speed
 from magellax.experiments.bench.environment import env_speed, town_speed
-from magellax.experiments.bench.grpo import grpo_speed
+from magellax.experiments.bench.grpo import Sizes, grpo_speed, short_speed
 from magellax.experiments.bench.measure import Result, note
 from magellax.experiments.bench.pretrained import cycle_speed, paper_speed, score_speed
 from magellax.experiments.bench.sweep_host import host_share
@@ -22,6 +22,8 @@ from magellax.experiments.bench.sweeps import sweep_throughput
 from magellax.experiments.bench.training import curriculum_scaling, regulation_cost, step_speed, town_step_speed
 from magellax.experiments.runtime import describe_devices, usable_cores
 from magellax.experiments.suggestions import suggest
+
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "env.little-zoo": partial(env_speed, "little-zoo"),
@@ -33,8 +35,10 @@ BENCHMARKS: dict[str, Callable[[], list[Result]]] = {
     "curriculum.scaling": curriculum_scaling,
     "score.flan-t5-small": partial(score_speed, "score.flan-t5-small", "google/flan-t5-small"),
     "cycle.flan-t5-small": partial(cycle_speed, "cycle.flan-t5-small", "google/flan-t5-small"),
-    "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    "grpo.smollm2-135m": partial(grpo_speed, "grpo.smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "score.smollm2-135m": partial(score_speed, "score.smollm2-135m", _SMOLLM2),
+    "grpo.smollm2-135m": partial(grpo_speed, "grpo.smollm2-135m", _SMOLLM2, Sizes(8, 8, 32)),
+    "grpo.smollm2-135m.128": partial(grpo_speed, "grpo.smollm2-135m.128", _SMOLLM2, Sizes(8, 8, 128)),
+    "grpo.smollm2-135m.short": partial(short_speed, "grpo.smollm2-135m.short", _SMOLLM2, Sizes(8, 8, 128)),
     "step.paper": paper_speed,
     "accelerator": accelerator_speed,
     "sweep.throughput": sweep_throughput,

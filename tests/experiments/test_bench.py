@@ -11,13 +11,14 @@ import pytest
 
 from magellax.envs import LittleZoo, Text
 from magellax.experiments import load_run, make_config
-from magellax.experiments.bench import accelerator, measure, sweep_host, training
+from magellax.experiments.bench import accelerator, grpo, measure, sweep_host, training
 from magellax.experiments.bench.side_by_side import side_by_side
 from magellax.experiments.bench.states import sample_states, strings
 from magellax.experiments.cli import main
 from magellax.models.pretrained import describe_pretrained
 from tests.experiments.doors import doors_config
 from tests.models.pretrained import fixtures
+from tests.models.pretrained.test_peers import PEER_PYTHON
 
 
 def test_a_ratio_is_ours_over_the_peers_and_absent_without_one():
@@ -128,6 +129,13 @@ def test_the_accelerator_benchmarks_parts_run_side_by_side(quick_compile):
     rollout = doors_config().rollout
     assert found["one.cycle"].ratio == pytest.approx(1e3 * rollout.envs * rollout.steps / found["one"].value / 2)
     assert 0.01 < found["error.hidden"].value < 5
+
+
+@pytest.mark.slow
+def test_the_grpo_benchmark_needs_no_download(quick_compile):
+    config = grpo.QWEN3_06B | {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    (result,) = grpo.offline_speed("x", config, grpo.Sizes(2, 2, 4), accelerator.with_random_weights, measure.at_once)
+    assert result.value > 0 and (result.peer is not None) == bool(PEER_PYTHON)
 
 
 def test_a_peer_that_fails_is_left_out(capsys):
