@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from magellax.experiments.compile.hlo import Instruction, Program
 from magellax.experiments.compile.targets import Rates
+from magellax.models.device import TURNS
 
 _NO_KERNEL = {
     *("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"),
@@ -24,7 +25,7 @@ _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": -1}  # these write in p
 class Event(NamedTuple):
     """A kernel, or a host sync on a predicate."""
 
-    kind: Literal["kernel", "conditional", "loop"]  # "loop" is one whose trip count the compiler does not know
+    kind: Literal["kernel", "conditional", "bounded", "loop"]  # the last two are loops, with a stated bound and without
     source: str
     times: float  # occurrences per iteration of the outermost loop
     seconds: float  # this and the fields below are per occurrence
@@ -35,18 +36,21 @@ class Event(NamedTuple):
 def outer_loop_events(program: Program, rates: Rates, frequency: Callable[[str], float]) -> list[Event]:
     """List the events in the body of the program's largest loop, or in the whole program if it has no loop.
 
-    A conditional counts as its costlier branch, at the `frequency` of its source. A loop of unknown length counts as
-    one iteration. The outermost loop's own condition is left out.
+    A conditional counts as its costlier branch, at the `frequency` of its source. A loop whose length depends on
+    data counts at its bound (see `bounded_loop`), or as one iteration if it states none.
+    The outermost loop's own condition is left out.
     """
 
     def walk(name: str, times: float) -> Iterator[Event]:
         for op in program.computations[name]:
             if op.opcode == "while":
                 known = re.search(r'known_trip_count":\{"n":"(\d+)"', op.attributes)
-                if not known:  # its condition runs before and after the iteration
-                    yield Event("loop", op.source, 2 * times, rates.wait_seconds)
+                bound = re.search(rf"\b{TURNS}(\d+)\)*/while$", op.source)
+                turns = int(found[1]) if (found := known or bound) else 1
+                if not known:  # its condition runs before each iteration, and after the last
+                    yield Event("bounded" if bound else "loop", op.source, (turns + 1) * times, rates.wait_seconds)
                 for part in op.called("body" if known else "body|condition"):
-                    yield from walk(part, times * (int(known[1]) if known else 1))
+                    yield from walk(part, times * turns)
             elif op.opcode == "conditional":
                 yield Event("conditional", op.source, times, rates.wait_seconds)
                 branches = (list(walk(part, 1)) for part in op.called(r"\w+_computations?"))

@@ -7,14 +7,16 @@ import warnings
 
 from magellax.experiments.compile.step import compile_step
 from magellax.experiments.compile.summary import summarize
-from magellax.experiments.compile.targets import find_target, has_cuda_compiler
+from magellax.experiments.compile.targets import find_target
 from magellax.experiments.config import RunConfig
+from magellax.models.cuda import has_cuda_compiler
 
 
 def modelled_ms(settings: str) -> float | None:
     """The time for `RunConfig.to_json`, or None unless this Python or MAGELLAX_CUDA_PYTHON has the extra cuda."""
-    python = os.environ.get("MAGELLAX_CUDA_PYTHON") or (sys.executable if has_cuda_compiler() else None)
-    if python is None:
+    python = os.environ.get("MAGELLAX_CUDA_PYTHON", "").split(os.pathsep)[-1]
+    python = python or (sys.executable if has_cuda_compiler() else "")
+    if not python:
         return None
     done = subprocess.run([python, "-P", "-m", __spec__.name], input=settings, capture_output=True, text=True)
     if done.returncode:

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 
+from magellax.engine import Engine
 from magellax.engine.batching import MODEL
+from magellax.engine.completions import WritingAgent
 from magellax.engine.estimator import REFRESH
 from magellax.engine.overflow import OVERFLOW
 from magellax.experiments.compile.hlo import parse_program
@@ -34,7 +36,7 @@ def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
         "runs": runs,
         "dtype": getattr(backbone, "dtype", None),
         "attention": getattr(backbone, "kernel", "plain"),
-        "micro_batch": batching.micro_batch,
+        "micro_batch": _micro_batch(engine),
         "fits": max(memory, compiled.planned_bytes) <= limit,
         "memory_bytes": memory,
         "argument_bytes": compiled.argument_bytes,
@@ -73,7 +75,14 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     if OVERFLOW in summary["host_waits_by_cause"]:
         yield "\nthese figures are for text that fits its bins. A batch that overflows them takes a second pass"
     if loops := summary["loops_of_unknown_length"]:
-        yield f"\nloops of unknown length: {loops}. Each counts at one turn, so more turns would add to these figures"
+        yield f"\nloops with no bound: {loops}. Each counts at one turn, so more turns would add to these figures"
+
+
+def _micro_batch(engine: Engine) -> int:
+    if not isinstance(engine.agent, WritingAgent):
+        return engine.agent.batching.micro_batch
+    split = engine.agent.training_split(engine.rollout.steps)
+    return split.size * split.batching.micro_batch
 
 
 def _frequency(source: str, refresh_every: int) -> float:

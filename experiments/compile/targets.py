@@ -1,6 +1,5 @@
 """The GPUs that the step can be compiled for: XLA's description of each, and its rates in the roofline model."""
 
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import jax
 from jax.experimental import topologies
 
 from magellax.experiments.suggestions import suggest
+from magellax.models.cuda import has_cuda_compiler
 from magellax.models.device import Device
 
 _JAX_SHARE = 0.75  # the fraction of a GPU's memory that JAX takes by default
@@ -106,7 +106,3 @@ def find_target(name: str) -> Target:
         )
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     return TARGETS[name]
-
-
-def has_cuda_compiler() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))

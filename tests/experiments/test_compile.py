@@ -7,12 +7,15 @@ import subprocess
 import pytest
 
 from magellax.experiments.bench.accelerator import OFFLINE_MODEL
+from magellax.experiments.bench.grpo import QWEN3_06B
 from magellax.experiments.cli import main
 from magellax.experiments.cli.train_flags import parse_compile, parse_train
 from magellax.experiments.compile import targets
 from magellax.experiments.compile.hlo import parse_program
 from magellax.experiments.compile.roofline import outer_loop_events, total_seconds
 from magellax.experiments.compile.targets import Rates
+from magellax.experiments.presets import PRESETS
+from magellax.models.device import TURNS
 from tests.models.pretrained.fixtures import TINY_LLAMA
 
 PROGRAM = """
@@ -108,19 +111,39 @@ def test_a_mistake_is_named_before_any_compile(flags, message, capsys, monkeypat
     assert message in capsys.readouterr().err
 
 
-def compiled(*flags):
-    command = [os.environ["MAGELLAX_CUDA_PYTHON"], "-P", "-m", "magellax.experiments", "compile", "--json", *flags]
-    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"HF_HUB_OFFLINE": "1", "XLA_FLAGS": ""})
+def test_a_loop_that_states_its_bound_counts_at_it():
+    bounded = PROGRAM.replace("body=%nothing", f'body=%layer_body, metadata={{op_name="a/jvp({TURNS}5)/while"}}')
+    events = outer_loop_events(parse_program(bounded), Rates(1, 1, 1), {"rare": 1}.__getitem__)
+    assert [(event.kind, event.times) for event in events[3:]] == [
+        ("bounded", 6),
+        ("kernel", 5),
+        ("kernel", 5),
+        ("kernel", 1),
+    ]
+
+
+# Each Python has its own lock, and so its own JAX.
+each_python = pytest.mark.parametrize("python", os.environ.get("MAGELLAX_CUDA_PYTHON", "").split(os.pathsep))
+
+
+def compiled(python, *flags, gigabytes=None):
+    command, env = [python, "-P", "-m", "magellax.experiments", "compile", "--json", *flags], dict(os.environ)
+    if gigabytes:
+        env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(gigabytes * 1e9 / targets.TARGETS["h100"].memory)
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=env | {"HF_HUB_OFFLINE": "1", "XLA_FLAGS": ""})
     assert done.returncode == 0
     return json.loads(done.stdout)
 
 
 @pytest.mark.cuda
-def test_no_layer_of_a_pretrained_model_waits_for_the_host(tmp_path):
+@each_python
+def test_no_layer_of_a_pretrained_model_waits_for_the_host(python, tmp_path):
     config = json.loads((OFFLINE_MODEL / "config.json").read_text()) | {"num_layers": 1, "num_decoder_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "tokenizer.json").write_bytes((OFFLINE_MODEL / "tokenizer.json").read_bytes())
-    found = compiled("paper", "--model", tmp_path, "--agent.critic", "candidate", "--hlo", tmp_path / "step.hlo")
+    found = compiled(
+        python, "paper", "--model", tmp_path, "--agent.critic", "candidate", "--hlo", tmp_path / "step.hlo"
+    )
     assert (found["dtype"], found["attention"], found["fits"]) == ("bfloat16", "cudnn", True)
     assert set(found["host_waits_by_cause"]) == {"overflow", "refresh"}
     assert found["host_waits"] <= 8
@@ -129,24 +152,45 @@ def test_no_layer_of_a_pretrained_model_waits_for_the_host(tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.exhaustive
-def test_wide_is_one_batch_that_waits_only_for_its_refresh():
-    found = compiled("wide", "--target", "h100")
+@each_python
+def test_wide_is_one_batch_that_waits_only_for_its_refresh(python):
+    found = compiled(python, "wide", "--target", "h100")
     assert found["micro_batch"] >= 4096
     assert found["host_waits_by_cause"] == {"refresh": 2}
     assert found["loops_of_unknown_length"] == 0
     assert found["kernels"] < 1000
 
 
-QWEN3_06B = {"model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 1024, "intermediate_size": 3072}
-QWEN3_06B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+def qwen(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(QWEN3_06B | changes))
+    (folder / "tokenizer.json").write_bytes((TINY_LLAMA / "tokenizer.json").read_bytes())
+    return folder
+
+
+@pytest.mark.cuda
+@each_python
+def test_writing_splits_its_groups_to_fit_and_waits_for_the_host_once_a_stride(python, tmp_path):
+    sizes = "--rollout.envs", "2", "--learner.max-tokens", "64", "--learner.supervised-steps", "0"
+    more = "--rollout.steps", "6", "--curriculum", "uniform", "--hlo", tmp_path / "step.hlo"
+    found = compiled(python, "reasoning", "--model", qwen(tmp_path), *sizes, *more, gigabytes=2.5)
+    assert found["fits"] and found["micro_batch"] < 6
+    assert found["memory_bytes"] <= found["planned_bytes"] < 1.5 * found["memory_bytes"]
+    assert "layers" not in found["host_waits_by_cause"] and found["loops_of_unknown_length"] == 0
+    assert found["host_waits"] <= 16
+    assert "__cudnn$fmha" in (tmp_path / "step.hlo").read_text()
 
 
 @pytest.mark.cuda
 @pytest.mark.exhaustive
-def test_writing_waits_for_the_host_neither_in_a_layer_nor_for_each_token(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(QWEN3_06B | {"tie_word_embeddings": True, "eos_token_id": 1}))
-    (tmp_path / "tokenizer.json").write_bytes((TINY_LLAMA / "tokenizer.json").read_bytes())
-    found = compiled("reasoning", "--model", tmp_path, "--learner.max-tokens", "256")
-    assert found["fits"] and "layers" not in found["host_waits_by_cause"]
-    assert found["loops_of_unknown_length"] == 3  # one for each size of the cache, which checks every 32 tokens
-    assert found["host_waits"] <= 8
+@each_python
+def test_long_completions_fit_a_small_card(python, tmp_path):
+    found = compiled(python, "reasoning", "--model", qwen(tmp_path), "--learner.max-tokens", "2048", gigabytes=18)
+    assert found["memory_bytes"] <= found["planned_bytes"] <= 18e9
+
+
+@pytest.mark.cuda
+@pytest.mark.exhaustive
+@each_python
+@pytest.mark.parametrize("preset", [name for name, preset in PRESETS.items() if "/" not in str(preset.values())])
+def test_every_preset_that_needs_no_download_compiles(python, preset):
+    assert compiled(python, preset)["fits"]
