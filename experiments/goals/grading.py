@@ -6,7 +6,7 @@ from typing import Any
 from magellax.experiments.formatting import quoted
 from magellax.experiments.goals.answers import answer_column, answers_in, check_answers
 from magellax.experiments.goals.entries import Entry, Problem, Warn, name_key
-from magellax.experiments.goals.matching import is_right, require_verifier
+from magellax.experiments.goals.matching import is_right, read_answer, require_verifier
 from magellax.experiments.goals.options import right_options
 from magellax.experiments.goals.settings import TextSettings
 
@@ -70,7 +70,7 @@ def _name_options(posed: Sequence[tuple[Entry, Problem]], path: Sequence[str]) -
 def _covers(answers: Sequence[str], others: Sequence[str]) -> bool:
     """Says whether each of `others` would be paid for, so that 4 agrees with 4.0 and with a worked solution."""
     require_verifier()
-    return all(any(is_right(answer, other) for answer in answers) for other in others)
+    return all(any(is_right(answer, rf"\boxed{{{read_answer(other).text}}}") for answer in answers) for other in others)
 
 
 def _unread(problem: Problem, answer: str, group: str | None) -> list[str]:

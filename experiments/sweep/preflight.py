@@ -12,8 +12,8 @@ from magellax.engine.collectors.base import ScoresOnHost
 from magellax.engine.evaluation import plays_episodes
 from magellax.engine.learners.base import WrapsAgent
 from magellax.envs.tracing import explained_tracers
-from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
+from magellax.experiments.config.releases import stored_config
 from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, check_curricula, plan_run, with_settings
 from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores
@@ -39,7 +39,7 @@ def run_preflight(
     plans: dict[Any, Plan] = {}
     needs = {}
     for group, (settings, goal_folder) in samples.items():
-        config = dataclasses.replace(RunConfig.from_settings(settings).anywhere(), devices=1)
+        config = dataclasses.replace(stored_config(settings).anywhere(), devices=1)
         shapes_agent = isinstance(config.learner, WrapsAgent) or config.env in FROM_FILE
         shared = (
             config.env,

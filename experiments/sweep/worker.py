@@ -77,7 +77,7 @@ def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
             stream.flush()
             os.dup2(log.fileno(), stream.fileno())
 
-    from magellax.experiments.config import RunConfig
+    from magellax.experiments.config.releases import stored_config
     from magellax.experiments.run.batch import train_batch
     from magellax.experiments.run.compiled_run import CompiledRun
     from magellax.experiments.run.training import train_with
@@ -85,7 +85,7 @@ def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
     tasks = {Path(task.folder): task for task in map(Task._make, request["tasks"])}
     # One device unless the sweep says otherwise, so that no result depends on how many workers there were.
     runs = [
-        (RunConfig.from_settings(task.settings | {"devices": task.settings["devices"] or 1}), folder)
+        (stored_config(task.settings | {"devices": task.settings["devices"] or 1}), folder)
         for folder, task in tasks.items()
     ]
     if not compiled_runs:
