@@ -3,11 +3,14 @@
 import ast
 import asyncio
 import contextlib
+import hashlib
 import importlib.util
 import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +24,8 @@ from magellax.experiments.storage.folder import RunFolder
 
 RECORD = "reward.json"
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _RUNNER = asyncio.Runner()  # one loop for all calls, as a client or a semaphore is bound to its first
-_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 class OwnReward:
@@ -40,19 +43,22 @@ class OwnReward:
     def check(self, home: Path, *, training: bool = True) -> None:
         """If the code has changed since the run in `home` used it, raise when `training`, or else warn."""
         record = RunFolder(home).read_json(RECORD)
-        if record is not None and not (isinstance(record, dict) and record.keys() >= {"name", "code", "failed"}):
-            raise ValueError(f"{home / RECORD} is not a record of a reward's code; restore it, or delete it")
-        if record is None or record["name"] != self.name or not self.code or record["code"] == self.code:
+        if record is None:
             return
-        found = f"the reward {self.name} has changed since the run in {home} used it"
+        if not isinstance(record, dict) or not isinstance(record.get("code"), dict):
+            raise ValueError(f"{home / RECORD} is not a record of a reward's code; restore it, or delete it")
+        edited = [module for module, code in self.code.items() if record["code"].get(module, code) != code]
+        if record.get("name") != self.name or not edited:
+            return
+        found = f"the reward {self.name} has changed since the run in {home} used it, by an edit of {', '.join(edited)}"
         if not training:
             print_warning(f"{found}; completions are scored by the new code")
-        elif record["failed"]:
+        elif record.get("failed"):
             print_warning(f"{found}; as the old code failed, the run goes on with the new")
         else:
             raise ValueError(
-                f"{found}; give another --out for the new code, or restore the old, which is in {home / RECORD}. "
-                f"If the edit changes no reward that was given, delete that file, or in a sweep each run's {RECORD}"
+                f"{found}; give another --out for the new code, or restore the old. If the edit changes no reward that "
+                f"was given, delete {home / RECORD}, or in a sweep each run's {RECORD}"
             )
 
     def keep(self, folder: RunFolder) -> None:
@@ -82,74 +88,57 @@ class OwnProblems(Problems):
         return rewards
 
 
-def reward_code(name: str) -> list[str]:
-    """The lines of a function and of whatever it uses in the user's own modules, without comments or layout."""
-    module, _, function = name.partition(":")
-    if (tree := _parse(module, installed=True)) is not None:
-        return "\n".join(dict.fromkeys(_used_code(module, tree, {function}, set()))).splitlines()
-    with contextlib.suppress(OSError, TypeError, ValueError):  # a notebook's cell is in no file
-        return inspect.getsource(reward_function(name)).splitlines()
-    return []
+def reward_code(name: str) -> dict[str, str]:
+    """A hash of the reward's module, and of each of the user's own modules that it imports, however indirectly."""
+    home = name.partition(":")[0]
+    hashes: dict[str, str] = {}
+    waiting = [home]
+    while waiting:
+        for module in accumulate(waiting.pop().split("."), "{}.{}".format):  # an import runs each package above it
+            if module not in hashes and (path := _own_file(module, home)):
+                hashes[module], tree = _hashed(path.read_bytes())
+                waiting += _imported(tree, module if path.stem == "__init__" else module.rpartition(".")[0])
+    if not hashes and home in sys.modules and not home.startswith("magellax."):  # a notebook's cell is in no file
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            hashes[name], _ = _hashed(inspect.getsource(reward_function(name)).encode())
+    return hashes
 
 
-def _used_code(module: str, tree: ast.Module, names: set[str], seen: set[Any]) -> Iterator[str]:
-    """Yield the top-level statements that `names` depend on, then those of the modules that these import."""
-    statements = [one for one in tree.body if not (isinstance(one, ast.If) and "__name__" in _mentioned(one.test))]
-    chosen: list[ast.stmt] = []
-    while more := [one for one in statements if one not in chosen and _bound(one) & (names | {"*"})]:
-        chosen += more
-        names = names.union(*(_mentioned(one) for one in more))
-    imports = ast.Import | ast.ImportFrom
-    yield from (ast.unparse(one) for one in statements if one in chosen and not isinstance(one, imports))
-    for node in (node for one in chosen for node in ast.walk(one) if isinstance(node, imports)):
-        wanted = names | {alias.name for alias in node.names if (alias.asname or alias.name) in names}
-        for other in _imported(module, node):
-            if (other, *sorted(wanted)) not in seen and (inner := _parse(other)) is not None:
-                seen.add((other, *sorted(wanted)))
-                yield from _used_code(other, inner, wanted, seen)
+def _hashed(source: bytes) -> tuple[str, ast.AST]:
+    """Return the hash of code without its comments, docstrings and layout, and its syntax tree."""
+    tree = ast.parse("")
+    with contextlib.suppress(SyntaxError, ValueError):  # broken or compiled code is hashed as it is
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(body := getattr(node, "body", None), list):
+                body[:] = [one for one in body if not isinstance(one, ast.Expr) or type(one.value) is not ast.Constant]
+        source = ast.unparse(tree).encode()
+    return hashlib.sha256(source).hexdigest(), tree
 
 
-def _bound(statement: ast.stmt) -> set[str]:
-    """The names that a statement defines or may change, as `weights.update(...)` does."""
-    if isinstance(statement, _DEFINITIONS):
-        return {statement.name}
-    if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
-        return _mentioned(call.func.value) if isinstance(call.func, ast.Attribute) else set()
-    nodes = list(ast.walk(statement))
-    stored = (_mentioned(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
-    imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
-    return imported.union({node.name for node in nodes if isinstance(node, _DEFINITIONS)}, *stored)
+def _imported(tree: ast.AST, package: str) -> Iterator[str]:
+    """Yield each name that is imported, in full. Some are modules."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):  # a relative import outside a package
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def _mentioned(tree: ast.AST) -> set[str]:
-    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
-    return {node.id if isinstance(node, ast.Name) else node.attr for node in nodes}
-
-
-def _imported(module: str, node: ast.Import | ast.ImportFrom) -> list[str]:
-    """The modules that an import may name."""
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    package = module if (path := _path(module)) and path.stem == "__init__" else module.rpartition(".")[0]
-    if node.level > len(package.split(".")) or (node.level and not package):
-        return []
-    base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-    return [base, *(f"{base}.{alias.name}" for alias in node.names)]
-
-
-def _parse(module: str, *, installed: bool = False) -> ast.Module | None:
-    """Parse a module that is the user's own or, with `installed`, any."""
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    top = _path(module.partition(".")[0])
-    if not installed and (module.startswith("magellax.") or (top and any(map(top.is_relative_to, libraries)))):
+def _own_file(module: str, home: str) -> Path | None:
+    """Find a module without running it, unless it is a library's. The package of `home` counts even if installed."""
+    top, *parts = module.split(".")
+    if top == "magellax":
         return None
-    with contextlib.suppress(OSError, SyntaxError, ValueError):  # importing it gives the message
-        return ast.parse(path.read_bytes()) if (path := _path(module)) else None
-    return None
-
-
-def _path(module: str) -> Path | None:
     origin = getattr(sys.modules.get(module), "__file__", None)
-    with contextlib.suppress(Exception):  # finding a module imports its package, which may raise anything
-        origin = origin or getattr(importlib.util.find_spec(module), "origin", None)
-    return Path(origin) if origin else None
+    with contextlib.suppress(ImportError, ValueError):
+        spec = None if origin else importlib.util.find_spec(top)
+        for part in parts:
+            spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+        origin = spec.origin if spec and spec.has_location else origin
+    if not origin or not (path := Path(origin)).is_file():
+        return None
+    installed = {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(_STANDARD_LIBRARY)
+    return None if installed and top != home.partition(".")[0] else path

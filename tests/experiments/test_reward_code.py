@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import sys
 from types import SimpleNamespace
 
@@ -21,17 +22,27 @@ from tests.experiments.test_sweep_plan import plan
 
 FILES = {
     "own_rewards": """
-from own_helpers import bonus as extra
-WEIGHTS = {"a": 1}
-WEIGHTS.update(b=2)
-def scale(x): return x * WEIGHTS["a"] * 3
-def other(): return 4
+"The rewards."
+from math import floor as rounded
+import numpy
+from own_helpers.extras import bonus
+WEIGHTS, TERMS = {}, []
+def setup(): WEIGHTS["a"] = 1
+setup()
+for term in (0, 2): TERMS.append(term)
+@TERMS.append
+def registered(): return 4
+def scale(x): return rounded(x * WEIGHTS["a"] * 3)
 def score(completions, **_):
-    return [scale(5) + extra() for _ in completions]  # six
-if __name__ == "__main__":
-    x = 7
+    "Scores them."
+    return [scale(5) + bonus() for _ in completions]  # a comment
+def unused(): from own_script import main
 """,
-    "own_helpers": "def bonus(): return 8\ndef unused(): return 9\n",
+    "own_helpers/__init__": "SIZE = 6",
+    "own_helpers/extras": "from .inner import base\ndef bonus(): return base.BONUS",
+    "own_helpers/inner/base": "import own_rewards\nBONUS = 8",
+    "own_script": "raise SystemExit(7)",
+    "own_other": "SIZE = 9",
 }
 NAME = "own_rewards:score"
 
@@ -43,9 +54,11 @@ def edit(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def edit(old="", new=""):
+        (tmp_path / "own_helpers" / "inner").mkdir(parents=True, exist_ok=True)
         for module, code in FILES.items():
             (tmp_path / f"{module}.py").write_text(code.replace(old, new))
-            sys.modules.pop(module, None)
+        for module in [module for module in sys.modules if module.startswith("own_")]:
+            del sys.modules[module]
 
     edit()
     yield edit
@@ -59,13 +72,28 @@ def begin(config, folder):
     return env.judge(np.zeros((1, 1), int), [""], [[]])[0]
 
 
-@pytest.mark.parametrize(
-    ("old", "counts"), [*((old, True) for old in "12358"), *((old, False) for old in ("4", "six", "7", "9"))]
-)
-def test_only_an_edit_of_what_the_function_uses_counts(edit, old, counts):
+@pytest.mark.parametrize(("old", "new"), [*((old, "0") for old in "12345678"), ("floor", "ceil"), ("= 6", "= (")])
+def test_any_edit_of_the_code_that_a_reward_imports_counts(edit, old, new):
     before = reward_code(NAME)
-    edit(old, "0")
-    assert (reward_code(NAME) != before) == counts
+    edit(old, new)
+    assert reward_code(NAME) != before
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("The", "A"), ('"Scores them."', ""), ("comment", "note"), ("(0, 2)", "(0,\n2)"), ("9", "0")]
+)
+def test_docstrings_comments_layout_and_other_modules_do_not_count(edit, old, new):
+    before = reward_code(NAME)
+    edit(old, new)
+    assert reward_code(NAME) == before
+
+
+def test_only_the_users_modules_are_hashed_whether_imported_yet_or_not(edit):
+    before = reward_code(NAME)
+    assert {module.partition(".")[0] for module in before} == {"own_rewards", "own_helpers", "own_script"}
+    importlib.import_module("own_rewards")
+    assert reward_code(NAME) == before
+    assert reward_code("magellax.experiments.bench.grpo:checksum") == {}
 
 
 def test_an_edited_reward_is_not_mixed_into_a_run_or_its_branch(edit, tmp_path, capsys):
@@ -73,7 +101,9 @@ def test_an_edited_reward_is_not_mixed_into_a_run_or_its_branch(edit, tmp_path, 
     assert begin(config, run) == begin(config, run) == 23
     edit("8", "0")
     for resumed, folder in ((config, run), (dataclasses.replace(config, branch_from=str(run)), tmp_path / "branch")):
-        with pytest.raises(ValueError, match=r"has changed since the run .* restore the old"):
+        with pytest.raises(
+            ValueError, match=r"has changed since the run .* own_helpers.inner.base; .* restore the old"
+        ):
             begin(resumed, folder)
     problems_environment(config, run, training=False)
     assert "scored by the new code" in capsys.readouterr().err
@@ -84,7 +114,7 @@ def test_an_edited_reward_is_not_mixed_into_a_run_or_its_branch(edit, tmp_path, 
 @pytest.mark.parametrize("fault", ["1 / 0", "'text'", "None"])
 def test_a_reward_that_failed_may_be_mended_once(edit, tmp_path, fault):
     config, run = problems(tmp_path, [{"question": "a"}], reward=NAME), tmp_path / "run"
-    edit("scale(5) + extra()", fault)
+    edit("scale(5) + bonus()", fault)
     with contextlib.suppress(RewardError):
         begin(config, run)
     edit()
