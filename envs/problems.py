@@ -29,7 +29,8 @@ class Problems(ListedTexts, WrittenTask):
     rows: Sequence[Row] = field(repr=False)  # for each of `texts` that is in a group, all its columns
     prompts: tuple[str, ...] = field(repr=False)  # for each of `texts`, what the model reads
     reward: Callable[..., Any] = field(repr=False)  # with the signature of TRL's reward functions
-    template: Callable[[Any], str] | None = field(repr=False)  # if a chat template wrote `prompts`
+    pose: Callable[[str], str] = field(repr=False)  # turns a new text into its prompt
+    whole_prompts: bool = field(default=False, kw_only=True, repr=False)  # whether they have their special tokens
 
     version = 1
 
@@ -37,16 +38,11 @@ class Problems(ListedTexts, WrittenTask):
     def phrases(self) -> tuple[str, ...]:
         return (*_FIXED_PHRASES, *self.prompts)
 
-    @property
-    def whole_prompts(self) -> bool:
-        """Whether each prompt has its special tokens already."""
-        return self.template is not None
-
     def including(self, texts: Iterable[str]) -> Self:
         """Return a copy that also poses `texts`. Their answers cannot be judged."""
         grown = super().including(texts)
         added = grown.texts[len(self.texts) :]
-        return dataclasses.replace(grown, prompts=self.prompts + tuple(map(self.template or str, added)))
+        return dataclasses.replace(grown, prompts=self.prompts + tuple(map(self.pose, added)))
 
     def prompt(self, goal: jax.Array) -> jax.Array:
         return goal + len(_FIXED_PHRASES)

@@ -14,7 +14,10 @@ Warn = Callable[[str], None]
 TEXT_NAMES = ("text", "goal", "goals", "prompt", "prompts", "problem", "question", "instruction", "mission")
 GROUP_NAMES = ("group", "category", "problem_type", "family", "topic")
 # Each of these serves only where no other column does, nor one before it.
-_SPARE_TEXT_NAMES = ("messages", "conversations", "conversation", "question_stem", "query", "input", "ctx", "sentence")
+_SPARE_TEXT_NAMES = (
+    *("messages", "conversations", "conversation"),
+    *("question_stem", "query", "input", "ctx", "sentence", "premise"),
+)
 DATA_SOURCE = "data_source"
 
 # Joiners and direction marks stay inside a text, as some scripts and emoji are spelled with them.
@@ -31,6 +34,7 @@ class Problem(NamedTuple):
     tools: Any = None
     options: Options = {}  # noqa: RUF012  # each option's text, by its label
     read: tuple[str, ...] = ()  # the columns that the model reads
+    references: dict[str, Any] = {}  # noqa: RUF012  # by column, what serves as the answer if the file names none
 
 
 class Entry(NamedTuple):

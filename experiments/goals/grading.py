@@ -12,42 +12,68 @@ from magellax.experiments.goals.settings import TextSettings
 
 # Where a file of multiple-choice problems has its answers, if not under one of `ANSWER_NAMES`.
 _KEY_NAMES = ("answerKey", "correct", "correct_answer", "answer_idx", "answer_index", "label", "target", "gold")
+_PROSE_WORDS = 12  # a final answer with more words than this is prose
 
 
 def prepare_matching(entries: Sequence[Entry], settings: TextSettings, warn: Warn) -> None:
     """Writes each right option in its row as its letter and text, and refuses answers that could not be matched."""
     posed = [(entry, entry.problem) for entry in entries if entry.problem]
-    rows, given = [problem.row for _, problem in posed], settings.answer_column
-    keys = ("answer", *_KEY_NAMES) if given is None and any(problem.options for _, problem in posed) else ()
-    key = next(filter(None, (answer_column(rows, name) for name in keys)), None)
-    if (path := key or answer_column(rows, given)) is None:
+    problems = [problem for _, problem in posed]
+    rows, given = [problem.row for problem in problems], settings.answer_column
+    keys = ("answer", *_KEY_NAMES) if given is None and any(problem.options for problem in problems) else ()
+    path = next(filter(None, (answer_column(rows, name) for name in (*keys, given))), None)
+    if (path := path or (_take_references(problems) if given is None else None)) is None:
         return
     if {name_key(".".join(path)), name_key(path[0])} & set(map(name_key, settings.fields)):
         raise ValueError(f"text.prompt_template shows the model {'.'.join(path)}; remove it, or double its braces")
     open_ended = [(entry, problem) for entry, problem in posed if not problem.options]
     check_answers(path, [problem.row for _, problem in open_ended], [entry.text for entry, _ in open_ended])
     _name_options([(entry, problem) for entry, problem in posed if problem.options], path)
-    first: dict[str, tuple[Entry, list[str]]] = {}
-    for entry, problem in posed:
-        earlier, wanted = first.setdefault(entry.text, (entry, answers := answers_in(problem.row, path)))
-        if answers != wanted and not (_covers(answers, wanted) and _covers(wanted, answers)):
-            raise _disagreement(entry, earlier, ".".join(path))
+    _check_agreement(posed, path, matched=True)
     if unread := _unread(posed[0][1], path[0], posed[0][0].group):
         warn(f"the model does not read {', '.join(map(quoted, unread[:20]))}; --text.prompt-template can add a column")
-    for row in rows if key else ():  # where matching looks first
+    for row in rows if answer_column(rows, given) != path else ():  # where matching looks first
         row["answer"] = row.get(path[0])
 
 
 def check_repeats(entries: Sequence[Entry], parameters: Collection[str]) -> None:
     """Refuses equal problems that differ in their answer, or in a column among a reward function's `parameters`."""
-    posed = [(entry, entry.problem.row) for entry in entries if entry.problem]
-    paths = [answer_column([row for _, row in posed], None) or (), *((name,) for name in parameters)]
+    posed = [(entry, entry.problem) for entry in entries if entry.problem]
+    for path in filter(None, [answer_column([problem.row for _, problem in posed], None), *zip(parameters)]):
+        _check_agreement(posed, path, matched=False)
+
+
+def _check_agreement(posed: Sequence[tuple[Entry, Problem]], path: Sequence[str], *, matched: bool) -> None:
+    """Refuses equal problems that differ at `path`. Answers that will be `matched` may differ in their notation."""
     first: dict[str, tuple[Entry, Mapping[str, Any]]] = {}
-    for entry, row in posed:
-        earlier, wanted = first.setdefault(entry.text, (entry, row))
-        for path in filter(None, paths) if earlier is not entry else ():
-            if (answers_in(row, path) or row.get(path[0])) != (answers_in(wanted, path) or wanted.get(path[0])):
-                raise _disagreement(entry, earlier, ".".join(path))
+    for entry, (row, *_) in posed:
+        earlier, other = first.setdefault(entry.text, (entry, row))
+        if earlier is entry:
+            continue
+        answers, wanted = answers_in(row, path), answers_in(other, path)
+        same = (answers or row.get(path[0])) == (wanted or other.get(path[0]))
+        if not same and not (matched and _covers(answers, wanted) and _covers(wanted, answers)):
+            raise ValueError(
+                f"{entry.place}: {quoted(entry.text)} has another {'.'.join(path)} than at {earlier.place}; correct or "
+                "remove one or, if another column tells them apart, add it with --text.prompt-template"
+            )
+
+
+def _take_references(problems: Sequence[Problem]) -> tuple[str, ...] | None:
+    """Finds the answers of a file that has no column named for them, and writes them in its rows."""
+    references = [problem.references for problem in problems]
+    names = dict.fromkeys(name for own in references for name in own)
+    if (path := next(filter(None, (answer_column(references, name) for name in names)), None)) is None:
+        return None
+    answers = [answer for own in references for answer in answers_in(own, path)]
+    if 2 * sum(len(read_answer(answer).text.split()) > _PROSE_WORDS for answer in answers) > len(answers):
+        raise ValueError(
+            f"the {path[0]} of most problems is prose with no final answer, which no completion would match; "
+            "name a column of answers with --text.answer-column, or score completions with --reward module:function"
+        )
+    for problem in problems:
+        problem.row[path[0]] = problem.references.get(path[0])
+    return path
 
 
 def _name_options(posed: Sequence[tuple[Entry, Problem]], path: Sequence[str]) -> None:
@@ -76,10 +102,3 @@ def _covers(answers: Sequence[str], others: Sequence[str]) -> bool:
 def _unread(problem: Problem, answer: str, group: str | None) -> list[str]:
     known = {*problem.read, answer, "prompt"}
     return [name for name, cell in problem.row.items() if name not in known and cell not in (None, "", group)]
-
-
-def _disagreement(entry: Entry, earlier: Entry, column: str) -> ValueError:
-    return ValueError(
-        f"{entry.place}: {quoted(entry.text)} has another {column} than at {earlier.place}; correct or remove one or, "
-        "if another column tells them apart, add it with --text.prompt-template"
-    )

@@ -23,12 +23,19 @@ from magellax.experiments.goals.options import Options, are_shown, lettered, rea
 from magellax.experiments.goals.settings import TextSettings
 
 # The columns that join the text column, in the order in which they are posed.
-_BEFORE = ("instruction", "context", "passage", "article", "paragraph", "story", "body")
-_AFTER = ("question", "input")
+_BEFORE = ("instruction", "context", "passage", "article", "paragraph", "story", "body", "premise")
+_AFTER = ("question", "input", "hypothesis")
 _OPTIONS = ("choices", "options", "answer_choices", "endings")
 _SYSTEM, _TOOLS = ("system", "system_prompt", "system_message"), ("tools", "functions")
+_REFERENCES = ("answers", "output", "response", "completion", "target")
 _ONE_OPTION = re.compile(r"(?:option|choice|ending|sol)(\d)|(?:option|choice|answer|op)([a-j])")
-_PHRASE = re.compile(r"\S\s+\S|.{20}")
+_PASSAGE = re.compile(r".{40}|.*\s.*[.?!]\Z", re.DOTALL)  # too much to be in another text by chance
+_WORD = re.compile(r"\d+|[^\W\d]+")
+# What NumPy writes around an array, or else the end of a value, and any gap that it leaves for a comma.
+_NUMPY = re.compile(
+    r"""(?:array|np\.\w+)(?=\()|,\s*dtype=[^)]*"""
+    r"""|('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.]+|[\]})])(\s+(?=[^\s,:\]})]))?"""
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -49,6 +56,7 @@ class Layout:
             return [free[column] for name in usual for column in find_columns(free, None, [name])]
 
         self._system, self._tools, self._history = named(_SYSTEM), named(_TOOLS), named(["history"])
+        self._references = named(_REFERENCES)
         free = [] if self._fields else free
         self._before = named(_BEFORE)
         # Beside a whole problem, a question is another version of it.
@@ -68,23 +76,41 @@ class Layout:
             group = None if self._group is None else clean(_text(_whole_number(record[self._group])))
         except ValueError as error:
             raise ValueError(f"{unit} {number}: {error}") from None
-        problem = Problem({**record, "prompt": prompt}, chat, tools, options, self.read) if whole else None
+        if not whole:
+            return Entry(unit, number, text, group, self._by_source)
+        read = tuple(name for name in self.read if options or name not in self._one_each.values())
+        problem = Problem({**record, "prompt": prompt}, chat, tools, options, read, self._answers(record))
         return Entry(unit, number, text, group, self._by_source, problem)
+
+    def _answers(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what a data set for supervised training has its model write, such as a chat's last reply."""
+        found = {
+            name: _spans(record[name]) if name_key(name) == "answers" else record[name] for name in self._references
+        }
+        chat = with_usual_roles(_parsed(record[self._text]))
+        if chat and is_chat(chat) and len(unanswered(chat)) < len(chat):
+            found["last reply"] = message_text(chat[-1])
+        return found
 
     def _joined(self, record: Mapping[str, Any]) -> tuple[Any, Options]:
         """Returns the text column's text or chat, with the other parts around the text or the user's last message."""
-        cell = record[self._text]
+        cell, listed = record[self._text], None
         chat = cell if self.settings.verbatim else with_usual_roles(_parsed(cell))
+        if isinstance(chat, Mapping) and "stem" in chat:  # ARC keeps the options inside the question
+            cell, listed = chat["stem"], chat.get("choices")
+        elif cell in ("cause", "effect") and self._before:  # COPA's whole question
+            cell = f"What was the {cell}?"
         prompt = unanswered(chat) if chat and is_chat(chat) else _text(cell)
-        if not self._parts:
+        if not self._parts and not listed:
             return prompt, {}
         shown = _text(prompt)
         before, after = (_missing(record, names, shown) for names in (self._before, self._after))
-        one_each = {} if _are_operands(record, self._one_each) else self._one_each
-        listed = {label: record[name] for label, name in one_each.items()}
+        one_each = {} if _are_operands(record, self._one_each, shown) else self._one_each
+        listed = listed or {label: record[name] for label, name in one_each.items()}
         options = read_options(cell := _parsed(record[self._options[0]]) if self._options else listed)
         if not options and cell:
-            after += _missing(record, [*self._options, *one_each.values()], shown)
+            names = [*self._options, *one_each.values()]
+            after += _missing(record, names, shown) if names else [_part(cell)]
         elif (asked := "\n".join([shown, *before, *after])).strip() and not are_shown(options, asked):
             after.append(lettered(options))
         if not before and not after:
@@ -143,18 +169,30 @@ def _option_columns(names: Sequence[str]) -> dict[str, str]:
     return dict(sorted(found.items())) if len(found) > 1 else {}
 
 
-def _are_operands(record: Mapping[str, Any], columns: Mapping[str, str]) -> bool:
-    """Says whether columns with bare letters hold, say, the terms of a sum: no other cell names one of them."""
-    if "A" in columns.values() and len(columns) > 2:
+def _are_operands(record: Mapping[str, Any], columns: Mapping[str, str], shown: str) -> bool:
+    """Says whether columns with bare letters hold, say, the terms of a sum, and not options."""
+    if not columns or any(len(name) > 1 for name in columns.values()) or ("A" in columns.values() and len(columns) > 2):
         return False
     others = (cell for name, cell in record.items() if name not in columns.values() and isinstance(cell, str))
-    return all(len(name) == 1 for name in columns.values()) and not any(name_key(one) in columns for one in others)
+    if any(name_key(one) in columns for one in others):
+        return False
+    words = {word for name in columns.values() for word in _WORD.findall(_part(record[name]))}
+    in_text = words <= set(_WORD.findall(shown))
+    return (in_text or len(columns) < 4) if all(map(str.isdigit, words)) else (in_text and len(columns) < 3)
 
 
 def _missing(record: Mapping[str, Any], names: Sequence[str], shown: str) -> list[str]:
-    """Returns the cells that `shown` does not have already. A single word may be in it by chance."""
+    """Returns the cells that `shown` does not have already. A few words count only if they stand apart."""
+    apart = {"", shown.partition("\n")[0], *shown.strip().split("\n\n")}
     parts = (_part(record[name]) for name in names)
-    return [part for part in parts if part and part != shown.strip() and not (part in shown and _PHRASE.search(part))]
+    return [part for part in parts if part not in apart and not (part in shown and _PASSAGE.match(part))]
+
+
+def _spans(cell: Any) -> Any:
+    """Reads the texts of answers that, as in SQuAD, come with their places in a passage."""
+    if isinstance(found := _parsed(cell), list):
+        return [one.get("text") if isinstance(one, Mapping) else one for one in found]
+    return found.get("text") if isinstance(found, Mapping) else found
 
 
 def _history(cell: Any) -> list[Any]:
@@ -170,8 +208,12 @@ def _history(cell: Any) -> list[Any]:
 
 
 def _parsed(cell: Any) -> Any:
-    """A table holds a list or a mapping as text: in JSON or, from pandas, in Python's notation."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell.startswith(("[", "{")) else ():
+    """A table holds a list or a mapping as text: in JSON or, from pandas, in Python's or NumPy's notation."""
+
+    def literal(text: str) -> Any:
+        return ast.literal_eval(_NUMPY.sub(lambda match: f"{match[1]}," if match[2] else match[1] or "", text))
+
+    for parse in (json.loads, literal) if isinstance(cell, str) and cell.startswith(("[", "{")) else ():
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell)
     return cell

@@ -13,10 +13,11 @@ _LABEL = r"\(?([A-Za-z]) ?[).:]\s*"  # as in "A)", "(b) " or "C. "
 
 
 def read_options(cell: Any) -> Options:
-    """Reads a list, labels with their texts, or one labelled string. Anything else has no options."""
+    """Reads a list, labels with their texts, or one string with labels or separators. Anything else has no options."""
     pairs: list[tuple[Any, Any]] = []
     if isinstance(cell, str):
-        pairs = _labelled(cell, r"[\s,;|]+")
+        texts = next((cell.split(mark) for mark in "\n|;" if mark in cell), [])
+        pairs = _labelled(cell, r"[\s,;|]+") or (list(zip(LETTERS, texts, strict=False)) if all(texts) else [])
     elif isinstance(cell, Mapping) and all(isinstance(cell.get(key), list) for key in ("label", "text")):
         pairs = list(zip(cell["label"], cell["text"], strict=True))
     elif isinstance(cell, Mapping):

@@ -29,7 +29,7 @@ class TextSettings:
     encoding: str | None = None
     """The file's encoding, such as cp1251 or shift_jis. None detects UTF-8, UTF-16 or Windows-1252."""
     answer_column: str | None = None
-    """The problems' answers. None looks for answer, reward_model.ground_truth, ground_truth or solution."""
+    """The problems' answers. None looks for answer, ground_truth, solution, output and the like, or a last reply."""
     chat_template: bool = True
     """Pose each problem in the model's chat template, if it has one."""
     template_arguments: tuple[str, ...] = ()

@@ -35,10 +35,11 @@ def problems_environment(config: RunConfig, folder: Path | None, *, training: bo
     pose = Poser(config.model if is_pretrained(config.model) else None, found, arguments, verbatim=verbatim)
     prompts = file.prompts or [_prompt(text, one, pose) for text, one in zip(file.texts, file.problems, strict=True)]
     listed = Problems.listed(file.groups, config.goals, config.text.held_out)
-    fields = *listed, file.rows, tuple(prompts)
     if config.reward is None:
-        return Problems(*fields, _matching(config, file, training=training), found and pose, verbatim=verbatim)
-    return OwnProblems(*fields, _own(config, folder, training=training), found and pose, verbatim=verbatim)
+        kind, reward = Problems, _matching(config, file, training=training)
+    else:
+        kind, reward = OwnProblems, _own(config, folder, training=training)
+    return kind(*listed, file.rows, tuple(prompts), reward, pose, whole_prompts=found is not None, verbatim=verbatim)
 
 
 def _prompt(text: str, problem: Problem, pose: Poser) -> str:

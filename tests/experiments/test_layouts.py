@@ -2,6 +2,7 @@
 
 import csv
 import json
+from string import ascii_uppercase
 
 import numpy as np
 import pyarrow.parquet
@@ -15,7 +16,9 @@ from magellax.envs.simulated import Simulated
 from magellax.experiments import make_config
 from magellax.experiments.cli.goal_files import goals_for
 from magellax.experiments.config.releases import stored_config
+from magellax.experiments.goals.layouts import Layout
 from magellax.experiments.goals.options import read_options, right_options
+from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.goal_copy import keep_goals
 from magellax.experiments.run.problems import problems_environment
@@ -32,7 +35,7 @@ TEMPLATES = {
     "no system": "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TURNS,
 }
 TOOLS = [{"name": "rain"}]
-PICK = "Pick.\n\nA. red\nB. tan"
+PICK, TAN = "Pick.\n\nA. red\nB. tan", {"label": "B", "text": "tan"}
 
 
 def posed(folder, rows, template=None, **settings):
@@ -68,6 +71,10 @@ def saved(folder, row, suffix):
         ({"Question": "How many?", "Body": "Two jars."}, "Two jars.\n\nHow many?"),
         ({"question": "Who?", "passage": "Ann ran."}, "Ann ran.\n\nWho?"),
         ({"prompt": "Ann ran. Who?", "context": "Ann ran."}, "Ann ran. Who?"),
+        ({"instruction": "Very good or very bad?", "input": "very bad"}, "Very good or very bad?\n\nvery bad"),
+        ({"prompt": "Rate it.\n\nvery bad", "input": "very bad"}, "Rate it.\n\nvery bad"),
+        ({"premise": "Ann ran.", "hypothesis": "Ann moved."}, "Ann ran.\n\nAnn moved."),
+        ({"question": "Join red and tan", "a": "red", "b": "tan"}, "Join red and tan"),
         ({"question": "Add 3 and 4", "a": 3, "b": 4}, "Add 3 and 4"),
         ({"question": "Why?", "choices": [], "history": [], "tools": []}, "Why?"),
         ({"input": "Why?"}, "Why?"),
@@ -99,6 +106,13 @@ def test_the_usual_layouts_are_posed_whole(row, prompt, suffix, tmp_path):
         {"options": ["red", "tan"], "solution": r"Not \boxed{A}, so \boxed{\text{B}}."},
         {"A": "red", "B": "tan", "C": "", "answer": "B"},
         {"a": "red", "b": "tan", "answer": "B"},
+        {"a": "red", "b": "tan", "answer": "tan"},
+        {"a": "red", "b": "tan", "c": "", "d": "", "answer": 2},
+        {"choices": "['red' 'tan']", "answer": "B"},
+        {"choices": "{'text': array(['red', 'tan'], dtype=object), 'label': array(['A', 'B'])}", "answer": "B"},
+        {"choices": "[{'label': 'A', 'text': 'red'}\n {'label': 'B', 'text': 'tan'}]", "answer": "B"},
+        {"options": "red|tan", "answer": "B"},
+        {"question": {"stem": "Pick.", "choices": [{"label": "A", "text": "red"}, TAN]}, "answerKey": "B"},
         {"option1": "red", "option2": "tan", "answer": "2"},
         {"question": PICK, "choices": ["red", "tan"], "answer": "B"},
     ],
@@ -108,6 +122,53 @@ def test_options_are_lettered_and_the_right_letter_or_text_pays(row, suffix, tmp
     env = problems_environment(config, None, training=True)
     assert env.prompts == (PICK,) and goals_for(config, [config.goals], None) == [PICK]
     assert rewards(env, *(rf"\boxed{{{one}}}" for one in ("B", "tan", "A", "red", "2"))) == [1, 1, 0, 0, 0]
+
+
+@given(st.lists(st.text("ab '\",:]\\", min_size=1).map("x{}x".format), min_size=2, max_size=26))
+def test_options_that_numpy_wrote_are_read_back(texts):
+    layout, array = Layout("", ["question", "choices"], TextSettings()), np.array(texts, object)
+    for cell in (str(array), str({"label": np.array(list(ascii_uppercase[: len(texts)])), "text": array})):
+        problem = layout.entry("", 1, {"question": "Pick.", "choices": cell}, whole=True).problem
+        assert list(problem.options.values()) == texts
+
+
+def test_numbers_under_bare_letters_are_options_or_are_named_as_unread(tmp_path, capsys):
+    rows = [{"question": "2 + 2?", "a": 3, "b": 4, "c": 5, "d": 6, "answer": 4.0}]
+    with pytest.raises(ValueError, match="text or its index from 1"):
+        posed(tmp_path, rows)
+    assert posed(tmp_path, [rows[0] | {"answer": 5}]).prompts == ("2 + 2?\n\nA. 3\nB. 4\nC. 5\nD. 6",)
+    assert posed(tmp_path, [{"question": "Add three and four", "a": 3, "b": 4, "answer": 7}]).rows[0]["answer"] == 7
+    assert "does not read 'a', 'b';" in capsys.readouterr().err
+
+
+def test_copa_is_posed_whole(tmp_path):
+    row = {"premise": "It fell.", "choice1": "Wind.", "choice2": "Sun."}
+    env = posed(tmp_path, [row | {"question": "cause", "label": 0}, row | {"question": "effect", "label": 1}])
+    assert env.prompts[0] == "It fell.\n\nWhat was the cause?\n\nA. Wind.\nB. Sun."
+    assert rewards(env, r"\boxed{A}", r"\boxed{B}") == [1, 0]
+
+
+def chat(reply):
+    return {"conversations": [{"from": "human", "value": "Where?"}, {"from": "gpt", "value": reply}]}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Where?", "input": "", "output": "Peru"},
+        {"instruction": "Where?", "output": "Chile", "solution": "Peru"},
+        {"question": "Where?", "answers": {"text": ["in Peru", "Peru"], "answer_start": [0, 3]}},
+        {"question": "Where?", "answers": [{"text": "Peru", "answer_start": 3}]},
+        {"question": "Where?", "answers": ["Peru"]},
+        chat("Peru"),
+        chat(r"Lima is the capital of a land that lies to the north of Chile, so it is \boxed{Peru}."),
+        chat("Chile") | {"answer": "Peru"},
+    ],
+)
+def test_the_usual_answers_need_no_flag(row, suffix, tmp_path):
+    env = problems_environment(saved(tmp_path, row, suffix), None, training=True)
+    assert env.prompts == ("Where?",) and rewards(env, r"\boxed{Peru}", r"\boxed{Chile}") == [1, 0]
 
 
 def test_an_integer_counts_options_from_0_and_a_reward_function_gets_it_as_it_is(tmp_path):
@@ -145,6 +206,10 @@ def same(*answers, name="answer"):
         (same(1, 2), {}, "line 2: 'a' has another answer than at .*line 1"),
         (same(1, 2), {"reward": REWARD}, "has another answer"),
         (same("x", "y", name="topic"), {"reward": REWARD, "text.group_column": ""}, "has another topic"),
+        ([chat("Peru"), chat("Chile")], {}, "has another last reply"),
+        ([chat("It lies high in the hills, a long way from the sea and from any town.")], {}, "is prose"),
+        (same(1, name="output"), {"text.prompt_template": "{question} {output}"}, "has no answers"),
+        (same(1, name="output"), {"text.verbatim": True}, "has no answers"),
         (same("#DIV/0!"), {}, "spreadsheet's error"),
         (same(1), {"text.prompt_template": "{questoin}"}, "no column is named questoin|not one of the columns"),
         (same(1), {"text.prompt_template": "{{question}}"}, "names no column"),
@@ -203,9 +268,9 @@ def test_a_chat_template_is_applied_once_and_loses_nothing(template, row, prompt
 @pytest.mark.parametrize(("verbatim", "starts"), [(False, 1), (True, 2)])
 def test_a_prompt_with_its_start_token_gets_no_second(verbatim, starts, tmp_path):
     rows, settings = [{"prompt": "<s> a", "answer": 1}], {"text.chat_template": False, "text.verbatim": verbatim}
-    env = posed(tmp_path, rows, "plain", **settings)
-    tokens = build_lexicon(HostScored(), env, describe_pretrained(tmp_path / "gemma3")[0]).prompt(np.array([2]))
-    assert (tokens == 3).sum() == starts
+    env = posed(tmp_path, rows, "plain", **settings).including(["<s> new text"])
+    lexicon = build_lexicon(HostScored(), env, describe_pretrained(tmp_path / "gemma3")[0])
+    assert [(lexicon.prompt(np.array([phrase])) == 3).sum() for phrase in (2, 3)] == [starts, starts]
 
 
 def test_text_must_fit_the_models_positions(tmp_path):
