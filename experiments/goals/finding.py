@@ -8,38 +8,58 @@ from magellax.experiments.goals.notation import BOLD, plain
 
 Spans = Callable[[str], Iterable[tuple[int, int]]]  # where a text has values of one kind
 
-_THINKING = r"think|thinking|reasoning"
-_OPENS_THINKING = re.compile(rf"<(?:{_THINKING})>|\[THINK\]")
-_CLOSES_THINKING = re.compile(rf"</(?:{_THINKING})>|\[/THINK\]")
+_THINKING = r"think|thinking|thoughts?|reasoning|scratchpad"
+_OPENS_THINKING = re.compile(rf"(?i)<(?:{_THINKING})>|\[THINK\]|<\|begin_of_thought\|>")
+_CLOSES_THINKING = re.compile(rf"(?i)</(?:{_THINKING})>|\[/THINK\]|<\|end_of_thought\|>")
 _LONGEST = 20_000  # characters that are read, from the end
+
+# The words that offer another answer, withdraw one, deny one, or give only a bound. Every pattern takes them from here.
+_GUESS = r"maybe|perhaps|possibly|alternatively|otherwise|unless|it(?: is|'s) also|(?:could|might|may) (?:\w+ )?be"
+_OR = rf"or|{_GUESS}"
+_RETRACTION = r"actually|no, (?:it|wait)|i mean|(?:that|this)(?: is|'s| was) (?:wrong|incorrect|not right)"
+_DENIAL = r"not|\w*n't|cannot|never|neither|nor|than|except|(?:anything|everything|all) but|twice"
+_BOUND = r"at least|at most|up to|over|under|above|below|half of|double"
+HEDGE = re.compile(rf"(?i)\b(?:{_OR}|{_RETRACTION})\b|\?")
+QUALIFIER = re.compile(rf"(?i)\b(?:(?:{_DENIAL}|{_BOUND})\s[\s(]*[-\d\\]|or (?:more|less|fewer)|and a half|not\b)|\?")
 
 _BOX = re.compile(r"(?:(?:(?<=, )|(?<=and )|(?<=or ))\w(?:_\{?\w\}?)? ?= ?)?(-?)\\(?:boxed|fbox) ?(\{)?|(?i:<answer>)")
 _REMARK = r" (?:correct|consistent|unique|reasonable|based|verified)\b"
 _SAYS = (  # the words that announce an answer
-    r"(?im:(?:\b(?:answers?|(?:correct|right|best) (?:option|choice))(?: to (?:the|this|your) \w+)?"
+    r"(?im:(?:\b(?:(?:final_)?answers?|(?:correct|right|best) (?:option|choice))(?: to (?:the|this|your) \w+)?"
     rf"(?: (?:is|are|(?:would|should|must|will) be)\b(?!{_REMARK})"
     r"|[\s\"]?:|(?=\n))|final answer:[^\n\d]{1,100} is\b|####|^A:|答案[是为:])"
     r"[\s:]{0,9}(?:(?:about|approximately|therefore|thus|then|indeed|actually|option|choice),?\s){0,2})"
 )
 _SAID = re.compile(rf"{_SAYS}[\s\"'(]*\Z")
-_DENIED = re.compile(
-    r"(?i)(?:\bnot|n't|\bnever|\bneither|\bthan|\bnor|\bexcept|\btwice)(?: be| equal to| option)?[\s(]*\Z"
-)
+_DENIED = re.compile(rf"(?i)\b(?:{_DENIAL})(?: be| equal to| option)?[\s(]*\Z")
+_BOUNDED = re.compile(rf"(?i)(?:\A|{_SAYS}|\bit is |\bit's )(?:{_BOUND})[\s(]*\Z")
 _DISMISSED = re.compile(r"[.)]? is (?:wrong|incorrect|too|not (?:the|correct|right))")
-_GUESS = r"maybe|perhaps|possibly|(?:could|might|may) (?:also )?be"
-_RETRACTION = r"actually,|actually it|no, (?:it|wait)|i mean|(?:that|this)(?: is|'s| was) (?:wrong|incorrect|not right)"
-_ALTERNATIVE = re.compile(rf"(?i)\W*(?:\w+\W+){{0,2}}(?:or|alternatively|{_GUESS})\b[^.\n]{{0,25}}")
+_ALTERNATIVE = re.compile(rf"(?i)\W*(?:\w+\W+){{0,2}}(?:{_OR})\b[^.\n]{{0,25}}")
 _DOUBT = re.compile(rf"(?i)\b(?:{_GUESS}|{_RETRACTION})")
-_UNSETTLED = re.compile(rf"(?i)\?|\W*(?:(?:no|but|wait)\W+)*(?:or\b|and a half|maybe|perhaps|{_RETRACTION})")
+_UNSETTLED = re.compile(rf"(?i)\?|\W*(?:(?:no|but|wait)\W+)*(?:{_OR}|and a half|{_RETRACTION})\b")
+_CHECKS = re.compile(r"(?i)\W*actually,? let(?: me|'s| us)\b")
 _SECOND_TRY = re.compile(r"(?i)(?:(?<!,) or(?: the answer is)?|answer is \w+\. the answer is)\W*\Z")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}")
+
+# Around a choice that no mark announces: what makes it the text's own, and what only speaks of it.
+_CONCLUDES = re.compile(
+    r"(?i)\b(?:so|thus|hence|therefore|choose|pick|select|go with|is|it's|be),?(?: option)?[\s(]*\Z"
+)
+_ENDORSED = re.compile(
+    r"\)? (?:is (?:the )?(?:correct|right|best|answer)(?: \w+)?|fits(?: best)?)(?=[.,!:\n]|\Z| because| since| as)"
+)
+_MENTIONED = re.compile(
+    r"\)? (?!(?:because|since|as|and|or)\b)[a-z]{2}|[.):] [^\n.]{1,60}(?: is (?:wrong|incorrect)|\W no\b)"
+)
+STATES = re.compile(r"(?i)(?<!that )(?<!which )(?:\b(?:is|are|was|were|be)|\b(?:it|that)'s)\s")
 
 _VERDICTS = r"(?:yes|no|true|false)\b"
 _FUNCTIONS = r"sqrt|pi|sin|cos|tan|log|ln|exp|abs|inf"
 _PROSE = re.compile(  # what is no part of a number or formula
     r"(?im:^#+\s(?![^\n]*answer)(?:\d+[.)] )?[a-z]{2}[^\n]*(?=\n)|^#+ \d+[.)] )"  # a heading
-    r"|(?i:\b(?:step|part|case) \d+\b)"
-    r"|(?<=[\w%] )\((?![^()]*\b(?:or|maybe|perhaps)\b)(?:[^()\n]{0,80} [a-z]{3}[^()\n]{0,80}"
+    r"|(?i:\b(?:step|part|case) \d+\b)|[-=]{1,2}>"
+    rf"|(?<=[\w%] )\((?![^()]*\b(?:{_OR})\b)"
+    r"(?:[^()\n]{0,80} [a-z]{3}[^()\n]{0,80}"
     r"|[\d.]+ ?(?:[-+*/x]|\\times) *[\d.]+)\)(?=[.,\n]|\Z)"  # an aside
     rf"|(?<![\\a-zA-Z\d{{_^])(?!(?:{_FUNCTIONS})\b)(?!(?<=[-+=] )[a-z]{{2}}\b)"
     r"[a-zA-Z]{2}[a-zA-Z\d]*(?:\^\{?[23]\}?|[-/'][a-z]+|-(?=\d))*"  # a word
@@ -48,12 +68,12 @@ _PROSE = re.compile(  # what is no part of a number or formula
 )
 _UNIT = re.compile(
     r"(?: (?:feet|foot|ft|hours?|minutes?|pounds?|dollars?)(?: and)? \d+(?= [a-z]))?"  # 6 feet 2 inches is not 6
-    r"(?:[ -](?!(?:or|and|to|is|are|in|for|of|at|on|a|the|as|so|if|but|because|since|which|maybe|perhaps|not)\b)"
+    rf"(?:[ -](?!(?:{_OR}|and|to|is|are|in|for|of|at|on|a|the|as|so|if|but|because|since|which|not)\b)"
     r"[a-zA-Z]+(?:\^\{?[23]\}?|/[a-z]+)?(?![\w:]|\s?[-+=])){0,2}"
 )
 _LETTER = re.compile(  # an option's letter, and not that of "A dog", "vitamin C", "e.g." or "x + 1"
     r"(?:(?<!\w )|(?<=\b[A-Z] )"
-    r"|(?i:\b(?:is|it's|be|option|choice|letter|answer|so|thus|choose|pick|select|with|or|and|maybe|perhaps) ))"
+    rf"|(?i:\b(?:{_OR}|is|it's|be|option|choice|letter|answer|so|thus|choose|pick|select|with|and|but) ))"
     r"(?<![\w\\'^_{+*-])(?<!\w\.)"
     r"(?P<value>(?![AI] (?!(?:or|and|is|because|since|as)\b)[a-z])[A-Z]|[a-z](?=[).,:]|\n|\Z| or | and ))"
     r"(?![\w'^({]|\.\w|-\w|\s?(?:[+*=<>\\]|- ?\w\b(?!\d)))"
@@ -72,24 +92,40 @@ class _Value(NamedTuple):
     mark: Literal["box", "words"] | None
 
 
-def final_answers(completion: str, spans: Spans) -> list[str]:
+def final_answers(completion: str, spans: Spans, *, in_order: bool = False) -> list[str]:
     """The final answer, followed by any that are offered beside it. There is none if it is withdrawn or unfinished."""
-    text = _CLOSES_THINKING.split(completion)[-1]
-    if _OPENS_THINKING.search(text):
-        return []
-    text = _readable(text)
+    text = spoken(completion)
     values = list(_values(text, spans))
-    if not values:
+    finals = _finals(text, values, spans) if values else []
+    if not finals:
         return []
-    final = _final(text, values, spans)
-    first, last = _offered_with(text, values, final)
+    first, last = _offered_with(text, values, final := finals[-1])
     before, after = text[: values[first].start][-60:], text[values[last].end :][:80]
-    if _UNSETTLED.match(after) or _SECOND_TRY.search(before) or _DENIED.search(before):
+    later = range(last + 1, len(values))
+    checked = later[-1:] if _CHECKS.match(after) else []  # a second look must end where the first did
+    if (_UNSETTLED.match(after) and not checked) or any(one.search(before) for one in (_SECOND_TRY, _DENIED, _BOUNDED)):
         return []
     if not values[final].mark and re.search(rf"(?i)answer is(?!{_REMARK})", text[values[final].end :]):
         return []  # the answer is something of another kind, such as "none of these"
-    doubts = [i for i in range(last + 1, len(values)) if _DOUBT.search(_gap(text, values, i)[-60:])]
-    return [values[i].text for i in dict.fromkeys([final, *range(first, last + 1), *doubts])]
+    doubts = [i for i in later if _DOUBT.search(_gap(text, values, i)[-60:])]
+    offered = dict.fromkeys([final, *finals, *range(first, last + 1), *doubts, *checked])
+    return [values[i].text for i in (sorted(offered) if in_order else offered)]
+
+
+def opening_answer(completion: str) -> str:
+    """The first line, if the rest only explains it: whole sentences, none of which hedges or states another answer."""
+    opening, _, rest = spoken(completion).partition("\n")
+    lines = [line.strip() for line in rest.split("\n") if line.strip()]
+    explains = all(line.endswith((".", "!")) and line.count(" ") > 2 for line in lines)
+    rival = rf"(?i){_SAYS}|\\boxed|<answer>|\b(?:but|however|though|wait|instead|rather|better|wrong|no(?=,))\b"
+    states = any(STATES.search(" ".join(sentence.split()[-4:])) for sentence in re.split(r"[.!,]", rest))
+    return opening if explains and not (states or HEDGE.search(rest) or re.search(rival, rest)) else ""
+
+
+def spoken(completion: str) -> str:
+    """What follows the thinking, in one spelling. There is nothing if the thinking never ends."""
+    text = _CLOSES_THINKING.split(completion)[-1]
+    return "" if _OPENS_THINKING.search(text) else _readable(text)
 
 
 def marked_answers(solution: str) -> list[str]:
@@ -125,11 +161,17 @@ def numbers(text: str) -> Iterator[tuple[int, int]]:
 
 
 def letters(text: str) -> Iterator[tuple[int, int]]:
+    def on_its_own_line(option: re.Match[str]) -> str:  # as the B of "A) Rome B) Paris" would be
+        return option[0][:-1] + ("\n" if ord(option[3]) == ord(option[1]) + 1 else " ")
+
+    text = re.sub(r"\b([A-J])([.):]) [^\n]{1,80}? (?=\(?([A-J])\2 \S)", on_its_own_line, text)
     return (found.span("value") for found in _LETTER.finditer(text))
 
 
 def verdicts(text: str) -> Iterator[tuple[int, int]]:
-    pattern = rf"(?i)\b{_VERDICTS}(?=\s?[^\w\s]|\n|\Z| (?:or|and|because|since|as|it|he|she|they)\b| {_VERDICTS})"
+    follows = rf"(?:{_OR}|and|but|because|since|as|it|he|she|they)\b|{_VERDICTS}"
+    always = rf"(?:for (?:all|every)|in general)\b(?![^.]{{0,200}}\b(?:but|only|if|{_OR}|{_DENIAL})\b)"
+    pattern = rf"(?i)\b{_VERDICTS}(?=\s?[^\w\s]|\n|\Z| (?:{follows}|{always}))"
     return (found.span() for found in re.finditer(pattern, text))
 
 
@@ -142,7 +184,9 @@ def _readable(text: str) -> str:
     def unwrapped(tagged: re.Match[str]) -> str:
         return f"\n{tagged[1]}\n" if re.search(rf"\\boxed|{_SAYS}", tagged[1]) else tagged[0]
 
-    return re.sub(r"(?is)<answer>((?:(?!<answer>).)*?)</answer>", unwrapped, plain(text[-_LONGEST:]))
+    text = re.sub(r"(?i)<(/?)final[_ -]?answer>", r"<\1answer>", text[-_LONGEST:])
+    text = re.sub(r"(?i)</?(?:solution|result|final|output|response)>|<\|(?:begin|end)_of_solution\|>", "\n", text)
+    return re.sub(r"(?is)<answer>((?:(?!<answer>).)*?)</answer>", unwrapped, plain(text))
 
 
 def _boxes(text: str) -> Iterator[_Value]:
@@ -189,16 +233,41 @@ def _values(text: str, spans: Spans) -> Iterator[_Value]:
             end = box.end
 
 
-def _final(text: str, values: list[_Value], spans: Spans) -> int:
-    """The last marked value. Without marks, the last line with a value decides, and bold comes first in it."""
+def _finals(text: str, values: list[_Value], spans: Spans) -> list[int]:
+    """The last marked value, else one that is then explained, else the choices made, else the last line's."""
     if marked := [i for i, value in enumerate(values) if value.mark]:
-        return marked[-1]
+        return marked[-1:]
+    opening, rest = text[: values[0].end], text[values[0].end :]
+    is_explained = values[0].start < 2 and opening.count(" ") < 4 and re.match(r"\.?\n\s*Explanation\b", rest)
+    if is_explained and spans is not letters and not _DOUBT.search(rest):
+        return [0]
+    is_choice = spans in (letters, verdicts)
+    if is_choice and (made := _choices_made(text, values, spans)):
+        return made
     line = text.rfind("\n", 0, values[-1].start) + 1
     in_line = [i for i, value in enumerate(values) if value.start >= line]
-    if bold := [i for i in in_line if text[: values[i].start].rstrip(" (").endswith(BOLD)]:
-        return bold[-1]
-    leads = spans in (letters, verdicts) and not text[line : values[in_line[0]].start].strip("( ")
-    return in_line[0] if leads else in_line[-1]
+    bold = [i for i in in_line if text[: values[i].start].rstrip(" (").endswith(BOLD)]
+    leads = is_choice and not text[line : values[in_line[0]].start].strip("( ")
+    final = bold[-1] if bold else in_line[0] if leads else in_line[-1]
+    return [] if spans is letters and _MENTIONED.match(text, values[final].end) else [final]
+
+
+def _choices_made(text: str, values: list[_Value], spans: Spans) -> list[int]:
+    """The choice that opens a text, those that it calls right, and the one that it concludes with. All must agree."""
+    opens = re.fullmatch(r"(?i)[\s(]*(?:option[\s(]*)?", text[: values[0].start])
+    if spans is verdicts:
+        return [0, len(values) - 1] if opens else []
+    is_survey = values[0].text in "Aa" and re.search(r"(?im)^[\s(]{0,3}(?:option )?B\b", text)  # of each option in turn
+    made = [0] if opens and not is_survey and not _MENTIONED.match(text, values[0].end) else []
+    concluded = []
+    for i, value in enumerate(values):
+        before, after = text[max(value.start - 30, 0) : value.start], text[value.end : value.end + 40]
+        is_alone = re.search(r"[.,!?\n][\s(]*\Z", before) and re.match(r"[.)]*(?:\n|\Z)", after)
+        if _ENDORSED.match(after):
+            made.append(i)
+        elif is_alone or (_CONCLUDES.search(before) and not _MENTIONED.match(after)):
+            concluded = [i]
+    return sorted(made + concluded)
 
 
 def _offered_with(text: str, values: list[_Value], final: int) -> tuple[int, int]:
@@ -217,7 +286,7 @@ def _are_joined(text: str, values: list[_Value], known: int, other: int) -> bool
         return False
     if _ALTERNATIVE.fullmatch(gap):
         return True
-    if re.fullmatch(r"[\s,)]*(?:and|to|[/&|])[\s(]*", gap):  # but not "3 cats and 4 dogs", or "4, and 2 are left"
+    if re.fullmatch(r"[\s,)]*(?:and|but|to|[/&|])[\s(]*", gap):  # but not "3 cats and 4 dogs", or "4, and 2 are left"
         unit = re.search(r"\d ([a-z]{3,})", neighbour.text[-40:])
         return (not unit or unit[1] in values[known].text) and not text.startswith((" is ", " are "), neighbour.end)
     if neighbour.mark and neighbour.mark == values[known].mark:

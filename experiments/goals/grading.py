@@ -1,6 +1,8 @@
 """Prepares the answers of a file of problems, before repeated problems are left out."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
+from string import ascii_uppercase
 from typing import Any
 
 from magellax.experiments.formatting import quoted
@@ -27,7 +29,9 @@ def prepare_matching(entries: Sequence[Entry], settings: TextSettings, warn: War
     if {name_key(".".join(path)), name_key(path[0])} & set(map(name_key, settings.fields)):
         raise ValueError(f"text.prompt_template shows the model {'.'.join(path)}; remove it, or double its braces")
     open_ended = [(entry, problem) for entry, problem in posed if not problem.options]
-    check_answers(path, [problem.row for _, problem in open_ended], [entry.text for entry, _ in open_ended])
+    is_table = any(re.search(r"(?i)\.(?:csv|tsv|txt)\b[^/]*\Z", source) for source in {one.source for one in entries})
+    texts = [entry.text for entry, _ in open_ended]
+    check_answers(path, [problem.row for _, problem in open_ended], texts, is_table=is_table)
     _name_options([(entry, problem) for entry, problem in posed if problem.options], path)
     _check_agreement(posed, path, matched=True)
     if unread := _unread(posed[0][1], path[0], posed[0][0].group):
@@ -89,7 +93,14 @@ def _name_options(posed: Sequence[tuple[Entry, Problem]], path: Sequence[str]) -
         [answers_in(problem.row, path) for _, problem in posed],
         indices=all(isinstance(cell[path[-1]], int) for cell in cells),
     )
-    for cell, names in zip(cells, named, strict=True):
+    for (entry, problem), cell, names in zip(posed, cells, named, strict=True):
+        lettered = zip(ascii_uppercase, problem.options.values(), strict=False)
+        if len(right := {text: letter for letter, text in lettered if letter in names}) > 1:
+            raise ValueError(
+                f"{entry.place}: {'.'.join(path)} lists several options, and each alone would earn 1; give --reward "
+                "or, if all are needed, move the options into the problem's text and write one answer, as "
+                f"{quoted(', '.join(right.values()))}"
+            )
         cell[path[-1]] = names
 
 

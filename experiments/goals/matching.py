@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from magellax.experiments.goals import finding
-from magellax.experiments.goals.finding import final_answers
+from magellax.experiments.goals.copying import CHAT_TOKEN, without_copies
+from magellax.experiments.goals.finding import HEDGE, QUALIFIER, STATES, final_answers
 from magellax.experiments.goals.formulas import are_equal
 from magellax.experiments.goals.formulas import require_verifier as require_verifier
 from magellax.experiments.goals.notation import UNITS, Number, bare, plain, read_number
@@ -19,7 +20,10 @@ _REASON = re.compile(  # where the explanation of an answer starts
     r"|(?: - |\. | \(|, (?=the |an? ))(?=[^\s,]+ [^\s,]+ [^\s,]+ ?\w)"
 )
 _WORKING = re.compile(r"\d ?(?:[-+*/x]|\\times) *\d[\d.,]* ?=|\d[^\n.]{0,200}[.\n]\s?[A-Z]|\b(?:is|are) -?[\d.,/]+\Z")
-_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|either|neither|also|could|might|actually)\b|\?")
+_CODE = r"[A-Z](?:-[A-Z])+|\d+-\d+|(?:[a-zA-Z]+\d+){2,}[a-zA-Z]*"  # such as A-B-C, 1990-1995 or a1b2
+_NAMED_UNITS = r"celsius|fahrenheit|kelvin|joule|newton|watt|volt|ohm|amp|hertz|pascal"  # often with a capital
+_FACTORS = {3, 7, 12, 16, 24, 36, 52, 60, 365, 1440, 3600, 5280, *(10**power for power in range(1, 7))}  # between units
+_OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _ENORMOUS = re.compile(r"\^[{( ]*\d+[ )}]*\^[{( ]*\d|\^[{( ]*\d{5}|\d{5}!|!\W*!\W*!|!\)!|[({]{8}")
 
 
@@ -34,22 +38,27 @@ def is_right(answer: str, completion: str, question: str = "") -> bool:
     right, kind, prose = read_answer(answer)
     if prose and list(map(_items, final_answers(completion, finding.passages))) == [_items(prose)]:
         return True
-    if kind in ("letter", "verdict"):
-        return _chosen(completion, finding.letters if kind == "letter" else finding.verdicts) == {right.casefold()}
+    completion = without_copies(completion, question, right, lone=kind in ("number", "formula"))
+    if kind == "letter":
+        return _chosen(completion, finding.letters) == {right.casefold()}
+    if kind == "verdict":
+        return _is_verdict(right.casefold(), completion)
     if kind == "text":
-        given = final_answers(completion, finding.passages)
-        return bool(right and given) and all(_is_text(right, one) for one in given)
-    copied, sentences = _parts(question)
-    for sentence in sentences:
-        completion = completion.replace(sentence, "")
+        return bool(right) and _is_text(right, completion, question)
     given = final_answers(completion, finding.numbers if kind == "number" else finding.terms)
     if not given or sum(map(len, given)) > 1000 + 4 * len(right):
         return False
     stated = given[0].rpartition("=")[2]
-    if _spelling(stated) in copied and _symbols(stated, kind) != _symbols(right.rpartition("=")[2], kind):
+    if _spelling(stated) in _expressions(question) and _symbols(stated, kind) != _symbols(
+        right.rpartition("=")[2], kind
+    ):
         return False  # such as the 6/8 that was to be simplified
     if kind == "formula":
-        return _is_formula(right, given)
+        if _is_latex(answer) or re.search(r"[=<>(\[]", right) or ", " not in right:
+            return _is_formula(right, given)
+        listed = ", ".join(dict.fromkeys(final_answers(completion, finding.terms, in_order=True)))
+        wanted, items = right.split(", "), re.split(r",? and |, ?", listed)
+        return len(wanted) == len(items) and all(map(_is_formula, wanted, ([item] for item in items)))
     scale = re.search(r"(dozen|hundred|thousand|million|billion)", question)  # "How many dozen?" "7 dozen" is 7
     return _is_number(right, given) or bool(scale and _is_number(right, [one.replace(scale[1], "") for one in given]))
 
@@ -60,6 +69,19 @@ def is_any_right(answers: Sequence[str], completion: str, question: str = "") ->
     if options and any(_chosen(completion, finding.letters)):
         answers = options
     return any(is_right(answer, completion, question) for answer in answers)
+
+
+def are_different(one: str, other: str) -> bool:
+    """Whether two answers cannot be spellings of one. Only numbers, letters and verdicts show that."""
+    first, second = read_answer(one), read_answer(other)
+    if first.kind != second.kind or first.kind in ("text", "formula"):
+        return False
+    for a, b in ((first.text, second.text), (second.text, first.text)):
+        exact, rounded = read_number(a), read_number(b)
+        is_rounded = exact and rounded and "." in b and round(exact.value, _decimals(b)) == rounded.value
+        if is_rounded or (exact and rounded and _are_conversions(exact, rounded)) or is_right(a, rf"\boxed{{{b}}}"):
+            return False
+    return True
 
 
 @lru_cache(maxsize=4096)  # a group shares its answer
@@ -75,15 +97,28 @@ def read_answer(answer: str) -> RightAnswer:
         return RightAnswer(letter[1] or letter[2], "letter", prose)
     if text.casefold() in ("yes", "no", "true", "false"):
         return RightAnswer(text, "verdict", prose)
-    is_latex = bool(re.search(r"\$.*\$|\\[a-z(\[]", answer, re.DOTALL))
+    is_latex = _is_latex(answer)
     number = read_number(re.sub(r"\A(?:[a-zA-Z] ?|(?:[^a-zA-Z<>!]|\\times| x )+)=", "", text))
     is_list = is_latex and re.fullmatch(r"-?[1-9]\d*,(?:\d\d?|\d{4,})", text) and "{,}" not in answer
-    if number and len(number.units) < 4 and not is_list and not re.search(rf"{_MONTH}|\A0\d{{3}}", text):
+    capitals = (word.lower().removesuffix("s") for word in re.findall(r"\b[A-Z][a-z]{2,}", text))
+    is_name = any(not re.match(_NAMED_UNITS, word) and _is_unknown(word) for word in capitals)  # as "12 Angry Men" is
+    if number and len(number.units) < 4 and not (is_list or is_name or re.search(rf"{_MONTH}|\A0\d{{3}}", text)):
         return RightAnswer(text, "number", prose)
     return RightAnswer(text, "formula" if _looks_like_formula(text, is_latex=is_latex) else "text", prose)
 
 
+def _is_latex(answer: str) -> bool:
+    return bool(re.search(r"\$.*\$|\\[a-z(\[]", answer, re.DOTALL))
+
+
+def _is_unknown(word: str) -> bool:
+    """Whether a word is neither a unit nor a scale such as "million"."""
+    return word not in UNITS and read_number(f"1 {word}") == (1, False, False, (word,))
+
+
 def _looks_like_formula(text: str, *, is_latex: bool) -> bool:
+    if re.fullmatch(_CODE, text) and not is_latex:
+        return False
     if re.fullmatch(_DIGITS_AS_TEXT, text):  # a time, a date or a list. In LaTeX, a list is a set of solutions
         return is_latex and "," in text
     if re.search(r"\\[a-zA-Z{]", text):
@@ -103,14 +138,36 @@ def _chosen(completion: str, spans: finding.Spans) -> set[str]:
     return {choice.casefold() for choice in chosen}
 
 
-def _is_text(right: str, given: str) -> bool:
+def _is_verdict(right: str, completion: str) -> bool:
+    """Yes stands for true, unless the completion also says false: "It is false. Did I check? Yes." """
+    chosen = _chosen(completion, finding.verdicts)
+    alike = {"yes", "true"} if right in ("yes", "true") else {"no", "false"}
+    is_plain = right in chosen or not re.search(rf"(?i)\b{_OPPOSITES[right]}\b", finding.spoken(completion))
+    return bool(chosen) and chosen <= alike and is_plain
+
+
+def _is_text(right: str, completion: str, question: str) -> bool:
+    wanted, text = _items(right), finding.spoken(completion)
+    given = final_answers(completion, finding.passages)
+    if given and all(_states(wanted, one, text) for one in given):
+        return True
+    if turned := re.fullmatch(r"([^\n]{1,200}?) ((?:is|are|was|were) [^\n.]+)\.?", text):  # "Paris is the capital."
+        asked = re.search(rf"(?i)\b(?:what|which|who)(?: \w+)? {re.escape(turned[2])}\?", question)
+        return bool(asked) and _items(turned[1]) == wanted
+    return "\n" in text and _items(finding.opening_answer(completion)) == wanted
+
+
+def _states(wanted: list[str], given: str, text: str) -> bool:
     """The answer may be followed by its reason, or end a sentence, as in "The capital is Paris, because"."""
-    wanted = _items(right)
     if _items(given) == wanted:
         return True
     stated = _REASON.split(given)[0]
-    ending = re.split(r"(?:\b(?:is|are|was|were|be)|'s|[a-z]:)\s", stated, maxsplit=1 if len(wanted) > 3 else 0)[-1]
-    return not _HEDGE.search(given) and wanted in (_items(stated), _items(ending))
+    unlabelled = re.split(r"[a-z]:\s", stated, maxsplit=1)[-1]
+    ending = STATES.split(unlabelled, maxsplit=1)[-1]
+    frame = unlabelled.removesuffix(ending).strip()  # "It is", which must not go on to say another answer too
+    rivals = re.findall(rf"(?im)\b{re.escape(frame)}\s+(\w+)(?:\.|$)", text) if frame else []
+    is_hedged = HEDGE.search(given) or any(_items(rival) != wanted for rival in rivals)
+    return not is_hedged and wanted in map(_items, (stated, unlabelled, ending))
 
 
 def _items(text: str) -> list[str]:
@@ -143,26 +200,31 @@ def _numbers_in(given: str, wanted: Number) -> list[Number | None]:
     exact, _, rounded = given.rpartition("\\approx")
     before, after = read_number(exact), read_number(rounded)
     if before and after:  # either side of 1/3 ≈ 0.33 may be the right one, but 12 ≈ 13 is not two tries
-        is_rounded = round(before.value, len(re.sub(r"\A[^.]*|\D", "", rounded))) == after.value
+        is_rounded = round(before.value, _decimals(rounded)) == after.value
         return [after if is_rounded and _same_number(wanted, after) else before]
-    if after:
-        return [None if re.search(r"(?i)\bor\b|and a half|\bnot\b", rounded) else after]
-    if re.search(r"(?i)\b(?:not|than|least|most|or (?:more|less|fewer)|over|under)\b|\?|\d!", rounded):
+    if QUALIFIER.search(rounded) or re.search(r"\d!", rounded):
         return [None]
+    if after:
+        return [None if HEDGE.search(rounded) else after]
     parts = (part for span in finding.numbers(rounded) for part in re.split(r",\s", rounded[slice(*span)]))
     return list(map(read_number, parts))
 
 
+def _decimals(number: str) -> int:
+    return len(re.sub(r"\A[^.]*|\D", "", number))
+
+
 def _are_conversions(one: Number, other: Number) -> bool:
     units = {number.units[0] for number in (one, other) if number.units}
-    return len(units & UNITS.keys()) == 2
+    small, large = sorted((abs(one.value), abs(other.value)))
+    return len(units & UNITS.keys()) == 2 and any(small * factor == large for factor in _FACTORS)
 
 
 def _same_number(wanted: Number, given: Number) -> bool:
     if given.quotient and not wanted.quotient and wanted.value.denominator == 1 and abs(wanted.value) > 1:
         return False  # 84/4 is a sum that was not worked out
-    if wanted.units and given.units and not {*wanted.units} & {*given.units}:
-        return False
+    if {*wanted.units} - {*given.units} and {*given.units} - {*wanted.units}:
+        return False  # each has a word that the other lacks, as "5 km north" and "5 km south" do
     values = [given.value]
     if wanted.percent and not given.percent:
         values.append(given.value * 100)
@@ -188,7 +250,7 @@ def _is_formula(right: str, given: list[str]) -> bool:
 def _without_unit(text: str) -> str:
     def kept(unit: re.Match[str]) -> str:
         word = unit[1].removesuffix("s")
-        is_unit = word in UNITS or (len(word) > 3 and read_number(f"1 {word}") == (1, False, False, (word,)))
+        is_unit = word in UNITS or (len(word) > 3 and _is_unknown(word))
         return "" if is_unit else unit[0]
 
     return re.sub(r"(?<=[\d})a-z]) ([a-z]{2,})(?: [a-z]{2,}){0,2}(?:\^\{?[23]\}?|/[a-z]+)?\Z", kept, text)
@@ -206,10 +268,6 @@ def _symbols(text: str, kind: str) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _parts(question: str) -> tuple[set[str], list[str]]:
-    """A question's expressions, and its sentences. Saying either again answers nothing."""
-    text = plain(question)
-    expressions = {_spelling(side) for span in finding.terms(text) for side in text[slice(*span)].split("=")}
-    sentences = re.split(r"(?<=[.?!])\s+|\n|<\|\w+\|>|\[/?INST\]", question)
-    prose = (one.strip() for one in sentences if len(re.findall(r"\b[a-zA-Z]{2,} ", one)) > 1)
-    return expressions, [one for one in prose if not re.search(r"(?i)answer(?: is|:)", one)]  # as a worked example has
+def _expressions(question: str) -> set[str]:
+    text = plain(re.sub(CHAT_TOKEN, "\n", question))
+    return {_spelling(side) for span in finding.terms(text) for side in text[slice(*span)].split("=")}

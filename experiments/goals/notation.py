@@ -23,6 +23,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"<<[^<>=\n]*=[^<>\n]*>>|```(?:\w+\n)?|`", ""),  # GSM8K's calculator notes, and code marks
+        (r"</?(?:b|strong)>", "**"),
         (r"\\\\(?=boxed|d?frac|sqrt|left|right|text|(?:pi|[lg]eq?)\b)", r"\\"),  # escaped once too often
         (r" ?\{ ?, ?\}|,\\! ?", ","),
         (r"\\?\$|(?<!\\)\\(?:[][()!\"]|(?:left|right|displaystyle)(?![a-zA-Z]))", ""),
@@ -107,7 +108,7 @@ def read_number(text: str) -> Number | None:
     text = bare(text)
     while len(text) < 1000 and "," not in text and text[:1] + text[-1:] in ("()", "{}", "[]"):
         text = text[1:-1].strip()
-    found = len(text) < 1000 and _NUMBER.fullmatch(text)
+    found = len(text) < 1000 and _NUMBER.fullmatch(re.sub(r"\A-?(?=10\^)", r"\g<0>1*", text))
     if not found:
         return None
     top, bottom = found["top"] or found["over"], int(found["bottom"] or found["under"] or 1)

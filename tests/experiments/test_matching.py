@@ -1,5 +1,6 @@
 """The default reward. Each case is the file's answer and a completion."""
 
+import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,10 @@ from hypothesis import strategies as st
 
 from magellax.envs.problems import Problems
 from magellax.experiments.goals.answers import check_answers, match_answers
+from magellax.experiments.goals.grading import prepare_matching
 from magellax.experiments.goals.matching import is_any_right, is_right
+from magellax.experiments.goals.reading import read_entries
+from magellax.experiments.goals.settings import TextSettings
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 
 RIGHT = {
@@ -40,8 +44,26 @@ RIGHT = {
         "The answer is 18.\n\nLet me check: 18 / 2 = 9.", "There are 18 distinct arithmetic sequences.",
         "an 18-year-old", "\\begin{align*}\nx &= 9 \\cdot 2 \\\\\n&= 18\n\\end{align*}",
         "The answer is 18. Do you need more help?", "**Final Answer:** 18", "__18__",
-        "Answer:\n3 + 6 = 9 eggs\n9 * 2 = 18 dollars",
+        "Answer:\n3 + 6 = 9 eggs\n9 * 2 = 18 dollars", "<final_answer>18</final_answer>", "<SOLUTION>18</SOLUTION>",
+        "18\n\nExplanation: 9 boxes times 2 eggs.", '{"final_answer": 18, "confidence": 0.9}',
+        "Total -> 18", "=> 18", "<b>18</b>", "She needs at least 18 boxes.", "<thought>7?</thought>18",
+        r"The total is \boxed{18}. Actually, let me double check: 9 * 2 = 18. Yes.",
     ],
+    "0.001": [r"\boxed{10^{-3}}", "10^-3"],
+    "B": [
+        "B. Paris\n\nExplanation: Option A is in Italy, and option C is in Spain.",
+        "Option B is correct. Option A is a city in Italy.", "I choose B. Option C lies in Spain.",
+        "**B. Paris**\n\nWhy not the others:\nA. Rome: Italy\nC. Madrid: Spain", "B\n\nIt is French, unlike option C.",
+        "A. Rome is in Italy.\nB. Paris is in France.\nC. Madrid is in Spain.\nSo B.",
+    ],
+    "True": ["The statement is true for all integers.", "Yes, it is.", "Yes, that is true."],
+    "False": ["No, it is not.", "The claim is false in general."],
+    "positive": ["Positive\n\nThe reviewer loved it.", "Positive\n\nExplanation: The acting is great."],
+    "A-B-C": ["Answer: A-B-C"],
+    "12 Angry Men": ["The answer is 12 angry men."],
+    "100 Joules": ["100"],
+    "1/2, 1/3, 1/4": [r"\boxed{\frac12, \frac13, 0.25}", "1/2, 1/3 and 1/4"],
+    "5 km north": ["5 kilometers north"],
     "30": ["That is a fifth as many, or 150/5=30 dragons.", "$30/hour", "30Mb"],
     "7": ["The answer is seven.", r"\boxed{\text{seven}}", "007"],
     "-6": ["The answer is \u22126", "It is negative 6.", r"\boxed{-\$6}", "$-6$", "**-6**", "x = -6", "(-6)"],
@@ -142,6 +164,33 @@ WRONG = {
         r"\boxed{6 (1 + \sqrt{2})}", r"\boxed{6.0000001}", r"\boxed{6.\overline{6}}", r"\boxed{x \ne 6}",
         r"\boxed{5 <= 6}",
     ],
+    "18": [
+        "The answer is 18, unless it is 19.", "The answer is 18; otherwise 19.", "The answer is at least 18",
+        "At most 18.", "The answer is anything but 18", "The answer is half of 18.", r"\boxed{\text{at least } 18}",
+        r"<thought>Perhaps \boxed{18}, but wait", r"<|begin_of_thought|>Perhaps \boxed{18}", "<final_answer>18",
+        "<SOLUTION>18 or 19</SOLUTION>", r"\boxed{18 days or 19 hours}", r"\boxed{18 m, 17 cm, 16 kg}",
+        r"\boxed{18}. Actually, let me redo this.",
+        r"\boxed{18}. Actually, let me check: 9 * 2 = 18, and with 1 more, 19.",
+    ],
+    "C": [
+        "B. Paris\n\nExplanation: Option A is in Italy, and option C is in Spain.",
+        "B\n\nIt is French, unlike option C.",
+        "Option A is correct. Option C is correct.", "C. Madrid\n\nOn reflection, I choose B.",
+        "Answer: A) Rome B) Paris C) Madrid", "The answer is C, unless it is B.", "Anything but C",
+    ],
+    "yes": ["Yes, but no.", "Yes. Well, no.", "Yes, unless it is no."],
+    "Paris": [
+        "It is Rome and it is Madrid and it is Paris", "It is Rome.\nIt is Madrid.\nIt is Paris.",
+        "The answer is Paris. It is Rome as well, unless I err.", "Paris\n\nThe capital is Rome.", "Paris\n\nRome",
+        "Paris\n\nBut Rome has the better claim.", "Paris is not the capital.", "Paris is the wrong answer.",
+    ],
+    "positive": ["Positive\n\nNo, the review sounds negative.", "Positive\n\nExplanation: Actually it is negative."],
+    "A-B-C": ["A-C-B"],
+    "1990-1995": ["-5"],
+    "a1b2": ["b2a1"],
+    "12 Angry Men": ["12"],
+    "1/2, 1/3, 1/4": ["1/4, 1/3, 1/2", "1/3, 1/4 and 1/2", "1/2, 1/3"],
+    "5 km north": ["5 km south"],
     "5": [r"-\boxed{5}", "The answer is 5 feet 2 inches", "∛5", "The answer is 5 times x", "twice 5"],
     "2^{-30}": ["0.0", "0.0000001"],
     "9": ["n\u0131ne"],
@@ -168,12 +217,16 @@ WRONG = {
         "(A) (B)", "A dog barks.", r"\boxed{A} \boxed{B}", r"\boxed{A: cat, B: dog}", "Answer: A. cat\nB. dog",
         "It is not A.", "B or A", "The answer is A. Or maybe B.", r"\boxed{A + 1}", "The answer is A and B", "A\nB",
         "B. A dog", "A is wrong.", "Option A is odd. So the answer is none of these.", "neither A nor B",
+        "Option B is correct. Option A is a city in Italy.", "Answer: A) Rome B) Paris C) Madrid",
+        "A) Rome\nThat lies in Italy.\nB) Paris\nThat is the one.", "Option A is a city in Italy.",
+        "A. Rome is wrong. Paris fits.", "A) Rome - no\n\nThat leaves Paris.", "So A. Hmm, no, B",
+        "A\n\nExplanation: no wait, the right one is B.",
     ],
     "D": ["A. 1\nB. 2\nC. 3\nD. 4", "(A) 1 (B) 2 (C) 3 (D) 4", "A, B, C, D", "B. Vitamin D", "It has vitamin D."],
     "no": [
         r"\boxed{on}", "yes or no", "No, yes", "yes/no", "There is no doubt", "Yes, there is no other.", "no or maybe",
     ],
-    "true": ["It is not true.", "True or false?"],
+    "true": ["It is not true.", "True or false?", "It is false. Did I check? Yes.", "It is true for all n but 2."],
     "cat": [
         "<answer>cat, dog, bird</answer>", "<answer>cat. dog. bird</answer>", "The answer is cat or dog", "dog, cat",
         "catfish", "dog\ncat", "Answer: cat\ndog", r"\boxed{dog} \boxed{cat}", r"\boxed{cat} or dog",
@@ -246,12 +299,38 @@ def test_a_right_answer_earns_1_in_any_wrapping_and_a_changed_or_hedged_one_0(an
         ("Expand $(x+1)^2$.", "x^2+2x+1", r"\boxed{(x + 1)^{2}}"),
         (r"Simplify \(\sqrt{8}\).", r"2\sqrt{2}", r"\boxed{\sqrt{8}}"),
         ("Which is larger, 1/2 or 2/3?", "2/3", "1/2 or 2/3"),
+        ("Tom has 5 apples and gives none away. How many apples has he?", "5", "tom has 5 apples and gives none away"),
+        ("Name the city in this text 0:\nParis", "Paris", "name the city in this text 0:\n\nParis"),
+        ("Name the city in this text: Paris", "Paris", "Name the city in this text: Paris."),
+        ("Is 3 even? Answer yes or no. Default: no", "no", "Answer yes or no. Default: no"),
+        ("Which is a gas? If unsure, pick B.", "B", "If unsure, pick B."),
     ],
 )
 def test_copying_the_question_earns_nothing(question, answer, copy):
     assert not is_right(answer, copy, question)
     assert not is_right(answer, question, question)
+    assert not is_right(answer, question.lower(), f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
     assert is_right(answer, f"{question}\nThe answer is {answer}", question)
+
+
+def test_an_answer_that_the_question_shows_is_no_copy():
+    assert is_right("Paris", "Paris", "Name the city in this text:\nParis")
+    assert is_right("B", "B. The moon is round", "Which is so?\n\nA. The sun is cold\nB. The moon is round")
+    assert is_right("the cat sat down", "the cat sat down", "Write this in lower case:\nTHE CAT SAT DOWN")
+    worked = "Both readings are possible here. So the answer is (C)."
+    assert is_right("C", worked, f"Q: Who is he?\n{worked}\n\nQ: Who is she?")
+    assert is_right("good", "The review is good.", "I love it.\nThe review is good.\n\nWhat a fine film.")
+
+
+def test_text_may_open_a_sentence_that_ends_as_the_question_does():
+    question = "Paris is big. What is the capital of France?"
+    assert is_right("Paris", "Paris is the capital of France.", question)
+    for wrong in (
+        "Paris is big.",
+        "Paris or Rome is the capital of France.",
+        "Paris is the capital of France. Or Rome.",
+    ):
+        assert not is_right("Paris", wrong, question)
 
 
 def test_a_scale_that_the_question_asks_in_is_a_unit():
@@ -348,6 +427,54 @@ def check(*answers):
 def test_an_answer_that_cannot_be_paid_is_refused_by_name(answers):
     with pytest.raises(ValueError, match=re.escape(f"'Problem 1' has {answers[1]!r} under answer")):
         check(*answers)
+
+
+def prepared(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    settings = TextSettings()
+    return read_entries(tmp_path / name, settings, print, partial(prepare_matching, settings=settings, warn=print))
+
+
+@pytest.mark.parametrize(
+    ("cells", "refused"),
+    [
+        (["12", "1,125", "2,375"], "1,125"),
+        (["12", "1.200"], "1.200"),
+        (["12", "(200)"], "(200)"),
+        (["2.5", "($1,200.50)"], "($1,200.50)"),
+        (["2.5", "1,125"], None),
+        (["$1,125", "1.125", "(1, 2)"], None),
+    ],
+)
+def test_a_spreadsheets_number_that_has_two_readings_is_refused(cells, refused, tmp_path):
+    text = "question;answer\n" + "".join(f"Problem {i};{cell}\n" for i, cell in enumerate(cells))
+    if refused:
+        with pytest.raises(ValueError, match=re.escape(f"'Problem 1' has {refused!r} under answer")):
+            prepared(tmp_path, "p.csv", text)
+    else:
+        assert [entry.problem.row["answer"] for entry in prepared(tmp_path, "p.csv", text)] == cells
+
+
+@pytest.mark.parametrize(
+    ("row", "mend"),
+    [
+        ({"answer": [0, 1, 2]}, "0, 1, 2"),
+        ({"answer": ["A", "C"]}, "A, C"),
+        ({"answer": ["yes", "no"]}, "yes, no"),
+        ({"answer": ["A", "C"], "choices": ["2", "4", "5"]}, "A, C"),
+    ],
+)
+def test_a_list_that_cannot_be_one_answer_is_refused_with_a_mend_that_works(row, mend, tmp_path):
+    with pytest.raises(ValueError, match=f"each alone would earn 1.*'{mend}'"):
+        prepared(tmp_path, "p.jsonl", json.dumps({"question": "Which?"} | row))
+    assert is_right(mend, mend)
+    assert not any(is_right(mend, item) for item in mend.split(", "))
+
+
+def test_a_list_of_spellings_is_accepted(tmp_path):
+    check(["four", "4", 4.0], ["Paris", "City of Paris"], ["C", "14"], ["1/3", "0.33"], ["1 hour", "60 minutes"])
+    row = {"question": "Which?", "choices": ["Rome", "Paris"], "answer": ["B", "B. Paris"]}
+    assert prepared(tmp_path, "p.jsonl", json.dumps(row))[0].problem.row["answer"] == ["B", "Paris"]
 
 
 def test_usual_answers_are_accepted():
