@@ -133,7 +133,7 @@ class WritingAgent(Agent):
         return completions * each + self._overhead_bytes(completions * tokens)
 
     def _sampling_bytes(self, completions: int, group: int) -> float:
-        """While the prompts are read, one layer's activations are held. Each then has a cache, as a completion has."""
+        """Each prompt is read in a pass with no gradient, and then has a cache, as a completion has."""
         prompt, prompts = self.lexicon.prompt_length, -(-completions // group)
         shared = self.model.sampling_bytes(prompt) + self.backbone.cost(prompt, 0, 0).backward_bytes / FORWARD_FACTOR
         own = self.model.sampling_bytes(self.sampling.max_tokens)

@@ -18,7 +18,8 @@ def modelled_ms(settings: str) -> float | None:
     python = python or (sys.executable if has_cuda_compiler() else "")
     if not python:
         return None
-    done = subprocess.run([python, "-P", "-m", __spec__.name], input=settings, capture_output=True, text=True)
+    env = os.environ | {"XLA_FLAGS": ""}  # this process's are for its own JAX
+    done = subprocess.run([python, "-P", "-m", __spec__.name], input=settings, capture_output=True, text=True, env=env)
     if done.returncode:
         warnings.warn(f"compiling for an H100 failed, so no time is modelled: {done.stderr[-300:]}", stacklevel=2)
         return None

@@ -131,9 +131,10 @@ def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: Tr
             (template.curriculum, template.watchers)
         ),
     }
+    smaller = "shorter prompts" if config.agent.micro_batch == 1 else "a lower --agent.micro-batch"
     remedies = {
         f"a smaller --model{halve}": memory.frozen,
-        f"a lower --agent.micro-batch{remat}": memory.activations,
+        f"{smaller}{remat}": memory.activations,
         max(state, key=state.__getitem__): memory.state,
         "a lower --learner.batch-size or --estimator.batch-size": memory.batches,
     }

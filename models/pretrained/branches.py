@@ -22,7 +22,8 @@ from magellax.models.pretrained.packing import Packing, take
 from magellax.models.pretrained.transformer import LAYERS, Layer, Stack, Transformer
 
 _MAX_KEPT = 32  # slots. Above it, the gradient recomputes the attention weights instead of holding them
-_MAX_REPEATED = 4  # stem slots for each slot of a branch. A longer stem costs too much to repeat for cuDNN
+_MAX_REPEATED = 4  # stem slots for each slot of a branch. A longer stem costs more to repeat for cuDNN than it saves
+LONG_STEM = 512  # slots. Above it, the stem's own attention weights cost more than anything else
 
 
 class KV(NamedTuple):
@@ -73,7 +74,7 @@ def read_tree(
 def attention_weights(arch: Architecture, kernel: Kernel, before: int, count: int) -> AttentionWeights:
     """Chooses how to attend in a stem and branches of so many slots. cuDNN serves if a causal mask is all they need."""
     unbiased = arch.buckets is None and (arch.window is None or arch.window.size >= before + count)
-    if kernel == "cudnn" and unbiased and (before <= _MAX_REPEATED * count or not count):
+    if kernel == "cudnn" and unbiased and not (count and _MAX_REPEATED * count < before <= LONG_STEM):
         return "unformed"
     return "kept" if max(before, count) <= _MAX_KEPT else "recomputed"
 

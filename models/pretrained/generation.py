@@ -114,7 +114,11 @@ class Generator:
         """See `Writes`."""
         weights = attention_weights(self.architecture, self.kernel, prompt_tokens, max(tokens - 1, 0))
         whole, prompt = (self.text_cost(prompt_tokens, count, weights) for count in (tokens, 0))
-        return Cost(*(both - shared * (1 - 1 / group) for both, shared in zip(whole, prompt, strict=True)))
+        cost = Cost(*(both - shared * (1 - 1 / group) for both, shared in zip(whole, prompt, strict=True)))
+        # For cuDNN, one layer copies the prompt's queries, keys, values and outputs, and their gradients.
+        arch = self.architecture
+        copied = 4 * (arch.heads + arch.key_heads) * arch.head_width * jnp.dtype(self.dtype).itemsize * prompt_tokens
+        return cost._replace(backward_bytes=cost.backward_bytes + copied * (weights == "unformed"))
 
     def sampling_bytes(self, tokens: int) -> float:
         """See `Writes`. Half the cache is held twice as the rows halve, and the logits several times."""

@@ -13,6 +13,7 @@ from magellax.models.device import Device, Kernel
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.bins import MIN_BINNED, Bins, fit_bins, owned, pack_bins, padded_bins, place
+from magellax.models.pretrained.branches import LONG_STEM, attention_weights
 from magellax.models.pretrained.chat import end_tokens
 from magellax.models.pretrained.cost import AttentionWeights, estimate_cost
 from magellax.models.pretrained.generation import Generator, all_but_last
@@ -85,6 +86,8 @@ class Pretrained(Generator):
     def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
         """Returns T5's decoder state at position 0, or a decoder-only model's at the prompt's last token."""
         check_tokens(prompt)
+        if self._is_long(prompt.shape[1]):
+            return self.states(frozen, adapters, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))[0][:, 0, 0]
         model = self.bind(jax.lax.stop_gradient(frozen), adapters)
         rows, stem_end, _ = self._decode(model, prompt, _no_candidates(prompt))
         return check_outputs(take(rows, stem_end), (len(prompt), self.width))
@@ -161,6 +164,8 @@ class Pretrained(Generator):
 
     def has_room(self, method: str, prompt: jax.Array, candidates: jax.Array | None = None) -> jax.Array | None:
         """See `PacksTightly`."""
+        if method == "embed" and self._is_long(prompt.shape[1]):
+            return None
         slots, sizes = self._measure(method, prompt, candidates)
         bins = self._bins(slots)
         return place(sizes, bins)[1] if bins.states > 1 else None
@@ -169,8 +174,14 @@ class Pretrained(Generator):
         """Assumes no padding and no shared prefixes. Both would save FLOPs, but not memory."""
         sizes = jnp.dtype(self.dtype).itemsize, prompt_tokens, candidates, candidate_tokens
         weights: AttentionWeights = "recomputed" if self.kernel == "cudnn" else "kept"
+        if not candidates and self._is_long(prompt_tokens):
+            weights = attention_weights(self.architecture, self.kernel, prompt_tokens, 0)
         on_accelerator = self.device.is_accelerator
         return estimate_cost(self.architecture, self.settings, *sizes, weights=weights, holds_logits=on_accelerator)
+
+    def _is_long(self, prompt_tokens: int) -> bool:
+        """A long prompt is embedded as writing reads it, which keeps no attention weights and needs no mask."""
+        return prompt_tokens > LONG_STEM and not self.architecture.encoder_layers
 
     def _measure(
         self, method: str, prompt: jax.Array, candidates: jax.Array | None

@@ -191,6 +191,18 @@ def test_long_completions_fit_a_small_card(python, tmp_path):
 @pytest.mark.cuda
 @pytest.mark.exhaustive
 @each_python
-@pytest.mark.parametrize("preset", [name for name, preset in PRESETS.items() if "/" not in str(preset.values())])
-def test_every_preset_that_needs_no_download_compiles(python, preset):
-    assert compiled(python, preset)["fits"]
+@pytest.mark.parametrize(
+    "preset", sorted(PRESETS.keys() - {"semantic", "simulated-maths"})
+)  # those need more installed
+def test_every_preset_compiles(python, preset, tmp_path):
+    (tmp_path / "p.jsonl").write_text("".join(f'{{"prompt": "Grow {n}"}}\n' for n in range(99)))
+    problems = (
+        "--model",
+        qwen(tmp_path),
+        "--goals",
+        tmp_path / "p.jsonl",
+        "--reward",
+        "magellax.experiments.bench.grpo:checksum",
+    )
+    offline = {"paper": ("--model", OFFLINE_MODEL), "t5-grasp": ("--model", OFFLINE_MODEL), "problems": problems}
+    assert compiled(python, preset, *offline.get(preset, ()))["fits"]
