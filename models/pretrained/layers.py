@@ -63,18 +63,21 @@ class LoRADense(nn.Module):
         if self.rank:  # float32, in PEFT's layout
             a = self.variable("lora", "a", lambda: init_lora_a(self.make_rng("params"), (self.rank, self.in_features)))
             pairs.append((a.value, self.variable("lora", "b", jnp.zeros, (self.features, self.rank)).value))
-        self.adapted = bool(pairs)
+        self.adapted, self.has_start = bool(pairs), bool(start)
         if pairs:
             self.a, self.b = jnp.concatenate([a for a, _ in pairs]), jnp.concatenate([b for _, b in pairs], axis=1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.unrounded(x) if self.adapted else self.with_bias(matmul("ri,io->ro", x, self.kernel))
+        """A starting adapter's share is added in float32: it may be under the steps of an output in bfloat16."""
+        y = self.unrounded(x) if self.has_start else self._with_adapter(matmul("ri,io->ro", x, self.kernel), x)
         return y.astype(self.kernel.dtype)
 
     def unrounded(self, x: jax.Array) -> jax.Array:
-        """Sums in float32. Added to an output in bfloat16, a small adapter's share would vanish."""
-        y, dtype = _float32_matmul(x.astype(self.kernel.dtype), self.kernel), self.kernel.dtype
+        return self._with_adapter(_float32_matmul(x.astype(self.kernel.dtype), self.kernel), x)
+
+    def _with_adapter(self, y: jax.Array, x: jax.Array) -> jax.Array:
         if self.adapted:
+            dtype = self.kernel.dtype
             y += matmul("rk,ok->ro", matmul("ri,ki->rk", x, self.a.astype(dtype)), self.b.astype(dtype))
         return self.with_bias(y)
 
