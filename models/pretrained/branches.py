@@ -149,7 +149,7 @@ def _attend_causal(q: jax.Array, k: jax.Array, v: jax.Array, lengths: Any, shape
     (prompts, group, count), before = shape, q.shape[1] - shape[1] * shape[2]
     if not group * count:
         return causal(q, k, v)
-    size = before + count + (before + count) % 2  # cuDNN's must be even
+    size = before + count + (before + count) % 2  # even, which every version of cuDNN takes
     branch, place = np.divmod(np.arange(group * size), size)
     stem, own = np.arange(before), np.arange(group * count)
     in_stem, absent = place < lengths, group * size + before

@@ -138,6 +138,14 @@ def test_the_grpo_benchmark_needs_no_download(quick_compile):
     assert result.value > 0 and (result.peer is not None) == bool(PEER_PYTHON)
 
 
+@pytest.mark.slow
+def test_the_short_completions_of_the_grpo_benchmark_are_a_quarter_of_the_limit(quick_compile, tmp_path, capsys):
+    model = fixtures.edited_copy("llama", tmp_path, eos_token_id=1)
+    (result,) = grpo.short_speed("x", str(model), grpo.Sizes(4, 8, 16))
+    short, full = (int(line.split()[-1]) for line in capsys.readouterr().err.splitlines() if "completions of" in line)
+    assert (3 <= short <= 5, full) == (True, 16) and result.ratio > 0
+
+
 def test_a_peer_that_fails_is_left_out(capsys):
     assert measure.peer_or_none(lambda: 2.0) == 2
     assert measure.peer_or_none(lambda: 1 / 0) is None
