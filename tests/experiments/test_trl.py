@@ -53,9 +53,8 @@ def test_two_processes_agree_and_resume_with_the_draws_that_the_kill_lost(tmp_pa
         alone.update(drawn[-1], [rewards[prompt.split()[0]] for prompt in drawn[-1]])
     for (step, first), (_, second) in zip(*logs, strict=True):
         assert first + second == [prompt for prompt in drawn[step] for _ in range(2)]
-    for rank in "01":
-        assert GoalSampler.load(tmp_path / f"out.{rank}.npz").probabilities() == pytest.approx(
-            alone.probabilities(), rel=1e-3
-        )
+    first, second = (GoalSampler.load(tmp_path / f"out.{rank}.npz").probabilities() for rank in "01")
+    assert first == pytest.approx(second, rel=1e-6)
+    assert first == pytest.approx(alone.probabilities(), rel=1e-2)  # the peer has its own NumPy, on one thread
     history = json.loads((tmp_path / "out" / "checkpoint-6" / "trainer_state.json").read_text())["log_history"]
     assert history[-1]["sampler/coverage"] == pytest.approx(alone.diagnostics()["coverage"])
