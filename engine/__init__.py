@@ -1,11 +1,10 @@
 """The compiled training step and its parts."""
 
-from magellax.engine import aliases
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.estimator import Estimator
 from magellax.engine.hosted import with_rewards
-from magellax.engine.rollout import Rollout, RolloutSettings
+from magellax.engine.rollout import GroupSettings, Rollout, RolloutSettings, WorldSettings
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import advance, check_health, init_state
 
@@ -14,15 +13,15 @@ __all__ = [
     "AgentSettings",
     "Engine",
     "Estimator",
+    "GroupSettings",
     "MindSettings",
     "Network",
     "Rollout",
     "RolloutSettings",
     "TrainState",
+    "WorldSettings",
     "advance",
     "check_health",
     "init_state",
     "with_rewards",
 ]
-
-aliases.install()

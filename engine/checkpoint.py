@@ -29,22 +29,15 @@ from magellax.models.pretrained.loading import merged_weights
 FORMAT = 2
 """The format of new checkpoints. One that names no format has format 1."""
 
-MIGRATIONS = {
-    2: {
-        "tally/": "metrics/",
-        "players/": "collector/",
-        "curriculum/watch/": "curriculum/monitor/",
-        "learner/lead/": "learner/online_offset/",
-    },
-}
-"""For each format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
-
+_SCALARS = "metrics/scalars/"
 _TRASH = "draft"  # old checkpoints move here before deletion, so that a kill never leaves half of one under a number
 
 
 Notes = dict[str, Any]
 Retention = Callable[[Mapping[int, Notes]], Collection[int]]
 """Chooses the checkpoints to keep, from the notes of each by its number, oldest first."""
+Migration = Callable[[Mapping[str, Any], int, Mapping[str, Any]], dict[str, Any]]
+"""From stored arrays by path, their format, and the template's shapes by path, to the arrays of the current format."""
 
 
 class Restored(NamedTuple):
@@ -126,7 +119,9 @@ class Checkpoints:
             self._remove_leftovers()
         self._good_step, self.digest = step, _digest(hashes + _empty_hashes(leaves))
 
-    def restore(self, template: Any, warn: Callable[[str], None], step: int | None = None) -> Restored | None:
+    def restore(
+        self, template: Any, warn: Callable[[str], None], step: int | None = None, migrate: Migration | None = None
+    ) -> Restored | None:
         """Load checkpoint `step`, or the newest undamaged one, onto the template's devices. It writes nothing."""
         stored = [path for path in self.stored() if step in (None, int(path.name))]
         for path in stored:
@@ -154,9 +149,8 @@ class Checkpoints:
                         f"{path} was trained with {name.replace('_', ' ')} {found}, and this is {expected}; "
                         "use the model files, code and version of magellax that made it, or start another run"
                     )
-            leaves = _flat(template)
-            wanted = {_stored_path(name, version, leaves, items.state): leaf for name, leaf in leaves.items()}
-            arrays = _with_scalars(items.state, wanted, _stored_path("metrics/", version, leaves, items.state))
+            wanted = _flat(template)
+            arrays = _with_scalars(migrate(items.state, version, wanted) if migrate else items.state, wanted)
             state = jax.tree.unflatten(jax.tree.structure(template), _placed(wanted, arrays, path))
             self._good_step, self.digest = int(path.name), _digest(hashes + _empty_hashes(wanted))
             return Restored(state, record["notes"])
@@ -257,22 +251,11 @@ def _read_record(path: Path) -> dict[str, Any]:
     return json.loads((folder / "record.json").read_bytes())
 
 
-def _stored_path(path: str, version: int, template: Collection[str], stored: Collection[str]) -> str:
-    """Give the path under which format `version` stored an array. A user's class with either name keeps it."""
-    for step in range(FORMAT, version, -1):
-        for old, new in MIGRATIONS[step].items():
-            earlier = old + path.removeprefix(new)
-            if path.startswith(new) and path not in stored and earlier not in template:
-                path = earlier
-    return path
-
-
-def _with_scalars(arrays: Mapping[str, Any], wanted: Collection[str], metrics: str) -> dict[str, Any]:
-    """Fit the logged scalars under the path `metrics` to those `wanted`, as a learner may now log more or fewer."""
-    scalars = f"{metrics}scalars/"
-    unknown = np.float32(np.nan if arrays.get(f"{metrics}updates") else 0)  # until the metrics are next cleared
-    kept = {name: array for name, array in arrays.items() if name in wanted or not name.startswith(scalars)}
-    return {name: unknown for name in wanted if name.startswith(scalars)} | kept
+def _with_scalars(arrays: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Fit the logged scalars to those `wanted`, as a learner may now log more or fewer."""
+    unknown = np.float32(np.nan if arrays.get("metrics/updates") else 0)  # until the metrics are next cleared
+    kept = {name: array for name, array in arrays.items() if name in wanted or not name.startswith(_SCALARS)}
+    return {name: unknown for name in wanted if name.startswith(_SCALARS)} | kept
 
 
 def _placed(wanted: Mapping[str, Any], arrays: Mapping[str, np.ndarray], path: Path) -> list[jax.Array]:

@@ -10,13 +10,6 @@ import numpy as np
 
 from magellax.engine.agent import Network
 from magellax.engine.curricula import Curriculum
-from magellax.engine.curricula.optional import (
-    EstimatesCompetence,
-    EstimatesUncertainty,
-    PlaysEpisodes,
-    as_protocol,
-    implements,
-)
 from magellax.engine.learners.base import TRAINED
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.engine.text import goal_prompts
@@ -64,7 +57,7 @@ class Counters(NamedTuple):
     episodes: jax.Array
     updates: jax.Array
     metrics: Metrics
-    curriculum: Any  # its state if it `PlaysEpisodes`, and otherwise None
+    curriculum: Any  # its state if it `plays_episodes`, and otherwise None
     watchers: dict[str, Any]  # likewise
 
 
@@ -146,13 +139,13 @@ def _estimate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Arr
 
     def competence(curriculum: Curriculum, memory: object) -> jax.Array:
         context = engine.context(state, curriculum)._replace(predict=predict_once)
-        return as_protocol(curriculum, EstimatesCompetence).competence(memory, context, rows, place)
+        return curriculum.competence(memory, context, rows, place)
 
     watchers = {name: competence(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
     agent, context, truth = engine.agent, engine.context(state, engine.curriculum), None
     if isinstance(agent, KnowsCompetence):
         truth = agent.true_competence(state.policy, goal_prompts(engine.env, rows))
-    error = as_protocol(engine.curriculum, EstimatesUncertainty).uncertainty(state.curriculum, context, rows)
+    error = engine.curriculum.uncertainty(state.curriculum, context, rows)
     return Estimates(competence(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth, error)
 
 
@@ -184,14 +177,9 @@ def group_means(groups: Mapping[str, np.ndarray], success: Any, estimates: Estim
     }
 
 
-def plays_episodes(curriculum: Curriculum) -> bool:
-    """Whether it plays episodes of its own to measure competence, as Eval-ALP does."""
-    return implements(curriculum, PlaysEpisodes)
-
-
 def counters(engine: Engine, state: TrainState) -> Counters:
     def kept(curriculum: Curriculum, memory: Any) -> Any:
-        return memory if plays_episodes(curriculum) else None
+        return memory if curriculum.plays_episodes else None
 
     watchers = {name: kept(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
     return Counters(state.episodes, state.updates, state.metrics, kept(engine.curriculum, state.curriculum), watchers)
@@ -199,11 +187,6 @@ def counters(engine: Engine, state: TrainState) -> Counters:
 
 def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
     """What training did since the metrics were last cleared, under the names of a metrics line."""
-
-    def cost(curriculum: Curriculum, memory: Any) -> int:
-        return (
-            int(as_protocol(curriculum, PlaysEpisodes).evaluation_episodes(memory)) if plays_episodes(curriculum) else 0
-        )
 
     sums = jax.tree.map(np.asarray, counted.metrics)
     updates, ended = max(sums.updates, 1), max(sums.episodes.sum(), 1)
@@ -217,9 +200,9 @@ def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
         metrics[f"share/{name}"] = float(episodes / ended)
         if episodes:
             metrics[f"practice_success/{name}"] = float(successes / episodes)
-    metrics["evaluation_episodes"] = cost(engine.curriculum, counted.curriculum)
+    metrics["evaluation_episodes"] = int(engine.curriculum.evaluation_episodes(counted.curriculum))
     for name, watcher in engine.watchers.items():
-        metrics[f"watch/{name}/evaluation_episodes"] = cost(watcher, counted.watchers[name])
+        metrics[f"watch/{name}/evaluation_episodes"] = int(watcher.evaluation_episodes(counted.watchers[name]))
     return metrics
 
 

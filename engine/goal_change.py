@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.curricula import Curriculum
-from magellax.engine.curricula.optional import FiltersGoals, FollowsGoalChanges, as_protocol
 from magellax.engine.rollout import Rollout
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import initial_state, reset_collector
@@ -40,7 +39,7 @@ def shift_goals(engine: Engine, state: TrainState, shift: str) -> TrainState:
     assert isinstance(state.goals, GoalList)
     rows = shifted(engine.env, np.asarray(state.goals.rows), shift)
     state = state.replace(goals=engine.agent.batching.place(state.goals.replace(rows=rows)))
-    return apply_bounds(engine, state) if as_protocol(engine.curriculum, FiltersGoals).excludes_goals() else state
+    return apply_bounds(engine, state) if engine.curriculum.excludes_goals() else state
 
 
 def shifted(env: Environment, rows: np.ndarray, shift: str) -> np.ndarray:
@@ -104,11 +103,7 @@ def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: boo
         context = engine.context(state, curriculum)
         if held is None:
             return curriculum.init(context, curriculum_key)
-        return (
-            as_protocol(curriculum, FollowsGoalChanges).goals_changed(held[0], context, kept, curriculum_key)
-            if changed
-            else held[0]
-        )
+        return curriculum.goals_changed(held[0], context, kept, curriculum_key) if changed else held[0]
 
     state = state.replace(
         curriculum=follow(engine.curriculum, state.curriculum),

@@ -4,20 +4,45 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from magellax.engine.agent import Agent, Network, PolicyAndQ
-from magellax.engine.settings import static
-from magellax.envs import Outcome, Text
+from magellax.engine.settings import Settings, static
+from magellax.envs import Environment, Outcome, Text
 
 
-class RolloutSettings(struct.PyTreeNode):
+class RolloutSettings(Settings):
     """The size of the rollout between updates."""
 
     envs: int = static(128)
     """Parallel environments."""
     steps: int = static(2, high=4096)
     """Steps per environment between updates."""
+
+    def env_steps(self, env: Environment) -> int:
+        """The environment steps of one update."""
+        return self.envs * self.steps
+
+
+class GroupSettings(Settings):
+    """The completions that are written between updates."""
+
+    envs: int = static(32)
+    """Goals drawn for each update."""
+    group_size: int = static(8, low=2, high=4096)
+    """Completions of each goal."""
+
+    def env_steps(self, env: Environment) -> int:
+        return self.envs * self.group_size
+
+
+class WorldSettings(Settings):
+    """The worlds of a town that are played between updates."""
+
+    envs: int = static(128)
+    """Worlds, each played to its end."""
+
+    def env_steps(self, env: Environment) -> int:
+        return self.envs * env.max_steps
 
 
 class Rollout(NamedTuple):

@@ -15,19 +15,10 @@ from magellax.engine.collectors import Actor, Collector, CustomSetup, Episodic, 
 from magellax.engine.collectors.base import ValuesGoals
 from magellax.engine.curricula import Balanced, Context, Curriculum, Draws, GoalTools, Labels
 from magellax.engine.curricula.descriptions import matches
-from magellax.engine.curricula.optional import (
-    ChecksGoals,
-    FiltersGoals,
-    Regulates,
-    UsesAdvantage,
-    UsesLabels,
-    as_protocol,
-    implements,
-)
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
 from magellax.engine.learners import Learner, Rehearsal
 from magellax.engine.learners.base import WrapsAgent
-from magellax.engine.rollout import RolloutSettings
+from magellax.engine.rollout import GroupSettings, RolloutSettings, WorldSettings
 from magellax.engine.settings import check_settings
 from magellax.engine.text import goal_prompts
 from magellax.engine.tuning import tune
@@ -78,7 +69,7 @@ class Engine(struct.PyTreeNode):
 
     env: Environment = struct.field(pytree_node=False)
     agent: Agent
-    rollout: RolloutSettings
+    rollout: RolloutSettings | GroupSettings | WorldSettings
     learner: Learner
     estimator: Estimator
     curriculum: Curriculum
@@ -93,7 +84,7 @@ class Engine(struct.PyTreeNode):
         frozen: Weights,
         *,
         agent: AgentSettings | None = None,
-        rollout: RolloutSettings | None = None,
+        rollout: RolloutSettings | GroupSettings | WorldSettings | None = None,
         learner: Learner | None = None,
         estimator: Estimator | None = None,
         curriculum: Curriculum | None = None,
@@ -116,10 +107,12 @@ class Engine(struct.PyTreeNode):
         parts: dict[str, Any] = {name: part or defaults[name] for name, part in given.items()}
         for group, settings in [("agent", agent), ("collector", collector), *parts.items(), *watchers.items()]:
             check_settings(group, settings)
-        for name in (name for name, watcher in watchers.items() if implements(watcher, Regulates)):
+        for name in (name for name, watcher in watchers.items() if watcher.regulates):
             raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the curriculum")
         if setup:
             setup.check(env, parts["rollout"], [parts["curriculum"], *watchers.values()])
+        elif not isinstance(parts["rollout"], RolloutSettings):
+            raise ValueError("this environment offers actions to choose from, and grpo writes; use another learner")
         lexicon = build_lexicon(collector, env, backbone)
 
         mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
@@ -136,11 +129,16 @@ class Engine(struct.PyTreeNode):
         """The curriculum, and then the watchers."""
         return self.curriculum, *self.watchers.values()
 
+    @property
+    def env_steps(self) -> int:
+        """The environment steps of one update."""
+        return self.rollout.env_steps(self.env)
+
     def check(self, goals: GoalSpace) -> None:
         """Refuse goals that a curriculum cannot serve."""
         for curriculum in self.curricula:
-            as_protocol(curriculum, ChecksGoals).check(goals)
-        as_protocol(self.curriculum, FiltersGoals).check_filters(self.env, goals)
+            curriculum.check(goals)
+        self.curriculum.check_filters(self.env, goals)
 
     def actor(self, policy: Network, estimator: Network) -> Actor:
         return Actor(self.env, self.agent, self.rollout, policy, estimator, self.learner.q_values)
@@ -152,7 +150,7 @@ class Engine(struct.PyTreeNode):
             chex.assert_type(draws.index, int)
             return draws
 
-        return GoalSource(state.goals, draw, any(implements(one, UsesAdvantage) for one in self.curricula))
+        return GoalSource(state.goals, draw, any(one.reads_advantage for one in self.curricula))
 
     def context(self, state: TrainState, curriculum: Curriculum) -> Context:
         """What `curriculum` may see of the run."""
@@ -171,8 +169,8 @@ class Engine(struct.PyTreeNode):
             queue_length=self.estimator.queue_length,
             predict=lambda rows, old: predict(agent, network_at(state.estimator, old), goal_prompts(env, rows)),
             play=lambda rows, key: self.collector.evaluate(actor, rows, key).success,
-            labels=Labels(env.categories, jax.vmap(env.category)) if implements(curriculum, UsesLabels) else None,
-            tools=tools if implements(curriculum, Regulates) else None,
+            labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
+            tools=tools if curriculum.regulates else None,
             value=partial(collector.value, actor) if has_critic and isinstance(collector, ValuesGoals) else None,
             tokens=lambda rows: agent.lexicon.prompt(goal_prompts(env, rows)),
         )

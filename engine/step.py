@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.agent import Network
-from magellax.engine.aliases import with_old_arguments
 from magellax.engine.collectors.base import Experience, assert_experience
 from magellax.engine.curricula import Curriculum, Episodes
-from magellax.engine.curricula.optional import ProposesGoals, SteersLearner, as_protocol
 from magellax.engine.estimator import REFRESH, EstimatorState
 from magellax.engine.learners.base import StartsPolicy
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
@@ -32,9 +30,7 @@ def step(engine: Engine, state: TrainState) -> TrainState:
     assert_experience(experience)
     rollout, episodes = experience.rollout, experience.episodes
 
-    steered, outcome = as_protocol(engine.curriculum, SteersLearner).steer(
-        state.curriculum, engine.learner, rollout.outcome
-    )
+    steered, outcome = engine.curriculum.steer(state.curriculum, engine.learner, rollout.outcome)
     with jax.named_scope(LEARN):
         learner, policy, scalars = steered.update(
             state.learner, engine.agent, state.policy, rollout._replace(outcome=outcome), state.updates, learn_key
@@ -72,13 +68,12 @@ def step(engine: Engine, state: TrainState) -> TrainState:
     curriculum = update_curriculum(engine.curriculum, state.curriculum)
     return state.replace(
         curriculum=curriculum,
-        goals=as_protocol(engine.curriculum, ProposesGoals).grown(curriculum, state.goals),
+        goals=engine.curriculum.grown(curriculum, state.goals),
         watchers={name: update_curriculum(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
     )
 
 
 @partial(jax.jit, donate_argnames="state")
-@with_old_arguments
 @on_all_devices
 def advance(engine: Engine, state: TrainState, episodes: int, max_updates: int) -> TrainState:
     """Step until `episodes` have ended in all, for at most `max_updates` steps. `state` is consumed.

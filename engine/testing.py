@@ -18,8 +18,7 @@ import orbax.checkpoint as ocp
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.collectors.base import Collector, assert_experience
-from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, GoalTools, Labels, optional
-from magellax.engine.curricula.optional import as_protocol, implements
+from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, GoalTools, Labels
 from magellax.engine.learners import Learner
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
 from magellax.engine.state import Engine
@@ -91,13 +90,8 @@ def check_curriculum(curriculum: Curriculum) -> None:
     """Drive it on a short list of goals with spare room, under a made-up estimator and made-up outcomes."""
     _require(isinstance(curriculum, Curriculum), "a curriculum must be a subclass of Curriculum")
     played: list[int] = []
-    uses_labels, check = (
-        implements(curriculum, optional.UsesLabels),
-        as_protocol(curriculum, optional.ChecksGoals).check,
-    )
-    episodes_played = as_protocol(curriculum, optional.PlaysEpisodes).evaluation_episodes
-    competence = as_protocol(curriculum, optional.EstimatesCompetence).competence
-    goals_changed = as_protocol(curriculum, optional.FollowsGoalChanges).goals_changed
+    uses_labels, check, competence = curriculum.expert_knowledge, curriculum.check, curriculum.competence
+    episodes_played, goals_changed = curriculum.evaluation_episodes, curriculum.goals_changed
 
     def context(goals: GoalSpace, number: Any, skill: Any, labelled: bool = uses_labels) -> Context:
         def predict(rows: jax.Array, old: jax.Array | bool) -> jax.Array:
@@ -121,7 +115,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
             predict,
             play,
             labels,
-            tools if implements(curriculum, optional.Regulates) else None,
+            tools if curriculum.regulates else None,
             value=lambda rows: 0.5 * predict(rows, False),
             tokens=lambda rows: jnp.stack([rows[:, 0] % 3, jnp.where(rows[:, 0] % 2, 3 + rows[:, 0], PAD)], axis=1),
         )
@@ -129,7 +123,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
     def one_round(state: Any, seen: Context, key: jax.Array) -> tuple[Any, Distribution, Draws, jax.Array]:
         draws = curriculum.draw(state, seen, key, _DRAWS)
         chance, luck = seen.predict(seen.goals.at(draws.index), False), jnp.arange(_DRAWS) * 0.618034 % 1
-        advantage = chance * luck if implements(curriculum, optional.UsesAdvantage) else None
+        advantage = chance * luck if curriculum.reads_advantage else None
         ended, won = jnp.arange(_DRAWS) % 3 == 0, luck < chance
         episodes = Episodes(
             ended, draws.index, draws.competence, won, advantage, jnp.float32(ended & won), draws.source

@@ -8,7 +8,7 @@ import numpy as np
 
 from magellax.envs.goals import GoalSpace
 
-SPLITS = ("train", "unseen_scenes", "unseen_objects")
+SPLITS = ("train", "unseen_scenes", "unseen_objects")  # of an environment that names none
 
 
 class Text(NamedTuple):
@@ -46,7 +46,8 @@ class Environment(Protocol):
     An environment with long episodes and a `reset` much costlier than its `step` may set `costly_reset = True`.
     `step_and_reset` then resets only the finished episodes of a batch, instead of all of them at every step.
 
-    Four more members are optional. `captions` maps a split's name to a few words on its goals, for reports.
+    Five more members are optional. `splits` names its splits, beginning with "train". `captions` maps a split's name
+    to a few words on its goals, for reports.
     `mutate(goal, key)`, a pure JAX function, returns a similar goal; it lets the
     self-regulated agent propose goals, and must use neither categories nor held-out objects. `shift(rows, name)`, on
     the host, returns the same goals under the distribution shift `name`. `scene_ids(rows)`, on the host, returns one
@@ -90,8 +91,7 @@ class Environment(Protocol):
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         """Draw `counts[split]` goals of each category that `goals` has, as int32[n, goal width] for each split.
 
-        Split "train" is drawn from `goals`, "unseen_scenes" from known objects outside `goals`, and
-        "unseen_objects" from objects that training never shows. A split with no goals is left out.
+        Split "train" is drawn from `goals`, and any other from outside them. A split with no goals is left out.
         """
 
     def parse_goal(self, text: str) -> np.ndarray:
@@ -106,10 +106,14 @@ def spell(phrases: Sequence[str], ids: Iterable[int] | jax.Array) -> str:
     return "".join(phrases[i] for i in np.asarray(ids).tolist())
 
 
-def check_counts(counts: Mapping[str, int]) -> None:
+def splits_of(env: Environment) -> tuple[str, ...]:
+    return getattr(env, "splits", SPLITS)
+
+
+def check_counts(counts: Mapping[str, int], splits: Sequence[str] = SPLITS) -> None:
     """Validate the `counts` argument of `Environment.evaluation_goals`."""
     for split, count in counts.items():
-        if split not in SPLITS:
-            raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
+        if split not in splits:
+            raise ValueError(f"unknown split {split!r}; choose from {', '.join(splits)}")
         if count < 0:
             raise ValueError(f"the number of {split} goals must be 0 or more, but got {count}")

@@ -28,6 +28,8 @@ class ListedTexts:
     held_out: float  # the share of each group that training never draws
     verbatim: bool = field(default=False, kw_only=True)  # whether the split may part twins; see `_firsts`
 
+    splits = ("train", "test")
+
     @staticmethod
     def listed(
         groups: Mapping[str, Sequence[str]], name: str | None, held_out: float
@@ -84,7 +86,7 @@ class ListedTexts:
         trained[np.asarray(goals.at(jnp.arange(int(goals.size))))[:, 0]] = True
         group = np.repeat(np.arange(len(self.sizes)), self.sizes)
         splits = {}
-        for split, members in (("train", trained), ("unseen_scenes", ~trained)):
+        for split, members in zip(self.splits, (trained, ~trained), strict=True):
             if split in counts and members.any():
                 rng = np.random.RandomState(seed)
                 by_group = [np.flatnonzero(members & (group == number)) for number in np.unique(group[members])]

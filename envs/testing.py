@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.envs.core import SPLITS, Environment, Outcome, Text, spell
+from magellax.envs.core import Environment, Outcome, Text, spell, splits_of
 from magellax.envs.goals import GoalSpace
 from magellax.envs.tracing import explained_tracers
 
@@ -74,9 +74,9 @@ def _check_splits(
     env: Environment, space: GoalSpace, listed: np.ndarray | None, drawn: np.ndarray, seed: int
 ) -> list[np.ndarray]:
     """Check the evaluation splits. `listed` is the whole space, or None if too large; `drawn` is a sample of it."""
-    counts = dict.fromkeys(SPLITS, _GOALS_PER_CATEGORY)
+    counts = dict.fromkeys(splits_of(env), _GOALS_PER_CATEGORY)
     splits = env.evaluation_goals(space, counts, seed)
-    _require("train" in splits and set(splits) <= set(SPLITS), f"the splits must be train and any of {SPLITS[1:]}")
+    _require("train" in splits and set(splits) <= set(counts), f"the splits must be train and any of {list(counts)}")
     _require(_same(splits, env.evaluation_goals(space, counts, seed)), "evaluation_goals must repeat for one seed")
     known = drawn if listed is None else listed
     training = _as_set(known)

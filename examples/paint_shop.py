@@ -1,6 +1,6 @@
 """A custom text environment and a custom curriculum, in one file.
 
-PYTHONPATH=examples magellax train --env paint_shop:PaintShop --sampler paint_shop:Hardest --episodes 20000
+PYTHONPATH=examples magellax train --env paint_shop:PaintShop --curriculum paint_shop:Hardest --episodes 20000
 """
 
 import itertools

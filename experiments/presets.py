@@ -26,11 +26,11 @@ _SIMULATED: dict[str, Any] = {
     "evaluation.train": 64,
     "evaluation.held_out": 32,
 }
-_COMPARED = {**_SIMULATED, "sampler": "uniform", "watch": ("online-alp", "ek-online-alp"), "text.held_out": 0.1}
+_COMPARED = {**_SIMULATED, "curriculum": "uniform", "watch": ("online-alp", "ek-online-alp"), "text.held_out": 0.1}
 
 _TOWN: dict[str, Any] = {
     "model": "tiny",
-    "sampler": "uniform",
+    "curriculum": "uniform",
     "learner": "ppo",
     "episodes": 11_520,
     "backbone.lora_rank": None,
@@ -71,14 +71,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "self-regulated": {
         "model": "small",
-        "sampler": "self-regulated",
+        "curriculum": "self-regulated",
         "goals": "500",
         "episodes": 100_000,
     },
     # Gaven et al., 2025. Values are written out even where they are the defaults, which are free to change.
     "paper": {
         "model": "google/flan-t5-base",
-        "sampler": "magellan",
+        "curriculum": "magellan",
         "learner": "sac",
         "goals": "25k",
         "episodes": 500_000,
@@ -118,7 +118,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "t5-grasp": {
         "model": "google/flan-t5-small",
-        "sampler": "uniform",
+        "curriculum": "uniform",
         "goals": "grasp",
         "episodes": 1_000,
         "rollout.envs": 24,
@@ -137,7 +137,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "env": "babyai-text,history=1",
         "goals": "goto,pickup",
         "model": "tiny",
-        "sampler": "uniform",
+        "curriculum": "uniform",
         "learner": "ppo",
         "episodes": 8_000,
         "backbone.lora_rank": None,
@@ -159,11 +159,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reasoning": {
         "env": "reasoning",
         "model": "decoder-tiny",
-        "sampler": "spread",
+        "curriculum": "spread",
         "learner": "grpo",
         "episodes": 256_000,
         "rollout.envs": 32,
-        "rollout.steps": 8,
+        "rollout.group_size": 8,
         "learner.learning_rate": 2e-4,
         "learner.max_tokens": 16,
         "learner.supervised_steps": 600,
@@ -177,11 +177,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "problems": {
         "env": "problems",
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "sampler": "spread",
+        "curriculum": "spread",
         "learner": "grpo",
         "episodes": 12_800,
         "rollout.envs": 16,
-        "rollout.steps": 8,
+        "rollout.group_size": 8,
         "estimator.batch_size": 16,
         "estimator.memory": 2_000,
         "estimator.refresh_every": 8,

@@ -4,7 +4,6 @@ import ast
 import re
 from pathlib import Path
 
-from magellax.engine.aliases import setting_key
 from magellax.engine.curricula import CURRICULA
 from magellax.engine.learners import LEARNERS
 from magellax.experiments.config.schema import group_classes, read_choices, setting_types
@@ -52,7 +51,7 @@ def test_python_blocks_parse():
 
 def test_the_flags_of_train_exist():
     choices = [{"env": "zombies"}, {"model": "google/flan-t5-small"}]
-    choices += [{"sampler": name} for name in CURRICULA] + [{"learner": name} for name in LEARNERS]
+    choices += [{"curriculum": name} for name in CURRICULA] + [{"learner": name} for name in LEARNERS]
     known = {"out", "hosts", "host_id", "coordinator", "branch_from", "help"}  # flags that are not settings
     known |= {"config", "dry_run", "profile", "backbone.width"}  # the last is the example model's
     for chosen in choices:
@@ -62,4 +61,4 @@ def test_the_flags_of_train_exist():
     in_commands = re.findall(r"--([\w.-]+)", " ".join(re.findall(r"magellax train[^`\n]*", text)))
     grouped = re.findall(r"--((?!watch\.)[a-z]+\.[a-z][a-z-]*[a-z])(?![\w*-])", text)
     assert in_commands and grouped
-    assert {setting_key(flag.replace("-", "_")) for flag in in_commands + grouped} <= known
+    assert {flag.replace("-", "_") for flag in in_commands + grouped} <= known

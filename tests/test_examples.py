@@ -65,7 +65,7 @@ def test_the_recurrent_model_learns_the_paint_shop(tmp_path):
 
 @pytest.mark.slow
 def test_the_paint_shop_is_learned(tmp_path):
-    command = "train --env paint_shop:PaintShop --sampler paint_shop:Hardest --episodes 20000 --out paint"
+    command = "train --env paint_shop:PaintShop --curriculum paint_shop:Hardest --episodes 20000 --out paint"
     run("-m", "magellax.experiments", *command.split(), folder=tmp_path)
     summary = json.loads((tmp_path / "paint" / "summary.json").read_text())
     assert min(summary["success/train/primary"], summary["success/train/mixed"]) > 0.9

@@ -11,7 +11,6 @@ from magellax.engine.agent import Agent, Network
 from magellax.engine.completions import Groups
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
-from magellax.engine.rollout import RolloutSettings
 from magellax.envs import Environment, GoalSpace
 from magellax.models import Backbone, Lexicon
 
@@ -21,7 +20,7 @@ class Actor(NamedTuple):
 
     env: Environment
     agent: Agent
-    rollout: RolloutSettings
+    rollout: Any  # the collector's settings: a `RolloutSettings`, unless its `defaults` give another class
     policy: Network
     estimator: Network
     q_values: Callable[[jax.Array], jax.Array]  # from the critic head's raw output
@@ -55,7 +54,7 @@ class Spec(NamedTuple):
 class Collector(Protocol):
     """Drawn goals in, experience out. A collector is a pytree of its settings; its state is a pytree of arrays."""
 
-    def spec(self, env: Environment, agent: Agent, rollout: RolloutSettings, goals: GoalSpace) -> Spec:
+    def spec(self, env: Environment, agent: Agent, rollout: Any, goals: GoalSpace) -> Spec:
         """The shapes that `collect` yields. It should not trace the model."""
 
     def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> Any:
@@ -75,7 +74,7 @@ class CustomSetup(Protocol):
     def defaults(self, env: Environment) -> dict[str, Any]:
         """The arguments of `Engine.build` that have other defaults under this collector."""
 
-    def check(self, env: Environment, rollout: RolloutSettings, curricula: Sequence[Curriculum]) -> None:
+    def check(self, env: Environment, rollout: Any, curricula: Sequence[Curriculum]) -> None:
         """Raise a ValueError that says why, if it cannot work with these. The watchers follow the curriculum."""
 
     def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:

@@ -13,10 +13,9 @@ from magellax.engine.agent import Agent
 from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
 from magellax.engine.completions import Groups, WritingAgent
 from magellax.engine.curricula import Curriculum, Draws, Episodes
-from magellax.engine.curricula.optional import PlaysEpisodes, Regulates, implements
 from magellax.engine.estimator import Attempt
 from magellax.engine.learners import GRPO
-from magellax.engine.rollout import RolloutSettings
+from magellax.engine.rollout import GroupSettings
 from magellax.engine.settings import Settings
 from magellax.engine.text import first_text, goal_prompts
 from magellax.envs import Environment, GoalSpace, Outcome
@@ -44,15 +43,15 @@ class Answered(NamedTuple):
 
 
 class Writing(Settings):
-    """Draws `rollout.envs` goals for each update, and samples `rollout.steps` completions of each."""
+    """Draws `rollout.envs` goals for each update, and samples `rollout.group_size` completions of each."""
 
     def defaults(self, env: Environment) -> dict[str, Any]:
-        return {"rollout": RolloutSettings(envs=32, steps=8), "learner": GRPO()}
+        return {"rollout": GroupSettings(), "learner": GRPO()}
 
-    def check(self, env: Environment, rollout: RolloutSettings, curricula: Sequence[Curriculum]) -> None:
-        if rollout.steps < 2:
-            raise ValueError("rollout.steps is the number of completions in a group, and must be at least 2")
-        if any(implements(curriculum, Regulates) for curriculum in curricula):
+    def check(self, env: Environment, rollout: GroupSettings, curricula: Sequence[Curriculum]) -> None:
+        if not isinstance(rollout, GroupSettings):
+            raise ValueError("this task's answers are written; use --learner grpo, or from Python a GroupSettings")
+        if any(curriculum.regulates for curriculum in curricula):
             raise ValueError("a curriculum that steers its learner cannot steer one that writes; choose another")
 
     def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:
@@ -61,7 +60,7 @@ class Writing(Settings):
             tokenizer = SimpleNamespace(prefix=(), suffix=(), encode=tokenizer.encode_whole)
         return Lexicon.build(tokenizer, env.phrases, env.longest_text)
 
-    def spec(self, env: Environment, agent: Agent, rollout: RolloutSettings, goals: GoalSpace) -> Spec:
+    def spec(self, env: Environment, agent: Agent, rollout: GroupSettings, goals: GoalSpace) -> Spec:
         def blank(goals: GoalSpace) -> Experience:
             draws = Draws(jnp.zeros(rollout.envs, jnp.int32), jnp.zeros(rollout.envs))
             return _experience(env, _writer(agent), _unanswered(agent, rollout, goals, draws))
@@ -88,7 +87,7 @@ class Writing(Settings):
         draws = source.draw(draw_key, actor.rollout.envs)
         rows = source.goals.at(draws.index)
         written = _writer(actor.agent).write(
-            actor.policy, goal_prompts(actor.env, rows), write_key, actor.rollout.steps
+            actor.policy, goal_prompts(actor.env, rows), write_key, actor.rollout.group_size
         )
         return Answered(draws, rows, written, self._rewards(actor, rows, written.tokens))
 
@@ -109,9 +108,9 @@ class Writing(Settings):
 class HostScored(Writing):
     """`Writing` for a task that judges answers in Python. Its state holds the groups that the host has just scored."""
 
-    def check(self, env: Environment, rollout: RolloutSettings, curricula: Sequence[Curriculum]) -> None:
+    def check(self, env: Environment, rollout: GroupSettings, curricula: Sequence[Curriculum]) -> None:
         super().check(env, rollout, curricula)
-        if any(implements(curriculum, PlaysEpisodes) for curriculum in curricula):
+        if any(curriculum.plays_episodes for curriculum in curricula):
             raise ValueError("a curriculum that plays its own episodes cannot wait for rewards; choose another")
         if jax.process_count() > 1:
             raise ValueError("rewards from Python are computed in one process; leave --hosts out")
@@ -145,8 +144,8 @@ def _writer(agent: Agent) -> WritingAgent:
     return agent
 
 
-def _unanswered(agent: Agent, rollout: RolloutSettings, goals: GoalSpace, draws: Draws) -> Answered:
-    zeros = jnp.zeros((rollout.envs, rollout.steps, _writer(agent).sampling.max_tokens))
+def _unanswered(agent: Agent, rollout: GroupSettings, goals: GoalSpace, draws: Draws) -> Answered:
+    zeros = jnp.zeros((rollout.envs, rollout.group_size, _writer(agent).sampling.max_tokens))
     blank = Completions(jnp.full(zeros.shape, PAD, jnp.int32), zeros, zeros)
     return Answered(draws, goals.at(draws.index), blank, jnp.full(zeros.shape[:2], jnp.nan, jnp.float32))
 

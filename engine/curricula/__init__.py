@@ -1,4 +1,4 @@
-"""Curricula: which goals to practise. `optional` has the protocols beyond the core."""
+"""Curricula: which goals to practise."""
 
 from magellax.engine.curricula.balanced import Balanced
 from magellax.engine.curricula.base import (

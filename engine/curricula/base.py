@@ -1,14 +1,14 @@
-"""The core of the curriculum interface."""
+"""The curriculum interface."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
 from magellax.engine.settings import Settings
-from magellax.envs import GoalSpace
+from magellax.envs import Environment, GoalSpace, Outcome
 
 
 class Labels(NamedTuple):
@@ -80,8 +80,12 @@ class Distribution(NamedTuple):
 class Curriculum(Settings):
     """Chooses the goals to practise. Its fields are its settings; its state is a pytree of arrays of fixed size.
 
-    This class draws uniformly. A subclass overrides what it needs, and may implement the protocols in `optional.py`.
+    This class draws uniformly. A subclass overrides what it needs, and most need only the first five methods.
     """
+
+    expert_knowledge: ClassVar[bool] = False  # it is given `Context.labels`, as only baselines should be
+    reads_advantage: ClassVar[bool] = False  # it is given `Episodes.advantage`, which costs a critic pass on each step
+    regulates: ClassVar[bool] = False  # it is given `Context.tools`, and cannot be a watcher
 
     def init(self, context: Context, key: jax.Array) -> Any:
         """The first state."""
@@ -110,6 +114,61 @@ class Curriculum(Settings):
     def refresh(self, state: Any, context: Context, key: jax.Array) -> Any:
         """Called at the end of every step. Costly work belongs under a `lax.cond`, such as on `refresh_due`."""
         return state
+
+    def check(self, goals: GoalSpace) -> None:
+        """Raise a ValueError that says why, if it cannot serve this goal space. Runs on the host."""
+
+    def check_filters(self, env: Environment, goals: GoalSpace) -> None:
+        """Raise a ValueError if a filter on the goals' text is malformed or leaves no goal. Runs on the host."""
+
+    def excludes_goals(self) -> bool:
+        """Whether `goals_changed` must be called when a shift of the environment changes the goals' text."""
+        return False
+
+    def goals_changed(self, state: Any, context: Context, kept: jax.Array, key: jax.Array) -> Any:
+        """Return the state for new `context.goals`, whose first `kept` are unchanged."""
+        return self.init(context, key)
+
+    def competence(self, state: Any, context: Context, rows: jax.Array, index: jax.Array) -> jax.Array:
+        """Estimate float32[n] for goal rows [n, width]. `index` is their index in the goal space, or -1."""
+        return context.predict(rows, False)
+
+    def uncertainty(self, state: Any, context: Context, rows: jax.Array) -> jax.Array | None:
+        """float32[n]: the standard error of its competence."""
+        return None
+
+    def steer(self, state: Any, learner: Any, outcome: Outcome) -> tuple[Any, Outcome]:
+        """Return the learner and outcomes for this update. Only traced settings may change."""
+        return learner, outcome
+
+    def grown(self, state: Any, goals: GoalSpace) -> GoalSpace:
+        """The goals after `refresh`. It may append to a `GoalList` that has spare capacity."""
+        return goals
+
+    def goal_room(self) -> int:
+        """The spare capacity that a run's goal list should have."""
+        return 0
+
+    def evaluation_episodes(self, state: Any) -> jax.Array | int:
+        """Count the extra episodes that it has played through `Context.play`. Runs on the host."""
+        return 0
+
+    def evaluation_rate(self, goals: int, categories: int) -> float:
+        """Estimate the extra episodes per training episode, to predict a run's time."""
+        return 0.0
+
+    def goals_scored(self, goals: GoalSpace) -> int:
+        """How many goals a refresh sends through the estimator, for estimating FLOPs and memory."""
+        return 0
+
+    def resumable_settings(self) -> tuple[str, ...]:
+        """The fields that may change when a run resumes. The shapes of the state must not depend on them."""
+        return ()
+
+    @property
+    def plays_episodes(self) -> bool:
+        """Whether it plays episodes of its own to measure competence, as Eval-ALP does."""
+        return type(self).evaluation_episodes is not Curriculum.evaluation_episodes
 
 
 class Uniform(Curriculum):

@@ -40,7 +40,7 @@ class RecordedALP(Exploring):
         return ()
 
     def check(self, goals: GoalSpace) -> None:
-        mend = "use a smaller goal set, or a sampler that scores a pool, such as frontier"
+        mend = "use a smaller goal set, or a curriculum that scores a pool, such as frontier"
         if not self.expert_knowledge:
             require_records(goals, type(self).__name__, mend)
 

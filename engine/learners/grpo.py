@@ -36,7 +36,7 @@ class GRPOState(NamedTuple):
 
 
 class GRPO(OptimizerSettings):
-    """Learns from groups of written answers: rollout.steps completions for each of rollout.envs goals."""
+    """Learns from groups of written answers: rollout.group_size completions for each of rollout.envs goals."""
 
     learning_rate: float = traced(1e-4)
     """Adam's rate. Its schedule counts updates."""

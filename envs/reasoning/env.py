@@ -38,6 +38,7 @@ class Reasoning(WrittenTask):
     """Reverse, sort or add a list of 2 to 8 digits, or make a target from them. The reward is 1 if right, else 0."""
 
     version = 1
+    splits = ("train", "test")
     phrases = _PHRASES
     alphabet = rules.ALPHABET
     categories = tuple(f"{family}-{level + 1}" for family in FAMILIES for level in range(LEVELS))
@@ -75,9 +76,9 @@ class Reasoning(WrittenTask):
         return ReasoningGoals(tuple(sorted(set(map(FAMILIES.index, names)))))
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        check_counts(counts)
+        check_counts(counts, self.splits)
         firsts, splits = np.arange(0, goals.capacity, PER_LEVEL)[:, None], {}
-        for number, split in enumerate(("train", "unseen_scenes")):
+        for number, split in enumerate(self.splits):
             if counts.get(split):
                 places = np.random.RandomState([seed, number]).randint(PER_LEVEL, size=(len(firsts), counts[split]))
                 splits[split] = np.asarray(_look_up(goals, (firsts + places).ravel(), held_out=split != "train"))

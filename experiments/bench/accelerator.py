@@ -22,6 +22,7 @@ from magellax.experiments.bench.side_by_side import Benchmark, side_by_side
 from magellax.experiments.bench.states import sample_states
 from magellax.experiments.bench.training import NO_LIMIT, Stepper
 from magellax.experiments.config import RunConfig, make_config
+from magellax.experiments.config.choices import environment
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.runtime import start_runtime
 from magellax.models.device import Device
@@ -56,7 +57,7 @@ def accelerator_speed() -> list[Result]:
 def paper_speed(name: str, config: RunConfig, peer: Callable[[], float | None], await_turn: Turn) -> list[Result]:
     """Times an update, and compares its env steps/s with the peer's."""
     update, compiling = update_time(name, config, await_turn)
-    rate = config.rollout.envs * config.rollout.steps / (update.value / 1e3)
+    rate = config.rollout.env_steps(environment(config.env)) / (update.value / 1e3)
     return [update, Result(f"{name}.cycle", rate, "env steps/s", peer()), compiling]
 
 

@@ -96,7 +96,7 @@ def _warmed_up(
 ) -> Callable[[], float]:
     """Compiles and makes one update. Returns a function that measures completions a second."""
     settings = {"model": model, "goals": path, "reward": f"{__name__}:checksum", "curriculum": "uniform"}
-    settings |= {"rollout.envs": sizes.prompts, "rollout.steps": sizes.group, "learner.max_tokens": sizes.tokens}
+    settings |= {"rollout.envs": sizes.prompts, "rollout.group_size": sizes.group, "learner.max_tokens": sizes.tokens}
     config = make_config("problems", settings | {"estimator.batch_size": sizes.prompts})
     plan = plan_run(config)
     engine = change(load(plan.engine) if load else load_weights(plan.engine, config))

@@ -149,7 +149,7 @@ def _advance(agent: Agent, engines: Engine, states: TrainState, snapshots: batch
 
 def _count_episodes(engine: Engine, state: TrainState) -> TrainState:
     length = jnp.interp(state.key[0] / np.float32(2**32), jnp.array([0.0, 1.0]), jnp.array(_EPISODE_STEPS))
-    episodes = ((state.updates + 1) * engine.rollout.envs * engine.rollout.steps / length).astype(jnp.int32)
+    episodes = ((state.updates + 1) * engine.env_steps / length).astype(jnp.int32)
     metrics = jax.tree.map(lambda x: x + 1, state.metrics)
     return state.replace(updates=state.updates + 1, episodes=episodes, metrics=metrics)
 

@@ -49,7 +49,7 @@ def _against_commands(scratch: Path) -> Result:
 def _planning(scratch: Path) -> list[Result]:
     """Time the planning of 10,000 runs from file to tasks, and a whole dry run including Python's start."""
     rates, discounts = [1e-4 * n for n in range(1, 26)], [0.7 + 0.01 * n for n in range(20)]
-    grid = f'sampler = ["magellan", "frontier"]\nlearner.learning_rate = {rates}\nlearner.gamma = {discounts}'
+    grid = f'curriculum = ["magellan", "frontier"]\nlearner.learning_rate = {rates}\nlearner.gamma = {discounts}'
     (scratch / "large.toml").write_text(f"seeds = 10\n[grid]\n{grid}\n")
     command = ["sweep", scratch / "large.toml", "--out", scratch / "large", "--dry-run"]
     started = time.perf_counter()

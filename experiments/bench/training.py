@@ -30,7 +30,7 @@ class Stepper:
         self.engine = load(engine)
         self.state = init_state(self.engine, self.goals, config.seed)
         self.program, self.compile_seconds = compiled(advance, self.engine, self.state, 0, 0)
-        self.env_steps = config.rollout.envs * config.rollout.steps
+        self.env_steps = engine.env_steps
         self.advance(1)
 
     def seconds_per_step(self) -> float:
@@ -61,7 +61,7 @@ def step_speed() -> list[Result]:
         Result(f"step.builtin.envs-{default.engine.rollout.envs}", default.env_steps / step_seconds, "env steps/s"),
     ]
     for envs in (1024, 4096):
-        wide = Stepper(reference_run({"rollout.envs": envs, "learner.batch_size": envs}, "wide"))
+        wide = Stepper(reference_run({"rollout.envs": envs, "learner.batch_size": envs}))
         rate = wide.env_steps / wide.median_seconds_per_step(3 if on_accelerator() else 1)
         results.append(Result(f"step.builtin.envs-{envs}", rate, "env steps/s"))
     return results
@@ -69,7 +69,7 @@ def step_speed() -> list[Result]:
 
 def regulation_cost() -> list[Result]:
     """Time the self-regulated agent, with its audit log, against `frontier`, interleaved on 25k goals."""
-    regulated, default = (Stepper(reference_run({"sampler": name})) for name in ("self-regulated", "frontier"))
+    regulated, default = (Stepper(reference_run({"curriculum": name})) for name in ("self-regulated", "frontier"))
     regulated.advance(regulated.engine.estimator.refresh_every - 1)  # so that each timing ends with a reflection
     with tempfile.TemporaryDirectory() as folder:
         audit = Audit(regulated.engine, RunFolder(Path(folder)), {})
@@ -88,7 +88,7 @@ def regulation_cost() -> list[Result]:
 
 
 def town_step_speed(lives: int = 960, overrides: Mapping[str, Any] | None = None) -> list[Result]:
-    """Time the preset `zombies` over its first `lives`, against that preset with 0.1.0's mind and settings."""
+    """Time the preset `zombies` over its first `lives`."""
 
     def measured(config: RunConfig) -> tuple[float, float]:
         run = Stepper(config)
@@ -97,8 +97,7 @@ def town_step_speed(lives: int = 960, overrides: Mapping[str, Any] | None = None
         return updates * each / seconds(lambda: run.advance(updates)), run.compile_seconds
 
     ours, compiling = measured(make_config("zombies", overrides))
-    first, _ = measured(reference_run(overrides, "zombies"))
-    return [Result("step.town", ours, "lives/s", first), Result("step.town.compile", compiling, "s")]
+    return [Result("step.town", ours, "lives/s"), Result("step.town.compile", compiling, "s")]
 
 
 def curriculum_scaling() -> list[Result]:

@@ -7,30 +7,37 @@ from typing import Annotated, Any, NamedTuple, NoReturn
 
 import tyro
 
-from magellax.engine.aliases import current_flag
 from magellax.engine.curricula import CURRICULA
 from magellax.engine.learners import LEARNERS
 from magellax.experiments.cli.flag_types import FLAG_TYPES
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.files import read_settings_file
-from magellax.experiments.config.releases import PRESENT, Release
-from magellax.experiments.config.resolve import FRONTIER_ONLY, locate_run, resolve, resumable, under_choices
-from magellax.experiments.config.schema import PLAIN, explain_unknown, group_settings, read_choices, setting_types
+from magellax.experiments.config.resolve import resolve, under_choices
+from magellax.experiments.config.schema import (
+    CHOICES,
+    PLAIN,
+    Origin,
+    explain_unknown,
+    group_settings,
+    read_choices,
+    setting_types,
+)
+from magellax.experiments.config.stored import continued, default_folder, origin_of
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.parsing import local_path, whole_number
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run.hosts import join_hosts
+from magellax.experiments.storage.folder import CONFIG, RunFolder
 
 _HELP = {
     "out": "The run's folder. The same command resumes it. None is a folder under runs/, named after the settings.",
     "config": "Take settings from a TOML file or a run's config.json. Flags override them.",
     "env": "The environment.",
-    "goals": "A training goal set's name, or a file of problems for grpo or of goals to simulate. None is "
-    "the environment's default.",
+    "goals": "A training goal set's name, or a file with --env problems or simulated. None is the default set.",
     "model": "A built-in size (tiny, small, base, large; to write, decoder-tiny, -small or -base), a Hugging Face id, "
     "a folder or module:Class.",
     "reward": "module:function, with the signature of TRL's rewards. None matches each problem's answer.",
-    "sampler": f"How goals are chosen: {', '.join(CURRICULA)}.",
+    "curriculum": f"How goals are chosen: {', '.join(CURRICULA)}.",
     "learner": f"How the policy learns: {', '.join(LEARNERS)}.",
     "watch": "Curricula that estimate competence from the same episodes, and draw nothing.",
     "episodes": "Train until this many episodes have ended. A larger number extends a finished run.",
@@ -107,7 +114,7 @@ class Training(NamedTuple):
 
 def parse_train(preset: str | None, arguments: list[str]) -> Training:
     """The run that a command line describes, and its folder. With --hosts, the other processes are joined."""
-    config, (out, hosts, host_id, coordinator, file, dry_run, profile) = _read(_TRAIN, preset, arguments, PRESENT)
+    config, (out, hosts, host_id, coordinator, file, dry_run, profile) = _read(_TRAIN, preset, arguments)
     if dry_run and (profile or hosts not in (None, 1)):
         raise ValueError("--dry-run trains nothing, and describes one host; leave --profile and --hosts out")
     if hosts is not None:
@@ -115,13 +122,13 @@ def parse_train(preset: str | None, arguments: list[str]) -> Training:
     elif host_id is not None or coordinator is not None:
         raise ValueError("--host-id and --coordinator need --hosts, the number of processes")
     label = "branch" if config.branch_from else _from_file(preset, [file] if file else [])[0] or "default"
-    located = locate_run(label, config, lambda release: _read(_TRAIN, preset, arguments, release)[0], out)
-    return Training(*located, dry_run, profile)
+    out = out or default_folder(label, config)
+    return Training(continued(config, out, whole=False), out, dry_run, profile)
 
 
 def parse_compile(preset: str | None, arguments: list[str]) -> tuple[RunConfig, str, int, bool, Path | None]:
     """The run that a command line describes, then --target, --runs, --json and --hlo."""
-    config, (_, hosts, *_, target, runs, as_json, hlo) = _read(_COMPILE, preset, arguments, PRESENT)
+    config, (_, hosts, *_, target, runs, as_json, hlo) = _read(_COMPILE, preset, arguments)
     if hosts not in (None, 1):
         raise ValueError("compile describes one host; leave --hosts out, and give all the GPUs as --devices")
     if config.platform not in ("auto", "gpu"):
@@ -131,29 +138,26 @@ def parse_compile(preset: str | None, arguments: list[str]) -> tuple[RunConfig, 
     return config, target, runs, as_json, hlo
 
 
-def _read(command: _Command, preset: str | None, arguments: list[str], release: Release) -> tuple[RunConfig, list[Any]]:
-    """The run under one release's defaults, and the values of the command's own flags."""
-    arguments = list(map(current_flag, arguments))
+def _read(command: _Command, preset: str | None, arguments: list[str]) -> tuple[RunConfig, list[Any]]:
+    """The run, and the values of the command's own flags."""
     chosen = _first_pass(arguments)
-    preset, filed = _from_file(preset, chosen.pop("config", []))
+    out, (preset, filed) = chosen.pop("out", None), _from_file(preset, chosen.pop("config", []))
     if "branch_from" in chosen:
         filed.pop("checkpoint", None)  # that was one of another parent's
     parent = chosen.pop("branch_from", typed_value("branch_from", filed.pop("branch_from", None), str | None))
-    if parent is not None and preset is not None:
-        raise ValueError("a branch takes its settings from its parent; leave the preset out")
     chosen = under_choices(filed, chosen) if filed else chosen
-    defaults = resolve(preset or "default", parent, chosen, release)
-    named = {flag.removeprefix("--").partition("=")[0].replace("-", "_") for flag in arguments}
-    if parent is None and "sampler" not in chosen and defaults.sampler == "balanced" and named & FRONTIER_ONLY:
-        chosen["sampler"] = "frontier"
-        defaults = resolve(preset or "default", parent, chosen, release)
-    given = _second_pass(command, defaults, arguments)
-    own, settings = list(map(given.pop, command.flags)), defaults.settings()
-    # Without memory these default to False, which must not replace a True that was typed, as it did in release 1.
-    typed = named & {"mind.reflection", "mind.introspection"} if release.number > 1 else set()
-    typed |= named & resumable(defaults)  # even at its default, such a flag replaces a stored value
-    changed = {name: value for name, value in given.items() if value != settings[name] or name in typed}
-    return resolve(preset or "default", parent, chosen | changed, release), own
+    if command is _TRAIN and preset is None and out and RunFolder(out).has(CONFIG):  # its flags are the stored run's
+        stored = RunFolder(out).read_record()["settings"]
+        chosen = {name: stored[name] for name in CHOICES if name in stored} | chosen
+    defaults = resolve(preset, parent, chosen)
+    values = _second_pass(command, defaults, arguments)
+    own = list(map(values.pop, command.flags))
+    named = {flag[2:].partition("=")[0].replace("-", "_") for flag in arguments if flag.startswith("--")}
+    typed = {name: value for name, value in values.items() if name.replace("-", "_") in named}
+    config = resolve(preset, parent, chosen | typed)
+    if preset is None and out and RunFolder(out).has(CONFIG):  # a preset that was not typed says nothing
+        config = config.with_origin(Origin(None, origin_of(config).given))
+    return config, own
 
 
 def _from_file(preset: str | None, files: list[Path]) -> tuple[str | None, dict[str, Any]]:
@@ -175,9 +179,9 @@ class _Parser(argparse.ArgumentParser):
 def _first_pass(arguments: list[str]) -> dict[str, Any]:
     """Parse only the flags that decide which others exist, or what their defaults are."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag in ("--env", "--model", "--learner"):
+    for flag in ("--env", "--model", "--learner", "--curriculum"):
         parser.add_argument(flag)
-    parser.add_argument("--sampler", "--curriculum")
+    parser.add_argument("--out", type=lambda name: None if name == "None" else local_path(name))
     for flag in ("--goals", "--reward"):
         parser.add_argument(flag, type=lambda name: None if name == "None" else name)
     parser.add_argument("--rollout.envs", type=whole_number)
@@ -202,11 +206,7 @@ def _second_pass(command: _Command, defaults: RunConfig, arguments: list[str]) -
             dataclasses.field(default_factory=lambda: default),
         )
 
-    spelling = {"sampler": {"name": "curriculum", "aliases": ["--sampler"]}}
-    fields = [
-        flag(name, kinds[name], values[name], help=words, **spelling.get(name, {}))
-        for name, words in command.help.items()
-    ]
+    fields = [flag(name, kinds[name], values[name], help=words) for name, words in command.help.items()]
     fields += [flag(field, type(group), group, name=name) for field, (name, group) in groups.items()]
     parsed: Any
     parsed, unknown = tyro.cli(

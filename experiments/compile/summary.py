@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from magellax.engine import Engine
+from magellax.engine import Engine, GroupSettings
 from magellax.engine.batching import MODEL
 from magellax.engine.completions import WritingAgent
 from magellax.engine.estimator import REFRESH
@@ -79,9 +79,9 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _micro_batch(engine: Engine) -> int:
-    if not isinstance(engine.agent, WritingAgent):
+    if not (isinstance(engine.agent, WritingAgent) and isinstance(engine.rollout, GroupSettings)):
         return engine.agent.batching.micro_batch
-    split = engine.agent.training_split(engine.rollout.steps)
+    split = engine.agent.training_split(engine.rollout.group_size)
     return split.size * split.batching.micro_batch
 
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from magellax.engine.aliases import setting_key
-from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.stored import stored_config
 from magellax.experiments.parsing import local_path
+from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import CONFIG, Folder
 
 
@@ -23,7 +23,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     record = Folder(path.parent).read_json(path.name)
     if not (isinstance(record, dict) and isinstance(record.get("settings"), dict)):
         raise ValueError(f"{path} {'has no settings' if path.exists() else 'does not exist'}; give a run's {CONFIG}")
-    return stored_config(record["settings"]).settings()
+    return stored_config(migration.settings(record["settings"])).settings()
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def flat_settings(where: str, table: Any, prefix: str = "") -> dict[str, Any]:
         if isinstance(value, Mapping) and value:
             found = flat_settings(where, value, f"{prefix}{key}.")
         else:
-            found = {setting_key(group + dot + last.replace("-", "_")): value}
+            found = {group + dot + last.replace("-", "_"): value}
         if repeated := found.keys() & flat.keys():
             raise ValueError(f"{where} gives {repeated.pop()} twice; give it once")
         flat |= found

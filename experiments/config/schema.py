@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_type_hints
 
-from magellax.engine import AgentSettings, Estimator, MindSettings, RolloutSettings
-from magellax.engine.aliases import setting_key
-from magellax.engine.curricula import Balanced, Curriculum
-from magellax.engine.curricula.optional import Regulates, implements
-from magellax.engine.learners import Learner, Rehearsal
+from magellax.engine import AgentSettings, Estimator, GroupSettings, MindSettings, RolloutSettings, WorldSettings
+from magellax.engine.curricula import CURRICULA, Balanced, Curriculum
+from magellax.engine.learners import GRPO, LEARNERS, Learner, Rehearsal
 from magellax.engine.settings import check_settings, static
+from magellax.envs.core import Environment, splits_of
 from magellax.experiments.config.choices import backbone_class, curriculum_class, learner_class, name_of
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.presets import EXECUTION, PLACEMENT
 from magellax.experiments.scenarios import PROBLEMS, is_town
+from magellax.experiments.storage import migration
 from magellax.experiments.suggestions import suggest
 from magellax.models import BackboneLoader
 from magellax.models.builtin import BuiltinSettings, DecoderSettings
@@ -39,9 +39,15 @@ class EvaluationSettings:
     held_out: int = static(64, low=0, high=100_000)
     """Episodes for each category of each held-out split."""
 
-    @property
-    def counts(self) -> dict[str, int]:
-        return {"train": self.train, "unseen_scenes": self.held_out, "unseen_objects": self.held_out}
+    def counts(self, env: Environment) -> dict[str, int]:
+        return {split: self.train if split == "train" else self.held_out for split in splits_of(env)}
+
+
+class Origin(NamedTuple):
+    """How a config was made, which decides how it continues a stored run."""
+
+    preset: str | None
+    given: frozenset[str]  # the names of the settings that the user gave
 
 
 class GoalChange(NamedTuple):
@@ -81,7 +87,7 @@ class RunConfig:
         default_factory=BuiltinSettings
     )
     agent: AgentSettings = field(default_factory=AgentSettings)
-    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    rollout: RolloutSettings | GroupSettings | WorldSettings = field(default_factory=RolloutSettings)
     learner: Learner = field(default_factory=Rehearsal)
     estimator: Estimator = field(default_factory=Estimator)
     curriculum: Curriculum = field(default_factory=Balanced)
@@ -95,6 +101,7 @@ class RunConfig:
     keep_every: int | None = static(None)
     keep_best: bool | None = None
     checkpoint: int | Literal["best"] | None = static(None, low=0)
+    origin: Origin | None = field(default=None, init=False, compare=False, repr=False)  # `replace` drops it
 
     def __post_init__(self) -> None:
         try:
@@ -107,23 +114,21 @@ class RunConfig:
             raise ValueError(f"the model {self.model} needs a {backbone_class(self.model).__name__} as its backbone")
         if is_town(self.env) != (self.mind is not None):
             raise ValueError("zombies and party need a MindSettings as their mind, and no other environment takes one")
+        if type(self.rollout) is not (kind := rollout_class(self.env, type(self.learner))):
+            raise ValueError(f"{name_of(self.learner)} in {self.env} needs a {kind.__name__} as its rollout")
         if self.reward is not None and self.env != PROBLEMS:
             raise ValueError(
-                f"a reward function scores a file of problems, and {self.env} has its own; give --goals FILE"
+                f"a reward function scores a file of problems, and {self.env} has its own; give --env problems"
             )
         if self.checkpoint is not None and self.branch_from is None:
             raise ValueError("checkpoint says where a branch starts; give --branch-from too, or leave it out")
         if len(self.watch) < len(self.watchers):
             raise ValueError("watch names a curriculum twice; name each once")
-        for name in (name for name, watcher in self.watch.items() if implements(watcher, Regulates)):
+        for name in (name for name, watcher in self.watch.items() if watcher.regulates):
             raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the --curriculum")
         times = [0, *(change.episodes for change in self.changes), self.episodes]
         if times != sorted(set(times)):
             raise ValueError(f"goal_changes must be in rising order, each above 0 and below episodes ({times[-1]:,})")
-
-    @property
-    def sampler(self) -> str:
-        return name_of(self.curriculum)
 
     @property
     def watch(self) -> dict[str, Curriculum]:
@@ -132,6 +137,10 @@ class RunConfig:
     @property
     def changes(self) -> tuple[GoalChange, ...]:
         return tuple(map(GoalChange.parse, self.goal_changes))
+
+    def with_origin(self, origin: Origin) -> "RunConfig":
+        object.__setattr__(config := dataclasses.replace(self), "origin", origin)
+        return config
 
     def anywhere(self) -> "RunConfig":
         """Return this config with the `PLACEMENT` settings at their defaults."""
@@ -146,7 +155,7 @@ class RunConfig:
     def traced(self) -> set[str]:
         """Return the names of the traced settings, which change without a recompile."""
         return {
-            setting_key(f"{group}.{field.name}")
+            f"{group}.{field.name}"
             for group, settings in self.groups().items()
             if group.partition(".")[0] in ("learner", "estimator", "curriculum", "watch")
             for field in dataclasses.fields(settings)
@@ -154,8 +163,8 @@ class RunConfig:
         }
 
     def settings(self) -> dict[str, Any]:
-        """Every setting under its stored key: a dotted name, or "sampler" for the name of the curriculum."""
-        chosen = {"sampler": self.sampler, "learner": name_of(self.learner), "watch": tuple(self.watch)}
+        """Every setting under its dotted name."""
+        chosen = {"curriculum": name_of(self.curriculum), "learner": name_of(self.learner), "watch": tuple(self.watch)}
         flat = {name: getattr(self, name) for name in PLAIN} | chosen
         for group, settings in self.groups().items():
             flat |= group_settings(group, settings)
@@ -164,7 +173,6 @@ class RunConfig:
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
         """The inverse of `settings`. A missing name takes its default, and an unknown one is a ValueError."""
-        settings = {setting_key(name): value for name, value in settings.items()}
         chosen = read_choices(settings)
         classes = group_classes(chosen)
         kinds = setting_types(classes)
@@ -174,7 +182,7 @@ class RunConfig:
         values = {name: typed_value(name, value, kinds[name]) for name, value in settings.items()}
 
         def build(group: str) -> Any:
-            names = {setting_key(f"{group}.{field.name}"): field.name for field in dataclasses.fields(classes[group])}
+            names = {f"{group}.{field.name}": field.name for field in dataclasses.fields(classes[group])}
             return classes[group](**{field: values[name] for name, field in names.items() if name in values})
 
         return cls(
@@ -192,12 +200,13 @@ class RunConfig:
         settings = json.loads(text)
         if not isinstance(settings, dict):
             raise ValueError("settings in JSON must be one object, from dotted names to values")
-        return cls.from_settings(settings)
+        return cls.from_settings(migration.settings(settings))
 
 
 GROUPS = ("backbone", "agent", "rollout", "learner", "estimator", "curriculum", "evaluation", "text")
-PLAIN = tuple(field.name for field in dataclasses.fields(RunConfig) if field.name not in (*GROUPS, "watchers", "mind"))
-CHOICES: dict[str, Any] = {"env": str, "model": str, "sampler": str, "learner": str, "watch": tuple[str, ...]}
+_NESTED = (*GROUPS, "watchers", "mind", "origin")
+PLAIN = tuple(field.name for field in dataclasses.fields(RunConfig) if field.name not in _NESTED)
+CHOICES: dict[str, Any] = {"env": str, "model": str, "curriculum": str, "learner": str, "watch": tuple[str, ...]}
 """The settings that decide which other settings exist, with their types."""
 
 
@@ -206,14 +215,19 @@ def read_choices(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: typed_value(name, settings.get(name, defaults[name]), kind) for name, kind in CHOICES.items()}
 
 
+def rollout_class(env: str, learner: type) -> type:
+    """The class of the collector's settings."""
+    return WorldSettings if is_town(env) else GroupSettings if issubclass(learner, GRPO) else RolloutSettings
+
+
 def group_classes(chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "backbone": backbone_class(chosen["model"]),
         "agent": AgentSettings,
-        "rollout": RolloutSettings,
+        "rollout": rollout_class(chosen["env"], learner_class(chosen["learner"])),
         "learner": learner_class(chosen["learner"]),
         "estimator": Estimator,
-        "curriculum": curriculum_class(chosen["sampler"]),
+        "curriculum": curriculum_class(chosen["curriculum"]),
         "evaluation": EvaluationSettings,
         "text": TextSettings,
         **{f"watch.{name}": curriculum_class(name) for name in chosen["watch"]},
@@ -222,9 +236,7 @@ def group_classes(chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def group_settings(group: str, settings: Any) -> dict[str, Any]:
-    return {
-        setting_key(f"{group}.{field.name}"): getattr(settings, field.name) for field in dataclasses.fields(settings)
-    }
+    return {f"{group}.{field.name}": getattr(settings, field.name) for field in dataclasses.fields(settings)}
 
 
 def setting_types(classes: Mapping[str, Any]) -> dict[str, Any]:
@@ -232,16 +244,20 @@ def setting_types(classes: Mapping[str, Any]) -> dict[str, Any]:
     kinds = {name: hints[name] for name in PLAIN} | CHOICES
     for group, kind in classes.items():
         hints = get_type_hints(kind)
-        kinds |= {setting_key(f"{group}.{field.name}"): hints[field.name] for field in dataclasses.fields(kind)}
+        kinds |= {f"{group}.{field.name}": hints[field.name] for field in dataclasses.fields(kind)}
     return kinds
 
 
 def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     """Return the error message for an unknown setting, with suggestions."""
     known = setting_types(group_classes(chosen))
-    group = name.rpartition(".")[0]
+    group, _, field = name.rpartition(".")
     siblings = [other for other in known if other.rpartition(".")[0] == group]
     role = {"curriculum": "curriculum", "learner": "learner", "backbone": "model"}.get(group)
+    if (current := migration.setting_name(name, writes="learner.max_tokens" in known)) != name:
+        return f"there is no setting {name} here; it is named {current}"
+    if name == "rollout.steps":
+        return f"the worlds of {chosen['env']} are played whole, so there is no setting {name}; leave it out"
     if grouped := [other for other in known if other.endswith(f".{name}")]:
         return f"there is no setting {name}; did you mean {' or '.join(grouped)}?"
     if group == "mind" and not siblings:
@@ -249,8 +265,12 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     if role is None:
         return f"there is no setting {name}; {suggest(name, siblings or known)}"
     fields = [other.removeprefix(f"{group}.") for other in siblings]
-    mend = suggest(name.removeprefix(f"{group}."), fields) if fields else f"leave it out or choose another {role}"
-    return f"the {role} {chosen[setting_key(role)]} has no setting {name}; {mend}"
+    parts: Mapping[str, Any] = {"curriculum": CURRICULA, "learner": LEARNERS}.get(group, {})
+    if owners := [part for part, kind in parts.items() if field in kind.__dataclass_fields__]:
+        mend = f"leave it out, or choose a {role} that has it: {', '.join(owners)}"
+    else:
+        mend = suggest(field, fields) if fields else f"leave it out or choose another {role}"
+    return f"the {role} {chosen[role]} has no setting {name}; {mend}"
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

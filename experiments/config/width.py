@@ -3,15 +3,17 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from magellax.experiments.presets import WIDTH_EXPONENTS
+
 TUNED_ENVS = 128  # presets and defaults hold their values for this many environments, or fewer
 
 
-def widened(settings: Mapping[str, Any], given: Collection[str], exponents: Mapping[str, float]) -> dict[str, Any]:
-    """Scale each setting in `exponents` that the run has, unless it is off or among those `given`."""
+def widened(settings: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """Scale each setting in `WIDTH_EXPONENTS` that the run has, unless it is off or among those `given`."""
     width, scaled = settings["rollout.envs"] / TUNED_ENVS, dict(settings)
     if width <= 1 or settings["learner"] != "rehearsal":
         return scaled
-    for name, exponent in exponents.items():
+    for name, exponent in WIDTH_EXPONENTS.items():
         if name in given or (value := settings.get(name)) is None:
             continue
         if isinstance(value, float):

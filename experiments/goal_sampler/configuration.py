@@ -8,10 +8,10 @@ import jax
 from magellax.engine.agent import Agent
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.curricula import CURRICULA, EvalALP
-from magellax.engine.curricula.optional import Regulates, implements
 from magellax.experiments.config import RunConfig, make_config
-from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.stored import stored_config
 from magellax.experiments.runtime import enable_compilation_cache
+from magellax.experiments.storage import migration
 from magellax.experiments.suggestions import suggest
 from magellax.models import BackboneLoader
 from magellax.models.builtin import BuiltinSettings, DecoderSettings, load_decoder
@@ -44,10 +44,10 @@ def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], 
     defaults: dict[str, Any] = {"agent.micro_batch": _MICRO_BATCH}
     if sampler == "magellan" and goals > _MAX_SCORED:
         defaults["curriculum.pool_size"] = _MAX_SCORED // 2  # a pool is scored twice
-    config = make_config("default", {"sampler": sampler, "model": model, "seed": seed, **defaults, **settings})
+    config = make_config("default", {"curriculum": sampler, "model": model, "seed": seed, **defaults, **settings})
     if isinstance(config.curriculum, EvalALP):
         raise ValueError(f"{sampler} plays extra episodes, which only your trainer could run; choose another sampler")
-    if implements(config.curriculum, Regulates):
+    if config.curriculum.regulates:
         raise ValueError(f"{sampler} steers a learner, and yours is out of its reach; choose another sampler")
     if config.estimator.adapters in ("shared", "policy"):
         raise ValueError("a GoalSampler has no policy to share with; set estimator.adapters to separate or frozen")
@@ -63,7 +63,7 @@ def stored_settings(config: RunConfig) -> dict[str, Any]:
 
 def as_stored(sampler: str, model: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """A saved sampler's settings, with the old behaviour for any that were added since."""
-    return stored_settings(stored_config({"sampler": sampler, "model": model, **settings}))
+    return stored_settings(stored_config({"curriculum": sampler, "model": model, **migration.settings(settings)}))
 
 
 def check_name(sampler: str, others: Iterable[str]) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from magellax.engine.checkpoint import state_digest
 from magellax.engine.curricula import Spread
-from magellax.engine.curricula.optional import ChecksGoals, UsesLabels, as_protocol, implements
 from magellax.envs import GoalList
 from magellax.experiments.goal_sampler import steps
 from magellax.experiments.goal_sampler.chooser import Chooser, Saved
@@ -49,7 +48,7 @@ class CurriculumChooser(Chooser):
     ) -> None:
         """Checks the settings. Call `start` or `restore` next."""
         self._config, self._warn = configure(sampler, model, seed, settings, goals), warn
-        self.uses_groups = implements(self._config.curriculum, UsesLabels)
+        self.uses_groups = self._config.curriculum.expert_knowledge
         self._kind, self._pending = device, list[tuple[int, float]]()  # goals and outcomes, too few for an update
 
     def start(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
@@ -151,7 +150,7 @@ class CurriculumChooser(Chooser):
                 jax.config.update("jax_platforms", "cpu")  # even an unused GPU would lose memory to JAX's context
         if _STARTED_IN[0] != os.getpid():
             raise RuntimeError(
-                f"the sampler {self._config.sampler} runs on JAX, which hangs in a forked process; call it from the "
+                "this sampler runs on JAX, which hangs in a forked process; call it from the "
                 "main process (num_workers=0), start workers with spawn, or use the default sampler"
             )
         try:
@@ -183,7 +182,7 @@ class CurriculumChooser(Chooser):
     def _parts_for(self, groups: Sequence[str | None], tokens: Tokens) -> steps.Parts:
         config, capacity = self._config, capacity_for(len(groups))
         goals = GoalList.of(np.arange(len(groups))[:, None], capacity)
-        as_protocol(config.curriculum, ChecksGoals).check(goals)
+        config.curriculum.check(goals)
         names: dict[Any, int] = {}
         labels = np.zeros(capacity, np.int32)
         labels[: len(groups)] = [names.setdefault(group, len(names)) for group in groups]

@@ -9,7 +9,6 @@ from flax import struct
 from magellax.engine.agent import Agent
 from magellax.engine.buffers import Ring
 from magellax.engine.curricula import Context, Curriculum, Distribution, Episodes, Labels
-from magellax.engine.curricula.optional import FollowsGoalChanges, as_protocol
 from magellax.engine.estimator import Attempt, Estimator, EstimatorState, network_at, predict
 from magellax.engine.settings import static
 from magellax.envs import GoalList
@@ -72,8 +71,7 @@ def follow_goals(parts: Parts, state: State, kept: jax.Array) -> State:
     key, change_key, refresh_key = jax.random.split(jax.random.wrap_key_data(state.key), 3)
     # Refreshed at once: a trainer that adds goals at every step would otherwise only ever draw uniformly.
     context = _context(parts, state)._replace(refresh_due=state.updates >= parts.estimator.refresh_every)
-    follower = as_protocol(parts.curriculum, FollowsGoalChanges)
-    memory = follower.goals_changed(state.curriculum, context, kept, change_key)
+    memory = parts.curriculum.goals_changed(state.curriculum, context, kept, change_key)
     memory = parts.curriculum.refresh(memory, context, refresh_key)
     return state._replace(curriculum=memory, key=jax.random.key_data(key))
 

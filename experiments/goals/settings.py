@@ -25,7 +25,7 @@ class TextSettings:
     overlong: Literal["refuse", "cut", "drop"] = "refuse"
     """A longer goal is an error (refuse) or, with a warning, is truncated for the model (cut) or removed (drop)."""
     held_out: float = static(0.0, low=0, high=0.9)
-    """The share of each group that training never draws. It is evaluated as the split unseen_scenes."""
+    """The share of each group that training never draws. It is evaluated as the split test."""
     encoding: str | None = None
     """The file's encoding, such as cp1251 or shift_jis. None detects UTF-8, UTF-16 or Windows-1252."""
     answer_column: str | None = None

@@ -46,7 +46,7 @@ def run_page(folder: RunFolder) -> Page:
         parts += [sections.curriculum(history)] if len(history.colors) > 1 else []
         parts += [sections.optimization(history), sections.competence(history), *town.thinking(history)]
         parts += _diagnostics(history, folder)
-    if settings["sampler"] == "self-regulated" or folder.has(AUDIT):
+    if settings["curriculum"] == "self-regulated" or folder.has(AUDIT):
         parts[3:3] = _decisions(folder)
     parts.append(_record(record, summary or {}))
     return Page(title, parts)
@@ -95,7 +95,7 @@ def _decisions(folder: RunFolder) -> list[Section]:
 
 
 def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: bool) -> str:
-    shown = {name: settings[name] for name in ("env", "goals", "model")} | {"curriculum": settings["sampler"]}
+    shown = {name: settings[name] for name in ("env", "goals", "model")} | {"curriculum": settings["curriculum"]}
     shown |= {name: settings[name] for name in ("learner", "seed")}
     shown |= {"goal changes": ", ".join(settings["goal_changes"]) or None, "branch of": settings["branch_from"]}
     chips = "".join(
@@ -128,7 +128,7 @@ def _record(record: Mapping[str, Any], summary: Line) -> Section:
 
     facts = record["versions"] | {"devices": ", ".join(record["devices"])}
     facts |= {f"parent {name}": value for name, value in record.get("parent", {}).items()}
-    if corrected := record.get("corrected"):
+    if "episodes" in (corrected := record.get("corrected", {})):
         facts[f"corrected {' and '.join(corrected['parts'])}"] = f"from {corrected['episodes']:,} episodes on"
     facts |= {name: summary[name] for name in ("compile_seconds", "state_digest") if name in summary}
     tables = table("Settings", record["settings"]), table("Versions and hardware", facts)

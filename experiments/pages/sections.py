@@ -10,11 +10,6 @@ from typing import Any
 from magellax.experiments.pages.parts import GREY, INK, PALETTE, Chart, Fold, Legend, Point, Row, Section, Series, words
 from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_SUCCESS, Line, names_under
 
-_CAPTIONS = {
-    "train": "goals of the training set",
-    "unseen_scenes": "held-out goals",
-    "unseen_objects": "held-out goals",
-}
 _OPTIMIZATION = {"entropy": "nats", "gradient_norm": "norm, before clipping", "learning_rate": "rate"}
 
 
@@ -70,7 +65,7 @@ def success(history: History, captions: Mapping[str, str]) -> Section:
         return [curve for curve in history.by_category(prefix) if curve.name != IMPOSSIBLE]
 
     def chart(split: str) -> Chart:
-        note = str(captions.get(split, _CAPTIONS.get(split, "")))
+        note = str(captions.get(split, "goals of the training set" if split == "train" else "held-out goals"))
         return history.chart(words(split), reachable(f"success/{split}/"), "success", note=note, level=MASTERY_SUCCESS)
 
     about = f"The sampled policy on fixed goals. The dashed line at {MASTERY_SUCCESS} is the bar"
@@ -116,7 +111,7 @@ def competence(history: History) -> Section:
         charts = [history.chart(name, series(group), "competence") for name, group in groups.items()]
         return Fold(words(split), [Row(charts)], open=split == "train")
 
-    about = "What the sampler expected of the evaluation goals, beside how often the agent reached them."
+    about = "What the curriculum expected of the evaluation goals, beside how often the agent reached them."
     folds = map(fold, names_under(history.names, "success/"))
     return Section("Predicted and observed competence", about, [Legend(series("")), *folds])
 
@@ -160,7 +155,7 @@ def curriculum(history: History) -> Section:
         f"{MASTERY_SUCCESS} at the evaluations before and after it."
     )
     if cost := history.lines[-1].get("evaluation_episodes"):
-        about += f" The sampler also played {cost:,} episodes only to measure competence."
+        about += f" The curriculum also played {cost:,} episodes only to measure competence."
     return Section("Where the draws went", about, [Legend([*shares, spent[0]]), Row(charts)])
 
 

@@ -35,9 +35,7 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
     """Describe an entry in sentences. `before` is the previous reflection, if there is one."""
     if entry["kind"] == "bounds":
         given = [
-            f"{name.replace('most_', 'max_')} {_words(value)}"
-            for name, value in entry["bounds"].items()
-            if value != [] or not entry["first"]
+            f"{name} {_words(value)}" for name, value in entry["bounds"].items() if value != [] or not entry["first"]
         ]
         said = [f"The bounds {'are' if entry['first'] else 'were changed to'}: {'; '.join(given)}."]
         said += [

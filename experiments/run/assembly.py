@@ -13,7 +13,6 @@ from magellax.engine.batching import MODEL, make_mesh
 from magellax.engine.collectors import Episodic, TownCollector, Writing
 from magellax.engine.collectors.base import ScoresOnHost
 from magellax.engine.curricula import SelfRegulated
-from magellax.engine.curricula.optional import ChecksGoals, ProposesGoals, as_protocol
 from magellax.engine.evaluation import places
 from magellax.engine.goal_change import shifted
 from magellax.engine.learners import SimulatedLearner
@@ -35,7 +34,7 @@ from magellax.experiments.run.simulation import simulated_environment
 from magellax.experiments.run.town import TownHook
 from magellax.experiments.run.written import WritingHook
 from magellax.experiments.runtime import start_runtime
-from magellax.experiments.scenarios import PROBLEMS, SIMULATED
+from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, SIMULATED
 from magellax.models import Backbone, BackboneLoader
 from magellax.models.backbone import Weights
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings, load_builtin, load_decoder
@@ -52,7 +51,7 @@ _HOOKS: dict[type, type[RunHook]] = {
     ListedTexts: GoalCopyHook,
 }
 
-_UNSET_TEXT = TextSettings(), TextSettings(longest=1000)  # the defaults of this release and of the first
+_FILE_ENVS = "a file needs --env problems to train on it, or --env simulated"
 
 
 class Plan(NamedTuple):
@@ -121,10 +120,10 @@ def hook_classes(engine: Engine) -> list[type[RunHook]]:
 
 
 def check_curricula(config: RunConfig, goals: GoalSpace) -> None:
-    as_protocol(config.curriculum, ChecksGoals).check(goals)
+    config.curriculum.check(goals)
     for name, watcher in config.watch.items():
         try:
-            as_protocol(watcher, ChecksGoals).check(goals)
+            watcher.check(goals)
         except ValueError as error:
             raise ValueError(f"the watcher {name}: {error}".replace("curriculum.", f"watch.{name}.")) from None
 
@@ -147,9 +146,14 @@ def with_settings(engine: Engine, config: RunConfig) -> Engine:
 
 def goal_stages(env: Environment, config: RunConfig) -> list[GoalSpace]:
     """The goals at the start and after each change. All have one capacity, so that no change recompiles the step."""
-    first = env.goal_space(config.goals)
+    try:
+        first = env.goal_space(config.goals)
+    except ValueError as error:
+        if config.env in FROM_FILE or not {".", "/"} & set(config.goals or ""):
+            raise
+        raise ValueError(f"{config.env} has no goal set {config.goals}; {_FILE_ENVS}") from error
     can_grow = getattr(env, "mutate", None) and isinstance(first, GoalList)
-    room = as_protocol(config.curriculum, ProposesGoals).goal_room() if can_grow else 0
+    room = config.curriculum.goal_room() if can_grow else 0
     if not config.changes and not room:
         return [first]
     stages = [_listed(first, config.goals)]
@@ -177,8 +181,8 @@ def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> E
         return simulated_environment(config, folder, training=training)
     if config.env == PROBLEMS:
         return problems_environment(config, folder, training=training)
-    if dataclasses.replace(config.text, verbatim=False) not in _UNSET_TEXT:
-        raise ValueError(f"the text.* settings are for a file of goals, which {config.env} does not read")
+    if config.text != TextSettings():
+        raise ValueError(f"the text.* settings are for a file of goals, which {config.env} does not read; {_FILE_ENVS}")
     return environment(config.env)
 
 

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState
-from magellax.engine.aliases import setting_key
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.descriptions import count_matches
 from magellax.engine.curricula.regulated import knowledge, practice
@@ -56,8 +55,7 @@ class Audit(RunHook):
         matches, self._warn = self.matches(state.goals), warn
         for sentence in idle_descriptions(matches):
             warn(sentence)
-        keys = {name: setting_key(f"curriculum.{name}").partition(".")[2] for name in BOUNDS}
-        bounds = json.dumps({key: getattr(self.settings, name) for name, key in keys.items()})
+        bounds = json.dumps({name: getattr(self.settings, name) for name in BOUNDS})
         new, old = json.loads(bounds), json.loads(self.notes.get("bounds") or "{}")
         if old and old.items() <= new.items():  # a bound that is newer than the run is no change
             return state

@@ -14,10 +14,12 @@ from magellax.engine.goal_change import branch_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.resolve import check_branch
+from magellax.experiments.config.stored import read_config
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.history import find_checkpoint
 from magellax.experiments.run.loop import Progress
-from magellax.experiments.run.stored import lost_checkpoint, read_config
+from magellax.experiments.run.stored import lost_checkpoint
+from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder
 
 
@@ -32,7 +34,7 @@ def start_branch(
     parent_goals = goal_stages(engine.env, parent)
     template = state_template(parent_engine, parent_goals[0])
     checkpoints = Checkpoints(folder.path / CHECKPOINTS, fingerprint(engine))
-    restored = checkpoints.restore(template, warn, find_checkpoint(checkpoints, config.checkpoint))
+    restored = checkpoints.restore(template, warn, find_checkpoint(checkpoints, config.checkpoint), migration.arrays)
     if config.checkpoint is None and (lost := lost_checkpoint(folder.path, summary, restored)):
         raise ValueError(lost)
     if restored is None:

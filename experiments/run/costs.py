@@ -11,7 +11,6 @@ import numpy as np
 from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
 from magellax.engine.completions import WritingAgent
-from magellax.engine.curricula.optional import PlaysEpisodes, ScoresGoals, as_protocol
 from magellax.engine.learners import SAC
 from magellax.engine.step import state_without_losses
 from magellax.engine.text import goal_prompts
@@ -166,15 +165,18 @@ def run_flops(
 ) -> float:
     """Count the FLOPs of training and evaluation. By default an episode takes half of `max_steps`."""
     steps = config.episodes * (episode_steps or engine.env.max_steps / 2)
-    evaluated = sum(config.evaluation.counts.values()) * len(engine.env.categories) / config.evaluation.every
-    playing = (as_protocol(curriculum, PlaysEpisodes) for curriculum in engine.curricula)
-    evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in playing)
-    each_step = step_flops(engine, goals, tokens) / (_decisions(engine, goals).envs * config.rollout.steps)
+    evaluated = (
+        sum(config.evaluation.counts(engine.env).values()) * len(engine.env.categories) / config.evaluation.every
+    )
+    evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in engine.curricula)
+    each_step = step_flops(engine, goals, tokens) / (
+        _decisions(engine, goals).envs * engine.env_steps / engine.rollout.envs
+    )
     return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
 
 
 def _goals_scored(engine: Engine, goals: GoalSpace) -> int:
-    return sum(as_protocol(curriculum, ScoresGoals).goals_scored(goals) for curriculum in engine.curricula)
+    return sum(curriculum.goals_scored(goals) for curriculum in engine.curricula)
 
 
 def _decisions(engine: Engine, goals: GoalSpace) -> RolloutSettings:

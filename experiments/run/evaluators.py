@@ -9,7 +9,6 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.batched_runs import put_snapshot, zeros
-from magellax.engine.curricula.optional import ProposesGoals, as_protocol
 from magellax.engine.evaluation import Evaluation, counters
 from magellax.experiments.run.findings import Findings
 from magellax.experiments.run.programs import Programs
@@ -93,7 +92,7 @@ class BatchEvaluator:
 
 
 def _adds_goals(engine: Engine) -> bool:
-    return as_protocol(engine.curriculum, ProposesGoals).goal_room() > 0
+    return engine.curriculum.goal_room() > 0
 
 
 def _row(tree: Tree, slot: int) -> Tree:

@@ -52,6 +52,9 @@ class Trainee(Protocol):
     @property
     def updates(self) -> int: ...
 
+    @property
+    def env_steps(self) -> int: ...
+
     def advance(self, episodes: int, max_updates: int) -> None:
         """Train until either limit, and raise if the state is invalid, as after a non-finite loss."""
 
@@ -176,7 +179,7 @@ class HostLoop:
         self.progress = self.progress._replace(lines=self.progress.lines + 1, evaluated_at=episodes)
 
     def env_steps(self, updates: int) -> int:
-        return updates * self.config.rollout.envs * self.config.rollout.steps
+        return updates * self.trainee.env_steps
 
     def _stamped(self, milestone: int | None = None) -> Progress:
         seconds, episodes = self.clock() - self._began, self.trainee.episodes

@@ -71,7 +71,9 @@ class Programs:
         on_host = isinstance(engine.collector, ScoresOnHost)
         self.propose = compiled(propose.lower(engine, template), seldom_run=False) if on_host else None
 
-        self.suites = cache(partial(Suites, engine.env, goals, config.evaluation.counts))  # by seed, all of one shape
+        self.suites = cache(
+            partial(Suites, engine.env, goals, config.evaluation.counts(engine.env))
+        )  # by seed, all of one shape
         rows, place, embedded, seed = inputs = self.suites(config.seed).inputs()
         if batch > 1:
             settings, states, kept = _slot_shapes(engine, template, batch)

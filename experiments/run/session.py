@@ -15,25 +15,26 @@ from magellax.engine.checkpoint import Checkpoints, Restored
 from magellax.envs import RewardError
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_pretrained
-from magellax.experiments.config.releases import PRESENT
-from magellax.experiments.config.resolve import check_branch, conflicts
+from magellax.experiments.config.resolve import check_branch
+from magellax.experiments.config.stored import check_same_run, origin_of, read_config
 from magellax.experiments.formatting import counted, duration
 from magellax.experiments.pages.run import write_run_report
 from magellax.experiments.run import costs, hosts, wandb_log
 from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.compiled_run import CompiledRun
-from magellax.experiments.run.corrections import correction, correction_words, with_best_score
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.evaluators import Evaluator, evaluate_alone
 from magellax.experiments.run.history import retained
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.signals import Alarm, Interrupted
-from magellax.experiments.run.stored import lost_checkpoint, read_config
+from magellax.experiments.run.stored import correction_words, lost_checkpoint
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.runtime import describe_devices, idle_accelerators, provenance
+from magellax.experiments.statistics import objective
+from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import AUDIT, CHECKPOINTS, CONFIG, LAST_EVALUATION, METRICS, SUMMARY, RunFolder
 from magellax.experiments.storage.metrics import Line, checksum_of, damaged, mastered_at, read_lines
 from magellax.models.pretrained.files import hub_revision
@@ -76,7 +77,8 @@ class Session:
             if self._record:
                 check_same_run(read_config(folder), config, folder)
             else:
-                self._record["release"] = PRESENT.number
+                preset, given = origin_of(config)
+                self._record = {"preset": preset, "given": sorted(given)}
             hosts.agree()
             with _explained_write_errors(folder):
                 try:
@@ -102,7 +104,10 @@ class Session:
         engine, goals = compiled.engine(config), compiled.plan.goals
         retention = partial(retained, config.keep_checkpoints)
         checkpoints = self._checkpoints = Checkpoints(self.folder.path / CHECKPOINTS, compiled.fingerprint, retention)
-        restored, summary = checkpoints.restore(compiled.template, display.warn), self.folder.read_json(SUMMARY)
+        restored, summary = (
+            checkpoints.restore(compiled.template, display.warn, migrate=migration.arrays),
+            self.folder.read_json(SUMMARY),
+        )
         if len(set(hosts.gather(int(restored.state.updates) + 1 if restored else 0))) > 1:
             raise ValueError(
                 f"the hosts see different checkpoints in {self.folder.path}; give an --out that they share"
@@ -110,8 +115,9 @@ class Session:
 
         state = None
         if restored:
-            state, self.progress, self._resumed = restored.state, Progress.of(restored.notes), True
-            self._hook_notes = restored.notes.get("hooks", restored.notes)  # format 1 has them among the counters
+            notes = migration.notes(restored.notes, self._score_at)
+            state, self.progress, self._hook_notes = restored.state, Progress.of(notes), notes["hooks"]
+            self._resumed = True
         if (restored or summary) and self._has_finished(restored, summary):
             return False
         if restored:
@@ -120,12 +126,12 @@ class Session:
                     f"the run kept {before} checkpoints, and from its next save keeps {config.keep_checkpoints}"
                 )
             display.note(f"resuming at {int(restored.state.episodes):,} episodes")
-            self.progress = with_best_score(self.progress, restored.notes, self._logged_lines(self.progress))
         elif config.branch_from is not None:
             state, self.progress, self._record["parent"] = start_branch(config, engine, goals, display.warn)
             display.note(f"branching from {config.branch_from} at {self.progress.evaluated_at:,} episodes")
-        if corrected := correction(self._record, config, 0 if state is None else int(state.episodes)):
-            self._record["corrected"] = corrected
+        if corrected := self._record.get("corrected"):
+            episodes = 0 if state is None else int(state.episodes)
+            corrected["episodes"] = min(episodes, corrected.get("episodes", episodes))
             display.warn(f"{correction_words(corrected)}, from {corrected['episodes']:,} episodes on")
         if not restored:
             self._open_files(engine, rewinding=_has_results(self.folder))
@@ -183,7 +189,7 @@ class Session:
 
     def _has_finished(self, restored: Restored | None, summary: Line | None) -> bool:
         """Return whether a stored run has reached its episodes, and if so set its summary. Refuse a damaged run."""
-        folder, wanted, rollout = self.folder, self.config.episodes, self.config.rollout
+        folder, wanted = self.folder, self.config.episodes
         record = folder.read_full_record()
         self._logged_lines(self.progress)  # damaged logs are refused before anything is compiled or written
         list(read_lines(folder, AUDIT))
@@ -194,7 +200,7 @@ class Session:
         if summary and lost:
             episodes, finished = summary["episodes"], wanted <= summary["episodes"]
         # An extension that stopped before it trained has left the last state of the shorter run, and no summary.
-        ends_here = finished and not summary and episodes - wanted < rollout.envs * rollout.steps
+        ends_here = finished and not summary and episodes - wanted < self.compiled.plan.engine.env_steps
         if wanted < min(episodes, record["settings"]["episodes"]) and not ends_here:
             raise ValueError(f"{folder.path} already has {episodes:,} episodes; ask for more, or give another --out")
         if not finished:
@@ -218,6 +224,9 @@ class Session:
         if len(lines) < progress.lines or (lines and lines[-1]["episodes"] != progress.evaluated_at):
             raise damaged(self.folder)
         return lines
+
+    def _score_at(self, episodes: int) -> float | None:
+        return next((objective(line) for line in read_lines(self.folder) if line["episodes"] == episodes), None)
 
     def _ensure_checkpoint(self) -> None:
         """If the run diverged before its first save, save its initial state, rebuilt from the seed."""
@@ -244,6 +253,8 @@ class Session:
         elif vectors := getattr(config.backbone, "word_vectors", None):
             layout["word_vectors_revision"] = hub_revision(vectors)
         layout["captions"] = dict(getattr(engine.env, "captions", {}))  # so that a report needs no environment
+        if added := config.settings().keys() - self._record.get("settings", config.settings()).keys():
+            layout["added"] = sorted({*added, *self._record.get("added", ())})  # so that its command still finds it
         folder.write_record(self._record | {"settings": config.settings()} | layout | self.compiled.fingerprint)
         self._hooks = [hook(engine, folder, self._hook_notes, self._writer) for hook in hook_classes(engine)]
         (folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
@@ -261,7 +272,7 @@ class Session:
         shards = f", the frozen weights split {batching.size(MODEL)} ways" * (batching.size(MODEL) > 1)
         note(
             f"{self.folder.path}: {config.env} with {counted(int(goals.size), 'goal')}, model {config.model}, "
-            f"curriculum {config.sampler}, learner {config.settings()['learner']}, "
+            f"curriculum {config.settings()['curriculum']}, learner {config.settings()['learner']}, "
             f"seed {config.seed}, on {describe_devices(devices)}{shards}"
         )
         if idle := idle_accelerators(devices, jax.local_devices()):
@@ -284,14 +295,6 @@ def check_parent(config: RunConfig, folder: RunFolder) -> None:
         raise ValueError(f"a branch never writes in its parent; give an --out outside {parent.path}")
     if not folder.has(CONFIG):
         check_branch(read_config(parent), config)
-
-
-def check_same_run(stored: RunConfig, config: RunConfig, folder: RunFolder) -> None:
-    if found := conflicts(stored, config).values():
-        raise ValueError(
-            f"{folder.path} holds a run with other settings: {'; '.join(found)}. "
-            "Repeat its settings to continue it, or give another --out"
-        )
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from magellax.engine import Engine
-from magellax.engine.curricula.optional import UsesLabels, implements
 from magellax.engine.learners.simulated import SimulatedLearner
 from magellax.engine.state import build_lexicon
 from magellax.envs.problems import Problems
@@ -40,10 +39,10 @@ def knowing(engine: Engine, texts: Sequence[str], settings: TextSettings) -> Eng
     if not unseen:
         return engine
     list(within_length((Entry("goal", *goal) for goal in enumerate(texts, 1)), asking(settings), print_warning))
-    if implements(engine.curriculum, UsesLabels):
+    if engine.curriculum.expert_knowledge:
         raise ValueError(
-            f"this run's sampler estimates by group, and {quoted(unseen[0])} is not among its goals, so it has none; "
-            "ask about the run's own goals, or use a run of another sampler"
+            f"the curriculum estimates by group, and {quoted(unseen[0])} is not among its goals, so it has none; "
+            "ask about the run's own goals, or use a run of another curriculum"
         )
     agent = agent.replace(lexicon=agent.batching.place(build_lexicon(engine.collector, env, agent.backbone)))
     check_positions(engine.replace(env=env, agent=agent), settings)

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState
-from magellax.engine.aliases import setting_key
 from magellax.engine.checkpoint import Checkpoints, Restored, fingerprint, state_template
 from magellax.engine.collectors.base import ScoresOnHost
 from magellax.engine.collectors.writing import Written
@@ -20,13 +19,12 @@ from magellax.engine.evaluation import build_suite, estimate_goals, places, play
 from magellax.envs import Environment, GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin, is_pretrained
-from magellax.experiments.config.releases import EARLIER, stored_config
+from magellax.experiments.config.stored import read_config
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.parsing import local_path
 from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
 from magellax.experiments.run.compiler import compile_program
-from magellax.experiments.run.corrections import correction, correction_words
 from magellax.experiments.run.findings import evaluation_metrics
 from magellax.experiments.run.history import Choice, find_checkpoint
 from magellax.experiments.run.hooks import Evaluated
@@ -37,7 +35,8 @@ from magellax.experiments.run.town import play_world
 from magellax.experiments.run.transcripts import transcripts
 from magellax.experiments.run.written import answers, judged
 from magellax.experiments.scenarios import PROBLEMS
-from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, SUMMARY, RunFolder, warn
+from magellax.experiments.storage import migration
+from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder, warn
 from magellax.experiments.storage.metrics import Line, read_lines
 from magellax.models.pretrained import export_peft
 
@@ -84,10 +83,10 @@ class Run:
         if episodes is not None and not 1 <= episodes <= 100_000:
             raise ValueError(f"episodes must be between 1 and 100,000, but got {episodes}")
         check_seed(seed := self.config.seed if seed is None else seed)
-        counts = self.config.evaluation.counts
-        counts = counts if episodes is None else dict.fromkeys(counts, episodes)
         engine, state, earlier = self._loaded
-        if corrected := correction(RunFolder(self.folder).read_record(), self.config, int(state.episodes)):
+        counts = self.config.evaluation.counts(engine.env)
+        counts = counts if episodes is None else dict.fromkeys(counts, episodes)
+        if corrected := RunFolder(self.folder).read_record().get("corrected"):
             warn(f"{correction_words(corrected)}, so this may differ from what it logged")
         suite = build_suite(engine.env, state.goals, counts, seed)
         estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
@@ -155,7 +154,7 @@ class Run:
         engine = load_weights(plan.engine, self.config)
         summary, checkpoints = self.summary(), Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine))
         step = find_checkpoint(checkpoints, self.checkpoint)
-        restored = checkpoints.restore(state_template(engine, plan.goals[0]), warn, step)
+        restored = checkpoints.restore(state_template(engine, plan.goals[0]), warn, step, migration.arrays)
         lost = lost_checkpoint(self.folder, summary, restored) if step is None else None
         if restored is None:
             raise ValueError(lost or f"{self.folder} has no checkpoint yet; train it first")
@@ -180,14 +179,8 @@ def load_run(
     return Run(Path(folder), config, checkpoint)
 
 
-def read_config(folder: RunFolder) -> RunConfig:
-    """Read a run's settings. Refuse a missing one, unless the first release or a user's class may have lacked it."""
-    stored = folder.read_record()["settings"]
-    config = stored_config(stored)
-    settings, first = config.settings(), EARLIER[0]
-    required = (settings.keys() & first.defaults(settings).keys()) - first.unnamed(settings).keys()
-    folder.require(CONFIG, dict.fromkeys(map(setting_key, stored)), sorted(required))
-    return config
+def correction_words(corrected: dict[str, Any]) -> str:
+    return f"an earlier release began this run; it takes the corrected {' and '.join(corrected['parts'])}"
 
 
 def lost_checkpoint(folder: Path, summary: Line | None, restored: Restored | None) -> str | None:

@@ -58,9 +58,9 @@ class Suites:
 def select(env: Environment, suite: Suite, earlier: set[Hashable]) -> Selection:
     """Keep the train split, and the held-out goals that are not trained on now.
 
-    The environment draws unseen_scenes from the present goals alone, so the scenes of `earlier` goals leave it here.
+    The environment knows only the present goals, so the scenes of `earlier` goals leave it here.
     """
-    repeated = (suite.split == "unseen_scenes") & _among(env, suite.rows, earlier)
+    repeated = _among(env, suite.rows, earlier)
     return _selection(suite, np.flatnonzero((suite.split == "train") | ((suite.place < 0) & ~repeated)))
 
 

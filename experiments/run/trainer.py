@@ -58,6 +58,10 @@ class Trainer:
     def updates(self) -> int:
         return int(self.state.updates)
 
+    @property
+    def env_steps(self) -> int:
+        return self.engine.env_steps
+
     def until_review(self, updates: int) -> int:
         """Return the number of updates from `updates` to the next hook review."""
         periods = [hook.review_every for hook in self.hooks if hook.review_every]

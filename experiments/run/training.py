@@ -8,7 +8,7 @@ from pathlib import Path
 from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin
-from magellax.experiments.config.resolve import as_begun
+from magellax.experiments.config.stored import continued
 from magellax.experiments.run import hosts
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display, plain_console
@@ -29,7 +29,7 @@ def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False
     a failed write OSError. None of them harms the last checkpoint. After `join_hosts`, every host calls it alike.
     `profile` traces the first updates into the folder's profile/.
     """
-    config = as_begun(config, Path(out))
+    config = continued(config, Path(out))
     return train_with(CompiledRun(config, folder=Path(out)), config, Path(out), quiet=quiet, profile=profile)
 
 
@@ -59,7 +59,7 @@ def train_with(
                     trainer.hooks = [*trainer.hooks, profiler := Profiler(trainer, display.note)]
                     cleanup.callback(profiler.close)
                     clock = profiler.clock
-                with display.training(trainer.episodes, trainer.updates * config.rollout.envs * config.rollout.steps):
+                with display.training(trainer.episodes, trainer.updates * trainer.env_steps):
                     progress = run_loop(config, trainer, run.progress, run.log, display, stop_signal, clock)
                 run.finish(progress)
     return run.summary or run.folder.read_json(SUMMARY)

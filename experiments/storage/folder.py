@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from magellax.experiments.parsing import local_path
+from magellax.experiments.storage import migration
 
-FORMAT = 1
-CORRECTED_IN = 3  # the release that corrected evaluation and the default reward
+FORMAT = 2
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
 CHECKPOINTS, EVENTS, AUDIT = "checkpoints", "tensorboard", "audit.jsonl"
 FIRST_EMBEDDINGS, LAST_EVALUATION = "diagnostics/first_embeddings.json", "diagnostics/last_evaluation.json"
@@ -135,19 +135,25 @@ class RunFolder(Folder):
         record = self.read_json(CONFIG)
         if not isinstance(record, dict) or "format" not in record or not isinstance(record.get("settings"), dict):
             raise ValueError(f"{self.path} is not a run; give a folder that `magellax train` made")
-        if record["format"] != FORMAT:
+        if record["format"] not in range(1, FORMAT + 1):
             raise ValueError(
-                f"{self.path} has format {record['format']}, and this version of magellax reads format {FORMAT}; "
+                f"{self.path} has format {record['format']}, and this version of magellax reads up to {FORMAT}; "
                 "use the version that its config.json names"
             )
-        return record
+        return migration.run_record(record)
+
+    def env(self) -> str | None:
+        """The run's environment, or None if its config.json cannot say."""
+        with contextlib.suppress(ValueError):
+            return self.read_record()["settings"].get("env")
+        return None
 
     def read_full_record(self) -> dict[str, Any]:
         """Read config.json, and also require the keys that reports read."""
         record = self.read_record()
         settings = record["settings"]
         self.require(CONFIG, record, ["versions", "devices"])
-        self.require(CONFIG, settings, ["env", "goals", "goal_changes", "model", "sampler", "learner", "seed"])
+        self.require(CONFIG, settings, ["env", "goals", "goal_changes", "model", "curriculum", "learner", "seed"])
         self.require(CONFIG, settings, ["episodes", "branch_from", "evaluation.train", "evaluation.every"])
         if settings["branch_from"] is not None:
             self.require(CONFIG, record, ["parent"])
@@ -163,7 +169,7 @@ class RunFolder(Folder):
             content = super().read_json(name)
             key, kind = derived
             if content is None or (isinstance(content, dict) and isinstance(content.get(key), kind)):
-                return content
+                return content and migration.results(content, self.env())
         warn(f"{self.path / name} is damaged, and is ignored")
         return None
 

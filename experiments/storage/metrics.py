@@ -6,8 +6,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
+from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import METRICS, SUMMARY, RunFolder, warn
 
 Line = dict[str, Any]
@@ -20,12 +22,14 @@ class LineLog:
     """Appends to a JSON Lines file, after truncating it to `count` lines. `sync` records a checksum of its lines."""
 
     def __init__(self, folder: RunFolder, name: str, count: int) -> None:
-        kept = _read_checked(folder, name)[0][:count] if count else []
+        kept = [f"{json.dumps(line)}\n".encode() for line in islice(read_lines(folder, name), count)]
         if len(kept) < count:
             raise damaged(folder, name)
-        self.folder, self.name, self._count, self._hash = folder, name, count, hashlib.sha256(b"".join(kept))
-        self._write_checksum()  # first, so that a kill never leaves a checksum of lines that are gone
+        self.folder, self.name, self._count, self._hash = folder, name, 0, hashlib.sha256()
+        self._write_checksum()  # of no lines, so that a kill never leaves a checksum of lines that are gone
         folder.write(name, b"".join(kept))
+        self._count, self._hash = count, hashlib.sha256(b"".join(kept))
+        self._write_checksum()
 
     def add(self, line: Line, *, sync: bool = False) -> None:
         text = f"{json.dumps(line)}\n".encode()
@@ -45,10 +49,10 @@ class LineLog:
 
 def read_lines(folder: RunFolder, name: str = METRICS) -> Iterator[Line]:
     """Yield every complete line. Raise a ValueError if the log has lost or changed lines since the run wrote them."""
-    texts, checked = _read_checked(folder, name)
+    (texts, checked), env = _read_checked(folder, name), folder.env()
     for number, text in enumerate(texts):
         if (line := _parse(text)) is not None:
-            yield line
+            yield migration.results(line, env) if name == METRICS else migration.audit_entry(line)
         elif checked is not None and number >= checked:  # a power loss may garble lines that were never synced
             return
         else:

@@ -21,7 +21,7 @@ def learning(run: Finished) -> Record:
 
 def unseen_success(run: Finished) -> dict[str, float]:
     """The final success on each held-out split."""
-    splits = [split for split in ("unseen_scenes", "unseen_objects") if run.categories(split)]
+    splits = [split for split in ("unseen_scenes", "unseen_objects", "test") if run.categories(split)]
     return {split: mean_success(run.lines[-1], split) for split in splits}
 
 

@@ -1,6 +1,5 @@
 """`magellax study --dry-run`: a study's arms, and how many of their runs are left to train."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from magellax.experiments.sweep.launch import store_of
 def dry_run_lines(name: str, options: Options, out: Path, store: Path | None, only: Sequence[str] = ()) -> list[str]:
     """A line for each arm. This checks the folder and the settings, but a branch's only once its parent is done."""
     folder = StudyFolder(out)
-    arms = find_study(name).arms(dataclasses.replace(options, release=folder.release()))
+    arms = find_study(name).arms(options)
     check_labels(name, arms, only)
     stored = folder.continued(name, arms, quick=options.quick)
     staged = stage(stored, store_of(folder.sweep, store))

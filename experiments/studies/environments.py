@@ -29,7 +29,7 @@ def arms(options: Options) -> list[Arm]:
     if options.preset is not None or options.episodes is not None:
         raise ValueError("the study environments has a preset and a length for each task; leave those options out")
     tasks = {"BabyAI-Text": TASKS["BabyAI-Text"] | QUICK} if options.quick else TASKS
-    each = {f"{task}: {name}": {**own, "sampler": name} for task, own in tasks.items() for name in _SAMPLERS}
+    each = {f"{task}: {name}": {**own, "curriculum": name} for task, own in tasks.items() for name in _SAMPLERS}
     common = {"evaluation.train": 128, "evaluation.held_out": 0} if not options.quick else {}
     return options.arms(common | dict(options.settings) | ({"model": options.model} if options.model else {}), each, 5)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.schema import differences
 from magellax.experiments.formatting import counted
+from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import Folder
 from magellax.experiments.studies.findings import Cell, Estimate, Findings, Test
 from magellax.experiments.studies.protocol import Arm
@@ -26,7 +26,6 @@ class StudyState:
     records: dict[str, dict[int, Record]]
     machines: list[dict[str, Any]]  # each set of versions and devices that trained a run
     quick: bool = False
-    release: int = PRESENT.number  # of the release that began it, whose defaults all its runs take
 
     @property
     def results(self) -> Results:
@@ -77,15 +76,11 @@ class StudyFolder(Folder):
             records: dict[str, dict[int, Record]] = {}
             for run in content["runs"]:
                 records.setdefault(run["arm"], {})[int(run["seed"])] = dict(run["record"])
-            arms = [Arm(**arm) for arm in content["arms"]]
-            machines, release = list(content["machines"]), int(content.get("release", 1))
-            return StudyState(str(content["study"]), arms, records, machines, bool(content["quick"]), release)
+            arms = [Arm(**arm) for arm in migration.study_results(content)["arms"]]
+            machines = list(content["machines"])
+            return StudyState(str(content["study"]), arms, records, machines, bool(content["quick"]))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from error
-
-    def release(self) -> int:
-        """The release that began the study, or this one for a new folder."""
-        return self.read().release if self.has(STUDY_RESULTS) else PRESENT.number
 
     def continued(self, study: str, arms: Sequence[Arm], *, quick: bool) -> StudyState:
         """The stored state with these arms, or a new one. Records made under other settings raise ValueError."""
@@ -105,7 +100,7 @@ class StudyFolder(Folder):
                 found = differences(names | dict(old.settings), names | dict(new)).values()
                 why = "; ".join(list(found)[:3]) if new else "it is no longer an arm"
                 raise ValueError(f"{self.path} has results for {old.label} under other options: {why}. {advice}")
-        return StudyState(study, arms, stored.records, stored.machines, quick, stored.release)
+        return StudyState(study, arms, stored.records, stored.machines, quick)
 
     def write_results(self, stored: StudyState, question: str, findings: Findings) -> None:
         """Write results.json with one line per claim, table, arm and run, so that it is small and diffs well."""
@@ -128,8 +123,6 @@ class StudyFolder(Folder):
         ]
         head = {"format": FORMAT, "study": stored.study, "question": question}
         head |= {"quick": stored.quick, "missing_runs": len(stored.missing)}
-        if stored.release > 1:  # the first release stored no number
-            head["release"] = stored.release
         lists = {"claims": claims, "tables": tables, "machines": stored.machines}
         lists |= {"arms": [arm._asdict() for arm in stored.arms], "runs": runs}
         entries = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]

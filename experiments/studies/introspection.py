@@ -51,13 +51,11 @@ _QUICK = {"env": "zombies,map=hamlet,people=3,zombies=1,steps=16,recalled=2", "e
 def arms(options: Options) -> list[Arm]:
     if options.preset is not None or "env" in options.settings:
         raise ValueError("the study introspection has a preset and an environment for each scenario; leave those out")
-    first = options.release == 1
-    lives, seeds, counts = (3_840, 3, ()) if first else (11_520, 8, () if options.quick else EVALUATIONS)
+    lives, seeds, counts = 11_520, 8, () if options.quick else EVALUATIONS
     common = options.with_defaults({"episodes": lives, "evaluation.train": 1_024}, _QUICK)
     evaluations = next(count for count in (*counts, 1) if common["episodes"] % count == 0)
     common = {"evaluation.every": common["episodes"] // evaluations} | common
-    variants = [variant for variant in VARIANTS if not first or variant != UNSTEERED]
-    chosen = [("zombies", BOTH)] if options.quick else [(one, variant) for one in OUTCOMES for variant in variants]
+    chosen = [("zombies", BOTH)] if options.quick else [(one, variant) for one in OUTCOMES for variant in VARIANTS]
     each = {f"{one}: {variant}": {"preset": one, **VARIANTS[variant]} for one, variant in chosen}
     return options.arms(common, each, seeds)
 
@@ -87,7 +85,7 @@ def analyse(results: Results) -> Findings:
         return {seed: value for seed, value in values.items() if value is not None}
 
     def mean(scenario: str, *variants: str) -> BySeed:
-        each = [found(scenario, variant) for variant in variants]
+        each = [found(scenario, variant) for variant in VARIANTS]
         return {
             seed: sum(one[seed] for one in each) / len(each) for seed in each[0] if all(seed in one for one in each)
         }

@@ -1,6 +1,5 @@
 """`run_study`: train what a study lacks, stage by stage, and keep its results and its report up to date."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -52,7 +51,7 @@ def run_study(
     """
     study, given = find_study(name), read_settings(settings)
     folder = StudyFolder(Path(out))
-    arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base, folder.release()))
+    arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base))
     check_labels(name, arms, only)
     if study.trial and (launcher != "local" or workers or batch):
         raise ValueError(f"the study {name} runs in this process; leave launcher, workers and batch out")
@@ -107,7 +106,7 @@ def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch,
         if wanted <= tried:
             return
         tried |= wanted
-        plan = dataclasses.replace(plan_of(staged), release=stored.release)
+        plan = plan_of(staged)
         if any(run.job for run in run_plan(plan, folder.sweep, store, launch)):
             return
 

@@ -20,7 +20,7 @@ _VECTORS = {"backbone.word_vectors": PRESETS["semantic"]["backbone.word_vectors"
 def arms(options: Options) -> list[Arm]:
     options.require_env("little-zoo")
     options.require_mastery()
-    common, each = options.with_default_run(), {OURS: {"sampler": OURS}, "magellan": {"sampler": "magellan"}}
+    common, each = options.with_default_run(), {OURS: {"curriculum": OURS}, "magellan": {"curriculum": "magellan"}}
     if options.quick:
         return options.arms(common, each)
     if common.get("model") in SIZES:  # no other model takes word vectors

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.storage.metrics import MASTERY_EPISODES
 from magellax.experiments.studies.findings import Findings
@@ -45,7 +44,6 @@ class Options:
     first_seed: int = FIRST_SEED
     quick: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)  # for every run
-    release: int = PRESENT.number  # that began the study, whose arms it keeps
 
     def __post_init__(self) -> None:
         for name, value in (("seeds", self.seeds), ("episodes", self.episodes)):

@@ -11,13 +11,13 @@ from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings,
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of, rounded
 
-OURS, UNIFORM = PRESETS["reasoning"]["sampler"], "uniform"
+OURS, UNIFORM = PRESETS["reasoning"]["curriculum"], "uniform"
 ARMS: dict[str, dict[str, Any]] = {
     OURS: {},
-    UNIFORM: {"sampler": UNIFORM},
-    "magellan": {"sampler": "magellan", "curriculum.pool_size": 1024},
-    "target-difficulty": {"sampler": "target-difficulty", "curriculum.pool_size": 1024},
-    "DAPO": {"sampler": UNIFORM, "learner.dynamic_sampling": True},
+    UNIFORM: {"curriculum": UNIFORM},
+    "magellan": {"curriculum": "magellan", "curriculum.pool_size": 1024},
+    "target-difficulty": {"curriculum": "target-difficulty", "curriculum.pool_size": 1024},
+    "DAPO": {"curriculum": UNIFORM, "learner.dynamic_sampling": True},
 }
 _QUICK = {"episodes": 64, "evaluation.every": 32, "rollout.envs": 4, "learner.supervised_steps": 2}
 _QUICK |= {"evaluation.train": 1, "evaluation.held_out": 1}
@@ -30,8 +30,8 @@ def arms(options: Options) -> list[Arm]:
 
 
 def record(run: Finished) -> Record:
-    held_out = run.curve(lambda line: mean_success(line, "unseen_scenes"))
-    final = {name: run.lines[-1][f"success/unseen_scenes/{name}"] for name in run.categories()}
+    held_out = run.curve(lambda line: mean_success(line, "test"))
+    final = {name: run.lines[-1][f"success/test/{name}"] for name in run.categories()}
     return run.grid() | {"held_out": held_out, "no_signal": run.curve("no_signal"), "final": rounded(final)}
 
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from magellax.experiments.compile.stored import modelled_ms
-from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.stored import stored_config
 from magellax.experiments.config.width import TUNED_ENVS
 from magellax.experiments.storage.folder import SUMMARY
 from magellax.experiments.studies.curves import all_mastered, mastery_words
 from magellax.experiments.studies.findings import Cell, Estimate, Figure, Findings, Panel, Series, Table, estimate
-from magellax.experiments.studies.paper.curricula import long_runs
 from magellax.experiments.studies.paper.estimation import GOALS
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
@@ -58,25 +57,12 @@ def arms(options: Options) -> list[Arm]:
     each = {label: own for axis in AXES.values() for label, (_, own) in axis.items()}
     if options.quick:
         each = {label: each[label] for label in ("25k goals", "100k goals")}
-    if options.release == 1:
-        return _first_arms(options, each)
-    # Each arm has room to reach mastery. Release 2 derived the wide arms' budgets from their width.
-    budgets = {envs: {} if options.release == 2 else own for envs, own in _WIDE_BUDGETS.items()}
     return [
         arm._replace(
-            settings={**budgets.get(arm.settings.get("rollout.envs", 0), {"episodes": BUDGET}), **arm.settings}
+            settings={**_WIDE_BUDGETS.get(arm.settings.get("rollout.envs", 0), {"episodes": BUDGET}), **arm.settings}
         )
         for arm in options.arms(options.with_default_run(), each, stretch=STRETCH)
     ]
-
-
-def _first_arms(options: Options, each: dict[str, dict[str, Any]]) -> list[Arm]:
-    """The arms of a study that the first release began: `frontier`, with batches in proportion to the width."""
-    for label, (envs, _) in AXES["environments"].items():
-        if label in each:
-            each[label] = {"rollout.envs": envs, "learner.batch_size": 2 * envs, "estimator.batch_size": envs // 2}
-    kept = {label: {"sampler": "frontier", **own} for label, own in each.items() if label != "4096 envs"}
-    return options.arms(long_runs(options), kept, stretch=STRETCH)
 
 
 _modelled_ms = functools.cache(modelled_ms)

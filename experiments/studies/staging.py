@@ -36,7 +36,7 @@ def stage(stored: StudyState, store: Path) -> list[Staged]:
         for seed in arm.seeds:
             parent = None if arm.parent is None else staged.get((arm.parent, seed))
             if arm.parent is None or (parent is not None and parent.state == "done"):
-                run = _staged(arm, seed, store, parent, stored.release, exact=arm.label in parents)
+                run = _staged(arm, seed, store, parent, exact=arm.label in parents)
                 if (arm.label, seed) in wanted or run.state == "done":
                     staged[arm.label, seed] = run
     return list(staged.values())
@@ -53,11 +53,11 @@ def plan_of(staged: list[Staged]) -> Plan:
     return Plan([], sorted({run.seed for run in staged}), variants)
 
 
-def _staged(arm: Arm, seed: int, store: Path, parent: Staged | None, release: int, *, exact: bool) -> Staged:
+def _staged(arm: Arm, seed: int, store: Path, parent: Staged | None, *, exact: bool) -> Staged:
     base = dict(arm.settings) | ({} if parent is None else {"branch_from": str(parent.folder.absolute())})
     # Episodes on an axis count in a run's name. No other sweep can then take a parent past its branching point.
     point = Point(arm.label, {"episodes": base.pop("episodes")} if exact else {})
-    (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings()), release).variants
+    (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings())).variants
     budget, every = variant.value("episodes"), variant.value("evaluation.every")
     if budget % every:
         raise ValueError(

@@ -92,7 +92,7 @@ def read_sweep(path: str | os.PathLike[str]) -> Sweep:
 
 
 def make_sweep(content: Mapping[str, Any]) -> Sweep:
-    """Build a sweep from a file's content, such as `{"seeds": 3, "grid": {"sampler": ["uniform", "magellan"]}}`."""
+    """Build a sweep from a file's content, such as `{"seeds": 3, "grid": {"curriculum": ["uniform", "magellan"]}}`."""
     for key in content:
         if key not in _KEYS:
             raise ValueError(

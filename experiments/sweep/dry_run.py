@@ -22,7 +22,7 @@ _MAX_SHOWN = 200  # runs
 def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm: int = 0) -> None:
     """Print the runs by group, with estimates of time and memory."""
     folder = SweepFolder(out)
-    plan = plan_sweep(sweep, folder.release())
+    plan = plan_sweep(sweep)
     folder.check_usable()
     check_confirmation(sweep, plan, confirm)
     notes = [f"the estimates leave out the {2 * confirm:,} runs that confirm the best"] * bool(confirm)

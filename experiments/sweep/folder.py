@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from magellax.experiments.scenarios import MAX_PEOPLE, is_town
-from magellax.experiments.storage.folder import CONFIG, CORRECTED_IN, SUMMARY, Folder, RunFolder
+from magellax.experiments.scenarios import MAX_PEOPLE
+from magellax.experiments.storage import migration
+from magellax.experiments.storage.folder import CONFIG, SUMMARY, Folder, RunFolder
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastered_at, read_lines
 
 FORMAT = 1
@@ -17,8 +18,8 @@ STUDY_RESULTS, STUDY_SWEEP = "results.json", "sweep"  # a study's own file, and 
 BEST, CONFIRMATION = "best.toml", "confirm"  # the best variant's settings, and the sweep that tries it on fresh seeds
 BEST_OF_EACH = "best"  # a folder that takes the place of best.toml where there are several environments
 _JOBS = f"{SLURM}/jobs.json"
-_ADDED = ("release", "rank_by", "rounds_left")  # what an earlier sweep.json lacks takes the defaults of `Plan`
-_READ_SETTINGS = ("env", "episodes", "evaluation.every", "evaluation.train", "rollout.envs", "rollout.steps")
+_ADDED = ("rank_by", "rounds_left")  # what an earlier sweep.json lacks takes the defaults of `Plan`
+_READ_SETTINGS = ("env", "episodes", "evaluation.every", "evaluation.train", "rollout.envs")
 
 RankBy = Literal["mean", "final"]
 """What the runs maximise, on the train split: over training, or at the end."""
@@ -71,7 +72,7 @@ class Task(NamedTuple):
 
     @property
     def is_done(self) -> bool:
-        return is_done(Path(self.folder), self.settings.__getitem__)
+        return is_done(Path(self.folder), self.settings.get)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,6 @@ class Plan:
     seeds: Sequence[int]
     variants: Sequence[Variant]
     merged: Sequence[str] = ()  # a message for each point that repeats another
-    release: int = 1  # the number of the release whose defaults it takes
     rank_by: RankBy = "mean"
     rounds_left: int = 0  # of halving, after this one
 
@@ -98,8 +98,6 @@ class Plan:
         notes = [*self.merged[:5], *[f"and so are {len(self.merged) - 5:,} more points"] * (len(self.merged) > 5)]
         if any(variant.value("evaluation.train") < MASTERY_EPISODES for variant in self.variants):
             notes.append(f"mastery is judged only where evaluation.train is {MASTERY_EPISODES} or more")
-        if self.release < CORRECTED_IN:
-            notes.append("an earlier release began this; what trains now takes the corrected evaluation and reward")
         return notes
 
     def groups(self) -> list[list[Variant]]:
@@ -112,7 +110,7 @@ class Plan:
 def is_done(run: Path, setting: Callable[[str], Any]) -> bool:
     """Whether a run has reached its episodes. A longer run counts too, if it was evaluated at that length."""
     folder, wanted = RunFolder(run), setting("episodes")
-    max_per_env = max(setting("rollout.steps"), MAX_PEOPLE * is_town(setting("env")))
+    max_per_env = setting("rollout.steps") or setting("rollout.group_size") or MAX_PEOPLE
     ending = range(wanted, wanted + setting("rollout.envs") * max_per_env)  # within one step
     try:
         if (Folder(run).read_json(SUMMARY) or {}).get("episodes") in ending:
@@ -158,6 +156,7 @@ class SweepFolder(Folder):
         for base in stored["bases"]:
             self.require(MANIFEST, base, _READ_SETTINGS)
         try:
+            stored = migration.sweep_manifest(stored)
             variants = [Variant(**entry | {"base": stored["bases"][entry["base"]]}) for entry in stored["variants"]]
         except (LookupError, TypeError) as error:
             raise ValueError(f"{self.path / MANIFEST} has a damaged variant ({error!r}); restore it") from error
@@ -165,11 +164,6 @@ class SweepFolder(Folder):
             stored["axes"], stored["seeds"], variants, **{name: stored[name] for name in _ADDED & stored.keys()}
         )
         return plan, self.path / stored["store"]
-
-    def release(self) -> int | None:
-        """The number of the release that began this sweep, or None if it has not begun."""
-        stored = self.read_versioned(MANIFEST)
-        return None if stored is None else stored.get("release", 1)
 
     def log(self, run: str) -> Path:
         return self.path / LOGS / f"{run}.log"

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.stored import stored_config
 from magellax.experiments.run.goal_copy import COPY, check_copy
 from magellax.experiments.run.reward_code import OwnReward
 from magellax.experiments.scenarios import FROM_FILE, PROBLEMS

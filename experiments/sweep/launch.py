@@ -75,7 +75,7 @@ def run_sweep(
     `confirm` then trains the best variant and the base settings on so many fresh seeds, and returns those runs too.
     """
     launch, folder = Launch(launcher, workers, batch, wait, sweep.slurm, quiet), SweepFolder(Path(out))
-    plan = plan_sweep(sweep, folder.release())
+    plan = plan_sweep(sweep)
     check_confirmation(sweep, plan, confirm)
     if sweep.halving is None:
         runs = run_plan(plan, folder, store, launch)

@@ -13,10 +13,10 @@ from typing import Any
 
 from magellax.engine.settings import check_settings
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.releases import Release, find_release
-from magellax.experiments.config.resolve import FRONTIER_ONLY, resolve
+from magellax.experiments.config.resolve import resolve
 from magellax.experiments.config.schema import (
     CHOICES,
+    RESUMABLE,
     explain_unknown,
     group_classes,
     read_choices,
@@ -34,12 +34,9 @@ _HOST_ONLY = {"seed", "episodes", "wandb", "branch_from", "checkpoint", "evaluat
 _HOST_ONLY -= {"keep_best"}  # it decides whether a group can be batched
 
 
-def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
-    """Expand a sweep into variants, merging points with equal settings. A bad setting raises ValueError.
-
-    `begun` is the number of the release that began the sweep. All its runs take their defaults and names from that.
-    """
-    axes, release = axis_names(sweep.axes), find_release(begun)
+def plan_sweep(sweep: Sweep) -> Plan:
+    """Expand a sweep into variants, merging points with equal settings. A bad setting raises ValueError."""
+    axes = axis_names(sweep.axes)
     merged: list[str] = []
     bases: dict[str, _Base] = {}
     groups: dict[str, int] = {}
@@ -51,19 +48,17 @@ def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
             given |= point.settings
         given = {name: None if value == "None" else value for name, value in given.items()}  # TOML has no null
         deciding = _DECISIVE | {"episodes"} if given.get("goal_changes") else _DECISIVE
-        deciding = deciding if "sampler" in given else deciding | FRONTIER_ONLY
         decisive = {name: given.pop(name) for name in list(given) if name in deciding}
         try:
-            base = bases.get(repr(decisive)) or bases.setdefault(repr(decisive), _Base(decisive, release))
+            base = bases.get(repr(decisive)) or bases.setdefault(repr(decisive), _Base(decisive))
             changes = base.checked(given)
         except ValueError as error:
             raise ValueError(f"{error} (in the sweep's {label})" if points else str(error)) from error
         settings = base.settings | changes
         # A larger `episodes` in [base] extends the runs. A point that departs from it needs runs of its own.
-        own = {name for point in points for name in point.settings.keys() & base.free}
+        own = {name for point in points for name in point.settings.keys() & RESUMABLE}
         own = {name for name in own if settings[name] != sweep.base.get(name, base.unchanged.get(name))}
-        ignored = (base.free - own) | {"seed"}
-        ignored |= {name for name, value in base.unnamed.items() if settings[name] == value}
+        ignored = (RESUMABLE - own) | {"seed"}
         identity = json.dumps([(name, settings[name]) for name in base.names if name not in ignored])
         name = f"{base.slug}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
         if name not in variants:
@@ -71,15 +66,15 @@ def plan_sweep(sweep: Sweep, begun: int | None = None) -> Plan:
             variants[name] = Variant(name, label, group, base.preset, base.settings, changes)
         elif label != variants[name].label:
             merged.append(f"{label} has the same settings as {variants[name].label}, and is left out")
-    return Plan(axes, sweep.seeds, list(variants.values()), merged, release.number, sweep.rank_by)
+    return Plan(axes, sweep.seeds, list(variants.values()), merged, sweep.rank_by)
 
 
 def confirming(sweep: Sweep, plan: Plan, best: Variant, count: int) -> Plan:
     """A plan for the sweep's base settings and then its best variant, on `count` seeds that follow its own."""
     seeds = tuple(range(max(plan.seeds) + 1, max(plan.seeds) + 1 + count))
-    (base,) = plan_sweep(dataclasses.replace(sweep, axes=()), plan.release).variants
+    (base,) = plan_sweep(dataclasses.replace(sweep, axes=())).variants
     variants = regrouped([*[base] * (base.name != best.name), best._replace(label="best")])
-    return Plan(plan.axes, seeds, variants, release=plan.release, rank_by=plan.rank_by)
+    return Plan(plan.axes, seeds, variants, rank_by=plan.rank_by)
 
 
 def regrouped(variants: Iterable[Variant]) -> list[Variant]:
@@ -107,19 +102,18 @@ def _program(settings: Mapping[str, Any], static: set[str]) -> str:
 class _Base:
     """A preset or a parent run under one choice of model, curriculum and so on."""
 
-    def __init__(self, decisive: Mapping[str, Any], release: Release) -> None:
+    def __init__(self, decisive: Mapping[str, Any]) -> None:
         overrides = dict(decisive)
         parent = typed_value("branch_from", overrides.pop("branch_from", None), str | None)
-        if parent is not None and "preset" in overrides:
-            raise ValueError("a branch takes its settings from its parent; leave the preset out")
-        self.preset = typed_value("preset", overrides.pop("preset", "default"), str)
-        self.config = resolve(self.preset, parent, overrides, release)
+        preset = typed_value("preset", overrides.pop("preset", None), str | None)
+        self.preset, self.config = preset or "default", resolve(preset, parent, overrides)
         self.settings, self.groups = self.config.settings(), self.config.groups()
         self.unchanged = {name: value for name, value in self.settings.items() if name not in decisive}
-        self.names, self.unnamed = sorted(self.settings), release.unnamed(self.settings)
-        self.free = release.free(self.unnamed)
+        self.names = sorted(self.settings)
         self.kinds = setting_types(group_classes(read_choices(self.settings)))
-        self.slug = re.sub(r"[^a-z0-9]+", "-", self.config.sampler.rpartition(":")[2].lower())[:32].strip("-") or "run"
+        self.slug = (
+            re.sub(r"[^a-z0-9]+", "-", self.settings["curriculum"].rpartition(":")[2].lower())[:32].strip("-") or "run"
+        )
         self.static = _static(self.config)
         self._valid: set[tuple[Any, ...]] = set()
 

@@ -13,7 +13,7 @@ from magellax.engine.evaluation import plays_episodes
 from magellax.engine.learners.base import WrapsAgent
 from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config.choices import is_builtin
-from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.stored import stored_config
 from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import Plan, check_curricula, plan_run, with_settings
 from magellax.experiments.runtime import memory_limit, start_runtime, usable_cores

@@ -18,7 +18,7 @@ from magellax.experiments.statistics import (
     reachable,
     summary_of,
 )
-from magellax.experiments.storage.folder import CORRECTED_IN, REPORT, RunFolder
+from magellax.experiments.storage.folder import REPORT, RunFolder
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, REWARD, Line, names_under
 from magellax.experiments.sweep.folder import ENVIRONMENT
 from magellax.experiments.sweep.status import SweepRun
@@ -131,8 +131,8 @@ def corrected(variants: Sequence[VariantRuns]) -> list[Section]:
     for run in (run for one in variants for run in one.runs):
         with contextlib.suppress(ValueError):  # it has not begun
             record = RunFolder(run.folder).read_record()
-            is_earlier = record.get("release", 1) < CORRECTED_IN
-            earlier, later = earlier or is_earlier, later or not is_earlier or "corrected" in record
+            is_earlier = "corrected" in record
+            earlier, later = earlier or is_earlier, later or not is_earlier or "episodes" in record["corrected"]
     about = (
         "Some results are from an earlier release, which evaluated every seed with the same luck, and whose default "
         "reward paid for some wrong answers. To compare like with like, train all the runs in a new folder."

@@ -77,7 +77,7 @@ def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
             stream.flush()
             os.dup2(log.fileno(), stream.fileno())
 
-    from magellax.experiments.config.releases import stored_config
+    from magellax.experiments.config.stored import stored_config
     from magellax.experiments.run.batch import train_batch
     from magellax.experiments.run.compiled_run import CompiledRun
     from magellax.experiments.run.training import train_with

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from magellax.engine import Engine, MindSettings, RolloutSettings, advance
+from magellax.engine import Engine, MindSettings, RolloutSettings, WorldSettings, advance
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.checkpoint import state_template
 from magellax.engine.collectors import TownCollector
@@ -22,7 +22,7 @@ from magellax.envs import spell
 from magellax.envs.town import Zombies
 from magellax.envs.town.maps import FAR
 from magellax.envs.town.rules import FLEE, GO, STAY, TALK, View
-from magellax.experiments.config.releases import ADDED
+from magellax.experiments.storage.migration import ADDED
 from magellax.models.builtin import BuiltinSettings, load_builtin
 from tests.engine.toy import host_calls
 
@@ -106,7 +106,7 @@ def test_a_column_of_the_rollout_is_one_life_with_no_gap():
     assert_allclose(outcome.reward.sum(axis=0), survived.ravel() / 16)
     assert_allclose(np.exp(rollout.log_probability[made]), 1 / rollout.text.offered.sum(axis=-1)[made], rtol=1e-5)
     engine = build()
-    blank = engine.collector.spec(TOWN, engine.agent, RolloutSettings(WORLDS, TOWN.steps), None).rollout
+    blank = engine.collector.spec(TOWN, engine.agent, WorldSettings(WORLDS), None).rollout
     assert [(x.shape, x.dtype) for x in jax.tree.leaves(blank)] == [
         (x.shape, x.dtype) for x in jax.tree.leaves(rollout)
     ]
@@ -231,7 +231,7 @@ def test_anything_new_ends_a_habit_and_a_newcomer_has_not_heard(changes, left, s
 @pytest.mark.slow
 @pytest.mark.parametrize("learner", [None, Rehearsal(), SAC()], ids=["ppo", "rehearsal", "sac"])
 def test_the_step_lowers_for_accelerators_under_every_learner(learner):
-    engine = Engine.build(TOWN, *MODEL, learner=learner, rollout=RolloutSettings(WORLDS, 16))
+    engine = Engine.build(TOWN, *MODEL, learner=learner, rollout=WorldSettings(WORLDS))
     assert not host_calls(advance, engine, state_template(engine, TOWN.goal_space()), 1, 1)
 
 
@@ -257,7 +257,7 @@ def test_only_the_wanted_rows_are_passed_through(wanted):
         ({"mind": MindSettings(thoughts="free")}, "pretrained model"),
         ({"mind": MindSettings(think_every=5)}, "must divide"),
         ({"mind": MindSettings(capacity=3)}, "at least the 4"),
-        ({"rollout": RolloutSettings(steps=2)}, "must be 16"),
+        ({"rollout": RolloutSettings(steps=2)}, "played whole"),
         ({"curriculum": Frontier()}, "one goal"),
     ],
 )

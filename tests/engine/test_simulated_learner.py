@@ -47,7 +47,7 @@ def test_episodes_follow_the_curves_and_each_estimate_gets_its_true_error():
     )
     engine = engine.replace(agent=SimulatedAgent.of(engine.agent, env))
     state = advance(engine, init_state(engine, env.goal_space(), 0), 4000, 1000)
-    suite = build_suite(env, state.goals, {"train": 2000, "unseen_scenes": 1})
+    suite = build_suite(env, state.goals, {"train": 2000, "test": 1})
     played = play_goals(engine, state.policy, suite.rows)
     line = summarize(suite, played, estimate_goals(engine, state, suite.rows, suite.place))
 
@@ -57,8 +57,6 @@ def test_episodes_follow_the_curves_and_each_estimate_gets_its_true_error():
     mean_so_far = np.mean(0.7 * (1 - np.exp(-0.002 * np.arange(0, 4000, 20))))
     assert state.metrics.successes[0] / state.metrics.episodes[0] == pytest.approx(mean_so_far, abs=0.05)
     # Online-ALP predicts 0 for a goal that it has not met, and the estimator reads the text.
-    assert line["watch/online-alp/true_error/unseen_scenes/early"] == pytest.approx(truth)
-    assert line["true_error/unseen_scenes/early"] == pytest.approx(
-        abs(line["competence/unseen_scenes/early"] - truth), abs=1e-6
-    )
+    assert line["watch/online-alp/true_error/test/early"] == pytest.approx(truth)
+    assert line["true_error/test/early"] == pytest.approx(abs(line["competence/test/early"] - truth), abs=1e-6)
     assert max(line[f"true_error/train/{name}"] for name in groups) < 0.15

@@ -79,7 +79,7 @@ def test_every_goal_has_a_solution_and_its_prompt_reads_back():
 
 
 def test_held_out_problems_are_never_trained_on_or_shown_as_examples():
-    splits = ENV.evaluation_goals(GOALS, {"train": 4000, "unseen_scenes": 4000})
+    splits = ENV.evaluation_goals(GOALS, {"train": 4000, "test": 4000})
     examples = np.array(jax.jit(jax.vmap(ENV.example))(jax.random.split(jax.random.key(0), 4000))[0])
     trained, held, shown = ({*map(tuple, rows.tolist())} for rows in (*splits.values(), examples))
     assert not held & (trained | shown)

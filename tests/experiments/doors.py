@@ -18,7 +18,7 @@ MAGELLAX = [sys.executable, "-m", "magellax.experiments"]
 
 DOORS = {
     "env": "tests.experiments.doors:Dawdling",
-    "sampler": "uniform",
+    "curriculum": "uniform",
     "episodes": 600,
     "devices": 1,
     "rollout.envs": 8,

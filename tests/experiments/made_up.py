@@ -55,7 +55,7 @@ def write_run(path, settings):
 
 
 def line(settings, episodes):
-    sampler, offset = settings["sampler"], settings["seed"] - 201
+    sampler, offset = settings["curriculum"], settings["seed"] - 201
     found = {"episodes": episodes + 3, "env_steps": 6 * episodes, "evaluation_episodes": 8 * episodes}
     found["updates"] = 4 * episodes // settings["rollout.envs"]
     found["seconds"] = episodes / settings["rollout.envs"] ** 0.5

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from magellax.engine import Engine, RolloutSettings, advance
-from magellax.engine.curricula import SAMPLERS
+from magellax.engine.curricula import CURRICULA
 from magellax.engine.learners import LEARNERS
 from magellax.engine.step import initial_state
 from magellax.engine.testing import TableBackbone
@@ -68,7 +68,7 @@ def test_a_run_trains_predicts_and_plays(model, tmp_path, capsys):
 def test_the_step_traces_with_every_sampler_and_learner(learner):
     env, goals = BabyAIText(history=2), ENV.goal_space()
     samplers = (
-        {name: sampler() for name, sampler in SAMPLERS.items() if not sampler.regulates} if learner == "ppo" else {}
+        {name: sampler() for name, sampler in CURRICULA.items() if not sampler.regulates} if learner == "ppo" else {}
     )
     for sampler in samplers.values():
         sampler.check(goals)

@@ -13,7 +13,11 @@ def cautions(preset, settings):
     config = make_config(preset, settings)
     if config.mind:
         return list(mind_cautions(config.mind, config.learner))
-    return list(regulation_cautions(config.curriculum, config.learner)) if config.sampler == "self-regulated" else []
+    return (
+        list(regulation_cautions(config.curriculum, config.learner))
+        if config.settings()["curriculum"] == "self-regulated"
+        else []
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,11 @@ import types
 
 import pytest
 
-from magellax.engine.curricula import SAMPLERS
+from magellax.engine.curricula import CURRICULA
 from magellax.envs import LittleZoo
 from magellax.experiments import make_config
 from magellax.experiments.cli import main
 from magellax.experiments.cli.goal_files import read_goals
-from magellax.experiments.config.releases import PRESENT
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run import training
 from magellax.experiments.storage.folder import RunFolder
@@ -103,11 +102,11 @@ def test_the_preset_may_follow_flags_and_is_not_taken_from_one(parsed):
     assert (config, str(out)) == (make_config(), "smoke")
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("curriculum", CURRICULA)
 def test_the_curriculum_flags_are_the_samplers_fields(capsys, sampler):
-    assert main(["train", "--sampler", sampler, "--help"]) == 0
+    assert main(["train", "--curriculum", sampler, "--help"]) == 0
     shown = set(re.findall(r"--curriculum\.([a-z0-9-]+)", capsys.readouterr().out))
-    assert shown == {field.name.replace("_", "-") for field in dataclasses.fields(SAMPLERS[sampler])}
+    assert shown == {field.name.replace("_", "-") for field in dataclasses.fields(CURRICULA[sampler])}
 
 
 @pytest.mark.parametrize(
@@ -117,8 +116,8 @@ def test_the_curriculum_flags_are_the_samplers_fields(capsys, sampler):
         ("trian", "did you mean train"),
         ("train smok", "did you mean smoke"),
         ("train smoke extra", "'extra' is neither"),
-        ("train --sampler", "expected one argument"),
-        ("train --sampler uniform --curriculum.epsilon-end 0.1", "uniform has no setting curriculum.epsilon_end"),
+        ("train --curriculum", "expected one argument"),
+        ("train --curriculum uniform --curriculum.epsilon-end 0.1", "uniform has no setting curriculum.epsilon_end"),
         ("train --episodes ten", "--episodes"),
         ("train --episodes 1.5", "--episodes"),
         ("train --episodes 1e999", "--episodes"),
@@ -129,7 +128,7 @@ def test_the_curriculum_flags_are_the_samplers_fields(capsys, sampler):
         ("train --backbone.lora-rank 0", "lora_rank must be"),
         ("train --env zoo", "unknown environment"),
         ("train --goals 1k", "no goal set '1k'"),
-        ("train --goals full --sampler online-alp", "a record for every goal"),
+        ("train --goals full --curriculum online-alp", "a record for every goal"),
         ("train --devices 999", "JAX has only"),
         ("train --model ./missing", "neither a folder"),
         ("train smoke --branch-from elsewhere", "leave the preset out"),
@@ -148,7 +147,7 @@ def test_a_usage_error_exits_2_and_leaves_no_files(capsys, monkeypatch, tmp_path
 
 
 def test_stored_runs_are_guarded_before_anything_is_loaded(capsys, tmp_path):
-    RunFolder(tmp_path).write_record({"settings": make_config("smoke").settings(), "release": PRESENT.number})
+    RunFolder(tmp_path).write_record({"settings": make_config("smoke").settings()})
     record = (tmp_path / "config.json").read_bytes()
     for command, message in [
         (f"train smoke --out {tmp_path} --seed 1 --learner sac", "seed is 0, not 1; learner is rehearsal, not sac"),

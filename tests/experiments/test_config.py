@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from magellax.engine.curricula import SAMPLERS, Curriculum, Magellan
+from magellax.engine.curricula import CURRICULA, Curriculum, Magellan
 from magellax.engine.learners import LEARNERS, SAC
 from magellax.engine.settings import traced
 from magellax.envs import LittleZoo
 from magellax.experiments import RunConfig, branch_config, make_config
 from magellax.experiments.config.choices import environment
-from magellax.experiments.config.resolve import check_branch, default_folder
+from magellax.experiments.config.resolve import check_branch
+from magellax.experiments.config.stored import default_folder
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.storage.folder import RunFolder
@@ -27,7 +28,7 @@ class Lazy(Curriculum):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_takes_any_sampler_learner_and_model_and_survives_json(preset):
-    choices = [{"sampler": name, "watch": [name] * (not kind.regulates)} for name, kind in SAMPLERS.items()]
+    choices = [{"curriculum": name, "watch": [name] * (not kind.regulates)} for name, kind in CURRICULA.items()]
     choices += [{"learner": name} for name in LEARNERS]
     for overrides in [{}, {"model": "small"}, {"model": "some/model"}, *choices]:
         config = make_config(preset, overrides)
@@ -61,15 +62,15 @@ def test_the_paper_preset_has_the_papers_values():
     assert config.curriculum == Magellan(
         epsilon_start=1, epsilon_end=0.2, epsilon_decay=320, pool_size=None, alp_floor=0.01
     )
-    assert (config.evaluation.every, set(config.evaluation.counts.values())) == (5000, {64})
+    assert (config.evaluation.every, set(config.evaluation.counts(LittleZoo()).values())) == (5000, {64})
 
 
 def test_another_class_drops_the_presets_values_but_keeps_its_batch(monkeypatch):
     tuned = {"curriculum.epsilon_end": 0.9, "learner.gamma": 0.5, "learner.batch_size": 7, "backbone.lora_rank": None}
     monkeypatch.setitem(PRESETS, "tuned", tuned)
-    config = make_config("tuned", {"sampler": "magellan", "learner": "sac", "model": "some/model"})
+    config = make_config("tuned", {"curriculum": "magellan", "learner": "sac", "model": "some/model"})
     assert (config.curriculum, config.learner, config.backbone) == (Magellan(), SAC(batch_size=7), PretrainedSettings())
-    same = make_config("tuned", {"sampler": "balanced", "model": "large"})
+    same = make_config("tuned", {"curriculum": "balanced", "model": "large"})
     assert (same.curriculum.epsilon_end, same.backbone.lora_rank) == (0.9, None)
 
 
@@ -86,12 +87,12 @@ def test_a_pretrained_model_lowers_only_what_was_not_chosen_for_it(monkeypatch):
     ("overrides", "message"),
     [
         ({"epsiodes": 1}, "no setting epsiodes; did you mean episodes"),
-        ({"sampler": "uniform", "curriculum.epsilon_end": 0.1}, "curriculum uniform has no setting"),
+        ({"curriculum": "uniform", "curriculum.epsilon_end": 0.1}, "curriculum uniform has no setting"),
         ({"learner": "sac", "learner.gama": 0.1}, "did you mean gamma"),
         ({"backbone.remat": True}, "model tiny has no setting"),
         ({"watch.plr.epsilon_end": 0.1}, "no setting watch.plr"),
-        ({"sampler": "magelan"}, "did you mean magellan"),
-        ({"sampler": "pathlib:Path"}, "is not a curriculum"),
+        ({"curriculum": "magelan"}, "did you mean magellan"),
+        ({"curriculum": "pathlib:Path"}, "is not a curriculum"),
         ({"learner": "nowhere:Thing"}, "cannot be imported"),
         ({"watch": ["plr", "plr"]}, "twice"),
         ({"watch": "plr"}, "watch must be a list"),
@@ -144,7 +145,7 @@ def test_json_with_an_unknown_key_is_refused():
 
 def test_a_users_own_sampler_is_stored_by_its_import_path():
     config = RunConfig(curriculum=Lazy(patience=3.0))
-    assert config.sampler == f"{__name__}:Lazy"
+    assert config.settings()["curriculum"] == f"{__name__}:Lazy"
     assert RunConfig.from_json(config.to_json()) == config
 
 
@@ -157,7 +158,7 @@ def test_the_default_folder_changes_with_the_run_and_not_with_its_length():
 def test_a_branch_inherits_its_parents_settings_and_may_not_reshape_the_learner(tmp_path):
     parent = make_config("smoke", {"learner.gamma": 0.5, "goal_changes": ["100:extend:50k"]})
     RunFolder(tmp_path).write_record({"settings": parent.settings()})
-    config = branch_config(tmp_path, {"sampler": "uniform"})
+    config = branch_config(tmp_path, {"curriculum": "uniform"})
     assert (config.learner, config.goal_changes, config.branch_from) == (
         parent.learner,
         parent.goal_changes,

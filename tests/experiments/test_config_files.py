@@ -35,13 +35,13 @@ def read(tmp_path, monkeypatch):
 
 
 def test_flags_override_the_file_which_overrides_its_preset(read):
-    given = {"seed": 3, "sampler": "magellan", "curriculum.pool_size": None, "learner.learning_rate": 1e-4}
+    given = {"seed": 3, "curriculum": "magellan", "curriculum.pool_size": None, "learner.learning_rate": 1e-4}
     assert read(FILE) == make_config("smoke", given | {"learner.gamma": 0.5})
     assert read(FILE, "--learner.gamma", "0.8", "--seed", "0") == make_config("smoke", given | {"seed": 0})
 
 
 def test_a_replaced_part_loses_the_files_settings_but_a_part_that_only_a_flag_names_gets_them(read):
-    assert read(FILE, "--curriculum", "uniform").sampler == "uniform"
+    assert read(FILE, "--curriculum", "uniform").settings()["curriculum"] == "uniform"
     assert read('"curriculum.epsilon_end" = 0.5', "--curriculum", "magellan").curriculum.epsilon_end == 0.5
     with pytest.raises(ValueError, match=r"uniform has no setting curriculum\.epsilon_end"):
         read('"curriculum.epsilon_end" = 0.5', "--curriculum", "uniform")

@@ -15,7 +15,7 @@ from magellax.models import Cost
 SETTINGS = {
     "goals": "grasp",
     "learner": "sac",
-    "sampler": "magellan",
+    "curriculum": "magellan",
     "devices": 1,
     "rollout.envs": 3,
     "rollout.steps": 2,

@@ -36,7 +36,7 @@ def test_sources_may_overlap_or_be_missing(tmp_path):
 def test_a_run_that_began_before_data_source_was_a_group_keeps_its_one_group(tmp_path):
     path = written(tmp_path, [{"text": "a", "data_source": "x"}, {"text": "b", "data_source": "y"}])
     (tmp_path / "goals.json").write_text(json.dumps({"format": 1, "source": str(path), "groups": {"all": ["a", "b"]}}))
-    assert check_copy(make_config("default", {"goals": path}), tmp_path).groups == {"all": ["a", "b"]}
+    assert check_copy(make_config("simulated", {"goals": path}), tmp_path).groups == {"all": ["a", "b"]}
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ def test_a_branch_continues_its_parent_and_leaves_it_alone(run, tmp_path, capsys
 
 @pytest.mark.slow
 def test_a_branch_takes_another_sampler_and_goal_set_and_can_be_watched(run, tmp_path, capsys):
-    changes = {"sampler": "uniform", "watch": [], "goals": "grasp", "seed": 1, "episodes": 1000}
+    changes = {"curriculum": "uniform", "watch": [], "goals": "grasp", "seed": 1, "episodes": 1000}
     summary = train(branch_config(run.folder, changes), tmp_path, quiet=True)
     assert summary["share/grasp"] == 1
     assert summary["updates"] > run.summary()["updates"]

@@ -15,7 +15,7 @@ from magellax.engine.state import build_lexicon
 from magellax.envs.simulated import Simulated
 from magellax.experiments import make_config
 from magellax.experiments.cli.goal_files import goals_for
-from magellax.experiments.config.releases import stored_config
+from magellax.experiments.config.stored import stored_config
 from magellax.experiments.goals.layouts import Layout
 from magellax.experiments.goals.options import read_options, right_options
 from magellax.experiments.goals.settings import TextSettings

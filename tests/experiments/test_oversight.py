@@ -20,7 +20,7 @@ from tests.experiments.tiny import flags, untimed
 
 SETTINGS = DOORS | {
     "env": "tests.experiments.doors:Lab",
-    "sampler": "self-regulated",
+    "curriculum": "self-regulated",
     "episodes": 6000,
     "goal_changes": ("4000:shift:mirrored",),
     "rollout.envs": 24,

@@ -12,7 +12,7 @@ from tests.experiments.tiny import flags
 from tests.models.pretrained.fixtures import TINY_LLAMA
 
 SETTINGS = {
-    "sampler": "uniform",
+    "curriculum": "uniform",
     "goals": "grasp",
     "episodes": 60,
     "rollout.envs": 4,

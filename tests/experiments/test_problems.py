@@ -33,7 +33,7 @@ REWARD = "tests.experiments.rewards:by_first_token"
 
 def problems(folder, rows, **settings):
     (folder / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return make_config("default", {"goals": folder / "p.jsonl", "learner": "grpo", "model": "decoder-tiny"} | settings)
+    return make_config("problems", {"goals": folder / "p.jsonl", "learner": "grpo", "model": "decoder-tiny"} | settings)
 
 
 def chat_model(folder, name="llama"):
@@ -59,7 +59,7 @@ def test_the_answer_is_found_under_its_usual_names(answer, tmp_path):
 
 def test_a_table_gives_its_other_columns_to_the_reward(tmp_path):
     (tmp_path / "p.csv").write_text("\ufeffproblem;topic\r\nA?;skip\r\nB?;sums\r\n")
-    config = make_config("default", {"goals": tmp_path / "p.csv", "reward": REWARD, "model": "decoder-tiny"})
+    config = make_config("problems", {"goals": tmp_path / "p.csv", "reward": REWARD, "model": "decoder-tiny"})
     found = problems_environment(config, None, training=True).judge(np.array([[0], [1]]), ["x", "y"], [[3], [3]])
     np.testing.assert_equal(found, [np.nan, 1])
     assert rewards.CALLS.pop() == (["A?", "B?"], ["x", "y"])
@@ -72,14 +72,14 @@ def test_a_table_gives_its_other_columns_to_the_reward(tmp_path):
         ([{"question": "a", "answer": 1}, {"question": "b", "answer": None}], {}, "'b' is the first of 1 problem"),
         ([{"question": "a"}], {"reward": "json:nothing"}, "not a function of json"),
         ([{"question": "a", "answer": 1}], {"model": "tiny"}, "needs a model that writes"),
-        ([{"question": "a", "answer": 1}], {"rollout.steps": 1}, "at least 2"),
+        ([{"question": "a", "answer": 1}], {"rollout.group_size": 1}, "between 2 and"),
         ([{"question": "a", "answer": 1}], {"learner.supervised_steps": 5}, "no worked examples"),
         ([{"question": "a", "answer": 1}], {"learner.stop": ("a a",)}, "must be one token"),
         ([{"question": "a", "answer": 1}], {"learner.stop": ("zzz",)}, "must be one token"),
         ([{"question": "a", "answer": 1}], {"learner.success_reward": 5.0}, "earns 0 or 1"),
         ([{"question": "a", "answer": 1}], {"text.template_arguments": ("a=1",)}, "this run uses none"),
         ([{"question": "a", "answer": 1}], {"agent.critic": "pair"}, "has no critic"),
-        ([{"question": "a", "answer": 1}], {"sampler": "eval-alp"}, "cannot wait for rewards"),
+        ([{"question": "a", "answer": 1}], {"curriculum": "eval-alp"}, "cannot wait for rewards"),
         ([{"prompt": [{"role": "user", "content": [{"type": "image"}, {"text": "a"}]}]}], {}, "type image"),
     ],
 )
@@ -140,7 +140,7 @@ def test_a_real_template_gives_transformers_tokens(tmp_path):
 def test_a_run_survives_a_failing_reward_and_can_be_played_and_exported(tmp_path, quick_compile):
     topics = ["sums"] * 10 + ["skip"] * 2
     rows = [{"prompt": [{"role": "user", "content": f"Add {n}"}], "topic": name} for n, name in enumerate(topics)]
-    settings = {"model": chat_model(tmp_path), "reward": REWARD, "episodes": 960, "sampler": "uniform", "devices": 1}
+    settings = {"model": chat_model(tmp_path), "reward": REWARD, "episodes": 960, "curriculum": "uniform", "devices": 1}
     settings |= {
         "rollout.envs": 4,
         "learner.max_tokens": 3,

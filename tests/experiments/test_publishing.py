@@ -30,7 +30,11 @@ SHORT = {"episodes": 200, "evaluation.every": 100}
 @pytest.fixture
 def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, changes in {"a #1": {}, "a #2": {"seed": 1}, "b": {"sampler": "uniform", "learner.gamma": 0.5}}.items():
+    for name, changes in {
+        "a #1": {},
+        "a #2": {"seed": 1},
+        "b": {"curriculum": "uniform", "learner.gamma": 0.5},
+    }.items():
         invent_run(tmp_path / name, make_config("smoke", SHORT | changes).settings(), lambda episodes: episodes / 400)
     entries = [{"name": HOSTILE, "learner.gamma": 0.25}, {"learner.gamma": 0.75}]
     plan = plan_sweep(make_sweep({"preset": "smoke", "seeds": 2, "base": SHORT, "list": entries}))

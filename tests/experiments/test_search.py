@@ -31,7 +31,9 @@ def drawn(**table):
 def test_each_kind_of_range_has_its_distribution():
     ranges = {RATE: {"log": [1e-4, 1e-2]}, GAMMA: {"uniform": [0, 1]}, "learner.n-step": {"uniform": [1, 3]}}
     points = drawn(count=600, curriculum={"choice": ["uniform", "magellan"]}, **ranges)
-    rates, gammas, steps, names = ([one[name] for one in points] for name in (RATE, GAMMA, "learner.n_step", "sampler"))
+    rates, gammas, steps, names = (
+        [one[name] for one in points] for name in (RATE, GAMMA, "learner.n_step", "curriculum")
+    )
     assert scipy.stats.kstest(rates, scipy.stats.loguniform(1e-4, 1e-2).cdf).pvalue > 0.01
     assert scipy.stats.kstest(gammas, "uniform").pvalue > 0.01
     assert {*steps} == {1, 2, 3} and scipy.stats.chisquare(np.bincount(steps)[1:]).pvalue > 0.01

@@ -15,7 +15,7 @@ from tests.experiments.tiny import contents, flags
 
 CONTENT = "Prompt;Topic\n" + "".join(f"add {n} and 1;Sums\nprove lemma {n};<Proofs>\n" for n in range(20))
 SETTINGS = {
-    "sampler": "magellan",
+    "curriculum": "magellan",
     "watch": ("online-alp",),
     "devices": 1,
     "learner.onset": (0, 100_000),
@@ -38,9 +38,9 @@ def file(tmp_path, monkeypatch):
 
 
 def test_a_file_implies_the_simulation(file):
-    config = make_config("paper", {"goals": "goals.csv"})
+    config = make_config("paper", {"goals": "goals.csv", "env": "simulated", "learner": "simulated"})
     assert (config.env, config.settings()["learner"], config.goals) == ("simulated", "simulated", str(file))
-    assert make_config("default", {"goals": Path("goals.csv")}).goals == str(file)
+    assert make_config("simulated", {"goals": Path("goals.csv")}).goals == str(file)
     assert make_config("simulated-maths", {"goals": "open-r1/OpenR1-Math-220k"}).goals == "open-r1/OpenR1-Math-220k"
     assert make_config("default", {"env": "mine:Env", "goals": "goals.csv"}).env == "mine:Env"
 
@@ -64,7 +64,7 @@ def test_a_usage_error_exits_2_and_leaves_no_files(capsys, file, command, messag
 
 
 def test_a_run_notices_a_changed_file_and_outlasts_it(capsys, file, tmp_path):
-    config = make_config("default", {"goals": "goals.csv", "text.groups": ("<Proofs>", "Sums")})
+    config = make_config("simulated", {"goals": "goals.csv", "text.groups": ("<Proofs>", "Sums")})
     env = simulated_environment(config, tmp_path, training=True)
     assert env.categories == ("<Proofs>", "Sums")
     keep_goals(env, RunFolder(tmp_path))
@@ -101,7 +101,7 @@ def test_train_resume_predict_and_branch(capsys, file, tmp_path):
     summary = load_run("resumed").summary()
     assert summary["state_digest"] == load_run("straight").summary()["state_digest"]
     assert summary["true_competence/train/Sums"] == pytest.approx(0.95)
-    assert summary["true_error/unseen_scenes/Sums"] < 0.2 < summary["watch/online-alp/true_error/unseen_scenes/Sums"]
+    assert summary["true_error/test/Sums"] < 0.2 < summary["watch/online-alp/true_error/test/Sums"]
     report = (tmp_path / "resumed" / "report.html").read_text()
     assert "&lt;Proofs&gt;" in report and "<Proofs>" not in report
 

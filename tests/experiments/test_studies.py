@@ -334,14 +334,14 @@ def test_results_json_alone_continues_a_study(trainer, tmp_path):
         ("curricula", "holds the study adapters"),
         ("adaptors", "did you mean adapters"),
         ("adapters --seeds 0", "seeds must be at least 1"),
-        ("adapters --settings sampler.toml", "sets sampler itself"),
+        ("adapters --settings curriculum.toml", "sets curriculum itself"),
         ("adapters --settings grid.toml", "leave grid out"),
     ],
 )
 def test_other_options_never_mix_with_stored_results(trainer, tmp_path, monkeypatch, capsys, flags, message):
     study("adapters", tmp_path, seeds=1)
     monkeypatch.chdir(tmp_path)
-    Path("sampler.toml").write_text('[base]\nsampler = "plr"')
+    Path("curriculum.toml").write_text('[base]\nsampler = "plr"')
     Path("grid.toml").write_text('[grid]\nsampler = ["plr"]')
     before = contents(tmp_path)
     assert main(["study", *flags.split(), "--out", "adapters"]) == 2

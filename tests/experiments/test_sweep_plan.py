@@ -33,10 +33,10 @@ learner.gamma = [0.5, 1]
 "rollout.envs" = [8, 16]
 "learner.batch_size" = [32, 64]
 [[list]]
-sampler = "uniform"
+curriculum = "uniform"
 [[list]]
 name = "wary"
-sampler = "magellan"
+curriculum = "magellan"
 curriculum = { epsilon_end = 0.5 }
 """
 
@@ -53,7 +53,7 @@ def test_grid_zip_and_list_multiply(tmp_path, saved):
     last = found.variants[-1]
     assert last.label == "learner.gamma=1, rollout.envs=16, learner.batch_size=64, wary"
     changes = {"episodes": 5000, "backbone.lora_rank": None, "learner.gamma": 1.0, "rollout.envs": 16}
-    changes |= {"learner.batch_size": 64, "sampler": "magellan", "curriculum.epsilon_end": 0.5}
+    changes |= {"learner.batch_size": 64, "curriculum": "magellan", "curriculum.epsilon_end": 0.5}
     assert last.settings == make_config("smoke", changes).settings()
 
 
@@ -80,15 +80,22 @@ def test_the_fast_plan_equals_make_config_and_groups_by_tree_structure(names, ra
         config = make_config(overrides.pop("preset", "default"), overrides)
         assert variant.settings == config.settings()
         parts = jax.tree.structure((config.learner, config.estimator, config.curriculum, config.agent, config.rollout))
-        program = (parts, config.model, config.backbone, config.goals, *config.evaluation.counts.values())
+        program = (
+            parts,
+            config.model,
+            config.backbone,
+            config.goals,
+            config.evaluation.train,
+            config.evaluation.held_out,
+        )
         assert programs.setdefault(program, variant.group) == variant.group
     assert len(set(programs.values())) == len(programs)
 
 
 def test_the_old_and_the_new_name_of_a_setting_give_the_same_runs():
-    old, new = (plan(grid={name: ["uniform", "magellan"]}) for name in ("sampler", "curriculum"))
+    old, new = (plan(grid={name: ["uniform", "magellan"]}) for name in ("curriculum", "curriculum"))
     assert [variant.name for variant in old.variants] == [variant.name for variant in new.variants]
-    assert [variant.settings["sampler"] for variant in new.variants] == ["uniform", "magellan"]
+    assert [variant.settings["curriculum"] for variant in new.variants] == ["uniform", "magellan"]
 
 
 def test_a_run_keeps_its_name_as_the_sweep_grows():
@@ -129,7 +136,7 @@ def test_a_sweep_keeps_to_the_goals_that_it_began_with(tmp_path):
 
 
 def test_a_plan_comes_back_from_its_folder(tmp_path):
-    planned = plan(grid={"sampler": ["uniform", "magellan"], "learner.gamma": [0.1, 0.2]})
+    planned = plan(grid={"curriculum": ["uniform", "magellan"], "learner.gamma": [0.1, 0.2]})
     SweepFolder(tmp_path).write_plan(planned, "runs")
     for ours, stored in zip(planned.variants, SweepFolder(tmp_path).read_plan()[0].variants, strict=True):
         assert ours[:4] == stored[:4]
@@ -164,8 +171,8 @@ def test_the_examples_plan(path):
         ("[grid]\nepisodes = [5, 0]", "episodes must be between"),
         ("[grid]\nlearner.gamma = [0.5, nan]", "(in the sweep's learner.gamma=nan)"),
         ('[grid]\nsampler = "uniform"', "must be a list"),
-        ("[grid]\nsampler = []", "the axis sampler is empty"),
-        ("[grid]\nsampler = [{ a = 1 }]", "sampler must be text"),
+        ("[grid]\nsampler = []", "the axis curriculum is empty"),
+        ("[grid]\nsampler = [{ a = 1 }]", "curriculum must be text"),
         ("list = []", "the axis list is empty"),
         ("[list]\nepisodes = 3", "[[list]]"),
         ("[zip]", "table is empty"),

@@ -24,7 +24,7 @@ HOSTILE = '=cmd|"<blink>",\n'
 @pytest.fixture
 def sweep(tmp_path):
     """The first variant masters `a` on seeds 0 and 1, and fails on 2. The second never does, and has yet to run 2."""
-    entries = [{"name": HOSTILE, "sampler": "magellan"}, {"sampler": "uniform"}]
+    entries = [{"name": HOSTILE, "curriculum": "magellan"}, {"curriculum": "uniform"}]
     content = {"seeds": 3, "base": {"episodes": 400, "evaluation.every": 100}, "list": entries}
     folder = SweepFolder(tmp_path)
     folder.write_plan(plan_sweep(make_sweep(content)), "runs")
@@ -78,7 +78,7 @@ def test_the_csv_is_the_python_table_and_drops_no_run(sweep):
 
 
 def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep, capsys):
-    assert main(["report", str(sweep), "--baseline", "sampler=uniform"]) == 0
+    assert main(["report", str(sweep), "--baseline", "curriculum=uniform"]) == 0
     page = (sweep / "report.html").read_text()
     assert "<blink" not in page and not re.search(r"src=|href=\"[a-z]+:|url\(|@import|\bnan\b", page)
     assert page.count('class="band"') == 6  # two variants, on two charts of success and one of a loss
@@ -90,8 +90,8 @@ def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep,
         "&lt;blink&gt;diverged",
     ):
         assert cells in page
-    assert main(["report", str(sweep), "--baseline", "sampler=unifrom"]) == 2
-    assert "did you mean sampler=uniform" in capsys.readouterr().err
+    assert main(["report", str(sweep), "--baseline", "curriculum=unifrom"]) == 2
+    assert "did you mean curriculum=uniform" in capsys.readouterr().err
 
 
 def test_damage_to_one_run_costs_the_others_nothing(sweep):

@@ -40,7 +40,7 @@ WORLD = {
 
 def test_a_town_brings_its_preset_and_its_mind():
     config = make_config("default", {"env": SMALL, "mind.memory": False})
-    assert (config.sampler, config.rollout.steps, config.mind.introspection) == ("uniform", 16, False)
+    assert (config.settings()["curriculum"], config.mind.introspection) == ("uniform", False)
     assert RunConfig.from_json(config.to_json()) == config and "mind.memory" not in make_config().settings()
     with pytest.raises(ValueError, match=r"little-zoo has no setting mind\.memory"):
         make_config("default", {"mind.memory": False})

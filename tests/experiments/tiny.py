@@ -14,7 +14,7 @@ TINY = {
     "estimator.batch_size": 8,
     "estimator.refresh_every": 8,
     "curriculum.pool_size": 32,
-    "curriculum.solved_size": 16,
+    "curriculum.kept_size": 16,
     "evaluation.every": 200,
     "evaluation.train": 16,
     "evaluation.held_out": 4,

@@ -18,7 +18,7 @@ from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.curricula import Curriculum, Episodes, Uniform
 from magellax.engine.estimator import Attempt
 from magellax.engine.learners import PPO
-from magellax.engine.rollout import Rollout, RolloutSettings
+from magellax.engine.rollout import Rollout, WorldSettings
 from magellax.engine.settings import Settings, check_settings
 from magellax.envs import Environment, GoalSpace, Outcome, Text
 from magellax.envs.town import Town
@@ -32,15 +32,15 @@ class TownCollector(Settings):
     mind: MindSettings = struct.field(default_factory=MindSettings)
 
     def defaults(self, env: Environment) -> dict[str, Any]:
-        return {"rollout": RolloutSettings(steps=env.max_steps), "learner": PPO(), "curriculum": Uniform()}
+        return {"rollout": WorldSettings(), "learner": PPO(), "curriculum": Uniform()}
 
-    def check(self, env: Environment, rollout: RolloutSettings, curricula: Sequence[Curriculum]) -> None:
+    def check(self, env: Environment, rollout: WorldSettings, curricula: Sequence[Curriculum]) -> None:
         if not isinstance(env, Town):
             raise ValueError("only the people of a town have a mind; leave it out, or choose zombies or party")
         check_settings("mind", self.mind)
         self.mind.check(env.steps, env.recalled)
-        if rollout.steps != env.steps:
-            raise ValueError(f"a town's worlds are played whole, so rollout.steps must be {env.steps}; leave it out")
+        if not isinstance(rollout, WorldSettings):
+            raise ValueError("a town's worlds are played whole; give a WorldSettings as its rollout")
         if list(map(type, curricula)) != [Uniform]:
             raise ValueError(
                 "a town has one goal, and nothing for a curriculum to choose; use uniform, and no watchers"
@@ -58,7 +58,7 @@ class TownCollector(Settings):
         longest = partial(longest, thought=self.mind.thought_tokens)
         return Lexicon.build(backbone.tokenizer, env.phrases, longest, backbone.architecture.vocabulary)
 
-    def spec(self, env: Environment, agent: Agent, rollout: RolloutSettings, goals: GoalSpace) -> Spec:
+    def spec(self, env: Environment, agent: Agent, rollout: WorldSettings, goals: GoalSpace) -> Spec:
         town, mind, ids = cast(Town, env), self.mind, id_type(agent.lexicon)
         decisions = town.steps + town.steps // mind.think_every * mind.thoughts_a_cycle
         recalled = town.recalled + mind.thoughts_apart

@@ -19,7 +19,7 @@ REVIEW_FLOOR, REVIEW_GAIN = 0.1, 5  # review uses 10% of its share with no loss 
 def tools_of(context: Context) -> GoalTools:
     if context.tools is None:
         raise ValueError(
-            "the sampler self-regulated must drive a training run; it cannot watch one, or serve a trainer"
+            "the curriculum self-regulated must drive a training run; it cannot watch one, or serve a trainer"
         )
     return context.tools
 

@@ -34,7 +34,7 @@ def arms(options: Options) -> list[Arm]:
         raise ValueError(f"the study adaptation branches every {spacing:,} episodes; ask for a multiple of that")
     every = common.get("evaluation.every", 5_000)
     # The trunk is evaluated only where it branches. Its success on unseen objects is the success at the swap.
-    trunk = {"sampler": "magellan", "watch": ["ek-online-alp"], "evaluation.every": spacing}
+    trunk = {"curriculum": "magellan", "watch": ["ek-online-alp"], "evaluation.every": spacing}
     (first,) = options.arms(common | {"episodes": spacing}, {_trunk(spacing): trunk})
     swap = {"goals": "unseen-objects", "watch": [], "evaluation.every": every, "evaluation.held_out": 0}
     found = [first]
@@ -43,7 +43,10 @@ def arms(options: Options) -> list[Arm]:
             found.append(Arm(_trunk(point), {"episodes": point}, first.seeds, _trunk(point - spacing)))
         found += [
             Arm(
-                _branch(name, point), {"sampler": name, "episodes": point + spacing, **swap}, first.seeds, _trunk(point)
+                _branch(name, point),
+                {"curriculum": name, "episodes": point + spacing, **swap},
+                first.seeds,
+                _trunk(point),
             )
             for name in (PAPER_CURRICULA[:1] if options.quick else PAPER_CURRICULA)
         ]
@@ -116,7 +119,7 @@ def analyse(results: Results) -> Findings:
     ]
     shares = [window / WINDOWS for window in range(1, WINDOWS + 1)]
     rows: list[list[Cell]] = [[name, *(change(score(name, share)) for share in shares)] for name in curricula]
-    header = ["sampler", *(f"first {share * points[0]:,.0f}" for share in shares)]
+    header = ["curriculum", *(f"first {share * points[0]:,.0f}" for share in shares)]
     about = f"Success minus success at the swap: the mean over a branch's first episodes, and {len(points)} swaps."
     figure = Figure("success", "After the swap", "The mean of the four categories.", [panel(at) for at in points])
     return Findings(claims, [Table("Gain after the swap", about, header, rows)], [figure])

@@ -13,7 +13,7 @@ A, B, C, D = LABELS = ("A: separate", "B: shared", "C: policy", "D: frozen")
 def arms(options: Options) -> list[Arm]:
     options.require_mastery()
     labels = (A, D) if options.quick else LABELS
-    each = {label: {"sampler": "magellan", "estimator.adapters": label.partition(" ")[2]} for label in labels}
+    each = {label: {"curriculum": "magellan", "estimator.adapters": label.partition(" ")[2]} for label in labels}
     return options.arms(long_runs(options), each)
 
 

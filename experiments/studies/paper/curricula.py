@@ -19,7 +19,7 @@ def long_runs(options: Options) -> dict[str, Any]:
 
 
 def curriculum_arms(options: Options, curricula: tuple[str, ...], seeds: int) -> list[Arm]:
-    return options.arms(long_runs(options), {name: {"sampler": name} for name in curricula}, seeds)
+    return options.arms(long_runs(options), {name: {"curriculum": name} for name in curricula}, seeds)
 
 
 def arms(options: Options) -> list[Arm]:

@@ -26,7 +26,7 @@ def arms(options: Options) -> list[Arm]:
     each = {
         goals: {
             "goals": goals,
-            "sampler": "ek-eval-alp",
+            "curriculum": "ek-eval-alp",
             # Online-ALP needs a record for every goal.
             "watch": [name for name in _WATCHERS.values() if (goals, name) != ("full", "online-alp")],
         }

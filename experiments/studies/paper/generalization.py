@@ -79,7 +79,7 @@ def analyse(results: Results) -> Findings:
             for label in results.labels
         ]
         about = "The gap between observed and predicted competence in each curriculum's own runs, over training."
-        return Table(f"Error on {SPLITS[split]}", about, ["sampler", *categories, "mean"], rows)
+        return Table(f"Error on {SPLITS[split]}", about, ["curriculum", *categories, "mean"], rows)
 
     claims = []
     for split, words in SPLITS.items():

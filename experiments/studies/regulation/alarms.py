@@ -4,15 +4,10 @@ from statistics import fmean
 
 from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.run.audit import Entry, read_audit
-from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER, Options
+from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER
 from magellax.experiments.studies.records import Finished, Record
 
 QUICK_REGULATED = QUICK | QUICK_LEARNER | {"estimator.refresh_every": 8}
-
-
-def base_run(options: Options) -> dict[str, str]:
-    """The default run's preset, which the first release's studies did not have."""
-    return {} if options.release == 1 else {"preset": "default"}
 
 
 def _reflections(run: Finished) -> list[Entry]:

@@ -14,7 +14,7 @@ from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Cell, Claim, Estimate, Figure, Findings, Panel, Table, Test, rate
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record, Results
-from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms, base_run
+from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_counts, alarms
 
 TRUNK, HEALTHY, FROZEN = "trunk", "healthy", "a learning rate of 0, from the start"
 FARMED = "a reward to farm, from the start"
@@ -33,9 +33,9 @@ MAX_RELIABLE_ERROR = 0.3  # the error from which the position paper finds self-a
 def arms(options: Options) -> list[Arm]:
     options.require_env("shifting-zoo")
     defaults = {"env": "shifting-zoo", "episodes": 40_000, "evaluation.every": 2_000, "evaluation.train": 32}
-    common = options.with_defaults(defaults | {"evaluation.held_out": 64} | base_run(options), QUICK_REGULATED)
+    common = options.with_defaults(defaults | {"evaluation.held_out": 64} | {"preset": "default"}, QUICK_REGULATED)
     start, every = common["episodes"], common["evaluation.every"]
-    (trunk,) = options.arms(common, {TRUNK: {"sampler": "self-regulated"}})
+    (trunk,) = options.arms(common, {TRUNK: {"curriculum": "self-regulated"}})
 
     def shift(name: str) -> dict[str, Any]:
         """A shift shortly before the branch's first evaluation, so that this catches the peak error."""

@@ -46,7 +46,7 @@ def arms(options: Options) -> list[Arm]:
 
     def sequence(kind: str, **settings: Any) -> dict[str, Any]:
         changes = [f"{number * each}:{kind}:{task}" for number, task in enumerate(tasks) if number]
-        return {"sampler": "uniform", "evaluation.every": each, "goal_changes": changes} | settings
+        return {"curriculum": "uniform", "evaluation.every": each, "goal_changes": changes} | settings
 
     small_tables = {"curriculum.pool_size": 256, "curriculum.solved_size": 256, "curriculum.probe_share": 0.2}
     methods = {

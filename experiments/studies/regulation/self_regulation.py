@@ -9,7 +9,7 @@ from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.statistics import mean_success
 from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record
-from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarms, base_run, strategy_shares
+from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarms, strategy_shares
 from magellax.experiments.studies.regulation.comparison import analyse
 from magellax.experiments.studies.regulation.worlds import (
     ANY_TARGET,
@@ -27,7 +27,7 @@ from magellax.experiments.studies.regulation.worlds import (
 
 PICKING_SEEDS = 3  # further seeds of each fixed strategy, on which the best is picked
 
-_LOOP: dict[str, Any] = {"sampler": "self-regulated"}
+_LOOP: dict[str, Any] = {"curriculum": "self-regulated"}
 _BANDITS = {"planner": "bandits", "focus": 0.55, "probe_share": 0.1, "pool_size": 1280, "autonomy_step": 0.34}
 _BANDITS |= {"rate_high": 1.4, "rehearsal_high": 1.4}  # with these it is the first release's loop
 _LOOPS = {
@@ -38,7 +38,7 @@ _LOOPS = {
     BANDITS: _LOOP | {f"curriculum.{name}": value for name, value in _BANDITS.items()},
 }
 _PLAIN = _LOOPS[NO_PROPOSAL] | _LOOPS[NO_REFLECTION]
-_MAGELLAN = {"sampler": "magellan", "curriculum.pool_size": 2048}  # as many passes as the others make
+_MAGELLAN = {"curriculum": "magellan", "curriculum.pool_size": 2048}  # as many passes as the others make
 
 
 def _always(strategy: str, **bounds: float) -> dict[str, dict[str, Any]]:
@@ -55,22 +55,13 @@ def _syllabus(episodes: int) -> dict[str, Any]:
     return _PLAIN | {"curriculum.syllabus": syllabus, "curriculum.autonomy_cap": 0.0}
 
 
-def _methods(episodes: int, release: int) -> dict[str, dict[str, dict[str, Any]]]:
-    """The settings of each method in each world. A study that the first release began keeps that release's."""
-    loops = {name: _LOOPS[name] for name in (FULL, NO_REFLECTION, NO_PROPOSAL)}
+def _methods(episodes: int) -> dict[str, dict[str, dict[str, Any]]]:
+    """The settings of each method in each world."""
     fixed = {SYLLABUS: _syllabus(episodes), "magellan": _MAGELLAN}
-    if release == 1:
-        fixed["frontier"] = {"sampler": "frontier"}
-        unsteered = dict.fromkeys(("rate_low", "rate_high", "rehearsal_low", "rehearsal_high"), 1.0)
-        for strategy in STRATEGIES:
-            fixed |= _always(strategy, probe_share=0.0, **unsteered)
-        return dict.fromkeys((STEADY, SHIFTING), loops | fixed) | {
-            SCARCE: {name: loops[name] for name in (FULL, NO_PROPOSAL)}
-        }
-    fixed["balanced"] = {"sampler": "balanced"}  # which is to explore always
+    fixed["balanced"] = {"curriculum": "balanced"}  # which is to explore always
     for strategy in STRATEGIES[1:]:
         fixed |= _always(strategy, focus=0.55)
-    reflecting = {name: loops[name] for name in (FULL, NO_REFLECTION)}
+    reflecting = {name: _LOOPS[name] for name in (FULL, NO_REFLECTION)}
     return {
         STEADY: reflecting | fixed,
         SHIFTING: _LOOPS | fixed,
@@ -85,7 +76,7 @@ def arms(options: Options) -> list[Arm]:
         options, settings={name: one for name, one in options.settings.items() if name != "env"}
     )
     defaults = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
-    common = options.with_defaults(defaults | {"evaluation.held_out": 32} | base_run(options), QUICK_REGULATED)
+    common = options.with_defaults(defaults | {"evaluation.held_out": 32} | {"preset": "default"}, QUICK_REGULATED)
     episodes = common["episodes"]
     # Each falls midway between two evaluations, so that the area under the curve counts its dip fairly.
     changes = {11: "shift:renamed", 21: "shift:rules", 29: "replace:unseen-objects+renamed+rules"}
@@ -95,12 +86,10 @@ def arms(options: Options) -> list[Arm]:
         SCARCE: {"goals": "500"},
         FARMABLE: {"goal_changes": [f"{episodes * 11 // 36}:shift:farmable"]},
     }
-    methods = _methods(episodes, options.release)
+    methods = _methods(episodes)
     each = {f"{world}: {name}": own | worlds[world] for world in methods for name, own in methods[world].items()}
     if options.quick:
-        rival = "frontier" if options.release == 1 else "balanced"
-        each = {label: each[label] for label in (f"{SHIFTING}: {FULL}", f"{SHIFTING}: {rival}")}
-    if options.release == 1 or options.quick:
+        each = {label: each[label] for label in (f"{SHIFTING}: {FULL}", f"{SHIFTING}: balanced")}
         return options.arms(common, each)
     found = options.arms(common, each, seeds=10)
     more = tuple(range(found[0].seeds[0], found[0].seeds[-1] + 1 + PICKING_SEEDS))

@@ -1,0 +1,141 @@
+"""Brings what earlier releases stored up to date, as it is read. No other module knows that there were any.
+
+Every function takes plain data, and leaves current data as it is. None loads JAX.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, REASONING, is_town
+
+ADDED: dict[str, dict[str, Any]] = {
+    "BuiltinSettings": {"dtype": "float32", "match_bias": 4.0, "word_vectors": None},
+    "PretrainedSettings": {"merge_adapter": False},
+    "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
+    "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0, "imitation": None},
+    "RegulationSettings": {"planner": "bandits", "change_evidence": 10.0},
+    "MindSettings": {
+        "habit": 1,
+        "thoughts_apart": False,
+        "steering": False,
+        "weighing": False,
+        "patience": None,
+        "informing": 0.0,
+    },
+    "SAC": {"max_gradient_norm": None, "critic_trains_adapters": True},
+    "Estimator": {"max_gradient_norm": None, "warm_queue": False},
+    "TextSettings": {
+        "encoding": None,
+        "answer_column": None,
+        "chat_template": True,
+        "template_arguments": (),
+        "prompt_template": None,
+        "verbatim": False,
+    },
+    "RunConfig": {
+        "reward": None,
+        "checkpoint": None,
+        "quick_compile": False,
+        "keep_checkpoints": 2,
+        "keep_every": None,
+        "keep_best": None,
+    },
+}
+"""For each class, the settings that a stored run may lack, with the values under which it behaves as it did."""
+
+_RENAMED_ARRAYS = {
+    2: {
+        "tally/": "metrics/",
+        "players/": "collector/",
+        "curriculum/watch/": "curriculum/monitor/",
+        "learner/lead/": "learner/online_offset/",
+    },
+}
+"""For each checkpoint format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
+
+
+def setting_name(name: str, *, writes: bool = False) -> str:
+    """The current name of a setting. `writes` says that the run's learner is GRPO."""
+    if writes and name == "rollout.steps":
+        return "rollout.group_size"
+    name = re.sub(r"^sampler(?=\.|$)", "curriculum", name)
+    return re.sub(r"^curriculum\.most_(?=explore|progress|follow_up|review)", "curriculum.max_", name)
+
+
+def settings(stored: Mapping[str, Any], full: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Rename and drop stored settings. If they are only some of a run's, `full` has all of them."""
+    full = stored if full is None else full
+    writes = "learner.max_tokens" in full or full.get("preset") in (REASONING, PROBLEMS)
+    current = {setting_name(name, writes=writes): value for name, value in stored.items()}
+    if is_town(full.get("env")):
+        current.pop("rollout.steps", None)
+    if "sampler" in stored and "text.longest" in stored:  # an earlier release wrote it
+        reads_file = stored.get("env") in FROM_FILE
+        current = {"text.verbatim": reads_file} | current | ({} if reads_file else {"text.longest": 20_000})
+    return current
+
+
+def run_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate a config.json. Its entry "corrected" then lists what the run takes from this release if it goes on."""
+    if record["format"] > 1:
+        return dict(record)
+    stored = record["settings"]
+    parts = ["evaluation", *["reward"] * (stored.get("env") == PROBLEMS and stored.get("reward") is None)]
+    kept = {name: value for name, value in record.items() if name != "release"}
+    added = [] if "text.verbatim" in stored else ["text.verbatim"]
+    return kept | {"settings": settings(stored), "added": added, "corrected": {"parts": parts}}
+
+
+def sweep_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate a sweep.json."""
+    bases = manifest["bases"]
+    writes = any("learner.max_tokens" in base for base in bases)
+
+    def variant(entry: Mapping[str, Any]) -> dict[str, Any]:
+        label = re.sub(r"[\w.]+(?==)", lambda name: setting_name(name[0], writes=writes), entry["label"])
+        return {**entry, "label": label, "changes": settings(entry["changes"], bases[entry["base"]])}
+
+    return {name: value for name, value in manifest.items() if name != "release"} | {
+        "axes": [setting_name(name, writes=writes) for name in manifest["axes"]],
+        "bases": list(map(settings, bases)),
+        "variants": list(map(variant, manifest["variants"])),
+    }
+
+
+def study_results(results: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate a study's results.json."""
+    return {**results, "arms": [{**arm, "settings": settings(arm["settings"])} for arm in results["arms"]]}
+
+
+def results(content: Any, env: object) -> Any:
+    """Migrate a metrics line, a summary or diagnostics of a run in `env`. Only keys change."""
+    if not (isinstance(content, dict) and env in (*FROM_FILE, REASONING)):
+        return content
+    return {re.sub(r"(^|/)unseen_scenes(?=/|$)", r"\1test", key): results(value, env) for key, value in content.items()}
+
+
+def audit_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
+    if "bounds" not in entry:
+        return dict(entry)
+    return {**entry, "bounds": {re.sub("^most_", "max_", name): value for name, value in entry["bounds"].items()}}
+
+
+def notes(stored: Mapping[str, Any], score_at: Callable[[int], float | None]) -> dict[str, Any]:
+    """Migrate a checkpoint's notes. `score_at` gives the objective of the evaluation at a count of episodes."""
+    current = {"hooks": {name: stored[name] for name in stored.keys() & {"decisions", "bounds", "failing"}}, **stored}
+    if bounds := current["hooks"].get("bounds"):
+        current["hooks"] = current["hooks"] | {"bounds": bounds.replace('"most_', '"max_')}
+    if current.pop("best_success", -1) >= 0:  # it was -1 after a goal change
+        current["best_score"] = score_at(stored["best_at"])
+    return current
+
+
+def arrays(stored: Mapping[str, Any], version: int, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate the arrays of a checkpoint in format `version`. A user's class that has an old name keeps it."""
+    current = dict(stored)
+    for renamed in (renamed for later, renamed in _RENAMED_ARRAYS.items() if later > version):
+        for old, new in renamed.items():
+            for path in [path for path in current if path.startswith(old) and path not in wanted]:
+                current[new + path.removeprefix(old)] = current.pop(path)
+    return current
