@@ -21,7 +21,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(*arguments, folder):
-    environment = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")} | os.environ | {"PYTHONPATH": str(EXAMPLES)}
+    path = os.pathsep.join([str(EXAMPLES), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")} | os.environ | {"PYTHONPATH": path}
     return subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, check=True, stdout=subprocess.PIPE, text=True
     ).stdout

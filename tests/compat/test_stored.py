@@ -1,20 +1,16 @@
-"""What each release stored opens, answers as it did, and continues under its original command."""
+"""What each release stored opens, answers as it did, and continues with its stored settings."""
 
 import functools
 import json
+import re
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from magellax.experiments import GoalSampler, load_run, read_sweep, sweep_runs
+from magellax.experiments import GoalSampler, load_run, sweep_runs
 from magellax.experiments.cli.train_flags import parse_train
-from magellax.experiments.config.releases import EARLIER, stored_config
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.runtime import quick_compiles
-from magellax.experiments.storage.folder import RunFolder
-from magellax.experiments.sweep.folder import SweepFolder
-from magellax.experiments.sweep.planning import plan_sweep
 from tests.compat.make_fixtures import (
     PLACEHOLDER,
     WITH_PATHS,
@@ -28,26 +24,38 @@ from tests.experiments.tiny import contents
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.slow
-# Each of these compiles a training step of its own, and together they take longer than CI can spare.
-COSTLY = ("sac", "ppo", "self-regulated", "town", "study")
-
 TOLERANCE = 3e-5  # another processor sums in another order, which moves a float32 estimate by about 1e-6
 
 
 HERE = Path(__file__).parent
-RELEASES = [release.version for release in EARLIER]
+FIRST, SECOND = RELEASES = "00f9ce1", "23a04eb"
 OTHERS = ("sweep", "study", "sampler")
+WITH_TEST_SPLIT = ("simulated", "file", "reasoning", "problems", "sweep")
+# Each compiles a training step, so CI continues a kind from one release: the older, where there is a choice.
+REPEATS = [(SECOND, kind) for kind in ("sac", "ppo", "self-regulated", "file", "town", "study")]
+REPEATS += [(FIRST, "simulated"), (FIRST, "pretrained")]
 
 
-def each(kinds=None, costly=()):
+def each(kinds=None, exhaustive=()):
     """Each release with each of these kinds, or else with each kind of run that it stored."""
     cases = [
-        pytest.param(release, kind, marks=[pytest.mark.exhaustive] * (kind in costly))
+        pytest.param(release, kind, marks=[pytest.mark.exhaustive] * ((release, kind) in exhaustive))
         for release in RELEASES
         for kind in json.loads((HERE / release / "answers.json").read_bytes())
         if (kind in kinds if kinds else kind not in OTHERS)
     ]
     return pytest.mark.parametrize(("release", "kind"), cases)
+
+
+def upgraded(text, kind):
+    """Follow the changelog's upgrade steps in a command, a sweep's file or expected JSON."""
+    text = re.sub(r'(?<=--)sampler\b|^sampler(?= =)|(?<=")sampler(?=": "|=)', "curriculum", text, flags=re.MULTILINE)
+    text = re.sub(r"most_(?=explore|progress|follow_up|review)", "max_", text)
+    if kind in ("reasoning", "problems"):
+        text = text.replace("rollout.steps", "rollout.group_size")
+    if kind in WITH_TEST_SPLIT:
+        text = text.replace("unseen_scenes", "test")
+    return text.replace('"--goals", "goals.csv"', '"--env", "simulated", "--goals", "goals.csv"')
 
 
 @functools.cache
@@ -66,7 +74,8 @@ def made(release, kind, tmp_path, monkeypatch):
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.replace(PLACEHOLDER.encode(), here.encode()) if path.suffix in WITH_PATHS else content)
-    return json.loads(answers.replace(PLACEHOLDER, here))[kind]
+    Path("rates.toml").write_text(upgraded(Path("rates.toml").read_text(), "sweep"))
+    return json.loads(upgraded(answers.replace(PLACEHOLDER, here), kind))[kind]
 
 
 def assert_has(found, expected, place="", tolerance=TOLERANCE):
@@ -82,19 +91,28 @@ def assert_has(found, expected, place="", tolerance=TOLERANCE):
         assert found == (pytest.approx(expected, abs=tolerance) if isinstance(expected, float) else expected), place
 
 
-def settings_in(folder):
-    return RunFolder(Path(folder)).read_record()["settings"]
+def settings_in(folder, kind):
+    """The settings in a run's config.json, read with no help from the migration, that it must keep."""
+    stored = json.loads(upgraded(Path(folder, "config.json").read_text(), kind))["settings"]
+    gone = {"curriculum.planner", *["rollout.steps"] * (kind == "town")}
+    gone |= set() if kind in WITH_TEST_SPLIT else {"text.longest"}
+    return {name: value for name, value in stored.items() if name not in gone}
+
+
+def parsed(command):
+    _, *flags = command
+    preset = flags.pop(0) if flags[0] in PRESETS else None
+    return parse_train(preset, flags)[:2]
 
 
 @each()
-def test_a_run_opens_and_its_command_finds_it(made):
-    run, settings = load_run(made["folder"]), settings_in(made["folder"])
-    assert_has(run.config.settings(), settings, tolerance=0)
-    assert run.config == stored_config(settings), "load_run must read through stored_config"
+def test_a_run_opens_and_a_command_finds_it(made, release, kind):
+    run, folder = load_run(made["folder"]), Path(made["folder"])
+    assert_has(run.config.settings(), settings_in(folder, kind), tolerance=0)
     assert_has([run.metrics(), run.audit()], [made["metrics"], made["audit"]], tolerance=0)
-    _, *flags = made["command"]
-    preset = flags.pop(0) if flags[0] in PRESETS else None
-    assert parse_train(preset, flags)[:2] == (run.config, Path(made["folder"]))
+    assert parsed(["train", "--out", str(folder)]) == (run.config, folder)
+    needs_out = release == FIRST and "--out" not in made["command"]  # its defaults were others
+    assert parsed(made["command"] + ["--out", str(folder)] * needs_out) == (run.config, folder)
 
 
 @slow
@@ -110,12 +128,16 @@ def test_a_run_answers_as_before(made):
 
 
 @slow
-@each(costly=COSTLY)
-def test_a_run_continues(made):
-    folder, settings = Path(made["folder"]), settings_in(made["folder"])
-    assert f"resuming at {made['eval']['episodes']} episodes" in printed(*made["command"])
+@each(exhaustive=REPEATS)
+def test_a_run_continues(made, release, kind, capsys):
+    folder, settings = Path(made["folder"]), settings_in(made["folder"], kind)
+    said = printed("train", "--out", folder) + capsys.readouterr().err
+    assert f"resuming at {made['eval']['episodes']} episodes" in said
+    assert ("planner" in said) == ((release, kind) == (FIRST, "self-regulated"))
     run, last = load_run(folder), made["metrics"][-1]
-    assert_has(settings_in(folder), settings, tolerance=0)
+    assert_has(settings_in(folder, kind), settings, tolerance=0)
+    assert release == FIRST or parsed(made["command"]) == (run.config, folder)
+    assert kind not in WITH_TEST_SPLIT or "unseen_scenes" not in (folder / "metrics.jsonl").read_text()
     assert_has(run.metrics()[: len(made["metrics"])], made["metrics"], tolerance=0)
     assert_has(run.audit()[: len(made["audit"])], made["audit"], tolerance=0)
     assert run.summary()["episodes"] >= settings["episodes"] > last["episodes"]
@@ -133,14 +155,6 @@ def test_a_sweep_or_study_has_its_states(made):
     assert_has(states(made["folder"]), made["status"])
 
 
-@each(["sweep"])
-def test_a_sweep_is_planned_as_it_was(made):
-    folder = SweepFolder(Path(made["folder"]))
-    planned, (before, _) = plan_sweep(read_sweep("rates.toml"), folder.release()), folder.read_plan()
-    runs = [[[name, variant.settings] for name, variant, _ in plan.runs()] for plan in (planned, before)]
-    assert_has(*runs, tolerance=0)
-
-
 @each(["study"])
 def test_a_study_knows_what_it_lacks(made):
     assert "1 of 2 runs to train" in printed(*made["command"], "--dry-run")
@@ -153,19 +167,18 @@ def test_a_sweep_or_study_reports_as_before(made):
 
 
 @slow
-@each(["sweep", "study"], COSTLY)
+@each(["sweep", "study"], REPEATS)
 def test_a_sweep_or_study_continues(made, kind):
     done, interrupted, *_ = before = sweep_runs(made["folder"])
     files, lines = contents(done.folder), interrupted.metrics()
-    with quick_compiles():
-        printed(*made["command"])
+    printed(*made["command"])
 
     assert {path.name for path in done.folder.parent.iterdir()} == {run.name for run in before}
     assert {run.state for run in sweep_runs(made["folder"])} == {"done"}
     assert contents(done.folder) == files
     assert interrupted.metrics()[: len(lines)] == lines != interrupted.metrics()
     for run in before:  # also one that had not begun
-        assert_has(settings_in(run.folder), run.settings | {"devices": 1}, tolerance=0)
+        assert_has(load_run(run.folder).config.settings(), run.settings | {"devices": 1}, tolerance=0)
     if kind == "study":
         assert json.loads(Path(made["folder"], "results.json").read_bytes())["missing_runs"] == 0
 

@@ -89,6 +89,11 @@ def test_a_pretrained_model_lowers_only_what_was_not_chosen_for_it(monkeypatch):
         ({"epsiodes": 1}, "no setting epsiodes; did you mean episodes"),
         ({"curriculum": "uniform", "curriculum.epsilon_end": 0.1}, "curriculum uniform has no setting"),
         ({"learner": "sac", "learner.gama": 0.1}, "did you mean gamma"),
+        ({"curriculum.alp_floor": 0.1}, "balanced has no setting .* that has it: frontier, magellan"),
+        ({"sampler": "uniform"}, "it is named curriculum$"),
+        ({"curriculum": "self-regulated", "curriculum.most_review": 0}, "it is named curriculum.max_review"),
+        ({"env": "reasoning", "rollout.steps": 4}, "it is named rollout.group_size"),
+        ({"env": "zombies", "rollout.steps": 4}, "played whole"),
         ({"backbone.remat": True}, "model tiny has no setting"),
         ({"watch.plr.epsilon_end": 0.1}, "no setting watch.plr"),
         ({"curriculum": "magelan"}, "did you mean magellan"),
@@ -112,6 +117,14 @@ def test_a_pretrained_model_lowers_only_what_was_not_chosen_for_it(monkeypatch):
 def test_a_bad_setting_is_named(overrides, message):
     with pytest.raises(ValueError, match=message):
         make_config("default", overrides)
+
+
+def test_an_environment_or_grpo_chooses_the_preset_and_a_file_chooses_nothing():
+    for env in ("zombies", "party", "reasoning", "problems", "simulated"):
+        assert make_config("default", {"env": env}) == make_config(env)
+    assert make_config("default", {"learner": "grpo"}) == make_config("reasoning")
+    with pytest.raises(ValueError, match="a file needs --env problems"):
+        goal_stages(LittleZoo(), make_config("default", {"goals": "goals.csv"}))
 
 
 def test_numpy_numbers_and_paths_are_plain_values():

@@ -1,20 +1,21 @@
-"""A resumable setting that a command omits keeps its stored value. Nothing here compiles."""
+"""A stored run continues with its stored settings, and then those that were given. Nothing here compiles."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 
+from magellax.engine.learners import Rehearsal
 from magellax.experiments import make_config, make_sweep, sweep_runs
 from magellax.experiments.cli import main
-from magellax.experiments.config.releases import EARLIER, PRESENT
-from magellax.experiments.config.resolve import resolve
+from magellax.experiments.cli.train_flags import parse_train
 from magellax.experiments.config.schema import RESUMABLE
-from magellax.experiments.run import wandb_log
+from magellax.experiments.config.stored import continued, origin_of
+from magellax.experiments.presets import PRESETS
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.planning import plan_sweep
-from tests.compat.test_defaults import accepted, command, in_empty_folder  # noqa: F401  # it stops runs early
 from tests.experiments.tiny import flags
 
 STORED = {
@@ -36,20 +37,76 @@ PRESET = "self-regulated"
 
 
 @pytest.fixture(autouse=True)
-def without_wandb(monkeypatch):
-    monkeypatch.setattr(wandb_log, "require_wandb", lambda: None)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def store(folder, settings, release=PRESENT):
-    folder.mkdir(parents=True)
-    RunFolder(folder).write_record({"settings": settings, "release": release.number})
+def command(*words, preset="smoke"):
+    return parse_train(preset, list(words))[:2]
 
 
-@pytest.fixture(params=[EARLIER[-1], PRESENT], ids=["earlier", "present"])
-def stored(request, tmp_path):
-    config = resolve(PRESET, None, STORED | BOUNDS, request.param)
-    store(tmp_path / "run", config.settings(), request.param)
+def accepted(config, out):
+    return continued(config, Path(out))
+
+
+def store(folder, settings, **more):
+    Path(folder).mkdir(parents=True)
+    RunFolder(Path(folder)).write_record({"settings": settings, **more})
+
+
+def begin(config, out):
+    preset, given = origin_of(config)
+    store(out, config.settings(), preset=preset, given=sorted(given))
     return config
+
+
+@pytest.fixture
+def stored():
+    return begin(make_config(PRESET, STORED | BOUNDS), "run")
+
+
+def test_a_folder_alone_continues_its_run_and_takes_that_runs_flags():
+    stored = begin(make_config(PRESET, {"seed": 3, "learner": "sac"}), "run")
+    assert command("--out", "run", preset=None)[0] == command("--out", "run", preset=PRESET)[0] == stored
+    changed = command("--out", "run", "--curriculum.max-review", "0.5", "--episodes", "2e5", preset=None)[0]
+    assert changed.settings() == stored.settings() | {"curriculum.max_review": 0.5, "episodes": 200_000}
+
+
+@pytest.mark.parametrize(
+    ("preset", "words", "message"),
+    [
+        ("smoke", ["--seed", "0"], "seed is 3, not 0"),  # typed, though at its default
+        (None, ["--curriculum", "uniform"], "curriculum is balanced, not uniform"),
+        ("wide", [], "rollout.envs is 128, not 4096"),
+    ],
+)
+def test_a_flag_or_a_preset_that_describes_another_run_is_refused(preset, words, message):
+    begin(make_config("smoke", {"seed": 3}), "run")
+    with pytest.raises(ValueError, match=message):
+        command("--out", "run", *words, preset=preset)
+
+
+def test_from_python_a_config_must_repeat_what_began_the_run():
+    stored = begin(make_config("smoke", {"seed": 3}), "run")
+    for config in (make_config("smoke"), dataclasses.replace(stored, seed=0)):
+        with pytest.raises(ValueError, match="seed is 3, not 0"):
+            accepted(config, "run")
+
+
+def test_a_run_outlasts_a_change_of_defaults_and_says_so(monkeypatch, capsys):
+    stored = begin(make_config("smoke"), "run")
+    monkeypatch.setitem(PRESETS["smoke"], "learner.gamma", 0.5)
+    assert command("--out", "run")[0] == accepted(make_config("smoke"), "run") == stored
+    assert f"learner.gamma is {Rehearsal().gamma}, not 0.5" in capsys.readouterr().err
+
+
+def test_a_command_finds_its_run_under_another_hash_and_no_other_run():
+    config, _ = command("--seed", "3")
+    settings = {name: value for name, value in config.settings().items() if name != "estimator.max_gradient_norm"}
+    store("runs/smoke-0123abcd", settings)
+    assert command("--seed", "3") == (config, Path("runs/smoke-0123abcd"))
+    for words in ([], ["--seed", "3", "--estimator.max-gradient-norm", "7"]):
+        assert not command(*words)[1].exists()
 
 
 def test_every_omitted_setting_is_kept(stored):

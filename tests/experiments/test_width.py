@@ -4,8 +4,6 @@ import pytest
 
 from magellax.experiments import make_config, make_sweep
 from magellax.experiments.cli.train_flags import parse_train
-from magellax.experiments.config.releases import EARLIER
-from magellax.experiments.config.resolve import resolve
 from magellax.experiments.presets import WIDTH_EXPONENTS
 from magellax.experiments.sweep.planning import plan_sweep
 
@@ -28,12 +26,6 @@ def test_every_width_has_one_budget_and_schedule():
     assert min(one.value("estimator.refresh_every") for one in variants) == 1
 
 
-def test_wide_states_the_budget_that_its_width_gave_it():
-    wide, earlier = make_config("wide"), resolve("default", None, {"rollout.envs": 4096}, EARLIER[1])
-    assert (wide.episodes, wide.evaluation) == (earlier.episodes, earlier.evaluation)
-    assert (wide.episodes, wide.evaluation.every) == (800_000, 40_000)
-
-
 def test_what_the_user_gives_is_kept():
     found = following("wide", learner__learning_rate=0.001, curriculum="magellan")
     assert (found["learner.learning_rate"], found["curriculum.pool_size"]) == (0.001, None)
@@ -51,7 +43,6 @@ def test_a_sweep_follows_the_width_as_train_does():
     assert [{name: one.value(name) for name in WIDTH_EXPONENTS} for one in plan_sweep(sweep).variants] == wanted
 
 
-def test_other_learners_pretrained_rates_and_the_first_release_do_not_follow():
+def test_other_learners_and_pretrained_rates_do_not_follow():
     assert following("paper", rollout__envs=4096) == following("paper")
     assert following("wide", model="some/model")["learner.learning_rate"] == 3e-4
-    assert resolve("default", None, {"rollout.envs": 4096}, EARLIER[0]).learner.batch_size == 256
