@@ -37,8 +37,8 @@ _REHEARSAL = f"{_ZOO} --learner.recent-size 64 --learner.rehearsal-size 16"
 _POOL = "--curriculum.pool-size 16"
 _SIMULATED = f"{_SMALL} --episodes 120 --evaluation.every 80 --learner.speed 10"
 _WRITING = """--devices 1 --agent.competence-layers 8 --estimator.batch-size 4 --estimator.memory 64 --rollout.envs 4
-    --rollout.group-size 4 --learner.max-tokens 6 --learner.learning-rate 0.01 --evaluation.train 4 --evaluation.held-out 2
-    --evaluation.every 32 --episodes 64"""
+    --rollout.group-size 4 --learner.max-tokens 6 --learner.learning-rate 0.01 --evaluation.train 4
+    --evaluation.held-out 2 --evaluation.every 32 --episodes 64"""
 _ZOO_GOALS = ["Grasp door: door, water, cow, carrot", "Grow cow: water, carrot, cow, door"]
 _TOWN = "zombies,map=hamlet,people=3,zombies=1,steps=8,recalled=2"
 
