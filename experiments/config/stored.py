@@ -49,7 +49,8 @@ def continued(config: RunConfig, out: Path, *, whole: bool = True) -> RunConfig:
     if not folder.has(CONFIG):
         return config
     record, stored, settings = folder.read_record(), read_config(folder), config.settings()
-    fixed, (preset, given) = fixed_settings(config).keys() - set(record.get("added", ())), origin_of(config)
+    fixed = settings.keys() - resumable(config) - set(record.get("added", ()))
+    preset, given = origin_of(config)
     if config.origin is None:
         given |= fixed
     elif "preset" not in record:  # of an unknown preset, only what it chooses can be compared
