@@ -87,20 +87,42 @@ def run_record(record: Mapping[str, Any]) -> dict[str, Any]:
     return kept | {"settings": settings(stored), "added": added, "corrected": {"parts": parts}}
 
 
-def sweep_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Migrate a sweep.json."""
-    bases = manifest["bases"]
-    writes = any("learner.max_tokens" in base for base in bases)
+def sweep_file(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate a file of a sweep: its sweep.json, a run's failure, or the tasks of a Slurm job."""
+    if content["format"] > 1:
+        return dict(content)
+    if "cause" in content:
+        return {**content, "diverged": "stopped being finite" in content["cause"]}
+    if "tasks" in content:
+        return {**content, "tasks": [[*task[:3], settings(task[3]), *task[4:]] for task in content["tasks"]]}
+    return _sweep_manifest(content) if "variants" in content else dict(content)
 
-    def variant(entry: Mapping[str, Any]) -> dict[str, Any]:
+
+def _sweep_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 did not say which settings of a base the file chose. Each base gets a guess and its labels."""
+    writes = any("learner.max_tokens" in base for base in manifest["bases"])
+    axes = [setting_name(name, writes=writes) for name in manifest["axes"]]
+    numbers: dict[tuple[int, int | None], int] = {}
+    bases: list[dict[str, Any]] = []
+    variants = []
+    for entry in manifest["variants"]:
+        stored = manifest["bases"][entry["base"]]
+        changes = settings(entry["changes"], stored)
+        envs = changes.pop("rollout.envs", None)  # it belongs to the base, as other defaults now follow it
+        if (number := numbers.setdefault((entry["base"], envs), len(bases))) == len(bases):
+            base = settings(stored) | ({} if envs is None else {"rollout.envs": envs})
+            chosen = list(base) if entry["seeds"] else axes  # a study's arms may have chosen anything
+            bases.append({"preset": entry["preset"], "settings": base, "chosen": chosen, "labels": []})
         label = re.sub(r"[\w.]+(?==)", lambda name: setting_name(name[0], writes=writes), entry["label"])
-        return {**entry, "label": label, "changes": settings(entry["changes"], bases[entry["base"]])}
+        bases[number]["labels"].append(label)
+        variants.append({**entry, "label": label, "base": number, "changes": changes})
+    return {"rank_by": "mean", "rounds_left": 0, **manifest, "axes": axes, "bases": bases, "variants": variants}
 
-    return {name: value for name, value in manifest.items() if name != "release"} | {
-        "axes": [setting_name(name, writes=writes) for name in manifest["axes"]],
-        "bases": list(map(settings, bases)),
-        "variants": list(map(variant, manifest["variants"])),
-    }
+
+def first_name(name: str) -> str:
+    """The name that a setting had first. It seeds a search's draws, so that a stored search draws the same points."""
+    name = {"curriculum": "sampler", "rollout.group_size": "rollout.steps"}.get(name, name)
+    return re.sub(r"^curriculum\.max_(?=explore|progress|follow_up|review)", "curriculum.most_", name)
 
 
 def study_results(results: Mapping[str, Any]) -> dict[str, Any]:

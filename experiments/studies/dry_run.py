@@ -18,7 +18,7 @@ def dry_run_lines(name: str, options: Options, out: Path, store: Path | None, on
     arms = find_study(name).arms(options)
     check_labels(name, arms, only)
     stored = folder.continued(name, arms, quick=options.quick)
-    staged = stage(stored, store_of(folder.sweep, store))
+    staged = stage(stored, folder.sweep, store_of(folder.sweep, store))
     left = set(stored.missing) - {(run.label, run.seed) for run in staged if run.is_final and run.state == "done"}
     left = {(label, seed) for label, seed in left if not only or label in only}
 

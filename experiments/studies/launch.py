@@ -62,14 +62,14 @@ def run_study(
     folder.continued(name, arms, quick=quick)  # a wrong folder is refused before a lock is put in it
     with folder.locked("running the study", STUDY_RESULTS), quick_compiles() if quick else nullcontext():
         stored, runs_at = folder.continued(name, arms, quick=quick), store_of(folder.sweep, store)
-        _publish(folder, stored, stage(stored, runs_at))
+        _publish(folder, stored, stage(stored, folder.sweep, runs_at))
         try:
             if study.trial is None:
                 _train(folder, stored, runs_at, launch, only)
             else:
                 _run_trials(study.trial, stored, launch, only)
         finally:
-            findings, _ = _publish(folder, stored, stage(stored, runs_at))
+            findings, _ = _publish(folder, stored, stage(stored, folder.sweep, runs_at))
     launch.note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
     return json.loads((folder.path / STUDY_RESULTS).read_bytes())
 
@@ -90,7 +90,7 @@ def refresh_study(path: Path) -> Page:
     """Record any runs that have finished since the last launch, and rewrite results.json and the report."""
     folder = StudyFolder(path)
     stored = folder.read()
-    staged = stage(stored, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else []
+    staged = stage(stored, folder.sweep, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else []
     return _publish(folder, stored, staged)[1]
 
 
@@ -98,7 +98,7 @@ def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch,
     """Launch stage after stage, until no run is left to try or jobs are left in Slurm's queue."""
     tried: set[tuple[Path, int]] = set()
     while True:
-        staged = stage(stored, store)
+        staged = stage(stored, folder.sweep, store)
         if tried:
             _publish(folder, stored, staged)
         staged = [run for run in staged if not only or run.label in only]

@@ -11,9 +11,10 @@ from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.folder import StudyState
 from magellax.experiments.studies.protocol import Arm
 from magellax.experiments.sweep.description import Point, SlurmSettings, Sweep
-from magellax.experiments.sweep.folder import Plan, Variant, is_done
+from magellax.experiments.sweep.folder import Plan, SweepFolder, Variant, is_done
 from magellax.experiments.sweep.planning import plan_sweep, regrouped
 from magellax.experiments.sweep.status import State, SweepRun
+from magellax.experiments.sweep.stored import StoredSweep
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,20 @@ class Staged(SweepRun):
     is_final: bool = True  # False if another stretch of episodes may follow
 
 
-def stage(stored: StudyState, store: Path) -> list[Staged]:
+def stage(stored: StudyState, sweep: SweepFolder, store: Path) -> list[Staged]:
     """The runs that are done or can start. A recorded run is trained again only as the parent of a missing branch."""
     if find_study(stored.study).trial:
         return []
     wanted = set(stored.missing)
     for arm in reversed(stored.arms):
         wanted |= {(arm.parent, seed) for seed in arm.seeds if arm.parent and (arm.label, seed) in wanted}
-    parents = {arm.parent for arm in stored.arms}
+    parents, known = {arm.parent for arm in stored.arms}, StoredSweep(sweep, store)
     staged: dict[tuple[str, int], Staged] = {}
     for arm in stored.arms:
         for seed in arm.seeds:
             parent = None if arm.parent is None else staged.get((arm.parent, seed))
             if arm.parent is None or (parent is not None and parent.state == "done"):
-                run = _staged(arm, seed, store, parent, exact=arm.label in parents)
+                run = _staged(arm, seed, store, known, parent, exact=arm.label in parents)
                 if (arm.label, seed) in wanted or run.state == "done":
                     staged[arm.label, seed] = run
     return list(staged.values())
@@ -53,11 +54,11 @@ def plan_of(staged: list[Staged]) -> Plan:
     return Plan([], sorted({run.seed for run in staged}), variants)
 
 
-def _staged(arm: Arm, seed: int, store: Path, parent: Staged | None, *, exact: bool) -> Staged:
+def _staged(arm: Arm, seed: int, store: Path, known: StoredSweep, parent: Staged | None, *, exact: bool) -> Staged:
     base = dict(arm.settings) | ({} if parent is None else {"branch_from": str(parent.folder.absolute())})
     # Episodes on an axis count in a run's name. No other sweep can then take a parent past its branching point.
     point = Point(arm.label, {"episodes": base.pop("episodes")} if exact else {})
-    (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings())).variants
+    (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings()), known).variants
     budget, every = variant.value("episodes"), variant.value("evaluation.every")
     if budget % every:
         raise ValueError(

@@ -15,6 +15,7 @@ from magellax.experiments.sweep.layout import Layout, Preflight, lay_out, prefli
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.preflight import run_preflight
 from magellax.experiments.sweep.status import count_states, read_states
+from magellax.experiments.sweep.stored import StoredSweep
 
 _MAX_SHOWN = 200  # runs
 
@@ -22,9 +23,9 @@ _MAX_SHOWN = 200  # runs
 def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm: int = 0) -> None:
     """Print the runs by group, with estimates of time and memory."""
     folder = SweepFolder(out)
-    plan = plan_sweep(sweep)
     folder.check_usable()
-    check_confirmation(sweep, plan, confirm)
+    plan = plan_sweep(sweep, stored := StoredSweep(folder, store_of(folder, store)))
+    check_confirmation(sweep, plan, stored, confirm)
     notes = [f"the estimates leave out the {2 * confirm:,} runs that confirm the best"] * bool(confirm)
     if sweep.halving is not None:
         rounds = sweep.halving.rounds(plan)

@@ -1,7 +1,7 @@
 """The files of a sweep. A run's state is read from these and from its own folder, and is stored nowhere else."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +12,13 @@ from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import CONFIG, SUMMARY, Folder, RunFolder
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastered_at, read_lines
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, RESULTS, RUNS, LOGS, FAILURES, SLURM = "sweep.json", "results.csv", "runs", "logs", "failures", "slurm"
 STUDY_RESULTS, STUDY_SWEEP = "results.json", "sweep"  # a study's own file, and the folder of its sweep
 BEST, CONFIRMATION = "best.toml", "confirm"  # the best variant's settings, and the sweep that tries it on fresh seeds
 BEST_OF_EACH = "best"  # a folder that takes the place of best.toml where there are several environments
 _JOBS = f"{SLURM}/jobs.json"
-_ADDED = ("rank_by", "rounds_left")  # what an earlier sweep.json lacks takes the defaults of `Plan`
-_READ_SETTINGS = ("env", "episodes", "evaluation.every", "evaluation.train", "rollout.envs")
+_READ_SETTINGS = ("env", "episodes", "evaluation.every", "evaluation.train", "rollout.envs", "branch_from")
 
 RankBy = Literal["mean", "final"]
 """What the runs maximise, on the train split: over training, or at the end."""
@@ -28,10 +27,30 @@ ENVIRONMENT = ("env", "goals", "goal_changes", "reward", "text.groups", "text.an
 """The settings that decide what a result measures. Variants are ranked and paired only where these agree."""
 
 
+class Base(NamedTuple):
+    """Every setting under one choice of preset, model and so on, as sweep.json keeps them for later launches."""
+
+    preset: str
+    settings: Mapping[str, Any]
+    chosen: Sequence[str]  # the settings that the sweep's file gave. The others were defaults
+    labels: Sequence[str] = ()  # of its variants, only if `chosen` is a guess
+
+    def chosen_for(self, names: Iterable[str], labels: Set[str]) -> set[str]:
+        """The settings that the file gave, as far as points with these labels, which give `names` now, can tell."""
+        if not self.labels:
+            return set(self.chosen)
+        return {*names, *self.chosen} if labels.isdisjoint(self.labels) else set(names)
+
+
+class Failure(NamedTuple):
+    cause: str
+    diverged: bool = False  # it failed by its settings, so trying again would not help
+
+
 class Variant(NamedTuple):
     """One combination of settings, which is run once for each seed."""
 
-    name: str  # a hash of the settings alone, so a run keeps its name when the axes grow
+    name: str  # it follows from the settings alone, so a run keeps its name when the axes grow
     label: str
     group: int  # variants of one group share a compiled program
     preset: str
@@ -39,6 +58,7 @@ class Variant(NamedTuple):
     changes: Mapping[str, Any]
     seeds: Sequence[int] | None = None  # None takes the plan's. Only studies set it
     stopped: bool = False  # by halving, at the episodes that it has here
+    chosen: Sequence[str] = ()  # as in `Base`
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -82,7 +102,7 @@ class Plan:
     axes: Sequence[str]  # the settings that vary
     seeds: Sequence[int]
     variants: Sequence[Variant]
-    merged: Sequence[str] = ()  # a message for each point that repeats another
+    remarks: Sequence[str] = ()  # from planning, such as which points repeat others
     rank_by: RankBy = "mean"
     rounds_left: int = 0  # of halving, after this one
 
@@ -95,10 +115,9 @@ class Plan:
 
     def notes(self) -> list[str]:
         """Warnings to print with the plan."""
-        notes = [*self.merged[:5], *[f"and so are {len(self.merged) - 5:,} more points"] * (len(self.merged) > 5)]
         if any(variant.value("evaluation.train") < MASTERY_EPISODES for variant in self.variants):
-            notes.append(f"mastery is judged only where evaluation.train is {MASTERY_EPISODES} or more")
-        return notes
+            return [*self.remarks, f"mastery is judged only where evaluation.train is {MASTERY_EPISODES} or more"]
+        return list(self.remarks)
 
     def groups(self) -> list[list[Variant]]:
         groups: dict[int, list[Variant]] = {}
@@ -135,50 +154,66 @@ class SweepFolder(Folder):
             yield
 
     def write_plan(self, plan: Plan, store: str) -> None:
-        """`store` is where the runs' folders are, relative to this one."""
-        bases = {id(variant.base): variant.base for variant in plan.variants}
-        numbers = {key: number for number, key in enumerate(bases)}
-        variants = [variant._asdict() | {"base": numbers[id(variant.base)]} for variant in plan.variants]
-        content: dict[str, Any] = {
+        """`store` is where the runs' folders are, relative to this one. Earlier bases stay, for points that return."""
+        bases = {id(one.base): Base(one.preset, one.base, one.chosen) for one in plan.variants}
+        numbers, labels = {key: number for number, key in enumerate(bases)}, {one.label for one in plan.variants}
+        current, stored = set(map(json.dumps, bases.values())), self.read_bases() if self.has(MANIFEST) else []
+        earlier = [base for base in stored if json.dumps(base) not in current and labels.isdisjoint(base.labels)]
+        content = {
             "store": store,
             "axes": plan.axes,
             "seeds": plan.seeds,
-            "bases": list(bases.values()),
+            "rank_by": plan.rank_by,
+            "rounds_left": plan.rounds_left,
+            "bases": [base._asdict() for base in (*bases.values(), *earlier)],
+            "variants": [one._asdict() | {"base": numbers[id(one.base)]} for one in plan.variants],
         }
-        content |= {"variants": variants, **{name: getattr(plan, name) for name in _ADDED}}
         self.write_versioned(MANIFEST, content)
 
     def read_plan(self) -> tuple[Plan, Path]:
         """The plan of the latest launch, and the folder of its runs."""
-        stored = self.read_versioned(MANIFEST, "store", "axes", "seeds", "bases", "variants")
-        if stored is None:
+        with self._manifest() as stored:
+            bases = [Base(**base).settings for base in stored["bases"]]
+            for base in bases:
+                self.require(MANIFEST, base, _READ_SETTINGS)
+            variants = [Variant(**entry | {"base": bases[entry["base"]]}) for entry in stored["variants"]]
+            plan = Plan(stored["axes"], stored["seeds"], variants, (), stored["rank_by"], stored["rounds_left"])
+            return plan, self.path / stored["store"]
+
+    def read_bases(self) -> list[Base]:
+        """The bases of all launches, the latest first."""
+        with self._manifest() as stored:
+            return [Base(**base) for base in stored["bases"]]
+
+    @contextmanager
+    def _manifest(self) -> Iterator[Any]:
+        if (stored := self.read_versioned(MANIFEST)) is None:
             raise ValueError(f"{self.path} is not a sweep; give a folder that `magellax sweep` made")
-        for base in stored["bases"]:
-            self.require(MANIFEST, base, _READ_SETTINGS)
+        with self._explained_damage(MANIFEST):
+            yield stored
+
+    @contextmanager
+    def _explained_damage(self, name: str) -> Iterator[None]:
         try:
-            stored = migration.sweep_manifest(stored)
-            variants = [Variant(**entry | {"base": stored["bases"][entry["base"]]}) for entry in stored["variants"]]
-        except (LookupError, TypeError) as error:
-            raise ValueError(f"{self.path / MANIFEST} has a damaged variant ({error!r}); restore it") from error
-        plan = Plan(
-            stored["axes"], stored["seeds"], variants, **{name: stored[name] for name in _ADDED & stored.keys()}
-        )
-        return plan, self.path / stored["store"]
+            yield
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{self.path / name} is damaged ({error!r}); restore it from a copy") from error
 
     def log(self, run: str) -> Path:
         return self.path / LOGS / f"{run}.log"
 
-    def record_failure(self, run: str, cause: str) -> None:
-        self.write_versioned(f"{FAILURES}/{run}.json", {"cause": cause})
+    def record_failure(self, run: str, cause: str, *, diverged: bool = False) -> None:
+        self.write_versioned(f"{FAILURES}/{run}.json", Failure(cause, diverged)._asdict())
 
-    def failures(self) -> dict[str, str]:
-        causes = {}
+    def failures(self) -> dict[str, Failure]:
+        failures = {}
         for path in (self.path / FAILURES).glob("*.json"):
             try:
-                causes[path.stem] = self.read_versioned(f"{FAILURES}/{path.name}")["cause"]
-            except (ValueError, KeyError, TypeError):
-                causes[path.stem] = f"the record of its cause is damaged; see {self.log(path.stem)}"
-        return causes
+                stored = self.read_versioned(f"{FAILURES}/{path.name}", *Failure._fields)
+                failures[path.stem] = Failure(stored["cause"], stored["diverged"])
+            except (ValueError, TypeError):
+                failures[path.stem] = Failure(f"the record of its cause is damaged; see {self.log(path.stem)}")
+        return failures
 
     def jobs(self) -> dict[str, str]:
         """The Slurm job that each run was last given to."""
@@ -198,10 +233,12 @@ class SweepFolder(Folder):
         self.write(name, json.dumps({"format": FORMAT, **content}) + "\n")
 
     def read_versioned(self, name: str, *keys: str) -> Any:
-        """The content of a JSON file that must have this format and these keys, or None if it is missing."""
+        """The migrated content of a JSON file that must have these keys, or None if it is missing."""
         if (content := self.read_json(name)) is None:
             return None
-        if not (isinstance(content, dict) and content.get("format") == FORMAT):
+        if not (isinstance(content, dict) and content.get("format") in range(1, FORMAT + 1)):
             raise ValueError(f"{self.path / name} is not in format {FORMAT}; use the version of magellax that wrote it")
+        with self._explained_damage(name):
+            content = migration.sweep_file(content)
         self.require(name, content, keys)
         return content

@@ -27,6 +27,7 @@ from magellax.experiments.sweep.outcome import best_of, tie_words
 from magellax.experiments.sweep.page import write_sweep_report
 from magellax.experiments.sweep.planning import confirming, plan_sweep
 from magellax.experiments.sweep.status import SweepRun, count_states, read_states
+from magellax.experiments.sweep.stored import StoredSweep
 from magellax.experiments.sweep.tables import UNLIKE
 from magellax.experiments.sweep.variants import by_variant, rankings, within
 
@@ -75,8 +76,8 @@ def run_sweep(
     `confirm` then trains the best variant and the base settings on so many fresh seeds, and returns those runs too.
     """
     launch, folder = Launch(launcher, workers, batch, wait, sweep.slurm, quiet), SweepFolder(Path(out))
-    plan = plan_sweep(sweep)
-    check_confirmation(sweep, plan, confirm)
+    plan = plan_sweep(sweep, stored := StoredSweep(folder, store_of(folder, store)))
+    check_confirmation(sweep, plan, stored, confirm)
     if sweep.halving is None:
         runs = run_plan(plan, folder, store, launch)
     else:
@@ -93,13 +94,13 @@ def run_sweep(
             launch.note(printable(f"{within('best', environment)}: {best[0].one.variant.label}"))
             if confirm:  # which takes a sweep of one environment
                 trial = SweepFolder(folder.path / CONFIRMATION)
-                runs += run_plan(confirming(sweep, plan, best[0].one.variant, confirm), trial, runs_at, launch)
+                runs += run_plan(confirming(sweep, stored, best[0].one.variant, confirm), trial, runs_at, launch)
                 write_sweep_report(trial)
     launch.note(f"{count_states(runs)}\nreport: {write_sweep_report(folder)}")
     return runs
 
 
-def check_confirmation(sweep: Sweep, plan: Plan, count: int) -> None:
+def check_confirmation(sweep: Sweep, plan: Plan, stored: StoredSweep, count: int) -> None:
     if not 0 <= count <= min(1000, 2**32 - 1 - max(plan.seeds)):
         raise ValueError(f"confirm takes up to 1,000 seeds, which must stay under 2**32, but got {count}")
     if count and len(plan.variants) < 2:
@@ -107,7 +108,7 @@ def check_confirmation(sweep: Sweep, plan: Plan, count: int) -> None:
     if not count:
         return
     try:
-        base = confirming(sweep, plan, plan.variants[0], count).variants[0]
+        base = confirming(sweep, stored, plan.variants[0], count).variants[0]
     except ValueError as error:
         raise ValueError(f"confirm also trains [base] alone, and there {error}") from error
     for name in (name for name in UNLIKE if any(one.value(name) != base.value(name) for one in plan.variants)):

@@ -177,9 +177,9 @@ class _Pool:
     def _end(self, task: Task, outcome: str, cause: str) -> None:
         self.ended += 1
         self.note(f"[{self.ended}/{self.total}] {outcome} {task.name}{': ' * bool(cause)}{cause}")
-        if outcome == "failed":
+        if outcome in ("failed", "diverged"):
             with contextlib.suppress(OSError):  # a full disk may be the cause, and the other runs must still save
-                self.folder.record_failure(task.name, cause)
+                self.folder.record_failure(task.name, cause, diverged=outcome == "diverged")
 
 
 def _spawn(cores: Sequence[int], variables: Mapping[str, str], errors: IO[bytes]) -> subprocess.Popen[str]:

@@ -4,77 +4,67 @@ Building a `RunConfig` takes milliseconds, so only the settings that decide whic
 """
 
 import dataclasses
-import hashlib
 import itertools
-import json
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from magellax.engine.settings import check_settings
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.resolve import resolve
-from magellax.experiments.config.schema import (
-    CHOICES,
-    RESUMABLE,
-    explain_unknown,
-    group_classes,
-    read_choices,
-    setting_types,
-)
+from magellax.experiments.config.schema import RESUMABLE, explain_unknown, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.presets import SAVING
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
+from magellax.experiments.sweep.stored import StoredSweep, decisive, variant_name
 
-# These settings decide which others exist, and what their defaults are.
-_DECISIVE = {"preset", "branch_from", "env", "goals", "reward", "goal_changes", "mind.memory", "rollout.envs", *CHOICES}
-_DECISIVE |= {"backbone.word_vectors"}  # a folder's path is made absolute
 _HOST_ONLY = {"seed", "episodes", "wandb", "branch_from", "checkpoint", "evaluation.every", *SAVING}
 _HOST_ONLY -= {"keep_best"}  # it decides whether a group can be batched
 
 
-def plan_sweep(sweep: Sweep) -> Plan:
-    """Expand a sweep into variants, merging points with equal settings. A bad setting raises ValueError."""
-    axes = axis_names(sweep.axes)
-    merged: list[str] = []
-    bases: dict[str, _Base] = {}
+def plan_sweep(sweep: Sweep, stored: StoredSweep | None = None) -> Plan:
+    """Expand a sweep into variants, merging points with equal settings. A bad setting raises ValueError.
+
+    The variants take their defaults and their names from what is `stored`.
+    """
+    stored, points = stored or StoredSweep(), list(_points(sweep))
+    labels: dict[str, set[str]] = {}
+    for point in points:
+        labels.setdefault(point.base_key, set()).add(point.label)
+    bases: dict[str, _Defaults] = {}
     groups: dict[str, int] = {}
     variants: dict[str, Variant] = {}
-    for points in itertools.product(*sweep.axes):
-        label = ", ".join(point.label for point in points) or "base"
-        given = dict(sweep.base)
-        for point in points:
-            given |= point.settings
-        given = {name: None if value == "None" else value for name, value in given.items()}  # TOML has no null
-        deciding = _DECISIVE | {"episodes"} if given.get("goal_changes") else _DECISIVE
-        decisive = {name: given.pop(name) for name in list(given) if name in deciding}
+    on_axes: dict[str, set[str]] = {}
+    merged = []
+    for point in points:
         try:
-            base = bases.get(repr(decisive)) or bases.setdefault(repr(decisive), _Base(decisive))
-            changes = base.checked(given)
+            if point.base_key not in bases:
+                bases[point.base_key] = _Defaults(point, labels[point.base_key], stored)
+            base = bases[point.base_key]
+            changes = base.checked(point.changes)
         except ValueError as error:
-            raise ValueError(f"{error} (in the sweep's {label})" if points else str(error)) from error
+            raise ValueError(f"{error} (in the sweep's {point.label})" if sweep.axes else str(error)) from error
+        stored.kept |= {name: words for name, words in base.kept.items() if name not in changes}
         settings = base.settings | changes
         # A larger `episodes` in [base] extends the runs. A point that departs from it needs runs of its own.
-        own = {name for point in points for name in point.settings.keys() & RESUMABLE}
-        own = {name for name in own if settings[name] != sweep.base.get(name, base.unchanged.get(name))}
-        ignored = (RESUMABLE - own) | {"seed"}
-        identity = json.dumps([(name, settings[name]) for name in base.names if name not in ignored])
-        name = f"{base.slug}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+        pinned = {name for name in point.resumable if settings[name] != sweep.base.get(name, base.unchosen.get(name))}
+        name = variant_name(settings, pinned)
         if name not in variants:
-            group = groups.setdefault(_program(settings, base.static), len(groups))
-            variants[name] = Variant(name, label, group, base.preset, base.settings, changes)
-        elif label != variants[name].label:
-            merged.append(f"{label} has the same settings as {variants[name].label}, and is left out")
-    return Plan(axes, sweep.seeds, list(variants.values()), merged, sweep.rank_by)
+            group, on_axes[name] = groups.setdefault(_program(settings, base.static), len(groups)), point.resumable
+            variants[name] = Variant(name, point.label, group, base.preset, base.settings, changes, chosen=base.chosen)
+        elif point.label != variants[name].label:
+            merged.append(f"{point.label} has the same settings as {variants[name].label}, and is left out")
+    for name in sorted(variants, key=lambda name: -len(on_axes[name])):  # the most particular choose first
+        variants[name] = variants[name]._replace(name=stored.name(variants[name], on_axes[name]))
+    merged[5:] = [f"and so are {len(merged) - 5:,} more points"] * (len(merged) > 5)
+    return Plan(axis_names(sweep.axes), sweep.seeds, list(variants.values()), [*stored.notes(), *merged], sweep.rank_by)
 
 
-def confirming(sweep: Sweep, plan: Plan, best: Variant, count: int) -> Plan:
+def confirming(sweep: Sweep, stored: StoredSweep, best: Variant, count: int) -> Plan:
     """A plan for the sweep's base settings and then its best variant, on `count` seeds that follow its own."""
-    seeds = tuple(range(max(plan.seeds) + 1, max(plan.seeds) + 1 + count))
-    (base,) = plan_sweep(dataclasses.replace(sweep, axes=())).variants
+    seeds = tuple(range(max(sweep.seeds) + 1, max(sweep.seeds) + 1 + count))
+    (base,) = plan_sweep(dataclasses.replace(sweep, axes=()), stored).variants
     variants = regrouped([*[base] * (base.name != best.name), best._replace(label="best")])
-    return Plan(plan.axes, seeds, variants, rank_by=plan.rank_by)
+    return Plan(axis_names(sweep.axes), seeds, variants, rank_by=sweep.rank_by)
 
 
 def regrouped(variants: Iterable[Variant]) -> list[Variant]:
@@ -99,22 +89,37 @@ def _program(settings: Mapping[str, Any], static: set[str]) -> str:
     return repr([(name, settings[name]) for name in sorted(shaping)])
 
 
-class _Base:
-    """A preset or a parent run under one choice of model, curriculum and so on."""
+class _Combination(NamedTuple):
+    """One point of every axis, over [base]."""
 
-    def __init__(self, decisive: Mapping[str, Any]) -> None:
-        overrides = dict(decisive)
-        parent = typed_value("branch_from", overrides.pop("branch_from", None), str | None)
-        preset = typed_value("preset", overrides.pop("preset", None), str | None)
-        self.preset, self.config = preset or "default", resolve(preset, parent, overrides)
-        self.settings, self.groups = self.config.settings(), self.config.groups()
-        self.unchanged = {name: value for name, value in self.settings.items() if name not in decisive}
-        self.names = sorted(self.settings)
-        self.kinds = setting_types(group_classes(read_choices(self.settings)))
-        self.slug = (
-            re.sub(r"[^a-z0-9]+", "-", self.settings["curriculum"].rpartition(":")[2].lower())[:32].strip("-") or "run"
-        )
-        self.static = _static(self.config)
+    label: str
+    preset: Any
+    chosen: dict[str, Any]  # the decisive settings
+    changes: dict[str, Any]  # the others
+    resumable: set[str]  # the resumable settings that its axes set
+    base_key: str
+
+
+def _points(sweep: Sweep) -> Iterator[_Combination]:
+    for points in itertools.product(*sweep.axes):
+        on_axes = {name: value for point in points for name, value in point.settings.items()}
+        given = {name: None if value == "None" else value for name, value in {**sweep.base, **on_axes}.items()}
+        label, preset = ", ".join(point.label for point in points) or "base", given.pop("preset", None)
+        chosen = decisive(given)
+        changes = {name: value for name, value in given.items() if name not in chosen}
+        yield _Combination(label, preset, chosen, changes, on_axes.keys() & RESUMABLE, repr((preset, chosen)))
+
+
+class _Defaults:
+    """Every setting under a preset or a parent run, and one choice of model, curriculum and so on."""
+
+    def __init__(self, point: _Combination, labels: set[str], stored: StoredSweep) -> None:
+        preset = typed_value("preset", point.preset, str | None)
+        self.config, self.kept = stored.base(preset, point.chosen, labels)
+        self.preset, self.chosen = preset or "default", tuple(point.chosen)
+        self.settings, self.groups, self.static = self.config.settings(), self.config.groups(), _static(self.config)
+        self.unchosen = {name: value for name, value in self.settings.items() if name not in point.chosen}
+        self.kinds = setting_types(group_classes(self.settings))
         self._valid: set[tuple[Any, ...]] = set()
 
     def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:

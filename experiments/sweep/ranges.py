@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from magellax.experiments.config.files import flat_settings
 from magellax.experiments.config.values import typed_value
+from magellax.experiments.storage.migration import first_name
 
 _KINDS = ("uniform", "log", "choice")
 _DIGITS = 3  # of a range's width, so that labels are short and no machine's last bit changes a run's name
@@ -44,7 +45,7 @@ def random_points(table: Any, is_whole: Callable[[str], bool], max_count: int) -
         raise ValueError(f"random.count must be between 1 and {max_count:,}, but got {count}")
     ranges = _ranges(flat, is_whole)
     return [
-        {name: one.at(random.Random(f"{seed} {name} {number}").random()) for name, one in ranges.items()}
+        {name: one.at(random.Random(f"{seed} {first_name(name)} {number}").random()) for name, one in ranges.items()}
         for number in range(count)
     ]
 

@@ -26,7 +26,6 @@ from magellax.experiments.sweep.folder import (
 
 State = Literal["done", "running", "failed", "pending"]
 JOB_NAME = "magellax"
-_DAMAGED = "is damaged; restore it, or delete"
 _ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit")
 
 
@@ -41,20 +40,12 @@ class SweepRun:
     state: State
     cause: str = ""  # why it failed, or why Slurm holds it back
     job: str | None = None  # the Slurm job that has it now
+    diverged: bool = False  # it failed by its settings, so trying again would not help
+    is_damaged: bool = False  # it finished and a log was damaged since, which training cannot mend
 
     @property
     def label(self) -> str:
         return self.variant.label
-
-    @property
-    def diverged(self) -> bool:
-        """Whether it failed by its settings, so that trying again would not help."""
-        return self.state == "failed" and "stopped being finite" in self.cause
-
-    @property
-    def is_damaged(self) -> bool:
-        """Whether it finished and its log was damaged since, which training cannot mend."""
-        return self.state == "failed" and _DAMAGED in self.cause
 
     @property
     def is_settled(self) -> bool:
@@ -107,7 +98,7 @@ def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
         if name in started and RunFolder(run.folder).is_claimed():
             return replace(run, state="running", job=job if alive else None)
         if name in failures:
-            return replace(run, state="failed", cause=failures[name])
+            return replace(run, state="failed", cause=failures[name].cause, diverged=failures[name].diverged)
         if alive:  # locks do not reach across the hosts of every cluster
             state, _, reason = (queued or {}).get(str(job), "").partition(" ")
             if state == "RUNNING" and name in started:
@@ -124,7 +115,7 @@ def read_states(sweep: SweepFolder, plan: Plan, store: Path) -> list[SweepRun]:
 def finished(run: SweepRun) -> SweepRun:
     """Mark a run that reached its length as done, or as failed if one of its logs is damaged."""
     cause = damage(run.folder)
-    return replace(run, state="failed" if cause else "done", cause=cause)
+    return replace(run, state="failed" if cause else "done", cause=cause, is_damaged=bool(cause))
 
 
 def damage(folder: Path) -> str:
@@ -133,7 +124,7 @@ def damage(folder: Path) -> str:
         try:
             list(read_lines(RunFolder(folder), name))
         except ValueError:
-            return f"its {name} {_DAMAGED} {folder} to train it again"
+            return f"its {name} is damaged; restore it, or delete {folder} to train it again"
     return ""
 
 

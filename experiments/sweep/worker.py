@@ -112,7 +112,8 @@ def _reply(task: Task, error: Exception | None) -> dict[str, str]:
         return {"run": task.name, "outcome": "stopped", "cause": str(error)}
     LossyStream(sys.stderr).write("".join(traceback.format_exception(error)))  # the log's disk may be full
     explained = isinstance(error, ValueError | OSError | FloatingPointError | Alarm)
-    return {"run": task.name, "outcome": "failed", "cause": f"{type(error).__name__}: " * (not explained) + str(error)}
+    outcome = "diverged" if isinstance(error, FloatingPointError) else "failed"
+    return {"run": task.name, "outcome": outcome, "cause": f"{type(error).__name__}: " * (not explained) + str(error)}
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def inventing(success, trained):
                 try:
                     success(run, run.settings["episodes"])
                 except (FloatingPointError, OSError) as error:
-                    folder.record_failure(run.name, str(error))
+                    folder.record_failure(run.name, str(error), diverged=isinstance(error, FloatingPointError))
                 else:
                     invent_run(run.folder, run.settings, lambda episodes, run=run: success(run, episodes))
         return read_states(folder, plan, store)

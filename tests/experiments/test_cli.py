@@ -103,10 +103,10 @@ def test_the_preset_may_follow_flags_and_is_not_taken_from_one(parsed):
 
 
 @pytest.mark.parametrize("curriculum", CURRICULA)
-def test_the_curriculum_flags_are_the_samplers_fields(capsys, sampler):
-    assert main(["train", "--curriculum", sampler, "--help"]) == 0
+def test_the_curriculum_flags_are_the_curriculums_fields(capsys, curriculum):
+    assert main(["train", "--curriculum", curriculum, "--help"]) == 0
     shown = set(re.findall(r"--curriculum\.([a-z0-9-]+)", capsys.readouterr().out))
-    assert shown == {field.name.replace("_", "-") for field in dataclasses.fields(CURRICULA[sampler])}
+    assert shown == {field.name.replace("_", "-") for field in dataclasses.fields(CURRICULA[curriculum])}
 
 
 @pytest.mark.parametrize(

@@ -92,12 +92,6 @@ def test_the_fast_plan_equals_make_config_and_groups_by_tree_structure(names, ra
     assert len(set(programs.values())) == len(programs)
 
 
-def test_the_old_and_the_new_name_of_a_setting_give_the_same_runs():
-    old, new = (plan(grid={name: ["uniform", "magellan"]}) for name in ("curriculum", "curriculum"))
-    assert [variant.name for variant in old.variants] == [variant.name for variant in new.variants]
-    assert [variant.settings["curriculum"] for variant in new.variants] == ["uniform", "magellan"]
-
-
 def test_a_run_keeps_its_name_as_the_sweep_grows():
     (first,) = plan().variants
     default = first.value("learner.gamma")
@@ -110,20 +104,15 @@ def test_a_run_keeps_its_name_as_the_sweep_grows():
     assert grown.notes() == ["again has the same settings as base, and is left out"]
 
 
-def test_names_outlast_releases():
-    """A sweep is planned under the release that began it. Were its names to move, it would train again."""
-    assert plan_sweep(make_sweep({"preset": "mastery"}), begun=1).variants[0].name == "frontier-906841b0ff9c"
-
-
-@pytest.mark.parametrize("base", [{"env": "simulated"}, {"goals": "a.csv"}, {"env": "own:Env", "goals": "v1.2"}])
-def test_what_a_setting_implies_is_implied_in_a_sweep_too(base):
+@pytest.mark.parametrize("base", [{"env": "simulated"}, {"learner": "grpo"}, {"env": "own:Env", "goals": "v1.2"}])
+def test_a_sweep_takes_the_preset_that_train_would(base):
     assert plan(base=base).variants[0].settings == make_config("default", base).settings()
 
 
 def test_a_sweep_keeps_to_the_goals_that_it_began_with(tmp_path):
     (goals := tmp_path / "goals.txt").write_text("one\ntwo")
     folder = SweepFolder(tmp_path / "out")
-    runs = read_states(folder, plan(seeds=2, base={"goals": str(goals)}), tmp_path)
+    runs = read_states(folder, plan(seeds=2, base={"env": "simulated", "goals": str(goals)}), tmp_path)
     runs[1].folder.mkdir()
     RunFolder(runs[1].folder).write_json(
         "goals.json", {"format": 1, "source": str(goals), "groups": {"all": ["one", "two"]}}
@@ -170,9 +159,9 @@ def test_the_examples_plan(path):
         ("[base]\nepisodes = 2020-01-01", "episodes must be a whole number"),
         ("[grid]\nepisodes = [5, 0]", "episodes must be between"),
         ("[grid]\nlearner.gamma = [0.5, nan]", "(in the sweep's learner.gamma=nan)"),
-        ('[grid]\nsampler = "uniform"', "must be a list"),
-        ("[grid]\nsampler = []", "the axis curriculum is empty"),
-        ("[grid]\nsampler = [{ a = 1 }]", "curriculum must be text"),
+        ('[grid]\ncurriculum = "uniform"', "must be a list"),
+        ("[grid]\ncurriculum = []", "the axis curriculum is empty"),
+        ("[grid]\ncurriculum = [{ a = 1 }]", "curriculum must be text"),
         ("list = []", "the axis list is empty"),
         ("[list]\nepisodes = 3", "[[list]]"),
         ("[zip]", "table is empty"),
@@ -180,7 +169,10 @@ def test_the_examples_plan(path):
         ("[grid]\nepisodes = [1]\n[[list]]\nepisodes = 2", "episodes is on 2 axes"),
         ('[base]\nlearner = "sac"\nlearner.gamma = 0.5', "quote such names"),
         ('[base]\n"rollout.envs" = 1\nrollout.envs = 2', "rollout.envs twice"),
-        ('[base]\ncurriculum.epsilon_end = 0.5\n[grid]\nsampler = ["magellan", "uniform"]', "uniform has no setting"),
+        (
+            '[base]\ncurriculum.epsilon_end = 0.5\n[grid]\ncurriculum = ["magellan", "uniform"]',
+            "uniform has no setting",
+        ),
         ('[base]\ngoal_changes = ["50:extend:25k"]\n[grid]\nepisodes = [99, 10]', "below episodes"),
         ("seeds = 50_001\n[grid]\nepisodes = [1, 2]", "100,002 runs, and the limit is 100,000"),
         ("seeds = 1e18", "the limit is 100,000"),

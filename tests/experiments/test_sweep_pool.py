@@ -58,7 +58,7 @@ def test_workers_share_a_group(work):
 def test_the_runs_of_a_batch_that_died_are_tried_alone(work, tmp_path):
     ended = work([["a", "crash", "c", "d"]], batch=2)
     assert [(ended[name][0], ended[name][2]) for name in "acd"] == [("done", "1"), ("done", "2"), ("done", "2")]
-    ((name, cause),) = SweepFolder(tmp_path).failures().items()
+    ((name, (cause, _)),) = SweepFolder(tmp_path).failures().items()
     assert name == "crash" and "status 1" in cause and cause.endswith("out of luck")
 
 
