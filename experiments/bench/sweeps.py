@@ -21,9 +21,9 @@ from magellax.experiments.run.training import train
 from magellax.experiments.storage.folder import Folder
 from magellax.experiments.sweep.description import read_sweep
 from magellax.experiments.sweep.folder import RUNS, SweepFolder
-from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.status import read_states
+from magellax.experiments.sweep.tasks import missing_tasks
 
 _RUNS, _TIMED = 16, 4  # only _TIMED of the peer's commands run, as all after the first do the same work
 

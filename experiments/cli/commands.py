@@ -18,7 +18,18 @@ if TYPE_CHECKING:
     from magellax.experiments.run.stored import Run
 
 _SWITCHES = ("--help", "--json", "--dry-run", "--dry_run", "--profile")
-Checkpoint = int | Literal["best"] | None
+
+# Flags that several commands share.
+RunPath = Annotated[Positional[Path], arg(help="The run's folder.")]
+Model = Annotated[str | None, arg(help="Where the run's pretrained model is now, if it moved: a folder, or id@commit.")]
+Checkpoint = Annotated[int | Literal["best"] | None, arg(help="A count of episodes, or best. None is the newest.")]
+Workers = Annotated[
+    int | None, arg(help="Processes, here or in each job. None is one per core or GPU, memory permitting.")
+]
+Batch = Annotated[
+    int | None,
+    arg(help="The maximum runs per vmap. None is 1, but all that fit for a built-in model on an accelerator."),
+]
 
 
 def train(arguments: list[str]) -> None:
@@ -63,22 +74,19 @@ def compile_run(arguments: list[str]) -> None:
 
 
 def evaluate(
-    run: Positional[Path],
+    run: RunPath,
     episodes: int | None = None,
     seed: int | None = None,
     json: bool = False,
-    model: str | None = None,
+    model: Model = None,
     checkpoint: Checkpoint = None,
 ) -> None:
     """Evaluate a run's checkpoint on every split.
 
     Args:
-        run: The run's folder.
         episodes: Episodes for each category of each split. None uses the run's own counts.
         seed: Decides the goals, the worlds and the sampled actions. None is the run's own, as in training.
         json: Print JSON, under the names of a metrics line.
-        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
-        checkpoint: A count of episodes, or best. None is the newest.
     """
     from magellax.experiments.run.display import plain_console, results_table
 
@@ -92,28 +100,27 @@ def evaluate(
 
 
 def predict(
-    run: Positional[Path],
+    run: RunPath,
     goals: Positional[tuple[str, ...]],
     column: Annotated[str | None, arg(name="text.column")] = None,
+    encoding: Annotated[str | None, arg(name="text.encoding")] = None,
     json: bool = False,
-    model: str | None = None,
+    model: Model = None,
     checkpoint: Checkpoint = None,
 ) -> None:
     """Give a run's predicted competence and ALP for the goals named.
 
     Args:
-        run: The run's folder.
         goals: Goals such as "Grow cow: water, carrot, cow, door", or files of them; - is standard input.
         column: The column of a file that holds the goals. None looks for a usual name, such as text or goal.
+        encoding: The files' encoding, such as cp1251. None detects it.
         json: Print a JSON list.
-        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
-        checkpoint: A count of episodes, or best. None is the newest.
     """
     stored = _load(run, model, checkpoint)
 
     from magellax.experiments.cli.goal_files import goals_for
 
-    predictions = stored.predict(goals_for(stored.config, goals, column))
+    predictions = stored.predict(goals_for(stored.config, goals, column, encoding))
     if json:
         print(json_module.dumps([one._asdict() for one in predictions], indent=2))
     else:
@@ -140,7 +147,6 @@ def play(
         seed: Decides the goals drawn and the agent's actions. None is a new one each time.
         model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit. With --env zombies or
             party, a pretrained model to watch as it comes, thinking in free text.
-        checkpoint: A count of episodes, or best. None is the newest.
     """
     if run is not None and env is not None:
         raise ValueError("a run plays in the environment that it trained in; leave --env out")
@@ -158,14 +164,11 @@ def play(
         playing.play_by_hand(env, goal, seed)
 
 
-def export(run: Positional[Path], out: Path, model: str | None = None, checkpoint: Checkpoint = None) -> None:
+def export(run: RunPath, out: Path, model: Model = None, checkpoint: Checkpoint = None) -> None:
     """Write a pretrained model's trained policy as a PEFT adapter.
 
     Args:
-        run: The run's folder.
         out: A new folder for the adapter.
-        model: Where the run's pretrained model is now, if it has moved: a folder, or id@commit.
-        checkpoint: A count of episodes, or best. None is the newest.
     """
     _load(run, model, checkpoint).export(out)
     print(out)
@@ -176,8 +179,8 @@ def sweep(
     out: Path | None = None,
     launcher: Literal["local", "slurm"] = "local",
     dry_run: bool = False,
-    workers: int | None = None,
-    batch: int | None = None,
+    workers: Workers = None,
+    batch: Batch = None,
     wait: bool = False,
     store: Path | None = None,
     confirm: int = 0,
@@ -189,8 +192,6 @@ def sweep(
         out: The sweep's folder. None is a folder under runs/, named after the file.
         launcher: Train on this machine, or submit jobs as the file's [slurm] table says.
         dry_run: Print the runs, their groups, and estimated time and memory. Write nothing.
-        workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
-        batch: The maximum runs per vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs have ended, and write the report.
         store: The folder of the runs' folders, which sweeps may share. None is runs/ in the sweep's own.
         confirm: Then train the best variant, and the base settings, on this many fresh seeds.
@@ -199,7 +200,7 @@ def sweep(
         raise ValueError(f"{file} is not a file; give a sweep's TOML file")
 
     from magellax.experiments.sweep.description import read_sweep
-    from magellax.experiments.sweep.launch import Launch, run_sweep
+    from magellax.experiments.sweep.launch import Launch, count_unfinished, run_sweep
 
     described, out = read_sweep(file), out or Path("runs", file.stem)
     if dry_run:
@@ -209,10 +210,7 @@ def sweep(
     runs = run_sweep(
         described, out, launcher=launcher, workers=workers, batch=batch, wait=wait, store=store, confirm=confirm
     )
-    settled = described.is_search and any(run.state == "done" for run in runs)  # a search expects bad settings
-    ended = [run for run in runs if run.state == "done" or (run.is_damaged and not described.halving)]
-    missing = len(runs) - len(ended) - sum(settled and run.diverged for run in runs)
-    return _check_finished(out, missing, len(runs), any(run.job for run in runs))
+    return _check_finished(out, count_unfinished(described, runs), len(runs), any(run.job for run in runs))
 
 
 def study(
@@ -227,8 +225,8 @@ def study(
     first_seed: int = 201,
     settings: Path | None = None,
     launcher: Literal["local", "slurm"] = "local",
-    workers: int | None = None,
-    batch: int | None = None,
+    workers: Workers = None,
+    batch: Batch = None,
     wait: bool = False,
     store: Path | None = None,
     only: tuple[str, ...] = (),
@@ -248,8 +246,6 @@ def study(
         first_seed: The defaults were chosen on seeds under 201 and from 1000 on.
         settings: A TOML file with a sweep's tables [base], for every run, and [slurm].
         launcher: Train on this machine, or submit jobs as the [slurm] table says.
-        workers: Processes at once, here or in each job. None is one for each core or GPU, as memory allows.
-        batch: The maximum runs per vmap. None is 1 on a CPU; for a built-in model on an accelerator, all that fit.
         wait: Stay until the Slurm jobs of every stage have ended.
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
         only: Train just these arms, as --dry-run names them. A later command can add the others.

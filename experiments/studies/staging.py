@@ -12,7 +12,7 @@ from magellax.experiments.studies.folder import StudyState
 from magellax.experiments.studies.protocol import Arm
 from magellax.experiments.sweep.description import Point, SlurmSettings, Sweep
 from magellax.experiments.sweep.folder import Plan, SweepFolder, Variant, is_done
-from magellax.experiments.sweep.planning import plan_sweep, regrouped
+from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.status import State, SweepRun
 from magellax.experiments.sweep.stored import StoredSweep
 
@@ -50,7 +50,7 @@ def plan_of(staged: list[Staged]) -> Plan:
         other = furthest.setdefault(run.folder, run)
         if run.variant.value("episodes") > other.variant.value("episodes"):
             furthest[run.folder] = run
-    variants = regrouped(run.variant._replace(seeds=[run.seed]) for run in furthest.values())
+    variants = [run.variant._replace(seeds=[run.seed]) for run in furthest.values()]
     return Plan([], sorted({run.seed for run in staged}), variants)
 
 

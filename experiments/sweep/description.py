@@ -33,7 +33,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class SlurmSettings:
-    """The table [slurm]. docs/clusters.md describes each field."""
+    """The table [slurm]. docs/how-to/clusters.md describes each field."""
 
     partition: str | None = None
     account: str | None = None
@@ -122,15 +122,8 @@ def make_sweep(content: Mapping[str, Any]) -> Sweep:
     numbers = tuple(range(seeds)) if isinstance(seeds, int) else seeds
     halving = _halving(content["halving"]) if "halving" in content else None
     rank_by = typed_value("rank_by", content.get("rank_by", "mean"), RankBy)
-    return Sweep(
-        base,
-        tuple(axes),
-        numbers,
-        _slurm(content.get("slurm", {})),
-        halving,
-        rank_by,
-        bool(halving) or "random" in content,
-    )
+    is_search = "halving" in content or "random" in content
+    return Sweep(base, tuple(axes), numbers, _slurm(content.get("slurm", {})), halving, rank_by, is_search)
 
 
 def axis_names(axes: Iterable[Iterable[Point]]) -> list[str]:

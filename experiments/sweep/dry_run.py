@@ -8,14 +8,15 @@ from pathlib import Path
 from magellax.experiments.formatting import counted, duration, size_words
 from magellax.experiments.sweep.description import Sweep
 from magellax.experiments.sweep.display import describe_layout, run_lines
-from magellax.experiments.sweep.folder import Plan, SweepFolder, Task
+from magellax.experiments.sweep.folder import SweepFolder, Task
 from magellax.experiments.sweep.halving import likely_end
-from magellax.experiments.sweep.launch import Launch, check_confirmation, missing_tasks, store_of
+from magellax.experiments.sweep.launch import Launch, check_confirmation, store_of
 from magellax.experiments.sweep.layout import Layout, Preflight, lay_out, preflight_request, wanted_kind
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.preflight import run_preflight
-from magellax.experiments.sweep.status import count_states, read_states
+from magellax.experiments.sweep.status import SweepRun, count_states, read_states
 from magellax.experiments.sweep.stored import StoredSweep
+from magellax.experiments.sweep.tasks import missing_tasks
 
 _MAX_SHOWN = 200  # runs
 
@@ -42,17 +43,22 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm
     workers = launch.workers if launch.launcher == "local" else None
     found = run_preflight(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto", workers) if tasks else None
 
-    groups = plan.groups()
-    shown = sorted(runs, key=lambda run: run.variant.group)[:_MAX_SHOWN]
-    for group in dict.fromkeys(run.variant.group for run in shown):
-        about = f"group {group + 1}: {len(groups[group]) * len(plan.seeds):,} runs of one compiled program"
+    groups: dict[int, list[SweepRun]] = {}
+    for run in runs:
+        groups.setdefault(run.variant.group, []).append(run)
+    room = _MAX_SHOWN
+    for number, (group, members) in enumerate(groups.items(), 1):
+        about = f"group {number}: {len(members):,} runs of one compiled program"
         if found and group in samples:
             cost = found.cost(group)
             about += f"; memory {size_words(cost.shared_bytes)} a process and {size_words(cost.run_bytes)} a run"
-        print("\n".join([about, *run_lines([run for run in shown if run.variant.group == group])]))
-    if len(runs) > len(shown):
-        print(f"and {len(runs) - len(shown):,} more runs")
-    print("\n".join([f"\n{_counts(plan)}: {count_states(runs)}", *plan.notes(), *notes]))
+        print(about, *run_lines(members[:room]), sep="\n")
+        if (room := room - len(members)) <= 0:
+            break
+    if len(runs) > _MAX_SHOWN:
+        print(f"and {len(runs) - _MAX_SHOWN:,} more runs")
+    counts = f"{len(runs):,} runs ({len(plan.variants):,} variants x {len(plan.seeds):,} seeds)"
+    print(f"\n{counts} in {len(groups):,} group(s): {count_states(runs)}", *plan.notes(), *notes, sep="\n")
     if found is None:
         return
     if launch.launcher == "slurm":
@@ -66,11 +72,6 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm
         layout = lay_out(found, tasks, launch.workers, launch.batch)
     print(describe_layout(found.machine, layout))
     print(_estimates(found, layout, tasks))
-
-
-def _counts(plan: Plan) -> str:
-    groups = len(plan.groups())
-    return f"{len(plan):,} runs ({len(plan.variants):,} variants x {len(plan.seeds):,} seeds) in {groups:,} group(s)"
 
 
 def _estimates(found: Preflight, layout: Layout, tasks: Sequence[Task]) -> str:

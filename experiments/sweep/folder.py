@@ -90,10 +90,6 @@ class Task(NamedTuple):
     peers: int = 0  # runs of its group that are done or elsewhere. They count when batches are sized
     goal_folder: str | None = None  # a run folder with a copy of its goals
 
-    @property
-    def is_done(self) -> bool:
-        return is_done(Path(self.folder), self.settings.get)
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -106,9 +102,6 @@ class Plan:
     rank_by: RankBy = "mean"
     rounds_left: int = 0  # of halving, after this one
 
-    def __len__(self) -> int:
-        return sum(len(variant.seeds or self.seeds) for variant in self.variants)
-
     def runs(self) -> Iterator[tuple[str, Variant, int]]:
         """Each run's name, variant and seed."""
         return ((one.run_name(seed), one, seed) for one in self.variants for seed in one.seeds or self.seeds)
@@ -118,12 +111,6 @@ class Plan:
         if any(variant.value("evaluation.train") < MASTERY_EPISODES for variant in self.variants):
             return [*self.remarks, f"mastery is judged only where evaluation.train is {MASTERY_EPISODES} or more"]
         return list(self.remarks)
-
-    def groups(self) -> list[list[Variant]]:
-        groups: dict[int, list[Variant]] = {}
-        for variant in self.variants:
-            groups.setdefault(variant.group, []).append(variant)
-        return list(groups.values())
 
 
 def is_done(run: Path, setting: Callable[[str], Any]) -> bool:

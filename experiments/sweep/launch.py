@@ -2,25 +2,20 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from magellax.experiments.formatting import counted, printable
 from magellax.experiments.parsing import local_path
-from magellax.experiments.presets import EXECUTION
 from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.wandb_log import require_wandb
-from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep import slurm
 from magellax.experiments.sweep.description import SlurmSettings, Sweep
 from magellax.experiments.sweep.display import describe_layout
-from magellax.experiments.sweep.folder import CONFIRMATION, MANIFEST, RUNS, Plan, SweepFolder, Task
+from magellax.experiments.sweep.folder import CONFIRMATION, MANIFEST, RUNS, Plan, SweepFolder
 from magellax.experiments.sweep.halving import run_rounds
-from magellax.experiments.sweep.inputs import goal_folders
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
 from magellax.experiments.sweep.outcome import best_of, tie_words
@@ -29,6 +24,7 @@ from magellax.experiments.sweep.planning import confirming, plan_sweep
 from magellax.experiments.sweep.status import SweepRun, count_states, read_states
 from magellax.experiments.sweep.stored import StoredSweep
 from magellax.experiments.sweep.tables import UNLIKE
+from magellax.experiments.sweep.tasks import missing_tasks
 from magellax.experiments.sweep.variants import by_variant, rankings, within
 
 Launcher = Literal["local", "slurm"]
@@ -76,16 +72,25 @@ def run_sweep(
     `confirm` then trains the best variant and the base settings on so many fresh seeds, and returns those runs too.
     """
     launch, folder = Launch(launcher, workers, batch, wait, sweep.slurm, quiet), SweepFolder(Path(out))
-    plan = plan_sweep(sweep, stored := StoredSweep(folder, store_of(folder, store)))
+    stored = StoredSweep(folder, runs_at := store_of(folder, store))
+    plan = plan_sweep(sweep, stored)
     check_confirmation(sweep, plan, stored, confirm)
+
+    def train_round(plan: Plan) -> list[SweepRun]:
+        runs = read_states(folder, plan, runs_at)
+        if plan.rounds_left and all(run.is_settled for run in runs):
+            return runs  # to launch a round that is over would forget the Slurm jobs of a later one
+        going = [variant for variant in plan.variants if not variant.stopped]
+        launch.note(f"halving: {counted(len(going), 'variant')} to {going[0].value('episodes'):,} episodes")
+        return run_plan(plan, folder, runs_at, launch, leave={run.name for run in runs if run.diverged})
+
     if sweep.halving is None:
-        runs = run_plan(plan, folder, store, launch)
+        runs = run_plan(plan, folder, runs_at, launch)
     else:
-        train_round = partial(_run_round, folder=folder, store=store, launch=launch)
         runs = run_rounds(plan, sweep.halving, train_round, launch.note)
     if any(run.job for run in runs):
         return runs
-    reached, runs_at = folder.read_plan()
+    reached, _ = folder.read_plan()
     orders = rankings(by_variant(runs), plan.rank_by) if all(run.is_settled for run in runs) else {}
     for environment, order in orders.items():
         if len(best := best_of(order, reached)) > 1:
@@ -103,10 +108,10 @@ def run_sweep(
 def check_confirmation(sweep: Sweep, plan: Plan, stored: StoredSweep, count: int) -> None:
     if not 0 <= count <= min(1000, 2**32 - 1 - max(plan.seeds)):
         raise ValueError(f"confirm takes up to 1,000 seeds, which must stay under 2**32, but got {count}")
-    if count and len(plan.variants) < 2:
-        raise ValueError("a sweep of one variant has no best to confirm; leave confirm out")
     if not count:
         return
+    if len(plan.variants) < 2:
+        raise ValueError("a sweep of one variant has no best to confirm; leave confirm out")
     try:
         base = confirming(sweep, stored, plan.variants[0], count).variants[0]
     except ValueError as error:
@@ -115,15 +120,13 @@ def check_confirmation(sweep: Sweep, plan: Plan, stored: StoredSweep, count: int
         raise ValueError(f"confirm compares the best with [base], so all must have its {name}; set that there alone")
 
 
-def _run_round(plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch) -> list[SweepRun]:
-    """Train a round of halving. One that is over is only read, as launching it would forget a later round's jobs."""
-    folder.check_usable()
-    runs = read_states(folder, plan, store_of(folder, store))
-    if plan.rounds_left and all(run.is_settled for run in runs):
-        return runs
-    going = [variant for variant in plan.variants if not variant.stopped]
-    launch.note(f"halving: {counted(len(going), 'variant')} to {going[0].value('episodes'):,} episodes")
-    return run_plan(plan, folder, store, launch, leave={run.name for run in runs if run.diverged})
+def count_unfinished(sweep: Sweep, runs: Sequence[SweepRun]) -> int:
+    """Count the runs that a sweep still lacks. A search expects some to diverge, and must rank all of the others."""
+    excused = sweep.is_search and any(run.state == "done" for run in runs)
+    ended = (
+        run.state == "done" or (excused and run.diverged) or (run.is_damaged and not sweep.halving) for run in runs
+    )
+    return len(runs) - sum(ended)
 
 
 def run_plan(
@@ -169,34 +172,3 @@ def store_of(folder: SweepFolder, store: str | os.PathLike[str] | None) -> Path:
     if store is not None:
         return local_path(store)
     return folder.read_plan()[1] if folder.has(MANIFEST) else folder.path / RUNS
-
-
-def missing_tasks(runs: Sequence[SweepRun]) -> list[Task]:
-    """A task for each run that has not finished, and is not running or queued."""
-    missing = [run for run in runs if run.state not in ("done", "running") and run.job is None and not run.is_damaged]
-    others = Counter(run.variant.group for run in runs) - Counter(run.variant.group for run in missing)
-    goals = {name: str(folder) for name, folder in goal_folders(runs).items()}
-    groups: dict[str, int] = {}
-    first_new = max((run.variant.group for run in runs), default=0) + 1
-
-    def task(run: SweepRun) -> Task:
-        group, kept = run.variant.group, _kept_settings(run)
-        if kept:  # they may shape its programs
-            group = groups.setdefault(repr((group, kept)), first_new + len(groups))
-        folder, settings = str(run.folder.absolute()), run.settings | kept
-        return Task(run.name, folder, group, settings, others[group], goals.get(run.variant.name))
-
-    return list(map(task, missing))
-
-
-def _kept_settings(run: SweepRun) -> dict[str, Any]:
-    """The resumable settings that the sweep's file omits, and for which the run has stored another value."""
-    try:
-        stored = RunFolder(run.folder).read_record()["settings"]
-    except ValueError:  # it has not begun, or its worker will name the damage
-        return {}
-    planned = run.settings | {"devices": run.variant.value("devices") or 1}  # as a worker stores it
-    if stored.get("platform") == "gpu":  # the Slurm launcher sets that, and auto finds a GPU where there is one
-        del stored["platform"]
-    omitted = (name for name in EXECUTION if name in stored and name not in run.variant.changes)
-    return {name: stored[name] for name in omitted if stored[name] != planned[name]}

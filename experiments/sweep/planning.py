@@ -4,12 +4,12 @@ Building a `RunConfig` takes milliseconds, so only the settings that decide whic
 """
 
 import dataclasses
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from magellax.engine.settings import check_settings
-from magellax.experiments.config import RunConfig
 from magellax.experiments.config.schema import RESUMABLE, explain_unknown, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.presets import SAVING
@@ -31,7 +31,6 @@ def plan_sweep(sweep: Sweep, stored: StoredSweep | None = None) -> Plan:
     for point in points:
         labels.setdefault(point.base_key, set()).add(point.label)
     bases: dict[str, _Defaults] = {}
-    groups: dict[str, int] = {}
     variants: dict[str, Variant] = {}
     on_axes: dict[str, set[str]] = {}
     merged = []
@@ -49,7 +48,7 @@ def plan_sweep(sweep: Sweep, stored: StoredSweep | None = None) -> Plan:
         pinned = {name for name in point.resumable if settings[name] != sweep.base.get(name, base.unchosen.get(name))}
         name = variant_name(settings, pinned)
         if name not in variants:
-            group, on_axes[name] = groups.setdefault(_program(settings, base.static), len(groups)), point.resumable
+            group, on_axes[name] = base.group(settings), point.resumable
             variants[name] = Variant(name, point.label, group, base.preset, base.settings, changes, chosen=base.chosen)
         elif point.label != variants[name].label:
             merged.append(f"{point.label} has the same settings as {variants[name].label}, and is left out")
@@ -63,30 +62,13 @@ def confirming(sweep: Sweep, stored: StoredSweep, best: Variant, count: int) -> 
     """A plan for the sweep's base settings and then its best variant, on `count` seeds that follow its own."""
     seeds = tuple(range(max(sweep.seeds) + 1, max(sweep.seeds) + 1 + count))
     (base,) = plan_sweep(dataclasses.replace(sweep, axes=()), stored).variants
-    variants = regrouped([*[base] * (base.name != best.name), best._replace(label="best")])
+    variants = [*[base] * (base.name != best.name), best._replace(label="best")]
     return Plan(axis_names(sweep.axes), seeds, variants, rank_by=sweep.rank_by)
 
 
-def regrouped(variants: Iterable[Variant]) -> list[Variant]:
-    """Renumber the groups of variants that come from different sweeps."""
-    groups: dict[str, int] = {}
-
-    def group(variant: Variant) -> int:
-        settings = variant.settings
-        return groups.setdefault(_program(settings, _static(RunConfig.from_settings(settings))), len(groups))
-
-    return [variant._replace(group=group(variant)) for variant in variants]
-
-
-def _static(config: RunConfig) -> set[str]:
-    """The settings that shape the compiled programs."""
-    return config.settings().keys() - _HOST_ONLY - config.traced()
-
-
-def _program(settings: Mapping[str, Any], static: set[str]) -> str:
-    """A key that is equal for runs that compile to one program. A traced setting that is None leaves its step out."""
-    shaping = (name for name, value in settings.items() if name in static or (value is None and name not in _HOST_ONLY))
-    return repr([(name, settings[name]) for name in sorted(shaping)])
+def program_key(*shaping: Any) -> int:
+    """A number that is equal for runs with these settings in any sweep, and so for all that can share a program."""
+    return int(hashlib.sha256(repr(shaping).encode()).hexdigest()[:15], 16)
 
 
 class _Combination(NamedTuple):
@@ -117,10 +99,17 @@ class _Defaults:
         preset = typed_value("preset", point.preset, str | None)
         self.config, self.kept = stored.base(preset, point.chosen, labels)
         self.preset, self.chosen = preset or "default", tuple(point.chosen)
-        self.settings, self.groups, self.static = self.config.settings(), self.config.groups(), _static(self.config)
+        self.settings, self.groups, self.traced = self.config.settings(), self.config.groups(), self.config.traced()
         self.unchosen = {name: value for name, value in self.settings.items() if name not in point.chosen}
         self.kinds = setting_types(group_classes(self.settings))
         self._valid: set[tuple[Any, ...]] = set()
+
+    def group(self, settings: Mapping[str, Any]) -> int:
+        """The key of the program that these settings compile to. A traced setting that is None leaves its step out."""
+        on_device = sorted(settings.keys() - _HOST_ONLY)
+        return program_key(
+            [(name, settings[name]) for name in on_device if name not in self.traced or settings[name] is None]
+        )
 
     def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Check the values, and convert them to their settings' types."""

@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from magellax.experiments.formatting import counted
 from magellax.experiments.run.display import plain_console
 from magellax.experiments.run.signals import Interrupted, deferred_signals
 from magellax.experiments.sweep.description import SlurmSettings, check_script_text
-from magellax.experiments.sweep.folder import SLURM, SweepFolder, Task
+from magellax.experiments.sweep.folder import SLURM, SweepFolder, Task, is_done
 from magellax.experiments.sweep.layout import lay_out
 from magellax.experiments.sweep.local import preflight_in_subprocess, train_tasks
 from magellax.experiments.sweep.status import JOB_NAME, ask_slurm
@@ -83,7 +84,7 @@ def submit(
                 raise ValueError(f"Slurm refused a job ({refusal}); correct [slurm], and repeat the command") from error
             members_of = zip(queued, array.values(), strict=True)
             folder.record_jobs({task.name: job.job_id for job, members in members_of for task in members})
-            note(f"submitted {len(queued)} job{'s' * (len(queued) > 1)} as {queued[0].job_id.partition('_')[0]}")
+            note(f"submitted {counted(len(queued), 'job')} as {queued[0].job_id.partition('_')[0]}")
             if (number := stop_signal()) is not None:
                 raise Interrupted(number)
 
@@ -95,7 +96,7 @@ class Job:
         folder = SweepFolder(Path(sweep))
         request, failed = folder.read_versioned(name), folder.failures()
         given = list(map(Task._make, request["tasks"]))
-        left = [task for task in given if not task.is_done and task.name not in failed]
+        left = [task for task in given if not is_done(Path(task.folder), task.settings.get) and task.name not in failed]
         if not left:
             return
         others = Counter(task.group for task in given) - Counter(task.group for task in left)

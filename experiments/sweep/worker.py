@@ -1,6 +1,6 @@
 """A process that trains the runs of one group, sharing their compiled programs. It speaks JSON, a message a line.
 
-In: {"tasks", "batch", "log"}, or {"preflight", "kind", "workers"}.
+In: {"tasks", "batch", "log"}, or {"preflight": the arguments of `run_preflight`}.
 Out: {"run", "outcome", "cause"} as each run ends, or the preflight.
 """
 
@@ -66,7 +66,7 @@ def _preflight(request: Any) -> Iterator[Any]:
     from magellax.experiments.sweep.preflight import run_preflight
 
     try:
-        yield {"preflight": run_preflight(request["preflight"], request["kind"], request["workers"])}
+        yield {"preflight": run_preflight(*request["preflight"])}
     except ValueError as error:
         yield {"error": str(error)}
 

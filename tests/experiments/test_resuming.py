@@ -14,8 +14,8 @@ from magellax.experiments.config.stored import continued, origin_of
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
-from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.tasks import missing_tasks
 from tests.experiments.tiny import flags
 
 STORED = {

@@ -15,8 +15,8 @@ from magellax.experiments.run.problems import problems_environment
 from magellax.experiments.run.reward_code import reward_code
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
-from magellax.experiments.sweep.inputs import goal_folders
 from magellax.experiments.sweep.status import read_states
+from magellax.experiments.sweep.tasks import goal_folders
 from tests.experiments.test_problems import problems
 from tests.experiments.test_sweep_plan import plan
 

@@ -15,10 +15,10 @@ from magellax.experiments.cli import main
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep import preflight
 from magellax.experiments.sweep.folder import SweepFolder, Task
-from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.layout import Cost, Machine, Preflight, lay_out, sample_groups, worker_environment
 from magellax.experiments.sweep.planning import plan_sweep
 from magellax.experiments.sweep.status import read_states
+from magellax.experiments.sweep.tasks import missing_tasks
 from tests.experiments.doors import ROOT, sweep_file
 
 EVERY_KIND = """
@@ -49,7 +49,7 @@ def plan(**content):
 def test_grid_zip_and_list_multiply(tmp_path, saved):
     (tmp_path / "sweep.toml").write_bytes(saved(EVERY_KIND))
     found = plan_sweep(read_sweep(tmp_path / "sweep.toml"))
-    assert (len(found), len({name for name, _, _ in found.runs()}), len(found.groups())) == (16, 16, 4)
+    assert (len({name for name, _, _ in found.runs()}), len({one.group for one in found.variants})) == (16, 4)
     last = found.variants[-1]
     assert last.label == "learner.gamma=1, rollout.envs=16, learner.batch_size=64, wary"
     changes = {"episodes": 5000, "backbone.lora_rank": None, "learner.gamma": 1.0, "rollout.envs": 16}
@@ -134,7 +134,7 @@ def test_a_plan_comes_back_from_its_folder(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples" / "sweeps").glob("*.toml")), ids=lambda path: path.name)
 def test_the_examples_plan(path):
-    assert len(plan_sweep(read_sweep(path))) > 1
+    assert len(list(plan_sweep(read_sweep(path)).runs())) > 1
 
 
 @pytest.mark.parametrize(

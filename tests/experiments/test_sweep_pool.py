@@ -1,6 +1,5 @@
 """Handing runs to workers, with a worker that only plays the part."""
 
-import subprocess
 import sys
 
 import pytest
@@ -29,9 +28,7 @@ for line in sys.stdin:
 @pytest.fixture
 def work(tmp_path, monkeypatch):
     """Gives, for each run that ended, its outcome, its worker and the size of its batch."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-S", "-c", WORKER]
-    monkeypatch.setattr(local, "_spawn", lambda cores, variables, log: subprocess.Popen(command, stderr=log, **pipes))
+    monkeypatch.setattr(local.Worker, "command", (sys.executable, "-S", "-c", WORKER))
 
     def work(groups, workers=1, batch=1, notes=None):
         notes = [] if notes is None else notes

@@ -15,8 +15,8 @@ from magellax.experiments.scenarios import MAX_PEOPLE
 from magellax.experiments.storage.folder import AUDIT, METRICS, SUMMARY, RunFolder
 from magellax.experiments.sweep import status
 from magellax.experiments.sweep.folder import SweepFolder, is_done
-from magellax.experiments.sweep.launch import missing_tasks
 from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.tasks import missing_tasks
 
 HOSTILE = '=cmd|"<blink>",\n'
 
