@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 from magellax.engine.collectors.base import ScoresOnHost
-from magellax.engine.evaluation import plays_episodes
 from magellax.engine.learners.base import WrapsAgent
 from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config.choices import is_builtin
@@ -69,7 +68,7 @@ def run_preflight(
             # A curriculum that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
             batches_well=builtin
             and not config.keep_best
-            and not any(map(plays_episodes, curricula))
+            and not any(curriculum.plays_episodes for curriculum in curricula)
             and not isinstance(engine.collector, ScoresOnHost),
         )
     return Preflight(machine, needs)

@@ -108,7 +108,7 @@ def test_a_changed_default_reaches_only_new_sweeps_and_removed_lines(tmp_path, m
     content = {"preset": "smoke", "base": {"model": "base"}, "list": [{}, {"curriculum": "uniform"}]}
     first = begin(content, tmp_path)
     assert not first.remarks
-    monkeypatch.setitem(PRESETS, "smoke", PRESETS["smoke"] | {"curriculum": "plr", GAMMA: 0.25, "episodes": 77})
+    monkeypatch.setitem(PRESETS, "smoke", PRESETS["smoke"] | {"curriculum": "magellan", GAMMA: 0.25, "episodes": 77})
     begin(content | {"list": [{"curriculum": "uniform"}]}, tmp_path)
     again = planned(content, tmp_path)
     assert [one.settings for one in again.variants] == [one.settings for one in first.variants]
