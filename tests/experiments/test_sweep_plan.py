@@ -37,7 +37,7 @@ curriculum = "uniform"
 [[list]]
 name = "wary"
 curriculum = "magellan"
-curriculum = { epsilon_end = 0.5 }
+"curriculum.epsilon_end" = 0.5
 """
 
 
