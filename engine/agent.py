@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from magellax.engine.batching import MODEL, Batching, Result
+from magellax.engine.batching import DATA, MODEL, Batching, Result
 from magellax.engine.overflow import Sparse, map_exactly, mean_gradient_exactly
 from magellax.engine.settings import static
 from magellax.envs import Text
@@ -51,6 +51,8 @@ class PolicyAndQ(NamedTuple):
 class Agent(struct.PyTreeNode):
     """The non-trainable parts of the model, and its forward passes."""
 
+    has_critic: ClassVar[bool] = True  # whether the policy's head learns the value of goals
+
     frozen: Weights
     lexicon: Lexicon
     settings: AgentSettings
@@ -78,6 +80,14 @@ class Agent(struct.PyTreeNode):
     def policy_cost(self, prompt_tokens: int, candidates: int) -> Cost:
         """The backbone's cost for one decision."""
         return self.backbone.cost(prompt_tokens, candidates, self.lexicon.candidate_length)
+
+    def trained_at_once(self, steps: int) -> int:
+        """The rows in one gradient pass, for a rollout of this many steps."""
+        return self.batching.micro_batch
+
+    def peak_bytes(self, envs: int, steps: int, trained: int, state_bytes: float) -> float:
+        """Estimate one device's working memory for an update that trains on `trained` states of a rollout."""
+        return min(self.batching.micro_batch, math.ceil(trained / self.batching.size(DATA))) * state_bytes
 
     def init_network(self, head: Head, key: jax.Array) -> Network:
         adapter_key, head_key = jax.random.split(key)

@@ -1,4 +1,4 @@
-"""A ring buffer with masked appends, weighted sampling, and a stable partition."""
+"""A ring buffer with masked appends, weighted sampling, and small operations on rows of arrays."""
 
 from functools import partial
 from typing import Generic, TypeVar
@@ -77,3 +77,13 @@ def true_first(mask: jax.Array) -> jax.Array:
     entry, before = jnp.arange(len(mask)), jnp.cumsum(mask) - mask
     place = jnp.where(mask, before, mask.sum() + entry - before)
     return jnp.zeros_like(entry).at[place].set(entry, unique_indices=True, mode="promise_in_bounds")
+
+
+def where_rows(mask: jax.Array, chosen: Rows, other: Rows) -> Rows:
+    """Take each row of a tree from `chosen` where `mask` [rows] holds, and otherwise from `other`."""
+    return jax.tree.map(partial(jax.vmap(jnp.where), mask), chosen, other)
+
+
+def flattened(tree: Rows) -> Rows:
+    """Merge the first two axes of every array."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

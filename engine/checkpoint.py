@@ -26,7 +26,7 @@ from magellax.envs import GoalSpace
 from magellax.models.pretrained import Pretrained
 from magellax.models.pretrained.loading import merged_weights
 
-FORMAT = 2
+FORMAT = 3
 """The format of new checkpoints. One that names no format has format 1."""
 
 _SCALARS = "metrics/scalars/"

@@ -1,15 +1,14 @@
 """An agent that writes its answers, and the groups of completions that it learns from."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from magellax.engine.agent import Agent, AgentSettings, Network
+from magellax.engine.agent import Agent, Network
 from magellax.engine.batching import DATA, Batching
 from magellax.engine.settings import static
 from magellax.envs import Outcome, Text
@@ -51,17 +50,12 @@ class Split(NamedTuple):
 
 
 class WritingAgent(Agent):
-    """It has no critic. Its setting `micro_batch` counts completions."""
+    """An agent that samples its answers token by token. Its setting `micro_batch` counts completions."""
+
+    has_critic: ClassVar[bool] = False
 
     sampling: Sampling = static()
     success_reward: float = struct.field(pytree_node=False, default=1.0)
-
-    @classmethod
-    def of(cls, agent: Agent, sampling: Sampling, success_reward: float = 1.0) -> "WritingAgent":
-        if agent.settings.replace(competence_layers=(), micro_batch=None) != AgentSettings(competence_layers=()):
-            raise ValueError("an agent that writes has no critic; leave agent.critic and agent.critic_layers out")
-        fields = {field.name: getattr(agent, field.name) for field in dataclasses.fields(Agent)}
-        return cls(**fields, sampling=sampling, success_reward=success_reward)
 
     @property
     def model(self) -> Writes:
@@ -95,15 +89,19 @@ class WritingAgent(Agent):
             most = min(most, _SAMPLED_FACTOR * self.settings.micro_batch)
         return Split(parts, size, self.batching.sized(max(most // size, 1), max(most // size, 1)))
 
-    def peak_bytes(self, prompts: int, group: int) -> float:
-        """Estimates the working memory, on one device, of sampling these groups and then training on them."""
+    def trained_at_once(self, steps: int) -> int:
+        split = self.training_split(steps)
+        return split.size * split.batching.micro_batch
+
+    def peak_bytes(self, envs: int, steps: int, trained: int, state_bytes: float) -> float:
+        """Estimates the working memory, on one device, of sampling `envs` groups of `steps` and training on them."""
 
         def held(split: Split, estimate: Callable[[int, int], float]) -> float:
-            parts = min(split.batching.micro_batch, -(-prompts * split.parts // self.batching.size(DATA)))
+            parts = min(split.batching.micro_batch, -(-envs * split.parts // self.batching.size(DATA)))
             return estimate(parts * split.size, split.size)
 
-        trained = held(self.training_split(group), self._training_bytes)
-        return max(trained, held(self.sampling_split(group), self._sampling_bytes))
+        training = held(self.training_split(steps), self._training_bytes)
+        return max(training, held(self.sampling_split(steps), self._sampling_bytes))
 
     def write(self, policy: Network, prompts: jax.Array, key: jax.Array, group: int) -> Completions:
         """Sample `group` completions of each of the prompts [prompts, slots], which are phrase ids."""

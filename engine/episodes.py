@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.agent import Agent, Network
+from magellax.engine.buffers import where_rows
 from magellax.engine.text import render
 from magellax.envs import Environment
 from magellax.models.device import bounded_loop
@@ -58,7 +59,7 @@ def play(env: Environment, agent: Agent, policy: Network, rows: jax.Array, key: 
         )
         done = outcome.done
         episode = jnp.where(done, lanes.started + jnp.cumsum(done) - 1, lanes.episode)
-        states = jax.tree.map(lambda *x: jax.vmap(jnp.where)(done, *x), jax.vmap(reset)(episode), states)
+        states = where_rows(done, jax.vmap(reset)(episode), states)
         return _Lanes(states, episode, jnp.where(done, 0, lanes.steps + 1), lanes.started + done.sum(), played)
 
     episode = jnp.arange(min(count, LANES, 4 * agent.batching.micro_batch))

@@ -9,8 +9,8 @@ import optax
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring
-from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init
-from magellax.engine.settings import static, traced
+from magellax.engine.optimizer import AdamState, OptimizerSettings, adam_init
+from magellax.engine.settings import static
 from magellax.models.backbone import Weights
 
 REFRESH = "refresh"  # the profiler's scope for the work done every `refresh_every` updates
@@ -29,7 +29,7 @@ class EstimatorState(NamedTuple):
 
 
 class Estimator(OptimizerSettings):
-    """How competence is learned from the outcomes of training episodes."""
+    """How competence is learned from the outcomes of training episodes. The schedule counts its own steps."""
 
     adapters: Literal["separate", "shared", "policy", "frozen"] = static("separate")
     """The paper's ablation. A, separate: its own adapters. B, shared: the policy's, which both losses train.
@@ -42,10 +42,6 @@ class Estimator(OptimizerSettings):
     """Updates between refreshes. A refresh saves the weights and recomputes ALP."""
     queue_length: int = static(4, low=2, high=1024)
     """The number of saved weights. ALP compares the newest with the oldest."""
-    learning_rate: float = traced(1e-3)
-    """Adam's rate. Its schedule counts the estimator's own steps."""
-    max_gradient_norm: float | None = traced(None, low=1e-9)
-    """Larger gradients are scaled down to this norm."""
     warm_queue: bool = static(False)
     """Fill the whole queue at the first refresh. Otherwise the first ALP is the distance from an untrained 0.5."""
 
@@ -79,7 +75,7 @@ class Estimator(OptimizerSettings):
 
         trained = self._trained(network)
         value, gradient, _ = agent.mean_gradient(loss, trained, stored.sample_recent(key, self.batch_size))
-        trained, adam = AdamW.of(self).step(trained, state.adam, gradient, state.adam.count)
+        trained, adam = self.descend(trained, state.adam, gradient, state.adam.count)
         if self.adapters == "shared":
             policy = policy._replace(adapters=trained.adapters)
         return EstimatorState(whole(trained), adam, stored, state.queue), policy, value

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import jax
 
-from magellax.engine.collectors.base import ScoresOnHost
+from magellax.engine.collectors import HostScored
 from magellax.engine.state import Engine, TrainState, on_all_devices
 
 
@@ -15,10 +15,10 @@ def propose(engine: Engine, state: TrainState) -> Any:
     """What the host must score before the next step. It leaves the state as it is, so a failure there loses nothing."""
     actor, source = engine.actor(state.policy, state.estimator.network), engine.goal_source(state)
     collect_key = jax.random.fold_in(jax.random.wrap_key_data(state.key), 1)
-    return cast(ScoresOnHost, engine.collector).propose(actor, source, collect_key)
+    return cast(HostScored, engine.collector).propose(actor, source, collect_key)
 
 
 def with_rewards(engine: Engine, state: TrainState, compiled: Callable[..., Any] = propose) -> TrainState:
-    """The state to `advance` by one update, under a collector that `ScoresOnHost`."""
-    scored = cast(ScoresOnHost, engine.collector).score(engine.env, engine.agent, compiled(engine, state))
+    """The state to `advance` by one update, under the collector `HostScored`."""
+    scored = cast(HostScored, engine.collector).score(engine.env, engine.agent, compiled(engine, state))
     return state.replace(collector=scored)

@@ -1,7 +1,6 @@
 """The optimizer of every learner and of the estimator: AdamW with gradient clipping, warm-up and a decay schedule."""
 
-from dataclasses import KW_ONLY
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import chex
 import jax
@@ -26,9 +25,12 @@ _DECAYS: dict[Schedule, optax.Schedule] = {
 
 
 class OptimizerSettings(Settings):
-    """The keyword-only settings of `AdamW`. A subclass adds `learning_rate` and `max_gradient_norm`."""
+    """Computes what `optax.adamw` does after `optax.clip_by_global_norm`. An option that is off adds no operation."""
 
-    _: KW_ONLY
+    learning_rate: float = traced(1e-3)
+    """Adam's peak rate."""
+    max_gradient_norm: float | None = traced(None, low=1e-9)
+    """Larger gradients are scaled down to this norm."""
     weight_decay: float | None = traced(None)
     """AdamW's decay: each step shrinks the trained weights by this times the learning rate. None is plain Adam."""
     schedule: Schedule = static("constant")
@@ -37,22 +39,6 @@ class OptimizerSettings(Settings):
     """Updates over which the learning rate rises linearly from 0."""
     decay_updates: float = traced(600.0, low=1)
     """Updates after the warm-up at which linear and cosine reach 0. inverse-sqrt is 1 / sqrt(1 + updates / this)."""
-
-
-class AdamW(NamedTuple):
-    """Computes what `optax.adamw` does after `optax.clip_by_global_norm`. An option that is off adds no operation."""
-
-    learning_rate: float
-    max_gradient_norm: float | None = None
-    weight_decay: float | None = None
-    schedule: Schedule = "constant"
-    warmup_updates: int = 0
-    decay_updates: float = 1.0
-
-    @classmethod
-    def of(cls, settings: Any) -> "AdamW":
-        """Read the optimizer's fields from a learner or an estimator."""
-        return cls(*(getattr(settings, name) for name in cls._fields))
 
     def rate(self, updates: chex.Numeric) -> chex.Numeric:
         """Give the learning rate after `updates` earlier updates."""
@@ -65,13 +51,14 @@ class AdamW(NamedTuple):
         warmup = optax.linear_schedule(0.0, self.learning_rate, self.warmup_updates)
         return optax.join_schedules([warmup, decay], [self.warmup_updates])(updates)
 
-    def step(
+    def descend(
         self, weights: Weights, state: AdamState, gradient: Weights, updates: chex.Numeric
     ) -> tuple[Weights, AdamState]:
         """Take one step at the rate for `updates`."""
         chex.assert_trees_all_equal_shapes(weights, gradient, state.mu)
-        if self.max_gradient_norm is not None:
-            gradient = clip_by_norm(gradient, self.max_gradient_norm)
+        if (max_norm := self.max_gradient_norm) is not None:
+            norm = global_norm(gradient)
+            gradient = jax.tree.map(lambda leaf: jnp.where(norm < max_norm, leaf, leaf / norm * max_norm), gradient)
         rate = self.rate(updates)
         if (weight_decay := self.weight_decay) is not None:
             weights = jax.tree.map(lambda weight: weight * (1 - rate * weight_decay), weights)
@@ -81,7 +68,7 @@ class AdamW(NamedTuple):
 
 def rate_is_spent(settings: Any, updates: int) -> bool:
     """Whether a learner's or an estimator's schedule has reached 0. A user's own learner may have no schedule."""
-    if not all(hasattr(settings, name) for name in AdamW._fields):
+    if not isinstance(settings, OptimizerSettings):
         return False
     return settings.schedule in ("linear", "cosine") and updates > settings.warmup_updates + settings.decay_updates
 
@@ -93,14 +80,3 @@ def adam_init(weights: Weights) -> AdamState:
 def global_norm(gradient: Weights) -> jax.Array:
     """As `optax.global_norm`, with one sum over all the leaves instead of a kernel for each."""
     return jnp.linalg.norm(ravel_pytree(gradient)[0])
-
-
-def logged_rate(settings: Any, updates: jax.Array) -> dict[str, jax.Array]:
-    """A learner's rate at this update, as a scalar to log."""
-    return {"learning_rate": jnp.asarray(AdamW.of(settings).rate(updates), jnp.float32)}
-
-
-def clip_by_norm(gradient: Weights, max_norm: jax.Array | float) -> Weights:
-    """Clip as `optax.clip_by_global_norm` does."""
-    norm = global_norm(gradient)
-    return jax.tree.map(lambda leaf: jnp.where(norm < max_norm, leaf, leaf / norm * max_norm), gradient)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.batching import Batching, Result
+from magellax.engine.buffers import where_rows
 from magellax.models import Backbone
 from magellax.models.backbone import Weights
 
@@ -48,7 +49,7 @@ def map_exactly(
 
     def second_pass() -> Result:
         rest = _second_batching(batching).map_some(partial(function, padded), batch, ~valid)
-        return _merged(valid, result, rest)
+        return where_rows(valid, result, rest)
 
     with jax.named_scope(OVERFLOW):
         return jax.lax.cond(valid.all(), lambda: result, second_pass)
@@ -69,7 +70,7 @@ def mean_gradient_exactly(
 
     def second_pass() -> tuple[jax.Array, Weights, Any]:
         *rest, more = _second_batching(batching).mean_gradient_of_some(partial(loss, padded), weights, batch, ~valid)
-        return *jax.tree.map(jnp.add, [value, gradient], rest), _merged(valid, extras, more)
+        return *jax.tree.map(jnp.add, [value, gradient], rest), where_rows(valid, extras, more)
 
     with jax.named_scope(OVERFLOW):
         return jax.lax.cond(valid.all(), lambda: (value, gradient, extras), second_pass)
@@ -119,7 +120,3 @@ def _on_wanted(first_pass: Callable[[Any], Any], sparse: Sparse, batch: Any) -> 
 
 def _second_batching(batching: Batching) -> Batching:
     return replace(batching, micro_batch=min(batching.micro_batch, _SECOND_BATCH))
-
-
-def _merged(valid: jax.Array, first: Result, second: Result) -> Result:
-    return jax.tree.map(lambda *pair: jax.vmap(jnp.where)(valid, *pair), first, second)

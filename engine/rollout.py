@@ -23,28 +23,6 @@ class RolloutSettings(Settings):
         return self.envs * self.steps
 
 
-class GroupSettings(Settings):
-    """The completions that are written between updates."""
-
-    envs: int = static(32)
-    """Goals drawn for each update."""
-    group_size: int = static(8, low=2, high=4096)
-    """Completions of each goal."""
-
-    def env_steps(self, env: Environment) -> int:
-        return self.envs * self.group_size
-
-
-class WorldSettings(Settings):
-    """The worlds of a town that are played between updates."""
-
-    envs: int = static(128)
-    """Worlds, each played to its end."""
-
-    def env_steps(self, env: Environment) -> int:
-        return self.envs * env.max_steps
-
-
 class Rollout(NamedTuple):
     """Consecutive steps of every environment. Each array starts with [time, envs]."""
 

@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
-from magellax.engine.collectors import Actor, Collector, CustomSetup, Episodic, GoalSource, default_collector
-from magellax.engine.collectors.base import ValuesGoals
+from magellax.engine.collectors import Actor, Collector, Episodic, GoalSource, default_collector
+from magellax.engine.collectors.town.settings import WorldSettings
+from magellax.engine.collectors.writing import GroupSettings
 from magellax.engine.curricula import Balanced, Context, Curriculum, Draws, GoalTools, Labels
 from magellax.engine.curricula.descriptions import matches
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
 from magellax.engine.learners import Learner, Rehearsal
-from magellax.engine.learners.base import WrapsAgent
-from magellax.engine.rollout import GroupSettings, RolloutSettings, WorldSettings
+from magellax.engine.rollout import RolloutSettings
 from magellax.engine.settings import check_settings
 from magellax.engine.text import goal_prompts
 from magellax.engine.tuning import tune
@@ -101,26 +101,23 @@ class Engine(struct.PyTreeNode):
         environment's own, for so many `runs` in one program, and for `devices` unless `tuned_for` describes another.
         """
         collector, agent, watchers = collector or default_collector(env), agent or AgentSettings(), dict(watchers or {})
-        setup = collector if isinstance(collector, CustomSetup) else None
+        setup = _with_defaults(collector)
         given = {"rollout": rollout, "learner": learner, "estimator": estimator, "curriculum": curriculum}
-        defaults = _DEFAULTS | (setup.defaults(env) if setup else {})
+        defaults = _DEFAULTS | setup.defaults()
         parts: dict[str, Any] = {name: part or defaults[name] for name, part in given.items()}
         for group, settings in [("agent", agent), ("collector", collector), *parts.items(), *watchers.items()]:
             check_settings(group, settings)
         for name in (name for name, watcher in watchers.items() if watcher.regulates):
             raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the curriculum")
-        if setup:
-            setup.check(env, parts["rollout"], [parts["curriculum"], *watchers.values()])
-        elif not isinstance(parts["rollout"], RolloutSettings):
-            raise ValueError("this environment offers actions to choose from, and grpo writes; use another learner")
-        lexicon = build_lexicon(collector, env, backbone)
+        setup.check(env, parts["rollout"], [parts["curriculum"], *watchers.values()])
+        lexicon = setup.lexicon(env, backbone)
 
         mesh = devices if isinstance(devices, Mesh) else make_mesh(devices or jax.local_devices()[:1])
         batching = Batching(agent.micro_batch or 1, mesh, device=tuned_for or Device.of(mesh.local_devices[0]))
         model = Agent(batching.place_frozen(frozen), lexicon, agent, backbone, batching)
-        model = tune(model, parts["learner"], env, goals, runs=runs, pack=setup is None)
+        model = tune(model, parts["learner"], env, goals, runs=runs, pack=setup.renders_text)
         model = model.replace(lexicon=batching.place(lexicon))
-        if isinstance(parts["learner"], WrapsAgent):
+        if hasattr(parts["learner"], "wrap_agent"):
             model = parts["learner"].wrap_agent(model, env)
         return cls(env=env, agent=model, watchers=watchers, collector=collector, **parts)
 
@@ -160,8 +157,7 @@ class Engine(struct.PyTreeNode):
             matches=partial(matches, env),
             mutate=getattr(env, "mutate", None),
         )
-        # A learner that wraps the agent replaces its critic too.
-        collector, has_critic = self.collector, not isinstance(self.learner, WrapsAgent)
+        value = getattr(self.collector, "value", None) if agent.has_critic else None
         return Context(
             goals=state.goals,
             updates=state.updates,
@@ -171,15 +167,18 @@ class Engine(struct.PyTreeNode):
             play=lambda rows, key: self.collector.evaluate(actor, rows, key).success,
             labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
             tools=tools if curriculum.regulates else None,
-            value=partial(collector.value, actor) if has_critic and isinstance(collector, ValuesGoals) else None,
+            value=value and partial(value, actor),
             tokens=lambda rows: agent.lexicon.prompt(goal_prompts(env, rows)),
         )
 
 
 def build_lexicon(collector: Collector, env: Environment, backbone: Backbone) -> Lexicon:
-    if isinstance(collector, CustomSetup):
-        return collector.lexicon(env, backbone)
-    return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+    return _with_defaults(collector).lexicon(env, backbone)
+
+
+def _with_defaults(collector: Collector) -> Collector:
+    """What to ask for `Collector`'s optional members, which a user's class may not inherit."""
+    return collector if isinstance(collector, Collector) else Collector()
 
 
 def on_all_devices(function: Function) -> Function:

@@ -12,7 +12,6 @@ from magellax.engine.agent import Network
 from magellax.engine.collectors.base import Experience, assert_experience
 from magellax.engine.curricula import Curriculum, Episodes
 from magellax.engine.estimator import REFRESH, EstimatorState
-from magellax.engine.learners.base import StartsPolicy
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.envs import GoalSpace
 
@@ -113,7 +112,7 @@ def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainSta
     """`init_state` without its checks, for a traced seed."""
     state = state_without_losses(engine, goals, seed)
     rollout = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout
-    if isinstance(engine.learner, StartsPolicy):
+    if hasattr(engine.learner, "start"):
         key = jax.random.fold_in(jax.random.key(seed), 5)  # past the keys of the state's parts
         policy = engine.learner.start(engine.agent, engine.env, state.policy, key)
         state = state.replace(policy=policy, learner=engine.learner.init(policy, rollout))

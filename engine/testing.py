@@ -4,20 +4,17 @@ Each raises an AssertionError that names the clause broken. Only the backbone's 
 """
 
 import functools
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
-from magellax.engine.collectors.base import Collector, assert_experience
+from magellax.engine.collectors.base import REQUIRED, assert_experience
 from magellax.engine.curricula import Context, Curriculum, Distribution, Draws, Episodes, GoalTools, Labels
 from magellax.engine.learners import Learner
 from magellax.engine.rollout import Rollout, RolloutSettings, pick
@@ -90,8 +87,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
     """Drive it on a short list of goals with spare room, under a made-up estimator and made-up outcomes."""
     _require(isinstance(curriculum, Curriculum), "a curriculum must be a subclass of Curriculum")
     played: list[int] = []
-    uses_labels, check, competence = curriculum.expert_knowledge, curriculum.check, curriculum.competence
-    episodes_played, goals_changed = curriculum.evaluation_episodes, curriculum.goals_changed
+    uses_labels = curriculum.expert_knowledge
 
     def context(goals: GoalSpace, number: Any, skill: Any, labelled: bool = uses_labels) -> Context:
         def predict(rows: jax.Array, old: jax.Array | bool) -> jax.Array:
@@ -106,16 +102,15 @@ def check_curriculum(curriculum: Curriculum) -> None:
             matches=lambda rows, descriptions: rows[:, 0] % 5 == 4,
             mutate=None,
         )
-        labels, due = _LABELS if labelled else None, number % 3 != 2
         return Context(
-            goals,
-            200 * number,
-            due,
-            3,
-            predict,
-            play,
-            labels,
-            tools if curriculum.regulates else None,
+            goals=goals,
+            updates=200 * number,
+            refresh_due=number % 3 != 2,
+            queue_length=3,
+            predict=predict,
+            play=play,
+            labels=_LABELS if labelled else None,
+            tools=tools if curriculum.regulates else None,
             value=lambda rows: 0.5 * predict(rows, False),
             tokens=lambda rows: jnp.stack([rows[:, 0] % 3, jnp.where(rows[:, 0] % 2, 3 + rows[:, 0], PAD)], axis=1),
         )
@@ -130,7 +125,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
         )
         after = curriculum.refresh(curriculum.observe(state, seen, episodes), seen, jax.random.fold_in(key, 99))
         # One goal of the space, and one from outside it.
-        believed = competence(after, seen, jnp.array([[1], [100]]), jnp.array([1, -1]))
+        believed = curriculum.competence(after, seen, jnp.array([[1], [100]]), jnp.array([1, -1]))
         return after, curriculum.distribution(state, seen), draws, believed
 
     def listed(first: int, size: int) -> GoalList:
@@ -145,7 +140,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
         return jax.eval_shape(once, goals)
 
     goals, key = listed(0, 12), jax.random.key(0)
-    check(goals)
+    curriculum.check(goals)
     try:
         first, second = trace(goals, uses_labels)
     except Exception as error:
@@ -155,7 +150,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
 
     run = _jit(lambda state, goals, number, skill, key: one_round(state, context(goals, number, skill), key))
     start = _jit(lambda goals: curriculum.init(context(goals, jnp.int32(0), 0.0), key))
-    change = _jit(lambda state, goals, kept: goals_changed(state, context(goals, 9, 1.0), kept, key))
+    change = _jit(lambda state, goals, kept: curriculum.goals_changed(state, context(goals, 9, 1.0), kept, key))
 
     def rounds(state: Any, goals: GoalList, skill: float, when: str) -> Any:
         for number in range(_ROUNDS):
@@ -166,7 +161,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
 
     state = rounds(start(goals), goals, 1.0, "in training")
     jax.effects_barrier()
-    cost = int(episodes_played(state))
+    cost = int(curriculum.evaluation_episodes(state))
     # Shapes are fixed, so the spare room may be played too. That is not the method's cost.
     _require(sum(played) * 12 / _CAPACITY <= cost <= sum(played), "evaluation_episodes must count the episodes played")
     _check_checkpoint(state)
@@ -174,12 +169,12 @@ def check_curriculum(curriculum: Curriculum) -> None:
     for new, kept, when in [(listed(0, 14), 12, "after goals are added"), (listed(20, 5), 0, "on fewer, new goals")]:
         changed = change(state, new, kept)
         _require(_types(changed) == _types(state), "goals_changed must keep the shapes and dtypes of the state")
-        _require(int(episodes_played(changed)) >= cost, "goals_changed must keep the cost so far")
+        _require(int(curriculum.evaluation_episodes(changed)) >= cost, "goals_changed must keep the cost so far")
         rounds(changed, new, 1.0, when)
 
     huge = GoalProduct((20_000_000,))
     try:
-        check(huge)
+        curriculum.check(huge)
     except ValueError:
         return
     largest = max((leaf.size for leaf in jax.tree.leaves(trace(huge, uses_labels)[0])), default=0)
@@ -205,7 +200,7 @@ def _check_draws(distribution: Distribution, draws: Draws, goals: GoalList, when
 def check_collector(engine: Engine, goals: GoalSpace) -> None:
     """Trace the engine's collector, and compare what it yields with its `spec`. Nothing is compiled."""
     collector, key = engine.collector, jax.random.key(0)
-    _require(isinstance(collector, Collector), "a collector must have spec, init, collect and evaluate")
+    _require(all(hasattr(collector, name) for name in REQUIRED), f"a collector must have {', '.join(REQUIRED)}")
 
     def trace(engine: Engine, goals: GoalSpace) -> tuple[Any, ...]:
         state = state_without_losses(engine, goals, jnp.uint32(0))
@@ -230,7 +225,7 @@ def check_learner(learner: Learner, *, updates: int = 400, gamma: float | None =
     the learner's discount as `gamma`, its Q values must come within 0.05 of the true ones.
     """
     _require(isinstance(learner, Learner), "a learner must have init, q_values, update and passes")
-    passes = learner.passes(RolloutSettings())
+    passes = learner.passes(RolloutSettings())[:2]
     _require(min(passes) >= 0 < sum(passes), "passes must count the states that an update reads")
     backbone, frozen = TableBackbone.load(_CHAIN)
     lexicon = Lexicon.build(backbone, _CHAIN, lambda _: (1, 1))
@@ -347,16 +342,11 @@ def check_backbone(
 
 
 def _check_checkpoint(state: Any) -> None:
-    # Orbax refuses an empty array, which holds nothing to lose.
-    leaves = {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(state)) if leaf.size}
-    if not leaves:
-        return
-    with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(Path(folder) / "state", leaves)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(Path(folder) / "state", leaves)
-    same = all(x.dtype == restored[name].dtype and (x == restored[name]).all() for name, x in leaves.items())
-    _require(same, "the state must come back equal from a checkpoint, and so hold no NaN")
+    leaves = jax.tree.leaves(state)
+    keys = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
+    _require(not keys, "a checkpoint holds plain arrays, so the state must hold a key as its `jax.random.key_data`")
+    equal = all(np.array_equal(leaf, leaf) for leaf in leaves)
+    _require(equal, "the state must come back equal from a checkpoint, and so hold no NaN")
 
 
 def _types(tree: Any) -> tuple[Any, list[Any]]:

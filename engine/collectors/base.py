@@ -1,16 +1,16 @@
 """The collector interface: how experience is gathered and evaluated."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple
 
 import chex
 import jax
-import numpy as np
 
 from magellax.engine.agent import Agent, Network
-from magellax.engine.completions import Groups
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
+from magellax.engine.rollout import Rollout, RolloutSettings
+from magellax.engine.settings import Settings
 from magellax.envs import Environment, GoalSpace
 from magellax.models import Backbone, Lexicon
 
@@ -50,64 +50,56 @@ class Spec(NamedTuple):
     prompt: jax.ShapeDtypeStruct  # of one attempt
 
 
-@runtime_checkable
-class Collector(Protocol):
-    """Drawn goals in, experience out. A collector is a pytree of its settings; its state is a pytree of arrays."""
+class Collector(Settings):
+    """Drawn goals in, experience out. Its fields are its settings; its state is a pytree of arrays.
+
+    A user's collector needs only the first four methods, and may subclass `Settings` instead. One whose experience
+    trains a critic may add `value(actor, rows)`: float32[goals], the best return that the critic expects of each goal.
+    """
+
+    renders_text: ClassVar[bool] = True  # the model reads `env.render`'s text, for which packed buffers can be sized
 
     def spec(self, env: Environment, agent: Agent, rollout: Any, goals: GoalSpace) -> Spec:
         """The shapes that `collect` yields. It should not trace the model."""
+        raise NotImplementedError
 
     def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> Any:
         """The first state. It is also called when the goals are replaced."""
+        return ()
 
     def collect(self, state: Any, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[Any, Experience]:
         """Gather the experience for one update."""
+        raise NotImplementedError
 
     def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> Any:
         """Attempt goal rows [goals, width] without training. The result is a pytree with `success` [goals, ...]."""
+        raise NotImplementedError
 
-
-@runtime_checkable
-class CustomSetup(Protocol):
-    """Optional, for a collector that writes its own prompts or works only with some other parts."""
-
-    def defaults(self, env: Environment) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Any]:
         """The arguments of `Engine.build` that have other defaults under this collector."""
+        return {}
 
     def check(self, env: Environment, rollout: Any, curricula: Sequence[Curriculum]) -> None:
         """Raise a ValueError that says why, if it cannot work with these. The watchers follow the curriculum."""
+        if not isinstance(rollout, RolloutSettings):
+            raise ValueError("this environment offers actions to choose from, and grpo writes; use another learner")
 
     def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:
         """The tokens of the phrases, with room for its longest prompt."""
+        return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
 
 
-@runtime_checkable
-class ValuesGoals(Protocol):
-    """Optional, for a collector whose experience trains a critic."""
-
-    def value(self, actor: Actor, rows: jax.Array) -> jax.Array:
-        """float32[goals]: the return that the critic expects of goal rows [goals, width], at best."""
-
-
-@runtime_checkable
-class ScoresOnHost(Protocol):
-    """Optional, for a collector whose rewards come from Python. `with_rewards` calls it between compiled phases."""
-
-    def propose(self, actor: Actor, source: GoalSource, key: jax.Array) -> Any:
-        """Do all of the next `collect` that comes before the rewards. Runs under `jit`."""
-
-    def score(self, env: Environment, agent: Agent, proposal: Any) -> Any:
-        """Return the state from which `collect` yields the proposal with its rewards."""
-
-    def judge(self, env: Environment, agent: Agent, rows: np.ndarray, played: Any) -> tuple[Any, np.ndarray]:
-        """Fill in the success of `evaluate`'s result. Also return bool[goals]: those that could be judged."""
+REQUIRED = ("spec", "init", "collect", "evaluate")
 
 
 def assert_experience(experience: Experience) -> None:
     """Check shapes and dtypes while tracing, so that a collector's mistake is named before it is broadcast."""
     rollout, episodes, attempts, valid = experience
-    action_rank = 3 if isinstance(rollout, Groups) else 2  # a written action is a row of tokens
-    chex.assert_rank([rollout.action, episodes.ended, valid], [action_rank, 1, {1, 2}])
+    if isinstance(rollout, Rollout):
+        numbers = rollout.log_probability, rollout.q, rollout.value
+        chex.assert_rank([rollout.action, *numbers, *rollout.outcome], 2)
+        chex.assert_type(numbers, float)
+    chex.assert_rank([episodes.ended, valid], [1, {1, 2}])
     chex.assert_tree_shape_prefix(rollout, rollout.action.shape[:2])
     chex.assert_tree_shape_prefix(attempts, valid.shape)
     chex.assert_equal_shape(jax.tree.leaves(episodes))

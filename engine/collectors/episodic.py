@@ -1,20 +1,18 @@
 """Episodic play: many environments step at once under the sampled policy, and reset to newly drawn goals."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.agent import Agent, Network
+from magellax.engine.agent import Agent
 from magellax.engine.batching import Batching
-from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
+from magellax.engine.collectors.base import Actor, Collector, Experience, GoalSource, Spec
 from magellax.engine.curricula import Draws, Episodes
 from magellax.engine.episodes import Played, play
 from magellax.engine.estimator import Attempt
 from magellax.engine.rollout import Rollout, RolloutSettings, pick, policy_and_q
-from magellax.engine.settings import Settings
 from magellax.engine.text import first_text, goal_prompts, render
 from magellax.envs import Environment, GoalSpace
 from magellax.envs.auto_reset import step_and_reset
@@ -34,7 +32,7 @@ class EnvBatch(NamedTuple):
 _Stepped = tuple[EnvBatch, tuple[Rollout, Episodes]]
 
 
-class Episodic(Settings):
+class Episodic(Collector):
     """Steps `rollout.envs` environments `rollout.steps` times for each update. Episodes carry on across updates."""
 
     def spec(self, env: Environment, agent: Agent, rollout: RolloutSettings, goals: GoalSpace) -> Spec:
@@ -52,9 +50,7 @@ class Episodic(Settings):
         draw_key, roll_key = jax.random.split(key)
         steps, envs = actor.rollout.steps, actor.rollout.envs
         draws = jax.tree.map(lambda x: x.reshape(steps, envs), source.draw(draw_key, steps * envs))
-        state, rollout, episodes = roll_out(
-            actor.env, actor.agent, actor.policy, actor.q_values, state, source.goals, draws, roll_key
-        )
+        state, rollout, episodes = roll_out(actor, state, source.goals, draws, roll_key)
         if not source.needs_advantage:
             # If the learner needs no Q while acting either, the compiler drops the critic's passes from the rollout.
             state, episodes = state._replace(advantage=jnp.zeros(envs)), episodes._replace(advantage=None)
@@ -77,26 +73,20 @@ def reset_batch(env: Environment, goals: GoalSpace, draws: Draws, key: jax.Array
 
 
 def roll_out(
-    env: Environment,
-    agent: Agent,
-    policy: Network,
-    q_values: Callable[[jax.Array], jax.Array],
-    batch: EnvBatch,
-    goals: GoalSpace,
-    draws: Draws,
-    key: jax.Array,
+    actor: Actor, batch: EnvBatch, goals: GoalSpace, draws: Draws, key: jax.Array
 ) -> tuple[EnvBatch, Rollout, Episodes]:
     """Take one step for each row of draws[time, envs]. An episode that ends is followed by its column's draw."""
+    env, agent = actor.env, actor.agent
 
     def step_envs(batching: Batching, envs: tuple[EnvBatch, Draws, jax.Array, jax.Array]) -> _Stepped:
         batch, next_draws, noise, keys = envs
         text = render(env, batch.states)
-        log_policy, critic = policy_and_q(agent.replace(batching=batching), policy, text)
+        log_policy, critic = policy_and_q(agent.replace(batching=batching), actor.policy, text)
         action = jnp.argmax(noise + log_policy, axis=-1)
         states, outcome, final = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
             batch.states, action, goals.at(next_draws.index), jax.random.wrap_key_data(keys)
         )
-        q = q_values(critic)
+        q = actor.q_values(critic)
         value = jnp.sum(jnp.exp(log_policy) * q, axis=-1)
         step = Rollout(text, action, pick(log_policy, action), pick(q, action), value, outcome, render(env, final))
 

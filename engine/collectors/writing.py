@@ -3,26 +3,38 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.agent import Agent
-from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
+from magellax.engine.buffers import flattened
+from magellax.engine.collectors.base import Actor, Collector, Experience, GoalSource, Spec
 from magellax.engine.completions import Groups, WritingAgent
 from magellax.engine.curricula import Curriculum, Draws, Episodes
 from magellax.engine.estimator import Attempt
 from magellax.engine.learners import GRPO
-from magellax.engine.rollout import GroupSettings
-from magellax.engine.settings import Settings
+from magellax.engine.settings import Settings, static
 from magellax.engine.text import first_text, goal_prompts
 from magellax.envs import Environment, GoalSpace, Outcome
 from magellax.envs.written import BLANK, JudgesAnswers, VerifiesAnswers, symbols
 from magellax.models import PAD, Backbone, Completions, Lexicon
 
 _MAX_SYMBOLS = 4  # in one token. A longer one is read as a wrong character
+
+
+class GroupSettings(Settings):
+    """The completions that are written between updates."""
+
+    envs: int = static(32)
+    """Goals drawn for each update."""
+    group_size: int = static(8, low=2, high=4096)
+    """Completions of each goal."""
+
+    def env_steps(self, env: Environment) -> int:
+        return self.envs * self.group_size
 
 
 class Written(NamedTuple):
@@ -42,10 +54,12 @@ class Answered(NamedTuple):
     reward: jax.Array  # float32[prompts, group]; NaN where there is none
 
 
-class Writing(Settings):
+class Writing(Collector):
     """Draws `rollout.envs` goals for each update, and samples `rollout.group_size` completions of each."""
 
-    def defaults(self, env: Environment) -> dict[str, Any]:
+    renders_text: ClassVar[bool] = False
+
+    def defaults(self) -> dict[str, Any]:
         return {"rollout": GroupSettings(), "learner": GRPO()}
 
     def check(self, env: Environment, rollout: GroupSettings, curricula: Sequence[Curriculum]) -> None:
@@ -61,20 +75,15 @@ class Writing(Settings):
         return Lexicon.build(tokenizer, env.phrases, env.longest_text)
 
     def spec(self, env: Environment, agent: Agent, rollout: GroupSettings, goals: GoalSpace) -> Spec:
-        def blank(goals: GoalSpace) -> Experience:
+        def blank(goals: GoalSpace) -> Spec:
             draws = Draws(jnp.zeros(rollout.envs, jnp.int32), jnp.zeros(rollout.envs))
-            return _experience(env, _writer(agent), _unanswered(agent, rollout, goals, draws))
+            experience = _experience(env, _writer(agent), _unanswered(agent, rollout, goals, draws))
+            return Spec(experience.rollout, experience.attempts.prompt[0])  # type: ignore[arg-type]
 
-        shapes = jax.eval_shape(blank, goals)
-        return Spec(
-            shapes.rollout, jax.ShapeDtypeStruct(shapes.attempts.prompt.shape[1:], shapes.attempts.prompt.dtype)
-        )
-
-    def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> Any:
-        return ()
+        return jax.eval_shape(blank, goals)
 
     def collect(self, state: Any, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[Any, Experience]:
-        return state, _experience(actor.env, _writer(actor.agent), self._answer(actor, source, key))
+        return state, _experience(actor.env, _writer(actor.agent), self.propose(actor, source, key))
 
     def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> Written:
         agent = _writer(actor.agent)
@@ -82,13 +91,13 @@ class Writing(Settings):
         reward = self._rewards(actor, rows, tokens)[:, 0]
         return Written(reward >= agent.success_reward, reward, tokens[:, 0])
 
-    def _answer(self, actor: Actor, source: GoalSource, key: jax.Array) -> Answered:
+    def propose(self, actor: Actor, source: GoalSource, key: jax.Array) -> Answered:
+        """Draw goals and write their groups, with the rewards that the device can give."""
         draw_key, write_key = jax.random.split(key)
         draws = source.draw(draw_key, actor.rollout.envs)
         rows = source.goals.at(draws.index)
-        written = _writer(actor.agent).write(
-            actor.policy, goal_prompts(actor.env, rows), write_key, actor.rollout.group_size
-        )
+        prompts = goal_prompts(actor.env, rows)
+        written = _writer(actor.agent).write(actor.policy, prompts, write_key, actor.rollout.group_size)
         return Answered(draws, rows, written, self._rewards(actor, rows, written.tokens))
 
     def _rewards(self, actor: Actor, rows: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -122,15 +131,14 @@ class HostScored(Writing):
         spent = state._replace(reward=jnp.full_like(state.reward, jnp.nan))  # no group is learned from twice
         return spent, _experience(actor.env, _writer(actor.agent), state)
 
-    def propose(self, actor: Actor, source: GoalSource, key: jax.Array) -> Answered:
-        return self._answer(actor, source, key)
-
     def score(self, env: Environment, agent: Agent, proposal: Answered) -> Answered:
+        """Return the state from which `collect` yields the proposal with its rewards. Runs on the host."""
         rows, tokens = jax.device_get((proposal.rows, proposal.completions.tokens))
         reward = _judged(env, agent, np.repeat(rows, tokens.shape[1], axis=0), np.concatenate(tokens))
         return proposal._replace(reward=agent.batching.place(reward.reshape(proposal.reward.shape)))
 
     def judge(self, env: Environment, agent: Agent, rows: np.ndarray, played: Written) -> tuple[Written, np.ndarray]:
+        """Fill in the success of `evaluate`'s result. Also return bool[goals]: those that could be judged."""
         reward: Any = _judged(env, agent, rows, np.asarray(played.tokens))
         return Written(reward >= _writer(agent).success_reward, reward, played.tokens), ~np.isnan(reward)
 
@@ -161,9 +169,7 @@ def _experience(env: Environment, agent: WritingAgent, answered: Answered) -> Ex
     advantage = jnp.maximum(reward - reward.sum(axis=0) / jnp.maximum(counted.sum(axis=0), 1), 0)
     episodes = Episodes(counted, draws.index, draws.competence, success, advantage, reward, draws.source)
     # Prompt by prompt, so that each of the estimator's newest attempts is beside the rest of its group.
-    episodes, attempts = jax.tree.map(
-        lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), (episodes, Attempt(text.prompt, success))
-    )
+    episodes, attempts = flattened(jax.tree.map(lambda x: x.swapaxes(0, 1), (episodes, Attempt(text.prompt, success))))
     return Experience(groups, episodes, attempts, episodes.ended)
 
 

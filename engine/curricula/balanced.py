@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.curricula.base import Context, Distribution, Episodes, normalized, with_uniform_rest
-from magellax.engine.curricula.exploring import Exploring
-from magellax.engine.curricula.frontier import Solved, insert, surprise_of
+from magellax.engine.curricula.base import Context, Distribution, Episodes, Exploring, normalized, with_uniform_rest
+from magellax.engine.curricula.solved import Solved, surprise_of
 from magellax.engine.settings import static, traced
 from magellax.envs import GoalSpace
 from magellax.models import PAD
@@ -56,12 +55,17 @@ class Balanced(Exploring):
     use_critic: bool = static(True)
     """Take a goal's value from the critic, where there is one. Otherwise it is the competence."""
 
+    @property
+    def entries(self) -> int:
+        """The size of the pool, with its kept goals and surprises."""
+        return self.pool_size + self.kept_size + SURPRISES
+
     def init(self, context: Context, key: jax.Array) -> BalancedState:
-        zeros = jnp.zeros(self.pool_size + self.kept_size + SURPRISES)
-        return BalancedState(zeros.astype(jnp.int32), zeros, zeros, _no_surprises(), jnp.zeros(BUCKETS))
+        zeros = jnp.zeros(self.entries)
+        return BalancedState(zeros.astype(jnp.int32), zeros, zeros, Solved.empty(SURPRISES), jnp.zeros(BUCKETS))
 
     def observe(self, state: BalancedState, context: Context, episodes: Episodes) -> BalancedState:
-        return state._replace(surprises=insert(state.surprises, episodes.index, surprise_of(episodes)))
+        return state._replace(surprises=state.surprises.insert(episodes.index, surprise_of(episodes)))
 
     def refresh(self, state: BalancedState, context: Context, key: jax.Array) -> BalancedState:
         def rescored() -> BalancedState:
@@ -79,7 +83,7 @@ class Balanced(Exploring):
         return self.init(context, key)._replace(profile=state.profile * (kept > 0))
 
     def goals_scored(self, goals: GoalSpace) -> int:
-        return (1 + self.use_critic) * (self.pool_size + self.kept_size + SURPRISES)
+        return (1 + self.use_critic) * self.entries
 
     def rescored(self, state: BalancedState, context: Context, fresh: jax.Array) -> BalancedState:
         """Weight a new pool: the sample `fresh` [pool_size], the kept goals and the surprises."""
@@ -101,7 +105,8 @@ class Balanced(Exploring):
             * jnp.exp(self.resemblance * jnp.clip(likeness, 0, MAX_RESEMBLANCE))
             / (crowds(place, counted) + self.smallest_crowd) ** self.balance
         )
-        return BalancedState(index, normalized(jnp.where(counted, weight, 0)), competence, _no_surprises(), profile)
+        weight = normalized(jnp.where(counted, weight, 0))
+        return BalancedState(index, weight, competence, Solved.empty(SURPRISES), profile)
 
     def _likeness(self, state: BalancedState, context: Context, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Update the profile, and give each goal's likeness to it in standard deviations of the fresh sample."""
@@ -136,7 +141,3 @@ def token_bags(tokens: jax.Array) -> jax.Array:
     """float32[goals, BUCKETS]: 1 in the bucket of each token [goals, length]."""
     bucket = jnp.where(tokens == PAD, BUCKETS, tokens % BUCKETS)
     return jnp.zeros((len(tokens), BUCKETS)).at[jnp.arange(len(tokens))[:, None], bucket].set(1, mode="drop")
-
-
-def _no_surprises() -> Solved:
-    return Solved(jnp.zeros(SURPRISES, jnp.int32), jnp.zeros(SURPRISES))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
-from magellax.engine.settings import Settings
+from magellax.engine.settings import Settings, traced
 from magellax.envs import Environment, GoalSpace, Outcome
 
 
@@ -173,6 +173,20 @@ class Curriculum(Settings):
 
 class Uniform(Curriculum):
     """Every goal is as likely as any other."""
+
+
+class Exploring(Curriculum):
+    """A curriculum whose share of uniform draws, epsilon, decays exponentially, as MAGELLAN's does."""
+
+    epsilon_start: float = traced(1.0, high=1)
+    """The initial probability of a uniform draw."""
+    epsilon_end: float = traced(0.2, high=1)
+    """The value that epsilon decays to."""
+    epsilon_decay: float = traced(320.0, low=1e-6)
+    """The decay's time constant, in updates."""
+
+    def epsilon(self, updates: jax.Array) -> jax.Array:
+        return self.epsilon_end + (self.epsilon_start - self.epsilon_end) * jnp.exp(-updates / self.epsilon_decay)
 
 
 def normalized(scores: jax.Array) -> jax.Array:

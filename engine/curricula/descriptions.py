@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.curricula.groups import listed
+from magellax.engine.curricula.pool import listed
 from magellax.engine.text import goal_prompts
 from magellax.envs import Environment, GoalSpace
 
@@ -21,7 +21,7 @@ _NO_WORD, _ANY_WORD = -1, -2
 
 def matches(env: Environment, rows: jax.Array, descriptions: Sequence[str]) -> jax.Array:
     """Return bool[n]: whether each goal row [n, width] matches any description. A bad description raises ValueError."""
-    parsed = [_parse(env, description) for description in descriptions]
+    parsed = [parse_description(env, description) for description in descriptions]
     goals = [item for item in parsed if isinstance(item, np.ndarray)]
     alternatives = [runs for item in parsed if isinstance(item, list) for runs in item]
     prompts, mask = goal_prompts(env, rows), jnp.zeros(len(rows), bool)
@@ -59,10 +59,6 @@ def count_matches(
     return (matches(env, rows, descriptions) & ~matches(env, rows, barred) & (index < goals.size)).sum()
 
 
-def check_description(env: Environment, description: str) -> None:
-    _parse(env, description)
-
-
 def _split(text: str) -> list[str]:
     return re.findall(r"\w+", text.casefold())
 
@@ -88,7 +84,7 @@ def _words(env: Environment, prompts: jax.Array, padding: int) -> jax.Array:
     return words.at[jnp.arange(len(prompts))[:, None], place].set(gapped, mode="drop")
 
 
-def _parse(env: Environment, description: str) -> np.ndarray | list[list[list[int]]]:
+def parse_description(env: Environment, description: str) -> np.ndarray | list[list[list[int]]]:
     """Parse a description into a goal's row, or into alternatives, each a list of word-id sequences."""
     try:
         return env.parse_goal(description)

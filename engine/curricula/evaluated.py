@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context, Episodes
-from magellax.engine.curricula.groups import draw_members, feasible
 from magellax.engine.curricula.recorded import RecordedALP, RecordedState, Records
 from magellax.engine.settings import static
 from magellax.models.device import bounded_loop
@@ -94,11 +93,11 @@ class EKEvalALP(EvalALP):
     def measure(self, state: RecordedState, context: Context, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         groups = state.groups
         assert groups is not None
-        wanted = feasible(groups, context)
+        wanted = groups.feasible(context)
 
         def success(group: jax.Array) -> jax.Array:
             member_key, play_key = jax.random.split(jax.random.fold_in(key, group))
-            members = draw_members(groups, jnp.full(self.evaluation_size, group), member_key)
+            members = groups.draw_members(jnp.full(self.evaluation_size, group), member_key)
             return context.play(context.goals.at(members), play_key).mean()
 
         def if_wanted(group: jax.Array) -> jax.Array:

@@ -5,44 +5,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.curricula.base import Context, Distribution, Episodes, normalized, with_uniform_rest
-from magellax.engine.curricula.exploring import Exploring
+from magellax.engine.curricula.base import Context, Distribution, Episodes, Exploring, normalized, with_uniform_rest
 from magellax.engine.curricula.pool import Pool, absolute_learning_progress, empty_pool, rescore
+from magellax.engine.curricula.solved import Solved, surprise_of
 from magellax.engine.settings import static, traced
 from magellax.envs import GoalSpace
-
-
-class Solved(NamedTuple):
-    """A hash table of goals solved at least once. Goal i maps to slot i % slots."""
-
-    index: jax.Array  # type: ignore[assignment]  # int32[slots]
-    doubt: jax.Array  # float32[slots]: 1 - competence, and 0 in an empty slot
 
 
 class FrontierState(NamedTuple):
     pool: Pool
     solved: Solved
-
-
-def insert(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
-    """Insert goals. A slot keeps the highest `doubt`; ties go to the higher index, so order is irrelevant."""
-    slot = index % len(solved.index)
-    max_doubt = solved.doubt.at[slot].max(doubt)
-    wins = (doubt == max_doubt[slot]) & (doubt > solved.doubt[slot])
-    winner = jnp.full_like(solved.index, -1).at[slot].max(jnp.where(wins, index, -1))
-    return Solved(jnp.where(winner < 0, solved.index, winner), max_doubt)
-
-
-def admit(solved: Solved, index: jax.Array, doubt: jax.Array) -> Solved:
-    """Insert new goals. A stored goal keeps its score, as a refresh may have renewed it since the episode began."""
-    slot = index % len(solved.index)
-    stored = (solved.index[slot] == index) & (solved.doubt[slot] > 0)
-    return insert(solved, index, jnp.where(stored, 0, doubt))
-
-
-def surprise_of(episodes: Episodes) -> jax.Array:
-    """For each success, the chance of failure that was predicted for it. Other entries are 0."""
-    return jnp.where(episodes.ended & episodes.success, 1 - episodes.expected, 0)
 
 
 class Frontier(Exploring):
@@ -70,11 +42,10 @@ class Frontier(Exploring):
     """A long shot's weight is competence to this power, times (1 - competence) to follow_up_power."""
 
     def init(self, context: Context, key: jax.Array) -> FrontierState:
-        solved = Solved(jnp.zeros(self.solved_size, jnp.int32), jnp.zeros(self.solved_size))
-        return FrontierState(empty_pool(context, self.pool_size), solved)
+        return FrontierState(empty_pool(context, self.pool_size), Solved.empty(self.solved_size))
 
     def observe(self, state: FrontierState, context: Context, episodes: Episodes) -> FrontierState:
-        return state._replace(solved=admit(state.solved, episodes.index, surprise_of(episodes)))
+        return state._replace(solved=state.solved.admit(episodes.index, surprise_of(episodes)))
 
     def refresh(self, state: FrontierState, context: Context, key: jax.Array) -> FrontierState:
         def rescored() -> FrontierState:

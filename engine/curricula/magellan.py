@@ -2,8 +2,7 @@
 
 import jax
 
-from magellax.engine.curricula.base import Context, Distribution, normalized, with_uniform_rest
-from magellax.engine.curricula.exploring import Exploring
+from magellax.engine.curricula.base import Context, Distribution, Exploring, normalized, with_uniform_rest
 from magellax.engine.curricula.pool import Pool, absolute_learning_progress, empty_pool, require_records, rescore
 from magellax.engine.settings import static, traced
 from magellax.envs import GoalSpace

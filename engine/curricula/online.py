@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context, Episodes
-from magellax.engine.curricula.groups import labels_of
-from magellax.engine.curricula.recorded import RecordedALP, RecordedState, Records
+from magellax.engine.curricula.recorded import RecordedALP, RecordedState, Records, labels_of
 from magellax.engine.settings import static
 
 

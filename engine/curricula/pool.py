@@ -21,6 +21,13 @@ def require_records(goals: GoalSpace, who: str, mend: str) -> None:
         )
 
 
+def listed(goals: GoalSpace) -> jax.Array:
+    """Return every goal index or, above MAX_RECORDS, a fixed uniform sample of that size."""
+    if goals.capacity <= MAX_RECORDS:
+        return jnp.arange(goals.capacity)
+    return jax.random.randint(jax.random.key(0), (MAX_RECORDS,), 0, goals.size)
+
+
 class Pool(NamedTuple):
     index: jax.Array  # type: ignore[assignment]  # int32[entries], into the goal space
     real: jax.Array  # bool[entries]: False for padding, and before the first refresh

@@ -1,16 +1,52 @@
 """The base of the paper's four baselines: a record of competence and ALP per goal or per category."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
-from magellax.engine.curricula.base import Context, Distribution, Draws, normalized, with_uniform_rest
-from magellax.engine.curricula.exploring import Exploring
-from magellax.engine.curricula.groups import Groups, draw_members, feasible, labels_of, list_groups, listed
-from magellax.engine.curricula.pool import require_records
+from magellax.engine.curricula.base import (
+    Context,
+    Distribution,
+    Draws,
+    Exploring,
+    Labels,
+    normalized,
+    with_uniform_rest,
+)
+from magellax.engine.curricula.pool import listed, require_records
 from magellax.envs import GoalSpace
+
+
+class Groups(NamedTuple):
+    """Goals grouped by their true category, for the expert-knowledge baselines."""
+
+    of: jax.Array  # int32[listed]: each goal's group, or the number of groups for padding
+    members: jax.Array  # int32[listed]: the listed goals, sorted by group
+    sizes: jax.Array  # int32[groups]
+
+    @classmethod
+    def listed(cls, context: Context) -> "Groups":
+        labels, goals = labels_of(context), context.goals
+        index, count = listed(goals), len(labels.names)
+        real = index < goals.size
+        of = jnp.where(real, labels.of(goals.at(jnp.where(real, index, 0))), count).astype(jnp.int32)
+        return cls(of, index[jnp.argsort(of)], jnp.zeros(count, jnp.int32).at[of].add(1, mode="drop"))
+
+    def feasible(self, context: Context) -> jax.Array:
+        """bool[groups]: the non-empty groups, except "impossible"."""
+        return (self.sizes > 0) & jnp.array([name != "impossible" for name in labels_of(context).names])
+
+    def draw_members(self, group: jax.Array, key: jax.Array) -> jax.Array:
+        """int32[n]: a goal drawn uniformly from each of the groups [n]."""
+        starts = jnp.cumsum(self.sizes) - self.sizes
+        return self.members[starts[group] + jax.random.randint(key, group.shape, 0, self.sizes[group])]
+
+
+def labels_of(context: Context) -> Labels:
+    assert context.labels is not None
+    return context.labels
 
 
 class Records(NamedTuple):
@@ -33,19 +69,17 @@ class RecordedALP(Exploring):
     A record is a goal or, with `expert_knowledge`, a group, within which goals are equally likely.
     """
 
-    expert_knowledge: ClassVar[bool] = False
-
     def no_evidence(self, records: int) -> Any:
         """`Records.evidence` before any episode: zeros."""
-        return ()
+        raise NotImplementedError
 
     def check(self, goals: GoalSpace) -> None:
-        mend = "use a smaller goal set, or a curriculum that scores a pool, such as frontier"
+        mend = "use a smaller goal set, or a curriculum that scores a pool, such as balanced"
         if not self.expert_knowledge:
             require_records(goals, type(self).__name__, mend)
 
     def init(self, context: Context, key: jax.Array) -> RecordedState:
-        groups = list_groups(context) if self.expert_knowledge else None
+        groups = Groups.listed(context) if self.expert_knowledge else None
         count = context.goals.capacity if groups is None else len(groups.sizes)
         return RecordedState(Records(jnp.zeros(count), jnp.zeros(count), self.no_evidence(count)), groups)
 
@@ -67,7 +101,7 @@ class RecordedALP(Exploring):
         # The same probabilities as `distribution`, without a pass over every goal.
         group_key, member_key = jax.random.split(key)
         group = weighted_draw(group_key, self._group_shares(state.records, state.groups, context), count)
-        return Draws(draw_members(state.groups, group, member_key), state.records.competence[group])
+        return Draws(state.groups.draw_members(group, member_key), state.records.competence[group])
 
     def competence(self, state: RecordedState, context: Context, rows: jax.Array, index: jax.Array) -> jax.Array:
         if self.expert_knowledge:
@@ -77,7 +111,7 @@ class RecordedALP(Exploring):
     def goals_changed(self, state: RecordedState, context: Context, kept: jax.Array, key: jax.Array) -> RecordedState:
         """Keep every category's record, but only the records of kept goals."""
         if self.expert_knowledge:
-            return state._replace(groups=list_groups(context))
+            return state._replace(groups=Groups.listed(context))
         index = jnp.arange(context.goals.capacity)  # a branch may have another capacity
 
         def carry(old: jax.Array) -> jax.Array:
@@ -86,5 +120,5 @@ class RecordedALP(Exploring):
         return state._replace(records=jax.tree.map(carry, state.records))
 
     def _group_shares(self, records: Records, groups: Groups, context: Context) -> jax.Array:
-        chosen = (1 - self.epsilon(context.updates)) * normalized(feasible(groups, context) * records.alp)
+        chosen = (1 - self.epsilon(context.updates)) * normalized(groups.feasible(context) * records.alp)
         return chosen + jnp.maximum(1 - chosen.sum(), 0) * normalized(groups.sizes > 0)

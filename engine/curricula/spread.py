@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.curricula.base import Context, Distribution, normalized, with_uniform_rest
-from magellax.engine.curricula.exploring import Exploring
+from magellax.engine.curricula.base import Context, Distribution, Exploring, normalized, with_uniform_rest
 from magellax.engine.curricula.pool import Pool, empty_pool, rescore
 from magellax.engine.settings import static, traced
 from magellax.envs import GoalSpace

@@ -1,12 +1,11 @@
 """The learner interface."""
 
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.rollout import Rollout, RolloutSettings
-from magellax.envs import Environment
 
 TRAINED = "trained"
 """A scalar to log: 1 if the update had data, else 0. Its losses, KL and gradient norm are means over those that had."""
@@ -17,11 +16,18 @@ class Passes(NamedTuple):
 
     forward: int  # with no gradient
     backward: int  # with one
+    pair_gradient: Literal["all", "taken", "none"] = "all"
+    """The pairs that a pair critic's gradient takes through the backbone: all, along with the actor's pass, or else,
+    in a pass of its own, the action taken or none."""
 
 
 @runtime_checkable
 class Learner(Protocol):
-    """An RL algorithm. A learner is a pytree of its settings; its state is a pytree of arrays."""
+    """An RL algorithm. A learner is a pytree of its settings; its state is a pytree of arrays.
+
+    Two more methods are optional. `wrap_agent(agent, env)` returns the agent to use, if the policy does not choose
+    among candidates. `start(agent, env, policy, key)` trains the policy before any goal is drawn.
+    """
 
     def init(self, policy: Network, rollout: Rollout) -> Any:
         """Return the initial state. `rollout` gives only shapes and dtypes."""
@@ -36,19 +42,3 @@ class Learner(Protocol):
 
     def passes(self, rollout: RolloutSettings) -> Passes:
         """Count the model passes of one `update`."""
-
-
-@runtime_checkable
-class WrapsAgent(Protocol):
-    """Optional, for a learner whose policy is not the model's."""
-
-    def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
-        """Return the agent to use instead of `agent`."""
-
-
-@runtime_checkable
-class StartsPolicy(Protocol):
-    """Optional, for a learner that trains the policy before any goal is drawn."""
-
-    def start(self, agent: Agent, env: Environment, policy: Network, key: jax.Array) -> Network:
-        """Return the policy for the first step. `Learner.init` is then given it."""

@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.agent import Agent, Network
+from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.completions import Groups, Split, WritingAgent
 from magellax.engine.learners.base import TRAINED, Passes
-from magellax.engine.learners.supervised import imitate_examples
-from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
+from magellax.engine.optimizer import AdamState, OptimizerSettings, adam_init, global_norm
 from magellax.engine.rollout import RolloutSettings
 from magellax.engine.settings import static, traced
+from magellax.engine.text import goal_prompts
 from magellax.envs import Environment
 from magellax.envs.written import Demonstrates, JudgesAnswers, VerifiesAnswers
 from magellax.models import PAD, Sampling, Writes
@@ -89,14 +89,31 @@ class GRPO(OptimizerSettings):
         if not stops:
             raise ValueError("the model's files name no eos_token, so no completion would end; give learner.stop")
         sampling = Sampling(self.max_tokens, self.temperature, self.top_k, self.top_p, tuple(stops))
-        return WritingAgent.of(agent, sampling, self.success_reward)
+        if agent.settings.replace(competence_layers=(), micro_batch=None) != AgentSettings(competence_layers=()):
+            raise ValueError("an agent that writes has no critic; leave agent.critic and agent.critic_layers out")
+        return WritingAgent(**vars(agent), sampling=sampling, success_reward=self.success_reward)
 
     def start(self, agent: Agent, env: Environment, policy: Network, key: jax.Array) -> Network:
-        if not self.supervised_steps:
+        """Maximise the likelihood of worked answers, for a model that would otherwise never write a right one."""
+        if not (steps := self.supervised_steps):
             return policy
-        steps, size, rate = self.supervised_steps, self.supervised_batch_size, self.supervised_learning_rate
-        writer = cast(WritingAgent, agent)
-        adapters = imitate_examples(writer, env, policy.adapters, key, steps=steps, batch_size=size, rate=rate)
+        writer, size, warmup = cast(WritingAgent, agent), self.supervised_batch_size, steps // 20
+        optimizer = OptimizerSettings(
+            self.supervised_learning_rate, 1.0, schedule="linear", warmup_updates=warmup, decay_updates=steps - warmup
+        )
+
+        def loss(adapters: Weights, batch: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            return -writer.log_probabilities(adapters, batch[0], batch[1][:, None]).sum(axis=(1, 2)), None
+
+        def train(step: jax.Array, carry: tuple[Weights, AdamState]) -> tuple[Weights, AdamState]:
+            keys = jax.random.split(jax.random.fold_in(key, step), size)
+            rows, answers = jax.vmap(cast(Demonstrates, env).example)(keys)
+            tokens = jnp.pad(agent.lexicon.candidates(answers), ((0, 0), (0, 1)), constant_values=PAD)
+            tokens = tokens.at[jnp.arange(size), (tokens != PAD).sum(axis=-1)].set(writer.sampling.stops[0])
+            gradient = agent.batching.mean_gradient(loss, carry[0], (goal_prompts(env, rows), tokens))[1]
+            return optimizer.descend(*carry, gradient, step)
+
+        adapters, _ = jax.lax.fori_loop(0, steps, train, (policy.adapters, adam_init(policy.adapters)))
         return policy._replace(adapters=adapters)
 
     def init(self, policy: Network, rollout: Any) -> GRPOState:
@@ -126,11 +143,8 @@ class GRPO(OptimizerSettings):
             adapters, adam, scalars = jax.lax.cond(full, train, lambda _: unchanged, waiting)
             scalars[TRAINED] = jnp.float32(full)
             state = state._replace(waiting=jax.tree.map(lambda *x: jnp.where(full, *x), _blank(batch), waiting))
-        return (
-            state._replace(adam=adam),
-            policy._replace(adapters=adapters),
-            scalars | _statistics(rollout, batch) | logged_rate(self, updates),
-        )
+        scalars |= _statistics(rollout, batch) | {"learning_rate": self.rate(updates)}
+        return state._replace(adam=adam), policy._replace(adapters=adapters), scalars
 
     def batch(self, groups: Groups) -> Batch:
         groups = jax.tree.map(lambda x: x.swapaxes(0, 1), groups)
@@ -182,7 +196,7 @@ class GRPO(OptimizerSettings):
         def epoch(carry: tuple[Weights, AdamState], _: None) -> tuple[tuple[Weights, AdamState], dict[str, Any]]:
             value, gradient, kl = self.gradient(agent, carry[0], batch, reference)
             found = {"loss/policy": value, "gradient_norm": global_norm(gradient), "kl": kl}
-            return AdamW.of(self).step(*carry, gradient, updates), {name: found[name] for name in self._logged()}
+            return self.descend(*carry, gradient, updates), {name: found[name] for name in self._logged()}
 
         (adapters, adam), scalars = jax.lax.scan(epoch, (adapters, state.adam), length=self.epochs)
         return adapters, adam, jax.tree.map(jnp.mean, scalars)

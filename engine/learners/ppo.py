@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from magellax.engine.agent import Agent, Network
-from magellax.engine.buffers import true_first
+from magellax.engine.buffers import flattened, true_first
 from magellax.engine.learners.base import Passes
-from magellax.engine.learners.returns import assert_rollout
-from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
+from magellax.engine.optimizer import AdamState, OptimizerSettings, adam_init, global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, entropy, pick, policy_and_q
 from magellax.engine.settings import static, traced
 from magellax.envs import Text
@@ -73,8 +72,6 @@ class PPO(OptimizerSettings):
     """GAE's lambda: 0 is one-step TD, and 1 bootstraps only at the end of the rollout."""
     clip: float = traced(0.2)
     """PPO's epsilon: the probability ratio is clipped to 1 +/- this."""
-    learning_rate: float = traced(1e-3)
-    """Adam's rate."""
     critic_weight: float = traced(0.5)
     """The coefficient of the value loss."""
     entropy_weight: float = traced(0.01)
@@ -96,7 +93,6 @@ class PPO(OptimizerSettings):
     def update(
         self, state: AdamState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
     ) -> tuple[AdamState, Network, dict[str, jax.Array]]:
-        assert_rollout(rollout)
         samples = self.samples(agent, policy, rollout)
         real = samples.text.offered.any(axis=-1)  # padding steps offer no candidate, and are skipped
         count, (_, size) = real.sum(), self._minibatches(len(real))
@@ -115,20 +111,21 @@ class PPO(OptimizerSettings):
         def descend(number: jax.Array, carry: tuple[Network, AdamState, dict]) -> tuple[Network, AdamState, dict]:
             policy, adam, sums = carry
             _, gradient, logged = agent.mean_gradient(loss, policy, minibatch(number))
-            policy, adam = AdamW.of(self).step(policy, adam, gradient, updates)
+            policy, adam = self.descend(policy, adam, gradient, updates)
             logged["gradient_norm"] = global_norm(gradient)
             return policy, adam, {name: sums[name] + logged[name].mean() for name in sums}
 
         steps, zeros = self.epochs * minibatches, dict.fromkeys((*_LOGGED, "gradient_norm"), 0.0)
         with bounded_loop(self.epochs * -(-len(real) // size)):
             policy, state, sums = jax.lax.fori_loop(0, steps, descend, (policy, state, zeros))
-        return state, policy, {name: total / steps for name, total in sums.items()} | logged_rate(self, updates)
+        means = {name: total / steps for name, total in sums.items()}
+        return state, policy, means | {"learning_rate": self.rate(updates)}
 
     def samples(self, agent: Agent, policy: Network, rollout: Rollout) -> Sample:
         """The rollout's steps [time * envs], with their advantages."""
 
         def value_of(text: Text) -> jax.Array:
-            log_policy, q = policy_and_q(agent, policy, jax.tree.map(_flatten, text))
+            log_policy, q = policy_and_q(agent, policy, flattened(text))
             return jnp.sum(jnp.exp(log_policy) * q, axis=-1).reshape(text.prompt.shape[:2])
 
         outcome = rollout.outcome
@@ -149,7 +146,7 @@ class PPO(OptimizerSettings):
         if self.normalize_advantages:
             real = rollout.text.offered.any(axis=-1)
             advantage = (advantage - advantage.mean(where=real)) / (advantage.std(where=real) + 1e-8)
-        return jax.tree.map(_flatten, Sample(rollout.text, rollout.action, rollout.log_probability, advantage, target))
+        return flattened(Sample(rollout.text, rollout.action, rollout.log_probability, advantage, target))
 
     def loss(self, log_policy: jax.Array, q: jax.Array, batch: Sample) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Return the per-step loss (eq. 9). The critic gives Q per candidate, and V is its mean under the policy."""
@@ -166,7 +163,3 @@ class PPO(OptimizerSettings):
         """Return the number of minibatches per epoch, and their size."""
         count = -(-steps // self.batch_size)
         return count, -(-steps // count)
-
-
-def _flatten(x: jax.Array) -> jax.Array:
-    return x.reshape(-1, *x.shape[2:])

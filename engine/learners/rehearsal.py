@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from magellax.engine.agent import NOT_OFFERED, Agent, Network
-from magellax.engine.buffers import Ring, weighted_draw
+from magellax.engine.buffers import Ring, weighted_draw, where_rows
 from magellax.engine.learners.base import TRAINED, Passes
 from magellax.engine.learners.returns import (
+    Targets,
     Transition,
-    assert_rollout,
     blank_steps,
     bootstrapped_target,
     discounted_return,
@@ -19,9 +19,9 @@ from magellax.engine.learners.returns import (
     extend,
     n_step_transitions,
 )
-from magellax.engine.optimizer import AdamState, AdamW, Schedule, adam_init, global_norm, logged_rate
+from magellax.engine.optimizer import AdamState, OptimizerSettings, Schedule, adam_init, global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, acting_entropy, pick
-from magellax.engine.settings import Settings, static, traced
+from magellax.engine.settings import static, traced
 from magellax.envs import Text
 
 PRIORITY_FLOOR = 0.15  # a success is still replayed once the critic predicts it
@@ -53,7 +53,7 @@ class RehearsalState(NamedTuple):
     successes: Ring[Success]
 
 
-class Rehearsal(Settings):
+class Rehearsal(OptimizerSettings):
     """Actor-critic that replays (rehearses) successes. Q is a sigmoid, so a rare success still has a large gradient."""
 
     batch_size: int = static(256)
@@ -74,8 +74,6 @@ class Rehearsal(Settings):
     """The discount."""
     learning_rate: float = traced(2e-3)
     """Adam's peak rate."""
-    decay_updates: float = traced(600.0, low=1)
-    """Updates after the warm-up at which linear and cosine reach 0. inverse-sqrt is 1 / sqrt(1 + updates / this)."""
     weight_decay: float | None = traced(0.1)
     """AdamW's decay: each step shrinks the trained weights by this times the learning rate."""
     max_gradient_norm: float | None = traced(1.0, low=1e-9)
@@ -92,11 +90,8 @@ class Rehearsal(Settings):
     """The share of each batch drawn from successful steps."""
     return_floor: float = traced(0.6, high=1)
     """The Q target of a replayed success is at least this fraction of its actual return."""
-    # Inheriting these from OptimizerSettings would reorder the positional arguments above.
     schedule: Schedule = static("inverse-sqrt")
     """How the learning rate decays after the warm-up."""
-    warmup_updates: int = static(0, low=0)
-    """Updates over which the learning rate rises linearly from 0."""
     imitation: float | None = traced(None)
     """The weight of imitating actions that did as well as the best Q promised. It keeps mastered goals mastered."""
 
@@ -132,31 +127,22 @@ class Rehearsal(Settings):
     def update(
         self, state: RehearsalState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
     ) -> tuple[RehearsalState, Network, dict[str, jax.Array]]:
-        assert_rollout(rollout)
         admit_key, replay_key, rehearse_key = jax.random.split(key, 3)
         state = self._store(state, rollout, admit_key)
 
         # Early on, a handful of successes must not fill a quarter of every batch.
-        rehearsed = jnp.arange(self.batch_size) < jnp.minimum(
-            self.rehearsal_share * self.batch_size, state.successes.size
-        )
+        count = jnp.minimum(self.rehearsal_share * self.batch_size, state.successes.size)
+        rehearsed = jnp.arange(self.batch_size) < count
         slots = weighted_draw(rehearse_key, state.successes.rows.priority, self.batch_size)
         successes = state.successes.at(slots)
         reach = jnp.where(jnp.arange(self.batch_size) % 2, self.recent_size, self.replay_size)
-        batch = jax.tree.map(
-            jax.vmap(jnp.where),
-            jax.tree.map(lambda _: rehearsed, successes.transition),
-            successes.transition,
-            state.replay.sample_within(replay_key, reach),
-        )
+        batch = where_rows(rehearsed, successes.transition, state.replay.sample_within(replay_key, reach))
 
         def next_value(agent: Agent, text: Text) -> jax.Array:
             log_policy, critic = agent.policy_and_q(policy, text)
             return jnp.sum(jnp.exp(log_policy) * jax.nn.sigmoid(critic), axis=-1)
 
-        def loss(
-            agent: Agent, online: Network, rows: tuple[Text, jax.Array, jax.Array]
-        ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        def loss(agent: Agent, online: Network, rows: Targets) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             text, action, target = rows
             log_policy, critic = agent.policy_and_q(online, text)
             taken = pick(critic, action)
@@ -170,10 +156,9 @@ class Rehearsal(Settings):
         target = jnp.clip(bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit), 0, 1)
         target = jnp.maximum(target, rehearsed * self.return_floor * successes.achieved)
         online = jax.tree.map(jnp.add, policy, state.online_offset)
-        _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(
-            loss, online, (batch.text, batch.action, target)
-        )
-        online, adam = AdamW.of(self).step(online, state.adam, gradient, updates)
+        rows = batch.text, batch.action, target
+        _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(loss, online, rows)
+        online, adam = self.descend(online, state.adam, gradient, updates)
         policy = optax.incremental_update(online, policy, self.target_rate)
 
         slots = jnp.where(rehearsed, slots, self.rehearsal_size)
@@ -186,7 +171,7 @@ class Rehearsal(Settings):
         scalars = {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
         scalars |= {"entropy": acting_entropy(rollout), "gradient_norm": global_norm(gradient)}
         scalars[TRAINED] = jnp.float32(state.replay.size > 0)
-        return state, policy, scalars | logged_rate(self, updates)
+        return state, policy, scalars | {"learning_rate": self.rate(updates)}
 
     def _store(self, state: RehearsalState, rollout: Rollout, key: jax.Array) -> RehearsalState:
         """Store steps whose returns are known. Each enters `successes` with probability `surprise` squared."""

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.agent import Agent
+from magellax.engine.buffers import flattened
 from magellax.engine.overflow import Sparse
 from magellax.engine.rollout import Rollout
 from magellax.envs import Text
+
+Targets = tuple[Text, jax.Array, jax.Array]  # states, the actions taken, and the critic's targets
 
 
 class Transition(NamedTuple):
@@ -20,14 +23,6 @@ class Transition(NamedTuple):
     reward: jax.Array  # discounted over up to n steps
     discount: jax.Array  # the weight of `next_text`'s value; 0 at a terminal state
     next_text: Text  # blank at a terminal state, so that a packed backbone skips it
-
-
-def assert_rollout(rollout: Rollout) -> None:
-    """Assert that every array starts with [time, envs], and that per-step scalars have the right types."""
-    scalars = rollout.action, rollout.log_probability, rollout.q, rollout.value, *jax.tree.leaves(rollout.outcome)
-    chex.assert_rank(scalars, 2)
-    chex.assert_tree_shape_prefix(rollout, rollout.action.shape)
-    chex.assert_type(scalars[:4], [int, float, float, float])
 
 
 def blank_steps(rollout: Rollout, steps: int) -> Rollout:
@@ -75,7 +70,7 @@ def n_step_transitions(
     text, action = jax.tree.map(lambda x: x[:starts], (window.text, window.action))
     next_text = jax.tree.map(lambda x: jax.vmap(jax.vmap(jnp.multiply))(x[last], ~ended), window.next_text)
     transitions = Transition(text, action, reward, jnp.where(ended, 0.0, gamma**elapsed), next_text)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions), text.offered.any(axis=-1).ravel()
+    return flattened(transitions), text.offered.any(axis=-1).ravel()
 
 
 def bootstrapped_target(
@@ -85,9 +80,8 @@ def bootstrapped_target(
     chex.assert_shape([batch.reward, batch.discount], batch.action.shape)
     rows, share = len(batch.reward), 1.0 if bootstrap_at_limit else max(1 - steps / agent.episode_steps, 0)
     typical = math.ceil(rows * share + 3 * math.sqrt(rows * share * (1 - share)))  # mean + 3 standard deviations
-    return batch.reward + batch.discount * agent.map(
-        value, batch.next_text, Sparse(batch.discount > 0, max(typical, 1))
-    )
+    continuing = Sparse(batch.discount > 0, max(typical, 1))
+    return batch.reward + batch.discount * agent.map(value, batch.next_text, continuing)
 
 
 def example_transition(rollout: Rollout) -> Transition:

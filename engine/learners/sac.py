@@ -1,7 +1,7 @@
 """Discrete soft actor-critic, as MAGELLAN's agent uses it (SAC-GLAM)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +11,19 @@ from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring
 from magellax.engine.learners.base import TRAINED, Passes
 from magellax.engine.learners.returns import (
+    Targets,
     Transition,
-    assert_rollout,
     blank_steps,
     bootstrapped_target,
     example_transition,
     extend,
     n_step_transitions,
 )
-from magellax.engine.optimizer import AdamState, AdamW, OptimizerSettings, adam_init, global_norm, logged_rate
+from magellax.engine.optimizer import AdamState, OptimizerSettings, adam_init, global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, acting_entropy, entropy, pick
 from magellax.engine.settings import static, traced
 from magellax.envs import Text
 from magellax.models.backbone import Weights
-
-_Rows = tuple[Text, jax.Array, jax.Array]  # states, the actions taken, and the critic's targets
 
 
 def soft_value(log_policy: jax.Array, q: jax.Array, alpha: jax.Array) -> jax.Array:
@@ -77,8 +75,6 @@ class SAC(OptimizerSettings):
     """The initial entropy temperature."""
     alpha_learning_rate: float = traced(1e-3)
     """Adam's rate for log alpha, which has no decay, schedule or clipping."""
-    max_gradient_norm: float | None = traced(None, low=1e-9)
-    """Larger gradients are scaled down to this norm."""
     critic_trains_adapters: bool = static(True)
     """Whether the critic's loss trains the adapters as well as its head. In the authors' code it does not."""
 
@@ -98,12 +94,11 @@ class SAC(OptimizerSettings):
         return critic
 
     def passes(self, rollout: RolloutSettings) -> Passes:
-        return Passes(forward=2 * self.batch_size, backward=self.batch_size)
+        return Passes(2 * self.batch_size, self.batch_size, "taken" if self.critic_trains_adapters else "none")
 
     def update(
         self, state: SACState, agent: Agent, policy: Network, rollout: Rollout, updates: jax.Array, key: jax.Array
     ) -> tuple[SACState, Network, dict[str, jax.Array]]:
-        assert_rollout(rollout)
         window, waiting = extend(state.waiting, _without_critic(rollout))
         new = n_step_transitions(window, len(rollout.action), self.n_step, self.gamma, self.bootstrap_at_limit)
         state = state._replace(waiting=waiting, replay=state.replay.add(*new))
@@ -118,19 +113,16 @@ class SAC(OptimizerSettings):
         state, policy, losses, norm = train(state, agent, policy, (batch.text, batch.action, target), updates)
         gradient = jax.grad(alpha_loss)(state.log_alpha, losses.log_policy, batch.text.offered)
         before = state.log_alpha, state.alpha_adam
-        after = AdamW(self.alpha_learning_rate).step(*before, gradient, updates)
-        log_alpha, alpha_adam = _where(self._trains_actor(state, updates), after, before)
+        after = OptimizerSettings(self.alpha_learning_rate).descend(*before, gradient, updates)
+        log_alpha, alpha_adam = optax.tree.where(self._trains_actor(state, updates), after, before)
         polyak = optax.incremental_update(policy, state.target, self.target_rate)
         scalars = {"loss/critic": losses.critic.mean(), "loss/actor": losses.actor.mean(), "alpha": jnp.exp(log_alpha)}
-        scalars |= {
-            "entropy": acting_entropy(rollout),
-            "gradient_norm": norm,
-            TRAINED: jnp.float32(state.replay.size > 0),
-        }
-        scalars |= logged_rate(self, updates)
+        scalars |= {"entropy": acting_entropy(rollout), "gradient_norm": norm, "learning_rate": self.rate(updates)}
+        scalars[TRAINED] = jnp.float32(state.replay.size > 0)
         return state._replace(target=polyak, log_alpha=log_alpha, alpha_adam=alpha_adam), policy, scalars
 
     def _trains_actor(self, state: SACState, updates: jax.Array) -> jax.Array:
+        """Callers select by this. A `lax.cond` would sync with the host at every update, to skip only a few."""
         return (state.replay.size > 0) & (updates + 1 >= self.actor_start)
 
     def _critic_weights(self, policy: Network) -> Weights:
@@ -143,24 +135,24 @@ class SAC(OptimizerSettings):
     def _step_critic(
         self, state: SACState, policy: Network, gradient: Weights, updates: jax.Array
     ) -> tuple[SACState, Network]:
-        weights, adam = AdamW.of(self).step(self._critic_weights(policy), state.critic_adam, gradient, updates)
+        weights, adam = self.descend(self._critic_weights(policy), state.critic_adam, gradient, updates)
         return state._replace(critic_adam=adam), self._with_critic_weights(policy, weights)
 
     def _step_actor(
         self, state: SACState, policy: Network, gradient: Weights, updates: jax.Array
     ) -> tuple[SACState, Network]:
         before = policy.adapters, state.actor_adam
-        after = AdamW.of(self).step(*before, gradient, updates)
-        adapters, adam = _where(self._trains_actor(state, updates), after, before)
+        after = self.descend(*before, gradient, updates)
+        adapters, adam = optax.tree.where(self._trains_actor(state, updates), after, before)
         return state._replace(actor_adam=adam), policy._replace(adapters=adapters)
 
     def _train_together(
-        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
+        self, state: SACState, agent: Agent, policy: Network, rows: Targets, updates: jax.Array
     ) -> tuple[SACState, Network, _Losses, jax.Array]:
         """Update actor and critic from one gradient, as they share a forward pass."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
-        def loss(agent: Agent, policy: Network, rows: _Rows) -> tuple[jax.Array, _Losses]:
+        def loss(agent: Agent, policy: Network, rows: Targets) -> tuple[jax.Array, _Losses]:
             text, action, target = rows
             forward = agent.policy_and_q if self.critic_trains_adapters else agent.policy_and_detached_q
             log_policy, q = forward(policy, text)
@@ -175,12 +167,12 @@ class SAC(OptimizerSettings):
         return state, policy, losses, global_norm(gradient)
 
     def _train_sequentially(
-        self, state: SACState, agent: Agent, policy: Network, rows: _Rows, updates: jax.Array
+        self, state: SACState, agent: Agent, policy: Network, rows: Targets, updates: jax.Array
     ) -> tuple[SACState, Network, _Losses, jax.Array]:
         """Update the critic, then the actor against it, each with its own Adam state, as the paper does."""
         has_data, acts = state.replay.size > 0, self._trains_actor(state, updates)
 
-        def critic_loss(agent: Agent, weights: Weights, rows: _Rows) -> tuple[jax.Array, None]:
+        def critic_loss(agent: Agent, weights: Weights, rows: Targets) -> tuple[jax.Array, None]:
             text, action, target = rows
             q = agent.critic_of(self._with_critic_weights(policy, weights), text, action)
             return has_data * (q - target) ** 2, None
@@ -190,21 +182,14 @@ class SAC(OptimizerSettings):
         text = rows[0]
 
         def actor_loss(agent: Agent, adapters: Weights, text: Text) -> tuple[jax.Array, jax.Array]:
-            log_policy, q = (
-                agent.log_policy(policy._replace(adapters=adapters), text),
-                agent.policy_and_q(policy, text).critic,
-            )
+            log_policy = agent.log_policy(policy._replace(adapters=adapters), text)
+            q = agent.policy_and_q(policy, text).critic
             return -soft_value(log_policy, q, jnp.exp(state.log_alpha)), log_policy
 
         actor, gradient, log_policy = agent.mean_gradient(actor_loss, policy.adapters, text)
         state, policy = self._step_actor(state, policy, gradient, updates)
         norm = jnp.hypot(global_norm(critic_gradient), acts * global_norm(gradient))
         return state, policy, _Losses(critic, jnp.where(acts, actor, 0), log_policy), norm
-
-
-def _where(condition: jax.Array, new: Any, old: Any) -> Any:
-    """Select instead of `lax.cond`, which would sync with the host at every update to skip only the first few."""
-    return jax.tree.map(lambda *pair: jnp.where(condition, *pair), new, old)
 
 
 def _without_critic(rollout: Rollout) -> Rollout:

@@ -1,7 +1,7 @@
 """A learner that trains nothing: its chance of success on each group of goals follows a known curve."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,17 +74,15 @@ class SimulatedLearner(Settings):
         return Passes(0, 0)
 
     def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
-        return SimulatedAgent.of(agent, env) if isinstance(env, Simulated) else agent
+        return SimulatedAgent(**vars(agent), env=env) if isinstance(env, Simulated) else agent
 
 
 class SimulatedAgent(Agent):
     """An agent that acts without the model: `policy.head` holds each group's success rate. The estimator is real."""
 
-    env: Simulated = static()
+    has_critic: ClassVar[bool] = False
 
-    @classmethod
-    def of(cls, agent: Agent, env: Simulated) -> "SimulatedAgent":
-        return cls(**{field.name: getattr(agent, field.name) for field in dataclasses.fields(Agent)}, env=env)
+    env: Simulated = static()
 
     def init_network(self, head: Head, key: jax.Array) -> Network:
         network = super().init_network(head, key)

@@ -10,8 +10,7 @@ import numpy as np
 
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL, make_mesh
-from magellax.engine.collectors import Episodic, TownCollector, Writing
-from magellax.engine.collectors.base import ScoresOnHost
+from magellax.engine.collectors import Episodic, HostScored, TownCollector, Writing
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.evaluation import places
 from magellax.engine.goal_change import shifted
@@ -101,7 +100,7 @@ def plan_run(
         runs=batch,
         tuned_for=device,
     )
-    if batch > 1 and isinstance(engine.collector, ScoresOnHost):
+    if batch > 1 and isinstance(engine.collector, HostScored):
         raise ValueError("a run whose rewards come from Python cannot share a program with others; use a batch of 1")
     check_positions(engine, config.text)
     if training:

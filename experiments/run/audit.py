@@ -4,22 +4,21 @@ The device keeps only its latest reflection, so the host's chunks end at each on
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.descriptions import count_matches
 from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.bandit import RATE, REHEARSAL, WHAT
-from magellax.engine.curricula.regulated.failures import FAILURES
-from magellax.engine.curricula.regulated.planners import planner_of
-from magellax.engine.curricula.regulated.settings import BOUNDS, STRATEGIES
-from magellax.engine.curricula.regulated.state import RegulatedState, autonomy
+from magellax.engine.curricula.regulated.settings import BOUNDS, FAILURES, STRATEGIES
+from magellax.engine.curricula.regulated.state import RegulatedState
 from magellax.engine.goal_change import apply_bounds
 from magellax.envs import GoalList, GoalSpace
 from magellax.experiments.pages.timeline import alarm_words, idle_descriptions
@@ -29,7 +28,6 @@ from magellax.experiments.storage.folder import AUDIT, RunFolder
 from magellax.experiments.storage.metrics import LineLog, read_lines
 
 Entry = dict[str, Any]
-_LEVELS = ("low", "unchanged", "high")
 
 
 def read_audit(folder: RunFolder) -> Iterator[Entry]:
@@ -57,11 +55,11 @@ class Audit(RunHook):
             warn(sentence)
         bounds = json.dumps({name: getattr(self.settings, name) for name in BOUNDS})
         new, old = json.loads(bounds), json.loads(self.notes.get("bounds") or "{}")
-        if old and old.items() <= new.items():  # a bound that is newer than the run is no change
+        if old == new:
             return state
         can_vary = getattr(self.engine.env, "mutate", None) is not None and isinstance(state.goals, GoalList)
-        entry = {"kind": "bounds", "bounds": {name: new[name] for name in new if new[name] != old.get(name)}}
-        entry["matches"] = matches
+        changed = {name: new[name] for name in new if new[name] != old.get(name)}
+        entry = {"kind": "bounds", "bounds": changed, "matches": matches}
         self._add(state, entry | {"first": not old, "can_propose": can_vary and self.settings.proposal_room > 0})
         self.notes["bounds"] = bounds
         return apply_bounds(self.engine, state) if old else state
@@ -94,13 +92,7 @@ class Audit(RunHook):
     def _reflection(self, state: TrainState) -> Entry:
         memory: RegulatedState
         memory, decided = jax.device_get((state.curriculum, _decided(self.settings, state.curriculum, state.goals)))
-        plan, inventory, monitor, format_goal = (
-            memory.plan,
-            memory.inventory,
-            memory.monitor,
-            self.engine.env.format_goal,
-        )
-        worth, learner = decided["worth"], self.engine.learner
+        inventory, format_goal = memory.inventory, self.engine.env.format_goal
         skills = [
             {
                 "skill": skill,
@@ -111,32 +103,21 @@ class Audit(RunHook):
             }
             for skill in np.flatnonzero(inventory.goals).tolist()
         ]
-        kept = memory.proposals.rows[memory.proposals.place >= 0]
-        decisions = {
-            "strategy": (WHAT, STRATEGIES),
-            "learning_rate": (RATE, _LEVELS),
-            "rehearsal_share": (REHEARSAL, _LEVELS),
-        }
-        rises = dict(zip(("return_rise", "success_rise", "probe_rise"), monitor.rise, strict=True))
-        if memory.portfolio is not None:
-            rises["change_evidence"] = memory.portfolio.last_evidence
+        measured = memory.measured._asdict() | {"change_evidence": memory.portfolio.last_evidence}
+        measured |= dict(zip(("return_rise", "success_rise", "probe_rise"), memory.monitor.rise, strict=True))
+        factors = {name: factor for name, factor in decided["factors"].items() if hasattr(self.engine.learner, name)}
         return {
             "kind": "reflection",
-            "measured": _rounded(memory.measured._asdict() | rises) | {"stalled": int(monitor.stalled)},
-            "failing": [name for name, failing in zip(FAILURES, decided["failing"], strict=True) if failing],
-            "planner": self.settings.planner,
-            "strategy": STRATEGIES[plan.choice[WHAT]],
-            "barred": [name for name, open_ in zip(STRATEGIES, decided["allowed"], strict=True) if not open_],
-            "shares": _rounded(dict(zip(STRATEGIES, decided["shares"], strict=True))),
-            "factors": _rounded({name: one for name, one in decided["factors"].items() if hasattr(learner, name)}),
-            "worth": {
-                name: _rounded(dict(zip(options, worth[row], strict=False)))
-                for name, (row, options) in decisions.items()
-                if row < len(worth)
-            },
-            **_rounded({"autonomy": decided["autonomy"], "trust": plan.trust}),
-            "ignores_reward": bool(plan.ignores_reward),
-            "proposed": list(map(format_goal, kept)),
+            "measured": _rounded(measured) | {"stalled": int(memory.monitor.stalled)},
+            "failing": list(compress(FAILURES, decided["failing"])),
+            "strategy": STRATEGIES[decided["planned"].argmax()],
+            "barred": list(compress(STRATEGIES, ~decided["choosable"])),
+            "shares": _by_strategy(decided["shares"]),
+            "factors": _rounded(factors),
+            "worth": {"strategy": _by_strategy(decided["worth"])},
+            **_rounded({"autonomy": decided["autonomy"], "trust": memory.plan.trust}),
+            "ignores_reward": bool(memory.plan.ignores_reward),
+            "proposed": list(map(format_goal, memory.proposals.rows[memory.proposals.place >= 0])),
             "goals": int(state.goals.size),
             "skills": skills,
         }
@@ -146,17 +127,22 @@ class Audit(RunHook):
 def _decided(settings: SelfRegulated, memory: RegulatedState, goals: Any) -> dict[str, Any]:
     """Compute the logged quantities from a state, with the functions that the training step uses."""
     inventory = memory.inventory
-    earlier, skills = inventory.competence - inventory.trend, np.arange(settings.skills)
+    earlier, skills = inventory.competence - inventory.trend, jnp.arange(settings.skills)
     return {
-        "autonomy": autonomy(settings, memory),
-        "shares": practice.drawn_shares(settings, memory),
+        "autonomy": practice.autonomy(settings, memory),
+        "planned": practice.planned_shares(settings, memory),
+        "shares": practice.practice_table(settings, memory).sum(axis=1),
         "factors": settings.factors(memory),
-        "worth": planner_of(settings).worth(memory),
+        "worth": practice.worth(memory),
         "failing": memory.failing,
-        "allowed": planner_of(settings).allowed,
-        "uncertainty": knowledge.uncertainty(inventory.competence, earlier, skills, memory.evidence.skills),  # type: ignore[arg-type]
+        "choosable": settings.choosable,
+        "uncertainty": knowledge.uncertainty(inventory.competence, earlier, skills, memory.evidence.skills),
         "examples": goals.at(inventory.examples.clip(0)),
     }
+
+
+def _by_strategy(numbers: Sequence[float]) -> dict[str, float]:
+    return _rounded(dict(zip(STRATEGIES, numbers, strict=True)))
 
 
 def _rounded(numbers: dict[str, Any]) -> dict[str, float]:

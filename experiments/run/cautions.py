@@ -6,7 +6,6 @@ from magellax.engine import Engine
 from magellax.engine.collectors import TownCollector
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.curricula import SelfRegulated
-from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.engine.learners import Learner
 
 _RATE, _REHEARSAL = ("rate_low", "rate_high"), ("rehearsal_low", "rehearsal_high")
@@ -20,7 +19,7 @@ def cautions(engine: Engine) -> Iterator[str]:
 
 
 def regulation_cautions(settings: SelfRegulated, learner: Learner) -> Iterator[str]:
-    usual, bandits = SelfRegulated(), settings.planner == "bandits"
+    usual = SelfRegulated()
 
     def idle(names: tuple[str, ...], reason: str) -> Iterator[str]:
         for name in names:
@@ -29,11 +28,7 @@ def regulation_cautions(settings: SelfRegulated, learner: Learner) -> Iterator[s
             if value != getattr(usual, name) and not neutral:
                 yield f"curriculum.{name} has no effect, as {reason}"
 
-    if bandits:
-        yield from idle(("change_evidence",), "the planner bandits has no change alarm")
-        if settings.focus == 1 / len(STRATEGIES):
-            yield f"at curriculum.focus {settings.focus:g}, the bandit's choice of strategy has no effect; try 0.55"
-    elif not settings.reflection:
+    if not settings.reflection:
         yield from idle((*_RATE, *_REHEARSAL, "change_evidence"), "curriculum.reflection is off")
     if (share := getattr(learner, "rehearsal_share", None)) is None:
         yield from idle(_REHEARSAL, "the learner does not rehearse")

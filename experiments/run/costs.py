@@ -10,7 +10,6 @@ import numpy as np
 
 from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
-from magellax.engine.completions import WritingAgent
 from magellax.engine.learners import SAC
 from magellax.engine.step import state_without_losses
 from magellax.engine.text import goal_prompts
@@ -50,7 +49,7 @@ def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = Non
         trained = critic.forward_flops + critic.backward_flops + actor.backward_flops
         policy = played * actor.forward_flops + engine.learner.batch_size * (2 * judged + trained)
     else:
-        forward, backward = engine.learner.passes(rollout)
+        forward, backward, _ = engine.learner.passes(rollout)
         gradient = actor.backward_flops + candidates * critic.backward_flops
         policy = (played + forward + backward) * judged + backward * gradient
     refresh = _goals_scored(engine, goals) * estimator.forward_flops / engine.estimator.refresh_every
@@ -93,7 +92,7 @@ def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batc
     )
     sampled += (trained + engine.estimator.batch_size) * _DRAW_BYTES
     activations = max(
-        agent.peak_bytes(envs, steps) if isinstance(agent := engine.agent, WritingAgent) else held(trained, policy),
+        engine.agent.peak_bytes(envs, steps, trained, policy),
         held(engine.estimator.batch_size, estimator.backward_bytes),
         held(_goals_scored(engine, goals), estimator.backward_bytes / FORWARD_FACTOR, batching.forward_factor),
     )

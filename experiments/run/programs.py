@@ -10,7 +10,7 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState, advance
 from magellax.engine.batched_runs import Snapshots, advance_with_snapshots, evaluate_stack, stacked_shapes
-from magellax.engine.collectors.base import ScoresOnHost
+from magellax.engine.collectors import HostScored
 from magellax.engine.evaluation import embed_goals, estimate_goals, play_goals, snapshot
 from magellax.engine.hosted import propose
 from magellax.engine.step import initial_state
@@ -68,7 +68,7 @@ class Programs:
         # Submitted first: it is already traced, so it compiles while the step is being traced.
         self._initial = compiled(self._lower_initial()) if starting else None
         self.advance = compiled(lower_step(engine, template, batch), seldom_run=False)
-        on_host = isinstance(engine.collector, ScoresOnHost)
+        on_host = isinstance(engine.collector, HostScored)
         self.propose = compiled(propose.lower(engine, template), seldom_run=False) if on_host else None
 
         self.suites = cache(

@@ -29,7 +29,7 @@ from magellax.experiments.run.history import retained
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.signals import Alarm, Interrupted
-from magellax.experiments.run.stored import correction_words, lost_checkpoint
+from magellax.experiments.run.stored import lost_checkpoint
 from magellax.experiments.run.trainer import Trainer
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.runtime import describe_devices, idle_accelerators, provenance
@@ -132,7 +132,7 @@ class Session:
         if corrected := self._record.get("corrected"):
             episodes = 0 if state is None else int(state.episodes)
             corrected["episodes"] = min(episodes, corrected.get("episodes", episodes))
-            display.warn(f"{correction_words(corrected)}, from {corrected['episodes']:,} episodes on")
+            display.warn(f"{migration.correction_words(corrected)}, from {corrected['episodes']:,} episodes on")
         if not restored:
             self._open_files(engine, rewinding=_has_results(self.folder))
         hosts.agree()

@@ -13,7 +13,7 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, Restored, fingerprint, state_template
-from magellax.engine.collectors.base import ScoresOnHost
+from magellax.engine.collectors import HostScored
 from magellax.engine.collectors.writing import Written
 from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals
 from magellax.envs import Environment, GoalSpace
@@ -87,7 +87,7 @@ class Run:
         counts = self.config.evaluation.counts(engine.env)
         counts = counts if episodes is None else dict.fromkeys(counts, episodes)
         if corrected := RunFolder(self.folder).read_record().get("corrected"):
-            warn(f"{correction_words(corrected)}, so this may differ from what it logged")
+            warn(f"{migration.correction_words(corrected)}, so this may differ from what it logged")
         suite = build_suite(engine.env, state.goals, counts, seed)
         estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
         arguments = engine, state.policy, suite.rows, np.uint32(seed), state.estimator.network
@@ -118,7 +118,7 @@ class Run:
         engine = knowing(self.engine, goals, self.config.text) if self.config.env == PROBLEMS else self.engine
         rows = _rows(engine.env, goals)
         played = jax.device_get(play_goals(engine, self.state.policy, rows, np.uint32(seed)))
-        if isinstance(engine.collector, ScoresOnHost):
+        if isinstance(engine.collector, HostScored):
             played = engine.collector.judge(engine.env, engine.agent, rows, played)[0]
         if isinstance(played, Written):
             return answers(engine, rows, played)
@@ -177,10 +177,6 @@ def load_run(
             raise ValueError(f"--model only finds a pretrained model that has moved, and {folder} has {config.model}")
         config = dataclasses.replace(config, model=os.fspath(model))
     return Run(Path(folder), config, checkpoint)
-
-
-def correction_words(corrected: dict[str, Any]) -> str:
-    return f"an earlier release began this run; it takes the corrected {' and '.join(corrected['parts'])}"
 
 
 def lost_checkpoint(folder: Path, summary: Line | None, restored: Restored | None) -> str | None:

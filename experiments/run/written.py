@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from magellax.engine import Engine
-from magellax.engine.collectors.base import ScoresOnHost
+from magellax.engine.collectors import HostScored
 from magellax.engine.collectors.writing import Written
 from magellax.engine.completions import WritingAgent
 from magellax.envs import RewardError
@@ -53,7 +53,7 @@ def answers(engine: Engine, rows: np.ndarray, played: Written) -> list[dict[str,
 
 def judged(engine: Engine, rows: np.ndarray, played: Any, selection: Selection) -> tuple[Any, Selection]:
     """Score an evaluation on the host, if its collector needs that. An episode with no reward does not count."""
-    if not isinstance(engine.collector, ScoresOnHost):
+    if not isinstance(engine.collector, HostScored):
         return played, selection
     played, scored = engine.collector.judge(engine.env, engine.agent, rows, played)
     kept = narrowed(selection, scored[selection.episodes])

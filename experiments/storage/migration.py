@@ -3,6 +3,7 @@
 Every function takes plain data, and leaves current data as it is. None loads JAX.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,9 +13,15 @@ from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, REASONING, is_to
 ADDED: dict[str, dict[str, Any]] = {
     "BuiltinSettings": {"dtype": "float32", "match_bias": 4.0, "word_vectors": None},
     "PretrainedSettings": {"merge_adapter": False},
-    "OptimizerSettings": {"weight_decay": None, "schedule": "constant", "warmup_updates": 0, "decay_updates": 600.0},
-    "Rehearsal": {"schedule": "inverse-sqrt", "warmup_updates": 0, "imitation": None},
-    "RegulationSettings": {"planner": "bandits", "change_evidence": 10.0},
+    "OptimizerSettings": {
+        "max_gradient_norm": None,
+        "weight_decay": None,
+        "schedule": "constant",
+        "warmup_updates": 0,
+        "decay_updates": 600.0,
+    },
+    "Rehearsal": {"schedule": "inverse-sqrt", "imitation": None},
+    "RegulationSettings": {"change_evidence": 10.0},
     "MindSettings": {
         "habit": 1,
         "thoughts_apart": False,
@@ -23,8 +30,8 @@ ADDED: dict[str, dict[str, Any]] = {
         "patience": None,
         "informing": 0.0,
     },
-    "SAC": {"max_gradient_norm": None, "critic_trains_adapters": True},
-    "Estimator": {"max_gradient_norm": None, "warm_queue": False},
+    "SAC": {"critic_trains_adapters": True},
+    "Estimator": {"warm_queue": False},
     "TextSettings": {
         "encoding": None,
         "answer_column": None,
@@ -54,12 +61,16 @@ _RENAMED_ARRAYS = {
 }
 """For each checkpoint format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
 
+_PLANNER = "curriculum.planner"
+_OF_BANDITS = ("curriculum/bandit/", "curriculum/plan/choice", "curriculum/scored/uncertainty")  # until format 3
+
 
 def setting_name(name: str, *, writes: bool = False) -> str:
     """The current name of a setting. `writes` says that the run's learner is GRPO."""
     if writes and name == "rollout.steps":
         return "rollout.group_size"
     name = re.sub(r"^sampler(?=\.|$)", "curriculum", name)
+    name = re.sub(r"^curriculum\.bandit_discount$", "curriculum.worth_decay", name)
     return re.sub(r"^curriculum\.most_(?=explore|progress|follow_up|review)", "curriculum.max_", name)
 
 
@@ -70,6 +81,8 @@ def settings(stored: Mapping[str, Any], full: Mapping[str, Any] | None = None) -
     current = {setting_name(name, writes=writes): value for name, value in stored.items()}
     if is_town(full.get("env")):
         current.pop("rollout.steps", None)
+    if current.get(_PLANNER) in ("bandits", "side-by-side"):
+        del current[_PLANNER]
     if "sampler" in stored and "text.longest" in stored:  # an earlier release wrote it
         reads_file = stored.get("env") in FROM_FILE
         current = {"text.verbatim": reads_file} | current | ({} if reads_file else {"text.longest": 20_000})
@@ -82,9 +95,18 @@ def run_record(record: Mapping[str, Any]) -> dict[str, Any]:
         return dict(record)
     stored = record["settings"]
     parts = ["evaluation", *["reward"] * (stored.get("env") == PROBLEMS and stored.get("reward") is None)]
+    if "curriculum.bandit_discount" in stored and stored.get(_PLANNER, "bandits") == "bandits":
+        parts.append("planner")
     kept = {name: value for name, value in record.items() if name != "release"}
     added = [] if "text.verbatim" in stored else ["text.verbatim"]
     return kept | {"settings": settings(stored), "added": added, "corrected": {"parts": parts}}
+
+
+def correction_words(corrected: Mapping[str, Any]) -> str:
+    """Say what a run takes from this release, given the entry "corrected" of its record."""
+    mended = " and ".join(part for part in corrected["parts"] if part != "planner")
+    planner = " and today's planner in place of bandits" * ("planner" in corrected["parts"])
+    return f"an earlier release began this run; it takes the corrected {mended}{planner}"
 
 
 def sweep_file(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,8 +168,9 @@ def audit_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
 def notes(stored: Mapping[str, Any], score_at: Callable[[int], float | None]) -> dict[str, Any]:
     """Migrate a checkpoint's notes. `score_at` gives the objective of the evaluation at a count of episodes."""
     current = {"hooks": {name: stored[name] for name in stored.keys() & {"decisions", "bounds", "failing"}}, **stored}
-    if bounds := current["hooks"].get("bounds"):
-        current["hooks"] = current["hooks"] | {"bounds": bounds.replace('"most_', '"max_')}
+    if (bounds := current["hooks"].get("bounds")) and '"most_' in str(bounds):
+        bounds = ADDED["RegulationSettings"] | json.loads(bounds.replace('"most_', '"max_'))
+        current["hooks"] = current["hooks"] | {"bounds": json.dumps(bounds)}
     if current.pop("best_success", -1) >= 0:  # it was -1 after a goal change
         current["best_score"] = score_at(stored["best_at"])
     return current
@@ -160,4 +183,18 @@ def arrays(stored: Mapping[str, Any], version: int, wanted: Mapping[str, Any]) -
         for old, new in renamed.items():
             for path in [path for path in current if path.startswith(old) and path not in wanted]:
                 current[new + path.removeprefix(old)] = current.pop(path)
+    return _without_bandits(current, wanted) if version < 3 and "curriculum/portfolio/urgency" in wanted else current
+
+
+def _without_bandits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the arrays of the planner bandits. A run that used it gets the first state of today's planner."""
+    import numpy as np  # `magellax status` reads no arrays, and need not wait for it
+
+    current = {path: array for path, array in stored.items() if not path.startswith(_OF_BANDITS)}
+    for path, like in wanted.items():
+        if path.startswith("curriculum/portfolio/"):
+            current.setdefault(path, np.full(like.shape, -1 if path.endswith("retrial/goal") else 0, like.dtype))
+        elif path.startswith("curriculum/scored/"):  # today's pool has more goals, before the latest proposals
+            pool, proposals = np.split(current[path], [-len(current["curriculum/recent"])])
+            current[path] = np.concatenate([pool, np.zeros(like.shape[0] - len(current[path]), like.dtype), proposals])
     return current

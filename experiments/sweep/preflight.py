@@ -8,8 +8,7 @@ from typing import Any
 
 import jax
 
-from magellax.engine.collectors.base import ScoresOnHost
-from magellax.engine.learners.base import WrapsAgent
+from magellax.engine.collectors import HostScored
 from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.stored import stored_config
@@ -39,7 +38,7 @@ def run_preflight(
     needs = {}
     for group, (settings, goal_folder) in samples.items():
         config = dataclasses.replace(stored_config(settings).anywhere(), devices=1)
-        shapes_agent = isinstance(config.learner, WrapsAgent) or config.env in FROM_FILE
+        shapes_agent = hasattr(config.learner, "wrap_agent") or config.env in FROM_FILE
         shared = (
             config.env,
             config.goals,
@@ -69,6 +68,6 @@ def run_preflight(
             batches_well=builtin
             and not config.keep_best
             and not any(curriculum.plays_episodes for curriculum in curricula)
-            and not isinstance(engine.collector, ScoresOnHost),
+            and not isinstance(engine.collector, HostScored),
         )
     return Preflight(machine, needs)

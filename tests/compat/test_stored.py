@@ -6,6 +6,7 @@ import re
 import tarfile
 from pathlib import Path
 
+import orbax.checkpoint as ocp
 import pytest
 
 from magellax.experiments import GoalSampler, load_run, sweep_runs
@@ -14,6 +15,7 @@ from magellax.experiments.presets import PRESETS
 from tests.compat.make_fixtures import (
     PLACEHOLDER,
     WITH_PATHS,
+    array_digests,
     printed,
     report_cells,
     run_answers,
@@ -51,6 +53,7 @@ def upgraded(text, kind):
     """Follow the changelog's upgrade steps in a command, a sweep's file or expected JSON."""
     text = re.sub(r'(?<=--)sampler\b|^sampler(?= =)|(?<=")sampler(?=": "|=)', "curriculum", text, flags=re.MULTILINE)
     text = re.sub(r"most_(?=explore|progress|follow_up|review)", "max_", text)
+    text = text.replace("bandit_discount", "worth_decay")
     if kind in ("reasoning", "problems"):
         text = text.replace("rollout.steps", "rollout.group_size")
     if kind in WITH_TEST_SPLIT:
@@ -99,6 +102,15 @@ def settings_in(folder, kind):
     return {name: value for name, value in stored.items() if name not in gone}
 
 
+def of_bandits(folder, release, kind):
+    """The digests of the arrays that went with the planner bandits, or whose length was its own."""
+    if kind != "self-regulated":
+        return set()
+    stored = ocp.PyTreeCheckpointer().restore(max((folder / "checkpoints").glob("0*")).resolve() / "state")
+    gone = "curriculum/(bandit/|plan/choice|scored/" + (")" if release == FIRST else "uncertainty)")
+    return set(array_digests([array for path, array in stored.items() if re.match(gone, path)]))
+
+
 def parsed(command):
     _, *flags = command
     preset = flags.pop(0) if flags[0] in PRESETS else None
@@ -117,11 +129,11 @@ def test_a_run_opens_and_a_command_finds_it(made, release, kind):
 
 @slow
 @each()
-def test_a_run_answers_as_before(made):
+def test_a_run_answers_as_before(made, release, kind):
     folder = Path(made["folder"])
     before = contents(folder)
     answers = run_answers(folder, made["goals"], play=bool(made["play"]))
-    assert set(made["arrays"]) <= set(answers.pop("arrays"))
+    assert set(made["arrays"]) - of_bandits(folder, release, kind) <= set(answers.pop("arrays"))
     assert_has(answers, {name: made[name] for name in answers})
     assert contents(folder) == before
     assert set(made["report"]) <= set(report_cells(folder))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magellax.engine.curricula.descriptions import check_description, matches
+from magellax.engine.curricula.descriptions import matches, parse_description
 from magellax.envs import LittleZoo
 from tests.envs.oracle import Zoo
 
@@ -41,4 +41,4 @@ def test_a_goal_matches_itself_alone_beside_other_descriptions():
 )
 def test_a_description_that_could_match_nothing_is_refused(description, message):
     with pytest.raises(ValueError, match=message):
-        check_description(ENV, description)
+        parse_description(ENV, description)

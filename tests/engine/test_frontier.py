@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from magellax.engine.curricula import Episodes, Frontier
-from magellax.engine.curricula.frontier import Solved, admit
+from magellax.engine.curricula.solved import Solved
 from tests.engine.driving import Driver, numbered
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -74,5 +74,6 @@ def test_an_episode_from_before_a_refresh_does_not_bring_its_old_prediction_back
 
 
 def test_a_slot_keeps_the_most_doubted_of_its_goals():
-    solved = admit(Solved(jnp.array([0, 1]), jnp.array([0.5, 0.5])), jnp.array([2, 4, 3]), jnp.array([0.75, 1, 0.25]))
+    solved = Solved(jnp.array([0, 1]), jnp.array([0.5, 0.5]))
+    solved = solved.admit(jnp.array([2, 4, 3]), jnp.array([0.75, 1, 0.25]))
     assert (solved.index.tolist(), solved.doubt.tolist()) == ([4, 1], [1, 0.5])

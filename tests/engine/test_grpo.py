@@ -44,7 +44,7 @@ def model():
     tokenizer = SimpleNamespace(prefix=(), suffix=(), encode=lambda phrase: TRL["prompts"][int(phrase)])
     lexicon = Lexicon.build(tokenizer, ["0", "1", "2"], lambda lengths: (lengths.max(), 1))
     agent = Agent(frozen, lexicon, AgentSettings(micro_batch=8), backbone, Batching(8, make_mesh(jax.devices()[:1])))
-    return WritingAgent.of(agent, Sampling(6, temperature=0.8, stops=(1,))), adapters
+    return WritingAgent(**vars(agent), sampling=Sampling(6, temperature=0.8, stops=(1,))), adapters
 
 
 @pytest.mark.parametrize(("name", "micro_batch"), [("dapo", 8), ("dapo", 1), ("grpo", 3), ("dr-grpo", 8)])

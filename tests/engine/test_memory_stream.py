@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from magellax.engine.collectors.town import memory
 from magellax.engine.collectors.town.evaluation import area_under_roc
 from magellax.engine.collectors.town.memory import DECISION, META_THOUGHT, PLACE, SIGHTING, Memory, Stream
-from magellax.engine.collectors.town.thinkers import score_of
+from magellax.engine.collectors.town.model import score_of
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -43,7 +43,7 @@ def test_the_query_decides_the_order_and_empty_slots_come_last(query, order):
 
 def test_retrieval_is_an_access():
     stream, _ = retrieve(stream_of(*THREE), np.float32([-1, 0]), 12, 1)
-    assert (stream.accessed[:3].tolist(), stream.created[:3].tolist()) == ([0, 12, 10], [0, 5, 10])
+    assert stream.accessed[:3].tolist() == [0, 12, 10]
 
 
 def test_a_lone_memory_and_an_empty_stream_are_safe():
@@ -54,7 +54,7 @@ def test_a_lone_memory_and_an_empty_stream_are_safe():
 def test_a_repeat_is_an_access_that_still_counts_toward_reflection():
     stream = stream_of(*THREE, (3, SIGHTING, (0.6, 0.8), 11), (0, SIGHTING, (1, 0), 12))
     assert stream.memories.text.ravel().tolist() == [1, 2, 3, 0]
-    assert (stream.created[2], stream.accessed[2], stream.unreflected) == (10, 11, 1 + 10 + 9 + 9)
+    assert (stream.accessed[2], stream.unreflected) == (11, 1 + 10 + 9 + 9)
     assert_allclose(stream.gist, [1 + 18 * 0.6, 10 + 18 * 0.8], rtol=1e-6)
 
 

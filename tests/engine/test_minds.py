@@ -11,11 +11,10 @@ from numpy.testing import assert_allclose
 from magellax.engine import Engine, MindSettings, RolloutSettings, WorldSettings, advance
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.checkpoint import state_template
-from magellax.engine.collectors import TownCollector
+from magellax.engine.collectors import Actor, TownCollector
 from magellax.engine.collectors.town.collector import as_experience
 from magellax.engine.collectors.town.habits import Habit, open_actions
 from magellax.engine.collectors.town.lives import live, world_keys
-from magellax.engine.collectors.town.model import MindModel
 from magellax.engine.curricula import Frontier
 from magellax.engine.learners import SAC, Rehearsal
 from magellax.envs import spell
@@ -46,12 +45,8 @@ def _live(engine, bias, numbers):
     policy = agent.init_network(agent.critic_head, jax.random.key(0))
     estimator = agent.init_network(agent.competence_head, jax.random.key(1))
     estimator.head["params"]["Dense_1"]["bias"] += bias
-    lived = live(
-        TOWN,
-        engine.collector.mind,
-        MindModel(agent, policy, estimator, jnp.tanh),
-        world_keys(jax.random.key(0), numbers),
-    )
+    actor = Actor(TOWN, agent, None, policy, estimator, jnp.tanh)
+    lived = live(actor, engine.collector.mind, world_keys(jax.random.key(0), numbers))
     experience = as_experience(lived, engine.collector.mind)
     return lived.story, experience.rollout, (experience.attempts, experience.valid)
 
@@ -262,5 +257,6 @@ def test_only_the_wanted_rows_are_passed_through(wanted):
     ],
 )
 def test_settings_that_a_town_cannot_follow_are_refused(parts, message):
+    parts = {"collector": TownCollector(parts["mind"])} if "mind" in parts else parts
     with pytest.raises(ValueError, match=message):
         Engine.build(TOWN, *MODEL, **parts)

@@ -6,9 +6,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from magellax.engine import Estimator
-from magellax.engine.learners import PPO, SAC, Rehearsal
-from magellax.engine.optimizer import AdamW, adam_init
+from magellax.engine.optimizer import OptimizerSettings, adam_init
 
 WEIGHTS = {"kernel": jnp.array([[1.0, -2.0], [0.5, 3.0]]), "bias": jnp.array([0.25, -1.0])}
 
@@ -20,10 +18,10 @@ def gradient(weights):
 class TestAgainstOptax(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_it_equals_clipping_and_then_adamw(self):
-        ours = AdamW(0.3, max_gradient_norm=9.0, weight_decay=0.2, schedule="cosine", warmup_updates=2, decay_updates=6)
+        ours = OptimizerSettings(0.3, 9.0, weight_decay=0.2, schedule="cosine", warmup_updates=2, decay_updates=6)
         rate = optax.warmup_cosine_decay_schedule(0.0, 0.3, warmup_steps=2, decay_steps=8)
         theirs = optax.chain(optax.clip_by_global_norm(9.0), optax.adamw(rate, weight_decay=0.2))
-        step = self.variant(ours.step)
+        step = self.variant(ours.descend)
         found, adam, expected, state, clipped = WEIGHTS, adam_init(WEIGHTS), WEIGHTS, theirs.init(WEIGHTS), set()
         for updates in range(10):
             clipped.add(bool(optax.tree.norm(gradient(found)) > 9))
@@ -44,12 +42,6 @@ class TestAgainstOptax(chex.TestCase):
     ],
 )
 def test_the_rate_warms_up_and_then_decays(schedule, rates):
-    optimizer = AdamW(2.0, schedule=schedule, warmup_updates=10, decay_updates=100.0)
+    optimizer = OptimizerSettings(2.0, schedule=schedule, warmup_updates=10, decay_updates=100.0)
     found = [float(optimizer.rate(updates)) for updates in (0, 5, 10, 35, 110, 310)]
     assert found == pytest.approx(rates, abs=1e-6)
-
-
-@pytest.mark.parametrize("part", [Rehearsal, SAC, PPO, Estimator])
-def test_every_part_takes_every_setting(part):
-    chosen = AdamW(0.5, 2.0, 0.25, "linear", 3, 7.0)
-    assert AdamW.of(part(**chosen._asdict())) == chosen

@@ -153,7 +153,7 @@ def test_every_step_is_trained_on_and_counted(batch_size, minibatches, size):
     adam, after, _ = update(learner, rollout(thrice("")))
     assert adam.count == 2 * minibatches
     assert (after.adapters["hidden"][..., 0][CELLS][:, 1] != Q[:, 1]).all()
-    assert learner.passes(RolloutSettings(envs=1, steps=3)) == (1, 2 * minibatches * size)
+    assert learner.passes(RolloutSettings(envs=1, steps=3))[:2] == (1, 2 * minibatches * size)
     assert learner.replace(bootstrap_at_limit=True).passes(RolloutSettings(envs=1, steps=3)).forward == 3
 
 

@@ -13,10 +13,10 @@ from magellax.engine import AgentSettings, Engine, Estimator, RolloutSettings, a
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.base import Context, Episodes
 from magellax.engine.curricula.regulated import practice
-from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.engine.curricula.regulated.alarms import TRIES
 from magellax.engine.curricula.regulated.knowledge import Outcomes
-from magellax.engine.curricula.regulated.planners import planner_of
-from magellax.engine.curricula.regulated.retrial import TRIES
+from magellax.engine.curricula.regulated.reflection import replan
+from magellax.engine.curricula.regulated.settings import FAILURES
 from magellax.engine.curricula.regulated.state import BY_STRATEGY, PROBE, RETEST, SYLLABUS
 from magellax.engine.goal_change import shift_goals
 from magellax.engine.learners import Rehearsal
@@ -45,7 +45,9 @@ ENGINE = Engine.build(
     FROZEN,
     agent=AgentSettings(critic_layers=(16,), competence_layers=(16,)),
     rollout=RolloutSettings(envs=24, steps=2),
-    learner=Rehearsal(32, 512, 256, 64, horizon=0, learning_rate=0.03, target_rate=0.5),
+    learner=Rehearsal(
+        0.03, batch_size=32, replay_size=512, recent_size=256, rehearsal_size=64, horizon=0, target_rate=0.5
+    ),
     estimator=Estimator(batch_size=32, memory=256, refresh_every=PERIOD, learning_rate=0.02),
     curriculum=AGENT,
 )
@@ -82,6 +84,9 @@ def resumed():
 
 def raised(states):
     return {name for state in states for name, on in zip(FAILURES, state.curriculum.failing, strict=True) if on}
+
+
+planned_shares = jax.jit(practice.planned_shares)
 
 
 @jax.jit
@@ -149,8 +154,7 @@ def test_a_banned_strategy_is_never_chosen():
     for state in periods(engine, resumed(), 4):
         distribution, source = table(engine, state)
         shares = np.bincount(source // (AGENT.skills + 1), distribution.probability)[BY_STRATEGY:]
-        assert shares[3] == 0 == practice.drawn_shares(engine.curriculum, state.curriculum)[3]
-        assert planner_of(engine.curriculum).shares(state.curriculum)[0] == 0
+        assert shares[3] == 0 == planned_shares(engine.curriculum, state.curriculum)[0]
 
 
 def test_each_strategy_is_credited_with_its_own_episodes_and_earns_its_share():
@@ -161,18 +165,13 @@ def test_each_strategy_is_credited_with_its_own_episodes_and_earns_its_share():
     # With the prior of 50 episodes, the worths are 0, 30/150, 0 and 10/100: a loss calls for practice as a gain does.
     outcomes = Outcomes(*np.float32([[900, 100, 0, 50], [90, 20, 0, 45], [90, 50, 0, 35]]))
     memory = state.curriculum._replace(portfolio=state.curriculum.portfolio._replace(outcomes=outcomes))
-    shares = planner_of(AGENT.replace(focus=0.6)).shares(memory)
-    assert shares == pytest.approx([0.4 * 0.7, 0.04 + 0.4, 0.04, 0.04 + 0.2], abs=1e-4)
-    assert planner_of(AGENT.replace(focus=0.6, max_progress=0.1)).shares(memory)[:2] == pytest.approx(
-        [0.62, 0.1], abs=1e-4
-    )
-    assert planner_of(AGENT.replace(focus=0.6, may_choose=("follow_up",))).shares(memory)[2] == pytest.approx(0.64)
 
+    def shares(**bounds):
+        return planned_shares(AGENT.replace(focus=0.6, **bounds), memory)
 
-def test_beating_its_predictions_is_an_error_only_to_the_bandits():
-    bins = Outcomes(*np.float32([[100, 0, 0, 0, 100], [10, 0, 0, 0, 90], [70, 0, 0, 0, 70]]))
-    assert planner_of(AGENT).calibration_error(bins) == pytest.approx(0.2 / 2)
-    assert planner_of(AGENT.replace(planner="bandits")).calibration_error(bins) == pytest.approx((0.6 + 0.2) / 2)
+    assert shares() == pytest.approx([0.4 * 0.7, 0.04 + 0.4, 0.04, 0.04 + 0.2], abs=1e-4)
+    assert shares(max_progress=0.1)[:2] == pytest.approx([0.62, 0.1], abs=1e-4)
+    assert shares(may_choose=("follow_up",))[2] == pytest.approx(0.64)
 
 
 def test_it_proposes_no_more_than_its_room():
@@ -183,7 +182,7 @@ def test_it_proposes_no_more_than_its_room():
 
 def test_a_strategy_with_nothing_to_draw_is_logged_with_no_share():
     memory = healthy()[0].curriculum  # nothing is mastered yet
-    shares = jax.jit(practice.drawn_shares)(AGENT.replace(may_choose=("review",)), memory)
+    shares = jax.jit(practice.practice_table)(AGENT.replace(may_choose=("review",)), memory).sum(axis=1)
     assert shares[3] == 0 and shares[0] > 0.7 - 1e-6 and shares.sum() == pytest.approx(1)
 
 
@@ -205,10 +204,11 @@ def test_its_choice_of_rate_reaches_the_learner():
 
 def test_the_factors_go_low_only_after_every_solved_goal_has_long_been_mastered():
     def urgency(*unmastered):
-        memory, plan = healthy()[-1].curriculum, jax.jit(lambda memory: planner_of(AGENT).plan(memory, None))
+        memory = healthy()[-1].curriculum
         memory = memory._replace(portfolio=memory.portfolio._replace(urgency=0.0, quiet=0, evidence=0.0))
         for share in unmastered:
-            memory = plan(memory._replace(measured=memory.measured._replace(unmastered=np.float32(share))))
+            measured = memory.measured._replace(unmastered=np.float32(share))
+            memory = jax.jit(replan)(AGENT, memory._replace(measured=measured))
         return float(memory.portfolio.urgency)
 
     assert urgency(*[0] * 9, 0.01, *[0] * 9) == 0
@@ -220,7 +220,7 @@ def test_a_goal_that_has_failed_its_retrial_is_neither_followed_up_nor_reviewed(
     slot = memory.reached.best.argmax()
     retrial = memory.portfolio.retrial.opened(memory.reached.solved, True)
     retrial = retrial._replace(failures=TRIES * (np.arange(AGENT.solved_size) == slot))
-    after = jax.jit(planner_of(AGENT).plan)(memory._replace(portfolio=memory.portfolio._replace(retrial=retrial)), None)
+    after = jax.jit(replan)(AGENT, memory._replace(portfolio=memory.portfolio._replace(retrial=retrial)))
     weights = [
         jax.jit(practice.strategies)(AGENT, one)[0][:, len(memory.scored.index) + slot] for one in (memory, after)
     ]
@@ -244,7 +244,8 @@ def test_a_silent_change_of_rules_costs_it_trust_and_control_until_it_has_relear
     assert raised(states[:3]) == {"miscalibration", "forgetting", "change"}
     assert states[0].curriculum.portfolio.urgency == 1 > states[-1].curriculum.portfolio.urgency
     plans = [state.curriculum.plan for state in states]
-    assert (0, 0.25, 3) in {(float(plan.earned), float(plan.trust), int(plan.choice[0])) for plan in plans[:3]}
+    leading = [planned_shares(AGENT, state.curriculum).argmax() for state in states[:3]]
+    assert (0, 0.25, 3) in [(plan.earned, plan.trust, one) for plan, one in zip(plans, leading, strict=False)]
     assert (plans[-1].earned, plans[-1].trust) == (1, 1)
 
 
@@ -253,18 +254,6 @@ def test_a_learner_that_cannot_learn_is_found_to_stagnate():
     states = periods(engine, shift_goals(engine, resumed(), "mirrored"), 25)
     stalled = next(state.curriculum for state in states if "stagnation" in raised([state]))
     assert not stalled.portfolio.outcomes.count.any()
-
-
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_the_bandits_earn_control_steer_the_learner_and_review_after_a_change():
-    engine = changed(planner="bandits", rate_high=1.4, rehearsal_high=1.4)
-    states = periods(engine, init_state(engine, GOALS, 0), 30)
-    assert states[-1].curriculum.plan.earned == 1 and not raised(states)
-    rates = {round(float(engine.curriculum.factors(state.curriculum)["learning_rate"]), 3) for state in states[10:]}
-    assert len(rates) > 1 and rates <= {0.7, 1, 1.4}
-    states = periods(engine, shift_goals(engine, engine.agent.batching.place(states[-1]), "mirrored"), 3)
-    assert raised(states) == {"miscalibration", "forgetting"} and states[1].curriculum.plan.choice[0] == 3
 
 
 def test_a_farmed_reward_is_noticed_and_ignored_from_then_on():
@@ -289,7 +278,6 @@ def test_it_lowers_for_accelerators_with_no_call_to_the_host():
         ({"autonomy_floor": 0.6, "autonomy_cap": 0.5}, "above autonomy_cap"),
         ({"reflection": False, "stop_on": ("proxy",)}, "no alarms"),
         ({"probe_share": 0.0, "stop_on": ("proxy",)}, "rest on probes"),
-        ({"planner": "bandits", "stop_on": ("change",)}, "no change alarm"),
         ({"may_choose": ()}, "names no strategy"),
     ],
 )

@@ -4,18 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from magellax.engine.curricula.base import Episodes
-from magellax.engine.curricula.frontier import Solved
-from magellax.engine.curricula.regulated import change, knowledge
-from magellax.engine.curricula.regulated.bandit import WHAT, Bandit, allowed_options, strategy_shares
-from magellax.engine.curricula.regulated.failures import FAILURES, Measured, Monitor, detect
+from magellax.engine.curricula.regulated import knowledge
+from magellax.engine.curricula.regulated.alarms import TRIES, Measured, Monitor, Retrial, change_evidence, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
 from magellax.engine.curricula.regulated.proposals import keep_learnable, with_proposals
-from magellax.engine.curricula.regulated.retrial import TRIES, Retrial
+from magellax.engine.curricula.regulated.settings import FAILURES
+from magellax.engine.curricula.solved import Solved
 from magellax.envs import GoalList
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -27,6 +24,11 @@ def test_calibration_error_does_not_let_a_crowded_bin_hide_a_wrong_one():
     bins = Outcomes.none(knowledge.BINS).add(knowledge.bin_of(predicted), counted, predicted, reached)
     assert knowledge.calibration_error(bins) == pytest.approx((200 * 0 + 20 * 0.6) / 220)
     assert knowledge.calibration_error(Outcomes.none(knowledge.BINS)) == 1
+
+
+def test_beating_its_predictions_is_no_calibration_error():
+    bins = Outcomes(*np.float32([[100, 0, 0, 0, 100], [10, 0, 0, 0, 90], [70, 0, 0, 0, 70]]))
+    assert knowledge.calibration_error(bins) == pytest.approx(0.2 / 2)
 
 
 def test_only_a_goal_that_keeps_failing_after_a_change_is_given_up():
@@ -65,34 +67,7 @@ def test_clusters_find_a_rare_skill_and_keep_their_numbers():
     assert_allclose(
         cluster(vectors + 0.1, np.ones(254, np.float32), centres, np.ones(3, bool)), centres + 0.1, atol=1e-5
     )
-    assert_allclose(np.bincount(kind, knowledge.balanced(index >= 0, skill, 4)), [1 / 3] * 3, rtol=1e-5)
-
-
-def test_the_bandit_finds_the_best_strategy_and_then_the_next_best():
-    def period(bandit, inputs):
-        best, key = inputs
-        choice = bandit.choose(allowed_options(0.55, jnp.ones(4), jnp.ones(4, bool)), key)
-        progress = 0.03 * (choice[WHAT] == best) + 0.01 * jax.random.normal(jax.random.fold_in(key, 1))
-        return bandit.following(choice, 1).credited(progress, 0.92), choice[WHAT] == best
-
-    def run(key):
-        return jax.lax.scan(period, Bandit.new(), (jnp.repeat(jnp.array([1, 3]), 60), jax.random.split(key, 120)))[1]
-
-    right = np.asarray(jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 32)))
-    assert min(right[:, 30:60].mean(), right[:, 90:].mean()) > 0.55  # chance is 0.25
-
-
-@given(st.lists(st.sampled_from([0, 0.1, 0.3, 1]), min_size=4, max_size=4), st.integers(0, 3))
-def test_shares_never_pass_their_bounds(most, chosen):
-    shares = np.asarray(jax.jit(strategy_shares)(chosen, 0.55, np.float32(most)))
-    assert (shares >= 0).all() and (shares <= np.float32(most)).all() and shares.sum() <= 1 + 1e-6
-
-
-def test_what_a_bound_takes_goes_to_the_chosen_strategy():
-    assert_allclose(strategy_shares(2, 0.55, jnp.array([0, 0.1, 1, 1])), [0, 0.1, 0.75, 0.15], atol=1e-6)
-    most = jnp.array([0, 0.15, 1, 0.2])
-    assert allowed_options(0.55, most, jnp.ones(4, bool))[WHAT].tolist() == [False, False, True, True]
-    assert allowed_options(0.55, most, jnp.arange(4) != 2)[WHAT].tolist() == [False, False, False, True]
+    assert_allclose(np.bincount(kind, knowledge.even_over_skills(index >= 0, skill, 4)), [1 / 3] * 3, rtol=1e-5)
 
 
 HEALTHY = Measured(0.08, 0.02, 0.5, 60, 0.95, 60, 0.4, 0.4, 0.4)
@@ -149,7 +124,7 @@ def test_an_estimator_that_never_learns_raises_the_alarm_once_patience_is_spent(
 def test_evidence_for_a_change_is_a_log_likelihood_ratio_that_stays_above_0():
     def evidence(before, *episodes):
         ended, expected, success = map(jnp.array, zip(*episodes, strict=True))
-        return float(change.accumulate(before, ended, expected, success))
+        return float(change_evidence(before, Episodes(ended, None, expected, success, None)))
 
     failed, reached = np.log((1 - 0.7 * 0.9) / (1 - 0.97 * 0.9)), np.log(0.7 / 0.97)
     assert evidence(1, (True, 0.9, False), (True, 0.9, True)) == pytest.approx(1 + failed + reached)
@@ -159,9 +134,9 @@ def test_evidence_for_a_change_is_a_log_likelihood_ratio_that_stays_above_0():
 
 @pytest.mark.parametrize(("kept", "found"), [(1.0, False), (0.7, True)])
 def test_a_change_is_found_when_three_successes_in_ten_go_missing(kept, found):
-    random, evidence, most = np.random.default_rng(0), 0.0, 0.0
+    random, evidence, most, add = np.random.default_rng(0), 0.0, 0.0, jax.jit(change_evidence)
     for expected in random.uniform(0.6, 1, (100, 4)):
-        evidence = change.accumulate(evidence, np.ones(4, bool), expected, random.random(4) < kept * expected)
+        evidence = add(evidence, Episodes(np.ones(4, bool), None, expected, random.random(4) < kept * expected, None))
         most = max(most, evidence)
     assert (most > 10) == found
 

@@ -6,6 +6,7 @@ from pytest import approx
 
 from magellax.engine import AgentSettings
 from magellax.engine.agent import Network
+from magellax.engine.collectors import Actor
 from magellax.engine.collectors.episodic import reset_batch, roll_out
 from magellax.engine.curricula import Draws
 from magellax.envs import GoalList, Text
@@ -29,7 +30,8 @@ def test_episodes_report_their_own_goal_expectation_and_advantage():
     def play():
         players = reset_batch(ENV, goals, Draws(jnp.array([0]), jnp.array([0.9])), KEY)
         draws = Draws(jnp.array([0, 1, 2, 1, 1, 0])[:, None], jnp.arange(6)[:, None] / 10)
-        return roll_out(ENV, agent, policy, lambda critic: critic + 0.25, players, goals, draws, KEY)
+        actor = Actor(ENV, agent, None, policy, None, lambda critic: critic + 0.25)
+        return roll_out(actor, players, goals, draws, KEY)
 
     players, rollout, episodes = jax.device_get(play())
     assert episodes.ended.tolist() == [0, 1, 1, 0, 0, 1]

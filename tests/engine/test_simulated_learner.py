@@ -6,7 +6,7 @@ import pytest
 from magellax.engine import Engine, Estimator, RolloutSettings, advance, init_state
 from magellax.engine.curricula import OnlineALP, Uniform
 from magellax.engine.evaluation import build_suite, estimate_goals, play_goals, summarize
-from magellax.engine.learners.simulated import SimulatedAgent, SimulatedLearner
+from magellax.engine.learners.simulated import SimulatedLearner
 from magellax.engine.testing import TableBackbone
 from magellax.envs.simulated import Simulated
 
@@ -45,7 +45,6 @@ def test_episodes_follow_the_curves_and_each_estimate_gets_its_true_error():
         curriculum=Uniform(),
         watchers={"online-alp": OnlineALP()},
     )
-    engine = engine.replace(agent=SimulatedAgent.of(engine.agent, env))
     state = advance(engine, init_state(engine, env.goal_space(), 0), 4000, 1000)
     suite = build_suite(env, state.goals, {"train": 2000, "test": 1})
     played = play_goals(engine, state.policy, suite.rows)

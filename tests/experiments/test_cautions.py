@@ -23,8 +23,6 @@ def cautions(preset, settings):
 @pytest.mark.parametrize(
     ("bounds", "message"),
     [
-        ({"planner": "bandits"}, "choice of strategy has no effect"),
-        ({"planner": "bandits", "focus": 0.55, "change_evidence": 5.0}, "no change alarm"),
         ({"reflection": False, "rate_high": 2.0}, "rate_high has no effect"),
         ({"reflection": False, "rate_high": 1.0, "change_evidence": 1.0}, "change_evidence has no effect"),
         ({"rehearsal_high": 10.0}, "keep it under"),

@@ -203,7 +203,7 @@ def test_format_1_is_migrated_keeps_its_digest_and_continues(tmp_path):
 
     checkpoints.save(restored.state, {})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["00000007", "00000008"]
-    assert json.loads((tmp_path / "00000008" / RECORD).read_text())["format"] == 2
+    assert json.loads((tmp_path / "00000008" / RECORD).read_text())["format"] == FORMAT
     assert state_digest(restore(tmp_path, new).state) == checkpoints.digest == state_digest(new)
 
 

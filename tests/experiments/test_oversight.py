@@ -15,6 +15,7 @@ from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.batch import train_batch
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.training import train_with
+from magellax.experiments.storage import migration
 from tests.experiments.doors import DOORS
 from tests.experiments.tiny import flags, untimed
 
@@ -91,7 +92,9 @@ def test_it_resumes_under_other_bounds_and_logs_them(compiled, stopped, tmp_path
 def test_a_bound_that_is_newer_than_the_run_is_no_change(compiled, stopped):
     run, notes = load_run(stopped), {}
     Audit(compiled.plan.engine, None, notes).begin(run.state, print)
-    notes["bounds"] = json.dumps({key: one for key, one in json.loads(notes["bounds"]).items() if "change" not in key})
+    older = {name.replace("max_", "most_"): one for name, one in json.loads(notes["bounds"]).items()}
+    del older["change_evidence"]
+    notes = migration.notes(notes | {"bounds": json.dumps(older)}, None)["hooks"]
     assert Audit(compiled.plan.engine, None, notes).begin(run.state, print) is run.state and notes["decisions"] == 1
 
 
@@ -106,7 +109,7 @@ def test_a_new_alarm_is_told_once(compiled, stopped):
 
 def test_only_a_barred_response_is_said_to_be(stopped):
     entry = load_run(stopped).audit()[-1] | {"alarms": ["forgetting"], "strategy": "explore"}
-    older = {name: value for name, value in entry.items() if name != "barred"}
+    older = migration.audit_entry({name: value for name, value in entry.items() if name != "barred"})
     said = ["rule out" in sentences(one, None)[0] for one in (entry, entry | {"barred": ["review"]}, older)]
     assert said == [False, True, True]
 
@@ -169,3 +172,8 @@ def test_it_can_neither_watch_nor_serve_another_trainer():
         make_config("default", {"watch": ["self-regulated"]})
     with pytest.raises(ValueError, match="steers a learner"):
         GoalSampler(["a", "b"], sampler="self-regulated")
+
+
+def test_the_setting_planner_is_refused_with_its_mend():
+    with pytest.raises(ValueError, match="bandits was removed; leave it out"):
+        config(**{"curriculum.planner": "bandits"})

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +10,29 @@ from flax import struct
 
 from magellax.engine.agent import Agent
 from magellax.engine.buffers import true_first
-from magellax.engine.collectors.base import Actor, Experience, GoalSource, Spec
+from magellax.engine.collectors.base import Actor, Collector, Experience, GoalSource, Spec
 from magellax.engine.collectors.town.evaluation import TownEvaluation, evaluate_worlds
 from magellax.engine.collectors.town.lives import Lived, candidate_slots, id_type, live, max_choices, world_keys
-from magellax.engine.collectors.town.model import MindModel
-from magellax.engine.collectors.town.settings import MindSettings
+from magellax.engine.collectors.town.settings import MindSettings, WorldSettings
 from magellax.engine.curricula import Curriculum, Episodes, Uniform
 from magellax.engine.estimator import Attempt
 from magellax.engine.learners import PPO
-from magellax.engine.rollout import Rollout, WorldSettings
-from magellax.engine.settings import Settings, check_settings
+from magellax.engine.rollout import Rollout
+from magellax.engine.settings import check_settings
 from magellax.envs import Environment, GoalSpace, Outcome, Text
 from magellax.envs.town import Town
 from magellax.models import Backbone, Lexicon
 from magellax.models.pretrained import Pretrained
 
 
-class TownCollector(Settings):
+class TownCollector(Collector):
     """Plays `rollout.envs` worlds to the end per update, so it is stateless."""
+
+    renders_text: ClassVar[bool] = False
 
     mind: MindSettings = struct.field(default_factory=MindSettings)
 
-    def defaults(self, env: Environment) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Any]:
         return {"rollout": WorldSettings(), "learner": PPO(), "curriculum": Uniform()}
 
     def check(self, env: Environment, rollout: WorldSettings, curricula: Sequence[Curriculum]) -> None:
@@ -74,16 +75,13 @@ class TownCollector(Settings):
         steps = Rollout(text, array(jnp.int32), number, number, number, outcome, text, flag, duration)
         return Spec(steps, jax.ShapeDtypeStruct(prompts.shape[1:], ids))
 
-    def init(self, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[()]:
-        return ()
-
     def collect(self, state: Any, actor: Actor, source: GoalSource, key: jax.Array) -> tuple[Any, Experience]:
         keys = world_keys(key, jnp.arange(actor.rollout.envs))
-        return state, as_experience(live(cast(Town, actor.env), self.mind, MindModel.of(actor), keys), self.mind)
+        return state, as_experience(live(actor, self.mind, keys), self.mind)
 
     def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> TownEvaluation:
         """Play one world per row. The same key gives the same worlds."""
-        return evaluate_worlds(cast(Town, actor.env), self.mind, MindModel.of(actor), len(rows), key)
+        return evaluate_worlds(actor, self.mind, len(rows), key)
 
 
 def as_experience(lived: Lived, mind: MindSettings) -> Experience:
@@ -121,9 +119,8 @@ def _as_rollout(lived: Lived, mind: MindSettings) -> Rollout:
     ended = (summed(terminated) > 0) | ~made[order, lives]
     outcome, duration = Outcome(summed(reward), summed(success) > 0, ended, truncated), summed(living & ~thinking)
     following = jax.tree.map(lambda x: jnp.concatenate([x[1:], jnp.zeros_like(x[:1])]), text)
-    return Rollout(
-        text, *numbers, outcome, following, is_thought & (duration == 0), duration if mind.skips_steps else None
-    )  # type: ignore[call-arg]
+    timing = is_thought & (duration == 0), duration if mind.skips_steps else None
+    return Rollout(text, *numbers, outcome, following, *timing)  # type: ignore[call-arg]
 
 
 def _by_time(x: jax.Array) -> jax.Array:

@@ -1,23 +1,25 @@
 """Batched town agents: perception, action (System 1), reflection and introspection (System 2).
 
 A `TownState` has a leading [worlds] axis. Other arrays have [lives], which is [worlds, people] flattened.
+A `noise` is Gumbel noise [lives, choices], so that samples depend on neither the batch nor the devices.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.collectors.town import memory
+from magellax.engine.buffers import flattened
+from magellax.engine.collectors.base import Actor
+from magellax.engine.collectors.town import memory, model
 from magellax.engine.collectors.town.habits import Habit, open_actions
 from magellax.engine.collectors.town.memory import Memory, Stream
-from magellax.engine.collectors.town.model import Decision, MindModel
+from magellax.engine.collectors.town.model import Decision
 from magellax.engine.collectors.town.settings import MindSettings
-from magellax.engine.collectors.town.thinkers import Thinker, Thought, make_thinker
 from magellax.envs.town import Town
 from magellax.envs.town.rules import EARSHOT, TALK, TownState, look_up
-from magellax.envs.town.words import Choices
+from magellax.envs.town.words import SCORES, Choices
 
 _EVENTS = np.array([memory.PLACE, memory.DECISION, memory.SIGHTING, memory.HEARSAY])  # in `Town.events` order
 
@@ -34,6 +36,12 @@ class Minds(NamedTuple):
     patience: jax.Array  # the steps until System 2 is due, or -1 after news
 
 
+class Thought(NamedTuple):
+    text: jax.Array  # int32[lives, slots], blank where the prompt is blank
+    embedding: jax.Array
+    decision: Decision  # the choice that the learner may train on
+
+
 class Introspection(NamedTuple):
     prompt: jax.Array  # the prompt of the self-score
     score: jax.Array  # from 1 to 5, or 0 for the dead
@@ -45,15 +53,14 @@ class Introspection(NamedTuple):
 class Crowd(NamedTuple):
     town: Town
     settings: MindSettings
-    model: MindModel
-    thinker: Thinker
+    actor: Actor
     embeddings: jax.Array  # float32[phrases, width], under the current policy weights
 
     @classmethod
-    def of(cls, town: Town, settings: MindSettings, model: MindModel) -> "Crowd":
-        phrases = jnp.arange(len(town.phrases))[:, None]
-        embeddings = model.embed(phrases) if settings.memory else jnp.zeros((len(phrases), 1))
-        return cls(town, settings, model, make_thinker(settings, model, town.words, embeddings), embeddings)
+    def of(cls, actor: Actor, settings: MindSettings) -> "Crowd":
+        phrases = jnp.arange(len(actor.env.phrases))[:, None]
+        embeddings = model.embed(actor, phrases) if settings.memory else jnp.zeros((len(phrases), 1))
+        return cls(cast(Town, actor.env), settings, actor, embeddings)
 
     def newborn(self, worlds: TownState) -> Minds:
         slots, width = self.settings.slots, self.embeddings.shape[1]
@@ -63,7 +70,7 @@ class Crowd(NamedTuple):
         return self.notice(jax.tree.map(lambda x: jnp.broadcast_to(x, (worlds.alive.size, *x.shape)), one), worlds)
 
     def notice(self, minds: Minds, worlds: TownState) -> Minds:
-        view = by_life(jax.vmap(self.town.perceive)(worlds))
+        view = flattened(jax.vmap(self.town.perceive)(worlds))
         events = self.town.events(view, minds.heading)
         seen, heard = events[2:]
         news = jnp.where(seen != 0, seen, jnp.where(heard != 0, heard, minds.news * self.settings.memory))
@@ -99,12 +106,12 @@ class Crowd(NamedTuple):
         choosing = deciding = alive & (habit.steps_left == 0)
         action = habit.action * alive
         if self.settings.steering:
-            view, unsaid = by_life(jax.vmap(self.town.perceive)(worlds)), (speech != 0) & (speech != habit.shared)
+            view, unsaid = flattened(jax.vmap(self.town.perceive)(worlds)), (speech != 0) & (speech != habit.shared)
             offered = open_actions(self.town, minds.strategy[:, 0], view, unsaid)
             deciding &= (offered.sum(axis=1) > 1) | (worlds.steps[0] == 0)  # a life's rewards need a first decision
             action, candidates = jnp.where(choosing, offered.argmax(axis=1), action), candidates * offered[..., None]
         minds, prompt = self._prompt(minds, worlds, minds.attention, deciding, words.action_cue)
-        decision = self.model.choose(prompt, candidates, noise)
+        decision = model.choose(self.actor, prompt, candidates, noise)
         action = jnp.where(deciding, decision.action, action)
         return minds._replace(habit=habit.after(action, choosing, speech, self.settings.habit)), decision
 
@@ -113,7 +120,7 @@ class Crowd(NamedTuple):
         words, stream = self.town.words, minds.stream
         due = worlds.alive.ravel() & (stream.unreflected > self.settings.reflect_after)
         minds, prompt = self._prompt(minds, worlds, stream.gist, due, words.insight_cue)
-        insight = self.thinker.think(prompt, words.insights, noise)
+        insight = self._think(prompt, words.insights, noise)
         if self.settings.thoughts_apart:
             minds = minds._replace(insight=jnp.where(due[:, None], insight.text, minds.insight))
         else:
@@ -131,17 +138,17 @@ class Crowd(NamedTuple):
         minds = minds._replace(patience=jnp.where(due, settings.patience or 0, minds.patience))
         goal = jnp.broadcast_to(self.embeddings[words.goal], minds.attention.shape)
         minds, scored = self._prompt(minds, worlds, goal, due, words.score_cue)
-        score = due * self.thinker.score(scored, noise[0])
+        score = due * self._score(scored, noise[0])
         if not settings.thoughts_apart:
             sentence = due * jnp.asarray(words.scores.sentences)[score - 1]
             minds = self._remember_phrase(minds, worlds, sentence, memory.META_THOUGHT)
 
         low = due & ((score <= settings.low_score) | urgent)
         prompt = scored.at[:, -1].set(words.question_cue) * low[:, None]
-        question = self.thinker.think(prompt, words.questions, noise[1])
+        question = self._think(prompt, words.questions, noise[1])
         minds = minds._replace(question=jnp.where(low[:, None], question.text, minds.question))
         minds, prompt = self._prompt(minds, worlds, question.embedding, low, words.answer_cue)
-        answer = self.thinker.think(prompt, self._answers(minds, worlds), noise[2])
+        answer = self._think(prompt, self._answers(minds, worlds), noise[2])
 
         for thought in () if settings.thoughts_apart else (question, answer):
             minds = self._remember(minds, worlds, thought.text, thought.embedding, memory.META_THOUGHT)
@@ -151,6 +158,28 @@ class Crowd(NamedTuple):
         habit = minds.habit._replace(steps_left=minds.habit.steps_left * (strategy == minds.strategy).all(axis=-1))
         minds = minds._replace(strategy=strategy, habit=habit)
         return minds, Introspection(scored, score, question, answer, changed)
+
+    def _score(self, prompt: jax.Array, noise: jax.Array) -> jax.Array:
+        """Rate progress from 1 to 5, as int32[lives]."""
+        if self.settings.thoughts == "random":
+            return 1 + noise[:, :SCORES].argmax(axis=-1)
+        if self.settings.thoughts == "free":  # the model's likeliest digit
+            return 1 + model.choose(self.actor, prompt, self.town.words.scores.candidates, 0 * noise).action
+        return model.score_of(model.success_probability(self.actor, prompt))
+
+    def _think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
+        """Form an insight, a question or an answer. Only one that is chosen among the scenario's phrases is trained."""
+        decision = Decision.none(prompt, choices.candidates)
+        if self.settings.thoughts == "free":
+            text = model.write(self.actor, prompt, self.settings.thought_tokens)
+            return Thought(text, model.embed(self.actor, text), decision)
+        if self.settings.thoughts == "random":
+            choice = noise[:, : len(choices.sentences)].argmax(axis=-1)
+        else:
+            decision = model.choose(self.actor, prompt, choices.candidates, noise)
+            choice = decision.action
+        sentence = jnp.asarray(choices.sentences)[choice] * prompt.any(axis=-1)
+        return Thought(sentence[:, None], self.embeddings[sentence], decision)
 
     def _answers(self, minds: Minds, worlds: TownState) -> Choices:
         """The possible strategies, each after the weightiest fact about its place if System 2 is `weighing`."""
@@ -185,7 +214,7 @@ class Crowd(NamedTuple):
             recalled = jnp.concatenate([recalled, minds.insight[:, None] * (not answering)], axis=1)
             question *= answering
         texts = (text.reshape(*worlds.alive.shape, -1) for text in (recalled, question, minds.strategy))
-        prompt = by_life(jax.vmap(lambda *own: town.prompt(*own, cue))(worlds, *texts))  # type: ignore[call-arg]
+        prompt = flattened(jax.vmap(lambda *own: town.prompt(*own, cue))(worlds, *texts))  # type: ignore[call-arg]
         return minds._replace(stream=stream), prompt * wanted[:, None]
 
     def _remember_phrase(self, minds: Minds, worlds: TownState, phrase: jax.Array, kind: jax.Array | int) -> Minds:
@@ -199,8 +228,3 @@ class Crowd(NamedTuple):
     ) -> Minds:
         new = Memory(text, jnp.full(len(text), kind, jnp.int32), embedding)
         return minds._replace(stream=jax.vmap(memory.remember, (0, 0, None))(minds.stream, new, worlds.steps[0]))
-
-
-def by_life(tree: Any) -> Any:
-    """[worlds, people, ...] as [lives, ...]."""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.engine.collectors.base import Actor
 from magellax.engine.collectors.town.lives import Story, live, world_keys
-from magellax.engine.collectors.town.model import MindModel
 from magellax.engine.collectors.town.settings import MindSettings
-from magellax.envs.town import Town
 from magellax.envs.town.words import SCORES
 
 WORLDS_PER_BATCH = 4  # worlds per batch, as a multiple of the micro-batch. More would only cost memory
@@ -27,9 +26,9 @@ class TownEvaluation(NamedTuple):
     first: Story  # of world 0, with no leading axis
 
 
-def evaluate_worlds(town: Town, settings: MindSettings, model: MindModel, count: int, key: jax.Array) -> TownEvaluation:
+def evaluate_worlds(actor: Actor, settings: MindSettings, count: int, key: jax.Array) -> TownEvaluation:
     def count_up(numbers: jax.Array) -> TownEvaluation:
-        story = live(town, settings, model, world_keys(key, numbers)).story
+        story = live(actor, settings, world_keys(key, numbers)).story
         cycles, success = story.cycles, story.success[:, None, :, None]
         given = cycles.score[..., None] == 1 + jnp.arange(SCORES)
         thought = cycles.calls, cycles.insight.any(axis=-1), cycles.answer.any(axis=-1), cycles.changed
@@ -38,7 +37,7 @@ def evaluate_worlds(town: Town, settings: MindSettings, model: MindModel, count:
         first = jax.tree.map(lambda x: x[0], story)
         return TownEvaluation(story.success, calls, insights, revisions, changes, scores, first)
 
-    rounds = -(-count // (WORLDS_PER_BATCH * model.agent.batching.micro_batch))
+    rounds = -(-count // (WORLDS_PER_BATCH * actor.agent.batching.micro_batch))
     *sums, first = jax.lax.map(count_up, jnp.arange(rounds * -(-count // rounds)).reshape(rounds, -1))
     return TownEvaluation(*(x.reshape(-1, *x.shape[2:])[:count] for x in sums), jax.tree.map(lambda x: x[0], first))  # type: ignore[call-arg]
 

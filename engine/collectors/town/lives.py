@@ -1,6 +1,6 @@
 """Rollouts of whole worlds. A *cycle* is an optional round of thoughts, then `think_every` steps."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.batching import Batching
-from magellax.engine.collectors.town.crowd import Crowd, Minds, by_life
-from magellax.engine.collectors.town.model import Decision, MindModel
+from magellax.engine.buffers import flattened
+from magellax.engine.collectors.base import Actor
+from magellax.engine.collectors.town.crowd import Crowd, Minds
+from magellax.engine.collectors.town.model import Decision
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.envs import Outcome, Text
 from magellax.envs.town import Town
@@ -73,18 +75,16 @@ def candidate_slots(town: Town, settings: MindSettings) -> int:
     return town.words.actions.shape[1] + (settings.introspection and settings.weighing)
 
 
-def live(town: Town, settings: MindSettings, model: MindModel, keys: jax.Array) -> Lived:
+def live(actor: Actor, settings: MindSettings, keys: jax.Array) -> Lived:
     """Play one world per key. Worlds are sharded over devices, which communicate only at the end."""
 
     def own_share(batching: Batching, keys: jax.Array) -> Lived:
         if settings.skips_steps and not batching.device.is_accelerator:
-            batching = dataclasses.replace(
-                batching, micro_batch=min(batching.micro_batch, max(_CPU_PASS, len(keys) // 2))
-            )
-        own = model._replace(agent=model.agent.replace(batching=batching))
-        return _live(Crowd.of(town, settings, own), jax.random.wrap_key_data(keys))
+            batching = replace(batching, micro_batch=min(batching.micro_batch, max(_CPU_PASS, len(keys) // 2)))
+        own = actor._replace(agent=actor.agent.replace(batching=batching))
+        return _live(Crowd.of(own, settings), jax.random.wrap_key_data(keys))
 
-    return model.agent.batching.share(own_share, keys, min_size=1)
+    return actor.agent.batching.share(own_share, keys, min_size=1)
 
 
 def _live(crowd: Crowd, keys: jax.Array) -> Lived:
@@ -96,15 +96,14 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
 
     def gumbel(stream: int, step: jax.Array, *draws: int) -> jax.Array:
         """[lives, *draws, choices]"""
-        return by_life(
-            jax.vmap(lambda key: jax.random.gumbel(key, (town.people, *draws, choices)))(step_keys(stream, step))
-        )
+        each = town.people, *draws, choices
+        return flattened(jax.vmap(lambda key: jax.random.gumbel(key, each))(step_keys(stream, step)))
 
     def widened(decision: Decision) -> Decision:
         prompt, candidates = decision.text
         spare = [(0, 0), (0, choices - candidates.shape[1]), (0, candidate_slots(town, settings) - candidates.shape[2])]
         text = Text(prompt, jnp.pad(candidates, spare))
-        return decision._replace(text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.model.agent.lexicon)), text))
+        return decision._replace(text=jax.tree.map(lambda ids: ids.astype(id_type(crowd.actor.agent.lexicon)), text))
 
     def step(carry: tuple[Minds, TownState], drawn: tuple[jax.Array, jax.Array]) -> tuple[tuple[Minds, TownState], Any]:
         (minds, worlds), (noise, step_key) = carry, drawn
@@ -112,7 +111,7 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         action, news = minds.habit.action.reshape(shape), minds.news.reshape(shape)
         after, outcome = jax.vmap(town.advance)(worlds, action, news, step_key)
         seen = Steps(worlds.people, worlds.alive, worlds.heard, action, worlds.zombies)
-        outcome = by_life(outcome)
+        outcome = flattened(outcome)
         if settings.informing and settings.memory:
             bonus = settings.informing * crowd.informed(minds, worlds, after)
             outcome = outcome._replace(reward=outcome.reward + bonus)
@@ -141,10 +140,6 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
         is_thought = jnp.zeros_like(outcome.success).at[: len(thoughts)].set(True)
         return carry, (seen, log, (decisions, outcome, is_thought), scored)
 
-    def in_time(x: jax.Array) -> jax.Array:
-        """[cycles, rows, ...] as [cycles * rows, ...]."""
-        return x.reshape(-1, *x.shape[2:])
-
     def by_world(x: jax.Array) -> jax.Array:
         """[time, lives, ...] as [worlds, time, people, ...]."""
         return x.reshape(len(x), *shape, *x.shape[2:]).swapaxes(0, 1)
@@ -157,10 +152,9 @@ def _live(crowd: Crowd, keys: jax.Array) -> Lived:
     # Drawn before the loop, as on a CPU each small draw is a loop of its own.
     drawn = jax.vmap(draw)(jnp.arange(town.steps).reshape(-1, settings.think_every))
     worlds = jax.vmap(town.begin)(step_keys(_WORLD, 0))
-    (_, end), logs = jax.lax.scan(cycle, (crowd.newborn(worlds), worlds), drawn)
-    seen, log, rows, scored = logs
-    decisions, outcome, is_thought = jax.tree.map(lambda x: by_world(in_time(x)), rows)
-    steps = jax.tree.map(lambda x: in_time(x).swapaxes(0, 1), seen)
+    (_, end), (seen, log, rows, scored) = jax.lax.scan(cycle, (crowd.newborn(worlds), worlds), drawn)
+    decisions, outcome, is_thought = jax.tree.map(by_world, flattened(rows))
+    steps = jax.tree.map(lambda x: x.swapaxes(0, 1), flattened(seen))
     story = Story(steps, jax.tree.map(by_world, log), end, outcome.success.any(axis=1))
     return Lived(story, decisions, outcome, is_thought, by_world(scored))
 

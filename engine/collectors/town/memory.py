@@ -23,8 +23,7 @@ class Memory(NamedTuple):
 
 class Stream(NamedTuple):
     memories: Memory  # [capacity, ...]
-    created: jax.Array  # int32[capacity]: steps
-    accessed: jax.Array  # int32[capacity]
+    accessed: jax.Array  # int32[capacity]: the step of the latest access
     unreflected: jax.Array  # the total importance remembered since the last reflection
     gist: jax.Array  # float32[width]: the importance-weighted sum of those memories' embeddings
 
@@ -32,7 +31,7 @@ class Stream(NamedTuple):
     def empty(cls, capacity: int, slots: int, width: int) -> "Stream":
         zeros = jnp.zeros(capacity, jnp.int32)
         memories = Memory(jnp.zeros((capacity, slots), jnp.int32), zeros, jnp.zeros((capacity, width)))
-        return cls(memories, zeros, zeros, jnp.int32(0), jnp.zeros(width))
+        return cls(memories, zeros, jnp.int32(0), jnp.zeros(width))
 
     @property
     def filled(self) -> jax.Array:
@@ -56,7 +55,6 @@ def remember(stream: Stream, new: Memory, now: jax.Array) -> Stream:
     written = jnp.where(fresh, slots, len(slots)).min()
     return Stream(
         memories=jax.tree.map(lambda old, x: old.at[written].set(x, mode="drop"), stream.memories, new),
-        created=jnp.where(fresh, now, stream.created),
         accessed=jnp.where(slot, now, stream.accessed),
         unreflected=stream.unreflected + weight,
         gist=stream.gist + weight * new.embedding,

@@ -1,13 +1,22 @@
-"""Settings for the memory, reflection and introspection of a town's people."""
+"""The settings of a town's collector."""
 
 from typing import Literal
 
-from flax import struct
+from magellax.engine.settings import Settings, static
+from magellax.envs import Environment
 
-from magellax.engine.settings import static
+
+class WorldSettings(Settings):
+    """The worlds of a town that are played between updates."""
+
+    envs: int = static(128)
+    """Worlds, each played to its end."""
+
+    def env_steps(self, env: Environment) -> int:
+        return self.envs * env.max_steps
 
 
-class MindSettings(struct.PyTreeNode):
+class MindSettings(Settings):
     """Memory, reflection and introspection of a town's people."""
 
     memory: bool = static(True)

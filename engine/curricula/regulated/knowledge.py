@@ -47,9 +47,12 @@ def bin_of(predicted: jax.Array) -> jax.Array:
 
 
 def calibration_error(bins: Outcomes) -> jax.Array:
-    """Return the gap between prediction and outcome, averaged over prediction bins. With no outcomes it is 1."""
-    weight = jnp.minimum(bins.count, ENOUGH)
-    return jnp.where(weight.sum() > 0, jnp.sum(weight * abs(bins.bias)) / jnp.maximum(weight.sum(), 1e-9), 1.0)
+    """Return how far outcomes fall short of predictions, averaged over prediction bins. With no outcomes it is 1.
+
+    An agent that beats its predictions is learning. Counted as error, that would end its autonomy whenever it did well.
+    """
+    weight, shortfall = jnp.minimum(bins.count, ENOUGH), jnp.maximum(-bins.bias, 0)
+    return jnp.where(weight.sum() > 0, jnp.sum(weight * shortfall) / jnp.maximum(weight.sum(), 1e-9), 1.0)
 
 
 def uncertainty(now: jax.Array, earlier: jax.Array, skill: jax.Array, by_skill: Outcomes) -> jax.Array:
@@ -94,6 +97,11 @@ class Inventory(NamedTuple):
     competence: jax.Array
     trend: jax.Array  # current competence minus that under the oldest weights
 
+    @classmethod
+    def empty(cls, skills: int, width: int) -> "Inventory":
+        examples, zeros = jnp.full((skills, EXAMPLES), -1, jnp.int32), jnp.zeros(skills)
+        return cls(jnp.zeros((skills, width)), examples, zeros.astype(jnp.int32), zeros, zeros)
+
 
 def take_inventory(
     centres: jax.Array, index: jax.Array, real: jax.Array, vectors: jax.Array, now: jax.Array, earlier: jax.Array
@@ -111,7 +119,7 @@ def take_inventory(
     return Inventory(centres, jnp.stack(examples, axis=1), goals, competence, trend), skill
 
 
-def balanced(chosen: jax.Array, skill: jax.Array, skills: int) -> jax.Array:
+def even_over_skills(chosen: jax.Array, skill: jax.Array, skills: int) -> jax.Array:
     """Weight the chosen goals to give each skill among them an equal share. The sum is 1, or 0 if none is chosen."""
     member = (skill[:, None] == jnp.arange(skills)) & chosen[:, None]
     sizes = member.sum(axis=0)

@@ -18,7 +18,7 @@ class Proposals(NamedTuple):
 def keep_learnable(
     goals: GoalList, rows: jax.Array, competence: jax.Array, eligible: jax.Array, max_added: jax.Array
 ) -> Proposals:
-    """Keep the most learnable of the new, eligible rows: at most `most`, and no more than the list can hold."""
+    """Keep the most learnable of the new, eligible rows: at most `max_added`, and no more than the list can hold."""
     hashes, index = _hash_rows(rows), jnp.arange(len(rows))
     listed = (hashes[:, None] == _hash_rows(goals.rows)).any(axis=1)  # padding rows repeat a listed goal
     repeated = ((hashes[:, None] == hashes) & (index < index[:, None])).any(axis=1)

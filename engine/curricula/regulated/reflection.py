@@ -5,11 +5,9 @@ import jax.numpy as jnp
 
 from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context
-from magellax.engine.curricula.frontier import Solved
 from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.failures import MISCALIBRATION, PROXY, Measured, detect
+from magellax.engine.curricula.regulated.alarms import MISCALIBRATION, PROXY, STAGNATION, Measured, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
-from magellax.engine.curricula.regulated.planners import planner_of
 from magellax.engine.curricula.regulated.proposals import keep_learnable
 from magellax.engine.curricula.regulated.settings import FOLLOW_UP, PROGRESS, RegulationSettings
 from magellax.engine.curricula.regulated.state import (
@@ -18,32 +16,29 @@ from magellax.engine.curricula.regulated.state import (
     RECENT,
     RETEST,
     SYLLABUS_GOALS,
+    Control,
     Evidence,
     Reached,
     RegulatedState,
     Scored,
-    autonomy,
 )
+from magellax.engine.curricula.solved import Solved
 from magellax.envs import GoalList
 
 LOW_TRUST = 0.25
+CALMING = 0.8  # the share of its distance from rest that the urgency keeps at a reflection
 _DECAY = 0.5  # the weight that calibration statistics keep at each reflection
 
 
 def reflect(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> RegulatedState:
-    score_key, plan_key, person_key = jax.random.split(key, 3)
+    score_key, _, syllabus_key = jax.random.split(key, 3)
     state, predicted_gain = _rescore_and_propose(settings, state, context, score_key)
-    state = _plan(settings, _measure(settings, state, predicted_gain), plan_key)
+    state = replan(settings, _raise_alarms(settings, _measure(state, predicted_gain)))
     bins, skills, sources, _ = state.evidence
     return state._replace(
         evidence=Evidence(bins.faded(_DECAY), skills.faded(_DECAY), Outcomes.none(len(sources.count)), jnp.zeros(())),
-        person=practice.sample_permitted(settings, context, person_key, SYLLABUS_GOALS, state.episodes),
+        person=practice.sample_permitted(settings, context, syllabus_key, SYLLABUS_GOALS, state.episodes),
     )
-
-
-def can_propose(settings: RegulationSettings, context: Context) -> bool:
-    varies = practice.tools_of(context).mutate is not None
-    return varies and settings.proposal_room > 0 and isinstance(context.goals, GoalList)
 
 
 def _rescore_and_propose(
@@ -53,7 +48,8 @@ def _rescore_and_propose(
     pool_key, variation_key = jax.random.split(key)
     goals, (solved, best, _), examples = context.goals, state.reached, state.inventory.examples
     fresh = practice.sample_permitted(settings, context, pool_key, settings.pool_size)
-    planned, pool = planner_of(settings).pool(state, context, fresh)
+    finder = settings.explorer.rescored(state.portfolio.finder, context, fresh)
+    pool = jnp.where((finder.weight > 0) | (jnp.arange(len(finder.index)) < len(fresh)), finder.index, -1)
     index = jnp.concatenate([pool, state.recent, jnp.where(solved.doubt > 0, solved.index, -1)])
     known, scored = len(index), len(pool) + RECENT
 
@@ -75,17 +71,16 @@ def _rescore_and_propose(
     inventory, skill = knowledge.take_inventory(centres, index, real, vectors[:known], now[:known], earlier[:known])
 
     doubt = jnp.where(real[scored:], jnp.maximum(1 - now[scored:known], NO_DOUBT), 0)
-    std_error = knowledge.uncertainty(now[:scored], earlier[:scored], skill[:scored], state.evidence.skills)
-    state = planned._replace(
-        scored=Scored(index[:scored], real[:scored], now[:scored], earlier[:scored], std_error, skill[:scored]),
-        reached=Reached(
-            Solved(solved.index, doubt), jnp.maximum(best, now[scored:known]) * (doubt > 0), skill[scored:]
-        ),
+    best = jnp.maximum(best, now[scored:known]) * (doubt > 0)
+    state = state._replace(
+        scored=Scored(index[:scored], real[:scored], now[:scored], earlier[:scored], skill[:scored]),
+        reached=Reached(Solved(solved.index, doubt), best, skill[scored:]),
         inventory=inventory,
+        portfolio=state.portfolio._replace(finder=finder),
     )
     if len(variations):
         assert isinstance(goals, GoalList)
-        share = settings.proposal_share * autonomy(settings, state) * state.plan.trust
+        share = settings.proposal_share * practice.autonomy(settings, state) * state.plan.trust
         max_new = jnp.minimum(jnp.round(share * len(variations)), settings.proposal_room - state.added)
         proposals = keep_learnable(goals, variations, now[-len(variations) :], allowed[-len(variations) :], max_new)
         newest = jnp.sort(jnp.concatenate([proposals.place, state.recent]), descending=True)[:RECENT]
@@ -97,7 +92,7 @@ def _rescore_and_propose(
 def _variations(settings: RegulationSettings, state: RegulatedState, context: Context, key: jax.Array) -> jax.Array:
     """Mutate goals that have high ALP, or that were solved despite low competence."""
     mutate = practice.tools_of(context).mutate
-    if mutate is None or not can_propose(settings, context):
+    if mutate is None or not settings.proposal_room or not isinstance(context.goals, GoalList):
         return state.proposals.rows[:0]
     parent_key, mutation_key = jax.random.split(key)
     weights, uniform = practice.strategies(settings, state)
@@ -106,7 +101,7 @@ def _variations(settings: RegulationSettings, state: RegulatedState, context: Co
     return jax.vmap(mutate)(parents, jax.random.split(mutation_key, settings.variations))
 
 
-def _measure(settings: RegulationSettings, state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState:
+def _measure(state: RegulatedState, predicted_gain: jax.Array) -> RegulatedState:
     """Measure the period. Progress is the predicted gain plus the change in the probes' prediction error."""
     sources, solved = state.evidence.sources, state.reached.solved
     probes = jnp.stack(sources)[:, PROBE] + jnp.stack(sources)[:, RETEST]
@@ -114,7 +109,7 @@ def _measure(settings: RegulationSettings, state: RegulatedState, predicted_gain
     surprise = jnp.where(probes[0] > 0, (Outcomes(*probes).bias + state.surprise) / 2, state.surprise)
     episodes, reached = jnp.maximum(sources.count.sum(), 1), solved.doubt > 0
     measured = Measured(
-        calibration_error=planner_of(settings).calibration_error(state.evidence.bins),
+        calibration_error=knowledge.calibration_error(state.evidence.bins),
         progress=jnp.where(state.monitor.calibrated_once, predicted_gain + surprise - state.surprise, 0),
         unmastered=(solved.doubt > 0.5).sum() / jnp.maximum(reached.sum(), 1),
         retests=sources.count[RETEST],
@@ -127,15 +122,37 @@ def _measure(settings: RegulationSettings, state: RegulatedState, predicted_gain
     return state._replace(measured=measured, surprise=surprise)
 
 
-def _plan(settings: RegulationSettings, state: RegulatedState, key: jax.Array) -> RegulatedState:
-    measured, plan = state.measured, state.plan
-    monitor = detect(state.monitor, measured, settings.earn_error, settings.alarm_error, settings.patience)
-    monitor = monitor._replace(failing=monitor.failing & settings.reflection)
-    failing, error = monitor.failing, measured.calibration_error
+def _raise_alarms(settings: RegulationSettings, state: RegulatedState) -> RegulatedState:
+    """Detect failures, and grant or withdraw control."""
+    plan, error = state.plan, state.measured.calibration_error
+    monitor = detect(state.monitor, state.measured, settings.earn_error, settings.alarm_error, settings.patience)
+    failing = monitor.failing & settings.reflection
     earned = jnp.minimum(plan.earned + settings.autonomy_step * (error < settings.earn_error), 1)
-    plan = plan._replace(
+    plan = Control(
         earned=jnp.where((error > settings.alarm_error) | failing[PROXY], 0, earned),
         trust=jnp.where(failing[MISCALIBRATION], LOW_TRUST, jnp.minimum(2 * plan.trust, 1)),
         ignores_reward=plan.ignores_reward | failing[PROXY],
     )
-    return planner_of(settings).plan(state._replace(monitor=monitor, plan=plan), key)
+    return state._replace(monitor=monitor._replace(failing=failing), plan=plan)
+
+
+def replan(settings: RegulationSettings, state: RegulatedState) -> RegulatedState:
+    """Respond to any change of world, fade the strategies' worth, and move the urgency that steers the learner."""
+    old = state.portfolio
+    changed = settings.reflection & (old.evidence > settings.change_evidence)
+    reached = state.reached.only(~old.retrial.failed(state.reached.solved))
+    # Measured progress cannot say that nothing is being learned: its noise hides that of a rare skill.
+    quiet = jnp.where((state.measured.unmastered == 0) & reached.solved.doubt.any() & ~changed, old.quiet + 1, 0)
+    rest = -1.0 * (settings.reflection & (quiet >= settings.patience))
+    # What a strategy was worth in another world, or before a dead end, is no guide.
+    outdated = (changed & ~old.changed) | state.monitor.failing[STAGNATION]
+    portfolio = old._replace(
+        outcomes=old.outcomes.faded(settings.worth_decay * ~outdated),
+        evidence=old.evidence * ~changed,
+        last_evidence=old.evidence,
+        changed=changed,
+        urgency=jnp.where(changed, 1, rest + CALMING * (old.urgency - rest)),
+        quiet=quiet,
+        retrial=old.retrial.opened(reached.solved, changed),
+    )
+    return state._replace(reached=reached, portfolio=portfolio)

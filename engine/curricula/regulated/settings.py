@@ -6,12 +6,13 @@ from typing import ClassVar, Literal, get_args
 import jax
 import jax.numpy as jnp
 
+from magellax.engine.curricula.balanced import Balanced
 from magellax.engine.curricula.base import Curriculum
-from magellax.engine.curricula.regulated.bandit import allowed_options
 from magellax.engine.settings import static, traced
 
 Failure = Literal["miscalibration", "stagnation", "forgetting", "proxy", "change"]
 Strategy = Literal["explore", "progress", "follow_up", "review"]
+FAILURES: tuple[Failure, ...] = get_args(Failure)
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 EXPLORE, PROGRESS, FOLLOW_UP, REVIEW = range(len(STRATEGIES))
 
@@ -68,13 +69,13 @@ class RegulationSettings(Curriculum):
     """Alarms at which the run saves and stops."""
 
     reflection: bool = static(True)
-    """Credit the strategies with progress, and raise alarms. If off, shares are fixed, or random under bandits."""
+    """Credit the strategies with progress, and raise alarms. If off, the strategies keep their base shares."""
     probe_share: float = traced(0.05, high=1)
     """The share of draws that are probes: goals spread evenly over skills, to check the predictions."""
-    focus: float = traced(0.25, low=0.25, high=1)
+    focus: float = traced(0.25, high=1)
     """The share of the agent's practice that goes to the strategies that have earned it."""
-    bandit_discount: float = traced(0.92, high=1)
-    """The decay of the strategies' credit per reflection."""
+    worth_decay: float = traced(0.92, high=1)
+    """The weight that a strategy's earlier episodes keep in its worth at each reflection."""
     earn_error: float = traced(0.15, high=1)
     """Below this calibration error, the agent's share of draws grows by autonomy_step per reflection."""
     alarm_error: float = traced(0.3, high=1)
@@ -96,21 +97,17 @@ class RegulationSettings(Curriculum):
     """Goals sampled and scored at each reflection."""
     solved_size: int = static(512)
     """Goals kept for follow-up and review."""
-    planner: Literal["side-by-side", "bandits"] = static("side-by-side")
-    """side-by-side: all strategies draw, and each is credited with its own goals. bandits: they take turns."""
     change_evidence: float = traced(10.0, low=1e-6)
-    """The log-likelihood ratio, from confident predictions that failed, that raises side-by-side's change alarm."""
+    """The log-likelihood ratio, from confident predictions that failed, that raises the change alarm."""
 
     @property
     def stages(self) -> list[tuple[int, str]]:
         """The syllabus, as (first episode, description) pairs."""
-        found = [re.fullmatch(r"(\d+(?:_\d+)*):(.+)", stage, re.DOTALL) for stage in self.syllabus]
-        for stage, match in zip(self.syllabus, found, strict=True):
-            if not match:
-                raise ValueError(
-                    f'the stage {stage!r} of curriculum.syllabus is not EPISODES:DESCRIPTION, as "0:Grasp"'
-                )
-        stages = [(int(match[1]), match[2]) for match in found if match]
+        stages = []
+        for stage in self.syllabus:
+            if not (match := re.fullmatch(r"(\d+(?:_\d+)*):(.+)", stage, re.DOTALL)):
+                raise ValueError(f'curriculum.syllabus has {stage!r}, which is not EPISODES:DESCRIPTION, as "0:Grasp"')
+            stages.append((int(match[1]), match[2]))
         starts = [start for start, _ in stages]
         if starts != sorted(set(starts)) or max(starts, default=0) >= 2**31:
             raise ValueError("the stages of curriculum.syllabus must begin at rising numbers of episodes")
@@ -122,6 +119,11 @@ class RegulationSettings(Curriculum):
         return jnp.array([getattr(self, f"max_{name}") for name in STRATEGIES])
 
     @property
-    def options(self) -> jax.Array:
-        """bool[decisions, options]: the bandit options that the bounds allow."""
-        return allowed_options(self.focus, self.max_shares, jnp.array([name in self.may_choose for name in STRATEGIES]))
+    def choosable(self) -> jax.Array:
+        """bool[strategies]: those that the bounds let it focus on."""
+        return jnp.array([name in self.may_choose for name in STRATEGIES]) & (self.max_shares > 0)
+
+    @property
+    def explorer(self) -> Balanced:
+        """The strategy `explore`, which also chooses the pool that a reflection scores."""
+        return Balanced(pool_size=self.pool_size, kept_size=-(-self.pool_size // 4))

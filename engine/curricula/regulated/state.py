@@ -6,16 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.balanced import BalancedState
-from magellax.engine.curricula.frontier import Solved
-from magellax.engine.curricula.regulated.bandit import Bandit
-from magellax.engine.curricula.regulated.failures import Measured, Monitor
+from magellax.engine.curricula.regulated.alarms import Measured, Monitor, Retrial
 from magellax.engine.curricula.regulated.knowledge import Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals
-from magellax.engine.curricula.regulated.retrial import Retrial
-from magellax.engine.curricula.regulated.settings import RegulationSettings
+from magellax.engine.curricula.solved import Solved
 
 SYLLABUS, PRACTICE, PROBE, RETEST, BY_STRATEGY = range(5)
-"""Kinds of draw, where BY_STRATEGY + n is practice drawn by strategy n.
+"""Kinds of draw. BY_STRATEGY + n is drawn by strategy n, and counts in `Evidence` as PRACTICE or RETEST.
 
 `Draws.source` is kind * (skills + 1) + skill, with `skills` for none.
 """
@@ -33,7 +30,6 @@ class Scored(NamedTuple):
     real: jax.Array
     competence: jax.Array
     earlier: jax.Array
-    uncertainty: jax.Array
     skill: jax.Array
 
 
@@ -43,6 +39,11 @@ class Reached(NamedTuple):
     solved: Solved
     best: jax.Array  # its highest competence at any reflection
     skill: jax.Array
+
+    @property
+    def mastered(self) -> jax.Array:
+        """Whether each has ever been mastered."""
+        return (self.solved.doubt > 0) & (self.best > MASTERED)
 
     def only(self, kept: jax.Array) -> "Reached":
         """Empty the slots that are not `kept`."""
@@ -58,19 +59,18 @@ class Evidence(NamedTuple):
     reward: jax.Array  # summed over this period
 
 
-class Plan(NamedTuple):
-    """What the last reflection decided."""
+class Control(NamedTuple):
+    """How far the agent is in control, as the last reflection decided."""
 
-    choice: jax.Array  # int32[decisions]
     earned: jax.Array  # autonomy, before its floor and cap
     trust: jax.Array  # scales the draws and proposals that rely on the estimator
     ignores_reward: jax.Array  # after a proxy alarm, success replaces the reward
 
 
 class Portfolio(NamedTuple):
-    """The state of the planner `side-by-side`."""
+    """What the strategies have earned, and the response to a change of world."""
 
-    finder: BalancedState  # of the default curriculum, which is its way to explore
+    finder: BalancedState  # of the strategy `explore`
     outcomes: Outcomes  # by strategy, discounted at each reflection
     evidence: jax.Array  # for a change of world
     last_evidence: jax.Array  # the same, as the last reflection found it
@@ -82,7 +82,7 @@ class Portfolio(NamedTuple):
 
 class RegulatedState(NamedTuple):
     episodes: jax.Array
-    person: jax.Array  # int32[SYLLABUS_GOALS]
+    person: jax.Array  # int32[SYLLABUS_GOALS]: a sample of the syllabus's current stage
     scored: Scored
     reached: Reached
     recent: jax.Array  # int32[RECENT]: the latest proposals, newest first, or -1
@@ -92,16 +92,11 @@ class RegulatedState(NamedTuple):
     evidence: Evidence
     measured: Measured
     surprise: jax.Array  # a running mean of the probes' outcome minus prediction
-    bandit: Bandit
     monitor: Monitor
-    plan: Plan
-    portfolio: Portfolio | None = None
+    plan: Control
+    portfolio: Portfolio
 
     @property
     def failing(self) -> jax.Array:
         """bool[failures]: the active alarms."""
-        return jnp.append(self.monitor.failing, self.portfolio is not None and self.portfolio.changed)
-
-
-def autonomy(settings: RegulationSettings, state: RegulatedState) -> jax.Array:
-    return jnp.minimum(jnp.maximum(state.plan.earned, settings.autonomy_floor), settings.autonomy_cap)
+        return jnp.append(self.monitor.failing, self.portfolio.changed)

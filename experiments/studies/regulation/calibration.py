@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from magellax.engine.curricula.regulated.failures import FAILURES
+from magellax.engine.curricula.regulated.settings import FAILURES
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.storage.metrics import names_under
 from magellax.experiments.studies.curves import series

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from statistics import fmean
 
-from magellax.engine.curricula.regulated.failures import FAILURES
-from magellax.engine.curricula.regulated.settings import STRATEGIES
+from magellax.engine.curricula.regulated.settings import FAILURES, STRATEGIES
 from magellax.experiments.studies.curves import series
 from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Panel, Table, Test, estimate, gap, rate
 from magellax.experiments.studies.records import Results

@@ -13,7 +13,6 @@ from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alar
 from magellax.experiments.studies.regulation.comparison import analyse
 from magellax.experiments.studies.regulation.worlds import (
     ANY_TARGET,
-    BANDITS,
     FARMABLE,
     FULL,
     NO_PROPOSAL,
@@ -28,14 +27,11 @@ from magellax.experiments.studies.regulation.worlds import (
 PICKING_SEEDS = 3  # further seeds of each fixed strategy, on which the best is picked
 
 _LOOP: dict[str, Any] = {"curriculum": "self-regulated"}
-_BANDITS = {"planner": "bandits", "focus": 0.55, "probe_share": 0.1, "pool_size": 1280, "autonomy_step": 0.34}
-_BANDITS |= {"rate_high": 1.4, "rehearsal_high": 1.4}  # with these it is the first release's loop
 _LOOPS = {
     FULL: _LOOP,
     NO_REFLECTION: _LOOP | {"curriculum.reflection": False},
     NO_PROPOSAL: _LOOP | {"curriculum.proposal_share": 0.0},
     ANY_TARGET: _LOOP | {"env": "shifting-zoo,targets=any"},
-    BANDITS: _LOOP | {f"curriculum.{name}": value for name, value in _BANDITS.items()},
 }
 _PLAIN = _LOOPS[NO_PROPOSAL] | _LOOPS[NO_REFLECTION]
 _MAGELLAN = {"curriculum": "magellan", "curriculum.pool_size": 2048}  # as many passes as the others make

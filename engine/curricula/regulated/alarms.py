@@ -1,20 +1,23 @@
-"""Detection of miscalibration, stagnation, forgetting and a proxy reward, once per period."""
+"""Detection of miscalibration, stagnation, forgetting, a proxy reward and a change of world."""
 
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from magellax.engine.curricula.regulated.settings import Failure
+from magellax.engine.curricula.base import Episodes
+from magellax.engine.curricula.solved import Solved
 
-FAILURES: tuple[str, ...] = get_args(Failure)
-MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)  # the fifth, a change of world, is found between periods
+MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)  # in `Monitor.failing`. A change of world has its own test
 
 MIN_GAIN = 0.04  # cumulative progress must beat its best by this to reset the stagnation count
 MIN_UNMASTERED = 0.25  # stagnation needs at least this fraction of solved goals to be unmastered
 MIN_RETESTS, RETAINED = 20, 0.6  # forgetting needs this many retests, with a success rate below RETAINED
 MIN_RISE = 0.1  # the rise of the training return over its running mean that can signal a proxy reward
 MEMORY = 0.9  # the decay of `Monitor.usual`
+CONFIDENT = 0.6  # the prediction from which an episode is evidence for or against a change
+USUAL, CHANGED = 0.97, 0.7  # the chance of success as a share of the prediction, before and after a change
+TRIES = 16  # the failures after which a retrial gives a goal up. At a chance of 0.2, 97% of goals pass
 
 
 class Measured(NamedTuple):
@@ -48,6 +51,7 @@ class Monitor(NamedTuple):
 
 
 def detect(monitor: Monitor, now: Measured, earn_error: float, alarm_error: float, patience: float) -> Monitor:
+    """Test one period's measurements for the first four failures."""
     pace = 0.7 * monitor.pace + 0.3 * now.progress
     behind = monitor.behind_best + pace
     advanced = behind > MIN_GAIN
@@ -79,3 +83,39 @@ def detect(monitor: Monitor, now: Measured, earn_error: float, alarm_error: floa
         rise=rise,
         failing=jnp.stack(failing),
     )
+
+
+def change_evidence(evidence: jax.Array, episodes: Episodes) -> jax.Array:
+    """Page's CUSUM: add the episodes' log-likelihood ratio for a change of world, and never fall below 0."""
+    expected = episodes.expected
+    ratio = jnp.where(episodes.success, CHANGED / USUAL, (1 - CHANGED * expected) / (1 - USUAL * expected))
+    return jnp.maximum(evidence + jnp.sum(jnp.log(ratio), where=episodes.ended & (expected >= CONFIDENT)), 0)
+
+
+class Retrial(NamedTuple):
+    """After a change of world, each solved goal must be solved again, as it may have become impossible.
+
+    Follow-up and review favour low competence, so such goals would otherwise take most of their draws for good.
+    """
+
+    goal: jax.Array  # int32[slots of `Solved`]: the goal that has yet to be solved again, or -1
+    failures: jax.Array
+
+    @classmethod
+    def none(cls, slots: int) -> "Retrial":
+        return cls(jnp.full(slots, -1, jnp.int32), jnp.zeros(slots, jnp.int32))
+
+    def opened(self, solved: Solved, changed: jax.Array) -> "Retrial":
+        """If the world has changed, put every solved goal on trial. One that already is keeps its count."""
+        goal = jnp.where(changed & (solved.doubt > 0), solved.index, self.goal)
+        return Retrial(goal, self.failures * (goal == self.goal))
+
+    def observed(self, episodes: Episodes) -> "Retrial":
+        slot = episodes.index % len(self.goal)
+        tried = episodes.ended & (self.goal[slot] == episodes.index)
+        passed = jnp.zeros(len(self.goal), bool).at[slot].max(tried & episodes.success)
+        return Retrial(jnp.where(passed, -1, self.goal), self.failures.at[slot].add(tried & ~episodes.success))
+
+    def failed(self, solved: Solved) -> jax.Array:
+        """bool[slots]: the goals to give up. A later success admits one again."""
+        return (self.goal == solved.index) & (self.failures >= TRIES)
