@@ -2,24 +2,26 @@
 
 import io
 import json
-import os
 import zipfile
 import zlib
-from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from magellax.experiments.goal_sampler.chooser import Saved
+from magellax.experiments.storage import migration
 
-FORMAT = 3  # format 1 has only strings as goals, and no openings, reward_range or monitor
-_SINCE_3 = ("dispersion.", "signal.", "partial_credit")  # the arrays for graded rewards
+FORMAT = 3
 _RECORD = "record"
 
 
-def packed(saved: Saved) -> bytes:
-    text, file = json.dumps({"format": FORMAT, **saved.record}).encode(), io.BytesIO()
-    np.savez(file, allow_pickle=False, **{_RECORD: np.frombuffer(text, np.uint8)}, **saved.arrays)
-    return file.getvalue()
+class Saved(NamedTuple):
+    record: dict[str, Any]  # plain JSON
+    arrays: dict[str, np.ndarray]
+
+    def packed(self) -> bytes:
+        text, file = json.dumps({"format": FORMAT, **self.record}).encode(), io.BytesIO()
+        np.savez(file, allow_pickle=False, **{_RECORD: np.frombuffer(text, np.uint8)}, **self.arrays)
+        return file.getvalue()
 
 
 def unpacked(content: bytes, source: object) -> Saved:
@@ -29,20 +31,6 @@ def unpacked(content: bytes, source: object) -> Saved:
         found = record["format"]
     except (ValueError, KeyError, TypeError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{source} is damaged, or is not what a GoalSampler saved; restore it") from error
-    if found not in (1, 2, FORMAT):
+    if found not in range(1, FORMAT + 1):
         raise ValueError(f"{source} has format {found}, and this version of magellax reads formats up to {FORMAT}")
-    return Saved(record, arrays, _SINCE_3 if found < 3 else ())
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """The file appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    return Saved(migration.sampler_record(record), arrays)

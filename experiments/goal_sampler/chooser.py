@@ -1,28 +1,49 @@
-"""What a `GoalSampler` asks of the method behind it, and what the methods in NumPy share."""
+"""The method behind a `GoalSampler`."""
 
-import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from magellax.experiments.goal_sampler.archive import Saved
 from magellax.experiments.suggestions import suggest
 
 
-class Saved(NamedTuple):
-    record: dict[str, Any]  # plain JSON
-    arrays: dict[str, np.ndarray]
-    lacks: tuple[str, ...] = ()  # prefixes of the arrays that its format did not have, which start afresh
+class Setting(NamedTuple):
+    default: float
+    low: float
+    high: float
 
 
 class Chooser:
-    """Goals are numbered in the order in which they came. A method that raises must leave it unchanged."""
+    """Goals are numbered in the order in which they came. A method that raises must leave it unchanged.
+
+    One that runs in NumPy keeps its whole state in `arrays`, and so needs only `chances`, `learn` and `competence`.
+    """
+
+    SETTINGS: ClassVar[dict[str, Setting]] = {}  # each is given as sampler.NAME
+    RECORDS: ClassVar[dict[str, float]] = {}  # the arrays that have an entry for each goal, with its first value
 
     uses_groups: bool = False
     reads_singly: bool = False  # whether it takes outcomes one by one, in their order, whatever their groups
     predicts: bool = True  # whether its competence is good for a prompt with no record
+
+    def __init__(
+        self, texts: Sequence[str], groups: Sequence[Any], seed: int, settings: Mapping[str, Any], saved: Saved | None
+    ) -> None:
+        self.settings, self.seed, self.texts = self._checked(settings), seed, list(texts)
+        self.arrays = self._blank(len(texts)) | self.start(groups, saved is None)
+        if saved is not None:
+            added = saved.record.get("added", ())
+            arrays = {name: x for name, x in self.arrays.items() if name.startswith(added)} | saved.arrays
+            if arrays.keys() != self.arrays.keys() or any(len(arrays[x]) != len(texts) for x in self.RECORDS):
+                raise ValueError("the saved sampler does not fit its own goals; restore it")
+            self.arrays = arrays
+
+    def start(self, groups: Sequence[str | None], fresh: bool) -> dict[str, np.ndarray]:
+        """The arrays other than `RECORDS`. Unless `fresh`, only their names matter."""
+        return {}
 
     def chances(self) -> np.ndarray:
         """float64[goals]: each one's chance of being the next draw."""
@@ -48,58 +69,24 @@ class Chooser:
         return mixed(self.competence(texts, numbers), completions)
 
     def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
-        raise NotImplementedError
-
-    def saved(self) -> Saved:
-        raise NotImplementedError
-
-
-class ArrayChooser(Chooser):
-    """A chooser whose whole state is `arrays`. Those in `RECORDS` have an entry for each goal."""
-
-    Settings: ClassVar[Any]  # a dataclass of floats, whose fields have (low, high) as their metadata's bounds
-    RECORDS: ClassVar[dict[str, float]] = {}  # with their first values
-
-    def __init__(
-        self, texts: Sequence[str], groups: Sequence[str | None], seed: int, settings: Any, saved: Saved | None
-    ) -> None:
-        self.settings, self.seed, self.texts = settings, seed, list(texts)
-        self.arrays = self._blank(len(texts)) | self.start(groups, saved is None)
-        if saved is not None:
-            arrays = {name: x for name, x in self.arrays.items() if name.startswith(saved.lacks)} | saved.arrays
-            if arrays.keys() != self.arrays.keys() or any(len(arrays[x]) != len(texts) for x in self.RECORDS):
-                raise ValueError("the saved sampler does not fit its own goals; restore it")
-            self.arrays = arrays
-
-    def start(self, groups: Sequence[str | None], fresh: bool) -> dict[str, np.ndarray]:
-        """The other arrays. Unless `fresh`, only their names matter."""
-        return {}
-
-    def add(self, texts: Sequence[str], groups: Sequence[str | None]) -> None:
         self.texts += texts
         self.arrays |= {name: np.append(self.arrays[name], more) for name, more in self._blank(len(texts)).items()}
 
     def saved(self) -> Saved:
-        return Saved({"settings": {f"sampler.{name}": x for name, x in vars(self.settings).items()}}, self.arrays)
+        return Saved({"settings": {f"sampler.{name}": x for name, x in self.settings.items()}}, self.arrays)
 
-    @classmethod
-    def read_settings(cls, sampler: str, given: Mapping[str, Any]) -> Any:
-        fields = {f"sampler.{field.name}": field for field in dataclasses.fields(cls.Settings)}
-        values = {name.replace("-", "_"): value for name, value in given.items()}
-        for name, value in values.items():
-            if name not in fields:
-                raise ValueError(f"the sampler {sampler} has no setting {name}; {suggest(name, fields)}")
-            low, high = fields[name].metadata["bounds"]
-            if not isinstance(value, Real) or not (math.isfinite(value) and low <= value <= high):
+    def _checked(self, given: Mapping[str, Any]) -> dict[str, float]:
+        known = {f"sampler.{name}": setting for name, setting in self.SETTINGS.items()}
+        for name, value in given.items():
+            if name not in known:
+                raise ValueError(f"this sampler has no setting {name}; {suggest(name, known)}")
+            _, low, high = known[name]
+            if not isinstance(value, Real) or not low <= float(value) <= high:
                 raise ValueError(f"{name} must be between {low:g} and {high:g}, but got {value!r}")
-        return cls.Settings(**{fields[name].name: float(value) for name, value in values.items()})
+        return {name: float(given.get(f"sampler.{name}", setting.default)) for name, setting in self.SETTINGS.items()}
 
     def _blank(self, count: int) -> dict[str, np.ndarray]:
         return {name: np.full(count, value, float) for name, value in self.RECORDS.items()}
-
-
-def bounded(default: float, low: float, high: float) -> Any:
-    return dataclasses.field(default=default, metadata={"bounds": (low, high)})
 
 
 def mixed(chance: np.ndarray, completions: int) -> np.ndarray:

@@ -9,12 +9,11 @@ and a third the chance that a group's rewards differ.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from magellax.experiments.goal_sampler.chooser import ArrayChooser, bounded, mixed, weighted_draw
+from magellax.experiments.goal_sampler.chooser import Chooser, Setting, mixed, weighted_draw
 from magellax.experiments.goal_sampler.features import KINDS, SIZES, TOPICS, Features, expanded
 from magellax.experiments.goal_sampler.outcomes import partial_credit
 
@@ -34,18 +33,15 @@ _OWN = {"effect": 0, "effect_variance": np.nan, "seen_at": -1}  # what each has 
 _SHARED = {"weights": np.zeros(len(_PRIOR)), "covariance": np.diag(_PRIOR), "own_variance": 1.0, "groups": 0}
 
 
-@dataclass(frozen=True)
-class InformativeSettings:
-    power: float = bounded(4.0, 0, 64)
-    """A prompt's weight is its expected p(1 - p), times its dispersion's root, to this power. 0 draws uniformly."""
-    epsilon: float = bounded(0.02, 0, 1)
-    """The share of draws that ignore the weights."""
-    drift: float = bounded(3e-4, 0, 1)
-    """How fast the policy is assumed to change: the share of the prior variance that returns with each group."""
-
-
-class Informative(ArrayChooser):
-    Settings = InformativeSettings
+class Informative(Chooser):
+    SETTINGS: ClassVar[dict[str, Setting]] = {
+        # A prompt's weight is its expected p(1 - p), times its dispersion's root, to this power. 0 draws uniformly.
+        "power": Setting(4.0, 0, 64),
+        # The share of draws that ignore the weights.
+        "epsilon": Setting(0.02, 0, 1),
+        # How fast the policy is assumed to change: the share of the prior variance that returns with each group.
+        "drift": Setting(3e-4, 0, 1),
+    }
     RECORDS: ClassVar[dict[str, float]] = {
         prefix + name: first for prefix in (_MEAN, _DISPERSION, _SIGNAL) for name, first in _OWN.items()
     }
@@ -63,7 +59,7 @@ class Informative(ArrayChooser):
 
     def chances(self) -> np.ndarray:
         pool, weights = self._pool()
-        epsilon, count = self.settings.epsilon, len(self.texts)
+        epsilon, count = self.settings["epsilon"], len(self.texts)
         return (1 - epsilon) * np.bincount(pool, weights, count) + epsilon / count
 
     def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
@@ -88,7 +84,7 @@ class Informative(ArrayChooser):
         pool, weights = self._pool()
         weighted = np.resize(pool[weighted_draw(weights, generator, count, distinct)], count)
         anywhere = generator.integers(len(self.texts), size=count)
-        return np.where(generator.random(count) < self.settings.epsilon, anywhere, weighted)
+        return np.where(generator.random(count) < self.settings["epsilon"], anywhere, weighted)
 
     def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
         for number, outcomes, row in zip(numbers, groups, self._rows(np.array(numbers)).astype(float), strict=True):
@@ -136,9 +132,8 @@ class Informative(ArrayChooser):
 
     def _observe(self, prefix: str, number: int, row: np.ndarray, successes: float, trials: float) -> None:
         state, level = self._regression(prefix), np.arange(_LEVEL)
-        state["covariance"][level, level] += self.settings.drift * np.maximum(
-            _PRIOR[level] - state["covariance"][level, level], 0
-        )
+        learned = np.maximum(_PRIOR[level] - state["covariance"][level, level], 0)
+        state["covariance"][level, level] += self.settings["drift"] * learned
         towards, own = state["covariance"] @ row, self._own_variances(state, np.array([number]))[0]
         variance = row @ towards + own
         slope, curvature = _evidence(row @ state["weights"] + state["effect"][number], variance, successes, trials)
@@ -156,7 +151,7 @@ class Informative(ArrayChooser):
     def _own_variances(self, state: dict[str, np.ndarray], numbers: np.ndarray) -> np.ndarray:
         """What is known of a prompt's effect fades as the policy changes."""
         seen_at = np.where(numbers < 0, -1, state["seen_at"][numbers])
-        faded = state["effect_variance"][numbers] + self.settings.drift * (state["groups"] - seen_at)
+        faded = state["effect_variance"][numbers] + self.settings["drift"] * (state["groups"] - seen_at)
         return np.where(seen_at < 0, state["own_variance"], np.minimum(faded, state["own_variance"]))
 
     def _pool(self) -> tuple[np.ndarray, np.ndarray]:
@@ -168,7 +163,7 @@ class Informative(ArrayChooser):
             dispersion = _expected(self._posterior(_DISPERSION, pool, rows)) if self._graded else 1
             # The root, or a kind of prompt whose first groups all tied would be written off before it could be learned.
             score = _expected(chance * (1 - chance)) * dispersion**0.5 + 1e-12
-            weights = stands_for * (score / score.max()) ** self.settings.power
+            weights = stands_for * (score / score.max()) ** self.settings["power"]
             self._scored = pool, weights / weights.sum()
         return self._scored
 

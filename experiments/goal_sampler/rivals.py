@@ -1,27 +1,22 @@
 """Three published samplers for GRPO. None reads a prompt's text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from magellax.experiments.goal_sampler.chooser import ArrayChooser, bounded
+from magellax.experiments.goal_sampler.chooser import Chooser, Setting
 from magellax.experiments.goal_sampler.outcomes import partial_credit
 
 
-@dataclass(frozen=True)
-class MoPPSSettings:
-    candidates: float = bounded(16, 1, 1e9)
-    """Prompts considered for each one that is drawn."""
-    decay: float = bounded(0.5, 0, 1)
-    """A prompt's earlier counts are multiplied by this at each new group."""
-
-
-class MoPPS(ArrayChooser):
+class MoPPS(Chooser):
     """Model predictive prompt selection: Thompson draws from a Beta posterior for each prompt, nearest to 0.5."""
 
-    Settings, predicts = MoPPSSettings, False
+    predicts = False
+    SETTINGS: ClassVar[dict[str, Setting]] = {
+        "candidates": Setting(16, 1, 1e9),  # prompts considered for each one that is drawn
+        "decay": Setting(0.5, 0, 1),  # a prompt's earlier counts are multiplied by this at each new group
+    }
     RECORDS: ClassVar[dict[str, float]] = {"successes": 0, "failures": 0, "partial_credit": 0}
 
     def chances(self) -> np.ndarray:
@@ -34,7 +29,7 @@ class MoPPS(ArrayChooser):
     def draw(self, generator: np.random.Generator, count: int, distinct: bool) -> np.ndarray:
         """A batch repeats a prompt only if it is larger than the set."""
         goals = len(self.texts)
-        candidates = generator.choice(goals, min(round(self.settings.candidates * count), goals), replace=False)
+        candidates = generator.choice(goals, min(round(self.settings["candidates"] * count), goals), replace=False)
         drawn = generator.beta(*self._posterior(candidates))
         return np.resize(candidates[np.argsort(np.abs(drawn - 0.5))], count)
 
@@ -42,7 +37,7 @@ class MoPPS(ArrayChooser):
         for number, outcomes in zip(numbers, groups, strict=True):
             counts = sum(outcomes), len(outcomes) - sum(outcomes), partial_credit(outcomes)
             for name, count in zip(self.RECORDS, counts, strict=True):
-                self.arrays[name][number] = self.settings.decay * self.arrays[name][number] + count
+                self.arrays[name][number] = self.settings["decay"] * self.arrays[name][number] + count
 
     def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
         successes, failures = (1 + self.arrays[name][numbers] for name in ("successes", "failures"))
@@ -57,22 +52,18 @@ class MoPPS(ArrayChooser):
         return 1 + successes + moved, 1 + failures - moved
 
 
-@dataclass(frozen=True)
-class GRESOSettings:
-    keep: float = bounded(0.1, 0, 1)
-    """After z groups in a row with no signal, a prompt is kept with this chance to the power z."""
-    floor: float = bounded(0.01, 1e-9, 1)
-    """The least chance of being kept."""
-
-
-class GRESO(ArrayChooser):
+class GRESO(Chooser):
     """Skips the prompts whose latest groups had no signal."""
 
-    Settings, predicts = GRESOSettings, False
+    predicts = False
+    SETTINGS: ClassVar[dict[str, Setting]] = {
+        "keep": Setting(0.1, 0, 1),  # a prompt's chance of being kept shrinks by this at each such group in a row
+        "floor": Setting(0.01, 1e-9, 1),  # the least chance of being kept
+    }
     RECORDS: ClassVar[dict[str, float]] = {"streak": 0, "latest": 0.5}
 
     def chances(self) -> np.ndarray:
-        kept = np.maximum(self.settings.keep ** self.arrays["streak"], self.settings.floor)
+        kept = np.maximum(self.settings["keep"] ** self.arrays["streak"], self.settings["floor"])
         return kept / kept.sum()
 
     def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
@@ -84,20 +75,14 @@ class GRESO(ArrayChooser):
         return np.where(numbers < 0, 0.5, self.arrays["latest"][numbers])
 
 
-@dataclass(frozen=True)
-class SECSettings:
-    rate: float = bounded(0.5, 1e-6, 1)
-    """How far a group's value moves, at each call of `update`, to the mean absolute advantage of its prompts."""
-    temperature: float = bounded(0.1, 1e-3, 1e3)
-    """Groups are drawn by the softmax of their values over this."""
-
-
-class SEC(ArrayChooser):
+class SEC(Chooser):
     """The self-evolving curriculum: a bandit over given groups of prompts, so it has knowledge that the others lack."""
 
-    Settings, predicts = SECSettings, False
-    RECORDS: ClassVar[dict[str, float]] = {}
-    uses_groups = True
+    predicts, uses_groups = False, True
+    SETTINGS: ClassVar[dict[str, Setting]] = {
+        "rate": Setting(0.5, 1e-6, 1),  # how far an update moves a group's value to its mean absolute advantage
+        "temperature": Setting(0.1, 1e-3, 1e3),  # groups are drawn by the softmax of their values over this
+    }
 
     def start(self, groups: Sequence[str | None], fresh: bool) -> dict[str, np.ndarray]:
         self._names = {name: arm for arm, name in enumerate(dict.fromkeys(groups))}
@@ -105,7 +90,7 @@ class SEC(ArrayChooser):
         return {"value": np.zeros(len(self._names)), "success": np.full(len(self._names), 0.5)}
 
     def chances(self) -> np.ndarray:
-        weights = np.exp((self.arrays["value"] - self.arrays["value"].max()) / self.settings.temperature)
+        weights = np.exp((self.arrays["value"] - self.arrays["value"].max()) / self.settings["temperature"])
         return (weights / weights.sum() / np.bincount(self._arm))[self._arm]
 
     def learn(self, numbers: Sequence[int], groups: Sequence[Sequence[float]]) -> None:
@@ -113,7 +98,9 @@ class SEC(ArrayChooser):
         advantages = [np.abs(one - np.mean(one)).mean() / (np.std(one) + 1e-6) for one in map(np.array, groups)]
         for name, observed in (("value", np.array(advantages)), ("success", np.array(list(map(np.mean, groups))))):
             for arm in np.unique(arms):
-                self.arrays[name][arm] += self.settings.rate * (observed[arms == arm].mean() - self.arrays[name][arm])
+                self.arrays[name][arm] += self.settings["rate"] * (
+                    observed[arms == arm].mean() - self.arrays[name][arm]
+                )
 
     def competence(self, texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
         return np.where(numbers < 0, 0.5, self.arrays["success"][self._arm[numbers]])

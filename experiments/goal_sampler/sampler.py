@@ -12,19 +12,21 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from magellax.experiments.formatting import counted, quoted
-from magellax.experiments.goal_sampler.archive import packed, unpacked, write_whole
-from magellax.experiments.goal_sampler.chooser import ArrayChooser, Chooser, Saved
+from magellax.experiments.goal_sampler.archive import Saved, unpacked
+from magellax.experiments.goal_sampler.chooser import Chooser
 from magellax.experiments.goal_sampler.informative import Informative
 from magellax.experiments.goal_sampler.monitor import Monitor
 from magellax.experiments.goal_sampler.outcomes import checked_outcomes, checked_range, grouped
 from magellax.experiments.goal_sampler.prompts import Prompt, checked_prompts, key_of, shared_openings, text_of
 from magellax.experiments.goal_sampler.rivals import GRESO, SEC, MoPPS
 from magellax.experiments.parsing import local_path
+from magellax.experiments.storage.folder import Folder
+from magellax.experiments.suggestions import suggest
 
 DeviceKind = Literal["cpu", "gpu", "tpu"]
 
 DEFAULT = "informative"
-CHOOSERS: dict[str, type[ArrayChooser]] = {DEFAULT: Informative, "mopps": MoPPS, "greso": GRESO, "sec": SEC}
+CHOOSERS: dict[str, type[Chooser]] = {DEFAULT: Informative, "mopps": MoPPS, "greso": GRESO, "sec": SEC}
 
 _PROBED = 128  # goals, for each of the diagnostics' means
 
@@ -38,8 +40,7 @@ class GoalSampler:
 
     Args:
         goals: The prompts, as strings or as lists of chat messages. They come back exactly as they were given.
-        sampler: informative, mopps, greso, sec, a curriculum of `magellax train`, or `module:Class`. None is
-            informative or, given a `model`, a `device` or a curriculum's settings, magellan.
+        sampler: informative (the default), mopps, greso, sec, a curriculum of `magellax train`, or `module:Class`.
         model: What reads the texts for a curriculum: a built-in size, a Hugging Face id or a folder. None is tiny.
         groups: Each goal's group. Only sec and a curriculum with expert knowledge take them.
         seed: The same seed and the same calls give the same draws.
@@ -67,10 +68,13 @@ class GoalSampler:
             raise ValueError("there are no goals; give one or more")
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
             raise ValueError(f"seed must be between 0 and 2**32 - 1, but got {seed!r}")
-        for_a_model = (
-            model is not None or device != "cpu" or any(x.partition(".")[0] not in (x, "sampler") for x in settings)
-        )
-        self._name, self._seed, self._draws = sampler or ("magellan" if for_a_model else DEFAULT), int(seed), 0
+        for_a_model = any(name.partition(".")[0] not in (name, "sampler") for name in settings)
+        if (sampler or DEFAULT) in CHOOSERS and (model is not None or device != "cpu" or for_a_model):
+            raise ValueError(
+                f"the sampler {sampler or DEFAULT} has no model, and takes no model, device or a model's settings; "
+                'leave them out, or name a sampler that has one, such as sampler="magellan"'
+            )
+        self._name, self._seed, self._draws = sampler or DEFAULT, int(seed), 0
         self._range, self._device, self._monitor = checked_range(reward_range), device, Monitor()
         self._prompts, self._groups, self._numbers = list[Prompt](), list[str | None](), dict[Hashable, int]()
         self._openings = shared_openings(prompts)
@@ -151,8 +155,9 @@ class GoalSampler:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything to one file, from which `load` continues exactly."""
+        (path := local_path(path)).parent.mkdir(parents=True, exist_ok=True)
         with _LOCK:
-            write_whole(local_path(path), self.state_dict()["archive"])
+            Folder(path.parent).write(path.name, self.state_dict()["archive"])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: DeviceKind = "cpu") -> Self:
@@ -163,10 +168,10 @@ class GoalSampler:
     def state_dict(self) -> dict[str, Any]:
         """What `save` writes, as bytes in a dict, for a trainer's own checkpoint."""
         with _LOCK:
-            own, arrays, _ = self._chooser.saved()
+            own, arrays = self._chooser.saved()
             record = {"sampler": self._name, "seed": self._seed, "draws": self._draws, "reward_range": self._range}
             record |= {"goals": list(zip(self._prompts, self._groups, strict=True)), "openings": self._openings}
-            return {"archive": packed(Saved(record | own | {"monitor": dataclasses.asdict(self._monitor)}, arrays))}
+            return {"archive": Saved(record | own | {"monitor": dataclasses.asdict(self._monitor)}, arrays).packed()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Become the sampler that `state` came from, with its goals and settings."""
@@ -187,8 +192,8 @@ class GoalSampler:
         saved = unpacked(content, source)
         record = saved.record
         self._name, self._seed, self._draws = record["sampler"], record["seed"], record["draws"]
-        self._range, self._device = checked_range(record.get("reward_range", (0, 1))), device
-        self._openings, self._monitor = record.get("openings", []), Monitor(**record.get("monitor", {}))
+        self._range, self._device = checked_range(record["reward_range"]), device
+        self._openings, self._monitor = record["openings"], Monitor(**record["monitor"])
         self._prompts, self._groups = map(list, zip(*record["goals"], strict=True))
         self._numbers = {key_of(prompt): number for number, prompt in enumerate(self._prompts)}
         try:
@@ -199,26 +204,21 @@ class GoalSampler:
     def _make_chooser(self, model: str | None, settings: Mapping[str, Any], saved: Saved | None) -> Chooser:
         texts, has_groups = self._texts(range(len(self._prompts))), self._groups[0] is not None
         if kind := CHOOSERS.get(self._name):
-            if saved is None and (model is not None or self._device != "cpu"):
-                raise ValueError(
-                    f"the sampler {self._name} has no model, and runs in NumPy; leave model and device out"
-                )
             self._check_groups(kind.uses_groups, has_groups)
-            return kind(texts, self._groups, self._seed, kind.read_settings(self._name, settings), saved)
+            return kind(texts, self._groups, self._seed, settings, saved)
 
-        from magellax.experiments.goal_sampler.configuration import as_stored, check_name
-        from magellax.experiments.goal_sampler.curriculum import CurriculumChooser
+        from magellax.engine.curricula import CURRICULA
+        from magellax.experiments.config.stored import stored_config
+        from magellax.experiments.goal_sampler.curriculum import CurriculumChooser, configure
 
-        check_name(self._name, CHOOSERS)
-        model = model or "tiny"
-        settings = settings if saved is None else as_stored(self._name, model, settings)
-        chooser = CurriculumChooser(self._name, model, self._seed, settings, self._device, _warn, len(texts))
-        self._check_groups(chooser.uses_groups, has_groups)
+        if self._name not in CURRICULA and ":" not in self._name:
+            raise ValueError(f"unknown sampler {self._name!r}; {suggest(self._name, [*CHOOSERS, *CURRICULA])}")
         if saved is None:
-            chooser.start(texts, self._groups)
+            config = configure(self._name, model or "tiny", self._seed, settings, len(texts))
         else:
-            chooser.restore(texts, self._groups, saved)
-        return chooser
+            config = stored_config({"curriculum": self._name, "model": model, "seed": self._seed, **settings})
+        self._check_groups(config.curriculum.expert_knowledge, has_groups)
+        return CurriculumChooser(texts, self._groups, config, self._device, _warn, saved)
 
     def _check_groups(self, needed: bool, given: bool) -> None:
         if needed != given:

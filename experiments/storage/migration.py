@@ -198,3 +198,10 @@ def _without_bandits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> di
             pool, proposals = np.split(current[path], [-len(current["curriculum/recent"])])
             current[path] = np.concatenate([pool, np.zeros(like.shape[0] - len(current[path]), like.dtype), proposals])
     return current
+
+
+def sampler_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate a saved `GoalSampler`'s record. Its entry "added" then has the prefixes of arrays that start afresh."""
+    added = ("dispersion.", "signal.", "partial_credit") if record["format"] < 3 else ()  # for graded rewards
+    current = {"reward_range": (0, 1), "openings": [], "monitor": {}, **record, "added": added}
+    return current | {"settings": settings(record["settings"])} if "model" in record else current

@@ -2,13 +2,16 @@
 
 import json
 import os
+import zlib
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from magellax.engine.curricula import SAMPLERS
+from magellax.engine.curricula import CURRICULA
+from magellax.engine.testing import TableBackbone
 from magellax.experiments.goal_sampler import GoalSampler
 from magellax.experiments.goal_sampler.outcomes import checked_outcomes
 
@@ -18,9 +21,26 @@ QUICK = {"estimator.batch_size": 16, "estimator.refresh_every": 4, "estimator.le
 TINY_T5 = str(Path(__file__).parents[1] / "models" / "pretrained" / "tiny" / "t5")
 
 
+@dataclass(frozen=True)
+class Hashing(TableBackbone):
+    def encode(self, text):
+        return [zlib.crc32(word.encode()) % len(self.words) for word in text.split()]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A user's model that reads any text, and compiles much sooner than a transformer."""
+
+    def load(self, phrases):
+        return Hashing.load(list(map(str, range(64))))
+
+
+TABLE = "tests.experiments.test_goal_sampler:Table"
+
+
 def make(seed=0, **settings):
     """All share their compiled programs."""
-    return GoalSampler(GOALS, seed=seed, settings=QUICK | {"curriculum.epsilon_decay": 1.0} | settings)
+    return GoalSampler(GOALS, "magellan", seed=seed, settings=QUICK | {"curriculum.epsilon_decay": 1.0} | settings)
 
 
 def teach(sampler, rounds, easy=1.0, hard=0.0):
@@ -52,7 +72,7 @@ def test_it_draws_where_competence_moves():
 
 @pytest.mark.slow
 def test_spread_avoids_goals_that_always_earn_half_marks(tmp_path):
-    sampler = GoalSampler(EASY + HARD, "spread", settings=QUICK | {"curriculum.epsilon_decay": 1.0})
+    sampler = GoalSampler(EASY + HARD, "spread", model=TABLE, settings=QUICK | {"curriculum.epsilon_decay": 1.0})
     for _ in range(10):
         sampler.update(EASY[:8] + HARD[:8], [[0.5] * 4] * 8 + [[0, 1, 0, 1]] * 8)
     sampler.add(["count to 99"])
@@ -113,8 +133,10 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
             GoalSampler.load(path)
 
 
-def test_a_call_that_names_a_model_or_its_settings_gets_magellan():
-    assert GoalSampler(GOALS, settings={"text.longest": 50, **QUICK})._name == "magellan"
+@pytest.mark.parametrize("arguments", [{"model": "tiny"}, {"device": "gpu"}, {"settings": {"text.longest": 50}}])
+def test_a_call_that_gives_a_model_or_its_settings_must_name_the_sampler(arguments):
+    with pytest.raises(ValueError, match='name a sampler that has one, such as sampler="magellan"'):
+        GoalSampler(GOALS, **arguments)
 
 
 def test_a_forked_process_is_refused_and_does_not_hang(monkeypatch):
@@ -174,16 +196,16 @@ def test_a_bad_call_changes_nothing():
 )
 def test_a_bad_argument_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
-        GoalSampler(**{"goals": GOALS} | arguments)
+        GoalSampler(**{"goals": GOALS, "sampler": "magellan"} | arguments)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SAMPLERS if "eval" not in name and name != "self-regulated"])
+@pytest.mark.parametrize("name", [name for name in CURRICULA if "eval" not in name and name != "self-regulated"])
 def test_every_sampler_runs_and_outgrows_its_room(name, tmp_path):
-    expert, more = SAMPLERS[name].expert_knowledge, [f"count to {number}" for number in range(10, 30)]
-    pool = {"curriculum.pool_size": 128} if hasattr(SAMPLERS[name], "pool_size") else {}
+    expert, more = CURRICULA[name].expert_knowledge, [f"count to {number}" for number in range(10, 30)]
+    pool = {"curriculum.pool_size": 128} if hasattr(CURRICULA[name], "pool_size") else {}
     groups = ["easy"] * 10 + ["hard"] * 11 if expert else None
-    sampler = GoalSampler(GOALS, name, groups=groups, settings=QUICK | pool)
+    sampler = GoalSampler(GOALS, name, model=TABLE, groups=groups, settings=QUICK | pool)
     teach(sampler, 8, easy=0.0)
     teach(sampler, 8)
     sampler.add(more, ["easy"] * 20 if expert else None)
@@ -197,7 +219,7 @@ def test_every_sampler_runs_and_outgrows_its_room(name, tmp_path):
 def test_a_pretrained_model_reads_goals_that_are_cut():
     settings = QUICK | {"text.longest": 12, "text.overlong": "cut"}
     with pytest.warns(UserWarning, match="reads only that many"):
-        sampler = GoalSampler(GOALS, model=TINY_T5, settings=settings)
+        sampler = GoalSampler(GOALS, "magellan", model=TINY_T5, settings=settings)
         teach(sampler, 40)
         easy, hard, longer = sampler.competence([EASY[0], HARD[0], HARD[0] + " and more"])
     assert easy > hard + 0.2 and longer == pytest.approx(hard)

@@ -9,7 +9,7 @@ import numpy as np
 
 from magellax.experiments.goal_sampler import GoalSampler
 from magellax.experiments.goal_sampler.chooser import weighted_draw
-from magellax.experiments.goal_sampler.informative import InformativeSettings
+from magellax.experiments.goal_sampler.informative import Informative
 from magellax.experiments.goal_sampler.sampler import CHOOSERS, DEFAULT
 from magellax.experiments.studies.findings import (
     Cell,
@@ -35,7 +35,7 @@ REPORTED = [name for name in SETS if not name.startswith("tuning")]
 _BASELINES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "uniform": np.ones_like,
     "oracle": lambda p: p * (1 - p),
-    "greedy oracle": lambda p: (p * (1 - p)) ** InformativeSettings.power,  # what ours would do if it knew every p
+    "greedy oracle": lambda p: (p * (1 - p)) ** Informative.SETTINGS["power"].default,  # ours, if it knew every p
 }
 
 
