@@ -15,29 +15,32 @@ def numbered(size, capacity=None, first=0):
     return GoalList.of(np.arange(first, first + size)[:, None], capacity)
 
 
+def call(method, curriculum, labels, queue_length, state, world, *arguments):
+    goals, updates, due, now, old, wins = world
+    names, groups = labels
+    context = Context(
+        goals,
+        updates,
+        due,
+        queue_length,
+        lambda rows, oldest: jnp.where(oldest, old, now)[rows[:, 0]],
+        lambda rows, key: jax.random.bernoulli(key, wins[rows[:, 0]]),
+        Labels(names, lambda rows: jnp.array(groups)[rows[:, 0]]) if groups else None,
+    )
+    return getattr(curriculum, method)(*(() if method == "init" else (state,)), context, *arguments)
+
+
+# The curriculum is an argument, so drivers that differ only in traced settings share their programs.
+compiled, compiled_draw = (jax.jit(call, static_argnums=(0, 2, 3, *count)) for count in ((), (7,)))
+
+
 class Driver:
     """Holds a curriculum's state. `now`, `old` and `wins` are tables by goal number, and so is `groups`."""
 
-    def __init__(self, curriculum, goals, groups=None, names=("impossible", "easy", "hard"), queue_length=4):
+    def __init__(self, curriculum, goals, groups=(), names=("impossible", "easy", "hard"), queue_length=4):
         self.goals, self.updates, self.due = goals, 0, True
         self.now = self.old = self.wins = np.zeros(32)
-        self.curriculum = curriculum
-
-        def call(method, state, world, *arguments):
-            goals, updates, due, now, old, wins = world
-            context = Context(
-                goals,
-                updates,
-                due,
-                queue_length,
-                lambda rows, oldest: jnp.where(oldest, old, now)[rows[:, 0]],
-                lambda rows, key: jax.random.bernoulli(key, wins[rows[:, 0]]),
-                groups and Labels(names, lambda rows: jnp.array(groups)[rows[:, 0]]),
-            )
-            return getattr(curriculum, method)(*(() if method == "init" else (state,)), context, *arguments)
-
-        self._call = jax.jit(call, static_argnums=0)
-        self._draw = jax.jit(call, static_argnums=(0, 4))
+        self.curriculum, self._fixed = curriculum, ((names, tuple(groups)), queue_length)
         self.state = None
         self.state = self.ask("init", KEY)
 
@@ -46,7 +49,7 @@ class Driver:
         return self.goals, self.updates, self.due, *tables
 
     def ask(self, method, *arguments):
-        return self._call(method, self.state, self._world(), *arguments)
+        return compiled(method, self.curriculum, *self._fixed, self.state, self._world(), *arguments)
 
     def observe(self, index, success=0, ended=1, advantage=0):
         index, success, ended, advantage = np.broadcast_arrays(index, success, ended, advantage)
@@ -62,7 +65,7 @@ class Driver:
         self.state = self.ask("goals_changed", kept, KEY)
 
     def draw(self, count):
-        return self._draw("draw", self.state, self._world(), KEY, count).index
+        return compiled_draw("draw", self.curriculum, *self._fixed, self.state, self._world(), KEY, count).index
 
     def chances(self):
         return probabilities(self.ask("distribution"), self.goals)

@@ -47,7 +47,7 @@ def test_a_language_models_gradients_equal_the_one_device_result(model):
     assert fingerprint(eight) == fingerprint(one)
 
 
-def test_environments_split_over_the_data_axis_play_the_same_episodes(monkeypatch):
+def test_split_environments_play_the_same_episodes_and_restore_on_one_device(monkeypatch, tmp_path):
     sizes, real = set(), batching.Batching.map
 
     def spy(self, function, batch):
@@ -57,8 +57,15 @@ def test_environments_split_over_the_data_axis_play_the_same_episodes(monkeypatc
     monkeypatch.setattr("magellax.engine.collectors.episodic.MIN_ENVS", 2)
     monkeypatch.setattr(batching.Batching, "map", spy)
     rollout = RolloutSettings(envs=21, steps=2)
-    assert_close(run(build(rollout=rollout, devices=jax.devices()), 6), run(build(rollout=rollout), 6))
+    eight, one = build(rollout=rollout, devices=jax.devices()), build(rollout=rollout)
+    assert_close(saved := run(eight, 6), run(one, 6))
     assert sizes == {3}
+
+    Checkpoints(tmp_path, fingerprint(eight)).save(saved, {})
+    restored = Checkpoints(tmp_path, fingerprint(one)).restore(state_template(one, GOALS), pytest.fail).state
+    assert state_digest(restored) == state_digest(saved)
+    assert len(restored.key.sharding.device_set) == 1
+    assert_close(run(one, 3, restored), run(eight, 3, saved))
 
 
 def test_runs_batches_and_frozen_weights_split_over_three_axes(monkeypatch):
@@ -73,14 +80,3 @@ def test_runs_batches_and_frozen_weights_split_over_three_axes(monkeypatch):
     assert 0 < updates < 100
     for slot, rate in enumerate(rates):
         assert_close(take(agent.batching, states, slot), run(with_rate(PLAIN, rate), updates, seed=slot))
-
-
-def test_a_checkpoint_restores_on_another_device_count(tmp_path):
-    eight = build(devices=jax.devices())
-    saved = run(eight, 3)
-    checkpoints = Checkpoints(tmp_path, fingerprint(eight))
-    checkpoints.save(saved, {})
-    restored = Checkpoints(tmp_path, fingerprint(PLAIN)).restore(state_template(PLAIN, GOALS), pytest.fail).state
-    assert state_digest(restored) == state_digest(saved)
-    assert len(restored.key.sharding.device_set) == 1
-    assert_close(run(PLAIN, 3, restored), run(eight, 3, saved))

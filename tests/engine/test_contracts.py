@@ -17,8 +17,9 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 @pytest.mark.parametrize("name", CURRICULA)
-def test_every_sampler_keeps_the_contract(name):
-    check_curriculum(CURRICULA[name]())
+def test_every_curriculum_keeps_the_contract(name):
+    curriculum = CURRICULA[name]()
+    check_curriculum(curriculum.replace(pool_size=128) if getattr(curriculum, "pool_size", None) else curriculum)
 
 
 def test_pooled_magellan_keeps_the_contract():
@@ -66,6 +67,11 @@ class HoldsNaN(Curriculum):
         return jnp.float32(jnp.nan)
 
 
+class HoldsKey(Curriculum):
+    def init(self, context, key):
+        return key
+
+
 class Peeks(Curriculum):
     def init(self, context, key):
         return context.labels.of(context.goals.at(jnp.arange(3)))
@@ -91,6 +97,7 @@ class ClingsToOldGoals(Curriculum):
         (DrawsSpareRoom, "spare room .* in training"),
         (ChangesType, "shapes and dtypes"),
         (HoldsNaN, "checkpoint"),
+        (HoldsKey, "key_data"),
         (Peeks, "expert_knowledge"),
         (PlaysForFree, "count the episodes played"),
         (ClingsToOldGoals, "spare room .* on fewer, new goals"),

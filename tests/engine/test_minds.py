@@ -17,18 +17,18 @@ from magellax.engine.collectors.town.habits import Habit, open_actions
 from magellax.engine.collectors.town.lives import live, world_keys
 from magellax.engine.curricula import Frontier
 from magellax.engine.learners import SAC, Rehearsal
+from magellax.engine.testing import TableBackbone
 from magellax.envs import spell
 from magellax.envs.town import Zombies
 from magellax.envs.town.maps import FAR
 from magellax.envs.town.rules import FLEE, GO, STAY, TALK, View
 from magellax.experiments.storage.migration import ADDED
-from magellax.models.builtin import BuiltinSettings, load_builtin
 from tests.engine.toy import host_calls
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 TOWN, WORLDS = Zombies(map="hamlet", people=3, zombies=2, steps=16, recalled=4), 6
-MODEL = load_builtin("tiny", BuiltinSettings(), TOWN.phrases, TOWN.longest_text)
+MODEL = TableBackbone.load(TOWN.phrases)
 
 PRESENT = {name: getattr(MindSettings(), name) for name in [*ADDED["MindSettings"], "think_every"]}
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from magellax.engine import AgentSettings, RolloutSettings
+from magellax.engine import RolloutSettings
 from magellax.engine.agent import Network
 from magellax.engine.evaluation import play_goals
 from magellax.engine.learners import PPO
@@ -15,11 +15,11 @@ from magellax.engine.learners.ppo import clipped_loss, generalized_advantage
 from magellax.engine.rollout import Rollout
 from magellax.engine.testing import check_learner
 from magellax.envs import Outcome, Text
+from tests.engine.tables import AGENT
 from tests.engine.toy import BACKBONE, FROZEN, KNOWN, build, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
-AGENT = build(agent=AgentSettings(critic_layers=())).agent.replace(frozen=np.zeros_like(FROZEN))
 ROOMS, ACTIONS = BACKBONE.encode("never once twice"), BACKBONE.encode("left right")
 CELLS = np.ix_(ROOMS, ACTIONS)
 
