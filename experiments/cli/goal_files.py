@@ -6,20 +6,20 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment
 from magellax.experiments.goals import TextSettings
-from magellax.experiments.goals.decoding import read_bytes
-from magellax.experiments.goals.entries import Entry, clean
-from magellax.experiments.goals.reading import print_warning, within_length
-from magellax.experiments.goals.sources import SUFFIXES, path_entries, text_entries
+from magellax.experiments.goals.formats import text_rows
+from magellax.experiments.goals.layouts import Goal, lay_out
+from magellax.experiments.goals.reading import within_length
+from magellax.experiments.goals.rows import clean
+from magellax.experiments.goals.sources import SUFFIXES, source_rows
 from magellax.experiments.parsing import local_path
-from magellax.experiments.run.simulation import asking
 from magellax.experiments.scenarios import FROM_FILE
+from magellax.experiments.storage.folder import warn
 
 _ARGUMENT = "argument"
 
@@ -29,7 +29,7 @@ def goals_for(
 ) -> list[str]:
     """Reads goals for a run. The run's own column and encoding are not used, as they describe another file."""
     env = None if config.env in FROM_FILE else environment(config.env)
-    return read_goals(arguments, env, replace(asking(config.text, column), encoding=encoding))
+    return read_goals(arguments, env, config.text.for_queries(column, encoding))
 
 
 def read_goals(arguments: Sequence[str], env: Environment | None, settings: TextSettings | None = None) -> list[str]:
@@ -48,22 +48,22 @@ def read_goals(arguments: Sequence[str], env: Environment | None, settings: Text
     return goals
 
 
-def _entries(arguments: Sequence[str], settings: TextSettings, *, notation: bool) -> Iterator[Entry]:
+def _entries(arguments: Sequence[str], settings: TextSettings, *, notation: bool) -> Iterator[Goal]:
     for number, argument in enumerate(arguments, 1):
         # With no notation any text is a valid goal, so only its suffix shows that an argument is a mistyped file name.
         like_a_file = not notation and argument.lower().endswith(SUFFIXES)
         if len(argument.split()) == 1:  # a sentence that starts with a URL is a goal
             local_path(argument)
         if argument == "-":
-            content = read_bytes("standard input", sys.stdin.buffer)
-            yield from text_entries("standard input", content, settings, print_warning, notation=notation)
+            rows = text_rows("standard input", sys.stdin.buffer, settings, warn, notation=notation)
+            yield from lay_out(rows, settings)
         elif like_a_file or os.path.exists(argument):  # noqa: PTH110  # Path.exists raises for a long goal
-            yield from path_entries(Path(argument), settings, print_warning, notation=notation)
+            yield from lay_out(source_rows(Path(argument), settings, warn, notation=notation), settings)
         else:
-            yield Entry(_ARGUMENT, number, clean(argument))
+            yield Goal(_ARGUMENT, number, clean(argument))
 
 
-def _parsed(entry: Entry, env: Environment) -> str:
+def _parsed(entry: Goal, env: Environment) -> str:
     """Parses a goal in the notation of `env`, even if a spreadsheet has quoted it or split it into cells."""
     visible = "".join(letter for letter in entry.text if unicodedata.category(letter) != "Cf")
     text = unicodedata.normalize("NFKC", visible).strip(" \t,;")

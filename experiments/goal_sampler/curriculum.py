@@ -22,8 +22,10 @@ from magellax.experiments.goal_sampler.chooser import Chooser
 from magellax.experiments.goal_sampler.informative import Informative
 from magellax.experiments.goal_sampler.outcomes import grouped, partial_credit
 from magellax.experiments.goal_sampler.tokens import Tokens, capacity_for
-from magellax.experiments.goals.entries import Entry, clean
-from magellax.experiments.goals.reading import warn_of_unknown_tokens, within_length
+from magellax.experiments.goals.layouts import Goal
+from magellax.experiments.goals.reading import within_length
+from magellax.experiments.goals.rows import clean
+from magellax.experiments.goals.tokens import warn_of_unknown_tokens
 from magellax.experiments.runtime import enable_compilation_cache
 from magellax.models import BackboneLoader
 from magellax.models.builtin import BuiltinSettings, DecoderSettings, load_decoder
@@ -190,7 +192,7 @@ class CurriculumChooser(Chooser):
             self._graded = Informative(self.texts, self._groups, self._config.seed, {}, Saved({}, graded))
 
     def _read(self, texts: Sequence[str], source: str) -> list[str]:
-        entries = [Entry(source, *item) for item in enumerate(texts)]
+        entries = [Goal(source, *item) for item in enumerate(texts)]
         read = [self._visible(entry.text) for entry in within_length(entries, self._config.text, self._warn)]
         if "" in read:
             raise ValueError(f"{entries[read.index('')].place} has no visible text; fill it in, or remove it")

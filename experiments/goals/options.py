@@ -76,7 +76,7 @@ def right_options(
                     f"{place}: the answer {quoted(given[0])} could be its option's {name} or its {other}; "
                     "write every answer as its option's letter"
                 )
-    return [_names(list(own.values()), row) for own, row in zip(options, chosen, strict=True)]
+    return [_names(place, list(own.values()), row) for place, own, row in zip(places, options, chosen, strict=True)]
 
 
 def _labelled(text: str, separator: str) -> list[tuple[str, str]]:
@@ -112,9 +112,15 @@ def _plain(text: str) -> str:
     return re.sub(r"\.0*$", "", text.casefold())
 
 
-def _names(texts: list[str], chosen: list[Any]) -> list[str]:
+def _names(place: str, texts: list[str], chosen: list[Any]) -> list[str]:
     """An option that has a right one's text is right too. A text that is a letter would name another option."""
     right = list(dict.fromkeys(texts[index] for index in chosen))
+    if len(right) > 1:
+        raise ValueError(
+            f"{place}: the answer lists several options, and each alone would earn 1; give --reward or, if all are "
+            "needed, move the options into the problem's text and write one answer, as "
+            f"{quoted(', '.join(LETTERS[index] for index in sorted(set(chosen))))}"
+        )
     letters = [letter for letter, text in zip(LETTERS, texts, strict=False) if text in right]
     return letters + [text for text in right if not re.fullmatch(r"\W*[A-Za-z]?\W*", text)]
 

@@ -1,19 +1,19 @@
-"""Turns a source's entries into distinct goals, and warns of whatever it leaves out or changes."""
+"""Selects distinct goals from a source, and warns of whatever it leaves out or changes."""
 
 import os
-import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from magellax.engine.settings import check_settings
 from magellax.experiments.formatting import counted, quoted
-from magellax.experiments.goals.entries import Entry, Warn
+from magellax.experiments.goals.layouts import Goal, Problem, lay_out
+from magellax.experiments.goals.rows import Warn
 from magellax.experiments.goals.settings import TextSettings
-from magellax.experiments.goals.sources import source_entries
-from magellax.experiments.parsing import local_path
+from magellax.experiments.goals.sources import source_rows
+from magellax.experiments.storage import folder
+
+Prepare = Callable[[list[Problem]], None]
 
 _NO_SOURCE = "other"  # the group of a goal whose data_source is empty
 
@@ -25,98 +25,71 @@ class Goals(NamedTuple):
     groups: list[str] | None  # each goal's, if the file has a group column
 
 
-def print_warning(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
-def read_goals(
-    source: str | os.PathLike[str], settings: TextSettings | None = None, warn: Warn = print_warning
-) -> Goals:
+def read_goals(source: str | os.PathLike[str], settings: TextSettings | None = None, warn: Warn = folder.warn) -> Goals:
     """Reads the goals of a file, a data set's folder, a Hugging Face data set, "babyai" or "reasoning-gym".
 
     Ambiguous input raises a ValueError that names its line. `warn` reports what is skipped, merged or guessed.
     """
-    kept = read_entries(source, settings or TextSettings(), warn)
-    return Goals([entry.text for entry in kept], [entry.group for entry in kept if entry.group] or None)
+    goals = select_goals(source, settings or TextSettings(), warn)
+    return Goals([goal.text for goal in goals], [goal.group for goal in goals if goal.group] or None)
 
 
-def read_entries(
-    source: str | os.PathLike[str],
-    settings: TextSettings,
-    warn: Warn,
-    prepare: Callable[[Sequence[Entry]], None] | None = None,
-) -> list[Entry]:
-    """With `prepare`, the entries have their problems, and it sees them all before repeats are left out."""
+def select_goals(
+    source: str | os.PathLike[str], settings: TextSettings, warn: Warn, prepare: Prepare | None = None
+) -> list[Any]:
+    """Returns each `Goal` or, with `prepare`, each `Problem`. It sees them all before repeats are left out."""
     check_settings("text", settings)
-    local_path(source)
-    name = source if isinstance(source, str) else os.path.abspath(source)  # noqa: PTH100  # a Path is always local
-    found = source_entries(name, settings, warn, whole=prepare is not None)
-    entries: Iterable[Entry] = _select_groups(found, settings.groups, warn)
+    rows = source_rows(source, settings, warn, whole=prepare is not None)
+    goals: Iterable[Any] = _in_groups(lay_out(rows, settings, whole=prepare is not None), settings.groups, warn)
     if prepare:
-        prepare(entries := list(entries))
-    kept = list(within_length(distinct(entries, warn), settings, warn))
-    if not kept:
-        raise ValueError(f"{name} has no goals; give a file with one or more")
+        prepare(goals := list(goals))
+    if not (kept := within_length(_distinct(goals, warn), settings, warn)):
+        raise ValueError(f"{source} has no goals; give a file with one or more")
     return kept
 
 
-def within_length(entries: Iterable[Entry], settings: TextSettings, warn: Warn) -> Iterator[Entry]:
+def within_length(goals: Iterable[Goal], settings: TextSettings, warn: Warn) -> list[Goal]:
     """Applies `settings.overlong`. A goal that is cut keeps its whole text, as only the model reads less."""
-    overlong = []
-    for entry in entries:
-        if not entry.text.strip():
-            raise ValueError(f"{entry.place}: the goal's text is empty; fill it in, or remove it")
-        if len(entry.text) > settings.longest:
-            overlong.append(entry)
-            if settings.overlong == "drop":
-                continue
-        yield entry
-    if not overlong:
-        return
+    goals = list(goals)
+    if empty := next((goal for goal in goals if not goal.text.strip()), None):
+        raise ValueError(f"{empty.place}: the goal's text is empty; fill it in, or remove it")
+    if not (overlong := [goal for goal in goals if len(goal.text) > settings.longest]):
+        return goals
     found = (
         f"{overlong[0].place} is the first of {counted(len(overlong), 'goal')} over {settings.longest:,} characters "
-        f"(the longest has {max(len(entry.text) for entry in overlong):,})"
+        f"(the longest has {max(len(goal.text) for goal in overlong):,})"
     )
     if settings.overlong == "refuse":
         raise ValueError(f"{found}; raise text.longest, or set text.overlong to drop or, except for problems, to cut")
     if settings.overlong == "drop":
         warn(f"{found}; such goals are left out")
-    else:
-        alike = len(overlong) - len({entry.text[: settings.longest] for entry in overlong})
-        harm = f", and so cannot tell {alike:,} of them from another" if alike else ""
-        warn(f"{found}; the model reads only that many{harm}")
+        return [goal for goal in goals if len(goal.text) <= settings.longest]
+    alike = len(overlong) - len({goal.text[: settings.longest] for goal in overlong})
+    harm = f", and so cannot tell {alike:,} of them from another" if alike else ""
+    warn(f"{found}; the model reads only that many{harm}")
+    return goals
 
 
-def warn_of_unknown_tokens(tokenizer: object, tokens: Any, warn: Warn) -> None:
-    """`tokens` holds those of all the goals."""
-    unknown = getattr(tokenizer, "unknown", None)
-    if unknown is not None and (count := int(np.sum(np.asarray(tokens) == unknown))):
-        warn(
-            f"the model's tokenizer turns text of the goals into {counted(count, 'unknown token')}, so different "
-            "goals may look alike to it; use a model whose vocabulary covers them"
-        )
-
-
-def distinct(entries: Iterable[Entry], warn: Warn) -> Iterator[Entry]:
-    """Yields the first entry with each text."""
-    seen: dict[str, Entry] = {}
+def _distinct(goals: Iterable[Goal], warn: Warn) -> Iterator[Goal]:
+    """Yields the first goal with each text."""
+    seen: dict[str, Goal] = {}
     example, count = "", 0
-    for entry in entries:
-        earlier = seen.setdefault(entry.text, entry)
-        if earlier is entry:
-            yield entry
-        elif earlier.group != entry.group and not entry.by_source:  # sources often overlap
+    for goal in goals:
+        earlier = seen.setdefault(goal.text, goal)
+        if earlier is goal or not goal.text:  # `within_length` refuses an empty one
+            yield goal
+        elif earlier.group != goal.group and not goal.by_source:  # sources often overlap
             raise ValueError(
-                f"{entry.place}: {quoted(entry.text)} is in the group {entry.group!r}, but in {earlier.group!r} at "
+                f"{goal.place}: {quoted(goal.text)} is in the group {goal.group!r}, but in {earlier.group!r} at "
                 f"{earlier.place}; remove one of them"
             )
         else:
-            example, count = example or f"{entry.place} repeats {earlier.place}, {quoted(entry.text)}", count + 1
+            example, count = example or f"{goal.place} repeats {earlier.place}, {quoted(goal.text)}", count + 1
     if count:
         warn(f"{example}; each goal is kept once, which leaves out {counted(count, 'repeat')}")
 
 
-def _select_groups(entries: Iterable[Entry], wanted: tuple[str, ...], warn: Warn) -> Iterator[Entry]:
+def _in_groups(goals: Iterable[Goal], wanted: tuple[str, ...], warn: Warn) -> Iterator[Goal]:
     """Keeps the `wanted` groups, or all, and merges names that differ only in case, spacing or a final full stop."""
 
     def key(group: str) -> str:
@@ -127,25 +100,23 @@ def _select_groups(entries: Iterable[Entry], wanted: tuple[str, ...], warn: Warn
         raise ValueError("text.groups names a group twice; name each once")
     known: dict[str, str] = {}  # maps each spelling in the file to its group's name
     ungrouped, others = None, 0
-    for entry in entries:
-        if entry.by_source and not entry.group:
-            entry = entry._replace(group=_NO_SOURCE)
-        if entry.group:
-            if entry.group not in known:
-                known[entry.group] = spelled.setdefault(key(entry.group), entry.group)
-                if known[entry.group] != entry.group:
-                    warn(f"{entry.place}: the group {entry.group!r} is taken to be {known[entry.group]!r}")
-            entry = entry._replace(group=known[entry.group])
-        if wanted and entry.group not in wanted:
+    for goal in goals:
+        if written := goal.group or (_NO_SOURCE if goal.by_source else None):
+            if written not in known:
+                known[written] = spelled.setdefault(key(written), written)
+                if known[written] != written:
+                    warn(f"{goal.place}: the group {written!r} is taken to be {known[written]!r}")
+            goal.group = known[written]
+        if wanted and goal.group not in wanted:
             others += 1
             continue
-        ungrouped = ungrouped or (None if entry.group else entry)
+        ungrouped = ungrouped or (None if goal.group else goal)
         if ungrouped and known:
             raise ValueError(
                 f"{ungrouped.place}: {quoted(ungrouped.text)} has no group, and other goals do; give it one, or "
                 "ignore the groups with --text.group-column ''"
             )
-        yield entry
+        yield goal
     if missing := [group for group in wanted if group not in known.values()]:
         found = ", ".join(map(quoted, list(known)[:20])) or "none"
         raise ValueError(f"no goal is in the group {missing[0]!r}; the groups are {found}. Correct text.groups")

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from magellax.engine.settings import static
 
@@ -49,6 +49,24 @@ class TextSettings:
     def fields(self) -> list[str]:
         """The names in the braces of `prompt_template`."""
         return list(filter(None, _FIELD.findall(self.prompt_template or "")))
+
+    @property
+    def text_columns(self) -> list[str]:
+        """The names to try for the text column, if any is given. A template's first field may be a key in a column."""
+        if fields := self.fields:
+            return [fields[0], fields[0].partition(".")[0]]
+        return [] if self.column is None else [self.column]
+
+    def for_queries(self, column: str | None = None, encoding: str | None = None) -> Self:
+        """The settings for goals that a run is asked about. They have no groups, and a long one is cut, not dropped."""
+        return replace(
+            self,
+            column=column,
+            encoding=encoding,
+            group_column="",
+            overlong="cut" if self.overlong == "drop" else self.overlong,
+            prompt_template=self.prompt_template if column is None else None,
+        )
 
     def filled(self, values: Mapping[str, str]) -> str:
         return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][0], self.prompt_template or "")

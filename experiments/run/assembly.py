@@ -21,19 +21,17 @@ from magellax.envs.problems import PROMPT, Problems
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
 from magellax.experiments.goals import TextSettings
-from magellax.experiments.goals.reading import print_warning, warn_of_unknown_tokens
+from magellax.experiments.goals.tokens import check_positions, warn_of_unknown_tokens
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.cautions import cautions
 from magellax.experiments.run.diagnostics import EpisodicHook
-from magellax.experiments.run.goal_copy import GoalCopyHook
+from magellax.experiments.run.goal_files import GoalCopyHook, file_environment
 from magellax.experiments.run.hooks import RunHook
-from magellax.experiments.run.positions import check_positions
-from magellax.experiments.run.problems import problems_environment
-from magellax.experiments.run.simulation import simulated_environment
 from magellax.experiments.run.town import TownHook
 from magellax.experiments.run.written import WritingHook
 from magellax.experiments.runtime import start_runtime
-from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, SIMULATED
+from magellax.experiments.scenarios import FROM_FILE, SIMULATED
+from magellax.experiments.storage.folder import warn
 from magellax.models import Backbone, BackboneLoader
 from magellax.models.backbone import Weights
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings, load_builtin, load_decoder
@@ -104,11 +102,11 @@ def plan_run(
         raise ValueError("a run whose rewards come from Python cannot share a program with others; use a batch of 1")
     check_positions(engine, config.text)
     if training:
-        warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, print_warning)
+        warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, warn)
         for stage in goals:
             engine.check(stage)
         for caution in cautions(engine):
-            print_warning(caution)
+            warn(caution)
     return Plan(engine, goals)
 
 
@@ -176,10 +174,8 @@ def _listed(goals: GoalSpace, name: str | None) -> np.ndarray:
 def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> Environment:
     if (config.env == SIMULATED) != isinstance(config.learner, SimulatedLearner):
         raise ValueError(f"the environment {SIMULATED} and the learner {SIMULATED} only work together; choose both")
-    if config.env == SIMULATED:
-        return simulated_environment(config, folder, training=training)
-    if config.env == PROBLEMS:
-        return problems_environment(config, folder, training=training)
+    if config.env in FROM_FILE:
+        return file_environment(config, folder, training=training)
     if config.text != TextSettings():
         raise ValueError(f"the text.* settings are for a file of goals, which {config.env} does not read; {_FILE_ENVS}")
     return environment(config.env)

@@ -19,8 +19,7 @@ import numpy as np
 from magellax.envs import RewardError
 from magellax.envs.problems import Problems
 from magellax.experiments.config.choices import reward_function
-from magellax.experiments.goals.reading import print_warning
-from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.storage.folder import RunFolder, warn
 
 RECORD = "reward.json"
 
@@ -52,9 +51,9 @@ class OwnReward:
             return
         found = f"the reward {self.name} has changed since the run in {home} used it, by an edit of {', '.join(edited)}"
         if not training:
-            print_warning(f"{found}; completions are scored by the new code")
+            warn(f"{found}; completions are scored by the new code")
         elif record.get("failed"):
-            print_warning(f"{found}; as the old code failed, the run goes on with the new")
+            warn(f"{found}; as the old code failed, the run goes on with the new")
         else:
             raise ValueError(
                 f"{found}; give another --out for the new code, or restore the old. If the edit changes no reward that "

@@ -21,6 +21,7 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin, is_pretrained
 from magellax.experiments.config.stored import read_config
 from magellax.experiments.config.values import typed_value
+from magellax.experiments.goals.tokens import with_goals
 from magellax.experiments.parsing import local_path
 from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
 from magellax.experiments.run.audit import read_audit
@@ -29,7 +30,6 @@ from magellax.experiments.run.findings import evaluation_metrics
 from magellax.experiments.run.history import Choice, find_checkpoint
 from magellax.experiments.run.hooks import Evaluated
 from magellax.experiments.run.loop import Progress
-from magellax.experiments.run.simulation import knowing
 from magellax.experiments.run.suites import select, trained_scenes
 from magellax.experiments.run.town import play_world
 from magellax.experiments.run.transcripts import transcripts
@@ -100,7 +100,7 @@ class Run:
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
         """Predict competence and ALP for goals in the environment's notation, trained on or not."""
-        engine, state = knowing(self.engine, goals, self.config.text), self.state
+        engine, state = with_goals(self.engine, goals, self.config.text), self.state
         rows = _rows(engine.env, goals)
         padded = np.resize(rows, (max(16, 1 << (len(rows) - 1).bit_length()), rows.shape[1]))  # few shapes to compile
         estimates = jax.device_get(estimate_goals(engine, state, padded, places(state.goals, padded)))
@@ -115,7 +115,7 @@ class Run:
         check_seed(seed)
         if self.config.mind is not None:
             raise ValueError("the people of a town play together; call follow instead")
-        engine = knowing(self.engine, goals, self.config.text) if self.config.env == PROBLEMS else self.engine
+        engine = with_goals(self.engine, goals, self.config.text) if self.config.env == PROBLEMS else self.engine
         rows = _rows(engine.env, goals)
         played = jax.device_get(play_goals(engine, self.state.policy, rows, np.uint32(seed)))
         if isinstance(engine.collector, HostScored):

@@ -159,6 +159,13 @@ def results(content: Any, env: object) -> Any:
     return {re.sub(r"(^|/)unseen_scenes(?=/|$)", r"\1test", key): results(value, env) for key, value in content.items()}
 
 
+def goal_copy(copy: Any) -> Any:
+    """Migrate a goals.json. One with no groups may come from a release that did not read them from data_source."""
+    if not (isinstance(copy, dict) and copy.get("format") == 1 and isinstance(copy.get("groups"), dict)):
+        return copy
+    return copy | {"format": 2, "ungrouped": list(copy["groups"]) == ["all"]}
+
+
 def audit_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
     if "bounds" not in entry:
         return dict(entry)

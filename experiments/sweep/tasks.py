@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from magellax.experiments.config.stored import stored_config
+from magellax.experiments.goals.goal_set import COPY
 from magellax.experiments.presets import EXECUTION
-from magellax.experiments.run.goal_copy import COPY, check_copy
+from magellax.experiments.run.goal_files import run_goals
 from magellax.experiments.run.reward_code import OwnReward
 from magellax.experiments.scenarios import FROM_FILE, PROBLEMS
 from magellax.experiments.storage.folder import RunFolder
@@ -52,7 +53,7 @@ def goal_folders(runs: Sequence[SweepRun]) -> dict[str, Path]:
             # A reward function gets the answers as they are written, and matching gets options as letters.
             sources[variant.name] = repr([variant.value("goals"), posed_to, bool(own), *reading])
         if sources[variant.name] not in folders and (run.folder / COPY).exists():
-            check_copy(stored_config(variant.settings), run.folder)
+            run_goals(stored_config(variant.settings), run.folder)
             folders[sources[variant.name]] = run.folder.absolute()
     return {name: folders[source] for name, source in sources.items() if source in folders}
 

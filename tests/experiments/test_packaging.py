@@ -23,7 +23,6 @@ MAY_IMPORT = {
 LAYERS = [
     *(
         "formatting",
-        "chat",
         "parsing",
         "suggestions",
         "scenarios",

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from magellax.experiments.chat import Chat, chat_text, is_chat, message_text, without_nulls
+from magellax.experiments.formatting import quoted
+from magellax.experiments.goals.chat import Chat, chat_text, is_chat, message_text, without_nulls
+from magellax.experiments.goals.layouts import Problem
+from magellax.experiments.goals.settings import TextSettings
 from magellax.models.pretrained import files
-from magellax.models.pretrained.chat import ChatTemplate, special_tokens
+from magellax.models.pretrained.chat import chat_template, special_tokens
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Za-z_]+\]"  # how special tokens and the marks of turns are spelled
@@ -17,23 +19,35 @@ _PROBE = "PROBE"
 
 
 class Poser:
-    """`model` is None if it is not pretrained. With `verbatim`, a problem goes into the template as it is."""
+    """Poses problems to `model`, which is None if it is not pretrained."""
 
-    def __init__(
-        self, model: str | None, template: ChatTemplate | None, arguments: Mapping[str, Any], *, verbatim: bool
-    ) -> None:
-        self._model, self._template, self._arguments, self._verbatim = model, template, arguments, verbatim
+    def __init__(self, model: str | None, settings: TextSettings) -> None:
+        self.model, self._verbatim = model, settings.verbatim
+        self.template = chat_template(model) if model and settings.chat_template else None
+        pairs = (argument.split("=", 1) for argument in settings.template_arguments)
+        try:
+            self._arguments = {name: json.loads(value) for name, value in pairs}
+        except ValueError:
+            raise ValueError("each of text.template_arguments must be NAME=JSON, as in enable_thinking=false") from None
+        if self._arguments and self.template is None:
+            raise ValueError("text.template_arguments are for a chat template, and this run uses none; leave them out")
+
+    def problem(self, problem: Problem) -> str:
+        try:
+            return self(problem.chat, problem.tools)
+        except ValueError as error:
+            raise ValueError(f"{problem.place}: {quoted(problem.text)} cannot be posed: {error}") from error
 
     def __call__(self, prompt: str | Chat, tools: Any = None) -> str:
         chat = _text_messages(prompt if is_chat(prompt) else [{"role": "user", "content": prompt}])
         if self._verbatim:
-            return self._render(chat) if self._template else chat_text(chat)
+            return self._render(chat) if self.template else chat_text(chat)
         chat = without_nulls(chat)
         starts, texts = zip(*(self._split_start(turn["content"]) for turn in chat), strict=True)
         start, chat = max(starts), [turn | {"content": text} for turn, text in zip(chat, texts, strict=True)]
-        if self._template is None:  # the tokenizer adds its own start and end
+        if self.template is None:  # the tokenizer adds its own start and end
             text = chat_text(_with_tools(_with_calls(chat), tools))
-            end = re.search(rf"({_TAG})\s*$", text) if self._model else None
+            end = re.search(rf"({_TAG})\s*$", text) if self.model else None
             return text[: end.start()] if end and self._tokenizer.token_id(end[1]) in self._tokenizer.suffix else text
         text = self._already_templated(start, chat, tools) or self._in_template(chat, tools)
         return text if text.startswith(start) else start + text
@@ -78,16 +92,16 @@ class Poser:
     def _split_start(self, text: str) -> tuple[str, str]:
         """Returns the start token that opens a text, or "", and the rest."""
         start = ""
-        while self._model and (tag := re.match(rf"\s*({_TAG}) ?", text)):
+        while self.model and (tag := re.match(rf"\s*({_TAG}) ?", text)):
             added = self._tokenizer.token_id(tag[1]) in self._tokenizer.prefix
-            if not added and not (self._template and tag[1] == self._start):
+            if not added and not (self.template and tag[1] == self._start):
                 break
             start, text = tag[1], text[tag.end() :]
         return start, text
 
     def _render(self, chat: Chat, **more: Any) -> str:
-        assert self._template is not None
-        return self._template(chat, **{**self._arguments, **more})
+        assert self.template is not None
+        return self.template(chat, **{**self._arguments, **more})
 
     @cached_property
     def _frame(self) -> tuple[str, str]:
@@ -107,11 +121,11 @@ class Poser:
 
     @cached_property
     def _start(self) -> str | None:
-        return special_tokens(str(self._model)).get("bos_token")
+        return special_tokens(str(self.model)).get("bos_token")
 
     @cached_property
     def _tokenizer(self) -> PretrainedTokenizer:
-        return PretrainedTokenizer(files.fetch(files.home_of(str(self._model), "tokenizer.json"), "tokenizer.json"))
+        return PretrainedTokenizer(files.fetch(files.home_of(str(self.model), "tokenizer.json"), "tokenizer.json"))
 
 
 def _text_messages(chat: Chat) -> list[Any]:

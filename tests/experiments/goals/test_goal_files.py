@@ -20,10 +20,9 @@ from hypothesis import strategies as st
 from magellax.envs import LittleZoo
 from magellax.experiments.cli import goal_files
 from magellax.experiments.config import RunConfig
-from magellax.experiments.goals import Goals, TextSettings, decoding, read_goals
-from magellax.experiments.goals.entries import clean
+from magellax.experiments.goals import Goals, TextSettings, formats, read_goals
 from magellax.experiments.goals.maths import reasoning_gym_goals
-from magellax.experiments.goals.sources import text_entries
+from magellax.experiments.goals.rows import clean
 
 TEXTS = ["Solve 2x = 4, for x", 'Is "91" prime?', "Aire du carré; côté 4", "Two\n\nparagraphs"]
 GROUPS = ["Algebra", "Number Theory", "Geometry", "Algebra"]
@@ -57,6 +56,7 @@ SAVED = {
     "bom.csv": codecs.BOM_UTF8 + table().replace("\n", "\r\n").encode(),
     "mac.csv": table().replace("\n", "\r"),
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
+    "commas-in-names.csv": table([(*row, 1) for row in ROWS], ("text", "group", "cost (EUR, net)"), delimiter=";"),
     "tabs.tsv": table(delimiter="\t"),
     "unicode.txt": table(delimiter="\t").encode("utf-16"),
     "CASE.CSV": table(header=(" PROMPT ", "Problem Type"), quoting=csv.QUOTE_ALL),
@@ -66,7 +66,7 @@ SAVED = {
     "doubled.csv": table().replace("\n", "\r\r\n"),
     "unmarked.csv": table().encode("utf-16-le"),
     "wide.csv": table().encode("utf-32"),
-    "packed.csv": gzip.compress(table().encode("utf-16")),
+    "wide.csv.gz": gzip.compress(table().encode("utf-16")),
     "packed.csv.gz": gzip.compress(table().encode()),
     "clean.jsonl": json_lines(),
     "windows.jsonl": codecs.BOM_UTF8 + json_lines("Text", "CATEGORY").replace("\n", "\r\n\r\n").encode(),
@@ -105,6 +105,7 @@ def test_whatever_is_skipped_or_assumed_is_reported(read, name):
         ("a.txt", "Question, if I may\none", ["Question, if I may", "one"]),
         ("a.csv", 'prompt\nsolve this, problem\n"two\nlines"', ["solve this, problem", "two\nlines"]),
         ("a.csv", "Goals, second try\nid,prompt\n1,one", ["one"]),
+        ("a.csv", "Goals\n\nprompt\none", ["one"]),
         ("a.csv", "prompt,kind,source\none,open,web\ntwo,question,family\nthree,open,web", ["one", "two", "three"]),
         ("a.txt", "one\nDefine these: set, group, problem\ntwo", ["one", "Define these: set, group, problem", "two"]),
         ("a.txt", "gcd(4,6)\ngcd(9,6)", ["gcd(4,6)", "gcd(9,6)"]),
@@ -129,7 +130,7 @@ def test_files_with_no_groups(read, name, content, texts):
         ("a.txt", "Mine\nTask;Answer\none;1\ntwo;2", "line 2: no column is named .* 'Task', 'Answer'"),
         ("a.txt", "one\rt\x01wo", r"not plain text.*line 2 holds '\\x01'"),
         ("a.txt", "one\ntwo\n".encode("utf-16") + b"x", "line 3: the text is not valid UTF-16"),
-        ("a.csv", "prompt,question\nx,y", "line 1: the text could be in 'prompt' and 'question'"),
+        ("a.csv", "prompt,question\nx,y", "line 1: both 'prompt' and 'question' could be meant"),
         ("a.csv", 'text,group\n"a\nb",c\nd, e,f', "line 4: 'f' stands beyond the header's 2 columns"),
         ("a.csv", 'text,group\na,b\n"c,d\ne,f', "line 3: a quote is not closed"),
         ("a.csv", "text,group\na,b\n,c", "line 3: the goal's text is empty"),
@@ -142,7 +143,9 @@ def test_files_with_no_groups(read, name, content, texts):
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: this is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2: .* half of a character"),
         ("a.jsonl", '{"text": {"en": "a"}}', "line 1: .* is not text"),
-        ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends before its list"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: this is not valid JSON"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 1: this is not valid JSON"),
+        ("a.csv", gzip.compress(b"text\na", mtime=0), "not plain text"),
         ("a.xlsx", b"PK\3\4\0\0\xff", "not plain text"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
         ("a.csv.gz", gzip.compress(b"text\na", mtime=0)[:-4], "damaged gzip"),
@@ -193,6 +196,10 @@ def test_latex_with_single_backslashes_in_json_is_reported_once(read, typed):
     assert len(read.warnings) == 1 and "line 2" in read.warnings[0] and "double each backslash" in read.warnings[0]
 
 
+def lines_in(content, warn):
+    return formats.read_text("a", io.BytesIO(content), None, warn).split("\n")
+
+
 PHRASES = (
     "„Gruß“|« été »|«\xa0été\xa0»|Größe|Übung|où|cœur|garçon|¿cuántos?|año|ação|perché|città|smörgås|blåbær|één|"
     "äänestä|Þórður|“quoted”|it\u2019s|5 €|x²|½|±3°|and so on…|NÅGOT|the|solve|12|of"
@@ -210,7 +217,7 @@ def test_short_and_long_western_european_texts_are_decoded(encoding):
         unmarked = encoding in ("utf-16-le", "utf-16-be")
         if unmarked and len(text) < 5:  # too short to detect
             continue
-        assert decoding.decode_lines("a", text.encode(encoding), None, warnings.append) == lines
+        assert lines_in(text.encode(encoding), warnings.append) == lines
         assert len(warnings) == (encoding == "cp1252" and not text.isascii())
 
 
@@ -218,12 +225,12 @@ def test_valid_utf8_is_never_misread():
     draw, letters = random.Random(0), "abc +-~{}\t\n\x1b\x7f\x85éßÃ©ÿþ€Ж中😀"
     texts = ["".join(draw.choices(letters, k=draw.randint(0, 12))) for _ in range(500)]
     for text in [*texts, '<meta charset="windows-1252"> é', "# coding: cp1252\né", "GIF89a é", "+/v8-a"]:
-        assert decoding.decode_lines("a", text.encode(), None, pytest.fail) == text.split("\n")
+        assert lines_in(text.encode(), pytest.fail) == text.split("\n")
 
 
 def test_the_whole_file_decides_its_encoding():
     content = ("plain " * 50_000 + "\nété\n").encode("cp1252")
-    assert decoding.decode_lines("a", content, None, print)[1] == "été"
+    assert lines_in(content, print)[1] == "été"
 
 
 def test_a_given_encoding_settles_a_doubtful_file(read):
@@ -246,18 +253,16 @@ def test_a_given_encoding_settles_a_doubtful_file(read):
 
 def test_a_run_of_carriage_returns_takes_linear_time():
     start = time.process_time()
-    assert len(decoding.decode_lines("a", b"one" + b"\r" * 80_000 + b"two", None, print)) == 80_001
+    assert len(lines_in(b"one" + b"\r" * 80_000 + b"two", print)) == 80_001
     assert time.process_time() - start < 1
 
 
 def test_a_file_over_the_size_limit_is_refused(read, monkeypatch):
-    with pytest.raises(ValueError, match="over the limit of 1,000,000,000 bytes"):
-        decoding.read_bytes("a", None, size=10**9 + 1)  # with no stream to read
-    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 100)
     assert read("a.txt", "x" * 100).texts == ["x" * 100]
     with pytest.raises(ValueError, match=r"a\.txt is over the limit of 100 bytes"):
         read("a.txt", "x" * 101)
-    with pytest.raises(ValueError, match="once unpacked, is over the limit"):
+    with pytest.raises(ValueError, match="gz is over the limit"):
         read("a.txt.gz", gzip.compress(b"x" * 101))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"x" * 101)))
     with pytest.raises(ValueError, match="standard input is over the limit"):
@@ -269,8 +274,8 @@ _CELLS = st.text('ab é,;|\t"\n\\#', min_size=1).map(clean).filter(bool)
 
 @given(st.lists(st.tuples(_CELLS, _CELLS)), st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-16"]))
 def test_whatever_a_csv_writer_writes_is_read_back(rows, separator, encoding):
-    entries = text_entries("a.csv", table(rows, delimiter=separator).encode(encoding), TextSettings(), print)
-    assert [(entry.text, entry.group) for entry in entries] == rows
+    stream = io.BytesIO(table(rows, delimiter=separator).encode(encoding))
+    assert [tuple(row.cells.values()) for row in formats.text_rows("a.csv", stream, TextSettings(), print)] == rows
 
 
 def open_r1(folder):

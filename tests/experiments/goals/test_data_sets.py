@@ -3,21 +3,19 @@
 import itertools
 import json
 import shutil
+from unittest import mock
 
 import datasets
 import huggingface_hub.constants
 import pytest
 
 from magellax.experiments import make_config
-from magellax.experiments.goals import TextSettings, read_goals
+from magellax.experiments.goals import read_goals, sources
 from magellax.experiments.goals.data_sets import training_files
-from magellax.experiments.goals.hub import hub_entries
-from magellax.experiments.run.goal_copy import check_copy
-
-
-def written(folder, rows):
-    (folder / "goals.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return folder / "goals.jsonl"
+from magellax.experiments.goals.goal_set import keep_copy
+from magellax.experiments.run.goal_files import file_environment, run_goals
+from magellax.experiments.storage.folder import RunFolder
+from tests.experiments.goals.files import written
 
 
 def test_messages_and_data_source_serve_where_no_other_column_does(tmp_path):
@@ -36,7 +34,15 @@ def test_sources_may_overlap_or_be_missing(tmp_path):
 def test_a_run_that_began_before_data_source_was_a_group_keeps_its_one_group(tmp_path):
     path = written(tmp_path, [{"text": "a", "data_source": "x"}, {"text": "b", "data_source": "y"}])
     (tmp_path / "goals.json").write_text(json.dumps({"format": 1, "source": str(path), "groups": {"all": ["a", "b"]}}))
-    assert check_copy(make_config("simulated", {"goals": path}), tmp_path).groups == {"all": ["a", "b"]}
+    assert run_goals(make_config("simulated", {"goals": path}), tmp_path).groups == {"all": ["a", "b"]}
+
+
+def test_a_new_run_notices_groups_that_its_file_gains(tmp_path):
+    config = make_config("simulated", {"goals": written(tmp_path, [{"text": "a"}])})
+    keep_copy(file_environment(config), RunFolder(tmp_path))
+    written(tmp_path, [{"text": "a", "data_source": "x"}])
+    with pytest.raises(ValueError, match="has changed since"):
+        run_goals(config, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +90,8 @@ def publish(tmp_path, monkeypatch):
 
 
 def from_hub(source, warn=pytest.fail):
-    return [entry.text for entry in hub_entries(source, TextSettings(), warn)]
+    with mock.patch.object(sources, "is_local", return_value=False):  # though `publish` has made it a folder
+        return read_goals(source, warn=warn).texts
 
 
 @pytest.mark.parametrize(

@@ -16,16 +16,18 @@ from magellax.envs.simulated import Simulated
 from magellax.experiments import make_config
 from magellax.experiments.cli.goal_files import goals_for
 from magellax.experiments.config.stored import stored_config
-from magellax.experiments.goals.layouts import Layout
+from magellax.experiments.goals.goal_set import keep_copy
+from magellax.experiments.goals.layouts import lay_out
 from magellax.experiments.goals.options import read_options, right_options
+from magellax.experiments.goals.rows import Row
 from magellax.experiments.goals.settings import TextSettings
+from magellax.experiments.goals.tokens import with_goals
 from magellax.experiments.run.assembly import plan_run
-from magellax.experiments.run.goal_copy import keep_goals
-from magellax.experiments.run.problems import problems_environment
-from magellax.experiments.run.simulation import knowing
+from magellax.experiments.run.goal_files import file_environment
+from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import RunFolder
 from magellax.models.pretrained import describe_pretrained
-from tests.experiments.test_problems import REWARD, problems
+from tests.experiments.goals.files import REWARD, problems
 from tests.models.pretrained.fixtures import edited_copy
 
 TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>\n{% endfor %}<|assistant|> "
@@ -44,7 +46,7 @@ def posed(folder, rows, template=None, **settings):
         config = {"chat_template": TEMPLATES[template], "bos_token": "<s>"}
         (model / "tokenizer_config.json").write_text(json.dumps(config))
         settings["model"] = str(model)
-    return problems_environment(problems(folder, rows, **settings), None, training=True)
+    return file_environment(problems(folder, rows, **settings))
 
 
 def rewards(env, *completions):
@@ -87,7 +89,7 @@ def saved(folder, row, suffix):
 )
 def test_the_usual_layouts_are_posed_whole(row, prompt, suffix, tmp_path):
     config = saved(tmp_path, row | {"answer": 1}, suffix)
-    env = problems_environment(config, None, training=True)
+    env = file_environment(config)
     assert env.prompts == (prompt,) and goals_for(config, [config.goals], None) == list(env.texts)
 
 
@@ -119,16 +121,16 @@ def test_the_usual_layouts_are_posed_whole(row, prompt, suffix, tmp_path):
 )
 def test_options_are_lettered_and_the_right_letter_or_text_pays(row, suffix, tmp_path):
     config = saved(tmp_path, {"question": "Pick."} | row, suffix)
-    env = problems_environment(config, None, training=True)
+    env = file_environment(config)
     assert env.prompts == (PICK,) and goals_for(config, [config.goals], None) == [PICK]
     assert rewards(env, *(rf"\boxed{{{one}}}" for one in ("B", "tan", "A", "red", "2"))) == [1, 1, 0, 0, 0]
 
 
 @given(st.lists(st.text("ab '\",:]\\", min_size=1).map("x{}x".format), min_size=2, max_size=26))
 def test_options_that_numpy_wrote_are_read_back(texts):
-    layout, array = Layout("", ["question", "choices"], TextSettings()), np.array(texts, object)
+    array = np.array(texts, object)
     for cell in (str(array), str({"label": np.array(list(ascii_uppercase[: len(texts)])), "text": array})):
-        problem = layout.entry("", 1, {"question": "Pick.", "choices": cell}, whole=True).problem
+        (problem,) = lay_out([Row("", 1, {"question": "Pick.", "choices": cell})], TextSettings(), whole=True)
         assert list(problem.options.values()) == texts
 
 
@@ -167,7 +169,7 @@ def chat(reply):
     ],
 )
 def test_the_usual_answers_need_no_flag(row, suffix, tmp_path):
-    env = problems_environment(saved(tmp_path, row, suffix), None, training=True)
+    env = file_environment(saved(tmp_path, row, suffix))
     assert env.prompts == ("Where?",) and rewards(env, r"\boxed{Peru}", r"\boxed{Chile}") == [1, 0]
 
 
@@ -190,7 +192,7 @@ def test_any_one_way_of_naming_options_finds_the_same_letters(lists, way):
 def test_a_prompt_template_chooses_the_columns(tmp_path, capsys):
     rows = [{"Claim": "Pick.", "meta": {"n": 2}, "choices": ["red", "tan"], "context": "No", "answer": "tan"}]
     config = problems(tmp_path, rows, **{"text.prompt_template": r"{claim} {{{meta.n}}} \boxed{} {choices}"})
-    env = problems_environment(config, None, training=True)
+    env = file_environment(config)
     assert env.prompts == ("Pick. {2} \\boxed{} A. red\nB. tan",) and rewards(env, r"\boxed{B}") == [1]
     assert "does not read 'context';" in capsys.readouterr().err
     assert goals_for(config, [config.goals], None) == list(env.texts)
@@ -211,7 +213,7 @@ def same(*answers, name="answer"):
         (same(1, name="output"), {"text.prompt_template": "{question} {output}"}, "has no answers"),
         (same(1, name="output"), {"text.verbatim": True}, "has no answers"),
         (same("#DIV/0!"), {}, "spreadsheet's error"),
-        (same(1), {"text.prompt_template": "{questoin}"}, "no column is named questoin|not one of the columns"),
+        (same(1), {"text.prompt_template": "{questoin}"}, "no column is named questoin.* braces that are text"),
         (same(1), {"text.prompt_template": "{{question}}"}, "names no column"),
         (same(1), {"text.prompt_template": r"{question} \boxed{answer}"}, "shows the model answer"),
         (same(1), {"text.prompt_template": "{question}", "text.column": "question"}, "leave out text.column"),
@@ -283,16 +285,19 @@ def test_text_must_fit_the_models_positions(tmp_path):
     with pytest.raises(ValueError, match=f"the model's 24 positions; lower learner.max_tokens to {room}"):
         plan_run(problems(tmp_path, same(1), **settings | {"learner.max_tokens": room + 1}))
     with pytest.raises(ValueError, match="24 positions"):
-        knowing(engine, ["a " * 24], config.text)
+        with_goals(engine, ["a " * 24], config.text)
+    plan_run(as_stored_before_layouts(problems(tmp_path, same(1), **settings | {"learner.max_tokens": room + 1})))
     choosing = make_config("default", {"model": str(model), "goals": "500"})
     with pytest.raises(ValueError, match="24 positions; choose settings of the environment"):
         plan_run(choosing)
-    plan_run(as_stored_before_layouts(choosing))
 
 
 def as_stored_before_layouts(config):
     added = ("text.verbatim", "text.prompt_template")
-    return stored_config({name: value for name, value in config.settings().items() if name not in added})
+    stored = {
+        name.replace("curriculum", "sampler"): one for name, one in config.settings().items() if name not in added
+    }
+    return stored_config(migration.settings(stored))
 
 
 def held_out(env):
@@ -311,10 +316,10 @@ def test_a_stored_run_keeps_its_goals_and_its_split(tmp_path):
     """The goals and the split are those that release 23a04eb gives for these rows."""
     rows = [{"question": text, "Body": f"b {n}", "answer": n} for n, text in enumerate("aAbBcCa")]
     config = as_stored_before_layouts(problems(tmp_path, rows, **{"text.held_out": 0.5}))
-    env = problems_environment(config, None, training=True)
+    env = file_environment(config)
     assert env.prompts == tuple("aAbBcC") and held_out(env) == set("Abc")
-    keep_goals(env, RunFolder(tmp_path / "run"))
-    assert problems_environment(config, tmp_path / "run", training=True) == env
+    keep_copy(env, RunFolder(tmp_path / "run"))
+    assert file_environment(config, tmp_path / "run") == env
     problems(tmp_path, rows[1:])
     with pytest.raises(ValueError, match="has changed since"):
-        problems_environment(config, tmp_path / "run", training=True)
+        file_environment(config, tmp_path / "run")

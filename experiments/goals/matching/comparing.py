@@ -6,23 +6,26 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from magellax.experiments.goals import finding
-from magellax.experiments.goals.copying import CHAT_TOKEN, without_copies
-from magellax.experiments.goals.finding import HEDGE, QUALIFIER, STATES, final_answers
-from magellax.experiments.goals.formulas import are_equal
-from magellax.experiments.goals.formulas import require_verifier as require_verifier
-from magellax.experiments.goals.notation import UNITS, Number, bare, plain, read_number
+from magellax.experiments.goals.matching import finding
+from magellax.experiments.goals.matching.copying import CHAT_TOKEN, without_copies
+from magellax.experiments.goals.matching.finding import HEDGE, QUALIFIER, STATES, final_answers
+from magellax.experiments.goals.matching.formulas import are_equal
+from magellax.experiments.goals.matching.notation import SCALES, UNITS, Number, bare, plain, read_number
 
 _MONTH = r"(?i)\b(?:jan|febr)uary|\b(?:march|april|may|june|july|august|october|(?:sept|nov|dec)ember)\b"
 _DIGITS_AS_TEXT = r"\d+(?::\d+)+(?: ?[apAP]\.?[mM])?|\d+([-/.])\d+(?:\1\d+)+|\[?-?[\d.]+(?:,? -?[\d.]+|,-?[\d.]+)+\]?"
+_GRAMMAR = (  # what a sentence has and a list of other answers lacks
+    r"the|an?|of|in|on|at|to|for|by|with|from|as|is|are|was|were|ha[sd]|have|its?|this|that|i|you|we|they|s?he|(?<=')s"
+)
 _REASON = re.compile(  # where the explanation of an answer starts
     r"(?i),? \(?(?:because|since)\b|, (?:as|which|it|so)\b"
-    r"|(?: - |\. | \(|, (?=the |an? ))(?=[^\s,]+ [^\s,]+ [^\s,]+ ?\w)"
+    rf"|(?: - |\. | \(|, (?=the |an? ))(?=[^\s,]+ [^\s,]+ [^\s,]+ ?\w)(?=[^.)]{{0,200}}\b(?:{_GRAMMAR})\b)"
 )
 _WORKING = re.compile(r"\d ?(?:[-+*/x]|\\times) *\d[\d.,]* ?=|\d[^\n.]{0,200}[.\n]\s?[A-Z]|\b(?:is|are) -?[\d.,/]+\Z")
 _CODE = r"[A-Z](?:-[A-Z])+|\d+-\d+|(?:[a-zA-Z]+\d+){2,}[a-zA-Z]*"  # such as A-B-C, 1990-1995 or a1b2
 _NAMED_UNITS = r"celsius|fahrenheit|kelvin|joule|newton|watt|volt|ohm|amp|hertz|pascal"  # often with a capital
 _FACTORS = {3, 7, 12, 16, 24, 36, 52, 60, 365, 1440, 3600, 5280, *(10**power for power in range(1, 7))}  # between units
+_ASKED_SCALE = re.compile("|".join(word for word, value in SCALES.items() if value > 1 and len(word) > 3))
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _ENORMOUS = re.compile(r"\^[{( ]*\d+[ )}]*\^[{( ]*\d|\^[{( ]*\d{5}|\d{5}!|!\W*!\W*!|!\)!|[({]{8}")
 
@@ -59,8 +62,8 @@ def is_right(answer: str, completion: str, question: str = "") -> bool:
         listed = ", ".join(dict.fromkeys(final_answers(completion, finding.terms, in_order=True)))
         wanted, items = right.split(", "), re.split(r",? and |, ?", listed)
         return len(wanted) == len(items) and all(map(_is_formula, wanted, ([item] for item in items)))
-    scale = re.search(r"(dozen|hundred|thousand|million|billion)", question)  # "How many dozen?" "7 dozen" is 7
-    return _is_number(right, given) or bool(scale and _is_number(right, [one.replace(scale[1], "") for one in given]))
+    scale = _ASKED_SCALE.search(question)  # "How many dozen?" "7 dozen" is 7
+    return _is_number(right, given) or bool(scale and _is_number(right, [one.replace(scale[0], "") for one in given]))
 
 
 def is_any_right(answers: Sequence[str], completion: str, question: str = "") -> bool:
@@ -71,6 +74,11 @@ def is_any_right(answers: Sequence[str], completion: str, question: str = "") ->
     return any(is_right(answer, completion, question) for answer in answers)
 
 
+def accepts(answer: str, other: str) -> bool:
+    """Whether a file's `answer` pays for its `other` answer, written in a box."""
+    return is_right(answer, rf"\boxed{{{read_answer(other).text}}}")
+
+
 def are_different(one: str, other: str) -> bool:
     """Whether two answers cannot be spellings of one. Only numbers, letters and verdicts show that."""
     first, second = read_answer(one), read_answer(other)
@@ -78,8 +86,7 @@ def are_different(one: str, other: str) -> bool:
         return False
     for a, b in ((first.text, second.text), (second.text, first.text)):
         exact, rounded = read_number(a), read_number(b)
-        is_rounded = exact and rounded and "." in b and round(exact.value, _decimals(b)) == rounded.value
-        if is_rounded or (exact and rounded and _are_conversions(exact, rounded)) or is_right(a, rf"\boxed{{{b}}}"):
+        if ("." in b and _rounds_to(a, b)) or (exact and rounded and _are_conversions(exact, rounded)) or accepts(a, b):
             return False
     return True
 
@@ -195,13 +202,16 @@ def _is_number(right: str, given: list[str]) -> bool:
 
 def _numbers_in(given: str, wanted: Number) -> list[Number | None]:
     """What an answer states after its working, with None for anything that is not a written-out number."""
+    *sides, last = re.split(r"=|\\approx", given)
+    for side in filter(re.compile(r" ?-?\d[\d.,]* ?").fullmatch, sides):  # a bare number is no working, as in 17 = 18
+        if not (_rounds_to(side, last) or _rounds_to(last, side) or _rounds_to(f"{side} hundred", last)):  # or 18%
+            return [None]
     given = re.sub(r"(?s)\A.*(?<![_{])\d[^,=]*(?<![<>!])=", "", given) if " or " not in given else given
     given = re.sub(r"(\A|, | or | and )(?:(?!, | or | and ).)*(?<![<>!])=", r"\1", given).strip(" |")
     exact, _, rounded = given.rpartition("\\approx")
     before, after = read_number(exact), read_number(rounded)
     if before and after:  # either side of 1/3 ≈ 0.33 may be the right one, but 12 ≈ 13 is not two tries
-        is_rounded = round(before.value, _decimals(rounded)) == after.value
-        return [after if is_rounded and _same_number(wanted, after) else before]
+        return [after if _rounds_to(exact, rounded) and _same_number(wanted, after) else before]
     if QUALIFIER.search(rounded) or re.search(r"\d!", rounded):
         return [None]
     if after:
@@ -210,8 +220,9 @@ def _numbers_in(given: str, wanted: Number) -> list[Number | None]:
     return list(map(read_number, parts))
 
 
-def _decimals(number: str) -> int:
-    return len(re.sub(r"\A[^.]*|\D", "", number))
+def _rounds_to(exact: str, rounded: str) -> bool:
+    long, short = read_number(exact), read_number(rounded)
+    return bool(long and short and round(long.value, len(re.sub(r"\A[^.]*|\D", "", rounded))) == short.value)
 
 
 def _are_conversions(one: Number, other: Number) -> bool:

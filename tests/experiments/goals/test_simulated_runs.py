@@ -8,8 +8,8 @@ import pytest
 
 from magellax.experiments import branch_config, load_run, make_config, train
 from magellax.experiments.cli import main
-from magellax.experiments.run.goal_copy import keep_goals
-from magellax.experiments.run.simulation import simulated_environment
+from magellax.experiments.goals.goal_set import keep_copy
+from magellax.experiments.run.goal_files import file_environment
 from magellax.experiments.storage.folder import RunFolder
 from tests.experiments.tiny import contents, flags
 
@@ -37,7 +37,7 @@ def file(tmp_path, monkeypatch):
     return tmp_path / "goals.csv"
 
 
-def test_a_file_implies_the_simulation(file):
+def test_a_file_of_goals_is_stored_by_its_absolute_path(file):
     config = make_config("paper", {"goals": "goals.csv", "env": "simulated", "learner": "simulated"})
     assert (config.env, config.settings()["learner"], config.goals) == ("simulated", "simulated", str(file))
     assert make_config("simulated", {"goals": Path("goals.csv")}).goals == str(file)
@@ -48,12 +48,13 @@ def test_a_file_implies_the_simulation(file):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("--goals missing.csv", "missing.csv cannot be read"),
-        ("--goals goals.csv --learner sac", "only work together"),
+        ("simulated --goals missing.csv", "missing.csv cannot be read"),
+        ("simulated --goals goals.csv --learner sac", "only work together"),
+        ("--goals goals.csv", "a file needs --env problems"),
         ("--learner simulated", "only work together"),
         ("--text.longest 5", "little-zoo does not read"),
-        ("--goals goals.csv --text.longest 5", "line 2 is the first of 40 goals over 5"),
-        ("--goals goals.csv --learner.ceiling 0.1 0.2 0.3", "3 values for the groups Sums, <Proofs>"),
+        ("simulated --goals goals.csv --text.longest 5", "line 2 is the first of 40 goals over 5"),
+        ("simulated --goals goals.csv --learner.ceiling 0.1 0.2 0.3", "3 values for the groups Sums, <Proofs>"),
         ("--env simulated --learner.ceiling 2", "learner.ceiling must be between 0 and 1"),
     ],
 )
@@ -65,31 +66,33 @@ def test_a_usage_error_exits_2_and_leaves_no_files(capsys, file, command, messag
 
 def test_a_run_notices_a_changed_file_and_outlasts_it(capsys, file, tmp_path):
     config = make_config("simulated", {"goals": "goals.csv", "text.groups": ("<Proofs>", "Sums")})
-    env = simulated_environment(config, tmp_path, training=True)
+    env = file_environment(config, tmp_path)
     assert env.categories == ("<Proofs>", "Sums")
-    keep_goals(env, RunFolder(tmp_path))
+    keep_copy(env, RunFolder(tmp_path))
 
     file.write_bytes(CONTENT.replace(";", ",").encode("utf-16"))  # only saved again
-    assert simulated_environment(config, tmp_path, training=True) == env
+    assert file_environment(config, tmp_path) == env
     assert not capsys.readouterr().err
 
     file.write_text(CONTENT + "one more;Sums")
     with pytest.raises(ValueError, match=r"has changed .*added: 1, removed: 0"):
-        simulated_environment(config, tmp_path, training=True)
-    assert simulated_environment(config, tmp_path, training=False) == env
+        file_environment(config, tmp_path)
+    assert file_environment(config, tmp_path, training=False) == env
     assert "has changed" in capsys.readouterr().err
     with pytest.raises(ValueError, match="has changed"):
-        keep_goals(simulated_environment(config, None, training=True), RunFolder(tmp_path))
+        keep_copy(file_environment(config), RunFolder(tmp_path))
 
     file.unlink()
-    assert simulated_environment(config, tmp_path, training=True) == env
+    assert file_environment(config, tmp_path) == env
     assert "has gone" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_train_resume_predict_and_branch(capsys, file, tmp_path):
     def command(out, episodes):
-        return main(["train", "--goals", "goals.csv", "--out", out, "--episodes", str(episodes), *flags(SETTINGS)])
+        return main(
+            ["train", "simulated", "--goals", "goals.csv", "--out", out, "--episodes", str(episodes), *flags(SETTINGS)]
+        )
 
     assert command("straight", 1600) == command("resumed", 800) == 0
     file.write_text(CONTENT.replace("add 3", "add 33"))

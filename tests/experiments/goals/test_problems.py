@@ -12,13 +12,14 @@ from magellax.envs import RewardError
 from magellax.experiments import load_run, make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.compiled_run import CompiledRun
-from magellax.experiments.run.problems import problems_environment
+from magellax.experiments.run.goal_files import file_environment
 from magellax.experiments.run.training import train_with
 from magellax.models import PAD
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 from magellax.models.pretrained.chat import chat_template
 from magellax.models.pretrained.files import fetch
 from tests.experiments import rewards
+from tests.experiments.goals.files import REWARD, problems
 from tests.experiments.tiny import untimed
 from tests.models.pretrained.fixtures import edited_copy
 from tests.models.pretrained.test_peers import PEER_PYTHON, needs_peer
@@ -28,12 +29,6 @@ TEMPLATE = (
     "{% generation %}[{{ m.role }}]{{ m.content | tojson }}{% endgeneration %}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}{{ tail }}"
 )
-REWARD = "tests.experiments.rewards:by_first_token"
-
-
-def problems(folder, rows, **settings):
-    (folder / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return make_config("problems", {"goals": folder / "p.jsonl", "learner": "grpo", "model": "decoder-tiny"} | settings)
 
 
 def chat_model(folder, name="llama"):
@@ -53,14 +48,14 @@ def chat_model(folder, name="llama"):
     ],
 )
 def test_the_answer_is_found_under_its_usual_names(answer, tmp_path):
-    env = problems_environment(problems(tmp_path, [{"question": "2+2?"} | answer]), None, training=True)
+    env = file_environment(problems(tmp_path, [{"question": "2+2?"} | answer]))
     assert env.judge(np.zeros((2, 1), int), ["It is 4", "5"], [[], []]).tolist() == [1, 0]
 
 
 def test_a_table_gives_its_other_columns_to_the_reward(tmp_path):
     (tmp_path / "p.csv").write_text("\ufeffproblem;topic\r\nA?;skip\r\nB?;sums\r\n")
     config = make_config("problems", {"goals": tmp_path / "p.csv", "reward": REWARD, "model": "decoder-tiny"})
-    found = problems_environment(config, None, training=True).judge(np.array([[0], [1]]), ["x", "y"], [[3], [3]])
+    found = file_environment(config).judge(np.array([[0], [1]]), ["x", "y"], [[3], [3]])
     np.testing.assert_equal(found, [np.nan, 1])
     assert rewards.CALLS.pop() == (["A?", "B?"], ["x", "y"])
 
@@ -90,7 +85,7 @@ def test_what_cannot_train_is_refused_before_it_compiles(rows, settings, message
 
 @pytest.mark.parametrize("given", [[1.0], [1.0, float("inf")], ["1", "0"], 1.0, [[1], [0]]])
 def test_a_reward_function_must_give_a_number_for_each_completion(given, tmp_path):
-    env = problems_environment(problems(tmp_path, [{"question": "a", "answer": 1}]), None, training=True)
+    env = file_environment(problems(tmp_path, [{"question": "a", "answer": 1}]))
     object.__setattr__(env, "reward", lambda **_: given)
     with pytest.raises(RewardError, match="for each of its 2 completions"):
         env.judge(np.zeros((2, 1), int), ["", ""], [[], []])
@@ -98,18 +93,16 @@ def test_a_reward_function_must_give_a_number_for_each_completion(given, tmp_pat
 
 def test_an_async_reward_keeps_one_loop(tmp_path):
     config = problems(tmp_path, [{"question": "a"}], reward="tests.experiments.rewards:patient")
-    env = problems_environment(config, None, training=True)
+    env = file_environment(config)
     assert [env.judge(np.zeros((1, 1), int), [""], [[]])[0] for _ in range(2)] == [1, 1]
 
 
 def test_a_templated_prompt_gets_no_second_start_token(tmp_path):
     model = chat_model(tmp_path, "gemma3")
-    env = problems_environment(
+    env = file_environment(
         problems(
             tmp_path, [{"question": "é?", "answer": 1}], model=model, **{"text.template_arguments": ("tail=false",)}
         ),
-        None,
-        training=True,
     )
     assert env.prompts == ('<s>[user]"é?"[assistant]False',)
     tokens = build_lexicon(HostScored(), env, describe_pretrained(model)[0]).prompt(np.array([2]))

@@ -11,13 +11,14 @@ _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "fu
 
 
 def is_chat(value: object) -> TypeGuard[Chat]:
-    def is_message(turn: object) -> bool:
-        if not isinstance(turn, Mapping) or ("content" not in turn and "tool_calls" not in turn):
-            return False
-        content = turn.get("content") or ""
-        return isinstance(content, str) or (isinstance(content, list) and all(isinstance(x, Mapping) for x in content))
+    return isinstance(value, (list, tuple)) and all(map(_is_message, value))
 
-    return isinstance(value, list | tuple) and all(map(is_message, value))
+
+def _is_message(turn: object) -> bool:
+    if not isinstance(turn, Mapping) or ("content" not in turn and "tool_calls" not in turn):
+        return False
+    content = turn.get("content") or ""
+    return isinstance(content, str) or (isinstance(content, list) and all(isinstance(x, Mapping) for x in content))
 
 
 def with_usual_roles(value: Any) -> Any:

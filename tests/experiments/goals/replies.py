@@ -1,25 +1,4 @@
-"""The default reward. Each case is the file's answer and a completion."""
-
-import json
-import re
-import time
-from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
-from functools import partial
-
-import numpy as np
-import pytest
-import tokenizers
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
-from magellax.envs.problems import Problems
-from magellax.experiments.goals.answers import check_answers, match_answers
-from magellax.experiments.goals.grading import prepare_matching
-from magellax.experiments.goals.matching import is_any_right, is_right
-from magellax.experiments.goals.reading import read_entries
-from magellax.experiments.goals.settings import TextSettings
-from magellax.models.pretrained.tokenizer import PretrainedTokenizer
+"""Completions that the default reward must pay, and others that it must not, under the file's answer."""
 
 RIGHT = {
     "18": [
@@ -49,6 +28,12 @@ RIGHT = {
         "Total -> 18", "=> 18", "<b>18</b>", "She needs at least 18 boxes.", "<thought>7?</thought>18",
         r"The total is \boxed{18}. Actually, let me double check: 9 * 2 = 18. Yes.",
     ],
+    "18.0": [
+        "20% of 90 = 18", "Total for week 2 = 18", r"\boxed{x = 18.0 = 18}", r"\boxed{17.6 \approx 18}",
+        r"\boxed{0.18 = 18\%}", "<|channel|>analysis<|message|>7?<|end|><|channel|>final<|message|>18",
+        "<seed:think>7?</seed:think>18", "<|channel>thought\n7?<channel|>18",
+    ],
+    "500000": ["5 lakh", "Rs. 5 lakhs", "0.05 crore", "0.5 mn"],
     "0.001": [r"\boxed{10^{-3}}", "10^-3"],
     "B": [
         "B. Paris\n\nExplanation: Option A is in Italy, and option C is in Spain.",
@@ -132,6 +117,7 @@ RIGHT = {
     "ant, bee, cow": [
         "ant bee cow", "The answer is ant, bee and cow.", '["ant", "bee", "cow"]', "Sorted:\n- ant\n- bee\n- cow",
     ],
+    "Lima": ["Answer: Lima (the capital of Peru)", "Answer: Lima - Peru's largest city"],
     "1 3 4": [r"\boxed{1, 3, 4}", "The sorted list is [1, 3, 4].", "1\n3\n4"],
     "] }": ["So the answer is ] }.", r"\boxed{] }}", "]}"],
     "10:30": ["The answer is 10:30."],
@@ -203,6 +189,16 @@ WRONG = {
     "5 cm": ["5 m", r"\boxed{5\text{ kg}}"],
     "3 PM": ["3 AM"],
     "12 March": ["12 May", "12"],
+    "18.0": [
+        r"\boxed{16=17=18}", r"\boxed{17=18}", r"\boxed{x = 17 = 9 * 2 = 18}", "The answer is 17 = 18", "So 16=17=18",
+        r"\boxed{16 \approx 17 \approx 18}", "18 lakh", "18 crores", "18 quadrillion", "18 bn", "18 hundredths",
+        r"<|channel|>analysis<|message|>Perhaps \boxed{18}", r"<seed:think>\boxed{18}", r"<|START_THINKING|>\boxed{18}",
+        r"<|channel|>analysis<|message|>\boxed{18}<|end|><|channel|>final<|message|>None fits.",
+    ],
+    "Lima": [
+        "Answer: Lima (Rome Madrid)", "Answer: Lima (Rome Madrid Oslo)", "Answer: Lima - rome madrid oslo",
+        "The answer is Lima. Rome Madrid Oslo.",
+    ],
     "3,5": ["3", "5", "35", "5, 3"],
     "1 200": ["1", "200"],
     "Turn the answer into hours: 120 / 60 = <<120/60=2>>2 hours\nA: 2": ["A: 120"],
@@ -241,244 +237,3 @@ WRONG = {
     "10:30": [r"\boxed{1/3}"],
     "2024-01-05": ["2018", "2024-05-01"],
 }  # fmt: skip
-
-
-def cases(table):
-    return [(answer, completion) for answer, completions in table.items() for completion in completions]
-
-
-def test_right_answers_are_paid():
-    assert [case for case in cases(RIGHT) if not is_right(*case)] == []
-
-
-def test_wrong_hedged_and_unfinished_answers_are_not():
-    assert [case for case in cases(WRONG) if is_right(*case)] == []
-
-
-WRAPPINGS = [
-    "{}", "The answer is {}.", "The answer is **{}**", "**Answer:** {}", "Final answer: ${}$", "#### {}",
-    "\\boxed{{{}}}", "\\[\n\\boxed{{{}}}\n\\]", "So we get $\\boxed{{\\text{{{}}}}}$.", "<answer>{}</answer>",
-    "<answer>\n{}\n</answer>", "The answer is {}, because nothing else fits.",
-    "Thus, the final answer is \\({}\\).\n\nI hope that this helps.",
-]  # fmt: skip
-WORKING = ["", "<think>Is it \\boxed{3}? Or B?</think>\n", "#### Step 1: Add\nWe have 2 + 3 = 5 of them.\n\n"]
-KINDS = [
-    st.integers(-(10**7), 10**7).flatmap(lambda number: st.sampled_from([f"{number}", f"{number:,}"])),
-    st.integers(-9999, 9999).map(lambda number: f"{number / 100:.2f}"),
-    st.builds(Fraction, st.integers(-50, 50), st.integers(2, 50)).map(str),
-    st.builds("{}\\sqrt{{{}}}".format, st.integers(2, 4), st.sampled_from([2, 3])),
-    st.sampled_from("ABCDE"),
-    st.sampled_from(["yes", "no"]),
-    st.sampled_from(["Paris", "New York", "red", "well-known"]),
-    st.permutations(["ant", "bee", "cow"]).map(", ".join),
-]
-
-
-@settings(derandomize=True, deadline=None, max_examples=400)
-@given(
-    st.one_of(st.lists(kind, min_size=2, max_size=2, unique_by=lambda text: text.replace(",", "")) for kind in KINDS),
-    st.sampled_from(WORKING),
-    st.sampled_from(WRAPPINGS),
-    st.sampled_from(["{} or {}", "{}, or maybe {}", "{} and {}", "{}, {}"]),
-)
-def test_a_right_answer_earns_1_in_any_wrapping_and_a_changed_or_hedged_one_0(answers, working, wrapping, hedge):
-    right, other = answers
-    assert is_right(right, working + wrapping.format(right))
-    for wrong in (other, hedge.format(right, other), hedge.format(other, right)):
-        assert not is_right(right, working + wrapping.format(wrong))
-    assert not is_right(right, working + "<think>" + wrapping.format(right))
-
-
-@pytest.mark.parametrize(
-    ("question", "answer", "copy"),
-    [
-        ("Tom has 10 apples and eats 5. How many are left?", "5", "Tom has 10 apples and eats 5."),
-        ("Simplify 6/8.", "3/4", r"\boxed{\frac{6}{8}}"),
-        ("Write 0.75 as a fraction.", "3/4", r"\boxed{0.75}"),
-        ("Write 3/4 as a decimal.", "0.75", "The answer is 3/4"),
-        ("Expand $(x+1)^2$.", "x^2+2x+1", r"\boxed{(x + 1)^{2}}"),
-        (r"Simplify \(\sqrt{8}\).", r"2\sqrt{2}", r"\boxed{\sqrt{8}}"),
-        ("Which is larger, 1/2 or 2/3?", "2/3", "1/2 or 2/3"),
-        ("Tom has 5 apples and gives none away. How many apples has he?", "5", "tom has 5 apples and gives none away"),
-        ("Name the city in this text 0:\nParis", "Paris", "name the city in this text 0:\n\nParis"),
-        ("Name the city in this text: Paris", "Paris", "Name the city in this text: Paris."),
-        ("Is 3 even? Answer yes or no. Default: no", "no", "Answer yes or no. Default: no"),
-        ("Which is a gas? If unsure, pick B.", "B", "If unsure, pick B."),
-    ],
-)
-def test_copying_the_question_earns_nothing(question, answer, copy):
-    assert not is_right(answer, copy, question)
-    assert not is_right(answer, question, question)
-    assert not is_right(answer, question.lower(), f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
-    assert is_right(answer, f"{question}\nThe answer is {answer}", question)
-
-
-def test_an_answer_that_the_question_shows_is_no_copy():
-    assert is_right("Paris", "Paris", "Name the city in this text:\nParis")
-    assert is_right("B", "B. The moon is round", "Which is so?\n\nA. The sun is cold\nB. The moon is round")
-    assert is_right("the cat sat down", "the cat sat down", "Write this in lower case:\nTHE CAT SAT DOWN")
-    worked = "Both readings are possible here. So the answer is (C)."
-    assert is_right("C", worked, f"Q: Who is he?\n{worked}\n\nQ: Who is she?")
-    assert is_right("good", "The review is good.", "I love it.\nThe review is good.\n\nWhat a fine film.")
-
-
-def test_text_may_open_a_sentence_that_ends_as_the_question_does():
-    question = "Paris is big. What is the capital of France?"
-    assert is_right("Paris", "Paris is the capital of France.", question)
-    for wrong in (
-        "Paris is big.",
-        "Paris or Rome is the capital of France.",
-        "Paris is the capital of France. Or Rome.",
-    ):
-        assert not is_right("Paris", wrong, question)
-
-
-def test_a_scale_that_the_question_asks_in_is_a_unit():
-    assert is_right("7", "7 dozen", "How many dozen eggs?")
-    assert not is_right("7", "7 dozen", "How many eggs?")
-
-
-def test_a_named_letter_decides_over_the_text_of_its_option():
-    replies = ["C", "14", "C. 14", "B. 14", "A. 12\nB. 13\nC. 14", "The answer is B.\nIt cannot reach 14"]
-    assert [is_any_right(["C", "14"], reply) for reply in replies] == [True, True, True, False, False, False]
-
-
-@pytest.mark.parametrize("answer", ["7", "x+1", "C", "yes", "cat"])
-def test_no_completion_stalls_it(answer):
-    pieces = [
-        "#",
-        "{",
-        "(",
-        "\\boxed{",
-        "<answer>",
-        "9",
-        "9^",
-        "1,",
-        "1 ",
-        "* ",
-        "**",
-        "\n",
-        " ",
-        "A ",
-        "answer is ",
-        "=",
-    ]
-    long = [piece * (4000 // len(piece)) for piece in pieces]
-    long += ["9" * 100_000, "9^9^9^9", "9^{9^{9^{9}}}", "1/0", "1e999999999", "\0"]
-    started = time.process_time()
-    for text in long:
-        assert not is_right(answer, text)
-        assert not is_right(answer, f"\\boxed{{{text}}}")
-    assert time.process_time() - started < 10
-
-
-FRAGMENTS = [
-    *"0179,. -/%{}()=#*$AxC\n",
-    "\\boxed{",
-    "\\frac",
-    "\\approx",
-    "<answer>",
-    "</answer>",
-    " or ",
-    "answer is ",
-    "²",
-]
-
-
-@settings(derandomize=True, deadline=None, max_examples=500)
-@given(st.sampled_from(["7", "1/3", "9%", "C", "no", "cat"]), st.lists(st.sampled_from(FRAGMENTS) | st.characters()))
-def test_any_text_before_a_thought_ends_changes_nothing_and_none_crashes_it(answer, pieces):
-    text = "".join(pieces)
-    assert is_right(answer, f"{text}</think>{answer}")
-    assert is_right(answer, text) == is_right(answer, f"<think>{answer}</think>{text}")
-
-
-def test_a_formula_that_never_ends_is_stopped_off_the_main_thread_too():
-    replies = [r"\boxed{(9 \cdot 9999)^{9999 \cdot 9999 \cdot 9999}}", r"\boxed{1 + y}"]
-    with ThreadPoolExecutor(1) as pool:
-        assert list(pool.map(partial(is_right, "y+1"), replies, timeout=120)) == [False, True]
-
-
-def test_thinking_that_the_template_opened_must_be_closed():
-    rows = [{"prompt": text, "answer": "4"} for text in ("2+2?", "1+3?")]
-    prompts = ("2+2?<think>\n", "1+3?<think>\n\n</think>\n")
-    listed = Problems.listed({"all": ["2+2?", "1+3?"]}, "p", 0.0)
-    env = Problems(*listed, rows, prompts, partial(match_answers, ("answer",)), None)
-    found = env.judge(np.array([[0], [0], [1]]), [r"\boxed{4}", "So</think>4", "4"], [[], [], []])
-    assert found.tolist() == [0, 1, 1]
-
-
-def test_tags_are_decoded_even_as_special_tokens(tmp_path):
-    words = ["a", "<think>", "</think>", "<|end|>"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "a"))
-    tokenizer.add_special_tokens(words[1:])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert PretrainedTokenizer(tmp_path / "tokenizer.json").decode([1, 0, 2, 0, 3]) == "<think> a </think> a"
-
-
-def check(*answers):
-    check_answers(("answer",), [{"answer": one} for one in answers], [f"Problem {i}" for i in range(len(answers))])
-
-
-@pytest.mark.parametrize(
-    "answers",
-    [("4", "#N/A"), ("4", "#DIV/0!"), ("4", "=SUM(A1:A3)"), ("3,5", "1.200"), ("3,5", "1,200"), ("4", r"So \boxed{}")],
-)
-def test_an_answer_that_cannot_be_paid_is_refused_by_name(answers):
-    with pytest.raises(ValueError, match=re.escape(f"'Problem 1' has {answers[1]!r} under answer")):
-        check(*answers)
-
-
-def prepared(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
-    settings = TextSettings()
-    return read_entries(tmp_path / name, settings, print, partial(prepare_matching, settings=settings, warn=print))
-
-
-@pytest.mark.parametrize(
-    ("cells", "refused"),
-    [
-        (["12", "1,125", "2,375"], "1,125"),
-        (["12", "1.200"], "1.200"),
-        (["12", "(200)"], "(200)"),
-        (["2.5", "($1,200.50)"], "($1,200.50)"),
-        (["2.5", "1,125"], None),
-        (["$1,125", "1.125", "(1, 2)"], None),
-    ],
-)
-def test_a_spreadsheets_number_that_has_two_readings_is_refused(cells, refused, tmp_path):
-    text = "question;answer\n" + "".join(f"Problem {i};{cell}\n" for i, cell in enumerate(cells))
-    if refused:
-        with pytest.raises(ValueError, match=re.escape(f"'Problem 1' has {refused!r} under answer")):
-            prepared(tmp_path, "p.csv", text)
-    else:
-        assert [entry.problem.row["answer"] for entry in prepared(tmp_path, "p.csv", text)] == cells
-
-
-@pytest.mark.parametrize(
-    ("row", "mend"),
-    [
-        ({"answer": [0, 1, 2]}, "0, 1, 2"),
-        ({"answer": ["A", "C"]}, "A, C"),
-        ({"answer": ["yes", "no"]}, "yes, no"),
-        ({"answer": ["A", "C"], "choices": ["2", "4", "5"]}, "A, C"),
-    ],
-)
-def test_a_list_that_cannot_be_one_answer_is_refused_with_a_mend_that_works(row, mend, tmp_path):
-    with pytest.raises(ValueError, match=f"each alone would earn 1.*'{mend}'"):
-        prepared(tmp_path, "p.jsonl", json.dumps({"question": "Which?"} | row))
-    assert is_right(mend, mend)
-    assert not any(is_right(mend, item) for item in mend.split(", "))
-
-
-def test_a_list_of_spellings_is_accepted(tmp_path):
-    check(["four", "4", 4.0], ["Paris", "City of Paris"], ["C", "14"], ["1/3", "0.33"], ["1 hour", "60 minutes"])
-    row = {"question": "Which?", "choices": ["Rome", "Paris"], "answer": ["B", "B. Paris"]}
-    assert prepared(tmp_path, "p.jsonl", json.dumps(row))[0].problem.row["answer"] == ["B", "Paris"]
-
-
-def test_usual_answers_are_accepted():
-    check("3,5", "1 200", "12")
-    check("3,5", "1,200", r"\frac12")
-    for answer in RIGHT | WRONG:
-        check(answer)

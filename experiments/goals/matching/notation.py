@@ -56,9 +56,10 @@ _REWRITES = [
     )
 ]
 
-_SCALES: dict[str, int | Fraction] = {"dozen": 12, "hundred": 100, "thousand": 10**3, "k": 10**3}
-_SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALES |= {"tenth": Fraction(1, 10), "half": Fraction(1, 2), "third": Fraction(1, 3)}
+SCALES: dict[str, int | Fraction] = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore": 10**7}
+SCALES |= {f"{stem}illion": 1000**power for power, stem in enumerate(("m", "b", "tr", "quadr", "quint"), 2)}
+SCALES |= {f"{word}th": Fraction(1, value) for word, value in {"ten": 10, **SCALES}.items()}
+SCALES |= {"half": Fraction(1, 2), "third": Fraction(1, 3), "k": 10**3, "lac": 10**5, "mn": 10**6, "bn": 10**9}
 _UNIT_NAMES = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inche, "
     "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter millilitre, "
@@ -118,8 +119,8 @@ def read_number(text: str) -> Number | None:
     value *= Fraction(10) ** int(found["power"] or 0) * (-1 if found["sign"] == "-" else 1)
     words = re.findall(r"°|[^\W\d_]+", found["unit"])
     units = [word.lower() if len(word) < 3 else word.lower().removesuffix("s") for word in words]
-    while units and units[0] in _SCALES and words[0] != "K":
-        value *= _SCALES[units.pop(0)]
+    while units and units[0] in SCALES and words[0] != "K":
+        value *= SCALES[units.pop(0)]
     if units and units[0] not in UNITS and _is_factor(words[0], attached=not found["unit"].startswith((" ", "-"))):
         return None
     return Number(value, bool(found["percent"]), bool(top), tuple(UNITS.get(unit, unit) for unit in units))

@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 
 from magellax.envs import RewardError
-from magellax.experiments.run.goal_copy import GoalCopyHook
-from magellax.experiments.run.problems import problems_environment
+from magellax.experiments.run.goal_files import GoalCopyHook, file_environment
 from magellax.experiments.run.reward_code import reward_code
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.status import read_states
 from magellax.experiments.sweep.tasks import goal_folders
-from tests.experiments.test_problems import problems
+from tests.experiments.goals.files import problems
 from tests.experiments.test_sweep_plan import plan
 
 FILES = {
@@ -67,7 +66,7 @@ def edit(tmp_path, monkeypatch):
 
 def begin(config, folder):
     """Starts or resumes a run as far as its first rewards."""
-    env = problems_environment(config, folder, training=True)
+    env = file_environment(config, folder)
     GoalCopyHook(SimpleNamespace(env=env), RunFolder(folder), {})
     return env.judge(np.zeros((1, 1), int), [""], [[]])[0]
 
@@ -105,7 +104,7 @@ def test_an_edited_reward_is_not_mixed_into_a_run_or_its_branch(edit, tmp_path, 
             ValueError, match=r"has changed since the run .* own_helpers.inner.base; .* restore the old"
         ):
             begin(resumed, folder)
-    problems_environment(config, run, training=False)
+    file_environment(config, run, training=False)
     assert "scored by the new code" in capsys.readouterr().err
     (run / "reward.json").unlink()
     assert begin(config, run) == 15
@@ -126,7 +125,7 @@ def test_a_reward_that_failed_may_be_mended_once(edit, tmp_path, fault):
 
 def test_a_sweep_pools_no_seeds_of_two_rewards(edit, tmp_path):
     config = problems(tmp_path, [{"question": "a"}], reward=NAME)
-    base = {"goals": config.goals, "reward": NAME, "model": config.model}
+    base = {"env": "problems", "goals": config.goals, "reward": NAME, "model": config.model}
     runs = read_states(SweepFolder(tmp_path / "out"), plan(seeds=3, base=base), tmp_path)
     begin(config, runs[1].folder)
     assert set(goal_folders(runs).values()) == {runs[1].folder}

@@ -4,13 +4,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from magellax.experiments.goals.notation import BOLD, plain
+from magellax.experiments.goals.matching.notation import BOLD, plain
 
 Spans = Callable[[str], Iterable[tuple[int, int]]]  # where a text has values of one kind
 
-_THINKING = r"think|thinking|thoughts?|reasoning|scratchpad"
-_OPENS_THINKING = re.compile(rf"(?i)<(?:{_THINKING})>|\[THINK\]|<\|begin_of_thought\|>")
-_CLOSES_THINKING = re.compile(rf"(?i)</(?:{_THINKING})>|\[/THINK\]|<\|end_of_thought\|>")
+_THINKING = r"(?:\w+:)?(?:think|thinking|thoughts?|reasoning|scratchpad)"
+_OPENS_THINKING = re.compile(
+    rf"(?i)<{_THINKING}>|\[THINK\]|<\|(?:begin_of|start)_{_THINKING}\|>"
+    rf"|<\|channel\|?> ?(?:analysis|{_THINKING})(?: ?<\|message\|>)?"
+)
+_CLOSES_THINKING = re.compile(
+    rf"(?i)</{_THINKING}>|\[/THINK\]|<\|end_(?:of_)?{_THINKING}\|>|<\|channel\|> ?final(?: ?<\|message\|>)?|<channel\|>"
+)
 _LONGEST = 20_000  # characters that are read, from the end
 
 # The words that offer another answer, withdraw one, deny one, or give only a bound. Every pattern takes them from here.
@@ -137,7 +142,7 @@ def marked_answers(solution: str) -> list[str]:
 
 def open_thinking(prompt: str) -> str:
     """The tag with which a chat template has begun the model's thinking, if it has."""
-    last = prompt.rstrip()[-20:]
+    last = prompt.rstrip()[-40:]
     return next((tag[0] for tag in _OPENS_THINKING.finditer(last) if tag.end() == len(last)), "")
 
 
@@ -227,7 +232,9 @@ def _values(text: str, spans: Spans) -> Iterator[_Value]:
             is_working = before.endswith("\n") and re.search(r"\d.*=", between[start:stop][:200])
             if not _DENIED.search(before) and not _DISMISSED.match(after):
                 mark = "words" if _SAID.search(before) and not is_heading and not is_working else None
-                yield _Value(end + start, end + stop, between[start:stop], mark)  # type: ignore[arg-type]
+                is_cut = spans is numbers and not mark and before.rpartition("\n")[2].strip()  # as in "20% of 90 = 18"
+                value = re.sub(r"\A[\d.,]+ ?=", "", between[start:stop]) if is_cut else between[start:stop]
+                yield _Value(end + start, end + stop, value, mark)  # type: ignore[arg-type]
         if box:
             yield box
             end = box.end
