@@ -8,18 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from magellax.envs import GoalSpace, make_env, step_and_reset
+from magellax.envs import Environment, GoalSpace, make_env, step_and_reset
 from magellax.envs.town import Town
-from magellax.experiments.bench.measure import (
-    Result,
-    Turn,
-    at_once,
-    compiled,
-    median_seconds,
-    note,
-    on_accelerator,
-    peer_or_none,
-)
+from magellax.experiments.bench.measure import Result, compiled, median_seconds, note, on_accelerator
 from magellax.experiments.runtime import start_runtime
 from magellax.models import Lexicon
 from magellax.models.builtin import BuiltinSettings, load_builtin
@@ -27,46 +18,39 @@ from magellax.models.builtin import BuiltinSettings, load_builtin
 WIDTH = 4096
 
 
-def env_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
+def env_speed(name: str, spec: str) -> list[Result]:
     """Time steps that draw a goal, reset finished episodes, and tokenize all the text for the built-in model."""
     start_runtime()
-    env = make_env(name)
-    backbone, _ = load_builtin("tiny", BuiltinSettings(), env.phrases, env.longest_text)
+    env = make_env(spec)
 
     def observe(lexicon: Lexicon, states: Any) -> tuple[jax.Array, ...]:
         text = jax.vmap(env.render)(states)
         return lexicon.prompt(text.prompt), lexicon.candidates(text.candidates), text.offered
 
-    def start(tables: tuple[GoalSpace, Lexicon], key: jax.Array) -> Any:
-        goals, lexicon = tables
+    def start(goals: GoalSpace, lexicon: Lexicon, key: jax.Array) -> Any:
         states = jax.vmap(env.reset)(goals.at(jnp.arange(WIDTH) % goals.size), jax.random.split(key, WIDTH))
         return states, observe(lexicon, states)
 
-    def step(tables: tuple[GoalSpace, Lexicon], carry: Any, key: jax.Array) -> Any:
-        (goals, lexicon), (states, (_, _, offered)) = tables, carry
+    def step(goals: GoalSpace, lexicon: Lexicon, carry: Any, key: jax.Array) -> Any:
+        states, (_, _, offered) = carry
         draw_key, env_key = jax.random.split(key)
         # Random bits cost a third as much as the rules do, so one draw serves both the action and the next goal.
         bits = jax.random.bits(draw_key, (WIDTH,))
         ranks = list(accumulate(offered.T.astype(jnp.uint32)))
         action = sum((rank <= (bits >> 22) * ranks[-1] >> 10).astype(jnp.int32) for rank in ranks)  # a valid action
         rows = goals.at((bits % goals.size.astype(jnp.uint32)).astype(jnp.int32))
-        states, _, _ = jax.vmap(lambda *episode: step_and_reset(env, *episode))(
-            states, action, rows, jax.random.split(env_key, WIDTH)
-        )
+        states, _, _ = jax.vmap(partial(step_and_reset, env))(states, action, rows, jax.random.split(env_key, WIDTH))
         return states, observe(lexicon, states)
 
-    tables = env.goal_space(), Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
-    rate, compile_s, _ = _steps_per_second(start, step, tables, await_turn)
-    label = f"env.{name.partition(',')[0]}"
-    return [Result(label, rate, "steps/s", peer_or_none(_xland_speed)), Result(f"{label}.compile", compile_s, "s")]
+    rate, compile_seconds, _ = _steps_per_second(start, step, env.goal_space(), _lexicon(env))
+    return [Result(name, rate, "steps/s", _peer_speed(), compile_seconds)]
 
 
-def town_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
+def town_speed(name: str, spec: str) -> list[Result]:
     """Time a town as `env_speed` does, counting the steps of living people. Every prompt is full of memories."""
     start_runtime()
-    town = make_env(name)
+    town = make_env(spec)
     assert isinstance(town, Town)
-    backbone, _ = load_builtin("tiny", BuiltinSettings(), town.phrases, town.longest_text)
     words, shape = town.words, (WIDTH, town.people)
 
     def observe(lexicon: Lexicon, worlds: Any, bits: jax.Array) -> tuple[jax.Array, ...]:
@@ -89,47 +73,49 @@ def town_speed(name: str, await_turn: Turn = at_once) -> list[Result]:
         worlds = jax.lax.cond(worlds.steps[0] < town.steps, lambda: worlds, lambda: jax.vmap(town.begin)(keys))
         return worlds, observe(lexicon, worlds, bits), counts
 
-    lexicon = Lexicon.build(backbone.tokenizer, town.phrases, town.longest_text)
-    rate, compile_s, (_, _, (living, played)) = _steps_per_second(start, step, lexicon, await_turn)
-    label, agents = f"env.{name}", rate * float(living / played)
-    return [
-        Result(label, agents, "agent steps/s", peer_or_none(_xland_speed)),
-        Result(f"{label}.compile", compile_s, "s"),
-    ]
+    rate, compile_seconds, (_, _, (living, played)) = _steps_per_second(start, step, _lexicon(town))
+    return [Result(name, rate * float(living / played), "agent steps/s", _peer_speed(), compile_seconds)]
 
 
-def _xland_speed() -> float | None:
+def _peer_speed() -> float | None:
     try:
-        import xminigrid
-        from xminigrid.wrappers import GymAutoResetWrapper
-    except ImportError:
-        note("the peer, xminigrid, is not installed; `uv sync --group bench` adds it")
+        return _xland_speed()
+    except Exception as error:  # our own figure still counts
+        note(f"no peer: {error}. `uv sync --group bench` installs xminigrid")
         return None
+
+
+def _xland_speed() -> float:
+    import xminigrid
+    from xminigrid.wrappers import GymAutoResetWrapper
+
     env, params = xminigrid.make("MiniGrid-Empty-8x8")
     env = GymAutoResetWrapper(env)
 
-    def start(_: None, key: jax.Array) -> Any:
+    def start(key: jax.Array) -> Any:
         return jax.vmap(env.reset, in_axes=(None, 0))(params, jax.random.split(key, WIDTH))
 
-    def step(_: None, timesteps: Any, key: jax.Array) -> Any:
+    def step(timesteps: Any, key: jax.Array) -> Any:
         actions = jax.random.randint(key, (WIDTH,), 0, env.num_actions(params))
         return jax.vmap(env.step, in_axes=(None, 0, 0))(params, timesteps, actions)
 
-    return _steps_per_second(start, step, None)[0]
+    return _steps_per_second(start, step)[0]
 
 
-def _steps_per_second(
-    start: Callable[..., Any], step: Callable[..., Any], tables: Any, await_turn: Turn = at_once
-) -> tuple[float, float, Any]:
+def _lexicon(env: Environment) -> Lexicon:
+    backbone, _ = load_builtin("tiny", BuiltinSettings(), env.phrases, env.longest_text)
+    return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+
+
+def _steps_per_second(start: Callable[..., Any], step: Callable[..., Any], *tables: Any) -> tuple[float, float, Any]:
     """Return steps/s, compile seconds and the last carry. The carry has the observations, so XLA cannot drop them."""
     steps = 2048 if on_accelerator() else 256
 
     @jax.jit
     def play(tables: Any, key: jax.Array) -> Any:
         keys = jax.random.split(key, steps + 1)
-        return jax.lax.scan(lambda carry, key: (step(tables, carry, key), None), start(tables, keys[0]), keys[1:])[0]
+        return jax.lax.scan(lambda carry, key: (step(*tables, carry, key), None), start(*tables, keys[0]), keys[1:])[0]
 
     key = jax.random.key(0)
-    program, compile_s = compiled(play, tables, key)
-    await_turn()
-    return WIDTH * steps / median_seconds(lambda: program(tables, key)), compile_s, program(tables, key)
+    program, compile_seconds = compiled(play, tables, key)
+    return WIDTH * steps / median_seconds(program, tables, key), compile_seconds, program(tables, key)

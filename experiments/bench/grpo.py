@@ -6,17 +6,18 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 
-from magellax.engine import Engine, advance, init_state
+from magellax.engine import Engine, TrainState, advance, init_state
 from magellax.engine.evaluation import read_metrics
 from magellax.engine.hosted import with_rewards
-from magellax.experiments.bench.measure import Result, Turn, note, peer_or_none, seconds
-from magellax.experiments.bench.peers import run_peer
-from magellax.experiments.config import make_config
+from magellax.experiments.bench.measure import Result, note, run_peer, seconds
+from magellax.experiments.bench.training import with_random_weights
+from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import load_weights, plan_run
 
 UPDATES = 2  # that are timed, after one that warms up. The best counts
@@ -48,92 +49,68 @@ def checksum(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
     return [sum(tokens) % 97 / 97 for tokens in completion_ids]
 
 
-def grpo_speed(name: str, model: str, sizes: Sizes) -> list[Result]:
-    """Ours also trains the competence estimator."""
+def grpo_speed(name: str, model: str | dict[str, Any], sizes: Sizes) -> Iterator[Result]:
+    """`model` is a name, or a config.json whose weights are drawn at random. Ours also trains the estimator."""
     with _problems() as path:
-        ours = _warmed_up(model, path, sizes)()
-        return [Result(name, ours, "completions/s", _trl_speed(model, path, sizes))]
+        flags = [f"--{flag}={size}" for flag, size in (sizes._asdict() | {"updates": UPDATES}).items()]
+        if isinstance(model, str):
+            ours = _our_speed(model, path, sizes, load_weights)
+        else:
+            model, flags = _offline_model(path.parent, model), [*flags, "--random-weights"]
+            ours = _our_speed(model, path, sizes, lambda engine, _: with_random_weights(engine))
+        yield Result(name, ours, "completions/s", run_peer("trl_peer.py", "time", model, str(path), *flags))
 
 
-def short_speed(name: str, model: str, sizes: Sizes) -> list[Result]:
-    """Times completions whose mean length is a quarter of the limit. The peer is ours, when all reach the limit.
+def short_speed(name: str, model: str, sizes: Sizes) -> Iterator[Result]:
+    """Time completions whose mean length is a quarter of the limit. The peer is ours, when all reach the limit.
 
     At a high temperature all tokens are about as likely, so the share of them that stop a completion sets its length.
     """
 
-    def stopping_at(stops: Callable[[int], range]) -> Callable[[Engine], Engine]:
-        def change(engine: Engine) -> Engine:
-            agent: Any = engine.agent
-            sampling = dataclasses.replace(agent.sampling, stops=tuple(stops(agent.backbone.tokenizer.size)))
-            return engine.replace(agent=agent.replace(sampling=dataclasses.replace(sampling, temperature=100.0)))
-
-        return change
+    def load(length: int | None, engine: Engine, config: RunConfig) -> Engine:
+        agent: Any = load_weights(engine, config).agent
+        stops = tuple(range(0, agent.backbone.tokenizer.size, length)) if length else ()
+        sampling = dataclasses.replace(agent.sampling, stops=stops, temperature=100.0)
+        return engine.replace(agent=agent.replace(sampling=sampling))
 
     with _problems() as path:
-        kinds = (lambda size: range(0, size, sizes.tokens // 4), lambda _: range(0))
-        short, full = (_warmed_up(model, path, sizes, change=stopping_at(stops))() for stops in kinds)
-    return [Result(name, short, "completions/s", full)]
+        short, full = (_our_speed(model, path, sizes, partial(load, length)) for length in (sizes.tokens // 4, None))
+    yield Result(name, short, "completions/s", full)
 
 
-def offline_speed(
-    name: str, config: dict[str, Any], sizes: Sizes, load: Callable[[Engine], Engine], await_turn: Turn
-) -> list[Result]:
-    """`grpo_speed` for a model with this config.json, whose weights `load` draws. Hardly any completion ends early."""
-    with _problems() as path:
-        model = _offline_model(path.parent, config)
-        timed = _warmed_up(model, path, sizes, load=load)
-        await_turn()
-        return [Result(name, timed(), "completions/s", _trl_speed(model, path, sizes, "--random-weights"))]
-
-
-def _warmed_up(
-    model: str,
-    path: Path,
-    sizes: Sizes,
-    *,
-    load: Callable[[Engine], Engine] | None = None,
-    change: Callable[[Engine], Engine] = lambda engine: engine,
-) -> Callable[[], float]:
-    """Compiles and makes one update. Returns a function that measures completions a second."""
+def _our_speed(model: str, path: Path, sizes: Sizes, load: Callable[[Engine, RunConfig], Engine]) -> float:
     settings = {"model": model, "goals": path, "reward": f"{__name__}:checksum", "curriculum": "uniform"}
     settings |= {"rollout.envs": sizes.prompts, "rollout.group_size": sizes.group, "learner.max_tokens": sizes.tokens}
     config = make_config("problems", settings | {"estimator.batch_size": sizes.prompts})
-    plan = plan_run(config)
-    engine = change(load(plan.engine) if load else load_weights(plan.engine, config))
-    states = [init_state(engine, plan.goals[0], 0)]
+    engine, (goals,) = plan_run(config)
+    engine = load(engine, config)
+    state = init_state(engine, goals, 0)
 
-    def update() -> Any:
-        states.append(advance(engine, with_rewards(engine, states.pop()), config.episodes, 1))
-        return states
-
-    def measure() -> float:
-        best = min(seconds(update) for _ in range(UPDATES))
-        prompt, length = engine.agent.lexicon.lengths[2:-2].mean(), read_metrics(engine, states[0])[1]["length"]
-        note(f"{sizes.prompts} prompts of {prompt:.0f} tokens, each with {sizes.group} completions of {length:.0f}")
-        return sizes.prompts * sizes.group / best
+    def update() -> TrainState:
+        nonlocal state
+        state = advance(engine, with_rewards(engine, state), config.episodes, 1)
+        return state
 
     seconds(update)
-    return measure
-
-
-def _trl_speed(model: str, path: Path, sizes: Sizes, *more: str) -> float | None:
-    flags = [f"--{flag}={size}" for flag, size in (sizes._asdict() | {"updates": UPDATES}).items()]
-    return peer_or_none(lambda: run_peer("trl_peer.py", "time", model, str(path), *flags, *more))
+    best = min(seconds(update) for _ in range(UPDATES))
+    prompt, length = engine.agent.lexicon.lengths[2:-2].mean(), read_metrics(engine, state)[1]["length"]
+    note(f"{sizes.prompts} prompts of {prompt:.0f} tokens, each with {sizes.group} completions of {length:.0f}")
+    return sizes.prompts * sizes.group / best
 
 
 @contextmanager
 def _problems() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "problems.jsonl")
-        rows = ({"prompt": [{"role": "user", "content": text}]} for text in _word_problems(64))
+        rows = ({"prompt": [{"role": "user", "content": text}]} for text in _word_problems())
         path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
         yield path
 
 
 def _offline_model(folder: Path, config: dict[str, Any]) -> str:
-    """Writes a model with no weights. Its tokens are the problems' words, and then fillers up to its vocabulary."""
+    """Write a model with no weights. Its tokens are the problems' words, and then fillers up to its vocabulary."""
     cutter = tokenizers.pre_tokenizers.Whitespace()
-    words = sorted({word for text in _word_problems(64) for word, _ in cutter.pre_tokenize_str(text)})
+    words = sorted({word for text in _word_problems() for word, _ in cutter.pre_tokenize_str(text)})
     words = ["<end>", "<unknown>", *words, *(f"filler{n}" for n in range(config["vocab_size"] - len(words) - 2))]
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unknown>")
@@ -147,16 +124,13 @@ def _offline_model(folder: Path, config: dict[str, Any]) -> str:
     return str(folder)
 
 
-def _word_problems(count: int) -> list[str]:
-    """About as long as GSM8K's."""
+def _word_problems() -> Iterator[str]:
+    """Yield 64 problems that are about as long as GSM8K's."""
     draw = random.Random(0)
-
-    def problem() -> str:
+    for _ in range(64):
         (first, second), goods, numbers = draw.sample(_NAMES, 2), draw.choice(_GOODS), draw.sample(range(3, 99), 4)
-        return (
+        yield (
             f"{first} has {numbers[0]} boxes with {numbers[1]} {goods} in each. On Monday {first} gives {numbers[2]} "
             f"of the {goods} to {second}, and on Tuesday buys {numbers[3]} more at the market. How many {goods} does "
             f"{first} have at the end of Tuesday?"
         )
-
-    return [problem() for _ in range(count)]

@@ -1,19 +1,19 @@
-"""Timing helpers, and the result type of a benchmark."""
+"""The result of a benchmark, and the timing of our code and of the PyTorch peers."""
 
+import json
+import os
+import shutil
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-Turn = Callable[[], None]
-"""A callback that a benchmark calls after compiling. It returns once the device is free for timing."""
-
-
-def at_once() -> None:
-    """Return immediately: the `Turn` of a benchmark that runs alone."""
+_PEERS = Path(__file__).resolve().parents[2] / "peers"
 
 
 class Result(NamedTuple):
@@ -21,10 +21,7 @@ class Result(NamedTuple):
     value: float
     unit: str
     peer: float | None = None  # in the same unit, measured in the same run
-
-    @property
-    def ratio(self) -> float | None:
-        return None if self.peer is None else self.value / self.peer
+    compile_seconds: float | None = None
 
 
 def on_accelerator() -> bool:
@@ -36,27 +33,31 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def peer_or_none(measure: Callable[[], float | None]) -> float | None:
-    """Measure a peer. If it fails, report that and return None, so that our own figure is not lost."""
-    try:
-        return measure()
-    except Exception as error:  # a peer can fail in any way
-        note(f"the peer FAILED: {type(error).__name__}: {error}")
-        return None
-
-
 def compiled(function: Any, *arguments: Any) -> tuple[Any, float]:
     """Compile a jitted function for these arguments. Return the executable and the compile time in seconds."""
     started = time.perf_counter()
     return function.lower(*arguments).compile(), time.perf_counter() - started
 
 
-def seconds(call: Callable[[], Any]) -> float:
+def seconds(function: Callable[..., Any], *arguments: Any) -> float:
     started = time.perf_counter()
-    jax.block_until_ready(call())
+    jax.block_until_ready(function(*arguments))
     return time.perf_counter() - started
 
 
-def median_seconds(call: Callable[[], Any], repeats: int = 5) -> float:
+def median_seconds(function: Callable[..., Any], *arguments: Any, repeats: int = 5) -> float:
     """Return the median time of `repeats` calls, after one warm-up call."""
-    return statistics.median([seconds(call) for _ in range(repeats + 1)][1:])
+    return statistics.median([seconds(function, *arguments) for _ in range(repeats + 1)][1:])
+
+
+def run_peer(script: str, *arguments: str) -> float | None:
+    """Return the value that a script in `peers` prints. Without it, our own figure still counts, so nothing raises."""
+    python = os.environ.get("MAGELLAX_PEER_PYTHON", "")
+    if not shutil.which(python) or not (_PEERS / script).exists():
+        note("no peer: in a checkout, set MAGELLAX_PEER_PYTHON to a Python that has peers/requirements.txt")
+        return None
+    done = subprocess.run([python, _PEERS / script, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        note(f"the peer FAILED under {python}:\n{done.stderr[-2000:]}")
+        return None
+    return float(json.loads(done.stdout)["value"])

@@ -2,17 +2,16 @@
 
 import json
 import math
-import time
-from functools import partial
+import sys
+import types
 
-import jax
 import numpy as np
 import pytest
 
 from magellax.envs import LittleZoo, Text
-from magellax.experiments import load_run, make_config
-from magellax.experiments.bench import accelerator, grpo, measure, sweep_host, training
-from magellax.experiments.bench.side_by_side import side_by_side
+from magellax.experiments import make_config
+from magellax.experiments.bench import accelerator, grpo, measure, runner, training
+from magellax.experiments.bench.measure import Result
 from magellax.experiments.bench.states import sample_states, strings
 from magellax.experiments.cli import main
 from magellax.models.pretrained import describe_pretrained
@@ -21,14 +20,46 @@ from tests.models.pretrained import fixtures
 from tests.models.pretrained.test_peers import PEER_PYTHON
 
 
-def test_a_ratio_is_ours_over_the_peers_and_absent_without_one():
-    assert measure.Result("x", 6, "steps/s", 2).ratio == 3
-    assert measure.Result("x", 6, "steps/s").ratio is None
+@pytest.fixture
+def faked(monkeypatch):
+    """Benchmarks that run in this process, and of which those on environments fail."""
+
+    def measured(name):
+        if name.startswith("env."):
+            raise MemoryError("no room")
+        return [Result(name, 6, "steps/s", 2, 1.5)]
+
+    monkeypatch.setattr(runner, "_in_own_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(runner, "_measure", measured)
+    monkeypatch.setattr(runner, "on_accelerator", lambda: False)
+
+
+def test_a_ratio_is_ours_over_the_peers_and_a_compile_time_has_its_own_row(faked, capsys):
+    assert main(["bench", "step.town", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == [
+        {"name": "step.town", "value": 6, "unit": "steps/s", "peer": 2, "ratio": 3},
+        {"name": "step.town.compile", "value": 1.5, "unit": "s", "peer": None, "ratio": None},
+    ]
+
+
+@pytest.mark.parametrize("has_accelerator", [False, True])
+def test_all_that_can_run_here_do_and_one_failure_costs_no_other(faked, has_accelerator, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "on_accelerator", lambda: has_accelerator)
+    assert main(["bench"]) == 0
+    shown = capsys.readouterr()
+    assert "sweep.throughput" in shown.out and ("step.paper" in shown.out) == has_accelerator
+    assert "env.zombies FAILED: MemoryError: no room" in shown.err
+
+
+@pytest.mark.parametrize("name", ["accelerator", "step.paper"])
+def test_an_accelerators_benchmark_refuses_a_cpu(faked, name, capsys):
+    assert main(["bench", name]) == 2
+    assert "needs a GPU or a TPU" in capsys.readouterr().err
 
 
 def test_the_first_call_only_warms_up(monkeypatch):
     timings = iter([100, 3, 1, 2])
-    monkeypatch.setattr(measure, "seconds", lambda call: next(timings))
+    monkeypatch.setattr(measure, "seconds", lambda function: next(timings))
     assert measure.median_seconds(lambda: None, repeats=3) == 2
 
 
@@ -55,49 +86,12 @@ def test_json_is_all_that_standard_output_holds(capfd):
     assert (rate["peer"] is None) == (rate["ratio"] is None)
 
 
-@pytest.mark.slow
-def test_the_hosts_share_is_of_the_modelled_time_of_runs_that_were_all_written(tmp_path):
-    results = sweep_host.time_batch([doors_config(seed=seed, episodes=300) for seed in range(2)], tmp_path)
-    share, device, on_path, *_ = results
-    assert [result for result in results if "modelled" in result.unit] == [share, device]
-    summaries = [load_run(tmp_path / seed).summary() for seed in "01"]
-    assert device.value == pytest.approx(max(one["updates"] for one in summaries) * sweep_host.UPDATE_SECONDS)
-    assert share.value == pytest.approx(100 * on_path.value / device.value)
-    assert [len(load_run(tmp_path / seed).metrics()) for seed in "01"] == [3, 3]
-
-
-@pytest.mark.exhaustive
-def test_the_towns_rate_counts_the_lives_of_whole_updates(monkeypatch, quick_compile):
-    monkeypatch.setattr(training, "seconds", lambda function: function() or 2.0)
-    hamlet = {"env": "zombies,map=hamlet,people=3,zombies=1,steps=8,recalled=2", "rollout.envs": 2}
-    rate, _ = training.town_step_speed(10, hamlet)
-    assert (rate.value, rate.peer) == (12 / 2, 12 / 2)  # two updates of six lives
-
-
-def test_all_benchmarks_compile_before_any_is_timed_and_one_failure_costs_no_other(capsys):
-    log = []
-
-    def benchmark(name, await_turn):
-        if name == "broken":
-            raise MemoryError("no room")
-        log.append("compiled")
-        await_turn()
-        log.append(name)
-        time.sleep(0.01)  # long enough for another thread to cut in
-        log.append(name)
-        return [measure.Result(name, 1, "s")]
-
-    results = side_by_side({name: partial(benchmark, name) for name in ("a", "broken", "b", "c")})
-    assert [result.name for result in results] == ["a", "b", "c"]
-    assert log[:3] == ["compiled"] * 3
-    assert log[3::2] == log[4::2]
-    assert "broken FAILED: MemoryError: no room" in capsys.readouterr().err
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")
-def test_the_accelerator_benchmark_refuses_a_cpu():
-    with pytest.raises(ValueError, match="needs a GPU or a TPU"):
-        accelerator.accelerator_speed()
+def test_the_towns_rate_counts_the_lives_of_whole_updates(monkeypatch):
+    run = types.SimpleNamespace(state=types.SimpleNamespace(episodes=6), advance=None, compile_seconds=1)
+    monkeypatch.setattr(training, "Stepper", lambda config: run)
+    monkeypatch.setattr(training, "seconds", lambda function, updates: updates / 10)
+    (rate,) = training.town_step_speed("x", lives=10)
+    assert rate.value == pytest.approx(12 / 0.2)
 
 
 @pytest.mark.download
@@ -115,26 +109,29 @@ def test_the_offline_model_has_the_shapes_and_token_counts_of_flan_t5_base():
 
 
 @pytest.mark.slow
-def test_the_accelerator_benchmarks_parts_run_side_by_side(quick_compile):
-    pretrained = make_config("paper", {"model": str(fixtures.TINY_T5), "agent.critic": "candidate", "goals": "500"})
-    results = side_by_side(
-        {
-            "one": partial(accelerator.paper_speed, "one", doors_config(), lambda: 2.0),
-            "three": partial(accelerator.batched_update_time, "three", doors_config(), 3),
-            "error": partial(accelerator.model_error, pretrained, states=64, target=fixtures.ACCELERATOR),
-        }
-    )
-    found = {result.name: result for result in results}
-    assert list(found) == ["one", "one.cycle", "one.compile", "three", "three.compile", "error.scores", "error.hidden"]
-    rollout = doors_config().rollout
-    assert found["one.cycle"].ratio == pytest.approx(1e3 * rollout.envs * rollout.steps / found["one"].value / 2)
-    assert 0.01 < found["error.hidden"].value < 5
+def test_an_update_is_timed_alone_beside_a_peer_and_in_a_batch(quick_compile, monkeypatch):
+    monkeypatch.setattr(accelerator, "sample_states", lambda count: None)
+    monkeypatch.setattr(accelerator, "peer_speed", lambda *_: 2.0)
+    config = doors_config()
+    update, cycle = accelerator.update_time("one", config, peer=True)
+    assert (cycle.name, cycle.peer) == ("one.cycle", 2)
+    assert cycle.value == pytest.approx(1e3 * config.rollout.envs * config.rollout.steps / update.value)
+    (batched,) = accelerator.batched_update_time("three", config, 3)
+    assert batched.unit == update.unit == "ms" and batched.value > 0
+
+
+@pytest.mark.slow
+def test_an_accelerators_error_from_float32_is_small(quick_compile):
+    config = make_config("paper", {"model": str(fixtures.TINY_T5), "agent.critic": "candidate", "goals": "500"})
+    scores, hidden = accelerator.model_error("error", config, states=64, target=fixtures.ACCELERATOR)
+    assert (scores.name, hidden.name) == ("error.scores", "error.hidden")
+    assert 0.01 < hidden.value < 5
 
 
 @pytest.mark.slow
 def test_the_grpo_benchmark_needs_no_download(quick_compile):
     config = grpo.QWEN3_06B | {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    (result,) = grpo.offline_speed("x", config, grpo.Sizes(2, 2, 4), accelerator.with_random_weights, measure.at_once)
+    (result,) = grpo.grpo_speed("x", config, grpo.Sizes(2, 2, 4))
     assert result.value > 0 and (result.peer is not None) == bool(PEER_PYTHON)
 
 
@@ -143,10 +140,13 @@ def test_the_short_completions_of_the_grpo_benchmark_are_a_quarter_of_the_limit(
     model = fixtures.edited_copy("llama", tmp_path, eos_token_id=1)
     (result,) = grpo.short_speed("x", str(model), grpo.Sizes(4, 8, 16))
     short, full = (int(line.split()[-1]) for line in capsys.readouterr().err.splitlines() if "completions of" in line)
-    assert (3 <= short <= 5, full) == (True, 16) and result.ratio > 0
+    assert (3 <= short <= 5, full) == (True, 16) and result.peer > 0
 
 
-def test_a_peer_that_fails_is_left_out(capsys):
-    assert measure.peer_or_none(lambda: 2.0) == 2
-    assert measure.peer_or_none(lambda: 1 / 0) is None
-    assert "the peer FAILED: ZeroDivisionError" in capsys.readouterr().err
+@pytest.mark.parametrize(("script", "value"), [("print('{\"value\": 2}')", 2), ("1 / 0", None)])
+def test_a_peer_that_fails_is_left_out(script, value, tmp_path, monkeypatch, capsys):
+    (tmp_path / "peer.py").write_text(script)
+    monkeypatch.setattr(measure, "_PEERS", tmp_path)
+    monkeypatch.setenv("MAGELLAX_PEER_PYTHON", sys.executable)
+    assert measure.run_peer("peer.py") == value
+    assert ("ZeroDivisionError" in capsys.readouterr().err) == (value is None)
