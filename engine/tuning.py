@@ -10,7 +10,8 @@ import numpy as np
 
 from magellax.engine.agent import Agent
 from magellax.engine.batching import MODEL, RUNS
-from magellax.engine.learners import SAC, Learner
+from magellax.engine.learners import Learner
+from magellax.engine.rollout import RolloutSettings
 from magellax.envs import Environment, GoalSpace, Text
 from magellax.models.backbone import Cost, PacksTightly
 from magellax.models.pretrained import Pretrained
@@ -28,21 +29,19 @@ def tune(agent: Agent, learner: Learner, env: Environment, goals: GoalSpace | No
     if on_cpu and not isinstance(agent.backbone, Pretrained):
         return with_micro_batch(agent, Cost(0, 0, 0))
     goals = env.goal_space() if goals is None else goals
-    agent = with_micro_batch(agent, policy_cost(agent, learner, count_candidates(env, goals)))
+    agent = with_micro_batch(agent, state_cost(agent, learner, count_candidates(env, goals)))
     return with_packing(agent, env, goals) if pack and not on_cpu else agent
 
 
-def policy_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
+def state_cost(agent: Agent, learner: Learner, candidates: int) -> Cost:
     """Return the cost of scoring one state, with the peak memory of the learner's backward pass."""
     prompt, candidate = agent.lexicon.prompt_length, agent.lexicon.candidate_length
     cost = agent.policy_cost(prompt, candidates)
     if agent.settings.critic != "pair":
         return cost
     actor, pair = cost.backward_bytes, agent.backbone.cost(prompt + candidate, 0, 0).backward_bytes
-    if not isinstance(learner, SAC):
-        return cost._replace(backward_bytes=actor + candidates * pair)
-    # SAC differentiates the actor, or one pair, and never both at once.
-    return cost._replace(backward_bytes=max(actor, pair)) if learner.critic_trains_adapters else cost
+    held = {"all": actor + candidates * pair, "taken": max(actor, pair), "none": actor}
+    return cost._replace(backward_bytes=held[learner.passes(RolloutSettings()).pair_gradient])
 
 
 def with_micro_batch(agent: Agent, state: Cost) -> Agent:

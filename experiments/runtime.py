@@ -1,13 +1,10 @@
 """JAX setup that must precede the first use of a device, and facts about the machine."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import os
 import platform
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from importlib import metadata
@@ -15,13 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 MAX_AUTOMATIC_DEVICES = 2
 MAX_CACHE_BYTES = 2 * 10**9
-DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
-"""Compiler options for determinism: no atomic sums, whose order varies, and no kernel autotuning."""
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 _PACKAGES = ("magellax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -66,7 +60,6 @@ def _local_devices(kind: str) -> Sequence[jax.Device]:
 
 def enable_compilation_cache() -> None:
     """Cache compiled programs in the user's cache folder, unless JAX has another. An unwritable folder is skipped."""
-    _drop_unreadable_entries()
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
@@ -94,42 +87,18 @@ def _trim_cache(folder: Path) -> None:
                 path.unlink()
 
 
-@functools.cache
-def _drop_unreadable_entries() -> None:
-    """Make JAX delete a cache entry that it cannot read. It writes entries in place, and never overwrites a cut one."""
-    read = jax_cache.get_executable_and_time
-
-    def read_or_delete(cache_key: str, *arguments: Any, **kwargs: Any) -> Any:
-        try:
-            return read(cache_key, *arguments, **kwargs)
-        except Exception:  # JAX warns, compiles the program and stores it again
-            Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache").unlink(missing_ok=True)
-            raise
-
-    jax_cache.get_executable_and_time = read_or_delete
-
-
 @contextlib.contextmanager
 def quick_compiles() -> Iterator[None]:
     """Make child processes compile in a third of the time, into slower code that suits only very short runs."""
-    flags = f"{_QUICK_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
-    probe = [sys.executable, "-P", "-c", "import jax; jax.devices('cpu')"]  # XLA aborts on a flag that it has dropped
-    known = subprocess.run(probe, env=os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}, capture_output=True)
-    overrides = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "true"} | ({"XLA_FLAGS": flags} if known.returncode == 0 else {})
-    before = {name: os.environ[name] for name in overrides if name in os.environ}
-    os.environ.update(overrides)
+    before = os.environ.copy()
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+    if jax.__version_info__ < (0, 11):  # later versions abort on these flags
+        os.environ["XLA_FLAGS"] = f"{_QUICK_FLAGS} {before.get('XLA_FLAGS', '')}".strip()
     try:
         yield
     finally:
-        for name in overrides:
-            del os.environ[name]
+        os.environ.clear()
         os.environ.update(before)
-
-
-def return_freed_memory() -> None:
-    """Return freed heap memory to the OS. glibc would keep the hundreds of megabytes that XLA and Orbax free."""
-    with contextlib.suppress(AttributeError, OSError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores() -> int:

@@ -37,7 +37,7 @@ def env_speed(name: str, spec: str) -> list[Result]:
         # Random bits cost a third as much as the rules do, so one draw serves both the action and the next goal.
         bits = jax.random.bits(draw_key, (WIDTH,))
         ranks = list(accumulate(offered.T.astype(jnp.uint32)))
-        action = sum((rank <= (bits >> 22) * ranks[-1] >> 10).astype(jnp.int32) for rank in ranks)  # a valid action
+        action: Any = sum((rank <= (bits >> 22) * ranks[-1] >> 10).astype(jnp.int32) for rank in ranks)  # a valid one
         rows = goals.at((bits % goals.size.astype(jnp.uint32)).astype(jnp.int32))
         states, _, _ = jax.vmap(partial(step_and_reset, env))(states, action, rows, jax.random.split(env_key, WIDTH))
         return states, observe(lexicon, states)

@@ -10,7 +10,6 @@ from tyro.conf import Positional, arg
 
 from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS
-from magellax.experiments.run.heap import rare_collections
 from magellax.experiments.storage.folder import Folder, RunFolder
 from magellax.experiments.suggestions import suggest
 
@@ -36,13 +35,12 @@ def train(arguments: list[str]) -> None:
     """Train an agent, or continue a run."""
     preset, flags = _split_preset(arguments)
 
-    with rare_collections():
-        from magellax.experiments.cli.train_flags import parse_train
+    from magellax.experiments.cli.train_flags import parse_train
 
-        config, out, dry_run, profile = parse_train(preset, flags)
+    config, out, dry_run, profile = parse_train(preset, flags)
 
-        from magellax.experiments.run import training
-        from magellax.experiments.run.dry_run import describe_run
+    from magellax.experiments.run import training
+    from magellax.experiments.run.dry_run import describe_run
 
     if dry_run:
         print(describe_run(config, out))

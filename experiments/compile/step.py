@@ -15,10 +15,9 @@ from magellax.engine.state import on_all_devices
 from magellax.engine.step import initial_state, step
 from magellax.experiments.compile.targets import Target
 from magellax.experiments.config import RunConfig
-from magellax.experiments.run.assembly import Plan
-from magellax.experiments.run.compiled_run import plan_to_fit
+from magellax.experiments.run.compiler import DETERMINISTIC
+from magellax.experiments.run.costs import CostEstimate, plan_to_fit
 from magellax.experiments.run.programs import lower_step
-from magellax.experiments.runtime import DETERMINISTIC
 
 # The program is never run, so its machine code need not be optimized. The kernels and their order stay the same.
 _NEVER_RUN: dict[str, Any] = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
@@ -27,17 +26,16 @@ if jax.__version_info__ >= (0, 12):  # these versions would ask the absent GPU f
 
 
 class Compiled(NamedTuple):
-    plan: Plan
+    estimate: CostEstimate  # the one that `train` checks against memory
     text: str  # the optimized HLO
     argument_bytes: int  # on one device: the frozen weights, the tables and the state
     working_bytes: int
-    planned_bytes: int  # the estimate that `train` checks against memory, which includes a copy of the state
 
 
 def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     """Compile the training loop for `target` as `train` would, or as a sweep would for several `runs`."""
     on_host = dataclasses.replace(config, platform="cpu", devices=config.devices or 1)
-    plan, estimate, *_ = plan_to_fit(on_host, runs, target=target.device)
+    plan, estimate = plan_to_fit(on_host, runs, target=target.device)
     state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
     engine = _on_target(plan.engine, target)
     state = _shapes(state, engine.agent.batching.sharding)
@@ -47,7 +45,7 @@ def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     program: Any = lowered.compile(options)
     memory = program.memory_analysis()
     working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Compiled(plan, program.as_text(), memory.argument_size_in_bytes, working, int(sum(estimate)))
+    return Compiled(estimate, program.as_text(), memory.argument_size_in_bytes, working)
 
 
 @partial(jax.jit, donate_argnames="state")

@@ -7,9 +7,7 @@ from typing import Any
 
 import jax
 
-from magellax.engine import Engine, GroupSettings
 from magellax.engine.batching import MODEL
-from magellax.engine.completions import WritingAgent
 from magellax.engine.estimator import REFRESH
 from magellax.engine.overflow import OVERFLOW
 from magellax.experiments.compile.hlo import parse_program
@@ -22,7 +20,7 @@ from magellax.models.pretrained.transformer import LAYERS
 
 def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
     """Summarize one update on one device, with refreshes amortized and no overflow of the packed buffers."""
-    engine = compiled.plan.engine
+    engine, planned = compiled.estimate.engine, int(compiled.estimate.memory.total)
     frequency = partial(_frequency, refresh_every=engine.estimator.refresh_every)
     events = outer_loop_events(parse_program(compiled.text), target.rates, frequency)
     kernels, waits = ([event for event in events if (event.kind == "kernel") == wanted] for wanted in (True, False))
@@ -36,12 +34,12 @@ def summarize(compiled: Compiled, target: Target, runs: int) -> dict[str, Any]:
         "runs": runs,
         "dtype": getattr(backbone, "dtype", None),
         "attention": getattr(backbone, "kernel", "plain"),
-        "micro_batch": _micro_batch(engine),
-        "fits": max(memory, compiled.planned_bytes) <= limit,
+        "micro_batch": compiled.estimate.micro_batch,
+        "fits": max(memory, planned) <= limit,
         "memory_bytes": memory,
         "argument_bytes": compiled.argument_bytes,
         "working_bytes": compiled.working_bytes,
-        "planned_bytes": compiled.planned_bytes,
+        "planned_bytes": planned,
         "available_bytes": limit,
         "kernels": round(_times(kernels)),
         "host_waits": round(_times(waits), 2),
@@ -76,13 +74,6 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield "\nthese figures are for text that fits its bins. A batch that overflows them takes a second pass"
     if loops := summary["loops_of_unknown_length"]:
         yield f"\nloops with no bound: {loops}. Each counts at one turn, so more turns would add to these figures"
-
-
-def _micro_batch(engine: Engine) -> int:
-    if not (isinstance(engine.agent, WritingAgent) and isinstance(engine.rollout, GroupSettings)):
-        return engine.agent.batching.micro_batch
-    split = engine.agent.training_split(engine.rollout.group_size)
-    return split.size * split.batching.micro_batch
 
 
 def _frequency(source: str, refresh_every: int) -> float:

@@ -21,7 +21,6 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display, plain_console
 from magellax.experiments.run.evaluators import BatchEvaluator
-from magellax.experiments.run.heap import frozen_heap, rare_collections
 from magellax.experiments.run.loop import HostLoop, next_chunk
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.session import Session
@@ -46,9 +45,9 @@ def train_batch(
     if any(config.keep_best for config, _ in runs):
         raise ValueError("keep_best needs each evaluation at once, and a batch defers them; use a batch of 1")
     console = plain_console(quiet=quiet)
-    with rare_collections(), compiled.compiling(console.print) as programs:
+    with compiled.compiling(console.print) as programs:
         pass
-    with deferred_signals() as stop_signal, frozen_heap(), ExitStack() as cleanup:
+    with deferred_signals() as stop_signal, ExitStack() as cleanup:
         # On exit, in reverse: pending jobs are dropped, running ones finish, and only then are the folders unlocked.
         claims = cleanup.enter_context(ExitStack())
         threads = cleanup.enter_context(writer_threads(usable_cores()))

@@ -1,7 +1,10 @@
-"""A run's arithmetic, memory and time, from shapes alone."""
+"""The estimate of a run's memory, arithmetic, time and disk, from shapes alone."""
 
 import math
-import time
+import timeit
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -10,102 +13,240 @@ import numpy as np
 
 from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
-from magellax.engine.learners import SAC
+from magellax.engine.collectors.base import Spec
 from magellax.engine.step import state_without_losses
 from magellax.engine.text import goal_prompts
-from magellax.engine.tuning import count_candidates, policy_cost, random_play
-from magellax.envs import Environment, GoalSpace
+from magellax.engine.tuning import count_candidates, state_cost
+from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
-from magellax.experiments.formatting import size_words
+from magellax.experiments.config.choices import is_pretrained
+from magellax.experiments.formatting import duration, size_words
+from magellax.experiments.run.assembly import Plan, plan_run
+from magellax.experiments.runtime import memory_limit
 from magellax.models import Cost
-from magellax.models.device import FORWARD_FACTOR
+from magellax.models.device import FORWARD_FACTOR, Device
 from magellax.models.heads import Head
-from magellax.models.pretrained import PretrainedSettings
 
 _PROCESS_BYTES = 1.8e9  # Python, JAX and the compiler at its peak
 _DRAW_BYTES = 40  # for each sampled row: its random bits, its index and its weight
-
-
-class _PassCosts(NamedTuple):
-    """The cost of each model pass on one state, heads included."""
-
-    actor: Cost  # scoring the candidates
-    critic: Cost  # what the Q of one candidate adds to that
-    estimator: Cost
-    candidates: int
-
-
-def step_flops(engine: Engine, goals: GoalSpace, prompt_tokens: int | None = None) -> float:
-    """The model's matrix products in one step, 2 for a multiply-add, for prompts of this length or else the longest.
-
-    Episodes that a curriculum plays to evaluate its goals are not counted.
-    """
-    actor, critic, estimator, candidates = _pass_costs(engine, goals, prompt_tokens)
-    judged = actor.forward_flops + candidates * critic.forward_flops
-    rollout = _decisions(engine, goals)
-    played = rollout.envs * rollout.steps
-    if isinstance(engine.learner, SAC) and engine.agent.settings.critic == "pair":
-        # Here the actor and the critic are separate passes, and SAC asks for each only where it uses it.
-        trained = critic.forward_flops + critic.backward_flops + actor.backward_flops
-        policy = played * actor.forward_flops + engine.learner.batch_size * (2 * judged + trained)
-    else:
-        forward, backward, _ = engine.learner.passes(rollout)
-        gradient = actor.backward_flops + candidates * critic.backward_flops
-        policy = (played + forward + backward) * judged + backward * gradient
-    refresh = _goals_scored(engine, goals) * estimator.forward_flops / engine.estimator.refresh_every
-    return policy + engine.estimator.batch_size * (estimator.forward_flops + estimator.backward_flops) + refresh
 
 
 class Memory(NamedTuple):
     """Bytes on one accelerator or, for CPU devices, on the host that they share."""
 
     frozen: float
-    state: float
+    state: float  # two copies, as a step, a save or a batch holds a second
     activations: float
     process: float
-    batches: float = 0  # the rows sampled for one update, which are gathered before they are cut into micro-batches
+    batches: float  # the rows sampled for one update, which are gathered before they are cut into micro-batches
+
+    @property
+    def total(self) -> float:
+        return sum(self)
 
     def __str__(self) -> str:
         names = ("frozen weights", "state", "activations", "JAX itself", "batches")
         parts = (f"{name} {size_words(size)}" for name, size in zip(names, self, strict=True) if size)
-        return f"{size_words(sum(self))} ({', '.join(parts)})"
+        return f"{size_words(self.total)} ({', '.join(parts)})"
 
 
-def state_shapes(engine: Engine, goals: GoalSpace) -> TrainState:
-    """Return a state's shapes without its loss metrics, which is much faster than `state_template`."""
-    return jax.eval_shape(state_without_losses, engine, goals, np.uint32(0))
+@dataclass(frozen=True)
+class CostEstimate:
+    """What a planned run will cost. Its memory is for a batch of `runs` in one program, and all else for one run."""
+
+    config: RunConfig
+    engine: Engine  # the frozen weights may be shapes only
+    goals: GoalSpace
+    runs: int = 1
+
+    @cached_property
+    def state(self) -> TrainState:
+        """A state's shapes without its loss metrics, which would take a trace of the whole step."""
+        return jax.eval_shape(state_without_losses, self.engine, self.goals, np.uint32(0))
+
+    @property
+    def micro_batch(self) -> int:
+        """The states or completions in one gradient pass on a device."""
+        return self.engine.agent.trained_at_once(self._decisions.steps)
+
+    @cached_property
+    def memory(self) -> Memory:
+        engine, agent, batching = self.engine, self.engine.agent, self.engine.agent.batching
+        decisions, attempts = self._decisions, engine.estimator.batch_size
+        passes = engine.learner.passes(decisions)
+
+        def per_device(rows: int, micro_batch: int) -> int:
+            return min(micro_batch, math.ceil(rows / batching.size(DATA)))
+
+        state_bytes = state_cost(agent, engine.learner, self._candidates).backward_bytes
+        goal_bytes = self._estimator_cost(agent.lexicon.prompt_length).backward_bytes
+        forward_batch = batching.forward_factor * batching.micro_batch
+        activations = max(
+            agent.peak_bytes(decisions.envs, decisions.steps, passes.backward, state_bytes),
+            per_device(attempts, batching.micro_batch) * goal_bytes,
+            per_device(self._goals_scored, forward_batch) * goal_bytes / FORWARD_FACTOR,
+        )
+        decision_bytes = _bytes(self._spec.rollout) / (decisions.envs * decisions.steps)
+        sampled = passes.backward * (decision_bytes + _DRAW_BYTES)
+        sampled += attempts * (_bytes(self._spec.prompt) + _DRAW_BYTES)
+        frozen = sum(
+            math.prod(batching.frozen_sharding(leaf.shape).shard_shape(leaf.shape)) * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves(agent.frozen)
+        )
+        copies = len(batching.mesh.local_devices) if self._on_cpu else 1
+        stepped = self.runs // batching.size(RUNS)
+        return Memory(
+            frozen=copies * frozen,
+            state=copies * (self.runs + stepped) * _bytes(self.state),
+            activations=copies * stepped * activations,
+            process=_PROCESS_BYTES if self._on_cpu else 0,
+            batches=copies * stepped * sampled,
+        )
+
+    def check_fit(self, limit: int | None) -> None:
+        """Refuse a run that needs over `limit` bytes, naming the settings behind its largest parts."""
+        memory, state, config = self.memory, self.state, self.config
+        if limit is None or memory.total <= limit:
+            return
+        model = "a smaller --model"
+        micro_batch = "shorter prompts" if config.agent.micro_batch == 1 else "a lower --agent.micro-batch"
+        if not self._on_cpu:
+            model += ", or more --devices to split it over"
+        elif is_pretrained(config.model):
+            model += ", or --backbone.dtype bfloat16"
+        if not getattr(config.backbone, "remat", True):
+            micro_batch += ", or --backbone.remat True"
+        buffers = {
+            "a lower --learner.replay-size or --rollout.envs": (state.learner, state.collector),
+            "a lower --estimator.memory, --estimator.queue-length or --backbone.lora-rank": state.estimator,
+            "smaller tables in the curriculum (--curriculum.*) or fewer watchers": (state.curriculum, state.watchers),
+        }
+        remedies = [
+            (memory.frozen, model),
+            (memory.activations, micro_batch),
+            (memory.state, max(buffers, key=lambda remedy: _bytes(buffers[remedy]))),
+            (memory.batches, "a lower --learner.batch-size or --estimator.batch-size"),
+        ]
+        helpful = "; or ".join(text for size, text in sorted(remedies, reverse=True) if size >= max(remedies)[0] / 4)
+        raise ValueError(f"this run needs about {memory}, and there is {size_words(limit)}; use {helpful}")
+
+    def update_flops(self, prompt_tokens: int | None = None) -> float:
+        """The model's matrix products in one update, 2 for a multiply-add, for prompts of this length or the longest.
+
+        Evaluations are not counted, nor are episodes that a curriculum plays to evaluate its goals.
+        """
+        engine, agent, candidates = self.engine, self.engine.agent, self._candidates
+        tokens = prompt_tokens or agent.lexicon.prompt_length
+        played, passes = self._decisions.envs * self._decisions.steps, engine.learner.passes(self._decisions)
+
+        actor, has_pairs = agent.policy_cost(tokens, candidates), agent.settings.critic == "pair"
+        pair = agent.backbone.cost(tokens + agent.lexicon.candidate_length, 0, 0) if has_pairs else Cost(0, 0, 0)
+        critic = self._with_head(pair, agent.critic_head, trains_backbone=passes.pair_gradient != "none")
+        judged = actor.forward_flops + candidates * critic.forward_flops
+        if has_pairs and passes.pair_gradient != "all":
+            policy = played * actor.forward_flops + passes.forward * judged
+            policy += passes.backward * (actor.backward_flops + critic.forward_flops + critic.backward_flops)
+        else:
+            policy = (played + passes.forward + passes.backward) * judged
+            policy += passes.backward * (actor.backward_flops + candidates * critic.backward_flops)
+
+        goal = self._estimator_cost(tokens)
+        refresh = self._goals_scored * goal.forward_flops / engine.estimator.refresh_every
+        return policy + engine.estimator.batch_size * (goal.forward_flops + goal.backward_flops) + refresh
+
+    @cached_property
+    def episode_seconds(self) -> float:
+        """The time of an episode's arithmetic, evaluations included, if it lasts half the step limit.
+
+        It is rough on a CPU. On accelerators it is a lower bound, as a small model cannot keep one busy.
+        """
+        engine, env, evaluation = self.engine, self.engine.env, self.config.evaluation
+        prompts = jax.jit(lambda goals: goal_prompts(env, goals.at(jnp.arange(64) % goals.size)))(self.goals)
+        tokens = round(np.asarray(engine.agent.lexicon.lengths)[np.asarray(prompts)].sum(axis=-1).mean())
+
+        evaluated = sum(evaluation.counts(env).values()) * len(env.categories) / evaluation.every
+        evaluated += sum(one.evaluation_rate(int(self.goals.size), len(env.categories)) for one in engine.curricula)
+        agent_steps = engine.env_steps * self._decisions.envs / engine.rollout.envs  # a world may hold several agents
+        step_flops = self.update_flops(tokens) / agent_steps
+        step_flops += evaluated * engine.agent.policy_cost(tokens, self._candidates).forward_flops
+
+        if self._on_cpu:  # the shares of a large product's rate that runs reach
+            rate = matmul_rate(1024) * (0.6 if is_pretrained(self.config.model) else 0.3)
+        else:
+            rate = matmul_rate(4096) * engine.agent.batching.mesh.size
+        return step_flops * (env.max_steps + 1) / 2 / rate
+
+    def opening_lines(self) -> list[str]:
+        """What `train` prints. It gives a time only where that may surprise."""
+        lines = [f"estimated memory: {self.memory}"]
+        if self._on_cpu and is_pretrained(self.config.model):
+            time = duration(self.config.episodes * self.episode_seconds)
+            lines.append(f"estimated time: {self.config.episodes:,} episodes would take roughly {time} on this CPU")
+        return lines
+
+    def dry_run_lines(self) -> list[str]:
+        config = self.config
+        time = f"{'roughly' if self._on_cpu else 'at least'} {duration(config.episodes * self.episode_seconds)}"
+        milestones = config.episodes // config.keep_every if config.keep_every else 0
+        kept = config.keep_checkpoints + (config.keep_best is not False) + milestones
+        disk = size_words(kept * _bytes(self.state))
+        return [
+            f"estimated time: {time} for all {config.episodes:,} episodes, plus compiling",
+            f"estimated memory: {self.memory}",
+            f"estimated disk: up to {disk} for {kept:,} checkpoints, before they are compressed",
+        ]
+
+    @cached_property
+    def _spec(self) -> Spec:
+        return self.engine.collector.spec(self.engine.env, self.engine.agent, self.engine.rollout, self.goals)
+
+    @cached_property
+    def _candidates(self) -> int:
+        return count_candidates(self.engine.env, self.goals)
+
+    @property
+    def _decisions(self) -> RolloutSettings:
+        """The shape of the experience that the learner is given."""
+        steps, envs = self._spec.rollout.action.shape[:2]
+        return RolloutSettings(envs, steps)
+
+    @property
+    def _goals_scored(self) -> int:
+        return sum(curriculum.goals_scored(self.goals) for curriculum in self.engine.curricula)
+
+    @property
+    def _on_cpu(self) -> bool:
+        return not self.engine.agent.batching.device.is_accelerator
+
+    def _estimator_cost(self, tokens: int) -> Cost:
+        agent, trains = self.engine.agent, self.engine.estimator.trains_adapters
+        return self._with_head(agent.backbone.cost(tokens, 0, 0), agent.competence_head, trains_backbone=trains)
+
+    def _with_head(self, cost: Cost, head: Head, *, trains_backbone: bool) -> Cost:
+        flops = head.flops(self.engine.agent.backbone.width)
+        if not trains_backbone:
+            return Cost(cost.forward_flops + flops, 2 * flops, 0)
+        return Cost(cost.forward_flops + flops, cost.backward_flops + 2 * flops, cost.backward_bytes)
 
 
-def estimate_memory(engine: Engine, goals: GoalSpace, template: TrainState, batch: int = 1) -> Memory:
-    """Estimate the memory of `batch` runs in one program."""
-    *_, estimator, candidates = _pass_costs(engine, goals, None)
-    batching, policy = engine.agent.batching, policy_cost(engine.agent, engine.learner, candidates).backward_bytes
+def plan_to_fit(
+    config: RunConfig, runs: int = 1, folder: Path | None = None, target: Device | None = None
+) -> tuple[Plan, CostEstimate]:
+    """`plan_run` with the fewest weight shards that fit. Without a `target`, a run that cannot fit is refused."""
 
-    def held(rows: int, each: float, micro_batches: int = 1) -> float:
-        return min(micro_batches * batching.micro_batch, math.ceil(rows / batching.size(DATA))) * each
+    def planned(config: RunConfig) -> tuple[Plan, CostEstimate]:
+        plan = plan_run(config, runs, folder=folder, target=target)
+        return plan, CostEstimate(config, plan.engine, plan.goals[0], runs)
 
-    spec = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals)
-    steps, envs = spec.rollout.action.shape[:2]
-    trained = engine.learner.passes(RolloutSettings(envs, steps)).backward
-    sampled = trained * tree_bytes(spec.rollout) / (steps * envs) + engine.estimator.batch_size * tree_bytes(
-        spec.prompt
-    )
-    sampled += (trained + engine.estimator.batch_size) * _DRAW_BYTES
-    activations = max(
-        engine.agent.peak_bytes(envs, steps, trained, policy),
-        held(engine.estimator.batch_size, estimator.backward_bytes),
-        held(_goals_scored(engine, goals), estimator.backward_bytes / FORWARD_FACTOR, batching.forward_factor),
-    )
-    on_cpu = not batching.device.is_accelerator
-    copies = len(batching.mesh.local_devices) if on_cpu else 1
-    frozen = sum(
-        math.prod(batching.frozen_sharding(leaf.shape).shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(engine.agent.frozen)
-    )
-    stepped = batch // batching.size(RUNS)
-    state = (batch + stepped) * tree_bytes(template)  # a step, a save or a batch holds a second copy
-    activations, sampled = copies * stepped * activations, copies * stepped * sampled
-    return Memory(copies * frozen, copies * state, activations, on_cpu * _PROCESS_BYTES, sampled)
+    plan, estimate = planned(config)
+    mesh = plan.engine.agent.batching.mesh
+    limit = memory_limit(mesh.local_devices[0]) if target is None else target.memory
+    for shards in range(2, mesh.size + 1) if config.frozen_shards is None else ():
+        if mesh.size % shards == 0 and limit is not None and estimate.memory.total > limit:
+            plan, estimate = planned(replace(config, frozen_shards=shards))
+    if target is None:
+        estimate.check_fit(limit)
+    return plan, estimate
 
 
 def step_bytes(program: Any) -> int:
@@ -114,112 +255,12 @@ def step_bytes(program: Any) -> int:
     return 0 if memory is None else int(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
 
 
-def check_fit(memory: Memory, limit: int | None, config: RunConfig, template: TrainState) -> None:
-    """Refuse a run that cannot fit, naming the settings behind its largest parts."""
-    if limit is None or sum(memory) <= limit:
-        return
-    pretrained = config.backbone if isinstance(config.backbone, PretrainedSettings) else None
-    halve = ", or --backbone.dtype bfloat16" if pretrained and jax.default_backend() == "cpu" else ""
-    halve += ", or more --devices to split it over" if jax.default_backend() != "cpu" else ""
-    remat = ", or --backbone.remat True" if pretrained and not pretrained.remat else ""
-    state = {
-        "a lower --learner.replay-size or --rollout.envs": tree_bytes((template.learner, template.collector)),
-        "a lower --estimator.memory, --estimator.queue-length or --backbone.lora-rank": tree_bytes(template.estimator),
-        "smaller tables in the curriculum (--curriculum.*) or fewer watchers": tree_bytes(
-            (template.curriculum, template.watchers)
-        ),
-    }
-    smaller = "shorter prompts" if config.agent.micro_batch == 1 else "a lower --agent.micro-batch"
-    remedies = {
-        f"a smaller --model{halve}": memory.frozen,
-        f"{smaller}{remat}": memory.activations,
-        max(state, key=state.__getitem__): memory.state,
-        "a lower --learner.batch-size or --estimator.batch-size": memory.batches,
-    }
-    largest = sorted(remedies, key=remedies.__getitem__, reverse=True)
-    helpful = [remedy for remedy in largest if remedies[remedy] >= remedies[largest[0]] / 4]
-    raise ValueError(f"this run needs about {memory}, and there is {size_words(limit)}; use {'; or '.join(helpful)}")
+@cache
+def matmul_rate(size: int) -> float:
+    """The best FLOP/s of a few float32 matrix products on the first device."""
+    matrix = jnp.ones((size, size))
+    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix).block_until_ready(), number=1, repeat=4))
 
 
-def usual_rate(config: RunConfig, peak: float) -> float:
-    """The FLOP/s of a run on a CPU whose large matrix products reach `peak`. A small model gets less of that."""
-    return peak * (0.6 if isinstance(config.backbone, PretrainedSettings) else 0.3)
-
-
-def estimate_cpu_seconds(engine: Engine, goals: GoalSpace, config: RunConfig) -> float:
-    """A rough time for the whole run, from the rate of a matrix product here and the length of random episodes."""
-    prompts = jax.jit(lambda goals: goal_prompts(engine.env, goals.at(jnp.arange(64) % goals.size)))(goals)
-    tokens = round(np.asarray(engine.agent.lexicon.lengths)[np.asarray(prompts)].sum(axis=-1).mean())
-    length = random_episode_steps(engine.env, goals)
-    return run_flops(engine, goals, config, tokens, length) / usual_rate(config, product_rate())
-
-
-def random_episode_steps(env: Environment, goals: GoalSpace, episodes: int = 256) -> float:
-    """The mean length of an episode under random actions."""
-    return float(np.asarray(random_play(env, goals, episodes)[1]).sum(axis=1).mean())
-
-
-def run_flops(
-    engine: Engine, goals: GoalSpace, config: RunConfig, tokens: int | None = None, episode_steps: float | None = None
-) -> float:
-    """Count the FLOPs of training and evaluation. By default an episode takes half of `max_steps`."""
-    steps = config.episodes * (episode_steps or engine.env.max_steps / 2)
-    evaluated = (
-        sum(config.evaluation.counts(engine.env).values()) * len(engine.env.categories) / config.evaluation.every
-    )
-    evaluated += sum(one.evaluation_rate(int(goals.size), len(engine.env.categories)) for one in engine.curricula)
-    each_step = step_flops(engine, goals, tokens) / (
-        _decisions(engine, goals).envs * engine.env_steps / engine.rollout.envs
-    )
-    return steps * (each_step + evaluated * _pass_costs(engine, goals, tokens).actor.forward_flops)
-
-
-def _goals_scored(engine: Engine, goals: GoalSpace) -> int:
-    return sum(curriculum.goals_scored(goals) for curriculum in engine.curricula)
-
-
-def _decisions(engine: Engine, goals: GoalSpace) -> RolloutSettings:
-    """The shape of the rollout that the learner is given."""
-    steps, envs = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout.action.shape[:2]
-    return RolloutSettings(envs, steps)
-
-
-def _pass_costs(engine: Engine, goals: GoalSpace, prompt_tokens: int | None) -> _PassCosts:
-    env, agent = engine.env, engine.agent
-    backbone, prompt, action = (
-        agent.backbone,
-        prompt_tokens or agent.lexicon.prompt_length,
-        agent.lexicon.candidate_length,
-    )
-    candidates = count_candidates(env, goals)
-
-    def with_head(cost: Cost, head: Head) -> Cost:
-        flops = head.flops(backbone.width)
-        return Cost(cost.forward_flops + flops, cost.backward_flops + 2 * flops, cost.backward_bytes)
-
-    pair = backbone.cost(prompt + action, 0, 0) if agent.settings.critic == "pair" else Cost(0, 0, 0)
-    if isinstance(engine.learner, SAC) and not engine.learner.critic_trains_adapters:
-        pair = Cost(pair.forward_flops, 0, 0)
-    embedding = backbone.cost(prompt, 0, 0)
-    if not engine.estimator.trains_adapters:
-        embedding = Cost(embedding.forward_flops, 0, 0)
-    return _PassCosts(
-        agent.policy_cost(prompt, candidates),
-        with_head(pair, agent.critic_head),
-        with_head(embedding, agent.competence_head),
-        candidates,
-    )
-
-
-def product_rate(size: int = 1024) -> float:
-    """FLOP/s of a float32 matrix product on the first device."""
-    matrix, seconds = jnp.ones((size, size)), []
-    for _ in range(4):
-        started = time.perf_counter()
-        (matrix @ matrix).block_until_ready()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
-
-
-def tree_bytes(tree: Any) -> int:
+def _bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

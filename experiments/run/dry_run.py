@@ -4,9 +4,8 @@ from pathlib import Path
 
 from magellax.engine.checkpoint import Checkpoints
 from magellax.experiments.config import RunConfig
-from magellax.experiments.formatting import as_toml, duration, size_words
-from magellax.experiments.run import costs
-from magellax.experiments.run.compiled_run import CompiledRun
+from magellax.experiments.formatting import as_toml
+from magellax.experiments.run.costs import plan_to_fit
 from magellax.experiments.run.history import find_checkpoint
 from magellax.experiments.run.session import check_parent, check_same_run
 from magellax.experiments.run.stored import read_config
@@ -18,22 +17,10 @@ def describe_run(config: RunConfig, out: Path) -> str:
     """Every setting, as a file for --config, with the estimates as its comments. Bad settings raise, as in `train`."""
     folder = RunFolder(out)
     _check(config, folder)
-    (engine, (goals, *_)), memory = CompiledRun(config, folder=out).fitted
-    devices = list(engine.agent.batching.mesh.devices.flat)
-    if devices[0].platform == "cpu":
-        time = f"roughly {duration(costs.estimate_cpu_seconds(engine, goals, config))}"
-    else:  # a small model cannot keep an accelerator busy
-        seconds = costs.run_flops(engine, goals, config) / costs.product_rate(4096) / len(devices)
-        time = f"at least {duration(seconds)}"
-    kept = config.keep_checkpoints + (config.keep_best is not False) + config.episodes // (config.keep_every or 2**31)
-    disk = kept * costs.tree_bytes(costs.state_shapes(engine, goals))
-    notes = (
-        f"{'continues' if folder.has(CONFIG) else 'starts'} in {str(out)!r}, on {describe_devices(devices)}",
-        f"estimated time: {time} for all {config.episodes:,} episodes, plus compiling",
-        f"estimated memory: {memory}",
-        f"estimated disk: up to {size_words(disk)} for {kept:,} checkpoints, before they are compressed",
-    )
-    return as_toml(config.settings()) + "".join(f"\n# {note}" for note in notes)
+    plan, estimate = plan_to_fit(config, folder=out)
+    devices = describe_devices(list(plan.engine.agent.batching.mesh.devices.flat))
+    where = f"{'continues' if folder.has(CONFIG) else 'starts'} in {str(out)!r}, on {devices}"
+    return as_toml(config.settings()) + "".join(f"\n# {note}" for note in (where, *estimate.dry_run_lines()))
 
 
 def _check(config: RunConfig, folder: RunFolder) -> None:

@@ -20,7 +20,6 @@ from magellax.experiments.run import costs
 from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.suites import Suites
-from magellax.experiments.runtime import return_freed_memory
 
 
 def lower_step(engine: Engine, template: TrainState, batch: int = 1) -> jax.stages.Lowered:
@@ -106,6 +105,4 @@ class Programs:
         return placed.lower(self._engine, self._first_goals, batching.place(np.uint32(0)))
 
     def _compile(self, lowered: jax.stages.Lowered, seldom_run: bool) -> Any:
-        program = compile_program(lowered, self._config, seldom_run=seldom_run)
-        return_freed_memory()
-        return program
+        return compile_program(lowered, self._config, seldom_run=seldom_run)

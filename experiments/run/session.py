@@ -17,9 +17,9 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_pretrained
 from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.config.stored import check_same_run, origin_of, read_config
-from magellax.experiments.formatting import counted, duration
+from magellax.experiments.formatting import counted
 from magellax.experiments.pages.run import write_run_report
-from magellax.experiments.run import costs, hosts, wandb_log
+from magellax.experiments.run import hosts, wandb_log
 from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.compiled_run import CompiledRun
@@ -266,7 +266,7 @@ class Session:
     def _announce(self) -> None:
         """Print the run's estimated cost, and refuse one that cannot fit, before any weights are read."""
         config, note = self.config, self.display.note
-        (engine, (goals, *_)), memory = self.compiled.fitted
+        (engine, (goals, *_)), estimate = self.compiled.fitted
         batching = engine.agent.batching
         devices = list(batching.mesh.devices.flat)
         shards = f", the frozen weights split {batching.size(MODEL)} ways" * (batching.size(MODEL) > 1)
@@ -277,10 +277,8 @@ class Session:
         )
         if idle := idle_accelerators(devices, jax.local_devices()):
             note(idle)
-        note(f"estimated memory: {memory}")
-        if devices[0].platform == "cpu" and is_pretrained(config.model):
-            seconds = costs.estimate_cpu_seconds(engine, goals, config)
-            note(f"estimated time: {config.episodes:,} episodes would take roughly {duration(seconds)} on this CPU")
+        for line in estimate.opening_lines():
+            note(line)
 
 
 def _has_results(folder: RunFolder) -> bool:

@@ -24,7 +24,6 @@ from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.loop import Progress
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.writer import Writer
-from magellax.experiments.runtime import return_freed_memory
 from magellax.experiments.storage.folder import FIRST_EMBEDDINGS, FIRST_EVALUATION, LAST_EVALUATION, SAMPLES, RunFolder
 from magellax.experiments.storage.metrics import Line
 
@@ -143,7 +142,6 @@ class Trainer:
             self.log.sync()  # the lines that the checkpoint counts must reach the disk before it does
             for state, notes in states:
                 self.checkpoints.save(state, notes)
-            return_freed_memory()
 
         if hosts.is_first():
             self._write_diagnostics()

@@ -12,7 +12,6 @@ from magellax.experiments.config.stored import continued
 from magellax.experiments.run import hosts
 from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display, plain_console
-from magellax.experiments.run.heap import frozen_heap, rare_collections
 from magellax.experiments.run.loop import run_loop
 from magellax.experiments.run.profile import Profiler
 from magellax.experiments.run.session import Session
@@ -43,12 +42,11 @@ def train_with(
     display = Display(config.episodes, plain_console(quiet=quiet or not hosts.is_first()))
     run = Session(config, RunFolder(out), compiled, display)
     with hosts.together(), run.opened():
-        with rare_collections():
-            unfinished = run.prepare()
+        unfinished = run.prepare()
         if profile and not unfinished:
             display.warn("a finished run has no update to profile; ask for more --episodes")
         if unfinished:
-            with deferred_signals() as own_signal, frozen_heap(), ExitStack() as cleanup:
+            with deferred_signals() as own_signal, ExitStack() as cleanup:
 
                 def stop_signal() -> int | None:
                     return hosts.agree(own_signal() or 0) or None

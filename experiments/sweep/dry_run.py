@@ -41,7 +41,8 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm
     tasks = missing_tasks(runs)
     samples = preflight_request(tasks)
     workers = launch.workers if launch.launcher == "local" else None
-    found = run_preflight(samples, "cpu" if wanted_kind(tasks) == "cpu" else "auto", workers) if tasks else None
+    kind = "cpu" if wanted_kind(tasks) == "cpu" else "auto"
+    found = run_preflight(samples, kind, workers, timed=True) if tasks else None
 
     groups: dict[int, list[SweepRun]] = {}
     for run in runs:

@@ -37,13 +37,10 @@ def main(cores: list[int]) -> None:
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     _allow_open_files()
 
-    from magellax.experiments.run.compiler import shared_compiles
-
     compiled_runs: list[CompiledRun] = []
-    with shared_compiles():
-        while (request := requests.get()) is not None:
-            for reply in _preflight(request) if "preflight" in request else _train(request, compiled_runs):
-                replies.write(json.dumps(reply) + "\n")
+    while (request := requests.get()) is not None:
+        for reply in _preflight(request) if "preflight" in request else _train(request, compiled_runs):
+            replies.write(json.dumps(reply) + "\n")
 
 
 def _allow_open_files() -> None:

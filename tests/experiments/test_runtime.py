@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import subprocess
 import sys
@@ -10,7 +9,8 @@ import pytest
 
 from magellax.experiments import runtime
 from magellax.experiments.cli import main
-from magellax.experiments.run import compiled_run, costs, programs, session
+from magellax.experiments.run import compiled_run, programs, session
+from magellax.experiments.run.compiler import DETERMINISTIC
 from tests.experiments.doors import DOORS, MAGELLAX, doors_config, record
 from tests.experiments.tiny import TINY, flags
 
@@ -136,32 +136,18 @@ def test_the_tightest_cgroup_above_the_process_sets_the_limit(monkeypatch, tmp_p
     assert (runtime.usable_cores(), runtime.memory_limit(jax.devices("cpu")[0])) == (3, 5000)
 
 
-def test_frozen_weights_are_split_only_when_they_do_not_fit(monkeypatch):
-    config = doors_config(devices=2, **{"agent.micro_batch": 1})  # so that no split changes the activations
-    whole, memory = compiled_run.CompiledRun(config).fitted
-    monkeypatch.setattr(compiled_run, "memory_limit", lambda device: sum(memory) - 1)
-    split, less = compiled_run.CompiledRun(config).fitted
-    assert [plan.engine.agent.batching.size("model") for plan in (whole, split)] == [1, 2]
-    assert less.frozen < 0.7 * memory.frozen
-    with pytest.raises(ValueError, match="this run needs"):
-        _ = compiled_run.CompiledRun(dataclasses.replace(config, frozen_shards=1)).fitted
-    with pytest.raises(ValueError, match="must divide the 2 devices"):
-        _ = compiled_run.CompiledRun(doors_config(devices=2, frozen_shards=3)).fitted
-
-
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_the_deterministic_mode_reaches_the_compiler(monkeypatch, deterministic):
-    jax.jit(abs).lower(1.0).compile(runtime.DETERMINISTIC)  # XLA refuses an option that it does not know
+    jax.jit(abs).lower(1.0).compile(DETERMINISTIC)  # XLA refuses an option that it does not know
     options = []
     lowered = types.SimpleNamespace(compile=options.append)
     for name in ("advance", "play_goals", "estimate_goals", "embed_goals"):
         monkeypatch.setattr(programs, name, types.SimpleNamespace(lower=lambda *arguments: lowered))
-    monkeypatch.setattr(compiled_run, "state_template", costs.state_shapes)
     with compiled_run.CompiledRun(doors_config(deterministic=deterministic)).compiling(
         lambda message: None, starting=False
     ):
         pass
-    assert [(given or {}).items() >= runtime.DETERMINISTIC.items() for given in options] == [deterministic] * 4
+    assert [(given or {}).items() >= DETERMINISTIC.items() for given in options] == [deterministic] * 4
 
 
 @pytest.mark.gpu

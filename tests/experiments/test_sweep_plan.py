@@ -280,7 +280,6 @@ def test_the_preflight_plans_for_a_workers_share_of_a_gpu(monkeypatch):
     monkeypatch.setattr(preflight, "start_runtime", lambda *_, **__: [gpu])
     monkeypatch.setattr(preflight.jax, "local_device_count", lambda: 1)
     monkeypatch.setattr(preflight.Device, "of", lambda _: preflight.Device("gpu", 60 * GB))
-    monkeypatch.setattr(preflight.costs, "product_rate", lambda _: 1.0)
     monkeypatch.setattr(preflight, "plan_run", plan_run := mock.Mock(side_effect=InterruptedError))
     with pytest.raises(InterruptedError):
         preflight.run_preflight({0: (make_config().settings(), None)}, "gpu", workers=4)

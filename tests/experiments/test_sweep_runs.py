@@ -3,7 +3,6 @@
 import csv
 import json
 import logging
-import re
 import shutil
 import signal
 import subprocess
@@ -167,17 +166,6 @@ def test_a_failed_write_ends_only_its_run_and_a_second_batch_compiles_nothing(co
         jax.jit(lambda x: x)(0)
     assert len([message for message in caplog.messages if "XLA compilation" in message]) == 1
     assert len(load_run(tmp_path / "1").metrics()) == 6
-
-
-def test_two_workers_of_a_group_compile_each_program_once(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
-    runs = run_sweep(make_sweep({"seeds": 3, "base": DOORS}), tmp_path / "out", workers=2, quiet=True)
-    assert [run.state for run in runs] == ["done"] * 3
-    logs = "".join(path.read_text() for path in (tmp_path / "out" / "logs").iterdir())
-    missed = re.findall(r"CACHE MISS for '\w+' with key '(.+)'", logs)
-    assert len(missed) == len(set(missed)) > 4
-    assert logs.count("CACHE MISS for 'jit_advance'") == logs.count("cache hit for 'jit_advance'") == 1
 
 
 def test_a_sweep_batches_on_request_and_splits_a_batch_over_devices(alone, tmp_path):
