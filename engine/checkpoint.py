@@ -29,7 +29,6 @@ from magellax.models.pretrained.loading import merged_weights
 FORMAT = 3
 """The format of new checkpoints. One that names no format has format 1."""
 
-_SCALARS = "metrics/scalars/"
 _TRASH = "draft"  # old checkpoints move here before deletion, so that a kill never leaves half of one under a number
 
 
@@ -87,8 +86,7 @@ class Checkpoints:
 
     def stored(self) -> list[Path]:
         """List the checkpoints, newest first."""
-        with self._manager() as manager:
-            return [self.folder / f"{step:08d}" for step in reversed(manager.all_steps())]
+        return sorted((path for path in self.folder.glob("*") if path.name.isdigit()), reverse=True)
 
     def notes(self) -> dict[int, Notes]:
         """The notes of each checkpoint by its number, oldest first. One whose record is unreadable is left out."""
@@ -150,7 +148,7 @@ class Checkpoints:
                         "use the model files, code and version of magellax that made it, or start another run"
                     )
             wanted = _flat(template)
-            arrays = _with_scalars(migrate(items.state, version, wanted) if migrate else items.state, wanted)
+            arrays = migrate(items.state, version, wanted) if migrate else items.state
             state = jax.tree.unflatten(jax.tree.structure(template), _placed(wanted, arrays, path))
             self._good_step, self.digest = int(path.name), _digest(hashes + _empty_hashes(wanted))
             return Restored(state, record["notes"])
@@ -247,15 +245,7 @@ def _checksum(hashes: Iterable[str], record: Mapping[str, Any]) -> str:
 
 
 def _read_record(path: Path) -> dict[str, Any]:
-    folder = path / "record" if (path / "record").exists() else path  # format 1 has no folder for it
-    return json.loads((folder / "record.json").read_bytes())
-
-
-def _with_scalars(arrays: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """Fit the logged scalars to those `wanted`, as a learner may now log more or fewer."""
-    unknown = np.float32(np.nan if arrays.get("metrics/updates") else 0)  # until the metrics are next cleared
-    kept = {name: array for name, array in arrays.items() if name in wanted or not name.startswith(_SCALARS)}
-    return {name: unknown for name in wanted if name.startswith(_SCALARS)} | kept
+    return json.loads(min(path.rglob("record.json"), default=path / "record" / "record.json").read_bytes())
 
 
 def _placed(wanted: Mapping[str, Any], arrays: Mapping[str, np.ndarray], path: Path) -> list[jax.Array]:

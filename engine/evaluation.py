@@ -1,8 +1,9 @@
 """Evaluation on goals and keys that a seed decides. It reads a state and never changes it."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +17,41 @@ from magellax.engine.text import goal_prompts
 from magellax.envs import Environment, GoalList, GoalSpace
 
 
-@runtime_checkable
-class KnowsCompetence(Protocol):
-    """An agent whose true probability of success is known."""
-
-    def true_competence(self, policy: Network, prompt: jax.Array) -> jax.Array:
-        """float32[batch]"""
-
-
-class Suite(NamedTuple):
-    """The goals of every split, one episode each."""
+@dataclass(frozen=True)
+class Suite:
+    """Goals to evaluate on, with one episode each."""
 
     rows: np.ndarray  # int32[episodes, goal width]
     place: np.ndarray  # int32[episodes]: each goal's index in a listed training set, or -1
     split: np.ndarray  # str[episodes]
     category: np.ndarray  # str[episodes]
+    episodes: np.ndarray  # int[episodes]: each goal's index in the results of the evaluation
 
-    def groups(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each "<split>/<category>" that has goals, with a mask of its episodes."""
-        for split, category in dict.fromkeys(zip(self.split, self.category, strict=True)):
-            yield f"{split}/{category}", (self.split == split) & (self.category == category)
+    def where(self, kept: np.ndarray) -> "Suite":
+        """Keep the episodes that bool[episodes] marks."""
+        return Suite(*(getattr(self, column.name)[kept] for column in fields(self)))
 
-    def episodes_by_group(self) -> dict[str, np.ndarray]:
-        return {name: np.flatnonzero(members) for name, members in self.groups()}
+    @cached_property
+    def splits(self) -> dict[str, np.ndarray]:
+        """The indices in this suite of each split's goals."""
+        return {str(split): np.flatnonzero(self.split == split) for split in dict.fromkeys(self.split)}
+
+    @cached_property
+    def groups(self) -> dict[str, np.ndarray]:
+        """The indices in this suite of the goals of each "<split>/<category>"."""
+        return {
+            f"{split}/{category}": np.flatnonzero((self.split == split) & (self.category == category))
+            for split, category in dict.fromkeys(zip(self.split, self.category, strict=True))
+        }
+
+
+class Inputs(NamedTuple):
+    """What `evaluate` takes besides the run."""
+
+    rows: Any  # int32[goals, width]: the goals to play
+    place: Any  # int32[goals]: their indices in the state's goals, or -1
+    embedded: Any  # int32[other goals, width]: the goals to embed
+    seed: Any  # uint32
 
 
 class Estimates(NamedTuple):
@@ -47,7 +60,7 @@ class Estimates(NamedTuple):
     competence: jax.Array  # according to the curriculum that drives the run
     alp: jax.Array  # the estimator's |competence now - under its oldest weights|, with no floor
     watchers: dict[str, jax.Array]  # competence according to each watcher
-    truth: jax.Array | None = None  # from an agent that `KnowsCompetence`
+    truth: jax.Array | None = None  # from a simulated agent, whose true competence is known
     uncertainty: jax.Array | None = None  # of `competence`, from a curriculum that has one
 
 
@@ -57,8 +70,7 @@ class Counters(NamedTuple):
     episodes: jax.Array
     updates: jax.Array
     metrics: Metrics
-    curriculum: Any  # its state if it `plays_episodes`, and otherwise None
-    watchers: dict[str, Any]  # likewise
+    memories: dict[str, Any]  # by `_curricula`'s keys, the state of each curriculum that `plays_episodes`
 
 
 class Evaluation(NamedTuple):
@@ -66,7 +78,7 @@ class Evaluation(NamedTuple):
 
     played: Any  # from the collector's `evaluate`
     estimates: Estimates
-    vectors: jax.Array  # see `embed_goals`
+    vectors: jax.Array  # float32[goals, width]: what the competence head reads
     counters: Counters
 
 
@@ -77,7 +89,7 @@ def build_suite(env: Environment, goals: GoalSpace, counts: Mapping[str, int], s
     split = np.repeat(list(splits), [len(rows) for rows in splits.values()])
     padded = np.resize(rows, (1 << (len(rows) - 1).bit_length(), rows.shape[1]))  # few shapes to compile
     category = np.array(env.categories)[np.asarray(_categories(env, padded))[: len(rows)]]
-    return Suite(rows, places(goals, rows), split, category)
+    return Suite(rows, places(goals, rows), split, category, np.arange(len(rows)))
 
 
 @partial(jax.jit, static_argnames="env")
@@ -99,14 +111,12 @@ def snapshot(state: TrainState) -> TrainState:
     return state.replace(learner=None, collector=None, estimator=estimator)
 
 
-def evaluate(
-    engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array, embedded: jax.Array, seed: jax.Array
-) -> Evaluation:
-    """The passes below as one function to `vmap` over runs. `state` may be a `snapshot`."""
-    estimator = state.estimator.network
-    played = engine.collector.evaluate(engine.actor(state.policy, estimator), rows, jax.random.key(seed))
-    estimates, vectors = _estimate(engine, state, rows, place), _embed(engine, estimator, embedded)
-    return Evaluation(played, estimates, vectors, counters(engine, state))
+def evaluate(engine: Engine, state: TrainState, inputs: Inputs) -> Evaluation:
+    """Play, estimate and embed goals. `state` may be a `snapshot`."""
+    agent, estimator = engine.agent, state.estimator.network
+    played = engine.collector.evaluate(engine.actor(state.policy, estimator), inputs.rows, jax.random.key(inputs.seed))
+    vectors = agent.batching.map(partial(agent.embed, estimator), goal_prompts(engine.env, inputs.embedded))
+    return Evaluation(played, estimate(engine, state, inputs.rows, inputs.place), vectors, _counters(engine, state))
 
 
 @jax.jit
@@ -116,21 +126,8 @@ def play_goals(engine: Engine, policy: Network, rows: jax.Array, seed: int = 0, 
     return engine.collector.evaluate(engine.actor(policy, estimator), rows, jax.random.key(seed))
 
 
-@jax.jit
-@on_all_devices
-def estimate_goals(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
+def estimate(engine: Engine, state: TrainState, rows: Any, place: Any) -> Estimates:
     """The run's estimates for goal rows [goals, width], whose indices in its goal space are `place`."""
-    return _estimate(engine, state, rows, place)
-
-
-@jax.jit
-@on_all_devices
-def embed_goals(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
-    """float32[goals, width]: the vectors that the competence head reads."""
-    return _embed(engine, estimator, rows)
-
-
-def _estimate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Array) -> Estimates:
     predict = engine.context(state, engine.curriculum).predict
     now, earlier = jax.lax.map(lambda old: predict(rows, old), jnp.array([False, True]))
 
@@ -143,25 +140,19 @@ def _estimate(engine: Engine, state: TrainState, rows: jax.Array, place: jax.Arr
 
     watchers = {name: competence(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
     agent, context, truth = engine.agent, engine.context(state, engine.curriculum), None
-    if isinstance(agent, KnowsCompetence):
+    if hasattr(agent, "true_competence"):
         truth = agent.true_competence(state.policy, goal_prompts(engine.env, rows))
     error = engine.curriculum.uncertainty(state.curriculum, context, rows)
     return Estimates(competence(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth, error)
 
 
-def _embed(engine: Engine, estimator: Network, rows: jax.Array) -> jax.Array:
-    agent = engine.agent
-    return agent.batching.map(lambda prompts: agent.embed(estimator, prompts), goal_prompts(engine.env, rows))
+evaluate_run = jax.jit(on_all_devices(evaluate))
+estimate_goals = jax.jit(on_all_devices(estimate))
 
 
 def summarize(suite: Suite, played: Any, estimates: Estimates) -> dict[str, float]:
     """Means for each split and category, under the names of a metrics line."""
-    return group_means(suite.episodes_by_group(), played.success, estimates)
-
-
-def group_means(groups: Mapping[str, np.ndarray], success: Any, estimates: Estimates) -> dict[str, float]:
-    """`summarize`, for a caller that keeps `Suite.episodes_by_group`, which is slow to find."""
-    success = np.asarray(success).reshape(len(success), -1).mean(axis=1)  # a goal may have several attempts
+    success = np.asarray(played.success).reshape(len(played.success), -1).mean(axis=1)  # over a goal's attempts
     columns = {"success": success, "competence": estimates.competence, "alp": estimates.alp}
     columns |= {f"watch/{name}/competence": values for name, values in estimates.watchers.items()}
     if estimates.uncertainty is not None:
@@ -170,24 +161,25 @@ def group_means(groups: Mapping[str, np.ndarray], success: Any, estimates: Estim
         columns |= {"true_competence": truth, "true_error": abs(estimates.competence - truth)}
         columns |= {f"watch/{name}/true_error": abs(values - truth) for name, values in estimates.watchers.items()}
     return {
-        f"{name}/{group}": float(np.add.reduce(values[members]) / len(members))  # `mean`, at a third of the cost
+        f"{name}/{group}": float(np.asarray(column)[suite.episodes[members]].mean())
         for name, column in sorted(columns.items())
-        for values in [np.asarray(column)]
-        for group, members in groups.items()
+        for group, members in suite.groups.items()
     }
 
 
-def counters(engine: Engine, state: TrainState) -> Counters:
-    def kept(curriculum: Curriculum, memory: Any) -> Any:
-        return memory if curriculum.plays_episodes else None
+def _curricula(curriculum: Any, watchers: Mapping[str, Any]) -> dict[str, Any]:
+    """Key a run's curricula, or their states, by the prefix of their metrics."""
+    return {"": curriculum} | {f"watch/{name}/": watcher for name, watcher in watchers.items()}
 
-    watchers = {name: kept(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
-    return Counters(state.episodes, state.updates, state.metrics, kept(engine.curriculum, state.curriculum), watchers)
+
+def _counters(engine: Engine, state: TrainState) -> Counters:
+    curricula, memories = _curricula(engine.curriculum, engine.watchers), _curricula(state.curriculum, state.watchers)
+    kept = {prefix: memories[prefix] for prefix, curriculum in curricula.items() if curriculum.plays_episodes}
+    return Counters(state.episodes, state.updates, state.metrics, kept)
 
 
 def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
     """What training did since the metrics were last cleared, under the names of a metrics line."""
-
     sums = jax.tree.map(np.asarray, counted.metrics)
     updates, ended = max(sums.updates, 1), max(sums.episodes.sum(), 1)
     trained = max(np.nan_to_num(sums.scalars.get(TRAINED, updates), nan=updates), 1)
@@ -200,9 +192,8 @@ def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
         metrics[f"share/{name}"] = float(episodes / ended)
         if episodes:
             metrics[f"practice_success/{name}"] = float(successes / episodes)
-    metrics["evaluation_episodes"] = int(engine.curriculum.evaluation_episodes(counted.curriculum))
-    for name, watcher in engine.watchers.items():
-        metrics[f"watch/{name}/evaluation_episodes"] = int(watcher.evaluation_episodes(counted.watchers[name]))
+    for prefix, curriculum in _curricula(engine.curriculum, engine.watchers).items():
+        metrics[f"{prefix}evaluation_episodes"] = int(curriculum.evaluation_episodes(counted.memories.get(prefix)))
     return metrics
 
 
@@ -217,4 +208,4 @@ def clear_metrics(state: TrainState) -> TrainState:
 
 def read_metrics(engine: Engine, state: TrainState) -> tuple[TrainState, dict[str, float]]:
     """The state with its metrics cleared, and what training did since they were last read."""
-    return clear_metrics(state), summarize_counters(engine, counters(engine, state))
+    return clear_metrics(state), summarize_counters(engine, _counters(engine, state))

@@ -15,19 +15,20 @@ from magellax.envs import Environment, GoalList, GoalSpace
 
 __all__ = ["branch_state", "extend_goals", "replace_goals", "shift_goals"]
 
+Roles = frozenset[str | None]
+"""Some of a run's curricula: None is the one that draws goals, and a name is a watcher."""
+
 _CHANGE_STREAM = 2**31  # folded into the run's key; large, to avoid the indices of a step's key split
 
 
 def replace_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainState:
     """Train on `rows` [goals, width] alone from here on. Episodes in progress are dropped, and nothing recompiles."""
-    old, new = _listed(state.goals), _checked(engine, state.goals, rows)
-    return _change(engine, state, _goal_list(new, state.goals.capacity, len(old)), kept=0)
+    return _keep_and_add(engine, state, 0, rows)
 
 
 def extend_goals(engine: Engine, state: TrainState, rows: np.ndarray) -> TrainState:
     """Append those of `rows` [goals, width] that are new. Every goal keeps its index, and nothing recompiles."""
-    old, new = _listed(state.goals), _checked(engine, state.goals, rows)
-    return _change(engine, state, _goal_list(np.concatenate([old, new]), state.goals.capacity, len(old)), kept=len(old))
+    return _keep_and_add(engine, state, int(state.goals.size), rows)
 
 
 def shift_goals(engine: Engine, state: TrainState, shift: str) -> TrainState:
@@ -51,9 +52,7 @@ def shifted(env: Environment, rows: np.ndarray, shift: str) -> np.ndarray:
 def apply_bounds(engine: Engine, state: TrainState) -> TrainState:
     """Apply the curriculum's goal filters again, after they or the goals' text have changed."""
     engine.check(state.goals)
-    watchers = {name: (memory,) for name, memory in state.watchers.items()}
-    held = state.replace(curriculum=(state.curriculum,), watchers=watchers)
-    return state.replace(curriculum=_run_rebuild(engine, held, state.goals, int(state.goals.size), True).curriculum)
+    return state.replace(curriculum=_moved(engine, state, state.goals, int(state.goals.size), changed=True).curriculum)
 
 
 def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = None, *, parent: Engine) -> TrainState:
@@ -66,48 +65,67 @@ def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = No
     goals = state.goals if goals is None else goals
     engine.check(goals)
     _check_same_agent(engine, parent, state, goals)
-    ran = {None: (parent.curriculum, state.curriculum)} | {
-        name: (watcher, state.watchers[name]) for name, watcher in parent.watchers.items()
-    }
-
-    def inherit(role: str | None, curriculum: Curriculum) -> Any:
-        alike = [name for name, (other, _) in ran.items() if _structure(other) == _structure(curriculum)]
-        return (ran[role if role in alike else alike[0]][1],) if alike else None
-
-    watchers = {name: inherit(name, watcher) for name, watcher in engine.watchers.items()}
-    inherited = state.replace(curriculum=inherit(None, engine.curriculum), watchers=watchers)
+    parents = _by_role(parent.curriculum, parent.watchers)
+    stored, memories = _by_role(state.curriculum, state.watchers), {}
+    for role, curriculum in (roles := _by_role(engine.curriculum, engine.watchers)).items():
+        if alike := [name for name, other in parents.items() if _structure(other) == _structure(curriculum)]:
+            memories[role] = stored[role if role in alike else alike[0]]
+    state = state.replace(
+        curriculum=memories.get(None), watchers={name: memories.get(name) for name in engine.watchers}
+    )
     kept = int(state.goals.size) if _starts_with(goals, state.goals) else 0
     changed = kept != int(goals.size) or goals.capacity != state.goals.capacity
-    return _run_rebuild(engine, inherited, goals, kept, changed)
+    return _moved(engine, state, goals, kept, changed=changed, fresh=frozenset(roles.keys() - memories.keys()))
 
 
-def _change(engine: Engine, state: TrainState, goals: GoalSpace, kept: int) -> TrainState:
-    engine.check(goals)
-    watchers = {name: (memory,) for name, memory in state.watchers.items()}
-    changed = kept != int(goals.size)
-    return _run_rebuild(engine, state.replace(curriculum=(state.curriculum,), watchers=watchers), goals, kept, changed)
+def _by_role(curriculum: Any, watchers: dict[str, Any]) -> dict[str | None, Any]:
+    return dict([(None, curriculum), *watchers.items()])
 
 
-def _run_rebuild(engine: Engine, state: TrainState, goals: GoalSpace, kept: int, changed: bool) -> TrainState:
+def _keep_and_add(engine: Engine, state: TrainState, kept: int, rows: np.ndarray) -> TrainState:
+    """Keep the first `kept` goals, and add each of `rows` that is not among them."""
+    old, rows, capacity = _listed(state.goals), np.asarray(rows), state.goals.capacity
+    if rows.shape[1:] != old.shape[1:] or rows.dtype.kind not in "iu":
+        raise ValueError(
+            f"goals must be integers of shape [goals, {old.shape[1]}], but got {rows.dtype}{list(rows.shape)}"
+        )
+    for row in rows:
+        engine.env.format_goal(row)  # it raises on an invalid goal, which the device would silently clamp
+    rows = np.concatenate([old[:kept], rows.astype(np.int32)])
+    rows = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]
+    if len(rows) > capacity:
+        raise ValueError(
+            f"{len(rows):,} goals do not fit in this run's capacity of {capacity:,} (it holds {len(old):,} now); "
+            "start with room to spare, as in GoalList.of(rows, capacity), or move to a larger list with branch_state"
+        )
+    engine.check(goals := GoalList.of(rows, capacity))
+    return _moved(engine, state, goals, kept, changed=kept != len(rows))
+
+
+def _moved(
+    engine: Engine, state: TrainState, goals: GoalSpace, kept: int, *, changed: bool, fresh: Roles = frozenset()
+) -> TrainState:
+    """Move a state onto `goals`, of which the first `kept` are its own. The curricula in `fresh` start again."""
     place = engine.agent.batching.place
     state, count = place((state.replace(goals=goals), np.int32(kept)))
-    return place(_rebuild(engine, state, count, changed=changed, restart=kept == 0))
+    return place(_rebuild(engine, state, count, changed=changed, restart=kept == 0, fresh=fresh))
 
 
-@partial(jax.jit, static_argnames=("changed", "restart"))
-def _rebuild(engine: Engine, state: TrainState, kept: jax.Array, *, changed: bool, restart: bool) -> TrainState:
-    """Update the state for new goals. Each curriculum's state is passed as `(state,)`, or None to reset it."""
+@partial(jax.jit, static_argnames=("changed", "restart", "fresh"))
+def _rebuild(
+    engine: Engine, state: TrainState, kept: jax.Array, *, changed: bool, restart: bool, fresh: Roles
+) -> TrainState:
     curriculum_key, play_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), _CHANGE_STREAM))
 
-    def follow(curriculum: Curriculum, held: tuple[Any] | None) -> Any:
+    def follow(role: str | None, curriculum: Curriculum, memory: Any) -> Any:
         context = engine.context(state, curriculum)
-        if held is None:
+        if role in fresh:
             return curriculum.init(context, curriculum_key)
-        return curriculum.goals_changed(held[0], context, kept, curriculum_key) if changed else held[0]
+        return curriculum.goals_changed(memory, context, kept, curriculum_key) if changed else memory
 
     state = state.replace(
-        curriculum=follow(engine.curriculum, state.curriculum),
-        watchers={name: follow(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
+        curriculum=follow(None, engine.curriculum, state.curriculum),
+        watchers={name: follow(name, watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
     )
     if not restart:
         return state
@@ -130,27 +148,6 @@ def _listed(goals: GoalSpace) -> np.ndarray:
             "use branch_state to move it to another goal space"
         )
     return np.asarray(goals.rows)[: int(goals.size)]
-
-
-def _checked(engine: Engine, goals: GoalSpace, rows: np.ndarray) -> np.ndarray:
-    rows, width = np.asarray(rows), _listed(goals).shape[1]
-    if rows.shape[1:] != (width,) or rows.dtype.kind not in "iu":
-        raise ValueError(f"goals must be integers of shape [goals, {width}], but got {rows.dtype}{list(rows.shape)}")
-    for row in rows:
-        # This raises on an invalid goal. On the device, a bad index would be silently clamped.
-        engine.env.format_goal(row)
-    return rows.astype(np.int32)
-
-
-def _goal_list(rows: np.ndarray, capacity: int, held: int) -> GoalList:
-    """Deduplicate the rows, in order, into a list of this capacity."""
-    distinct = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]
-    if len(distinct) > capacity:
-        raise ValueError(
-            f"{len(distinct):,} goals do not fit in this run's capacity of {capacity:,} (it holds {held:,} now); "
-            "start with room to spare, as in GoalList.of(rows, capacity), or move to a larger list with branch_state"
-        )
-    return GoalList.of(distinct, capacity)
 
 
 def _starts_with(goals: GoalSpace, old: GoalSpace) -> bool:

@@ -12,7 +12,7 @@ from magellax.engine.checkpoint import state_template
 from magellax.engine.step import step
 from magellax.experiments import load_run, make_config, train
 from magellax.experiments.run.assembly import plan_run
-from magellax.experiments.run.compiled_run import plan_to_fit
+from magellax.experiments.run.costs import plan_to_fit
 from magellax.models.device import Device
 from magellax.models.pretrained import describe_pretrained
 from magellax.models.pretrained import model as pretrained_model

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine import init_state
-from magellax.engine.batched_runs import Snapshots, advance_with_snapshots, put, stack, stacked_shapes, zeros
-from magellax.engine.evaluation import snapshot
+from magellax.engine.batched_runs import Snapshots, advance_stack, put, repeat, stack_settings
 from magellax.experiments.bench.measure import Result, compiled, median_seconds
 from magellax.experiments.bench.states import peer_speed, sample_states
 from magellax.experiments.bench.training import NO_LIMIT, Stepper, with_random_weights
@@ -40,17 +39,16 @@ def batched_update_time(name: str, config: RunConfig, runs: int) -> Iterator[Res
     """Time one update of all `runs`, which differ in their seeds, in the loop that a sweep uses."""
     engine, (goals,) = plan_run(config, runs)
     batching, first = engine.agent.batching, init_state(engine, goals, 0)
-    engines, states = stack([engine] * runs, first)
+    engines, (states, kept) = stack_settings([engine] * runs), repeat(batching, first, runs)
     for seed in range(runs):
         states = put(batching, states, seed, init_state(engine, goals, seed))
     never, period = np.full(runs, NO_LIMIT, np.int32), config.estimator.refresh_every
-    kept = zeros(stacked_shapes(batching, jax.eval_shape(snapshot, first), runs))
-    snapshots = Snapshots(kept, never, np.zeros(runs, bool))
-    program, compiling = compiled(advance_with_snapshots, engine.agent, engines, states, snapshots, never, never, 0, 0)
+    snapshots = Snapshots(kept, never, never, np.zeros(runs, bool))
+    program, compiling = compiled(advance_stack, engine.agent, engines, states, snapshots, never, 0, 0)
 
     def advance() -> Any:
         nonlocal states, snapshots
-        states, snapshots = program(engine.agent, engines, states, snapshots, never, never, states.updates[0], period)
+        states, snapshots = program(engine.agent, engines, states, snapshots, never, states.updates[0], period)
         return states
 
     each = median_seconds(advance, repeats=3) / period

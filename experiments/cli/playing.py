@@ -86,7 +86,7 @@ def _seed(seed: int | None) -> int:
 def _one_of_each(env: Environment, goals: GoalSpace, seed: int) -> list[str]:
     """Sample one goal from each feasible category."""
     suite, generator = build_suite(env, goals, {"train": 256}), np.random.default_rng(seed)
-    groups = [suite.rows[members] for name, members in suite.groups() if name != f"train/{IMPOSSIBLE}"]
+    groups = [suite.rows[members] for name, members in suite.groups.items() if name != f"train/{IMPOSSIBLE}"]
     return [env.format_goal(generator.choice(rows)) for rows in groups]
 
 

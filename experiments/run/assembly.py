@@ -10,10 +10,11 @@ import numpy as np
 
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL, make_mesh
-from magellax.engine.collectors import Episodic, HostScored, TownCollector, Writing
+from magellax.engine.collectors import Episodic, TownCollector, Writing
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.evaluation import places
 from magellax.engine.goal_change import shifted
+from magellax.engine.hosted import needs_host
 from magellax.engine.learners import SimulatedLearner
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.listed import ListedTexts
@@ -98,7 +99,7 @@ def plan_run(
         runs=batch,
         tuned_for=device,
     )
-    if batch > 1 and isinstance(engine.collector, HostScored):
+    if batch > 1 and needs_host(engine):
         raise ValueError("a run whose rewards come from Python cannot share a program with others; use a batch of 1")
     check_positions(engine, config.text)
     if training:
@@ -111,7 +112,10 @@ def plan_run(
 
 
 def hook_classes(engine: Engine) -> list[type[RunHook]]:
-    parts = engine.env, engine.collector, engine.learner, engine.curriculum
+    return hooks_of(engine.env, engine.collector, engine.learner, engine.curriculum)
+
+
+def hooks_of(*parts: object) -> list[type[RunHook]]:
     ours = [hook for kind, hook in _HOOKS.items() if any(isinstance(part, kind) for part in parts)]
     return ours + [part.run_hook for part in parts if hasattr(part, "run_hook")]
 

@@ -9,16 +9,14 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.checkpoint import Checkpoints, fingerprint, state_template
-from magellax.engine.evaluation import read_metrics
+from magellax.engine.evaluation import clear_metrics
 from magellax.engine.goal_change import branch_state
 from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.config.stored import read_config
 from magellax.experiments.run.assembly import goal_stages
-from magellax.experiments.run.history import find_checkpoint
-from magellax.experiments.run.loop import Progress
-from magellax.experiments.run.stored import lost_checkpoint
+from magellax.experiments.run.history import Progress, find_checkpoint, lost_checkpoint
 from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder
 
@@ -44,7 +42,7 @@ def start_branch(
         raise ValueError(f"a branch counts its parent's {episodes:,} episodes too; ask for more with --episodes")
     origin = {"folder": str(folder.path), "episodes": episodes, "state_digest": checkpoints.digest}
 
-    state, _ = read_metrics(parent_engine, restored.state)
+    state = clear_metrics(restored.state)
     if config.seed != parent.seed:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), config.seed)
         state = state.replace(key=jax.random.key_data(key))

@@ -2,14 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from magellax.engine import Engine
-from magellax.envs import Environment
 from magellax.experiments.run.hooks import Evaluated, RunHook
 from magellax.experiments.run.suites import training_groups
-from magellax.experiments.run.transcripts import lower_replay, transcripts
+from magellax.experiments.run.transcripts import transcripts
 from magellax.experiments.storage.metrics import Line
 
 BINS = 10
@@ -54,10 +51,6 @@ def projection(vectors: np.ndarray, categories: np.ndarray) -> dict[str, Any]:
 class EpisodicHook(RunHook):
     """Adds calibration, and transcripts of the first success and first failure in each train category."""
 
-    @staticmethod
-    def programs(engine: Engine, rows: Any) -> dict[str, jax.stages.Lowered]:
-        return {"replay": lower_replay(engine.env, rows, _shown_episodes(engine.env))}
-
     def metrics(self, evaluated: Evaluated) -> Line:
         line: Line = {}
         for split, scores in _calibrations(evaluated).items():
@@ -65,10 +58,11 @@ class EpisodicHook(RunHook):
         return line
 
     def details(self, evaluated: Evaluated) -> dict[str, Any]:
-        env, (counted, suite, groups, _) = self.engine.env, evaluated.selection
-        success = evaluated.played.success[counted]
-        found = [rows[first(success[rows])] for rows in training_groups(groups) for first in (np.argmax, np.argmin)]
-        chosen = np.resize(found, _shown_episodes(env))
+        suite = evaluated.selection
+        success = evaluated.played.success[suite.episodes]
+        found = [rows[first(success[rows])] for rows in training_groups(suite) for first in (np.argmax, np.argmin)]
+        # Their number is fixed, so that one compiled replay serves every evaluation.
+        chosen = np.resize(found, 2 * min(len(self.engine.env.categories), _SHOWN_CATEGORIES))
         distinct = dict(zip(chosen, self.transcripts(evaluated, chosen), strict=True))
         return {
             "calibration": {split: scores._asdict() for split, scores in _calibrations(evaluated).items()},
@@ -77,17 +71,13 @@ class EpisodicHook(RunHook):
 
     def transcripts(self, evaluated: Evaluated, chosen: np.ndarray) -> list[dict[str, Any]]:
         """The `chosen` of the episodes that count, as text."""
-        counted, suite, *_ = evaluated.selection
-        actions, replay = evaluated.played.actions[counted], evaluated.programs["replay"].result()
-        return transcripts(self.engine.env, suite.rows, actions, chosen, evaluated.seed, replay)
+        suite = evaluated.selection
+        return transcripts(
+            self.engine.env, suite.rows, evaluated.played.actions[suite.episodes], chosen, evaluated.seed
+        )
 
 
 def _calibrations(evaluated: Evaluated) -> dict[str, Calibration]:
-    played, estimates, selection, *_ = evaluated
+    played, estimates, selection, _ = evaluated
     predicted, success = np.asarray(estimates.competence)[selection.episodes], played.success[selection.episodes]
     return {split: calibration(predicted[rows], success[rows]) for split, rows in selection.splits.items()}
-
-
-def _shown_episodes(env: Environment) -> int:
-    """Count the sample episodes. The number is fixed, so that one compiled replay serves every evaluation."""
-    return 2 * min(len(env.categories), _SHOWN_CATEGORIES)

@@ -17,7 +17,6 @@ from magellax.experiments.formatting import duration
 from magellax.experiments.run.output import LossyStream
 from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 
-_THOUGHTS = {"insights": "insights", "changes": "changes of strategy", "calls": "model calls"}
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
 _MAX_ESTIMATOR_LOSS, _MAX_LOSS = 100, 1e6  # a cross-entropy starts at 0.69, but a critic's loss grows with the rewards
 
@@ -72,7 +71,7 @@ class Display:
         self.total, self.console = total, console
         self._live: Live | None = None
         self._line: Line = {}
-        self._exploded: set[str] = set()  # losses already warned of
+        self._warned: set[str] = set()
         self._marks: deque[tuple[float, int, int]] = deque()  # time, episodes, env steps
         self._printed = time.monotonic()
 
@@ -81,6 +80,11 @@ class Display:
 
     def warn(self, message: str) -> None:
         plain_console(stderr=True).print(f"warning: {message}", soft_wrap=True)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self.warn(message)
 
     @contextmanager
     def training(self, episodes: int, env_steps: int, *, panel: bool = True) -> Iterator[None]:
@@ -111,14 +115,13 @@ class Display:
             scores = (f"{name} {value:.2f}" for name, value in self._success())
             self._print("  ".join([self._status(line["episodes"]), *scores]))
 
-    def closing(self, summary: Line, report: str, evaluated: int) -> None:
+    def closing(self, summary: Line, report: str, evaluated: int, remark: str = "") -> None:
         """Print the final results. `evaluated` is the number of evaluation episodes per category."""
         self._check_losses(summary)
         judged = evaluated >= MASTERY_EPISODES
         self.console.print(results_table({k: v for k, v in summary.items() if judged or not k.startswith("mastered")}))
-        if "mind/calls" in summary:
-            counts = (f"{summary[f'mind/{name}']:.1f} {words}" for name, words in _THOUGHTS.items())
-            self.note(f"a life has {', '.join(counts)}")
+        if remark:
+            self.note(remark)
         elif not judged:
             self.note(f"mastery is judged only with --evaluation.train {MASTERY_EPISODES} or more")
         if summary["evaluation_episodes"]:
@@ -131,9 +134,7 @@ class Display:
 
     def _check_losses(self, line: Line) -> None:
         for name, warning in exploded_losses(line).items():
-            if name not in self._exploded:
-                self._exploded.add(name)
-                self.warn(warning)
+            self.warn_once(name, warning)
 
     def _print(self, message: str) -> None:
         self.note(message)

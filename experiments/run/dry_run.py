@@ -4,11 +4,11 @@ from pathlib import Path
 
 from magellax.engine.checkpoint import Checkpoints
 from magellax.experiments.config import RunConfig
+from magellax.experiments.config.stored import read_config
 from magellax.experiments.formatting import as_toml
 from magellax.experiments.run.costs import plan_to_fit
+from magellax.experiments.run.files import check_folder
 from magellax.experiments.run.history import find_checkpoint
-from magellax.experiments.run.session import check_parent, check_same_run
-from magellax.experiments.run.stored import read_config
 from magellax.experiments.runtime import describe_devices
 from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, SUMMARY, RunFolder
 
@@ -25,10 +25,9 @@ def describe_run(config: RunConfig, out: Path) -> str:
 
 def _check(config: RunConfig, folder: RunFolder) -> None:
     folder.check_usable()
-    check_parent(config, folder)
+    check_folder(config, folder)
     if folder.has(CONFIG):
-        check_same_run(stored := read_config(folder), config, folder)
-        if config.episodes < stored.episodes and (summary := folder.read_json(SUMMARY)):
+        if config.episodes < read_config(folder).episodes and (summary := folder.read_json(SUMMARY)):
             raise ValueError(f"{folder.path} already has {summary['episodes']:,} episodes; ask for more")
     elif config.branch_from is not None:
         find_checkpoint(Checkpoints(Path(config.branch_from, CHECKPOINTS), {}), config.checkpoint)

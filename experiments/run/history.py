@@ -1,14 +1,38 @@
-"""Which checkpoints a run keeps, and finding one of them again. Both go by the `Progress` in their notes."""
+"""The notes of a run's checkpoints, which of them it keeps, and finding one again."""
 
 from collections.abc import Mapping
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from magellax.engine.checkpoint import Checkpoints, Notes
+from magellax.engine.checkpoint import Checkpoints, Notes, Restored
+from magellax.experiments.storage.folder import CHECKPOINTS
+from magellax.experiments.storage.metrics import Line
 
 Choice = int | Literal["best"] | None
 """A count of episodes, the best evaluation, or None for the newest."""
 
 _MAX_LISTED = 20
+
+
+class Progress(NamedTuple):
+    """The host's counters, saved with each checkpoint."""
+
+    lines: int = 0  # in metrics.jsonl
+    evaluated_at: int = 0  # episodes
+    changes: int = 0  # goal changes made
+    seconds: float = 0.0
+    compile_seconds: float = 0.0
+    step_bytes: int = 0  # the compiled step's arguments and working memory
+    episodes: int = 0  # when it was saved
+    milestone: int | None = None  # the multiple of `keep_every` that it was saved for
+    length: int | None = None  # the episodes that were asked for, if the run had reached them
+    best_at: int | None = None  # episodes at the evaluation with the highest `objective`, if that state is kept
+    best_score: float | None = None  # that objective, unless the goals have changed since
+
+    @classmethod
+    def of(cls, notes: Mapping[str, Any]) -> "Progress":
+        """Read the counters from a checkpoint's notes."""
+        return cls(**{name: notes[name] for name in cls._fields if name in notes})
 
 
 def retained(newest: int, notes: Mapping[int, Notes]) -> set[int]:
@@ -36,6 +60,16 @@ def find_checkpoint(checkpoints: Checkpoints, choice: Choice) -> int | None:
     raise ValueError(
         f"{checkpoints.folder.parent} has no checkpoint {wanted}, which takes training with --keep-{flag}; "
         + (f"choose from {choices}" if choices else "leave --checkpoint out")
+    )
+
+
+def lost_checkpoint(folder: Path, summary: Line | None, restored: Restored | None) -> str | None:
+    """Return a message if the run has finished, and `restored` is not its final checkpoint."""
+    if summary is None or (restored and int(restored.state.episodes) >= summary["episodes"]):
+        return None
+    return (
+        f"{folder} finished at {summary['episodes']:,} episodes, but its final checkpoint is missing or damaged; "
+        f"restore {folder / CHECKPOINTS}, or train again with another --out"
     )
 
 

@@ -12,16 +12,11 @@ from magellax.experiments.storage.metrics import Line, LineLog, read_lines
 
 
 class MetricsLog:
-    """Appends metrics lines, after truncating the log to a checkpoint's `lines`: the run will recompute later ones.
+    """Appends metrics lines, after truncating the log to its first `lines`."""
 
-    With no folder it only counts lines, for a host that does not write.
-    """
-
-    def __init__(self, folder: RunFolder | None, lines: int) -> None:
+    def __init__(self, folder: RunFolder, lines: int) -> None:
         self.folder, self.lines = folder, lines
         self.mirrors: list[Callable[[Line], None]] = []  # callbacks that also receive every new line
-        if folder is None:
-            return
         self._log = LineLog(folder, METRICS, lines)
 
         # A running TensorBoard remembers its place in a file, so the events start again under a new name.
@@ -32,18 +27,16 @@ class MetricsLog:
         folder.write(self._events, header + b"".join(map(_scalars, read_lines(folder))))
 
     def add(self, line: Line) -> None:
-        if self.folder is not None:
-            self._log.add(line)
-            self.folder.append(self._events, _scalars(line), sync=False)
+        self._log.add(line)
+        self.folder.append(self._events, _scalars(line), sync=False)
         self.lines += 1
         for mirror in self.mirrors:
             mirror(line)
 
     def sync(self) -> None:
         """Flush every line to disk. Only a checkpoint needs this, as later lines are recomputed on resuming."""
-        if self.folder is not None:
-            self._log.sync()
-            self.folder.sync(self._events)
+        self._log.sync()
+        self.folder.sync(self._events)
 
 
 def _scalars(line: Line) -> bytes:

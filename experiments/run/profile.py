@@ -5,18 +5,19 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from magellax.engine import TrainState
+from magellax.engine.hosted import needs_host
 from magellax.engine.step import PHASES
 from magellax.experiments.formatting import counted
 from magellax.experiments.run import hosts
 from magellax.experiments.run.hooks import RunHook
-from magellax.experiments.run.trainer import Trainer
+from magellax.experiments.run.training_run import TrainingRun
 from magellax.experiments.storage.folder import PROFILE, Folder
 
 OTHER = "other"
@@ -38,10 +39,11 @@ class Span(NamedTuple):
 class Profiler(RunHook):
     """Traces one refresh period, after a first update that warms up. Training goes on unchanged."""
 
-    def __init__(self, trainer: Trainer, note: Callable[[str], None]) -> None:
-        super().__init__(trainer.engine, None, {})
+    def __init__(self, run: TrainingRun) -> None:
+        super().__init__(run.engine, None, {})
+        run.hooks, run.clock = [*run.hooks, self], self.clock
         self.review_every = 1
-        self._trainer, self._note, self._out = trainer, note, Folder(trainer.folder.path / PROFILE)
+        self._run, self._out = run, Folder(run.files.folder.path / PROFILE)
         self._began: int | None = None  # the count of updates, while tracing
         self._writing_seconds = 0.0
 
@@ -66,8 +68,8 @@ class Profiler(RunHook):
         if began is None or not hosts.is_first():
             return
         jax.profiler.stop_trace()
-        updates, programs = self._trainer.updates - began, self._trainer.programs
-        texts = [program.result().as_text() for program in (programs.advance, programs.propose) if program]
+        updates, programs = self._run.now.updates - began, self._run.programs
+        texts = [programs.program(name).as_text() for name in ["advance", *["propose"] * needs_host(self.engine)]]
         newest = max(self._out.path.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
         spans = list(read_spans(newest, dict(map(phases_of, texts))))
         self._out.write(_TRACE, gzip.compress(json.dumps(chrome_trace(spans)).encode(), compresslevel=1))
@@ -75,7 +77,9 @@ class Profiler(RunHook):
         table = [f"  {phase:<11}{share:6.1%}" for phase, share in found.items()]
         title = f"each phase's share of the operations' time, over {counted(updates, 'update')}:"
         where = f"profile: open {self._out.path / _TRACE} in Perfetto, or {self._out.path} in TensorBoard"
-        self._note("\n".join([title, *table, where] if spans else ["the profile holds no update; train for longer"]))
+        self._run.display.note(
+            "\n".join([title, *table, where] if spans else ["the profile holds no update; train for longer"])
+        )
 
 
 def phases_of(program: str) -> tuple[str, dict[str, str]]:

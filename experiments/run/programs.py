@@ -1,25 +1,130 @@
-"""The compiled programs of a run, or of a batch of runs."""
+"""The model, the goals and the compiled programs, which runs share if they differ only in seed and traced settings."""
 
-from collections.abc import Sequence
-from concurrent.futures import Executor, Future
-from functools import cache, cached_property, partial
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState, advance
-from magellax.engine.batched_runs import Snapshots, advance_with_snapshots, evaluate_stack, stacked_shapes
-from magellax.engine.collectors import HostScored
-from magellax.engine.evaluation import embed_goals, estimate_goals, play_goals, snapshot
-from magellax.engine.hosted import propose
+from magellax.engine.batched_runs import Snapshots, advance_stack, evaluate_stack, stacked_shapes
+from magellax.engine.checkpoint import fingerprint, state_template
+from magellax.engine.evaluation import Evaluation, Inputs, evaluate_run, snapshot
+from magellax.engine.hosted import needs_host, propose
 from magellax.engine.step import initial_state
-from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
-from magellax.experiments.run import costs
-from magellax.experiments.run.assembly import hook_classes
+from magellax.experiments.formatting import duration
+from magellax.experiments.run.assembly import Plan, load_weights, plan_run, with_settings
 from magellax.experiments.run.compiler import compile_program
+from magellax.experiments.run.costs import CostEstimate, plan_to_fit, step_bytes
 from magellax.experiments.run.suites import Suites
+
+
+class Programs:
+    """Builds each part when it is first needed. With `batch` above 1, the programs are vmapped over that many runs.
+
+    They are compiled ahead of time, so a call with other shapes raises instead of recompiling.
+    """
+
+    def __init__(self, config: RunConfig, batch: int = 1, folder: Path | None = None, *, training: bool = True) -> None:
+        """`config` is that of any of the runs. A run on a file of goals reads its copy of them in `folder`."""
+        self.config, self.batch, self._folder, self._training = config, batch, folder, training
+        self.unbilled_seconds = 0.0  # of compiling, which no run has yet counted as its own
+        self.suites = cache(self._suites)
+        self._compiled: dict[str, Future[Any]] = {}
+
+    @cached_property
+    def fitted(self) -> tuple[Plan, CostEstimate]:
+        """The plan for training and its estimate, or a ValueError if it cannot fit. It reads no weights."""
+        return plan_to_fit(self.config, self.batch, self._folder)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.fitted[0] if self._training else plan_run(self.config, folder=self._folder, training=False)
+
+    @cached_property
+    def template(self) -> TrainState:
+        started = time.monotonic()
+        template = state_template(self.plan.engine, self.plan.goals[0])
+        self.unbilled_seconds += time.monotonic() - started
+        return template
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint(self._engine)
+
+    @cached_property
+    def step_bytes(self) -> int:
+        return step_bytes(self.program("advance"))
+
+    def engine(self, config: RunConfig) -> Engine:
+        """The engine of one of the runs, with its weights."""
+        return with_settings(self._engine, config)
+
+    def program(self, name: str) -> Any:
+        """Wait for a program that `compiling` has begun: "initial", "advance", "propose" or "evaluate"."""
+        return self._compiled[name].result()
+
+    def first_state(self, engine: Engine, seed: int) -> TrainState:
+        engine.check(self.plan.goals[0])
+        return self.program("initial")(engine, *engine.agent.batching.place((self.plan.goals[0], np.uint32(seed))))
+
+    def evaluate_once(self, state: TrainState, inputs: Inputs) -> Evaluation:
+        """Evaluate goals of any shape. For those of training, the program is found in the compilation cache."""
+        lowered = evaluate_run.lower(self._engine, self.template, inputs)
+        return jax.device_get(compile_program(lowered, self.config, seldom_run=True)(self._engine, state, inputs))
+
+    @contextmanager
+    def compiling(self, note: Callable[[str], None], *, starting: bool = True) -> Iterator[None]:
+        """Compile what is missing in the background, and wait for it on leaving. Only a new run needs `starting`."""
+        wanted = {"initial": starting, "advance": True, "propose": needs_host(self._engine), "evaluate": True}
+        missing = [name for name in wanted if wanted[name] and name not in self._compiled]
+        if not missing:
+            yield
+            return
+        note("compiling")
+        template, started = self.template, time.monotonic()
+        threads = ThreadPoolExecutor(2)  # one for the step, which takes longer than all the rest
+        try:
+            for name in missing:  # XLA compiles one program while Python traces the next
+                lowered, seldom_run = self._lower(name, template), name in ("initial", "evaluate")
+                self._compiled[name] = threads.submit(compile_program, lowered, self.config, seldom_run=seldom_run)
+            yield
+            threads.shutdown()
+        finally:
+            threads.shutdown(wait=False)  # Ctrl-C need not wait for minutes of compiling
+        self.unbilled_seconds += time.monotonic() - started
+        note(f"compiled in {duration(self.unbilled_seconds)}")
+
+    def _lower(self, name: str, template: TrainState) -> jax.stages.Lowered:
+        engine, batching = self._engine, self._engine.agent.batching
+        if name == "initial":
+            placed = jax.jit(initial_state, out_shardings=batching.sharding)
+            return placed.lower(engine, *batching.place((self.plan.goals[0], np.uint32(0))))
+        if name == "advance":
+            return lower_step(engine, template, self.batch)
+        if name == "propose":
+            return propose.lower(engine, template)
+        inputs = self.suites(self.config.seed).inputs(0)
+        if self.batch == 1:
+            return evaluate_run.lower(engine, template, inputs)
+        settings, _, snapshots = _slot_shapes(engine, template, self.batch)
+        inputs = Inputs(*(np.stack([x] * self.batch) for x in inputs))
+        return evaluate_stack.lower(engine.agent, settings, snapshots, inputs)
+
+    def _suites(self, seed: int) -> Suites:
+        """The evaluation goals of a seed. Those of all seeds have one shape."""
+        env = self.plan.engine.env
+        return Suites(env, self.plan.goals, self.config.evaluation.counts(env), seed)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return load_weights(self.plan.engine, self.config)
 
 
 def lower_step(engine: Engine, template: TrainState, batch: int = 1) -> jax.stages.Lowered:
@@ -27,8 +132,8 @@ def lower_step(engine: Engine, template: TrainState, batch: int = 1) -> jax.stag
     if batch == 1:
         return advance.lower(engine, template, 0, 0)
     (settings, states, kept), counts = _slot_shapes(engine, template, batch), np.zeros(batch, np.int32)
-    snapshots = Snapshots(kept, counts, counts.astype(bool))
-    return advance_with_snapshots.lower(engine.agent, settings, states, snapshots, counts, counts, 0, 0)
+    snapshots = Snapshots(kept, counts, counts, counts.astype(bool))
+    return advance_stack.lower(engine.agent, settings, states, snapshots, counts, 0, 0)
 
 
 def _slot_shapes(engine: Engine, template: TrainState, batch: int) -> tuple[Engine, TrainState, TrainState]:
@@ -37,72 +142,3 @@ def _slot_shapes(engine: Engine, template: TrainState, batch: int) -> tuple[Engi
         lambda settings, state: (settings, state, snapshot(state)), engine.replace(agent=None), template
     )
     return stacked_shapes(engine.agent.batching, one, batch)
-
-
-class Programs:
-    """A run's programs, compiled ahead of time. A call with other shapes raises instead of recompiling.
-
-    A single run is evaluated by `play`, `estimate` and `embed`, and a batch by `evaluate`.
-    """
-
-    def __init__(
-        self,
-        config: RunConfig,
-        engine: Engine,
-        goals: Sequence[GoalSpace],
-        template: TrainState,
-        compiler: Executor,
-        batch: int = 1,
-        *,
-        starting: bool = True,
-    ) -> None:
-        """If not `starting`, the program for the initial state is compiled on first use."""
-
-        def compiled(lowered: jax.stages.Lowered, *, seldom_run: bool = True) -> Future[Any]:
-            # XLA compiles one program on `compiler` while Python traces the next.
-            return compiler.submit(self._compile, lowered, seldom_run)
-
-        self._config, self._engine, batching = config, engine, engine.agent.batching
-        self._first_goals = batching.place(goals[0])
-        # Submitted first: it is already traced, so it compiles while the step is being traced.
-        self._initial = compiled(self._lower_initial()) if starting else None
-        self.advance = compiled(lower_step(engine, template, batch), seldom_run=False)
-        on_host = isinstance(engine.collector, HostScored)
-        self.propose = compiled(propose.lower(engine, template), seldom_run=False) if on_host else None
-
-        self.suites = cache(
-            partial(Suites, engine.env, goals, config.evaluation.counts(engine.env))
-        )  # by seed, all of one shape
-        rows, place, embedded, seed = inputs = self.suites(config.seed).inputs()
-        if batch > 1:
-            settings, states, kept = _slot_shapes(engine, template, batch)
-            self.slot_shapes, by_run = (states, kept), (np.stack([x] * batch) for x in inputs)
-            self.evaluate = compiled(evaluate_stack.lower(engine.agent, settings, kept, *by_run))
-        else:
-            policy, estimator = template.policy, template.estimator.network
-            self.play = compiled(play_goals.lower(engine, policy, rows, seed, estimator))
-            self.estimate = compiled(estimate_goals.lower(engine, template, rows, place))
-        self.embed = compiled(embed_goals.lower(engine, template.estimator.network, embedded))
-        lowered = (item for hook in hook_classes(engine) for item in hook.programs(engine, rows).items())
-        self.hooks = {name: compiled(program) for name, program in lowered}
-
-    def first_state(self, engine: Engine, seed: int) -> TrainState:
-        """`init_state` on the first goals."""
-        engine.check(self._first_goals)
-        return self.initial(engine, self._first_goals, engine.agent.batching.place(np.uint32(seed)))
-
-    @cached_property
-    def initial(self) -> Any:
-        return self._initial.result() if self._initial else self._compile(self._lower_initial(), seldom_run=True)
-
-    @cached_property
-    def step_bytes(self) -> int:
-        return costs.step_bytes(self.advance.result())
-
-    def _lower_initial(self) -> jax.stages.Lowered:
-        batching = self._engine.agent.batching
-        placed = jax.jit(initial_state, out_shardings=batching.sharding)
-        return placed.lower(self._engine, self._first_goals, batching.place(np.uint32(0)))
-
-    def _compile(self, lowered: jax.stages.Lowered, seldom_run: bool) -> Any:
-        return compile_program(lowered, self._config, seldom_run=seldom_run)

@@ -24,7 +24,7 @@ class Interrupted(Exception):
 class Alarm(Exception):
     """A self-regulated run saved and stopped, because it detected a failure that it was set to stop at."""
 
-    def __init__(self, failure: str, episodes: int, folder: str = "") -> None:
+    def __init__(self, failure: str, episodes: int, folder: str) -> None:
         super().__init__(failure, episodes, folder)
         self.failure, self.episodes, self.folder = failure, episodes, folder
 

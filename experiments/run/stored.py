@@ -12,29 +12,22 @@ import jax
 import numpy as np
 
 from magellax.engine import Engine, TrainState
-from magellax.engine.checkpoint import Checkpoints, Restored, fingerprint, state_template
-from magellax.engine.collectors import HostScored
-from magellax.engine.collectors.writing import Written
-from magellax.engine.evaluation import build_suite, estimate_goals, places, play_goals
-from magellax.envs import Environment, GoalSpace
+from magellax.engine.checkpoint import Checkpoints, Restored
+from magellax.engine.evaluation import estimate_goals, places
+from magellax.envs import Environment
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_builtin, is_pretrained
 from magellax.experiments.config.stored import read_config
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals.tokens import with_goals
 from magellax.experiments.parsing import local_path
-from magellax.experiments.run.assembly import hook_classes, load_weights, plan_run
+from magellax.experiments.run.assembly import hook_classes, hooks_of
 from magellax.experiments.run.audit import read_audit
-from magellax.experiments.run.compiler import compile_program
-from magellax.experiments.run.findings import evaluation_metrics
-from magellax.experiments.run.history import Choice, find_checkpoint
-from magellax.experiments.run.hooks import Evaluated
-from magellax.experiments.run.loop import Progress
-from magellax.experiments.run.suites import select, trained_scenes
-from magellax.experiments.run.town import play_world
-from magellax.experiments.run.transcripts import transcripts
-from magellax.experiments.run.written import answers, judged
-from magellax.experiments.scenarios import PROBLEMS
+from magellax.experiments.run.findings import Findings
+from magellax.experiments.run.history import Choice, Progress, find_checkpoint, lost_checkpoint
+from magellax.experiments.run.hooks import RunHook
+from magellax.experiments.run.programs import Programs
+from magellax.experiments.run.suites import Suites
 from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import CHECKPOINTS, SUMMARY, RunFolder, warn
 from magellax.experiments.storage.metrics import Line, read_lines
@@ -67,13 +60,13 @@ class Run:
         """The content of summary.json, or None until the run has finished."""
         return RunFolder(self.folder).read_json(SUMMARY)
 
-    @property
+    @cached_property
     def engine(self) -> Engine:
-        return self._loaded[0]
+        return self._programs.engine(self.config)
 
     @property
     def state(self) -> TrainState:
-        return self._loaded[1]
+        return self._restored.state
 
     def evaluate(self, episodes: int | None = None, seed: int | None = None) -> Line:
         """Evaluate every split with `episodes` per category. The defaults repeat the run's own evaluation.
@@ -83,20 +76,16 @@ class Run:
         if episodes is not None and not 1 <= episodes <= 100_000:
             raise ValueError(f"episodes must be between 1 and 100,000, but got {episodes}")
         check_seed(seed := self.config.seed if seed is None else seed)
-        engine, state, earlier = self._loaded
+        engine, state, stage = self.engine, self.state, Progress.of(self._restored.notes).changes
         counts = self.config.evaluation.counts(engine.env)
         counts = counts if episodes is None else dict.fromkeys(counts, episodes)
         if corrected := RunFolder(self.folder).read_record().get("corrected"):
             warn(f"{migration.correction_words(corrected)}, so this may differ from what it logged")
-        suite = build_suite(engine.env, state.goals, counts, seed)
-        estimates = self._as_trained(estimate_goals, engine, state, suite.rows, suite.place)
-        arguments = engine, state.policy, suite.rows, np.uint32(seed), state.estimator.network
-        played, estimates = jax.device_get((self._as_trained(play_goals, *arguments), estimates))
-        hooks = [hook(engine, None, {}) for hook in hook_classes(engine)]
-        selection = select(engine.env, suite, trained_scenes(engine.env, *earlier))
-        played, selection = judged(engine, suite.rows, played, selection)
-        evaluated = Evaluated(played, estimates, selection, {}, seed)
-        return {"episodes": int(state.episodes)} | evaluation_metrics(evaluated, hooks)
+        stages = [state.goals if number == stage else goals for number, goals in enumerate(self._programs.plan.goals)]
+        suites = Suites(engine.env, stages, counts, seed)
+        findings = Findings(engine, [hook(engine, None, {}) for hook in hook_classes(engine)], suites, stage)
+        findings.receive(self._programs.evaluate_once(state, findings.inputs))
+        return findings.scores()
 
     def predict(self, goals: Sequence[str]) -> list[Prediction]:
         """Predict competence and ALP for goals in the environment's notation, trained on or not."""
@@ -113,25 +102,14 @@ class Run:
     def play(self, goals: Sequence[str], seed: int = 0) -> list[dict[str, Any]]:
         """One episode of the sampled policy on each goal, as text."""
         check_seed(seed)
-        if self.config.mind is not None:
-            raise ValueError("the people of a town play together; call follow instead")
-        engine = with_goals(self.engine, goals, self.config.text) if self.config.env == PROBLEMS else self.engine
-        rows = _rows(engine.env, goals)
-        played = jax.device_get(play_goals(engine, self.state.policy, rows, np.uint32(seed)))
-        if isinstance(engine.collector, HostScored):
-            played = engine.collector.judge(engine.env, engine.agent, rows, played)[0]
-        if isinstance(played, Written):
-            return answers(engine, rows, played)
-        return transcripts(engine.env, rows, played.actions, np.arange(len(rows)), seed)
+        hook = self._collector_hook
+        engine = with_goals(self.engine, goals, self.config.text) if hook.plays_any_text else self.engine
+        return hook(engine, None, {}).play(self.state, _rows(engine.env, goals), seed)
 
     def follow(self, seed: int = 0) -> dict[str, Any]:
         """One world of a town: its map, and each step's positions, actions and thoughts."""
         check_seed(seed)
-        if self.config.mind is None:
-            raise ValueError(
-                f"only a town has worlds to follow, and this run is in {self.config.env}; call play instead"
-            )
-        return play_world(self.engine, self.state.policy, self.state.estimator.network, seed)
+        return self._collector_hook(self.engine, None, {}).follow(self.state, seed)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write the policy's adapters into a new folder, as PEFT loads them."""
@@ -143,24 +121,25 @@ class Run:
             )
         export_peft(self.engine.agent.backbone, self.state.policy.adapters, local_path(out))
 
-    def _as_trained(self, function: Any, *arguments: Any) -> Any:
-        """Call a jitted function, with training's compiler options, so that it hits the compilation cache."""
-        return compile_program(function.lower(*arguments), self.config.anywhere(), seldom_run=True)(*arguments)
+    @property
+    def _collector_hook(self) -> type[RunHook]:
+        return next(iter(hooks_of(self.engine.collector)), RunHook)
 
     @cached_property
-    def _loaded(self) -> tuple[Engine, TrainState, Sequence[GoalSpace]]:
-        """The engine, the chosen state, and the goals that came before that state's."""
-        plan = plan_run(self.config.anywhere(), folder=self.folder, training=False)
-        engine = load_weights(plan.engine, self.config)
-        summary, checkpoints = self.summary(), Checkpoints(self.folder / CHECKPOINTS, fingerprint(engine))
+    def _programs(self) -> Programs:
+        return Programs(self.config.anywhere(), folder=self.folder, training=False)
+
+    @cached_property
+    def _restored(self) -> Restored:
+        summary, checkpoints = self.summary(), Checkpoints(self.folder / CHECKPOINTS, self._programs.fingerprint)
         step = find_checkpoint(checkpoints, self.checkpoint)
-        restored = checkpoints.restore(state_template(engine, plan.goals[0]), warn, step, migration.arrays)
+        restored = checkpoints.restore(self._programs.template, warn, step, migration.arrays)
         lost = lost_checkpoint(self.folder, summary, restored) if step is None else None
         if restored is None:
             raise ValueError(lost or f"{self.folder} has no checkpoint yet; train it first")
         if lost:
             warn(f"{lost}. Using the one at {int(restored.state.episodes):,} episodes")
-        return engine, restored.state, plan.goals[: Progress.of(restored.notes).changes]
+        return restored
 
 
 def load_run(
@@ -177,16 +156,6 @@ def load_run(
             raise ValueError(f"--model only finds a pretrained model that has moved, and {folder} has {config.model}")
         config = dataclasses.replace(config, model=os.fspath(model))
     return Run(Path(folder), config, checkpoint)
-
-
-def lost_checkpoint(folder: Path, summary: Line | None, restored: Restored | None) -> str | None:
-    """Return a message if the run has finished, and `restored` is not its final checkpoint."""
-    if summary is None or (restored and int(restored.state.episodes) >= summary["episodes"]):
-        return None
-    return (
-        f"{folder} finished at {summary['episodes']:,} episodes, but its final checkpoint is missing or damaged; "
-        f"restore {folder / CHECKPOINTS}, or train again with another --out"
-    )
 
 
 def _rows(env: Environment, goals: Sequence[str]) -> np.ndarray:

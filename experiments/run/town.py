@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from magellax.engine import Engine, Network
+from magellax.engine import Engine, Network, TrainState
 from magellax.engine.collectors import TownCollector
 from magellax.engine.collectors.town.evaluation import mind_metrics
 from magellax.engine.collectors.town.lives import Story
@@ -13,8 +13,15 @@ from magellax.engine.evaluation import play_goals
 from magellax.envs import spell
 from magellax.envs.town import Town
 from magellax.envs.town.maps import NOWHERE
+from magellax.envs.town.words import SCORES
 from magellax.experiments.run.hooks import Evaluated, RunHook
 from magellax.experiments.storage.metrics import Line
+
+_THOUGHTS = {"insights": "insights", "changes": "changes of strategy", "calls": "model calls"}
+_CHARTS = {
+    "Success after each self-score": [f"mind/success_after_score/{score}" for score in range(1, SCORES + 1)],
+    "Thoughts in a life": ["mind/insights", "mind/revisions", "mind/changes"],
+}
 
 
 class TownHook(RunHook):
@@ -22,7 +29,17 @@ class TownHook(RunHook):
         return mind_metrics(evaluated.played)
 
     def details(self, evaluated: Evaluated) -> dict[str, Any]:
-        return {"world": _frames(self.engine, evaluated.played.first)}
+        return {"world": _frames(self.engine, evaluated.played.first), "charts": _CHARTS}
+
+    @staticmethod
+    def remark(summary: Line) -> str:
+        return "a life has " + ", ".join(f"{summary[f'mind/{name}']:.1f} {words}" for name, words in _THOUGHTS.items())
+
+    def play(self, state: TrainState, rows: np.ndarray, seed: int) -> list[dict[str, Any]]:
+        raise ValueError("the people of a town play together; call follow instead")
+
+    def follow(self, state: TrainState, seed: int) -> dict[str, Any]:
+        return play_world(self.engine, state.policy, state.estimator.network, seed)
 
 
 def play_world(engine: Engine, policy: Network, estimator: Network, seed: int) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Episodes as text, rebuilt from the actions that were taken."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,21 +10,12 @@ import numpy as np
 from magellax.engine.episodes import reset_key, step_keys
 from magellax.envs import Environment, Text, spell
 
-Replay = Callable[..., tuple[Text, jax.Array]]
-"""The type of the function that `lower_replay` compiles to."""
-
 
 def transcripts(
-    env: Environment,
-    rows: np.ndarray,
-    actions: np.ndarray,
-    episodes: np.ndarray,
-    seed: int = 0,
-    replay: Replay | None = None,
+    env: Environment, rows: np.ndarray, actions: np.ndarray, episodes: np.ndarray, seed: int = 0
 ) -> list[dict[str, Any]]:
     """Replay the chosen `episodes` of `play_goals(rows, seed)` as text. `actions` is its `Played.actions`."""
-    replay = replay or partial(_replay, env)
-    texts, successes = jax.device_get(replay(rows[episodes], actions[episodes], episodes, np.uint32(seed)))
+    texts, successes = jax.device_get(_replay(env, rows[episodes], actions[episodes], episodes, np.uint32(seed)))
     results = []
     for episode, prompts, candidates, success in zip(episodes, *texts, successes, strict=True):
         taken = actions[episode][actions[episode] >= 0]
@@ -41,12 +31,6 @@ def transcripts(
             {"goal": env.format_goal(rows[episode]), "success": bool(success[len(taken) - 1]), "steps": steps}
         )
     return results
-
-
-def lower_replay(env: Environment, rows: np.ndarray, count: int) -> jax.stages.Lowered:
-    """Lower the replay of `count` episodes, for goals shaped like `rows`."""
-    episodes = np.zeros(count, int)
-    return _replay.lower(env, rows[episodes], np.zeros((count, env.max_steps), np.int16), episodes, np.uint32(0))
 
 
 @partial(jax.jit, static_argnames="env")

@@ -5,7 +5,7 @@ Every function takes plain data, and leaves current data as it is. None loads JA
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, REASONING, is_town
@@ -109,6 +109,20 @@ def correction_words(corrected: Mapping[str, Any]) -> str:
     return f"an earlier release began this run; it takes the corrected {mended}{planner}"
 
 
+def continued_record(
+    record: Mapping[str, Any], names: Iterable[str], episodes: int, warn: Callable[[str], None]
+) -> dict[str, Any]:
+    """The entries to update in a config.json, when its run goes on from `episodes` with the settings `names`."""
+    entries: dict[str, Any] = {}
+    if "settings" in record and (added := set(names) - record["settings"].keys()):
+        entries["added"] = sorted({*added, *record.get("added", ())})  # so that the run's command still finds it
+    if corrected := record.get("corrected"):
+        since = min(episodes, corrected.get("episodes", episodes))
+        entries["corrected"] = corrected | {"episodes": since}
+        warn(f"{correction_words(corrected)}, from {since:,} episodes on")
+    return entries
+
+
 def sweep_file(content: Mapping[str, Any]) -> dict[str, Any]:
     """Migrate a file of a sweep: its sweep.json, a run's failure, or the tasks of a Slurm job."""
     if content["format"] > 1:
@@ -190,7 +204,19 @@ def arrays(stored: Mapping[str, Any], version: int, wanted: Mapping[str, Any]) -
         for old, new in renamed.items():
             for path in [path for path in current if path.startswith(old) and path not in wanted]:
                 current[new + path.removeprefix(old)] = current.pop(path)
-    return _without_bandits(current, wanted) if version < 3 and "curriculum/portfolio/urgency" in wanted else current
+    if version < 3 and "curriculum/portfolio/urgency" in wanted:
+        current = _without_bandits(current, wanted)
+    return _with_logged_scalars(current, wanted)
+
+
+def _with_logged_scalars(stored: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Fit the sums of logged scalars to those `wanted`, as a learner may now log more or fewer."""
+    import numpy as np
+
+    prefix = "metrics/scalars/"
+    unknown = np.float32(np.nan if stored.get("metrics/updates") else 0)  # until the metrics are next cleared
+    kept = {path: array for path, array in stored.items() if path in wanted or not path.startswith(prefix)}
+    return {path: unknown for path in wanted if path.startswith(prefix)} | kept
 
 
 def _without_bandits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:

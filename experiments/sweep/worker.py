@@ -24,7 +24,7 @@ from magellax.experiments.storage.folder import SUMMARY, Busy, RunFolder
 from magellax.experiments.sweep.folder import Task
 
 if TYPE_CHECKING:
-    from magellax.experiments.run.compiled_run import CompiledRun
+    from magellax.experiments.run.programs import Programs
 
 
 def main(cores: list[int]) -> None:
@@ -37,7 +37,7 @@ def main(cores: list[int]) -> None:
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     _allow_open_files()
 
-    compiled_runs: list[CompiledRun] = []
+    compiled_runs: list[Programs] = []
     while (request := requests.get()) is not None:
         for reply in _preflight(request) if "preflight" in request else _train(request, compiled_runs):
             replies.write(json.dumps(reply) + "\n")
@@ -68,16 +68,15 @@ def _preflight(request: Any) -> Iterator[Any]:
         yield {"error": str(error)}
 
 
-def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
+def _train(request: Any, compiled_runs: list["Programs"]) -> Iterator[Any]:
     with Path(request["log"]).open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
             os.dup2(log.fileno(), stream.fileno())
 
     from magellax.experiments.config.stored import stored_config
-    from magellax.experiments.run.batch import train_batch
-    from magellax.experiments.run.compiled_run import CompiledRun
-    from magellax.experiments.run.training import train_with
+    from magellax.experiments.run.programs import Programs
+    from magellax.experiments.run.training import train_batch
 
     tasks = {Path(task.folder): task for task in map(Task._make, request["tasks"])}
     # One device unless the sweep says otherwise, so that no result depends on how many workers there were.
@@ -87,21 +86,17 @@ def _train(request: Any, compiled_runs: list["CompiledRun"]) -> Iterator[Any]:
     ]
     if not compiled_runs:
         first = next(iter(tasks.values()))
-        compiled_runs.append(CompiledRun(runs[0][0], request["batch"], Path(first.goal_folder or first.folder)))
-    if request["batch"] > 1:  # if the whole batch fails, this process ends and the pool retries in smaller ones
+        compiled_runs.append(Programs(runs[0][0], request["batch"], Path(first.goal_folder or first.folder)))
+    try:
         for folder, error in train_batch(compiled_runs[0], runs):
             yield _reply(tasks[folder], error)
-        return
-    ((config, folder),) = runs
-    try:
-        train_with(compiled_runs[0], config, folder)
     except Exception as error:
-        yield _reply(tasks[folder], error)
-    else:
-        yield _reply(tasks[folder], None)
+        if request["batch"] > 1:  # this process ends, and the pool retries in smaller batches
+            raise
+        yield _reply(tasks[runs[0][1]], error)
 
 
-def _reply(task: Task, error: Exception | None) -> dict[str, str]:
+def _reply(task: Task, error: BaseException | None) -> dict[str, str]:
     if error is None:
         warnings = exploded_losses(RunFolder(Path(task.folder)).read_json(SUMMARY) or {})
         return {"run": task.name, "outcome": "done", "cause": "; ".join(warnings.values())}

@@ -162,12 +162,12 @@ def _stopping_early():
     """Training saves and stops after its first evaluation, as it would at a SIGTERM."""
     from magellax.experiments.run import training
 
-    loop = training.run_loop
+    drive = training.drive
 
-    def stopping(config, trainer, progress, log, display, stop_signal, *rest):
-        return loop(config, trainer, progress, log, display, lambda: signal.SIGTERM if log.lines else None, *rest)
+    def stopping(runs, slots, stop_signal):
+        return drive(runs, slots, lambda: signal.SIGTERM if runs[0].progress.lines else None)
 
-    with mock.patch.object(training, "run_loop", stopping):
+    with mock.patch.object(training, "drive", stopping):
         yield
 
 

@@ -73,8 +73,8 @@ def test_runs_batches_and_frozen_weights_split_over_three_axes(monkeypatch):
     engine = build(devices=make_mesh(jax.devices(), runs=2, model=2))
     assert not engine.agent.frozen.is_fully_replicated
     rates = (0.02, 0.01, 0.005, 0.02)
-    agent, settings, states = stacked([with_rate(engine, rate) for rate in rates])
-    states = advance_stack(agent, settings, states, np.array([FAR, FAR, FAR, 30]), 0, 100)
+    agent, *batch = stacked([with_rate(engine, rate) for rate in rates])
+    states, _ = advance_stack(agent, *batch, np.array([FAR, FAR, FAR, 30]), 0, 100)
     assert states.key.addressable_shards[0].data.shape == (2, 2)
     (updates,) = set(np.asarray(states.updates).tolist())  # the last run stops those on the other devices too
     assert 0 < updates < 100

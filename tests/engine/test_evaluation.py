@@ -30,7 +30,7 @@ def test_an_evaluation_depends_on_its_seed_and_not_on_its_lanes(monkeypatch):
 def test_a_suite_knows_each_goals_place_in_training():
     train = SUITE.split == "train"
     assert same(KNOWN[SUITE.place[train]], SUITE.rows[train]) and (SUITE.place[~train] == -1).all()
-    assert [members.sum() for _, members in SUITE.groups()] == [64] * 3 + [4] * 3
+    assert list(map(len, SUITE.groups.values())) == [64] * 3 + [4] * 3
 
 
 def test_the_toy_is_mastered_and_every_estimator_knows_it():

@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from magellax.engine.checkpoint import FORMAT, Checkpoints, state_digest
+from magellax.experiments.storage import migration
 
 MADE_WITH = {"frozen_weights": "abc", "environment_version": 1}
 RECORD = "record/record.json"
@@ -39,7 +40,7 @@ def restore(folder, example=None, made_with=MADE_WITH, warn=pytest.fail):
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     template = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), example or state(0))
-    return Checkpoints(folder, made_with).restore(template, warn)
+    return Checkpoints(folder, made_with).restore(template, warn, migrate=migration.arrays)
 
 
 @pytest.fixture
@@ -191,13 +192,14 @@ def write_format_1(folder, tree):
 
 
 def test_format_1_is_migrated_keeps_its_digest_and_continues(tmp_path):
-    a, b, c, d = ({"x": np.float32([n]), "empty": np.zeros(0, np.int32)} for n in range(4))
+    a, b, c, d = ({"x": np.float32([n])} for n in range(4))
     old = {"tally": a, "players": b, "curriculum": {"watch": c}, "learner": {"lead": d}}
     new = {"metrics": a, "collector": b, "curriculum": {"monitor": c}, "learner": {"online_offset": d}}
+    old["empty"] = new["empty"] = np.zeros(0, np.int32)
     write_format_1(tmp_path, old)
     (tmp_path / "draft" / "state").mkdir(parents=True)
     checkpoints = Checkpoints(tmp_path, MADE_WITH)
-    restored = checkpoints.restore(jax.device_put(new), pytest.fail)
+    restored = checkpoints.restore(jax.device_put(new), pytest.fail, migrate=migration.arrays)
     assert state_digest(restored.state) == state_digest(new)
     assert checkpoints.digest == state_digest(old)
 

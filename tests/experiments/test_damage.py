@@ -16,18 +16,18 @@ from unittest import mock
 
 import pytest
 
-from magellax.experiments import Interrupted, RunConfig, sweep_runs
+from magellax.experiments import Interrupted, RunConfig, load_run, sweep_runs
 from magellax.experiments.cli import main
 from magellax.experiments.run import training
-from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.display import Display
-from magellax.experiments.run.trainer import Trainer
+from magellax.experiments.run.files import RunFiles
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import LineLog, read_lines
 from magellax.experiments.studies.records import Finished
 from magellax.experiments.sweep import launch
 from magellax.experiments.sweep.folder import SweepFolder
 from tests.experiments.doors import DOORS, doors_config, record, sweep_file
+from tests.experiments.fake import FakePrograms, faked
 from tests.experiments.tiny import contents, flags
 
 EPISODES = {"episodes": 400}
@@ -45,7 +45,7 @@ def damage(path, kind, rng):
     if kind == "drop a part" and path.suffix == ".json":
         parsed = json.loads(content)
         part = rng.choice([parsed, parsed.get("settings", parsed), rng.choice(parsed.get("variants", [parsed]))])
-        del part[rng.choice(sorted(part.keys() - {"release"}))]  # the first release's folders have no such key
+        del part[rng.choice(sorted(part))]
         content = json.dumps(parsed).encode()
     elif kind == "drop a part":
         lines = content.splitlines(keepends=True)
@@ -71,8 +71,7 @@ def pick(folder, pattern, rng):
 
 @pytest.fixture(scope="module", autouse=True)
 def one_process():
-    """Every command trains in this process, with one set of compiled programs."""
-    compiled = CompiledRun(doors_config())
+    """Every command trains in this process, with a fake step."""
 
     def train_tasks(folder, tasks, *_):
         for task in tasks:
@@ -83,7 +82,7 @@ def one_process():
 
     stubs = {"preflight_in_subprocess": mock.Mock(), "lay_out": mock.Mock(), "describe_layout": lambda *_: ""}
     with (
-        mock.patch.object(training, "CompiledRun", return_value=compiled),
+        faked(),
         mock.patch.multiple(launch, train_tasks=train_tasks, **stubs),
     ):
         yield
@@ -223,14 +222,14 @@ def test_a_sweep_without_checkpoints_stays_done_and_cannot_go_on(sound, copy, co
     assert contents(out / "runs") == before
 
 
-@pytest.mark.parametrize(("state", "lost", "episodes"), [("stopped", "*", 400), ("finished", "*1", 500)])
+@pytest.mark.parametrize(("state", "lost", "episodes"), [("stopped", "*", 400), ("finished", "*2", 500)])
 def test_results_that_must_be_recomputed_are_set_aside(sound, copy, command, state, lost, episodes):
     out = copy(state)
     for checkpoint in out.glob(f"checkpoints/{lost}"):
         shutil.rmtree(checkpoint)
     before = {path: one for path, one in contents(out).items() if path.parts[0] not in ("checkpoints", ".lock")}
     if state == "finished":
-        assert "Using the one at 0 episodes" in command("eval", out)[2]
+        assert "Using the one at 301 episodes" in command("eval", out)[2]
     status, _, errors = command(*train(out, episodes=episodes))
     assert status == 0 and str(out / "previous/1") in errors
     assert contents(out / "previous/1") == before
@@ -271,11 +270,23 @@ def test_a_log_that_an_editor_saved_again_is_whole(sound, copy):
 
 def test_a_run_is_still_finished_if_its_extension_died_before_training(copy, command):
     summary = (folder := RunFolder(copy("finished"))).read_json("summary.json")
-    with mock.patch.object(Trainer, "advance", side_effect=OSError("no space")):
+    with mock.patch.object(FakePrograms, "advance", side_effect=OSError("no space")):
         assert command(*train(folder.path, episodes=900))[0] == 1
     assert command(*train(folder.path, episodes=300))[0] == 2
     assert "has finished" in command(*train(folder.path))[1]
     assert folder.read_json("summary.json") == summary
+
+
+def test_a_full_disk_is_explained_and_the_last_checkpoint_stays(command, tmp_path):
+    def save(self, states, real=RunFiles.save):
+        if self.log.lines:
+            raise OSError("No space left on device")
+        real(self, states)
+
+    with mock.patch.object(RunFiles, "save", save):
+        status, _, errors = command(*train(tmp_path, checkpoint_seconds=0))
+    assert status == 1 and "No space left on device. Free some space" in errors
+    assert 0 < load_run(tmp_path).state.episodes < 100
 
 
 def test_a_report_reads_a_goal_change_written_with_an_exponent(copy, command):

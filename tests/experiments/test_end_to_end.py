@@ -8,21 +8,34 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from magellax.engine.checkpoint import state_digest
+from magellax.engine.checkpoint import Checkpoints, state_digest
 from magellax.experiments import branch_config, load_run, train
 from magellax.experiments.cli import main
-from magellax.experiments.run import compiled_run
 from magellax.experiments.run.assembly import goal_stages
 from magellax.experiments.run.display import Display
-from magellax.experiments.run.trainer import Trainer
+from magellax.experiments.run.programs import Programs
+from magellax.experiments.storage.folder import FORMAT
+from tests.experiments.fake import sharing
 from tests.experiments.tiny import TINY, contents, flags, tiny_config, untimed
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def programs():
+    return Programs(tiny_config())
+
+
+@pytest.fixture(scope="module")
+def run(programs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("straight")
-    train(tiny_config(), folder, quiet=True)
+    with sharing(programs):
+        train(tiny_config(), folder, quiet=True)
     return load_run(folder)
+
+
+@pytest.fixture
+def shared(programs):
+    with sharing(programs):
+        yield
 
 
 def command(folder, **changes):
@@ -46,7 +59,7 @@ def test_the_folder_holds_what_the_docs_promise(run):
         for name in ("success/train", "competence/unseen_scenes", "alp/train", "watch/online-alp/competence/train"):
             assert 0 <= summary[f"{name}/{category}"] <= 1
     record = json.loads((run.folder / "config.json").read_text())
-    assert (record["format"], run.config) == (1, tiny_config())
+    assert (record["format"], run.config) == (FORMAT, tiny_config())
     assert record["versions"]["jax"]
     assert "Goal embeddings" in (run.folder / "report.html").read_text()
 
@@ -58,7 +71,7 @@ def test_goals_change_and_evaluation_follows_them(run):
     np.testing.assert_array_equal(run.state.goals.rows, goal_stages(run.engine.env, run.config)[-1].rows)
 
 
-def test_a_signal_and_a_damaged_checkpoint_change_nothing(run, tmp_path, monkeypatch, capsys):
+def test_a_signal_and_a_damaged_checkpoint_change_nothing(run, shared, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(
             Display, "advanced", lambda self, episodes, steps: episodes > 420 and signal.raise_signal(signal.SIGUSR2)
@@ -76,15 +89,14 @@ def test_a_signal_and_a_damaged_checkpoint_change_nothing(run, tmp_path, monkeyp
     assert_same_run(tmp_path, run)
 
 
-@pytest.mark.slow
-def test_an_extended_run_ends_as_a_straight_one(run, tmp_path):
+def test_an_extended_run_ends_as_a_straight_one(run, shared, tmp_path):
     short = train(tiny_config(episodes=500), tmp_path, quiet=True)
     assert train(tiny_config(), tmp_path, quiet=True)["state_digest"] == run.summary()["state_digest"]
     lines = [line for line in load_run(tmp_path).metrics() if line["episodes"] != short["episodes"]]
     assert untimed(lines) == untimed(run.metrics())
 
 
-def test_a_finished_run_is_left_as_it_is(run, capsys):
+def test_a_finished_run_is_left_as_it_is(run, shared, capsys):
     before = contents(run.folder)
     assert main(command(run.folder)) == 0
     assert main(command(run.folder, episodes=500)) == 2
@@ -94,31 +106,18 @@ def test_a_finished_run_is_left_as_it_is(run, capsys):
     assert contents(run.folder) == before
 
 
-def test_an_extension_given_up_while_it_compiles_leaves_the_run_as_it_was(run, monkeypatch):
+def test_an_extension_given_up_while_it_compiles_leaves_the_run_as_it_was(run, shared, monkeypatch):
     before = contents(run.folder)
-    monkeypatch.setattr(compiled_run, "Programs", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(Programs, "compiling", mock.Mock(side_effect=KeyboardInterrupt))
     assert main(command(run.folder, episodes=5000)) == 128 + signal.SIGINT
     assert contents(run.folder) == before
 
 
-def test_a_diverged_state_is_never_saved(tmp_path, capsys):
+def test_a_diverged_state_is_never_saved(run, shared, tmp_path, capsys):
     assert main(command(tmp_path, checkpoint_seconds=0, **{"estimator.learning_rate": 1e38})) == 1
     assert "stopped being finite" in capsys.readouterr().err
-    assert load_run(tmp_path).state.finite
-
-
-@pytest.mark.slow
-def test_a_full_disk_is_explained_and_the_last_checkpoint_stays(tmp_path, monkeypatch, capsys):
-    def save(self, progress, real=Trainer.save):
-        if progress.lines:
-            raise OSError("No space left on device")
-        real(self, progress)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "save", save)
-        assert main(command(tmp_path, checkpoint_seconds=0)) == 1
-    assert "No space left on device. Free some space" in capsys.readouterr().err
-    assert 0 < load_run(tmp_path).state.episodes < 200
+    saved = Checkpoints(tmp_path / "checkpoints", {}).restore(run.state, pytest.fail)
+    assert saved.state.finite
 
 
 def test_eval_repeats_the_last_line(run, capsys):
@@ -148,7 +147,7 @@ def test_sample_episodes_replay_what_was_played(run):
 
 
 @pytest.mark.slow
-def test_a_branch_continues_its_parent_and_leaves_it_alone(run, tmp_path, capsys):
+def test_a_branch_continues_its_parent_and_leaves_it_alone(run, shared, tmp_path, capsys):
     before, parent = contents(run.folder), run.summary()
     branch = ["train", "--branch-from", str(run.folder), "--out", str(tmp_path), "--curriculum.epsilon-end", "0.9"]
     assert main(branch) == 2

@@ -11,15 +11,14 @@ import pytest
 from magellax.engine.checkpoint import Checkpoints, state_digest
 from magellax.experiments import branch_config, load_run, train
 from magellax.experiments.cli import main
-from magellax.experiments.run.batch import train_batch
-from magellax.experiments.run.compiled_run import CompiledRun
-from magellax.experiments.run.history import find_checkpoint, retained
-from magellax.experiments.run.loop import Progress
+from magellax.experiments.run.history import Progress, find_checkpoint, retained
 from magellax.experiments.run.profile import phases_of
-from magellax.experiments.run.training import train_with
+from magellax.experiments.run.programs import Programs
 from magellax.experiments.statistics import mean_success
+from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import FIRST_EVALUATION, RunFolder
 from tests.experiments.doors import doors_config
+from tests.experiments.fake import sharing
 
 PROGRAM = """HloModule jit_advance, is_scheduled=true
 
@@ -50,7 +49,9 @@ def test_a_scalar_that_was_not_logged_yet_is_unknown_and_not_zero(tmp_path, upda
         return {"metrics": {"updates": np.int32(updates), "scalars": dict.fromkeys(names, np.float32(2))}}
 
     Checkpoints(tmp_path, {}).save(state("loss", "dropped"), {})
-    restored = Checkpoints(tmp_path, {}).restore(jax.device_put(state("loss", "entropy")), pytest.fail)
+    restored = Checkpoints(tmp_path, {}).restore(
+        jax.device_put(state("loss", "entropy")), pytest.fail, migrate=migration.arrays
+    )
     np.testing.assert_equal(jax.device_get(restored.state["metrics"]["scalars"]), {"loss": 2, "entropy": expected})
 
 
@@ -60,9 +61,11 @@ def test_an_operation_belongs_to_its_outermost_phase_and_a_loop_to_none():
 
 @pytest.fixture(scope="module")
 def kept(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kept")
-    train(doors_config(keep_every=200, **{"estimator.refresh_every": 4}), folder, quiet=True, profile=True)
-    return folder
+    """A real run, whose programs the module's other runs share."""
+    folder, config = tmp_path_factory.mktemp("kept"), doors_config(keep_every=200, **{"estimator.refresh_every": 4})
+    with sharing(Programs(config)):
+        train(config, folder, quiet=True, profile=True)
+        yield folder
 
 
 def test_a_kept_checkpoint_is_the_state_of_a_shorter_run_and_evaluates_as_it_did(kept, tmp_path, capsys):
@@ -80,10 +83,10 @@ def test_evaluation_follows_the_seed_and_is_paired_across_variants(kept, tmp_pat
     def branch(name, **changes):
         """Its first evaluation is of the parent's policy, so only the evaluation's luck can differ."""
         config = branch_config(kept, {"checkpoint": 200, "episodes": 300} | changes)
-        train_with(compiled, config, tmp_path / name, quiet=True)
+        train(config, tmp_path / name, quiet=True)
         return RunFolder(tmp_path / name).read_json(FIRST_EVALUATION)
 
-    compiled, parent = CompiledRun(load_run(kept).config), load_run(kept, checkpoint=200)
+    parent = load_run(kept, checkpoint=200)
     first = branch("first", seed=5)
     assert first == branch("variant", seed=5, **{"learner.gamma": 0.5}) != branch("other", seed=6)
     assert first == pytest.approx(parent.evaluate(seed=5)) and first != pytest.approx(parent.evaluate())
@@ -128,15 +131,3 @@ def test_a_profile_has_every_phase(kept):
     events = json.loads(gzip.decompress((kept / "profile" / "phases.json.gz").read_bytes()))["traceEvents"]
     assert {event["args"]["name"] for event in events if event["ph"] == "M"} == found["shares"].keys()
     assert list(kept.glob("profile/plugins/profile/*/*.xplane.pb"))
-
-
-@pytest.mark.slow
-def test_a_batch_keeps_its_milestones_and_refuses_to_keep_the_best(tmp_path):
-    compiled = CompiledRun(doors_config(), batch=3)
-    runs = [(doors_config(seed=seed, keep_every=150), tmp_path / str(seed)) for seed in range(2)]
-    assert [error for _, error in train_batch(compiled, runs, quiet=True)] == [None, None]
-    for _, folder in runs:
-        assert [int(load_run(folder, checkpoint=at).state.episodes) // 50 for at in (150, 300, 450)] == [3, 6, 9]
-        assert RunFolder(folder).has(FIRST_EVALUATION)
-    with pytest.raises(ValueError, match="use a batch of 1"):
-        next(train_batch(compiled, [(doors_config(keep_best=True), tmp_path / "best")]))

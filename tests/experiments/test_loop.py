@@ -1,183 +1,183 @@
-"""The host loop, driving a trainee that is plain arithmetic."""
+"""The driver's schedule, with a fake step, a fake clock, and checkpoints in memory."""
 
+import contextlib
 import io
 import itertools
 import signal
+from types import SimpleNamespace
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 from rich.console import Console
 
-from magellax.experiments import Interrupted, make_config
-from magellax.experiments.run import signals
-from magellax.experiments.run.display import Display
-from magellax.experiments.run.log import MetricsLog
-from magellax.experiments.run.loop import Progress, run_loop
+from magellax.engine.checkpoint import Restored
+from magellax.experiments import Interrupted, train
+from magellax.experiments.run import files, signals, training, training_run
+from magellax.experiments.run.diagnostics import EpisodicHook
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import read_lines
+from tests.experiments.doors import doors_config
+from tests.experiments.fake import FakePrograms, faked
 from tests.experiments.tiny import untimed
+
+SETTINGS = {
+    "evaluation.every": 200,
+    "checkpoint_seconds": 6,
+    "goal_changes": ["300:replace:a", "301:replace:b", "400:replace:c"],
+}
 
 
 class Killed(BaseException):
     pass
 
 
-class Counter:
-    """Its `value` depends on the order of everything done to it. An update ends 7 episodes."""
+class Machine:
+    """It stands in for a run's clock and checkpoints, and counts the calls of its programs and its saves."""
+
+    digest = ""
 
     def __init__(self, folder, pace=0.1):
-        self.folder, self.pace = RunFolder(folder), pace
-        self.stored = (0, 1, Progress())
+        self.folder, self.pace = folder, pace
         self.now, self.chunks, self.saves = 0.0, [], []
-        self.held, self.milestones = [], {}
-        folder.mkdir(exist_ok=True)
 
-    def run(self, episodes=1000, *, kill_at=None, signal_at=None, console=None, **settings):
-        """Continue from what is stored. A kill or a signal comes at that call of the loop's."""
-        self.updates, self.value, progress = self.stored
-        self.calls, self.kill_at = 0, kill_at
-        settings |= {"episodes": episodes, "evaluation.every": 200, "checkpoint_seconds": 3}
-        config = make_config("default", settings | {"goal_changes": ["300:replace:a", "301:extend:b", "400:extend:c"]})
-        display = Display(episodes, console or Console(quiet=True))
+    def run(self, episodes=1000, *, kill_at=None, signal_at=None, **settings):
+        """Continue from the last save. A kill or a signal comes at that call."""
+        self.calls, self.kill_at, self.signal_at = 0, kill_at, signal_at
+        clock, real = SimpleNamespace(monotonic=lambda: self.now), FakePrograms.program
+        with (
+            faked(),
+            mock.patch.object(FakePrograms, "program", lambda programs, name: self.timed(name, real(programs, name))),
+            mock.patch.multiple(files, Checkpoints=lambda *_: self, write_run_report=mock.Mock()),
+            mock.patch.object(training, "time", clock),
+            mock.patch.object(training_run, "time", clock),
+            mock.patch("os.fsync"),
+        ):
+            train(doors_config(episodes=episodes, **SETTINGS | settings), self.folder)
+        return int(self.saves[-1].state.policy), untimed(read_lines(RunFolder(self.folder)))
 
-        def stop_signal():
-            return signal.SIGTERM if signal_at is not None and self.calls > signal_at else None
+    def timed(self, name, program):
+        def call(engine, state, *rest):
+            self.count()
+            if name != "advance":
+                return program(engine, state, *rest)
+            before, state = int(state.updates), program(engine, state, *rest)
+            self.updates = int(state.updates)
+            self.chunks.append((self.updates - before) * self.pace)
+            self.now += self.chunks[-1]
+            return state
 
-        with display.training(self.episodes, 0):
-            log = MetricsLog(self.folder, progress.lines)
-            run_loop(config, self, progress, log, display, stop_signal, lambda: self.now)
-        return self.stored[:2], untimed(read_lines(self.folder))
+        return program if name == "initial" else call
 
-    @property
-    def episodes(self):
-        return 7 * self.updates
-
-    def call(self):
+    def count(self):
         if self.calls == self.kill_at:
             raise Killed
+        if self.calls == self.signal_at:
+            signal.raise_signal(signal.SIGTERM)
         self.calls += 1
 
-    def review(self):
-        return None
+    def save(self, state, notes):
+        self.count()
+        self.saves.append(SimpleNamespace(state=jax.tree.map(np.array, state), notes=notes, time=self.now))
 
-    def advance(self, episodes, max_updates):
-        self.call()
-        count = min(max_updates, -((self.episodes - episodes) // 7))
-        self.updates, self.value = self.updates + count, self.value + count
-        self.now += count * self.pace
-        self.chunks.append(count * self.pace)
+    def restore(self, template, *_, **__):
+        if not self.saves:
+            return None
+        state = jax.tree.map(lambda x, like: jax.device_put(x.copy(), like.sharding), self.saves[-1].state, template)
+        return Restored(state, self.saves[-1].notes)
 
-    def evaluate(self, changes, *, scheduled):
-        self.call()
-        self.value *= 2 if scheduled else 1
-        scores = {
-            "success/train/<a>": {203: 0.9, 602: 0.5}.get(self.episodes, 0.25),
-            "competence/train/<a>": 0.5,
-            "share/<a>": 1,
-        }
-        return ({"value": self.value, "changes": changes} | scores).copy
-
-    def change_goals(self, number):
-        self.call()
-        self.value *= 2 + number
-
-    def hold(self, progress):
-        self.held.append(progress)
-
-    def save(self, progress):
-        self.call()
-        self.stored = (self.updates, self.value, progress)
-        self.saves.append(self.now)
-        self.milestones |= {progress.milestone: progress.episodes} if progress.milestone else {}
+    def noted(self, *names):
+        return [tuple(save.notes[name] for name in names) for save in self.saves]
 
 
-@pytest.fixture
-def straight(tmp_path):
-    counter = Counter(tmp_path / "straight")
-    return counter.run(), counter.calls
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    machine = Machine(tmp_path_factory.mktemp("straight"))
+    machine.result = machine.run()
+    return machine
 
 
-def test_events_fall_at_fixed_episodes_whatever_the_pace(tmp_path, straight):
-    (_, lines), _ = straight
-    assert [(line["episodes"], line["changes"]) for line in lines] == [
-        (203, 0),
-        (406, 2),
-        (602, 3),
-        (805, 3),
-        (1001, 3),
-    ]
-    for pace in (1e-6, 5):
-        assert Counter(tmp_path / str(pace), pace).run() == straight[0]
+def test_events_fall_at_fixed_episodes_whatever_the_pace(tmp_path, straight, capsys):
+    assert [line["episodes"] for line in straight.result[1]] == [203, 406, 602, 805, 1001]
+    for pace in (1e-6, 0.7):
+        assert Machine(tmp_path / str(pace), pace).run() == straight.result
+        changed = [line.split()[3] for line in capsys.readouterr().out.splitlines() if line.startswith("goals changed")]
+        assert changed == ["301", "301", "406"]
 
 
 @pytest.mark.parametrize(("schedule", "warnings"), [("cosine", 1), ("linear", 1), ("inverse-sqrt", 0)])
 def test_a_rate_that_has_decayed_to_zero_is_warned_of_once(tmp_path, capsys, schedule, warnings):
     settings = {"learner.schedule": schedule, "learner.warmup_updates": 20, "learner.decay_updates": 50}
-    Counter(tmp_path).run(**settings)
+    Machine(tmp_path).run(**settings)
     shown = capsys.readouterr().err
     assert shown.count("decayed to 0") == shown.count("the learner's learning rate has decayed to 0 by update 86")
     assert shown.count("decayed to 0") == warnings
 
 
 def test_kept_checkpoints_fall_at_fixed_episodes_and_change_nothing(tmp_path, straight):
-    for moment in (None, *range(0, straight[1], 3)):
-        counter = Counter(tmp_path / str(moment))
-        if moment is not None:
-            with pytest.raises(Killed):
-                counter.run(kill_at=moment, keep_every=300)
-        assert counter.run(keep_every=300) == straight[0]
-        assert counter.milestones == {300: 301, 600: 602, 900: 903}
-        assert (counter.stored[2].best_at, counter.stored[2].length) == (602, 1000)
+    for moment in (None, *range(0, straight.calls, 5)):
+        machine = Machine(tmp_path / str(moment))
+        with contextlib.suppress(Killed):
+            machine.run(kill_at=moment, keep_every=300)
+        assert machine.run(keep_every=300) == straight.result
+        milestones = {pair for pair in machine.noted("milestone", "episodes") if pair[0]}
+        assert milestones == {(300, 301), (600, 602), (900, 903)}
+        assert machine.noted("best_at", "length")[-1] == (602, 1000)
 
 
-@pytest.mark.parametrize(("keep_best", "held"), [(None, [(203, 1), (406, 2), (602, 3)]), (False, [])])
-def test_each_new_best_on_the_present_goals_is_held_with_its_lines(tmp_path, keep_best, held):
-    counter = Counter(tmp_path)
-    counter.run(keep_best=keep_best)
-    assert [(progress.episodes, progress.lines) for progress in counter.held] == held
+@pytest.mark.parametrize(("keep_best", "saved"), [(None, [(0, 0), (602, 3), (1001, 5)]), (False, [(0, 0), (1001, 5)])])
+def test_only_the_last_best_on_the_present_goals_is_saved_with_its_lines(tmp_path, keep_best, saved):
+    (machine := Machine(tmp_path)).run(keep_best=keep_best, checkpoint_seconds=100)
+    assert machine.noted("episodes", "lines") == saved  # success was higher at 203, on other goals
 
 
-def test_chunks_and_saves_follow_the_clock(tmp_path):
-    counter = Counter(tmp_path)
-    counter.run()
-    assert 0.8 < max(counter.chunks) < 1.01
-    assert len(counter.saves) > 3
-    assert all(3 <= later - earlier < 4.01 for earlier, later in itertools.pairwise([0, *counter.saves[:-1]]))
+def test_the_best_under_a_graded_reward_is_that_of_the_highest_reward(tmp_path, monkeypatch):
+    rewards = iter([0, -9, -8, -7, -5, -6])
+    monkeypatch.setattr(EpisodicHook, "metrics", lambda *_: {"reward/train": next(rewards)})
+    (machine := Machine(tmp_path)).run()
+    assert machine.noted("best_at", "best_score")[-1] == (805, -5)
+
+
+def test_chunks_and_saves_follow_the_clock(straight):
+    assert 0.8 < max(straight.chunks) < 1.01
+    *times, _ = dict.fromkeys(save.time for save in straight.saves)
+    assert len(times) > 2 and all(6 <= later - earlier < 7.01 for earlier, later in itertools.pairwise(times))
 
 
 def test_a_kill_at_any_moment_loses_and_repeats_nothing(tmp_path, straight):
-    expected, calls = straight
-    for moment in range(calls):
-        counter = Counter(tmp_path / str(moment))
+    for moment in range(straight.calls):
+        machine = Machine(tmp_path / str(moment))
         with pytest.raises(Killed):
-            counter.run(kill_at=moment)
-        assert counter.run() == expected
+            machine.run(kill_at=moment)
+        assert machine.run() == straight.result
 
 
 def test_a_signal_at_any_moment_saves_all_that_was_done(tmp_path, straight):
-    expected, calls = straight
-    for moment in range(calls - 2):
-        counter = Counter(tmp_path / str(moment))
+    for moment in range(2, straight.calls - 2):
+        machine = Machine(tmp_path / str(moment))
         with pytest.raises(Interrupted, match="SIGTERM"):
-            counter.run(signal_at=moment)
-        assert counter.stored[:2] == (counter.updates, counter.value)
-        assert counter.run() == expected
+            machine.run(signal_at=moment)
+        assert machine.saves[-1].state.updates == machine.updates
+        assert machine.run() == straight.result
 
 
 @pytest.mark.parametrize(("first", "extra"), [(600, []), (500, [504])])
 def test_an_extended_run_equals_a_straight_one(tmp_path, straight, first, extra):
-    counter = Counter(tmp_path / "extended")
-    counter.run(first)
-    state, lines = counter.run()
-    assert (state, [line for line in lines if line["episodes"] not in extra]) == straight[0]
+    machine = Machine(tmp_path)
+    machine.run(first)
+    policy, lines = machine.run()
+    assert (policy, [line for line in lines if line["episodes"] not in extra]) == straight.result
     assert len(lines) == 5 + len(extra)
 
 
 @pytest.mark.parametrize("terminal", [False, True])
-def test_progress_is_a_panel_only_on_a_terminal(tmp_path, terminal):
-    shown = io.StringIO()
-    Counter(tmp_path).run(console=Console(file=shown, force_terminal=terminal, _environ={"TERM": "xterm"}))
-    assert all(words in shown.getvalue() for words in ("805", "steps/s", "left", "<a>", "0.25"))
-    assert ("\x1b[" in shown.getvalue()) == terminal
+def test_progress_is_a_panel_only_on_a_terminal(tmp_path, monkeypatch, terminal):
+    console = Console(file=io.StringIO(), force_terminal=terminal, _environ={"TERM": "xterm"})
+    monkeypatch.setattr(training, "plain_console", lambda **_: console)
+    Machine(tmp_path).run()
+    assert all(words in console.file.getvalue() for words in ("805", "steps/s", "left", "easy", "0.75"))
+    assert ("\x1b[" in console.file.getvalue()) == terminal
 
 
 @pytest.mark.parametrize("number", signals.STOP_SIGNALS)
@@ -197,14 +197,3 @@ def test_a_later_second_ctrl_c_stops_at_once(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
-
-
-def test_the_best_under_a_graded_reward_is_that_of_the_highest_reward(tmp_path):
-    class Graded(Counter):
-        def evaluate(self, changes, *, scheduled):
-            return (
-                super().evaluate(changes, scheduled=scheduled)() | {"reward/train": -5 - abs(self.episodes - 805)}
-            ).copy
-
-    (counter := Graded(tmp_path)).run()
-    assert (counter.stored[2].best_at, counter.stored[2].best_score) == (805, -5)

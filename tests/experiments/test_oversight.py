@@ -12,9 +12,8 @@ from magellax.experiments.cli import main
 from magellax.experiments.pages.document import as_html
 from magellax.experiments.pages.timeline import idle_descriptions, regulation, sentences
 from magellax.experiments.run.audit import Audit
-from magellax.experiments.run.batch import train_batch
-from magellax.experiments.run.compiled_run import CompiledRun
-from magellax.experiments.run.training import train_with
+from magellax.experiments.run.programs import Programs
+from magellax.experiments.run.training import train_batch, train_with
 from magellax.experiments.storage import migration
 from tests.experiments.doors import DOORS
 from tests.experiments.tiny import flags, untimed
@@ -50,7 +49,7 @@ def config(**changes):
 
 @pytest.fixture(scope="module")
 def compiled():
-    return CompiledRun(config())
+    return Programs(config())
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +136,7 @@ def test_the_command_exits_with_3_and_a_batch_logs_and_stops_alike(stopped, tmp_
     assert load_run(tmp_path / "alone").audit() == load_run(stopped).audit()
     assert record_lines(tmp_path / "alone") == record_lines(stopped)
     runs = [(config(seed=seed), tmp_path / str(seed)) for seed in (0, 1)]
-    for folder, error in train_batch(CompiledRun(config(), batch=2), runs):
+    for folder, error in train_batch(Programs(config(), batch=2), runs):
         assert isinstance(error, Alarm)
         assert set(np.diff([entry["updates"] for entry in load_run(folder).audit()])) == {8}
 
@@ -154,7 +153,7 @@ def test_a_persons_text_stays_text_in_the_timeline():
 
 def test_a_description_that_fits_no_goal_is_pointed_out():
     bounds = {"curriculum.forbid": ("twice", "red twice once"), "curriculum.syllabus": ("0:once", "9:twice")}
-    plan = CompiledRun(config(**bounds)).plan
+    plan = Programs(config(**bounds)).plan
     found = Audit(plan.engine, None, {}).matches(plan.goals[0])
     assert found == {"forbid": {"twice": 3, "red twice once": 0}, "syllabus": {"once": 3, "twice": 0}}
     assert [sentence.split('"')[1] for sentence in idle_descriptions(found)] == ["red twice once", "twice"]

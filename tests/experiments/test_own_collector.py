@@ -10,8 +10,10 @@ import pytest
 from magellax.engine.collectors import Episodic, default_collector
 from magellax.engine.testing import check_collector
 from magellax.experiments import load_run, train
+from magellax.experiments.run.programs import Programs
 from tests.engine.toy import GOALS, build
 from tests.experiments.doors import ROOT, doors_config
+from tests.experiments.fake import sharing
 from tests.experiments.groups import GroupedDoors, GroupHook, Groups
 
 SETTINGS = {
@@ -26,19 +28,20 @@ SETTINGS = {
 
 @pytest.mark.slow
 def test_it_trains_resumes_and_adds_to_the_metrics_the_folder_and_the_report(tmp_path, monkeypatch):
-    train(doors_config(**SETTINGS, episodes=400), tmp_path, quiet=True)
-    summary = train(doors_config(**SETTINGS, episodes=1200), tmp_path, quiet=True)
+    with sharing(Programs(doors_config(**SETTINGS))):
+        train(doors_config(**SETTINGS, episodes=400), tmp_path, quiet=True)
+        summary = train(doors_config(**SETTINGS, episodes=1200), tmp_path, quiet=True)
     assert summary["updates"] == 1200 / 8  # every episode ends within its update
     assert summary["success/train/easy"] > 0.9 and summary["success/train/impossible"] == 0
     assert summary["groups/pass_at_k"] == pytest.approx(2 / 3)  # all but the impossible third
     assert (tmp_path / "groups.txt").read_text().split() == [f"{n}:{10 * n}" for n in range(1, 31)]
     assert "Pass &lt;at&gt; k" in (tmp_path / "report.html").read_text()
-    again = load_run(tmp_path).evaluate()
+    again = (run := load_run(tmp_path)).evaluate()
     assert again == pytest.approx({name: summary[name] for name in again})
 
     monkeypatch.setattr(GroupHook, "metrics", lambda *_: {"episodes": 1})
     with pytest.raises(ValueError, match="GroupHook logs episodes"):
-        load_run(tmp_path).evaluate()
+        run.evaluate()
     monkeypatch.setattr(GroupedDoors, "collector", Groups(size=2))
     with pytest.raises(ValueError, match=r"trained with collector Groups\{'size': 4\}"):
         load_run(tmp_path).evaluate()

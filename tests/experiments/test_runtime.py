@@ -9,7 +9,7 @@ import pytest
 
 from magellax.experiments import runtime
 from magellax.experiments.cli import main
-from magellax.experiments.run import compiled_run, programs, session
+from magellax.experiments.run import programs, training
 from magellax.experiments.run.compiler import DETERMINISTIC
 from tests.experiments.doors import DOORS, MAGELLAX, doors_config, record
 from tests.experiments.tiny import TINY, flags
@@ -75,11 +75,9 @@ def test_a_run_says_so_when_it_leaves_accelerators_idle(monkeypatch, tmp_path, c
     assert runtime.idle_accelerators(gpus, gpus) is None
     assert runtime.idle_accelerators(jax.devices("cpu")[:1], jax.devices("cpu")) is None
     monkeypatch.setattr(
-        session, "idle_accelerators", lambda used, _: runtime.idle_accelerators(gpus[: len(used)], gpus)
+        training, "idle_accelerators", lambda used, _: runtime.idle_accelerators(gpus[: len(used)], gpus)
     )
-    monkeypatch.setattr(
-        compiled_run.CompiledRun, "engine", mock.Mock(side_effect=KeyboardInterrupt)
-    )  # before any compile
+    monkeypatch.setattr(programs.Programs, "engine", mock.Mock(side_effect=KeyboardInterrupt))  # before any compile
     main(["train", *flags(DOORS), "--out", str(tmp_path)])
     assert "leaves 3 of this host's 4 H100 devices idle; --devices 4 shares it" in capsys.readouterr().out
 
@@ -141,13 +139,11 @@ def test_the_deterministic_mode_reaches_the_compiler(monkeypatch, deterministic)
     jax.jit(abs).lower(1.0).compile(DETERMINISTIC)  # XLA refuses an option that it does not know
     options = []
     lowered = types.SimpleNamespace(compile=options.append)
-    for name in ("advance", "play_goals", "estimate_goals", "embed_goals"):
+    for name in ("advance", "evaluate_run"):
         monkeypatch.setattr(programs, name, types.SimpleNamespace(lower=lambda *arguments: lowered))
-    with compiled_run.CompiledRun(doors_config(deterministic=deterministic)).compiling(
-        lambda message: None, starting=False
-    ):
+    with programs.Programs(doors_config(deterministic=deterministic)).compiling(lambda message: None, starting=False):
         pass
-    assert [(given or {}).items() >= DETERMINISTIC.items() for given in options] == [deterministic] * 4
+    assert [(given or {}).items() >= DETERMINISTIC.items() for given in options] == [deterministic] * 2
 
 
 @pytest.mark.gpu

@@ -20,16 +20,16 @@ def test_a_goal_that_the_agent_adds_takes_its_scene_out_in_any_order():
     added = suite.rows[suite.split == "unseen_scenes"][::8, [0, 1, 3, 4, 5, 2]]
     kept = suites.selection(0, GoalList.of(np.concatenate([goals.rows, added]), capacity=600))
     assert kept.episodes.tolist() == [i for i, scene in enumerate(scenes(suite.rows)) if scene not in scenes(added)]
-    assert np.array_equal(kept.suite.rows, suite.rows[kept.episodes])
+    assert np.array_equal(kept.rows, suite.rows[kept.episodes])
     assert len(kept.episodes) <= len(suite.rows) - 20 and len(suites.selection(0, goals).episodes) == len(suite.rows)
 
 
 def test_the_scenes_of_replaced_goals_stay_out():
     stages = [ENV.goal_space(name) for name in ("25k", "unseen-objects", "500")]
-    suites, trained = Suites(ENV, stages, COUNTS), set(scenes(stages[0].rows))
+    suites = Suites(ENV, stages, COUNTS)
     for stage in (1, 2):
-        suite = suites.stages[stage]
-        repeated = np.array([scene in trained for scene in scenes(suite.rows)]) & (suite.split == "unseen_scenes")
+        suite, trained = suites.stages[stage], {scene for goals in stages[:stage] for scene in scenes(goals.rows)}
+        repeated = np.array([scene in trained for scene in scenes(suite.rows)]) & (suite.split != "train")
         assert repeated.any()
         for grown in (None, stages[stage]):
             assert np.array_equal(suites.selection(stage, grown).episodes, np.flatnonzero(~repeated))
@@ -46,10 +46,10 @@ def test_without_scene_ids_only_the_same_goal_leaves_and_an_empty_category_goes(
     ("env", "name"), [(ENV, "500"), (TaskZoo(), "grasp_door"), (BabyAIText(), "goto,levels=50"), (Reasoning(), None)]
 )
 def test_each_seed_has_its_own_goals_in_one_shape(env, name):
-    goals = [env.goal_space(name)]
-    first, again, other = (Suites(env, goals, COUNTS, seed).stages[0] for seed in (1, 1, 2**32 - 1))
+    goals, counts = [env.goal_space(name)], dict(zip(getattr(env, "splits", COUNTS), COUNTS.values(), strict=False))
+    first, again, other = (Suites(env, goals, counts, seed).stages[0] for seed in (1, 1, 2**32 - 1))
     assert np.array_equal(first.rows, again.rows) and np.array_equal(first.category, other.category)
-    for split in ("train", "unseen_scenes"):
+    for split in list(counts)[:2]:
         assert not np.array_equal(first.rows[first.split == split], other.rows[other.split == split])
 
 

@@ -14,6 +14,8 @@ from magellax.experiments.cli import following, main
 from magellax.experiments.pages.document import document
 from magellax.experiments.pages.parts import Page
 from magellax.experiments.pages.town import replay
+from magellax.experiments.run.programs import Programs
+from tests.experiments.fake import sharing
 from tests.experiments.tiny import flags
 from tests.models.pretrained.fixtures import TINY_LLAMA, TINY_T5
 
@@ -85,9 +87,11 @@ def test_the_replay_steps_through_a_world_in_a_browser(tmp_path):
 @pytest.mark.slow
 def test_it_trains_resumes_reports_and_is_followed(tmp_path, capsys):
     straight, resumed = tmp_path / "straight", tmp_path / "resumed"
-    assert main(["train", "zombies", *flags(SETTINGS), "--out", str(straight)]) == 0
-    for episodes in (24, 48):
-        train(make_config("zombies", SETTINGS | {"episodes": episodes}), resumed, quiet=True)
+    with sharing(Programs(make_config("zombies", SETTINGS))):
+        assert main(["train", "zombies", *flags(SETTINGS), "--out", str(straight)]) == 0
+        assert "a life has" in capsys.readouterr().out
+        for episodes in (24, 48):
+            train(make_config("zombies", SETTINGS | {"episodes": episodes}), resumed, quiet=True)
     run = load_run(straight)
     assert run.summary()["state_digest"] == load_run(resumed).summary()["state_digest"]
     assert [line["episodes"] for line in run.metrics()] == [24, 48]
@@ -95,6 +99,8 @@ def test_it_trains_resumes_reports_and_is_followed(tmp_path, capsys):
 
     shown = re.search('id="world">(.*?)</script>', (straight / "report.html").read_text())[1]
     assert json.loads(shown) == run.follow() != run.follow(1) and len(run.follow()["frames"]) == 17
+    with pytest.raises(ValueError, match="call follow instead"):
+        run.play([run.engine.env.goal])
     capsys.readouterr()
     assert main(["play", str(straight), "--seed", "0"]) == 0
     assert re.search(r"scores: \d \| asks: Wh.*\? \| answers: I chose", capsys.readouterr().out)

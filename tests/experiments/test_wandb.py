@@ -14,6 +14,7 @@ from magellax.experiments.cli import main
 from magellax.experiments.run import wandb_log
 from magellax.experiments.storage.folder import RunFolder
 from tests.experiments.doors import doors_config
+from tests.experiments.fake import faked
 
 BLOCK = 32768
 
@@ -42,6 +43,7 @@ def records(path):
 
 
 @pytest.mark.slow
+@faked()
 def test_every_line_reaches_wandb_under_one_id_even_if_it_was_turned_on_late(offline, tmp_path):
     out = tmp_path / "run"
     for episodes, project in ((100, None), (200, "doors"), (300, "doors")):

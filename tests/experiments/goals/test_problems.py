@@ -11,8 +11,8 @@ from magellax.engine.state import build_lexicon
 from magellax.envs import RewardError
 from magellax.experiments import load_run, make_config
 from magellax.experiments.run.assembly import plan_run
-from magellax.experiments.run.compiled_run import CompiledRun
 from magellax.experiments.run.goal_files import file_environment
+from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.training import train_with
 from magellax.models import PAD
 from magellax.models.pretrained import describe_pretrained, load_pretrained
@@ -142,7 +142,7 @@ def test_a_run_survives_a_failing_reward_and_can_be_played_and_exported(tmp_path
         "learner.kl_weight": 0.001,
     }
     config = problems(tmp_path, rows, **settings, **{"evaluation.every": 480, "estimator.batch_size": 4})
-    compiled = CompiledRun(config)
+    compiled = Programs(config)
     whole = train_with(compiled, config, tmp_path / "whole", quiet=True)
     assert whole["success/train/sums"] > 0.75 and whole["kl"] > 0 and "success/train/skip" not in whole
     assert whole["share/skip"] == 0 and rewards.CALLS[0][1][0][0]["role"] == "assistant"
