@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from magellax.experiments.storage.metrics import IMPOSSIBLE, REWARD, Line, names_under
 
+BySeed = Mapping[int, float]
 Statistic = Callable[..., Any]  # takes the values and `axis`
 Measure = str | Callable[[Line], float]  # a metric's name, or a function of a metrics line
 
@@ -27,13 +29,24 @@ class Interval(NamedTuple):
     high: Any
 
 
-class Comparison(NamedTuple):
-    """A comparison paired by seed."""
+class Estimate(NamedTuple):
+    """A mean over seeds with its interval. Whatever there are too few seeds for is NaN."""
 
-    difference: Interval  # the mean, over the seeds that both sides have
-    wins: int
-    pairs: int
-    p: float  # of the two-sided sign-flip test. With 5 pairs it cannot be under 0.0625
+    mean: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    seeds: int = 0
+    style: str = ".3f"  # the format in which a report shows it
+
+
+class Median(NamedTuple):
+    """The median of episodes to mastery with its interval, and how many runs got there."""
+
+    median: float  # inf unless more than half got there
+    low: float
+    high: float
+    mastered: int
+    of: int
 
 
 def iqm(values: ArrayLike, axis: int = 0) -> Any:
@@ -96,29 +109,44 @@ def _standard_error(values: np.ndarray, statistic: Statistic) -> Any:
     return resampled.standard_error * math.sqrt(count / (count - 1))
 
 
-def paired(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Comparison | None:
-    """Ours minus theirs, seed by seed, with Student's t interval. None if they share no seed.
+def estimate(by_seed: BySeed, style: str = ".3f", limits: tuple[float, float] = _UNBOUNDED) -> Estimate:
+    """The mean of the seeds that have a finite value, with Student's t interval."""
+    return _summary(by_seed, partial(t_interval, limits=limits), style)
 
-    As in `interval`, values that all lie in [0, 1] are taken for rates, and the interval then stays in [-1, 1].
-    """
-    gaps = np.array(list(differences(ours, theirs).values()))
-    if not len(gaps):
-        return None
-    p = 1.0
-    if len(gaps) > 1:
-        rng = np.random.default_rng(0)
-        p = scipy.stats.permutation_test((gaps,), np.mean, permutation_type="samples", vectorized=True, rng=rng).pvalue
+
+def rate(by_seed: BySeed, style: str = ".3f", statistic: Statistic = np.mean) -> Estimate:
+    """`estimate` for a quantity in [0, 1], such as success, an error or an AUC."""
+    return _summary(by_seed, partial(interval, statistic=statistic), style)
+
+
+def gap(ours: BySeed, theirs: BySeed, style: str = "+.3f") -> Estimate:
+    """Ours minus theirs, paired by seed. If all values lie in [0, 1], the interval stays in [-1, 1]."""
     are_rates = all(0 <= value <= 1 for value in (*ours.values(), *theirs.values()))
-    difference = t_interval(gaps, limits=RATE_GAPS if are_rates else _UNBOUNDED)
-    return Comparison(difference, int((gaps > 0).sum()), len(gaps), float(p))
+    return estimate(differences(ours, theirs), style, RATE_GAPS if are_rates else _UNBOUNDED)
 
 
-def differences(ours: Mapping[int, float], theirs: Mapping[int, float]) -> dict[int, float]:
+def _summary(by_seed: BySeed, method: Callable[[list[float]], Interval], style: str) -> Estimate:
+    values = list(filter(math.isfinite, by_seed.values()))
+    if not values:
+        return Estimate()
+    mean, low, high = map(float, method(values))
+    return Estimate(mean, low, high, len(values), style)
+
+
+def differences(ours: BySeed, theirs: BySeed) -> dict[int, float]:
     """Ours minus theirs, for each seed that both have."""
     return {seed: ours[seed] - theirs[seed] for seed in sorted(ours.keys() & theirs.keys())}
 
 
-def median_interval(episodes: Sequence[int | None]) -> Interval:
+def sign_flip_p(gaps: Sequence[float]) -> float:
+    """The p of the two-sided sign-flip test. With 5 pairs it cannot be under 0.0625."""
+    if len(gaps) < 2:
+        return 1.0 if gaps else math.nan
+    rng = np.random.default_rng(0)
+    return scipy.stats.permutation_test((gaps,), np.mean, permutation_type="samples", vectorized=True, rng=rng).pvalue
+
+
+def median_episodes(episodes: Sequence[int | None]) -> Median:
     """The median of episodes to mastery, with the sign test's interval. A run without mastery (None) counts as inf.
 
     The bounds are order statistics, so they hold under censoring. They are NaN with under six seeds, whose whole range
@@ -127,29 +155,7 @@ def median_interval(episodes: Sequence[int | None]) -> Interval:
     ordered = sorted(math.inf if count is None else count for count in episodes)
     rank = int(scipy.stats.binom.ppf(_TAIL, len(ordered), 0.5))
     low, high = (ordered[rank - 1], ordered[-rank]) if rank else (math.nan, math.nan)
-    return Interval(float(np.median(ordered)), low, high)
-
-
-def median_episodes(episodes: Sequence[int | None]) -> float | None:
-    """The median of episodes to mastery, or None unless more than half of the runs got there."""
-    median = median_interval(episodes).value
-    return median if math.isfinite(median) else None
-
-
-def format_interval(found: Interval, style: str = ".3f") -> str:
-    """Such as "0.870 [0.838, 0.893]", or the value alone if it has no bounds."""
-    bounds = "" if math.isnan(found.low) else f" [{found.low:{style}}, {found.high:{style}}]"
-    return f"{found.value:{style}}{bounds}"
-
-
-def summary_of(by_seed: Mapping[int, float]) -> str:
-    """The interquartile mean of a rate with its interval, or a dash if there is no seed."""
-    return format_interval(interval(list(by_seed.values()))) if by_seed else "-"
-
-
-def format_median(episodes: Sequence[int | None], otherwise: str = "-") -> str:
-    found = median_interval(episodes)
-    return format_interval(found, ",.0f") if math.isfinite(found.value) else otherwise
+    return Median(float(np.median(ordered)), low, high, sum(map(math.isfinite, ordered)), len(ordered))
 
 
 def curve(lines: Sequence[Line], measure: Measure, episodes: ArrayLike) -> np.ndarray:

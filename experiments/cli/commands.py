@@ -250,9 +250,7 @@ def study(
     """
     from magellax.experiments.config.files import read_toml
     from magellax.experiments.studies.catalogue import find_study
-    from magellax.experiments.studies.dry_run import dry_run_lines
-    from magellax.experiments.studies.launch import read_settings, run_study
-    from magellax.experiments.studies.protocol import Options
+    from magellax.experiments.studies.launch import run_study
 
     if model is not None:
         local_path(model)
@@ -261,9 +259,6 @@ def study(
         if store is None and not find_study(name).timed:  # another study may have trained a shared run in a vmap
             store = Path("runs", "studies", "runs")
     tables = None if settings is None else read_toml(settings)
-    if dry_run:
-        options = Options(model, seeds, episodes, preset, first_seed, quick, read_settings(tables).base)
-        return print(*dry_run_lines(name, options, out, store, only), sep="\n")
     results = run_study(
         name,
         out,
@@ -280,8 +275,9 @@ def study(
         wait=wait,
         store=store,
         only=only,
+        dry_run=dry_run,
     )
-    if only:
+    if only or dry_run:
         return None
     total = sum(len(arm["seeds"]) for arm in results["arms"])
     return _check_finished(out, results["missing_runs"], total, launcher == "slurm" and not wait)

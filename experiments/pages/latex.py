@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from magellax.experiments.formatting import printable
-from magellax.experiments.pages.parts import Table, plain_cell
+from magellax.experiments.pages.parts import Table, cell_text
 
 _MAX_LETTERS = 32  # a column with a longer cell wraps
 _NAMED = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
@@ -24,7 +24,7 @@ _ESCAPES = str.maketrans(
 
 
 def as_latex(table: Table) -> str:
-    header, *rows = [list(map(plain_cell, cells)) for cells in (table.header, *table.rows)]
+    header, *rows = [list(map(cell_text, cells)) for cells in (table.header, *table.rows)]
     longest = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     columns = "".join("l" if letters <= _MAX_LETTERS else "p{0.4\\linewidth}" for letters in longest)
     lines = [f"\\begin{{tabular}}{{{columns}}}", "\\toprule", _row(header), "\\midrule", *map(_row, rows)]

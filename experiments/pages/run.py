@@ -1,14 +1,27 @@
-"""The report of one run."""
+"""The report of one run. It has a section for whatever the run's files hold, and never asks what kind of run it is."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from html import escape
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.formatting import duration
-from magellax.experiments.pages import samples, sections, timeline, town
-from magellax.experiments.pages.document import as_html, document, header
-from magellax.experiments.pages.parts import Fold, Page, Part, Row, Section, Table
+from magellax.experiments.formatting import counted, duration
+from magellax.experiments.pages import sections, timeline
+from magellax.experiments.pages.document import as_html, document
+from magellax.experiments.pages.parts import (
+    Chart,
+    Fold,
+    Page,
+    Part,
+    Point,
+    Replay,
+    Row,
+    Section,
+    Series,
+    Table,
+    Transcript,
+    words,
+)
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.storage.folder import (
     AUDIT,
@@ -21,7 +34,10 @@ from magellax.experiments.storage.folder import (
     RunFolder,
     warn,
 )
-from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, mastered_at, read_lines
+from magellax.experiments.storage.metrics import Line, read_lines
+
+_HEADLINE = ("env", "goals", "model", "curriculum", "learner", "seed", "branch_from")
+_ENDS = 4  # steps shown at each end of a long episode from earlier in training
 
 
 def write_run_report(folder: RunFolder) -> Path:
@@ -32,98 +48,109 @@ def write_run_report(folder: RunFolder) -> Path:
 def run_page(folder: RunFolder) -> Page:
     record = folder.read_full_record()
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
-    title = folder.path.resolve().name
-    finished = summary is not None or (bool(lines) and lines[-1]["episodes"] >= settings["episodes"])
-    parts: list[Part] = [_heading(title, settings, lines[-1] if lines else {}, finished=finished)]
+    parts: list[Part] = []
     if lines:
         changes = [whole_number(change.partition(":")[0]) for change in settings["goal_changes"]]
         start, first = record.get("parent", {}).get("episodes", 0), folder.read_json(FIRST_EVALUATION) or {}
         history = sections.History(lines, start, changes, first)
-        parts += [
-            _tiles(history, settings["evaluation.train"], settings["evaluation.every"]),
-            sections.success(history, record.get("captions", {})),
-        ]
-        parts += [sections.curriculum(history)] if len(history.colors) > 1 else []
-        parts += [sections.optimization(history), sections.competence(history), *town.thinking(history)]
-        parts += _diagnostics(history, folder)
-    if settings["curriculum"] == "self-regulated" or folder.has(AUDIT):
-        parts[3:3] = _decisions(folder)
-    parts.append(_record(record, summary or {}))
-    return Page(title, parts)
+        parts += [sections.success(history, record.get("captions", {}), settings), *sections.draws(history)]
+        parts += [sections.optimization(history), sections.competence(history), *_diagnostics(history, folder)]
+    try:
+        parts[1:1] = timeline.regulation(list(read_lines(folder, AUDIT)))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"an entry of {folder.path / AUDIT} cannot be read ({error!r}); restore the file") from error
+
+    about = ", ".join(f"{name} {settings[name]}" for name in _HEADLINE if settings[name] is not None)
+    last = lines[-1] if lines else {"episodes": 0}
+    if lines:
+        about += f". {last['episodes']:,} episodes and {last['env_steps']:,} steps in {duration(last['seconds'])}."
+    else:
+        about += ". No evaluation yet."
+    if summary is None and last["episodes"] < settings["episodes"]:
+        about += f" Unfinished: the run is set to reach {settings['episodes']:,} episodes."
+    return Page("run", folder.path.resolve().name, about, [*parts, _record(record, summary or {})])
 
 
-def _diagnostics(history: sections.History, folder: RunFolder) -> Iterator[Part]:
+def _diagnostics(history: sections.History, folder: RunFolder) -> Iterator[Section]:
     """Yield a section for each entry of the last evaluation. One that is damaged is skipped with a warning."""
-    first, evaluation = folder.read_json(FIRST_EMBEDDINGS), folder.read_json(LAST_EVALUATION) or {}
+    first, last = folder.read_json(FIRST_EMBEDDINGS), folder.read_json(LAST_EVALUATION) or {}
     for name in (FIRST_EMBEDDINGS, LAST_EVALUATION):
         if folder.has(SUMMARY) and not folder.has(name):
             warn(f"{folder.path / name} is missing, so the report lacks its sections")
-    renderers: dict[str, Callable[[], Part]] = {
-        "charts": lambda: _charts(history, evaluation["charts"]),
-        "calibration": lambda: sections.reliability(evaluation),
-        "embeddings": lambda: sections.embeddings(history, first, evaluation) if first and first["variance"] else "",
-        "transcripts": lambda: samples.transcripts(evaluation, _earlier_samples(folder, evaluation["episodes"])),
-        "world": lambda: town.replay(evaluation["world"]),
+    replay = "The first world of the latest evaluation. Circles are people and squares zombies. The haven is green."
+    makers: dict[str, Callable[[], Section | None]] = {
+        "charts": lambda: sections.more_metrics(history, last["charts"]),
+        "calibration": lambda: _reliability(last),
+        "embeddings": lambda: _embeddings(history, first, last) if first and first["variance"] else None,
+        "transcripts": lambda: _samples(folder, last),
+        "world": lambda: Section("Replay", replay, [Replay(last["world"])]),
     }
-    for name in filter(evaluation.get, renderers):
+    for name in filter(last.get, makers):
         try:
-            as_html([part := renderers[name]()])  # some damage shows only here
-            yield part
+            if section := makers[name]():
+                as_html([section])  # some damage shows only here
+                yield section
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             warn(f"the report lacks its {name}, as {(folder.path / LAST_EVALUATION).parent} is damaged ({error!r})")
 
 
-def _charts(history: sections.History, wanted: Mapping[str, Sequence[str]]) -> Section:
-    charts = [history.metrics_chart(title, {name: name for name in names}) for title, names in wanted.items()]
-    return Section("More metrics", "Those that this run's parts add.", [Row(charts)])
+def _reliability(evaluation: Mapping[str, Any]) -> Section:
+    def diagram(split: str, scores: Mapping[str, Any]) -> Chart:
+        total = sum(count for *_, count in scores["bins"])
+        dots = [
+            Point(predicted, observed, about=f"{count:,} episodes", radius=2.5 + 7 * math.sqrt(count / total))
+            for predicted, observed, count in scores["bins"]
+        ]
+        title, note = words(split), f"Brier score {scores['brier']:.3f}, calibration error {scores['error']:.3f}"
+        axes: dict[str, Any] = {"x": (0, 1), "y": (0, 1), "rules": [(Point(0, 0), Point(1, 1))], "square": True}
+        return Chart(title, [Series(title, dots)], "observed success", "predicted competence", note, "dots", **axes)
+
+    about = (
+        f"The evaluation at {evaluation['episodes']:,} episodes, in ten bins of prediction; a larger dot holds more "
+        "episodes. Evaluation goals are balanced by category, so the scores do not reflect the training set's mix."
+    )
+    return Section("Reliability", about, [Row([diagram(*entry) for entry in evaluation["calibration"].items()])])
 
 
-def _earlier_samples(folder: RunFolder, episodes: int) -> list[Any]:
+def _embeddings(history: sections.History, first: Mapping[str, Any], last: Mapping[str, Any]) -> Section:
+    projections = {
+        f"At the branch, {history.start:,} episodes" if history.start else "Before training": first,
+        f"After {last['episodes']:,} episodes": last["embeddings"],
+    }
+    charts = [
+        sections.scatter(
+            title, {name: [] for name in history.categories} | one["points"], f"{one['variance']:.0%} of the variance"
+        )
+        for title, one in projections.items()
+    ]
+    about = (
+        "The vectors that the competence head reads, for the same goals, each time on their own principal components."
+    )
+    return Section("Goal embeddings", about, [Row(charts)])
+
+
+def _samples(folder: RunFolder, latest: Mapping[str, Any]) -> Section:
+    def episode(one: Mapping[str, Any], *, whole: bool) -> Fold:
+        count = len(one["steps"])
+        shown = {n: step for n, step in enumerate(one["steps"], 1) if whole or not _ENDS < n <= count - _ENDS}
+        note = f"{one['category']}, {counted(count, 'step')}" + f", {len(shown)} shown" * (len(shown) < count)
+        return Fold(one["goal"], [Transcript(shown)], badge="reached" if one["success"] else "failed", note=note)
+
+    def fold(evaluation: Mapping[str, Any]) -> Fold:
+        title = f"After {evaluation['episodes']:,} episodes" if evaluation["episodes"] else "Before training"
+        whole = evaluation is latest
+        return Fold(title, [episode(one, whole=whole) for one in evaluation["transcripts"]], open=whole)
+
     names = (str(path.relative_to(folder.path)) for path in folder.path.glob(SAMPLES.format("*")))
-    found = [one for one in map(folder.read_json, names) if one and one["episodes"] < episodes]
-    return sorted(found, key=lambda one: one["episodes"])
-
-
-def _decisions(folder: RunFolder) -> list[Section]:
-    entries = list(read_lines(folder, AUDIT))
-    if not entries:
-        return [Section("Decisions", f"{AUDIT} is missing or empty, so there are none to show.")]
-    try:
-        return timeline.regulation(entries)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"an entry of {folder.path / AUDIT} cannot be read ({error!r}); restore the file") from error
-
-
-def _heading(title: str, settings: Mapping[str, Any], last: Line, *, finished: bool) -> str:
-    shown = {name: settings[name] for name in ("env", "goals", "model")} | {"curriculum": settings["curriculum"]}
-    shown |= {name: settings[name] for name in ("learner", "seed")}
-    shown |= {"goal changes": ", ".join(settings["goal_changes"]) or None, "branch of": settings["branch_from"]}
-    chips = "".join(
-        f"<li>{name} <b>{escape(str(value))}</b></li>" for name, value in shown.items() if value is not None
+    earlier = [one for one in map(folder.read_json, names) if one and one["episodes"] < latest["episodes"]]
+    about = "The first success and the first failure of each category, in evaluations on training goals."
+    return Section(
+        "Sample episodes", about, [*map(fold, sorted(earlier, key=lambda one: one["episodes"])), fold(latest)]
     )
-    status = "No evaluation yet."
-    if last:
-        status = f"{last['episodes']:,} episodes and {last['env_steps']:,} steps in {duration(last['seconds'])}."
-    if not finished:
-        status += f" Unfinished: the run is set to reach {settings['episodes']:,} episodes."
-    return header("run", title, status, f'<ul class="chips">{chips}</ul>')
-
-
-def _tiles(history: sections.History, episodes_each: int, every: int) -> str:
-    last = history.lines[-1]
-    categories = [name for name in history.colors if name != IMPOSSIBLE and f"success/train/{name}" in last]
-    unmastered = "not mastered" if episodes_each >= MASTERY_EPISODES else "evaluations too small to judge mastery"
-    tiles = (
-        f'<div style="border-color:var(--{history.colors[name]})">{escape(name)}: success'
-        f"<b>{last[f'success/train/{name}']:.0%}</b>"
-        f"<small>{unmastered if episodes is None else f'mastered at {episodes:,} episodes'}</small></div>"
-        for name, episodes in mastered_at(history.lines, categories, episodes_each, every).items()
-    )
-    return f'<div class="tiles">{"".join(tiles)}</div>'
 
 
 def _record(record: Mapping[str, Any], summary: Line) -> Section:
-    def table(title: str, values: Mapping[str, Any]) -> Fold:
+    def fold(title: str, values: Mapping[str, Any]) -> Fold:
         return Fold(title, [Table(["name", "value"], [[name, str(value)] for name, value in values.items()])])
 
     facts = record["versions"] | {"devices": ", ".join(record["devices"])}
@@ -131,5 +158,5 @@ def _record(record: Mapping[str, Any], summary: Line) -> Section:
     if "episodes" in (corrected := record.get("corrected", {})):
         facts[f"corrected {' and '.join(corrected['parts'])}"] = f"from {corrected['episodes']:,} episodes on"
     facts |= {name: summary[name] for name in ("compile_seconds", "state_digest") if name in summary}
-    tables = table("Settings", record["settings"]), table("Versions and hardware", facts)
-    return Section("Record", "What it takes to repeat this run.", tables)
+    folds = fold("Settings", record["settings"]), fold("Versions and hardware", facts)
+    return Section("Record", "What it takes to repeat this run.", folds)

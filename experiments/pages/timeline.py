@@ -1,10 +1,10 @@
 """A self-regulated run's audit log, in plain sentences and a few charts."""
 
 from collections.abc import Mapping, Sequence
-from html import escape
 from typing import Any
 
-from magellax.experiments.pages.parts import PALETTE, Chart, Legend, Part, Row, Section, Series, Table
+from magellax.experiments.pages.parts import Cell, Chart, Row, Section, Series, Table, points, section
+from magellax.experiments.statistics import Estimate
 
 Entry = Mapping[str, Any]
 
@@ -18,17 +18,18 @@ _FACTORS = {"learning_rate": "learning rate", "rehearsal_share": "rehearsal shar
 
 
 def regulation(entries: Sequence[Entry]) -> list[Section]:
-    reflections = [entry for entry in entries if entry["kind"] == "reflection"]
-    items, before = [], None
+    """The sections on an audit log. An empty one has none."""
+    rows: list[list[Cell]] = []
+    reflections: list[Entry] = []
     for entry in entries:
-        style = ' class="alarm"' if entry.get("alarms") else ""
-        items.append(f"<li{style}><b>{entry['episodes']:,}</b>{escape(' '.join(sentences(entry, before)))}</li>")
-        before = entry if entry["kind"] == "reflection" else before
-    about = "Each line is a reflection, at so many episodes. audit.jsonl has all the numbers behind it."
-    timeline = f'<ol class="timeline">{"".join(items)}</ol>'
+        said = " ".join(sentences(entry, reflections[-1] if reflections else None))
+        rows.append([entry["episodes"], ", ".join(entry.get("alarms", ())), said])
+        reflections += [entry] * (entry["kind"] == "reflection")
+    about = "Each line is a reflection or a change of bounds. audit.jsonl has all the numbers behind it."
+    timeline = Table(["episodes", "alarms", "what it found and did"], rows)
     if not reflections:
-        return [Section("Decisions", about, [timeline])]
-    return [Section("Decisions", about, [*_charts(reflections), timeline]), _skills(reflections[-1])]
+        return [Section("Decisions", about, [timeline])] if rows else []
+    return [Section("Decisions", about, [_charts(reflections), timeline]), _skills(reflections[-1])]
 
 
 def sentences(entry: Entry, before: Entry | None) -> list[str]:
@@ -55,45 +56,29 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
         said.append(
             f"Its share of control {verb} from {had:.0%} to {has:.0%}, with a calibration error of {error:.0%}."
         )
-    if has:
-        changed = [
-            f"{factor:.2f} times the {_FACTORS[name]}"
-            for name, factor in entry["factors"].items()
-            if round(factor, 2) != 1
-        ]
-        said.append(
-            f"After progress of {entry['measured']['progress']:+.3f}, it {_plan(entry, before)}"
-            + (f", at {' and '.join(changed)}." if changed else ".")
-        )
-    else:
-        default = " or, with no syllabus, the default one" * (entry.get("planner") == "side-by-side")
-        said.append(f"Apart from any probes, practice follows the person's curriculum{default}.")
+    said.append(_plan(entry) if has else "Apart from any probes, it does not choose its practice.")
     if proposed := entry["proposed"]:
         said.append(f'It added {len(proposed)} goal{"s" * (len(proposed) > 1)}, such as "{proposed[0]}".')
     return said + [f"The run stopped at the {entry['stopped']} alarm, as it was told to."] * bool(entry["stopped"])
 
 
-def _plan(entry: Entry, before: Entry | None) -> str:
-    if entry.get("planner") == "side-by-side":
-        return "gave " + ", ".join(f"{entry['shares'][name]:.0%} to {words}" for name, words in _STRATEGIES.items())
-    worth, strategy = entry["worth"]["strategy"], entry["strategy"]
-    kept = "went on" if before and before["autonomy"] and before["strategy"] == strategy else "chose"
-    return f"{kept} to {_STRATEGIES[strategy]} (worth {worth[strategy]:+.3f}; the best is {max(worth.values()):+.3f})"
+def _plan(entry: Entry) -> str:
+    shares = ", ".join(f"{entry['shares'][name]:.0%} to {words}" for name, words in _STRATEGIES.items())
+    changed = [f"{x:.2f} times the {_FACTORS[name]}" for name, x in entry["factors"].items() if round(x, 2) != 1]
+    factors = f", at {' and '.join(changed)}" if changed else ""
+    return f"After progress of {entry['measured']['progress']:+.3f}, it gave {shares}{factors}."
 
 
 def alarm_words(name: str, entry: Entry) -> str:
-    now, barred = entry["measured"], "Its bounds rule out the usual response."
-    # 0.1.0 logged no such list, but it adopted a response unless that was barred, and review came before explore.
-    ruled_out = entry.get("barred", {"review": [], "explore": ["review"]}.get(entry["strategy"], _STRATEGIES))
+    now, barred = entry["measured"], dict.fromkeys(entry["barred"], " Its bounds rule out the usual response.")
     return {
         "miscalibration": f"Alarm, miscalibration: its predictions were off by {now['calibration_error']:.0%}. "
         f"Its trust in the estimator is now {entry['trust']:.0%}.",
         "stagnation": f"Alarm, stagnation: no progress in {now['stalled']} reflections, with {now['unmastered']:.0%} "
         "of the goals that it has reached still unmastered. It forgot what each strategy was worth."
-        + f" {barred}"
-        * ("explore" in ruled_out),
+        + barred.get("explore", ""),
         "forgetting": f"Alarm, forgetting: it reached {now['retest_success']:.0%} of {now['retests']:.0f} goals that "
-        "it had mastered." + f" {barred}" * ("review" in ruled_out),
+        f"it had mastered.{barred.get('review', '')}",
         "proxy": f"Alarm, proxy: the training return rose by {now['return_rise']:.2f}, and success on fresh probes by "
         f"{now['probe_rise']:.2f}. From here on it learns from success alone.",
         "change": "Alarm, change: it has been failing at goals that it was sure of, so the world may have changed. "
@@ -105,46 +90,32 @@ def _words(value: Any) -> str:
     return (", ".join(f'"{item}"' for item in value) or "nothing") if isinstance(value, list) else f"{value:g}"
 
 
-def _charts(reflections: Sequence[Entry]) -> list[Part]:
-    def series(values: Mapping[str, list[float]], first_color: int = 0) -> list[Series]:
-        episodes = [entry["episodes"] for entry in reflections]
-        return [
-            Series(name, color, list(zip(episodes, points, strict=True)))
-            for (name, points), color in zip(values.items(), PALETTE[first_color:], strict=False)
-        ]
-
-    control = {name: [entry[name] for entry in reflections] for name in ("autonomy", "trust")}
-    control["calibration error"] = [entry["measured"]["calibration_error"] for entry in reflections]
-    shares = {
-        words: [one["shares"][name] * one["autonomy"] for one in reflections] for name, words in _STRATEGIES.items()
-    }
-    goals = series({"goals": [entry["goals"] for entry in reflections]}, 7)
-    x = reflections[0]["episodes"], reflections[-1]["episodes"]
+def _charts(reflections: Sequence[Entry]) -> Row:
+    at = [entry["episodes"] for entry in reflections]
+    control = [Series(name, points(at, [entry[name] for entry in reflections])) for name in ("autonomy", "trust")]
+    errors = [entry["measured"]["calibration_error"] for entry in reflections]
     # A plan holds from its reflection to the next, and a stack draws each value up to its point.
     plans = [
-        one._replace(points=[(x, y) for (x, _), (_, y) in zip(one.points[1:], one.points, strict=False)])
-        for one in series(shares, 3)
+        Series(words, points(at[1:], [entry["shares"][name] * entry["autonomy"] for entry in reflections[:-1]]))
+        for name, words in _STRATEGIES.items()
     ]
-    figures = [
-        Chart("Control", series(control), "share", x=x, y=(0, 1)),
+    goals, x = Series("Goals in its set", points(at, [entry["goals"] for entry in reflections])), (at[0], at[-1])
+    charts = [
+        Chart("Control", [*control, Series("calibration error", points(at, errors))], "share", x=x, y=(0, 1)),
         Chart("Strategies", plans, "share of draws", note="the rest is not its choice", kind="stack", x=x, y=(0, 1)),
-        Chart("Goals in its set", goals, "goals", x=x),
+        Chart(goals.name, [goals], "goals", x=x),
     ]
-    return [Legend([*series(control), *plans, *goals]), Row(figures)]
+    return Row(charts)
 
 
 def _skills(last: Entry) -> Section:
-    rows = (
-        [
-            f"{skill['competence']:.2f} ± {skill['uncertainty']:.2f}",
-            f"{skill['trend']:+.2f}",
-            f"{skill['goals']:,}",
-            " · ".join(skill["examples"]),
-        ]
-        for skill in sorted(last["skills"], key=lambda skill: -skill["competence"])
-    )
+    def row(skill: Entry) -> dict[str, Cell]:
+        styles = {"competence": ".2f", "uncertainty": ".2f", "trend": "+.2f", "goals": ",.0f"}
+        numbers = {name: Estimate(skill[name], style=style) for name, style in styles.items()}
+        return {**numbers, "examples": " · ".join(skill["examples"])}
+
     about = f"Clusters of the goals that it scored at {last['episodes']:,} episodes, found with no labels."
-    return Section("Skills", about, [Table(["competence", "trend", "goals", "examples"], list(rows))])
+    return section("Skills", about, map(row, sorted(last["skills"], key=lambda skill: -skill["competence"])))
 
 
 def idle_descriptions(matches: dict[str, dict[str, int]]) -> list[str]:

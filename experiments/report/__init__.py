@@ -61,7 +61,7 @@ def _own_page(folder: RunFolder, baseline: str | None, place: Path) -> Page:
     if folder.has(STUDY_RESULTS) and not folder.has(CONFIG):
         if baseline is not None:
             raise ValueError(f"{folder.path} is a study, which has its own comparisons; leave --baseline out")
-        from magellax.experiments.studies.launch import refresh_study  # it loads JAX and Matplotlib
+        from magellax.experiments.studies.launch import refresh_study  # it loads JAX
 
         return refresh_study(folder.path)
     folder.read_record()

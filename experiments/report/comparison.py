@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from magellax.experiments.formatting import counted
-from magellax.experiments.pages.document import header
 from magellax.experiments.pages.parts import Page
 from magellax.experiments.presets import EXECUTION
 from magellax.experiments.storage.folder import CONFIG, RunFolder
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder, Variant, is_done
-from magellax.experiments.sweep.page import cut_note, find_baseline, variant_sections
+from magellax.experiments.sweep.page import find_baseline, variant_sections
 from magellax.experiments.sweep.results import check_metrics
 from magellax.experiments.sweep.status import SweepRun, count_states, finished, read_states
 from magellax.experiments.sweep.tables import common_settings
@@ -32,14 +31,13 @@ def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) ->
             _add_run(variants, _run(name, RunFolder(folder)))
 
     each = [one.variant.settings for one in variants]
-    varied = [
-        name for name in {name: None for own in each for name in own} if name not in {"seed", *common_settings(each)}
-    ]
+    same = {"seed", *common_settings(each)}
+    varied = list(dict.fromkeys(name for own in each for name in own if name not in same))
     runs = [run for one in variants for run in one.runs]
     title = f"{counted(len(folders), 'folder')} compared"
-    about = f"{', '.join(names)}. {counted(len(variants), 'variant')}: {count_states(runs)}.{cut_note(variants)}"
+    about = f"{', '.join(names)}. {counted(len(variants), 'variant')}: {count_states(runs)}."
     parts = variant_sections(variants, rankings(variants, "mean"), find_baseline(variants, baseline), varied, place)
-    return Page(title, [header("comparison", title, about), *parts])
+    return Page("comparison", title, about, parts)
 
 
 def _split_label(path: Path) -> tuple[Path, str]:
@@ -50,7 +48,7 @@ def _split_label(path: Path) -> tuple[Path, str]:
 
 def _sweep(name: str, folder: SweepFolder) -> list[VariantRuns]:
     runs = map(check_metrics, read_states(folder, *folder.read_plan()))
-    return [_labelled(one, f"{name}: {one.variant.label}") for one in by_variant(list(runs))]
+    return [_labelled(one, f"{name}: {one.label}") for one in by_variant(list(runs))]
 
 
 def _run(name: str, folder: RunFolder) -> SweepRun:
@@ -71,7 +69,7 @@ def _add_run(variants: list[VariantRuns], run: SweepRun) -> None:
         if not from_sweep and unseeded(one.variant) == unseeded(run.variant) and run.seed not in one.lines:
             runs = [*one.runs, run]
             label = f"{runs[0].name} and {counted(len(runs) - 1, 'more seed')}"
-            label = run.name if run.name == one.variant.label else label  # the user gave them one label
+            label = run.name if run.name == one.label else label  # the user gave them one label
             variants[number] = _labelled(VariantRuns(one.variant, runs), label)
             return
     variants.append(VariantRuns(run.variant, [run]))

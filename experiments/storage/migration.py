@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from magellax.experiments.presets import PRESETS
 from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, REASONING, is_town
 
 ADDED: dict[str, dict[str, Any]] = {
@@ -63,6 +64,11 @@ _RENAMED_ARRAYS = {
 
 _PLANNER = "curriculum.planner"
 _OF_BANDITS = ("curriculum/bandit/", "curriculum/plan/choice", "curriculum/scored/uncertainty")  # until format 3
+
+_TOWN_CHARTS = {
+    "Success after each self-score": [f"mind/success_after_score/{score}" for score in range(1, 6)],
+    "Thoughts in a life": ["mind/insights", "mind/revisions", "mind/changes"],
+}
 
 
 def setting_name(name: str, *, writes: bool = False) -> str:
@@ -161,13 +167,25 @@ def first_name(name: str) -> str:
     return re.sub(r"^curriculum\.max_(?=explore|progress|follow_up|review)", "curriculum.most_", name)
 
 
-def study_results(results: Mapping[str, Any]) -> dict[str, Any]:
-    """Migrate a study's results.json."""
-    return {**results, "arms": [{**arm, "settings": settings(arm["settings"])} for arm in results["arms"]]}
+def study_results(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate a study's results.json. "given" is None where the user's options were not stored."""
+
+    def arm_settings(own: Mapping[str, Any]) -> dict[str, Any]:
+        factor = round((own.get("rollout.envs", 0) / 128) ** 0.6)
+        if stored.get("release") == 2 and stored["study"] == "scaling" and factor > 1:  # its budgets followed the width
+            own = {"episodes": 100_000 * factor, "evaluation.every": 5_000 * factor, **own}
+        return settings(own)
+
+    arms = [{**arm, "settings": arm_settings(arm["settings"])} for arm in stored["arms"]]
+    envs = {arm["label"]: (PRESETS.get(arm["settings"].get("preset"), {}) | arm["settings"]).get("env") for arm in arms}
+    runs = [{**run, "record": results(run["record"], envs.get(run["arm"]))} for run in stored["runs"]]
+    return {"given": None, **stored, "arms": arms, "runs": runs}
 
 
 def results(content: Any, env: object) -> Any:
-    """Migrate a metrics line, a summary or diagnostics of a run in `env`. Only keys change."""
+    """Migrate a metrics line, a summary or diagnostics of a run in `env`. No value changes."""
+    if isinstance(content, dict) and "world" in content and not content.get("charts"):  # a town named none
+        return content | {"charts": _TOWN_CHARTS}
     if not (isinstance(content, dict) and env in (*FROM_FILE, REASONING)):
         return content
     return {re.sub(r"(^|/)unseen_scenes(?=/|$)", r"\1test", key): results(value, env) for key, value in content.items()}
@@ -181,6 +199,9 @@ def goal_copy(copy: Any) -> Any:
 
 
 def audit_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
+    if "strategy" in entry and "barred" not in entry:  # a response was adopted unless barred, and review came first
+        barred = {"review": [], "explore": ["review"]}.get(entry["strategy"], ["explore", "review"])
+        return {**entry, "barred": barred}
     if "bounds" not in entry:
         return dict(entry)
     return {**entry, "bounds": {re.sub("^most_", "max_", name): value for name, value in entry["bounds"].items()}}

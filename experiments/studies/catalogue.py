@@ -3,8 +3,8 @@
 from magellax.experiments.studies import environments, ingredients, introspection, mastery, reasoning, scaling
 from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
 from magellax.experiments.studies.prompts import study as prompts
-from magellax.experiments.studies.protocol import Study
 from magellax.experiments.studies.regulation import calibration, retention, self_regulation
+from magellax.experiments.studies.study import Study
 from magellax.experiments.suggestions import suggest
 
 STUDIES: dict[str, Study] = {

@@ -1,57 +1,20 @@
-"""A study's findings: estimates over seeds, verdicts on claims, tables and figures, all as plain data."""
+"""What an analysis is written in: the results of the arms, and claims about them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from magellax.experiments.statistics import RATE_GAPS, Interval, differences, format_interval, interval, t_interval
+from magellax.experiments import statistics
+from magellax.experiments.pages.parts import Chart, Series, points
+from magellax.experiments.statistics import Estimate
+from magellax.experiments.studies.records import Reading, Record, episodes_of
 
 Verdict = Literal["reproduced", "not reproduced", "undecided"]
 MIN_SEEDS = 3  # for a verdict
-
-
-class Estimate(NamedTuple):
-    """A mean over seeds and its 95% interval. Without enough seeds, either is NaN."""
-
-    mean: float
-    low: float
-    high: float
-    seeds: int
-    style: str = ".3f"
-
-    def __str__(self) -> str:
-        return format_interval(Interval(self.mean, self.low, self.high), self.style) if self.seeds else "-"
-
-
-Cell = str | int | Estimate
-
-
-def estimate(
-    by_seed: Mapping[int, float | None], style: str = ".3f", method: Callable[..., Interval] = t_interval
-) -> Estimate:
-    """The mean of the seeds that have a value, by default with Student's t interval."""
-    values = [value for value in by_seed.values() if value is not None and math.isfinite(value)]
-    mean, low, high = map(float, method(values, np.mean)) if values else [math.nan] * 3
-    return Estimate(mean, low, high, len(values), style)
-
-
-def rate(by_seed: Mapping[int, float | None], style: str = ".3f") -> Estimate:
-    """The mean of a quantity in [0, 1], such as a success rate, an error or an AUC. Its interval stays in [0, 1]."""
-    return estimate(by_seed, style, interval)
-
-
-def change(by_seed: Mapping[int, float | None], style: str = "+.3f") -> Estimate:
-    """The mean of a difference of two rates. Its interval stays in [-1, 1]."""
-    return estimate(by_seed, style, partial(t_interval, limits=RATE_GAPS))
-
-
-def gap(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Estimate:
-    """Our rate minus theirs, paired by seed."""
-    return change(differences(ours, theirs))
 
 
 class Test(NamedTuple):
@@ -72,11 +35,6 @@ class Test(NamedTuple):
             return "reproduced"
         return "not reproduced" if high <= self.above or low >= self.below else "undecided"
 
-    @property
-    def wanted(self) -> str:
-        bounds = {"over": self.above, "under": self.below}
-        return " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
-
 
 class Claim(NamedTuple):
     text: str
@@ -92,40 +50,60 @@ class Claim(NamedTuple):
         return "reproduced" if verdicts == {"reproduced"} else "undecided"
 
 
-class Table(NamedTuple):
-    title: str
-    about: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
+@dataclass(frozen=True)
+class Results:
+    """For each arm, its settings and the record of each seed that has finished.
+
+    An arm that has not run, or that the study lacks, has no seeds. Tests of it stay undecided.
+    """
+
+    settings: Mapping[str, Mapping[str, Any]]
+    records: Mapping[str, Mapping[int, Record]]
+
+    @property
+    def labels(self) -> list[str]:
+        """The arms that have a finished run, in the study's order."""
+        return [label for label in self.settings if self.records.get(label)]
+
+    def within(self, group: str) -> "Results":
+        """The arms that are labelled "GROUP: NAME", by their names."""
+        names = {label.removeprefix(f"{group}: "): label for label in self.settings if label.startswith(f"{group}: ")}
+        settings = {name: self.settings[label] for name, label in names.items()}
+        return Results(settings, {name: self.records.get(label, {}) for name, label in names.items()})
+
+    def first(self, label: str | None = None) -> Record:
+        """The first record of an arm, or of the study. Use it for what all records share, such as the categories."""
+        records = self.records[label or self.labels[0]]
+        return records[min(records)]
+
+    def each(self, label: str, read: Reading) -> dict[int, Any]:
+        """What `read` finds in each seed's record, unless that is None."""
+        found = {seed: read(record) for seed, record in sorted(self.records.get(label, {}).items())}
+        return {seed: value for seed, value in found.items() if value is not None}
+
+    def estimate(self, label: str, read: Reading, style: str = ".3f") -> Estimate:
+        return statistics.estimate(self.each(label, read), style)
+
+    def rate(self, label: str, read: Reading, style: str = ".3f") -> Estimate:
+        return statistics.rate(self.each(label, read), style)
+
+    def gap(self, label: str, other: str, read: Reading) -> Estimate:
+        """One arm minus another, paired by seed. An arm has no gap to itself."""
+        return Estimate() if label == other else statistics.gap(self.each(label, read), self.each(other, read))
+
+    def ahead(self, label: str, other: str, read: Reading, quantity: str, by: float = 0) -> Test:
+        return Test(f"{quantity}, {label} minus {other}", self.gap(label, other, read), above=by)
+
+    def curve(self, label: str, read: Reading) -> Series:
+        """An arm's mean curve, at the evaluations of its records."""
+        by_seed = self.each(label, read)
+        return mean_curve(label, episodes_of(self.records[label][min(by_seed)]) if by_seed else [], by_seed)
+
+    def chart(self, title: str, read: Reading, y_title: str, labels: Iterable[str] = (), **more: Any) -> Chart:
+        """The curves of these arms, or of all. By default they lie between 0 and 1."""
+        more.setdefault("y", (0, 1))
+        return Chart(title, [self.curve(label, read) for label in labels or self.settings], y_title, **more)
 
 
-class Series(NamedTuple):
-    label: str
-    x: ArrayLike
-    y: ArrayLike  # [seeds, points], drawn as their mean in its interval
-
-
-class Panel(NamedTuple):
-    title: str
-    series: Sequence[Series]
-    x_label: str = "episodes"
-    y_label: str = ""
-    kind: Literal["shares", "lines", "log-log", "points"] = "shares"  # "shares" fixes the y axis to [0, 1]
-
-
-class Figure(NamedTuple):
-    name: str  # of its file
-    title: str
-    about: str
-    panels: Sequence[Panel]
-
-
-class Findings(NamedTuple):
-    claims: Sequence[Claim] = ()
-    tables: Sequence[Table] = ()
-    figures: Sequence[Figure] = ()
-
-    def undecided(self) -> "Findings":
-        """A copy with every verdict undecided, for the short runs of --quick."""
-        claims = [c._replace(tests=[test._replace(min_seeds=math.inf) for test in c.tests]) for c in self.claims]
-        return self._replace(claims=claims)
+def mean_curve(name: str, x: ArrayLike, by_seed: Mapping[int, ArrayLike]) -> Series:
+    return Series(name, points(x, *statistics.band(np.array([*by_seed.values()]), np.mean)) if by_seed else [])

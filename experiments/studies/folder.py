@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from magellax.experiments.config.schema import differences
 from magellax.experiments.formatting import counted
+from magellax.experiments.pages.parts import Cell, Section, Table, cell_numbers
 from magellax.experiments.storage import migration
-from magellax.experiments.storage.folder import Folder
-from magellax.experiments.studies.findings import Cell, Estimate, Findings, Test
-from magellax.experiments.studies.protocol import Arm
-from magellax.experiments.studies.records import Record, Results, rounded
+from magellax.experiments.storage.folder import Folder, warn
+from magellax.experiments.studies.catalogue import find_study
+from magellax.experiments.studies.findings import Claim, Results, Test
+from magellax.experiments.studies.records import Record, rounded
+from magellax.experiments.studies.study import FIRST_SEED, Arm, Options, Settings
 from magellax.experiments.sweep.folder import STUDY_RESULTS, STUDY_SWEEP, SweepFolder
 
 FORMAT = 1
@@ -25,7 +26,8 @@ class StudyState:
     arms: list[Arm]
     records: dict[str, dict[int, Record]]
     machines: list[dict[str, Any]]  # each set of versions and devices that trained a run
-    quick: bool = False
+    quick: bool
+    given: Settings | None  # by the user, if that is known
 
     @property
     def results(self) -> Results:
@@ -42,23 +44,22 @@ class StudyState:
         return sum(len(arm.seeds) for arm in self.arms)
 
     @property
-    def missing(self) -> list[tuple[str, int]]:
-        return [(one.label, seed) for one in self.arms for seed in one.seeds if not self.has(one.label, seed)]
+    def missing(self) -> set[tuple[str, int]]:
+        """The label and the seed of each run that has no record."""
+        return {
+            (arm.label, seed) for arm in self.arms for seed in arm.seeds if seed not in self.records.get(arm.label, ())
+        }
 
     @property
     def status(self) -> str:
         """How many runs the findings rest on, in sentences."""
         total, missing = self.total, len(self.missing)
-        left_out = sum(map(len, self.records.values())) - (total - missing)
         words = [f"Unfinished: {total - missing} of {total} runs." if missing else f"{counted(total, 'run')}."]
-        if left_out:
+        if left_out := sum(map(len, self.records.values())) - (total - missing):
             words.append(f"Left out, as their seeds were not asked for: {counted(left_out, 'stored run')}.")
         if self.quick:
             words.append("This is the quick form: its numbers mean nothing, and no claim is judged.")
         return " ".join(words)
-
-    def has(self, label: str, seed: int) -> bool:
-        return seed in self.records.get(label, {})
 
 
 class StudyFolder(Folder):
@@ -73,58 +74,73 @@ class StudyFolder(Folder):
         if content.get("format") != FORMAT:
             raise ValueError(f"{path} is not in format {FORMAT}; use the version of magellax that wrote it")
         try:
+            content = migration.study_results(content)
             records: dict[str, dict[int, Record]] = {}
             for run in content["runs"]:
                 records.setdefault(run["arm"], {})[int(run["seed"])] = dict(run["record"])
-            arms = [Arm(**arm) for arm in migration.study_results(content)["arms"]]
-            machines = list(content["machines"])
-            return StudyState(str(content["study"]), arms, records, machines, bool(content["quick"]))
-        except (KeyError, TypeError, ValueError) as error:
+            arms, machines = [Arm(**arm) for arm in content["arms"]], list(content["machines"])
+            return StudyState(str(content["study"]), arms, records, machines, bool(content["quick"]), content["given"])
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from error
 
-    def continued(self, study: str, arms: Sequence[Arm], *, quick: bool) -> StudyState:
-        """The stored state with these arms, or a new one. Records made under other settings raise ValueError."""
-        arms = [Arm(**arm) for arm in json.loads(json.dumps([arm._asdict() for arm in arms]))]  # as they will be read
+    def continued(self, study: str, options: Options) -> StudyState:
+        """A new state, or the stored one with the seeds that `options` ask for. Other options raise ValueError.
+
+        Stored arms stay as they are. Those that the catalogue adds join them, unless it has changed a stored one.
+        """
+        arms, given = json.loads(json.dumps([find_study(study).arms_under(options), options.given]))  # as stored
+        new = StudyState(study, [Arm(*arm) for arm in arms], {}, [], options.quick, given)
         if not self.has(STUDY_RESULTS):
-            if self.path.is_file() or not self.is_blank():
-                raise ValueError(f"{self.path} is not empty and is not a study; give a new or empty folder as --out")
-            return StudyState(study, arms, {}, [], quick)
-        stored, advice = self.read(), "Repeat its options to continue it, or give another --out"
+            return new
+        stored, wanted = self.read(), {arm.label: arm for arm in new.arms}
         if stored.study != study:
             raise ValueError(f"{self.path} holds the study {stored.study}; give another --out")
-        now = {arm.label: arm.settings for arm in arms}
-        for old in stored.arms:
-            new = now.get(old.label, {})
-            if stored.records.get(old.label) and new != old.settings:
-                names = dict.fromkeys([*old.settings, *new])
-                found = differences(names | dict(old.settings), names | dict(new)).values()
-                why = "; ".join(list(found)[:3]) if new else "it is no longer an arm"
-                raise ValueError(f"{self.path} has results for {old.label} under other options: {why}. {advice}")
-        return StudyState(study, arms, stored.records, stored.machines, quick)
 
-    def write_results(self, stored: StudyState, question: str, findings: Findings) -> None:
+        kept = stored.arms
+        if options.seeds or options.first_seed != FIRST_SEED:
+            kept = [arm._replace(seeds=options.seeds_of(wanted.get(arm.label, arm))) for arm in kept]
+        agree = [arm.settings == wanted[arm.label].settings for arm in kept if arm.label in wanted]
+        if agree and all(agree):
+            arms = [*new.arms, *(arm for arm in kept if arm.label not in wanted)]
+            return replace(stored, arms=arms, given=given)
+        if conflicts := _conflicts(stored, new):
+            if not stored.records:
+                return new
+            raise ValueError(
+                f"{self.path} has results under other options: {'; '.join(conflicts[:3])}. "
+                "Repeat its options to continue it, or give another --out"
+            )
+        warn(f"{self.path} continues with its stored arms, which differ from a new study's")
+        return replace(stored, arms=kept)
+
+    def write_results(self, stored: StudyState, claims: Sequence[Claim], sections: Sequence[Section]) -> None:
         """Write results.json with one line per claim, table, arm and run, so that it is small and diffs well."""
-        claims = [
-            {
-                "claim": claim.text,
-                "source": claim.source,
-                "verdict": claim.verdict,
-                "tests": list(map(_plain_test, claim.tests)),
-            }
-            for claim in findings.claims
-        ]
-        tables = [
-            table._asdict() | {"rows": [list(map(_plain, row)) for row in table.rows]} for table in findings.tables
-        ]
-        runs = [
-            {"arm": arm.label, "seed": seed, "record": record}
-            for arm in stored.arms
-            for seed, record in sorted(stored.records.get(arm.label, {}).items())
-        ]
-        head = {"format": FORMAT, "study": stored.study, "question": question}
-        head |= {"quick": stored.quick, "missing_runs": len(stored.missing)}
-        lists = {"claims": claims, "tables": tables, "machines": stored.machines}
-        lists |= {"arms": [arm._asdict() for arm in stored.arms], "runs": runs}
+        head = {"format": FORMAT, "study": stored.study, "question": find_study(stored.study).question}
+        head |= {"quick": stored.quick, "given": stored.given, "missing_runs": len(stored.missing)}
+        lists: dict[str, list[Any]] = {
+            "claims": [
+                {"claim": one.text, "source": one.source, "verdict": one.verdict, "tests": [*map(_test, one.tests)]}
+                for one in claims
+            ],
+            "tables": [
+                {
+                    "title": title,
+                    "about": about,
+                    "header": part.header,
+                    "rows": [[*map(_cell, row)] for row in part.rows],
+                }
+                for title, about, parts in sections
+                for part in parts
+                if isinstance(part, Table)
+            ],
+            "machines": stored.machines,
+            "arms": [arm._asdict() for arm in stored.arms],
+            "runs": [
+                {"arm": label, "seed": seed, "record": record}
+                for label, records in stored.records.items()
+                for seed, record in sorted(records.items())
+            ],
+        }
         entries = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]
         for name, items in lists.items():
             lines = (json.dumps(item, separators=(",", ":"), allow_nan=False) for item in items)
@@ -132,12 +148,22 @@ class StudyFolder(Folder):
         self.write(STUDY_RESULTS, "{\n" + ",\n".join(entries) + "\n}\n")
 
 
-def _plain_test(test: Test) -> dict[str, Any]:
+def _conflicts(stored: StudyState, new: StudyState) -> list[str]:
+    """Describe each option that differs from the stored study's. If those are unknown, its arms must bear them out."""
+    given, before = new.given or {}, stored.given
+    if before is None:
+        before = {name: x for name, x in given.items() if any(arm.settings.get(name) == x for arm in stored.arms)}
+    old = {**stored.arms[0].settings, **before, "quick": stored.quick}
+    now = {**new.arms[0].settings, **given, "quick": new.quick}
+    names = [name for name in {**before, **given} if before.get(name, ...) != given.get(name, ...)]
+    names += ["quick"] * (stored.quick != new.quick)
+    return [f"{name} is {old.get(name, 'unset')}, not {now.get(name, 'unset')}" for name in names]
+
+
+def _test(test: Test) -> dict[str, Any]:
     bounds = rounded({"above": float(test.above), "below": float(test.below)}, 4)  # None where there is none
-    return {"quantity": test.quantity, **bounds, **_plain(test.found), "verdict": test.verdict}
+    return {"quantity": test.quantity, **bounds, **_cell(test.found), "verdict": test.verdict}
 
 
-def _plain(cell: Cell) -> Any:
-    if not isinstance(cell, Estimate):
-        return cell
-    return rounded({"mean": cell.mean, "low": cell.low, "high": cell.high, "seeds": cell.seeds}, 4)
+def _cell(cell: Cell) -> Any:
+    return rounded(cell_numbers(cell), 4) if isinstance(cell, tuple) else cell

@@ -1,25 +1,26 @@
 """`run_study`: train what a study lacks, stage by stage, and keep its results and its report up to date."""
 
-import json
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from magellax.experiments.formatting import slug
 from magellax.experiments.pages.document import document
-from magellax.experiments.pages.parts import Page
+from magellax.experiments.pages.parts import Page, Row, Section, contents
 from magellax.experiments.runtime import quick_compiles
 from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.studies.catalogue import find_study
-from magellax.experiments.studies.findings import Findings
+from magellax.experiments.studies.findings import Claim
 from magellax.experiments.studies.folder import StudyFolder, StudyState
-from magellax.experiments.studies.page import draw_page, verdict_lines
-from magellax.experiments.studies.protocol import FIRST_SEED, Arm, Options
-from magellax.experiments.studies.records import Finished, Record, rounded
+from magellax.experiments.studies.page import arm_words, study_page
+from magellax.experiments.studies.records import Finished, rounded
 from magellax.experiments.studies.staging import Staged, plan_of, stage
+from magellax.experiments.studies.study import FIRST_SEED, Options
 from magellax.experiments.suggestions import suggest
-from magellax.experiments.sweep.description import Sweep, make_sweep
+from magellax.experiments.sweep.description import make_sweep
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS
 from magellax.experiments.sweep.launch import Launch, Launcher, run_plan, store_of
 
@@ -42,102 +43,119 @@ def run_study(
     store: str | os.PathLike[str] | None = None,
     quiet: bool = False,
     only: Sequence[str] = (),
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     """Train the runs that the study in `out` lacks, and return the content of its results.json.
 
     `settings` has the tables `base` and `slurm` of a sweep's file. A run that fails raises nothing, and counts in
     "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue. `only` names the arms to
-    train; the others stay missing.
+    train; the others stay missing. A dry run prints what is left to train, writes nothing, and returns {}.
     """
-    study, given = find_study(name), read_settings(settings)
-    folder = StudyFolder(Path(out))
-    arms = study.arms(Options(model, seeds, episodes, preset, first_seed, quick, given.base))
-    check_labels(name, arms, only)
+    study, folder = find_study(name), StudyFolder(Path(out))
+    for key in (settings or {}).keys() - {"base", "slurm"}:
+        raise ValueError(f"a study's settings have only the tables [base] and [slurm]; leave {key} out")
     if study.trial and (launcher != "local" or workers or batch):
         raise ValueError(f"the study {name} runs in this process; leave launcher, workers and batch out")
     if study.timed and (batch or 1) > 1:
         raise ValueError(f"the study {name} times each run alone; leave batch out")
-    launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, given.slurm, quiet)
+    tables, flags = make_sweep(settings or {}), {"preset": preset, "model": model, "episodes": episodes}
+    given = {**tables.base, **{flag: value for flag, value in flags.items() if value is not None}}
+    launch = Launch(launcher, workers, 1 if study.timed and batch is None else batch, wait, tables.slurm, quiet)
 
-    folder.continued(name, arms, quick=quick)  # a wrong folder is refused before a lock is put in it
-    with folder.locked("running the study", STUDY_RESULTS), quick_compiles() if quick else nullcontext():
-        stored, runs_at = folder.continued(name, arms, quick=quick), store_of(folder.sweep, store)
-        _publish(folder, stored, stage(stored, folder.sweep, runs_at))
+    if not folder.has(STUDY_RESULTS) and (folder.path.is_file() or not folder.is_blank()):
+        raise ValueError(f"{folder.path} is not empty and is not a study; give a new or empty folder as --out")
+    with nullcontext() if dry_run else folder.locked("running the study", STUDY_RESULTS):
+        stored = folder.continued(name, Options(given, seeds, first_seed, quick))
+        labels, runs_at = [arm.label for arm in stored.arms], store_of(folder.sweep, store)
+        for label in set(only).difference(labels):
+            raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, labels)}")
+        staged = stage(stored, folder.sweep, runs_at, launch.note)
+        if dry_run:
+            launch.note(_runs_left(stored, staged, only or labels))
+            return {}
+        _publish(folder, stored, staged)
         try:
-            if study.trial is None:
-                _train(folder, stored, runs_at, launch, only)
-            else:
-                _run_trials(study.trial, stored, launch, only)
+            with quick_compiles() if quick else nullcontext():
+                _run_trials(stored, launch, only or labels)
+                _train(folder, stored, staged, runs_at, launch, only or labels)
         finally:
-            findings, _ = _publish(folder, stored, stage(stored, folder.sweep, runs_at))
-    launch.note("\n".join([*verdict_lines(findings), stored.status, f"report: {folder.path / REPORT}"]))
-    return json.loads((folder.path / STUDY_RESULTS).read_bytes())
-
-
-def check_labels(name: str, arms: Sequence[Arm], only: Sequence[str]) -> None:
-    labels = [arm.label for arm in arms]
-    for label in (label for label in only if label not in labels):
-        raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, labels)}")
-
-
-def read_settings(settings: Mapping[str, Any] | None) -> Sweep:
-    for key in (settings or {}).keys() - {"base", "slurm"}:
-        raise ValueError(f"a study's settings have only the tables [base] and [slurm]; leave {key} out")
-    return make_sweep(settings or {})
+            claims, page = _publish(folder, stored, stage(stored, folder.sweep, runs_at))
+        _draw_figures(folder, page)
+    verdicts = [f"{claim.verdict}: {claim.text}" for claim in claims]
+    launch.note("\n".join([*verdicts, stored.status, f"report: {folder.path / REPORT}"]))
+    return folder.read_json(STUDY_RESULTS)
 
 
 def refresh_study(path: Path) -> Page:
-    """Record any runs that have finished since the last launch, and rewrite results.json and the report."""
+    """Record any runs that have finished since the last launch, and rewrite the study's files."""
     folder = StudyFolder(path)
     stored = folder.read()
     staged = stage(stored, folder.sweep, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else []
-    return _publish(folder, stored, staged)[1]
+    _, page = _publish(folder, stored, staged)
+    _draw_figures(folder, page)
+    return page
 
 
-def _train(folder: StudyFolder, stored: StudyState, store: Path, launch: Launch, only: Sequence[str]) -> None:
+def _runs_left(stored: StudyState, staged: Sequence[Staged], chosen: Sequence[str]) -> str:
+    done = {(run.label, run.seed) for run in staged if run.is_final and run.state == "done"}
+    left = [label for label, _ in stored.missing - done if label in chosen]
+    lines = [
+        f"{arm.label}: {left.count(arm.label)} of {len(arm.seeds)} to train; {arm_words(arm)}" for arm in stored.arms
+    ]
+    return "\n".join([*lines, f"{len(left)} of {stored.total} runs to train. Arms that coincide share theirs"])
+
+
+def _train(
+    folder: StudyFolder, stored: StudyState, staged: list[Staged], store: Path, launch: Launch, chosen: Sequence[str]
+) -> None:
     """Launch stage after stage, until no run is left to try or jobs are left in Slurm's queue."""
     tried: set[tuple[Path, int]] = set()
-    while True:
-        staged = stage(stored, folder.sweep, store)
-        if tried:
-            _publish(folder, stored, staged)
-        staged = [run for run in staged if not only or run.label in only]
-        wanted = {(run.folder, run.variant.value("episodes")) for run in staged if run.state != "done"}
-        if wanted <= tried:
-            return
+    while wanted := {run.goal for run in staged if run.label in chosen and run.state != "done"} - tried:
         tried |= wanted
-        plan = plan_of(staged)
-        if any(run.job for run in run_plan(plan, folder.sweep, store, launch)):
+        if any(run.job for run in run_plan(plan_of(staged, chosen), folder.sweep, store, launch)):
             return
+        _publish(folder, stored, staged := stage(stored, folder.sweep, store))
 
 
-def _run_trials(trial: Callable[..., Record], stored: StudyState, launch: Launch, only: Sequence[str]) -> None:
+def _run_trials(stored: StudyState, launch: Launch, chosen: Sequence[str]) -> None:
     """Each takes seconds, so they run here, one after another."""
-    for arm in (arm for arm in stored.arms if not only or arm.label in only):
-        for seed in (seed for seed in arm.seeds if not stored.has(arm.label, seed)):
-            stored.records.setdefault(arm.label, {})[seed] = rounded(trial(arm.settings, seed), 4)
-        launch.note(f"done {arm.label}")
+    trial, missing = find_study(stored.study).trial, stored.missing
+    for arm in stored.arms:
+        if trial and arm.label in chosen:
+            for seed in (seed for seed in arm.seeds if (arm.label, seed) in missing):
+                stored.records.setdefault(arm.label, {})[seed] = rounded(trial(arm.settings, seed), 4)
+            launch.note(f"done {arm.label}")
 
 
-def _publish(folder: StudyFolder, stored: StudyState, staged: list[Staged]) -> tuple[Findings, Page]:
-    """Record the finished runs, analyse all records, and write results.json, the figures and the report."""
-    study = find_study(stored.study)
+def _publish(folder: StudyFolder, stored: StudyState, staged: Sequence[Staged]) -> tuple[list[Claim], Page]:
+    """Record the finished runs, analyse all records, and write results.json and the report."""
+    study, missing = find_study(stored.study), stored.missing
     for run in staged:
-        if study.record and run.is_final and run.state == "done" and not stored.has(run.label, run.seed):
+        if study.record and run.is_final and run.state == "done" and (run.label, run.seed) in missing:
             finished = Finished(run)
             stored.records.setdefault(run.label, {})[run.seed] = rounded(study.record(finished))
             record = finished.folder.read_record()
             if (machine := {"versions": record["versions"], "devices": record["devices"]}) not in stored.machines:
                 stored.machines.append(machine)
     try:
-        findings = study.analyse(stored.results) if stored.results.labels else Findings()
-        findings = findings.undecided() if stored.quick else findings
-        page, files = draw_page(stored, study.question, findings)
-    except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
+        findings = list(study.analyse(stored.results)) if stored.results.labels else []
+        claims = [one for one in findings if isinstance(one, Claim)]
+        if stored.quick:
+            claims = [one._replace(tests=[test._replace(min_seeds=math.inf) for test in one.tests]) for one in claims]
+        sections = [one for one in findings if isinstance(one, Section) and one.parts]
+        html = document(page := study_page(stored, study.question, claims, sections))
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
         if not folder.has(STUDY_RESULTS):
             raise
         raise ValueError(f"a record in {folder.path / STUDY_RESULTS} cannot be read ({error!r}); restore it") from error
-    folder.write_results(stored, study.question, findings)
-    for name, text in (files | {REPORT: document(page)}).items():
-        folder.write(name, text)
-    return findings, page
+    folder.write_results(stored, claims, sections)
+    folder.write(REPORT, html)
+    return claims, page
+
+
+def _draw_figures(folder: StudyFolder, page: Page) -> None:
+    from magellax.experiments.pages.plotting import draw  # it loads Matplotlib
+
+    for titles, part in contents(page.parts):
+        if isinstance(part, Row):
+            folder.write(f"figures/{slug(titles[-1])}.svg", draw(part.charts, part.colors, ["svg"])["svg"])

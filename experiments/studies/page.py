@@ -1,14 +1,12 @@
-"""A study's report.html, its figures as files, and its verdicts as plain lines."""
+"""A study's page: its verdicts, the sections of its analysis, and its runs."""
 
-from collections.abc import Container, Mapping
-from html import escape
+import math
+from collections.abc import Container, Sequence
 
-from magellax.experiments.pages.document import as_html, header
-from magellax.experiments.pages.parts import Drawing, Page, Part, Section, Table
-from magellax.experiments.studies.findings import MIN_SEEDS, Cell, Claim, Findings
+from magellax.experiments.pages.parts import Cell, Fold, Page, Section, Table, Tally
+from magellax.experiments.studies.findings import MIN_SEEDS, Claim, Test
 from magellax.experiments.studies.folder import StudyState
-from magellax.experiments.studies.plots import as_charts, as_svg
-from magellax.experiments.studies.protocol import Arm
+from magellax.experiments.studies.study import Arm, Settings
 from magellax.experiments.sweep.tables import common_settings
 
 _RULE = (
@@ -18,27 +16,10 @@ _RULE = (
 )
 
 
-def draw_page(stored: StudyState, question: str, findings: Findings) -> tuple[Page, dict[str, str]]:
-    """The page, and the text of each figure by its path in the study's folder."""
-    files = {}
+def study_page(stored: StudyState, question: str, claims: Sequence[Claim], sections: Sequence[Section]) -> Page:
     about = f"{question} {stored.status} Figures are means over seeds, with 95% intervals."
-    parts: list[Part] = [header("study", stored.study, about)]
-    if findings.claims:
-        parts.append(Section("Claims", _RULE, list(map(_claim, findings.claims))))
-    for figure in findings.figures:
-        if any(panel.series for panel in figure.panels):
-            shown = figure._replace(panels=[panel for panel in figure.panels if panel.series])
-            drawn = files[f"figures/{figure.name}.svg"] = as_svg(shown)
-            parts.append(Section(figure.title, figure.about, [Drawing(drawn, as_charts(shown))]))
-    for one in findings.tables:
-        if one.rows:
-            rows = [list(map(_cell, row)) for row in one.rows]
-            parts.append(Section(one.title, one.about, [Table(one.header, rows)]))
-    return Page(stored.study, [*parts, _arms(stored)]), files
-
-
-def verdict_lines(findings: Findings) -> list[str]:
-    return [f"{claim.verdict}: {claim.text}" for claim in findings.claims]
+    verdicts = [Section("Claims", _RULE, list(map(_claim, claims)))] if claims else []
+    return Page("study", stored.study, about, [*verdicts, *sections, _runs(stored)])
 
 
 def arm_words(arm: Arm, common: Container[str] = ()) -> str:
@@ -48,33 +29,31 @@ def arm_words(arm: Arm, common: Container[str] = ()) -> str:
     return _words({name: value for name, value in arm.settings.items() if name not in common})
 
 
-def _words(settings: Mapping[str, object]) -> str:
+def _words(settings: Settings) -> str:
     return ", ".join(f"{name} = {value}" for name, value in settings.items())
 
 
-def _cell(cell: Cell) -> str:
-    return f"{cell:,}" if isinstance(cell, int) else str(cell)
+def _claim(claim: Claim) -> Fold:
+    def row(test: Test) -> list[Cell]:
+        bounds = {"over": test.above, "under": test.below}
+        wanted = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+        return [test.quantity, test.found, test.found.seeds, wanted, test.verdict]
+
+    tests = Table(["quantity", "ours", "seeds", "the claim needs", "verdict"], list(map(row, claim.tests)))
+    return Fold(claim.text, [tests], open=True, badge=claim.verdict, note=claim.source)
 
 
-def _claim(claim: Claim) -> str:
-    style = {"reproduced": " good", "not reproduced": " bad"}.get(claim.verdict, "")
-    heading = f'<span class="badge wide{style}">{claim.verdict}</span>{escape(claim.text)}'
-    rows = ([test.quantity, str(test.found), str(test.found.seeds), test.wanted, test.verdict] for test in claim.tests)
-    tests = as_html([Table(["quantity", "ours", "seeds", "the claim needs", ""], list(rows))])
-    summary = f"<summary>{heading}<small>{escape(claim.source)}</small></summary>"
-    return f'<details class="episode" open>{summary}{tests}</details>'
-
-
-def _arms(stored: StudyState) -> Section:
-    common = common_settings([arm.settings for arm in stored.arms if arm.parent is None])
-    rows = (
-        [
-            arm.label,
-            f"{sum(stored.has(arm.label, seed) for seed in arm.seeds)} of {len(arm.seeds)}, from {arm.seeds[0]}",
-            arm_words(arm, common),
-        ]
-        for arm in stored.arms
+def _runs(stored: StudyState) -> Section:
+    common, records = (
+        common_settings([arm.settings for arm in stored.arms if arm.parent is None]),
+        stored.results.records,
     )
-    machines = ([", ".join(one["devices"]), _words(one["versions"])] for one in stored.machines)
-    parts = Table(["arm", "seeds", "its own settings"], list(rows)), Table(["devices", "versions"], list(machines))
-    return Section("Runs", f"In common: {_words(common)}.", parts)
+    arms = Table(
+        ["arm", "finished", "first seed", "its own settings"],
+        [
+            [arm.label, Tally(len(records[arm.label]), len(arm.seeds)), arm.seeds[0], arm_words(arm, common)]
+            for arm in stored.arms
+        ],
+    )
+    machines = [[", ".join(one["devices"]), _words(one["versions"])] for one in stored.machines]
+    return Section("Runs", f"In common: {_words(common)}.", [arms, Table(["devices", "versions"], machines)])

@@ -1,7 +1,7 @@
 """Records: the small summary that a study stores for each run. The analysis reads these, and no run folder."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from magellax.experiments.storage.metrics import Line
 from magellax.experiments.sweep.status import SweepRun
 
 Record = dict[str, Any]  # plain JSON
-BySeed = dict[int, float]
+Reading = Callable[[Record], Any]  # gives None where a record has nothing to say
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,13 @@ class Finished:
         return reachable(self.lines, split)
 
     def values(self, measure: Measure) -> np.ndarray:
+        """The measure at each scheduled evaluation."""
         return curve(self.lines, measure, self.episodes)
 
-    def curve(self, measure: Measure) -> list[float]:
-        return rounded(self.values(measure))
+    def errors(self, estimated: str, reference: str, split: str = "train") -> np.ndarray:
+        """float[categories, evaluations]: the gap between two metrics that end in /<split>/<category>."""
+        groups = [f"{split}/{name}" for name in self.categories(split)]
+        return np.array([abs(self.values(f"{estimated}/{one}") - self.values(f"{reference}/{one}")) for one in groups])
 
     def grid(self) -> dict[str, list[int]]:
         """The evaluation schedule as a record's entry, which `episodes_of` reads."""
@@ -56,36 +59,24 @@ class Finished:
 
     def mastered(self) -> dict[str, int | None]:
         """Episodes to mastery for each category, rounded down to the evaluation schedule."""
-        every, found = (
-            self.run.variant.value("evaluation.every"),
-            self.run.variant.mastered_at(self.lines, self.categories()),
-        )
+        every, found = self.episodes.step, self.run.variant.mastered_at(self.lines, self.categories())
         return {name: None if at is None else at // every * every for name, at in found.items()}
 
 
-@dataclass(frozen=True)
-class Results:
-    """For each arm, its settings and the record of each seed that has finished."""
+def entry(*keys: str) -> Reading:
+    """Reads the entry under these keys, or None if a record lacks it."""
 
-    settings: Mapping[str, Mapping[str, Any]]
-    records: Mapping[str, Mapping[int, Record]]
+    def read(found: Any) -> Any:
+        for key in keys:
+            found = None if found is None else found.get(key)
+        return found
 
-    @property
-    def labels(self) -> list[str]:
-        """The arms that have a finished run, in the study's order."""
-        return [label for label in self.settings if self.records.get(label)]
+    return read
 
-    def each(self, label: str, measure: Callable[[Record], Any]) -> dict[int, Any]:
-        """A measure of each seed's record. It is empty for an arm that has not run, or that --quick leaves out."""
-        return {seed: measure(record) for seed, record in sorted(self.records.get(label, {}).items())}
 
-    def only(self, labels: Sequence[str]) -> "Results":
-        return Results({label: self.settings[label] for label in labels}, self.records)
-
-    def first(self, label: str | None = None) -> Record:
-        """The first record of an arm, or of the study. Use it for what all records share, such as the categories."""
-        records = self.records[label or self.labels[0]]
-        return records[min(records)]
+def mean(*keys: str) -> Reading:
+    """Reads the mean of the curve under these keys, which is the area under it."""
+    return lambda record: None if (found := entry(*keys)(record)) is None else float(np.array(found, float).mean())
 
 
 def episodes_of(record: Record) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Which runs a study can train next. A branch waits for its parent, and some runs grow in stretches until mastery."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import MASTERY_STREAK, read_lines
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.folder import StudyState
-from magellax.experiments.studies.protocol import Arm
+from magellax.experiments.studies.study import Arm
 from magellax.experiments.sweep.description import Point, SlurmSettings, Sweep
 from magellax.experiments.sweep.folder import Plan, SweepFolder, Variant, is_done
 from magellax.experiments.sweep.planning import plan_sweep
@@ -23,48 +24,65 @@ class Staged(SweepRun):
 
     is_final: bool = True  # False if another stretch of episodes may follow
 
+    @property
+    def goal(self) -> tuple[Path, int]:
+        """Its folder, and the episodes that it is to reach there."""
+        return self.folder, self.variant.value("episodes")
 
-def stage(stored: StudyState, sweep: SweepFolder, store: Path) -> list[Staged]:
+
+def stage(
+    stored: StudyState, sweep: SweepFolder, store: Path, note: Callable[[str], None] | None = None
+) -> list[Staged]:
     """The runs that are done or can start. A recorded run is trained again only as the parent of a missing branch."""
     if find_study(stored.study).trial:
         return []
-    wanted = set(stored.missing)
+    wanted, parents, known = stored.missing, {arm.parent for arm in stored.arms}, StoredSweep(sweep, store)
     for arm in reversed(stored.arms):
         wanted |= {(arm.parent, seed) for seed in arm.seeds if arm.parent and (arm.label, seed) in wanted}
-    parents, known = {arm.parent for arm in stored.arms}, StoredSweep(sweep, store)
-    staged: dict[tuple[str, int], Staged] = {}
+    staged: dict[tuple[str | None, int], Staged] = {}
     for arm in stored.arms:
         for seed in arm.seeds:
-            parent = None if arm.parent is None else staged.get((arm.parent, seed))
+            parent = staged.get((arm.parent, seed))
             if arm.parent is None or (parent is not None and parent.state == "done"):
-                run = _staged(arm, seed, store, known, parent, exact=arm.label in parents)
+                run = _staged(arm, _variant(arm, seed, parent, known, is_parent=arm.label in parents), seed, store)
                 if (arm.label, seed) in wanted or run.state == "done":
                     staged[arm.label, seed] = run
+    if note and known.notes():
+        note("\n".join(known.notes()))
     return list(staged.values())
 
 
-def plan_of(staged: list[Staged]) -> Plan:
-    """A plan with each folder once, at the greatest length that any arm asks for."""
-    furthest: dict[Path, Staged] = {}
+def plan_of(staged: Sequence[Staged], labels: Sequence[str]) -> Plan:
+    """A plan for these arms with each folder once, at the greatest length that any of them asks for."""
+    chosen = [run for run in staged if run.label in labels]
+    parents = {run.variant.value("branch_from") for run in chosen if run.state != "done"}
     for run in staged:
-        other = furthest.setdefault(run.folder, run)
-        if run.variant.value("episodes") > other.variant.value("episodes"):
-            furthest[run.folder] = run
+        if str(run.folder.resolve()) in parents and run.episodes > run.metrics()[-1]["episodes"]:
+            raise ValueError(
+                f"{run.folder} has trained past the point where {run.label} branches; give another --store"
+            )
+    furthest: dict[Path, Staged] = {}
+    for run in chosen:
+        furthest[run.folder] = max(furthest.get(run.folder, run), run, key=lambda one: one.goal)
     variants = [run.variant._replace(seeds=[run.seed]) for run in furthest.values()]
-    return Plan([], sorted({run.seed for run in staged}), variants)
+    return Plan([], sorted({run.seed for run in chosen}), variants)
 
 
-def _staged(arm: Arm, seed: int, store: Path, known: StoredSweep, parent: Staged | None, *, exact: bool) -> Staged:
+def _variant(arm: Arm, seed: int, parent: Staged | None, known: StoredSweep, *, is_parent: bool) -> Variant:
     base = dict(arm.settings) | ({} if parent is None else {"branch_from": str(parent.folder.absolute())})
     # Episodes on an axis count in a run's name. No other sweep can then take a parent past its branching point.
-    point = Point(arm.label, {"episodes": base.pop("episodes")} if exact else {})
+    point = Point(arm.label, {"episodes": base.pop("episodes")} if is_parent else {})
     (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings()), known).variants
     budget, every = variant.value("episodes"), variant.value("evaluation.every")
     if budget % every:
         raise ValueError(
             f"a study's episodes must be a multiple of evaluation.every ({every:,} in {arm.label}), but got {budget:,}"
         )
-    folder = store / variant.run_name(seed)
+    return variant
+
+
+def _staged(arm: Arm, variant: Variant, seed: int, store: Path) -> Staged:
+    folder, budget = store / variant.run_name(seed), variant.value("episodes")
     episodes, mastered = (budget, True) if arm.stretch is None else _next_stretch(folder, variant, arm.stretch)
     variant = variant._replace(changes={**variant.changes, "episodes": min(episodes, budget)})
     state: State = "done" if is_done(folder, variant.value) else "pending"

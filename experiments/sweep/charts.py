@@ -1,30 +1,30 @@
 """The sections that overlay variants' curves, on the page of a sweep or a comparison."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from magellax.experiments.pages.parts import PALETTE, Chart, Fold, Legend, Row, Section, Series, Table, words
+from magellax.experiments.pages.parts import Cell, Chart, Fold, Range, Row, Section, Series, points, section, words
 from magellax.experiments.pages.sections import optimization_metrics
-from magellax.experiments.statistics import Measure, band, iqm, mean_success, reachable, summary_of, t_interval
+from magellax.experiments.statistics import Interval, Measure, band, iqm, mean_success, rate, reachable, t_interval
 from magellax.experiments.storage.metrics import Line, names_under
 from magellax.experiments.sweep.variants import VariantRuns
 
 _MEANS = "Means over seeds, with 95% intervals."
+_mean_band = partial(band, statistic=np.mean)
 
 
 def success(variants: Sequence[VariantRuns], names: Line, total: int) -> Section:
     def fold(split: str) -> Fold:
-        mean, chart = partial(mean_success, split=split), partial(_chart, variants, y_title="success", statistic=iqm)
-        charts = [chart("Mean of the categories", mean)]
-        charts += [chart(name, f"success/{split}/{name}") for name in reachable([names], split)]
+        mean, chart = partial(mean_success, split=split), partial(_chart, variants)
+        charts = [chart("Mean of the categories", mean, "success")]
+        charts += [chart(name, f"success/{split}/{name}", "success") for name in reachable([names], split)]
         if f"reward/{split}" in names:
-            charts.append(chart("Reward", f"reward/{split}", y_title="reward", y=None))
+            charts.append(chart("Reward", f"reward/{split}", "reward", y=None))
         if split == "train" and "seconds" in names:
-            charts.append(chart("Mean against wall time", mean, timed=True))
+            charts.append(chart("Mean against wall time", mean, "success", against="seconds"))
         return Fold(words(split), [Row(charts)], open=split == "train")
 
     about = (
@@ -34,34 +34,34 @@ def success(variants: Sequence[VariantRuns], names: Line, total: int) -> Section
     )
     if len(variants) < total:
         about += f" The curves on this page are of the baseline and the best variants, {len(variants)} in all."
-    return Section("Success", about, [_legend(variants), *map(fold, names_under(names, "success/"))])
+    return Section("Success", about, list(map(fold, names_under(names, "success/"))))
 
 
 def causes(variants: Sequence[VariantRuns], names: Line) -> Iterator[Section]:
     """The sections that show why one variant trails another."""
-    chart, legend = partial(_chart, variants), _legend(variants)
+    chart = partial(_chart, variants)
     drawn = [name for name in names_under(names, "share/") if f"success/train/{name}" in names]
     if len(drawn) > 1:
-        charts = [chart(name, f"share/{name}", "share of episodes") for name in drawn]
+        charts = [chart(name, f"share/{name}", "share of episodes", _mean_band) for name in drawn]
         about = f"Each category's share of the training episodes between evaluations. {_MEANS}"
-        yield Section("Where the draws went", about, [legend, Row(charts)])
+        yield Section("Where the draws went", about, [Row(charts)])
     if splits := names_under(names, "calibration_error/"):
-        charts = [chart(words(split), f"calibration_error/{split}", "calibration error", y=None) for split in splits]
+        charts = [
+            chart(words(one), f"calibration_error/{one}", "calibration error", _mean_band, None) for one in splits
+        ]
         about = f"The gap between the curriculum's predictions and the outcomes of evaluations. {_MEANS}"
-        yield Section("Calibration", about, [legend, Row(charts)])
+        yield Section("Calibration", about, [Row(charts)])
     if logged := optimization_metrics(names):
-        charts = [chart(title, name, unit, y=None, rate=False) for name, (title, unit) in logged.items()]
-        yield Section("Training", f"{_MEANS} Different learners' losses are not comparable.", [legend, Row(charts)])
-    if splits := names_under(names, "true_error/"):  # only simulated learners have it
-        measures = {words(split): partial(_mean_error, split=split) for split in splits}
-        charts = [chart(title, measure, "true error", statistic=iqm) for title, measure in measures.items()]
-        rows = [[one.variant.label, *(summary_of(one.average(each)) for each in measures.values())] for one in variants]
+        charts = [chart(title, name, unit, t_interval, None) for name, (title, unit) in logged.items()]
+        yield Section("Training", f"{_MEANS} Different learners' losses are not comparable.", [Row(charts)])
+    if splits := names_under(names, "true_error/"):
+        errors = {split: partial(_mean_error, split=split) for split in splits}
+        rows: list[dict[str, Cell]] = [
+            {"variant": one.label, **{split: rate(one.average(errors[split]), statistic=iqm) for split in errors}}
+            for one in variants
+        ]
         about = "The curriculum's estimate against the truth, as the mean gap over groups. The table is over training."
-        yield Section("True error", about, [legend, Row(charts), Table(["variant", *map(str.lower, measures)], rows)])
-
-
-def _legend(variants: Sequence[VariantRuns]) -> Legend:
-    return Legend([Series(one.variant.label, color, []) for one, color in zip(variants, PALETTE, strict=False)])
+        yield section("True error", about, rows, [chart(words(split), errors[split], "true error") for split in errors])
 
 
 def _chart(
@@ -69,24 +69,18 @@ def _chart(
     title: str,
     measure: Measure,
     y_title: str,
-    *,
-    statistic: Any = np.mean,
-    rate: bool = True,
-    timed: bool = False,
-    y: tuple[float, float] | None = (0, 1),
+    summarise: Callable[[np.ndarray], Interval] = band,
+    y: Range | None = (0, 1),
+    against: str | None = None,
 ) -> Chart:
-    """Each variant's statistic over seeds within its band. A `rate` lies between 0 and 1."""
-    series = []
-    for one, color in zip(variants, PALETTE, strict=False):
-        x, values = one.known(measure, "seconds" if timed else None)
-        if len(x):
-            center, *ends = (band if rate else t_interval)(values, statistic)
-            bounds = list(zip(*(side.tolist() for side in ends), strict=True)) * (len(values) > 1)
-            points = list(zip(x.tolist(), center.tolist(), strict=True))
-            series.append(Series(one.variant.label, color, points, bounds=bounds))
-    if timed:
-        return Chart(title, series, y_title, "seconds", y=y)
-    return Chart(title, series, y_title, x=(0, max(one.variant.value("episodes") for one in variants)), y=y)
+    """Each variant's statistic over seeds within its band, against episodes or another metric."""
+
+    def series(one: VariantRuns) -> Series:
+        x, values = one.known(measure, against)
+        return Series(one.label, points(x, *summarise(values)) if len(x) else [])
+
+    x = None if against else (0, max(one.variant.value("episodes") for one in variants))
+    return Chart(title, list(map(series, variants)), y_title, against or "episodes", x=x, y=y)
 
 
 def _mean_error(line: Line, split: str) -> float:

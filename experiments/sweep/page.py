@@ -5,8 +5,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from magellax.experiments.formatting import as_toml, counted
-from magellax.experiments.pages.document import document, header
-from magellax.experiments.pages.parts import PALETTE, Page, Part
+from magellax.experiments.pages.document import document
+from magellax.experiments.pages.parts import PALETTE, Page, Part, Section
 from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.storage.metrics import Line
 from magellax.experiments.suggestions import suggest
@@ -41,13 +41,12 @@ def sweep_page(folder: SweepFolder, baseline: str | None, place: Path) -> Page:
         folder.write(RESULTS, as_csv(rows(plan.axes, runs)))
         _write_best(folder, files)
 
-    title = folder.path.resolve().name
     about = f"{counted(len(variants), 'variant')} and {counted(len(plan.seeds), 'seed')}: {count_states(runs)}."
     about += f" {RESULTS} has every evaluation."
     if plan.rounds_left:
         about += f" Halving has {counted(plan.rounds_left, 'round')} to go after this one; repeat the sweep's command."
     parts = variant_sections(variants, orders, reference, plan.axes, place, found)
-    return Page(title, [header("sweep", title, about + cut_note(variants)), *parts])
+    return Page("sweep", folder.path.resolve().name, about, parts)
 
 
 def _write_best(folder: SweepFolder, files: Mapping[str, str]) -> None:
@@ -61,14 +60,10 @@ def _write_best(folder: SweepFolder, files: Mapping[str, str]) -> None:
 
 def find_baseline(variants: Sequence[VariantRuns], label: str | None) -> VariantRuns:
     """The variant with this label, or by default the first that halving has not stopped."""
-    labels = [one.variant.label for one in variants]
+    labels = [one.label for one in variants]
     if label is not None and label not in labels:
         raise ValueError(f"there is no variant {label!r}; {suggest(label, labels[:MAX_ROWS])}")
     return variants[labels.index(label)] if label else min(variants, key=lambda one: one.variant.stopped)
-
-
-def cut_note(variants: Sequence[VariantRuns]) -> str:
-    return f" The tables show the baseline and the best variants, {MAX_ROWS} in all." * (len(variants) > MAX_ROWS)
 
 
 def variant_sections(
@@ -89,13 +84,15 @@ def variant_sections(
 
     listed, plotted = best(MAX_ROWS), best(len(PALETTE))
     names: Line = {name: None for one in listed for lines in one.lines.values() for line in lines for name in line}
-    parts: list[Part] = [*tables.mixed(listed), *tables.corrected(listed), *tables.unlike(listed), *first]
+    parts: list[Part] = [*tables.warnings(listed), *first]
+    if len(listed) < len(variants):
+        parts.append(Section("A selection", f"The tables show the baseline and the best variants, {MAX_ROWS} in all."))
     if names:
         parts += [charts.success(plotted, names, len(variants)), tables.scores(listed, names)]
         for environment, order in orders.items():
             peers = [one for one in listed if one.variant.environment == order[0].one.variant.environment]
             parts += _comparisons(peers, reference, varied, environment)
-        parts += [tables.mastery(listed, names), *charts.causes(plotted, names)]
+        parts += [tables.mastery(listed), *charts.causes(plotted, names)]
     runs = [run for one in variants for run in one.runs]
     return [*parts, *tables.unfinished(runs), tables.settings(listed, varied, place)]
 
@@ -107,13 +104,9 @@ def _comparisons(
 
     def distance(one: VariantRuns) -> tuple[bool, bool, int]:
         unlike = sum(one.variant.value(name) != reference.variant.value(name) for name in varied)
-        return one is not reference, _length(one) != _length(reference), unlike
+        return one is not reference, one.stopped_at != reference.stopped_at, unlike
 
     baseline = min(peers, key=distance, default=reference)
     # A variant that halving stopped at another length has no result to compare.
-    alike = [one for one in peers if _length(one) == _length(baseline)]
+    alike = [one for one in peers if one.stopped_at == baseline.stopped_at]
     return [tables.comparisons(alike, baseline, environment)] if len(alike) > 1 else []
-
-
-def _length(one: VariantRuns) -> int | None:
-    return one.variant.value("episodes") if one.variant.stopped else None

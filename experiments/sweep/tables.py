@@ -2,24 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from magellax.experiments.formatting import counted
-from magellax.experiments.pages.parts import Cell, Fold, Link, Section, Table, words
+from magellax.experiments.pages.parts import Cell, Fold, Link, Section, Table, Tally, section, words
 from magellax.experiments.statistics import (
-    format_interval,
-    format_median,
+    BySeed,
+    Estimate,
+    differences,
+    gap,
+    iqm,
     mean_success,
+    median_episodes,
     objective,
-    paired,
-    reachable,
-    summary_of,
+    rate,
+    sign_flip_p,
 )
 from magellax.experiments.storage.folder import REPORT, RunFolder
-from magellax.experiments.storage.metrics import MASTERY_EPISODES, REWARD, Line, names_under
+from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, REWARD, Line, names_under
 from magellax.experiments.sweep.folder import ENVIRONMENT
 from magellax.experiments.sweep.status import SweepRun
 from magellax.experiments.sweep.variants import VariantRuns, within
@@ -30,114 +33,95 @@ _MAX_LINKS = 50  # for one variant
 
 
 def scores(variants: Sequence[VariantRuns], names: Line) -> Section:
-    splits = names_under(names, "success/")
+    def row(one: VariantRuns) -> dict[str, Cell]:
+        results = {"train, over training": one.average()}
+        for split in names_under(names, "success/"):
+            results[f"{words(split).lower()}, at the end"] = one.final(partial(mean_success, split=split))
+        if REWARD in names:
+            results |= {"reward, over training": one.average(REWARD), "reward, at the end": one.final(REWARD)}
+        cells: dict[str, Cell] = {"variant": one.label, "finished": Tally(len(one.done), len(one.runs))}
+        cells |= {name: rate(by_seed, statistic=iqm) for name, by_seed in results.items()}
+        if failed := sum(run.state == "failed" for run in one.runs):
+            cells["failed"] = failed
+        if one.stopped_at:
+            cells["stopped at"] = one.stopped_at
+        return cells
 
-    def cells(one: VariantRuns) -> list[str]:
-        failed = sum(run.state == "failed" for run in one.runs)
-        finals = [summary_of(one.final(partial(mean_success, split=split))) for split in splits]
-        count = f"{len(one.done)} of {len(one.runs)}" + f", {failed} failed" * (failed > 0)
-        count += f", stopped at {one.variant.value('episodes'):,}" * one.variant.stopped
-        rewards = [summary_of(own(REWARD)) for own in (one.average, one.final) if REWARD in names]
-        return [one.variant.label, count, summary_of(one.average()), *finals, *rewards]
-
-    columns = ["variant", "finished", "train, over training"]
-    columns += [f"{words(split).lower()}, at the end" for split in splits]
-    columns += ["reward, over training", "reward, at the end"] * (REWARD in names)
     about = "Success, as the mean of the categories that can be reached: over finished seeds, with 95% intervals."
-    return Section("Interquartile means", about, [Table(columns, list(map(cells, variants)))])
+    return section("Interquartile means", about, map(row, variants))
 
 
-def mastery(variants: Sequence[VariantRuns], names: Line) -> Section:
-    categories = reachable([names])
-
-    def cell(one: VariantRuns, category: str) -> str:
+def mastery(variants: Sequence[VariantRuns]) -> Section:
+    def row(one: VariantRuns) -> list[Cell]:
         if one.variant.value("evaluation.train") < MASTERY_EPISODES:
-            return f"not judged: evaluation.train is under {MASTERY_EPISODES}"
-        by_seed = one.mastered().values()
-        if not by_seed or (any(by_seed) and not any(category in mastered for mastered in by_seed)):
-            return "-"
-        episodes = [mastered.get(category) for mastered in by_seed]
-        reached = [count for count in episodes if count is not None]
-        median = format_median(episodes, f"not within {one.variant.value('episodes'):,}")
-        spread = f", {min(reached):,} to {max(reached):,}" if len(reached) > 1 else ""
-        failed = sum(run.state == "failed" for run in one.runs)
-        return f"{median} ({len(reached)} of {len(episodes)}{spread}{f'; {failed} failed' * (failed > 0)})"
+            return [one.label, *[f"not judged: evaluation.train is under {MASTERY_EPISODES}"] * len(categories)]
+        seeds = one.mastered.values()
+        own = {name: median_episodes([times.get(name) for times in seeds]) for name in set().union(*seeds)}
+        return [one.label, *(own.get(name, "-") for name in categories)]
 
+    evaluated = {name: None for one in variants for times in one.mastered.values() for name in times}
+    categories = [name for name in evaluated if name != IMPOSSIBLE] or ["mastery"]
     about = (
-        "The median over seeds, with its 95% interval from six seeds on, then how many got there and their range. A "
-        "run that ended or failed without mastery counts as inf, so there is a median only if more than half got there."
+        "The median over seeds, with its 95% interval from six seeds on, and how many got there. A run that ended or "
+        "failed without mastery counts as inf, so there is a median only if more than half got there."
     )
-    body = [[one.variant.label, *(cell(one, name) for name in categories)] for one in variants]
-    return Section("Episodes to mastery", about, [Table(["variant", *categories], body)])
+    return Section("Episodes to mastery", about, [Table(["variant", *categories], list(map(row, variants)))])
 
 
 def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns, environment: str) -> Section:
-    def cells(one: VariantRuns) -> list[str]:
-        since = max(min(each.episodes, default=0) for each in (one, reference)) * _has_branch([one, reference])
-        found = [
-            paired(one.average(objective, since), reference.average(objective, since)),
-            paired(one.final(objective), reference.final(objective)),
-        ]
-        each = [
-            ["-"] * 3 if c is None else [format_interval(c.difference, "+.3f"), f"{c.wins} of {c.pairs}", f"{c.p:.3f}"]
-            for c in found
-        ]
-        return [one.variant.label, *each[0], *each[1]]
+    def paired(ours: BySeed, theirs: BySeed) -> list[Cell]:
+        gaps = list(differences(ours, theirs).values())
+        return [gap(ours, theirs), Tally(sum(x > 0 for x in gaps), len(gaps)), Estimate(sign_flip_p(gaps))]
 
-    maximised = reference.maximises
+    def row(one: VariantRuns) -> list[Cell]:
+        since = max(min(each.episodes, default=0) for each in (one, reference)) * _has_branch([one, reference])
+        over_training = paired(one.average(objective, since), reference.average(objective, since))
+        return [one.label, *over_training, *paired(one.final(objective), reference.final(objective))]
+
     about = (
-        f"{maximised.capitalize()} on the train split, minus that of {reference.variant.label} under the same seed: "
+        f"{reference.maximises.capitalize()} on the train split, minus that of {reference.label} under the same seed: "
         "the mean, with its 95% t interval. p is the two-sided sign-flip test, uncorrected; it takes six seeds to fall "
         "under 0.05."
     )
     about += " A branch is compared over the evaluations that both have." * _has_branch(variants)
     columns = ["variant", "over training", "seeds ahead", "p", "at the end", "seeds ahead at the end", "p at the end"]
-    body = [cells(one) for one in variants if one is not reference]
-    return Section(within("Paired by seed", environment), about, [Table(columns, body)])
+    rows = [row(one) for one in variants if one is not reference]
+    return Section(within("Paired by seed", environment), about, [Table(columns, rows)])
 
 
 def _has_branch(variants: Sequence[VariantRuns]) -> bool:
     return any(one.variant.value("branch_from") for one in variants)
 
 
-def unlike(variants: Sequence[VariantRuns]) -> list[Section]:
-    """A warning if the variants had other tasks, or are measured over other spans."""
-    each = [one.variant for one in variants if not one.variant.stopped]
-    names = [name for name in UNLIKE if len({repr(variant.value(name)) for variant in each}) > 1]
-    about = f"The variants differ in {', '.join(names)}, so their means and mastery do not measure the same thing."
-    return [Section("Warning: not like for like", about)] if names else []
+def warnings(variants: Sequence[VariantRuns]) -> Iterator[Section]:
+    """A section for each reason why the results cannot simply be compared."""
+    records = {one.label: list(_records(one.runs)) for one in variants}
+    inputs = {
+        label: {(one["frozen_weights"], one.get("environment_version")) for one in own if "frozen_weights" in one}
+        for label, own in records.items()
+    }
+    if mixed := ", ".join(label for label in inputs if len(inputs[label]) > 1):
+        about = f"The seeds of {mixed} differ in their model's files, their text or their environment's version."
+        yield Section("Warning: runs that are not alike", about)
+
+    corrections = [record.get("corrected") for own in records.values() for record in own]
+    if any(corrections) and any(not one or "episodes" in one for one in corrections):
+        about = (
+            "Some results are from before a correction, which `corrected` in their runs' config.json names, and others "
+            "from after it. To compare like with like, train all the runs in a new folder."
+        )
+        yield Section("Warning: results from before a correction", about)
+
+    whole = [one.variant for one in variants if not one.stopped_at]
+    if unlike := ", ".join(name for name in UNLIKE if len({repr(variant.value(name)) for variant in whole}) > 1):
+        about = f"The variants differ in {unlike}, so their means and mastery do not measure the same thing."
+        yield Section("Warning: not like for like", about)
 
 
-def mixed(variants: Sequence[VariantRuns]) -> list[Section]:
-    """A warning if a variant's seeds had different weights, goal text or environment versions."""
-
-    def inputs(run: SweepRun) -> tuple[str, int] | None:
-        try:
-            record = RunFolder(run.folder).read_record()
-            return record["frozen_weights"], record["environment_version"]
-        except (ValueError, KeyError):
-            return None
-
-    labels = [one.variant.label for one in variants if len(set(map(inputs, one.runs)) - {None}) > 1]
-    about = (
-        f"The seeds of {', '.join(labels)} differ in their model's files, their text or their environment's version."
-    )
-    return [Section("Warning: runs that are not alike", about)] if labels else []
-
-
-def corrected(variants: Sequence[VariantRuns]) -> list[Section]:
-    """A warning if some results are from before the corrections of evaluation and reward, and others from after."""
-    earlier = later = False
-    for run in (run for one in variants for run in one.runs):
+def _records(runs: Sequence[SweepRun]) -> Iterator[dict[str, Any]]:
+    for run in runs:
         with contextlib.suppress(ValueError):  # it has not begun
-            record = RunFolder(run.folder).read_record()
-            is_earlier = "corrected" in record
-            earlier, later = earlier or is_earlier, later or not is_earlier or "episodes" in record["corrected"]
-    about = (
-        "Some results are from an earlier release, which evaluated every seed with the same luck, and whose default "
-        "reward paid for some wrong answers. To compare like with like, train all the runs in a new folder."
-    )
-    return [Section("Warning: results from before a correction", about)] if earlier and later else []
+            yield RunFolder(run.folder).read_record()
 
 
 def settings(variants: Sequence[VariantRuns], varied: Sequence[str], place: Path) -> Section:
@@ -150,16 +134,19 @@ def settings(variants: Sequence[VariantRuns], varied: Sequence[str], place: Path
         reports = ((run.seed, run.folder / REPORT) for run in one.runs[:_MAX_LINKS])
         return [Link(str(seed), os.path.relpath(path.resolve(), place)) for seed, path in reports if path.exists()]
 
-    grid = [["variant", *varied], *([one.variant.label, *(value(one, name) for name in varied)] for one in variants)]
     if len(varied) > max(len(variants), 4):  # a table is better long than wide
-        grid = [list(column) for column in zip(*grid, strict=True)]
-        grid[0][0] = "setting"
+        labels = [one.label for one in variants]
+        differing = Table(["setting", *labels], [[name, *(value(one, name) for one in variants)] for name in varied])
+    else:
+        differing = Table(
+            ["variant", *varied], [[one.label, *(value(one, name) for name in varied)] for one in variants]
+        )
     common = common_settings([one.variant.settings for one in variants])
     shared = Table(["setting", "value"], [[name, str(value)] for name, value in common.items()])
-    runs = Table(["variant", "name", "seeds"], [[one.variant.label, one.variant.name, links(one)] for one in variants])
+    runs = Table(["variant", "name", "seeds"], [[one.label, one.variant.name, links(one)] for one in variants])
     about = "A dash marks a setting that a variant lacks. Each seed links to its run's own report."
-    differing = [Fold("That differ", [Table(grid[0], grid[1:])], open=True)] * bool(varied)
-    return Section("Settings", about, [*differing, Fold("In common", [shared]), Fold("Runs", [runs], open=True)])
+    folds = [Fold("That differ", [differing], open=True)] * bool(varied)
+    return Section("Settings", about, [*folds, Fold("In common", [shared]), Fold("Runs", [runs], open=True)])
 
 
 def common_settings(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -173,7 +160,8 @@ def common_settings(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def unfinished(runs: Sequence[SweepRun]) -> list[Section]:
     left = sorted((run for run in runs if run.state != "done"), key=lambda run: run.state != "failed")
-    body = [[run.name, run.variant.label, run.state, f"{run.episodes:,}", run.cause] for run in left[:MAX_ROWS]]
+    rows: list[list[Cell]] = [[run.name, run.label, run.state, run.episodes, run.cause] for run in left[:MAX_ROWS]]
     about = counted(len(left), "run") + f", of which these are the first {MAX_ROWS}" * (len(left) > MAX_ROWS) + "."
-    table = Table(["run", "variant", "state", "episodes", "cause"], body)
-    return [Section("Not finished", about, [table])] if left else []
+    return [Section("Not finished", about, [Table(["run", "variant", "state", "episodes", "cause"], rows)])] * bool(
+        left
+    )

@@ -23,6 +23,15 @@ class VariantRuns:
     variant: Variant
     runs: Sequence[SweepRun]
 
+    @property
+    def label(self) -> str:
+        return self.variant.label
+
+    @property
+    def stopped_at(self) -> int | None:
+        """The episodes at which halving stopped it, if it did."""
+        return self.variant.value("episodes") if self.variant.stopped else None
+
     @cached_property
     def lines(self) -> dict[int, list[Line]]:
         """The metrics lines of each seed."""
@@ -84,6 +93,7 @@ class VariantRuns:
         counted = self.episodes >= since
         return self._by_seed(measure, lambda values: values[counted].mean()) if counted.any() else {}
 
+    @cached_property
     def mastered(self) -> dict[int, dict[str, int | None]]:
         """Episodes to mastery for each seed that is done or failed to train. One whose log was lost is left out."""
         failed = [run.seed for run in self.runs if run.state == "failed" and not run.is_damaged]
@@ -118,9 +128,8 @@ class Ranked(NamedTuple):
     @property
     def merit(self) -> tuple[float, bool, float]:
         """How far halving let it train, then whether every seed has a result, then their interquartile mean."""
-        variant, values = self.one.variant, list(self.results.values())
-        reached = variant.value("episodes") if variant.stopped else math.inf
-        return reached, self.is_complete, round(float(iqm(values)), 9) if values else -math.inf
+        result = round(float(iqm(list(self.results.values()))), 9) if self.results else -math.inf
+        return self.one.stopped_at or math.inf, self.is_complete, result
 
 
 def rankings(variants: Sequence[VariantRuns], rank_by: RankBy) -> dict[str, list[Ranked]]:

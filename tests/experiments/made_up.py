@@ -8,8 +8,8 @@ from magellax.experiments.storage.folder import AUDIT, FIRST_EMBEDDINGS, LAST_EV
 from magellax.experiments.sweep.launch import store_of
 from magellax.experiments.sweep.status import read_states
 
-MASTERS_AT = {"magellan": 100_000, "frontier": 60_000, "balanced": 60_000, "ek-online-alp": 50_000}
-"""Episodes for the animals, less 5,000 for each seed after the first. Other samplers never get there."""
+MASTERS_AT = {"magellan": 100_000, "balanced": 60_000, "ek-online-alp": 50_000}
+"""Episodes for the animals, less 5,000 for each seed after the first. Other curricula never get there."""
 ERRORS = {"uniform": 0.06, "online-alp": 0.4, "ek-online-alp": 0.04}
 
 
@@ -49,25 +49,24 @@ def write_run(path, settings):
     folder.write_json(FIRST_EMBEDDINGS, {"points": mixed})
     folder.write_json(LAST_EVALUATION, {"episodes": lines[-1]["episodes"], "embeddings": {"points": apart}})
     alarm = ["proxy"] * ("farmable" in str(settings["goal_changes"]))
-    shares = {"explore": 0.7, "progress": 0.15, "follow_up": 0.1, "review": 0.05}
-    entry = {"kind": "reflection", "episodes": lines[-1]["episodes"], "alarms": alarm, "shares": shares}
+    entry = {"kind": "reflection", "episodes": lines[-1]["episodes"], "alarms": alarm}
     folder.write(AUDIT, json.dumps(entry) + "\n")
 
 
 def line(settings, episodes):
-    sampler, offset = settings["curriculum"], settings["seed"] - 201
+    curriculum, offset = settings["curriculum"], settings["seed"] - 201
     found = {"episodes": episodes + 3, "env_steps": 6 * episodes, "evaluation_episodes": 8 * episodes}
     found["updates"] = 4 * episodes // settings["rollout.envs"]
     found["seconds"] = episodes / settings["rollout.envs"] ** 0.5
     if "mind.memory" in settings:
         return found | town_line(settings, offset)
-    mastered = episodes >= MASTERS_AT.get(sampler, 10**9) - 5000 * offset
+    mastered = episodes >= MASTERS_AT.get(curriculum, 10**9) - 5000 * offset
     splits = ["train", *["unseen_scenes", "unseen_objects"] * (settings["evaluation.held_out"] > 0)]
     for category in TASKS if settings["env"] == "task-zoo" else CATEGORIES:
         success = 0 if category == "impossible" else 1 if mastered or "vore" not in category else 0.2
         found |= {f"share/{category}": 0.2, f"practice_success/{category}": success}
         for group in (f"{split}/{category}" for split in splits if split == "unseen_scenes" or category in CATEGORIES):
-            believed = success - ERRORS.get(sampler, 0.06)
+            believed = success - ERRORS.get(curriculum, 0.06)
             found |= {f"success/{group}": success, f"competence/{group}": believed, f"uncertainty/{group}": 0.1}
             found[f"true_competence/{group}"] = success
             found |= {f"watch/{name}/competence/{group}": believed - ERRORS[name] for name in settings["watch"]}

@@ -6,7 +6,7 @@ from magellax.experiments import make_config
 from magellax.experiments.cli import main
 from magellax.experiments.run.cautions import mind_cautions, regulation_cautions
 from magellax.experiments.studies.catalogue import STUDIES
-from magellax.experiments.studies.protocol import Options
+from magellax.experiments.studies.study import Options
 
 
 def cautions(preset, settings):
@@ -50,7 +50,7 @@ def test_a_setting_that_another_part_defeats_is_named(preset, settings, message)
 
 @pytest.mark.parametrize("name", ["self-regulation", "introspection"])
 def test_no_arm_of_a_study_is_cautioned(name):
-    for arm in STUDIES[name].arms(Options()):
+    for arm in STUDIES[name].arms_under(Options()):
         settings = dict(arm.settings)
         assert not cautions(settings.pop("preset"), settings), arm.label
 

@@ -16,8 +16,9 @@ from magellax.experiments import make_config, make_sweep
 from magellax.experiments.cli import main
 from magellax.experiments.pages import charts
 from magellax.experiments.pages.latex import as_latex, escaped
-from magellax.experiments.pages.parts import Chart, Page, Row, Section, Series, Table
+from magellax.experiments.pages.parts import Chart, Page, Point, Row, Section, Series, Table, Tally
 from magellax.experiments.pages.publish import publish
+from magellax.experiments.statistics import Estimate, median_episodes
 from magellax.experiments.storage.folder import METRICS, RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.planning import plan_sweep
@@ -105,15 +106,32 @@ def test_a_sweeps_figures_have_its_data_and_its_labels_as_text(folders):
         assert {HOSTILE, "episodes"} <= {*drawing.itertext()}
         assert b"/Type3" not in (out / f"{name}.pdf").read_bytes()
     assert escaped(HOSTILE) + " & 2 of 2 & 0.250" in (out / "interquartile-means.tex").read_text()
-    assert table(out / "paired-by-seed.csv")[1][:5] == ["learner.gamma=0.75", "0.5", "0.5", "0.5", "2 of 2"]
+    assert table(out / "paired-by-seed.csv")[1][:5] == ["learner.gamma=0.75", "0.5", "0.5", "0.5", "2"]
 
 
 def test_every_kind_of_chart_is_drawn_under_a_safe_name_of_its_own(tmp_path):
-    one = [Series("a\x00" + "w" * 300, "series-0", [(1, 0), (2, 1)], bounds=[(0, 1), (float("nan"),) * 2])]
+    one = [Series("a\x00" + "w" * 300, [Point(1, 0, 0, 1), Point(2, 1)])]
     kinds = [{"kind": "stack"}, {"kind": "dots", "rows": ["x" * 99, "y"]}, {"kind": "dots", "log_x": True}]
-    publish(Page("", [Section("../..", "", [Row([Chart("é", one, "y", **kind) for kind in kinds])])]), tmp_path)
+    publish(
+        Page("run", "", "", [Section("../..", "", [Row([Chart("é", one, "y", **kind) for kind in kinds])])]), tmp_path
+    )
     assert sorted(path.stem for path in tmp_path.glob("*.svg") if ET.parse(path)) == ["figure", "figure-2", "figure-3"]
     assert [row[1:5] for row in table(tmp_path / "figure-2.csv")[1:]] == [["1", "x" * 99, "0", "1"], ["2", "y", "", ""]]
+
+
+def test_a_tables_csv_has_its_numbers_unrounded_in_columns_of_their_own(tmp_path):
+    rows = [["a", Estimate(1 / 3, 0.25, 0.5, 3), median_episodes([10, 30, None]), Tally(1, 2), 12_345]]
+    rows.append(["0.5", Estimate(), "not judged", Tally(0, 2), 0])
+    publish(Page("run", "", "", [Section("t", "", [Table(list("vwxyz"), rows)])]), tmp_path)
+    assert table(tmp_path / "t.csv") == [
+        ["v", "w", "w, low", "w, high", "x", "x, mastered", "x, of", "y", "y, of", "z"],
+        ["a", str(1 / 3), "0.25", "0.5", "30.0", "2", "3", "1", "2", "12345"],
+        ["0.5", "", "", "", "not judged", "", "", "0", "2", "0"],
+    ]
+    assert (
+        "a & 0.333 [0.250, 0.500] & 30 (2 of 3) & 1 of 2 & 12,345".replace("[", "{[}")
+        in (tmp_path / "t.tex").read_text()
+    )
 
 
 @given(st.text())

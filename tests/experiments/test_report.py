@@ -6,7 +6,7 @@ import pytest
 
 from magellax.experiments import make_config
 from magellax.experiments.pages import charts
-from magellax.experiments.pages.sections import mastered_share
+from magellax.experiments.pages.parts import Chart, Row, Series, points
 from magellax.experiments.report import write_report
 from magellax.experiments.run.diagnostics import calibration, projection
 from magellax.experiments.storage.folder import FIRST_EMBEDDINGS, LAST_EVALUATION, METRICS, RunFolder
@@ -39,12 +39,24 @@ def test_the_projection_is_that_of_an_svd(shape):
     assert found["variance"] == pytest.approx((scales[:2] ** 2).sum() / (scales**2).sum())
 
 
-def test_a_draw_is_mastered_only_between_two_good_evaluations():
-    lines = [
-        {"episodes": number, "success/train/a": success, "share/a": 0.25, "share/b": 0.75}
-        for number, success in enumerate([1, 1, 0.5, 1])
+def test_a_stack_spans_each_value_from_the_point_before():
+    series = [Series("a", points([2, 5], [0.25, 0.5])), Series("b", points([2, 5], [0.75, 0.5]))]
+    _, upper = charts.stacked(Chart("", series, "", kind="stack", x=(1, 5)))
+    assert [(x, low, high) for x, _, low, high, *_ in upper.points] == [
+        (1, 0.25, 1),
+        (2, 0.25, 1),
+        (2, 0.5, 1),
+        (5, 0.5, 1),
     ]
-    assert mastered_share(lines) == [(0, 0), (1, 0.25), (2, 0), (3, 0)]
+
+
+def test_a_name_has_one_colour_in_a_row_even_where_another_has_no_points():
+    first, second = [Series("a", []), Series("grey", [], "grey")], [Series("b", points([1], [1])), Series("a", [])]
+    assert Row([Chart("", first, ""), Chart("", second, "")]).colors == {
+        "a": "series-0",
+        "b": "series-1",
+        "grey": "grey",
+    }
 
 
 def test_ticks_are_round_and_inside_the_range():
@@ -71,6 +83,8 @@ def test_a_report_needs_only_stored_files_and_escapes_all_their_text(tmp_path):
             "episodes": 5,
             "calibration": {MARKUP: {"brier": 0.125, "error": 0.25, "bins": [[0.5, 0.75, 4]]}},
             "embeddings": embeddings,
+            "charts": {MARKUP: [f"share/{MARKUP}"], "Never logged": ["other"]},
+            "world": {"haven": "</script>" + MARKUP},
             "transcripts": [{"category": MARKUP, "goal": MARKUP, "success": True, "steps": [step]}],
         },
     )
@@ -78,4 +92,5 @@ def test_a_report_needs_only_stored_files_and_escapes_all_their_text(tmp_path):
     assert "<blink" not in page
     assert "&lt;blink&gt;&amp; (watching)" in page
     assert "Brier score 0.125, calibration error 0.250" in page
+    assert "More metrics" in page and "Never logged" not in page and page.count("</script>") == 2
     assert not re.search(r"src=|href=|url\(|@import", page)

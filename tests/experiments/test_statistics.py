@@ -6,8 +6,21 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from magellax.experiments.report.statistics import curve, interval, iqm, mean_success, median_episodes, paired
-from magellax.experiments.statistics import band, format_median, median_interval, t_interval
+from magellax.experiments.pages.parts import cell_text
+from magellax.experiments.statistics import (
+    band,
+    curve,
+    differences,
+    estimate,
+    gap,
+    interval,
+    iqm,
+    mean_success,
+    median_episodes,
+    rate,
+    sign_flip_p,
+    t_interval,
+)
 
 
 def two_modes(rng, shape, share):
@@ -85,26 +98,40 @@ def test_the_interquartile_mean_drops_a_quarter_at_each_end():
 def test_pairing_finds_a_small_gap_under_a_wide_spread():
     theirs = {seed: 10.0 * seed for seed in range(7)}
     ours = {seed: 10 * seed + 0.1 + 0.01 * seed for seed in (0, 1, 2, 3, 4, 5, 99)}
-    found, oracle = paired(ours, theirs), stats.ttest_rel(list(ours.values())[:6], list(theirs.values())[:6])
-    assert (found.wins, found.pairs, found.p) == (6, 6, 2 / 2**6)
-    assert found.difference == pytest.approx((0.125, *oracle.confidence_interval()))
-    assert paired({8: 1.0}, theirs) is None
+    oracle = stats.ttest_rel(list(ours.values())[:6], list(theirs.values())[:6])
+    assert gap(ours, theirs)[:4] == pytest.approx((0.125, *oracle.confidence_interval(), 6))
+    assert sign_flip_p(list(differences(ours, theirs).values())) == 2 / 2**6
+    assert cell_text(gap({8: 1.0}, theirs)) == "-"
 
 
-@pytest.mark.parametrize(("episodes", "median"), [([10, 30, None], 30), ([10, None], None), ([10, 20], 15)])
+def test_an_estimate_is_students_and_leaves_out_seeds_with_no_value():
+    values = [0.3, 0.5, 0.45]
+    assert estimate(dict(enumerate(values)))[1:3] == pytest.approx(
+        tuple(stats.ttest_1samp(values, 0).confidence_interval())
+    )
+    assert (cell_text(estimate({1: 0.5, 2: math.nan})), cell_text(estimate({}))) == ("0.500", "-")
+
+
+def test_a_rate_stays_inside_its_range():
+    by_seed = {1: 0.77, 2: 0.98, 3: 1.0}
+    assert 0 < rate(by_seed).low < rate(by_seed).mean < rate(by_seed).high <= 1 < estimate(by_seed).high
+
+
+@pytest.mark.parametrize(("episodes", "median"), [([10, 30, None], 30), ([10, None], math.inf), ([10, 20], 15)])
 def test_a_run_without_mastery_counts_as_the_slowest(episodes, median):
-    assert median_episodes(episodes) == median
+    assert median_episodes(episodes).median == median
 
 
 @pytest.mark.parametrize("seeds", [3, 5, 6, 8, 9, 10, 25])
 def test_the_medians_interval_is_the_sign_tests(seeds):
     oracle = stats.quantile_test(np.arange(seeds)).confidence_interval()
-    assert median_interval(range(seeds))[1:] == pytest.approx(tuple(oracle), nan_ok=True)
+    assert median_episodes(range(seeds))[1:3] == pytest.approx(tuple(oracle), nan_ok=True)
 
 
 def test_a_censored_run_leaves_the_medians_interval_open():
-    assert format_median([1000, 2000, 3000, 4000, 5000, None]) == "3,500 [1,000, inf]"
-    assert (format_median([1000, 2000, None]), format_median([1000, None], "never")) == ("2,000", "never")
+    assert cell_text(median_episodes([1000, 2000, 3000, 4000, 5000, None])) == "3,500 [1,000, inf] (5 of 6)"
+    assert cell_text(median_episodes([1000, 2000, None])) == "2,000 (2 of 3)"
+    assert cell_text(median_episodes([1000, None])) == "- (1 of 2)"
 
 
 def test_curves_line_up_on_the_schedule():
@@ -113,6 +140,6 @@ def test_curves_line_up_on_the_schedule():
 
 
 def test_a_difference_of_rates_stays_within_one_and_any_other_is_free():
-    assert paired({0: 0.9, 1: 0.1}, {0: 0.1, 1: 0.5}).difference == pytest.approx((0.2, -1, 1))
+    assert gap({0: 0.9, 1: 0.1}, {0: 0.1, 1: 0.5})[:3] == pytest.approx((0.2, -1, 1))
     margin = 12.7062 * 6  # Student's t for one degree of freedom, times the standard error
-    assert paired({0: 9, 1: 1}, {0: 1, 1: 5}).difference == pytest.approx((2, 2 - margin, 2 + margin), abs=1e-3)
+    assert gap({0: 9, 1: 1}, {0: 1, 1: 5})[:3] == pytest.approx((2, 2 - margin, 2 + margin), abs=1e-3)

@@ -1,8 +1,9 @@
 """Studies from their arms to their report. Training is made up, except in the slow tests at the end."""
 
+import dataclasses
 import json
-import math
 import shutil
+import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import numpy as np
@@ -11,27 +12,29 @@ from scipy import stats
 
 from magellax.experiments import make_config, run_study
 from magellax.experiments.cli import main
+from magellax.experiments.statistics import estimate
 from magellax.experiments.studies import findings, launch, scaling
 from magellax.experiments.studies.catalogue import STUDIES
-from magellax.experiments.studies.findings import Claim, estimate, gap, rate
+from magellax.experiments.studies.findings import Claim, Results
 from magellax.experiments.studies.introspection import at_equal_calls
-from magellax.experiments.studies.mastery import lapses
+from magellax.experiments.studies.learning import lapses
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
-from magellax.experiments.studies.records import Results
-from magellax.experiments.studies.regulation.phases import change_tables, late_area, switching_gain
+from magellax.experiments.studies.regulation.comparison import World, switching_gain
 from magellax.experiments.studies.regulation.retention import summary
+from magellax.experiments.studies.study import Arm, Options
 from tests.experiments import made_up
 from tests.experiments.tiny import contents
 
-KEPT = sorted((Path(__file__).parents[2] / "results").glob("*/results.json"))
+ROOT = Path(__file__).parents[2]
+KEPT = sorted((ROOT / "results").glob("*/results.json"))
 
 
 @pytest.fixture
 def trainer(monkeypatch):
     monkeypatch.setattr(launch, "run_plan", trainer := made_up.Trainer())
     monkeypatch.setattr(scaling, "_modelled_ms", lambda settings: None)  # it compiles for minutes
-    monkeypatch.setattr("magellax.experiments.studies.page.as_svg", lambda figure: "<svg/>")  # drawing is slow
+    monkeypatch.setattr(launch, "_draw_figures", lambda *_: None)  # it takes a second
     return trainer
 
 
@@ -46,20 +49,6 @@ def rows(results, title):
 
 def verdicts(results):
     return [claim["verdict"] for claim in results["claims"]]
-
-
-def test_an_interval_is_students_and_a_gap_is_paired():
-    values = [0.3, 0.5, 0.45]
-    found, oracle = estimate(dict(enumerate(values))), stats.ttest_1samp(values, 0).confidence_interval()
-    assert (found.low, found.high) == pytest.approx(tuple(oracle))
-    assert str(gap({1: 0.2, 2: 0.7, 3: 0.5}, {1: 0.1, 2: 0.6, 4: 0})) == "+0.100 [+0.100, +0.100]"
-    assert str(gap({1: 0.9, 2: 0.1}, {1: 0.1, 2: 0.5})) == "+0.200 [-1.000, +1.000]"
-    assert (str(estimate({1: 0.5, 2: math.nan, 3: None})), str(estimate({}))) == ("0.500", "-")
-
-
-def test_a_rate_stays_inside_its_range():
-    by_seed = {1: 0.77, 2: 0.98, 3: 1.0}
-    assert 0 < rate(by_seed).low < rate(by_seed).mean < rate(by_seed).high <= 1 < estimate(by_seed).high
 
 
 @pytest.mark.parametrize(
@@ -89,9 +78,10 @@ def test_the_measures_have_their_hand_worked_values():
 @pytest.mark.slow
 def test_curricula_judges_known_curves_and_other_studies_share_its_runs(trainer, tmp_path):
     results = study("curricula", tmp_path)
-    assert verdicts(results) == ["reproduced"] * 4 and len(trainer.trained) == 5 * 5 + 3 * 3
+    assert verdicts(results) == ["reproduced"] * 4 and len(trainer.trained) == 4 * 5 + 3 * 3
     mastery = rows(results, "Episodes to mastery")
-    assert (mastery["magellan"]["all"], mastery["plr"]["all"]) == ("90,000 (5 of 5)", "- (0 of 3)")
+    assert mastery["magellan"]["all"] == {"median": 90_000, "low": None, "high": None, "mastered": 5, "of": 5}
+    assert mastery["plr"]["all"] == {"median": None, "low": None, "high": None, "mastered": 0, "of": 3}
     assert rows(results, "Success")["uniform"]["over training"]["mean"] == 0.6
 
     trainer.trained.clear()
@@ -105,7 +95,7 @@ def test_curricula_judges_known_curves_and_other_studies_share_its_runs(trainer,
 def test_estimation_computes_what_eval_alp_would_cost(trainer, tmp_path):
     table = rows(study("estimation", tmp_path), "Error over training")
     assert table["25k"]["of eval-alp"] == 24_992 * 2048 * 51
-    assert (table["50k"]["magellan"]["mean"], table["full"]["online-alp"]) == (0.06, "cannot run")
+    assert (table["50k"]["magellan"]["mean"], table["full"]["online-alp"]["seeds"]) == (0.06, 0)
 
 
 def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_path):
@@ -142,7 +132,8 @@ def test_mastery_compares_with_magellan_seed_by_seed(trainer, tmp_path):
     assert verdicts(results) == ["reproduced"]
     assert results["claims"][0]["tests"][0]["mean"] == pytest.approx(40_000 + 5_000 / 3)
     ours = rows(results, "Reliability")["balanced"]
-    assert (ours["end with all over 0.9"], ours["lapses"], ours["error"]["mean"]) == ("3 of 3", "0 of 57", 0.06)
+    assert (ours["end with all over 0.9"], ours["error"]["mean"]) == ({"number": 3, "of": 3}, 0.06)
+    assert rows(results, "Episodes to mastery")["balanced"]["lapses"] == {"number": 0, "of": 57}
 
 
 def test_ingredients_changes_one_setting_in_each_arm(trainer, tmp_path):
@@ -150,7 +141,7 @@ def test_ingredients_changes_one_setting_in_each_arm(trainer, tmp_path):
     stored = [json.loads(path.read_text())["settings"] for path in (tmp_path / "store").glob("*/config.json")]
     usual = json.loads(make_config("default", {"seed": 201}).to_json())
     assert sorted(sum(one[name] != usual[name] for name in usual) for one in stored) == [0] + [1] * 8
-    assert rows(results, "Ingredients")["no critic"]["minus the default"]["mean"] == 0
+    assert rows(results, "Success")["no critic"]["minus the default"]["mean"] == 0
 
 
 def test_environments_pairs_each_task_with_uniform(trainer, tmp_path):
@@ -169,7 +160,7 @@ def test_scaling_times_each_run_alone(trainer, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["curricula", "adapters", "scaling"])
 def test_mastery_is_never_counted_from_evaluations_too_small_to_judge_it(trainer, tmp_path, name):
-    with pytest.raises(ValueError, match=r"raise evaluation\.train to 256"):
+    with pytest.raises(ValueError, match=r"evaluation\.train must be at least 256"):
         study(name, tmp_path, settings={"base": {"evaluation.train": 255}})
     assert not trainer.trained
 
@@ -241,6 +232,16 @@ def test_a_study_goes_through_all_its_stages(trainer, tmp_path, name):
     assert set(verdicts(results)) == {"undecided"}
 
 
+def shifting(areas, unrun=()):
+    """Self-regulation's results, from each method's area by seed."""
+    arms = {arm.label: arm.settings for arm in STUDIES["self-regulation"].arms_under(Options())}
+    records = {
+        f"shifting: {method}": {seed: {"episodes": [1, 1, 1], "success": [area]} for seed, area in own.items()}
+        for method, own in areas.items()
+    }
+    return Results({label: arms[label] for label in (*records, *unrun)}, records)
+
+
 def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus():
     areas = {
         "full loop": {1: 0.7, 2: 0.7},
@@ -248,59 +249,29 @@ def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus
         "balanced": {1: 0.6, 2: 0.6, 3: 0.8},
         "magellan": {1: 0.8, 2: 0.8, 3: 0.7},
     }
-    rest = {"episodes": [1, 1, 1], "skills": 1, "variety": 1, "unseen_scenes": 1, "alarms": {}, "reflections": 1}
-    records = {
-        f"shifting: {method}": {seed: rest | {"success": [area]} for seed, area in own.items()}
-        for method, own in areas.items()
-    }
-    found = STUDIES["self-regulation"].analyse(Results({label: {} for label in records}, records))
-    (test,) = found.claims[0].tests
+    claim, *rest = STUDIES["self-regulation"].analyse(shifting(areas))
+    (test,) = claim.tests
     assert test.quantity.endswith("minus balanced") and test.found.mean == pytest.approx(0.1)
-    assert {row[2].seeds for row in found.tables[0].rows} == {2}
-    (picking,) = (table for table in found.tables if table.title == "The strategy to beat")
-    assert [(row[1], row[3].mean, row[4]) for row in picking.rows] == [
-        ("balanced", 0.8, "the pick"),
-        ("magellan", 0.7, ""),
-    ]
-
-
-def test_the_shares_that_the_strategies_drew_are_reported_and_none_under_a_syllabus(trainer, tmp_path):
-    arms = ["shifting: always review", "shifting: fixed curriculum"]
-    results = study("self-regulation", tmp_path, seeds=1, only=arms)
-    (table,) = (table for table in results["tables"] if table["title"] == "What each strategy drew")
-    assert table["rows"] == [["shifting: always review", "0.70", "0.15", "0.10", "0.05"]]
+    table = next(one for one in rest if one[0] == "The shifting world").parts[-1]
+    assert [(row[2].seeds, row[-1].seeds) for row in table.rows] == [(2, 0), (2, 0), (2, 1), (2, 1)]
 
 
 def test_beating_the_strategies_that_have_run_decides_nothing_while_one_has_not():
-    rest = {"episodes": [1, 1, 1], "skills": 1, "variety": 1, "unseen_scenes": 1, "alarms": {}, "reflections": 1}
-    records = {
-        f"shifting: {method}": {seed: rest | {"success": [area + slope * seed]} for seed in range(3)}
-        for method, area, slope in [("full loop", 0.9, 0.01), ("balanced", 0.5, 0)]
-    }
+    areas = {"full loop": {0: 0.9, 1: 0.91, 2: 0.92}, "balanced": dict.fromkeys(range(3), 0.5)}
 
     def verdict(*unrun):
-        results = Results({label: {} for label in (*records, *unrun)}, records)
-        return STUDIES["self-regulation"].analyse(results).claims[0].verdict
+        return next(STUDIES["self-regulation"].analyse(shifting(areas, unrun))).verdict
 
     assert verdict() == verdict("shifting: fixed curriculum", "steady: magellan") == "reproduced"
     assert verdict("shifting: magellan") == "undecided"
-    records["shifting: magellan"] = {3: rest | {"success": [0.6]}}  # the best, but only on a seed for picking
+    areas["magellan"] = {3: 0.6}  # the best, but only on a seed for picking
     assert verdict() == "undecided"
 
 
 def test_the_late_area_begins_after_the_second_change():
-    settings = {"arm": {"goal_changes": ["15:shift:renamed", "25:shift:rules", "45:replace:25k"]}}
-    results = Results(settings, {"arm": {1: {"episodes": [10, 50, 10], "success": [0, 0, 0.3, 0.6, 0.9]}}})
-    assert late_area(results, "arm") == {1: pytest.approx(0.6)}
-    assert late_area(results, "another") == {}
-
-
-def test_an_alarm_notices_a_change_only_in_the_period_after_it():
-    settings = {"arm": {"goal_changes": ["15:shift:renamed", "35:shift:rules"]}}
-    alarms = {1: {"change": [15, 16, 25, 46]}, 2: {"change": [20, 45], "proxy": [5]}, 3: {}}
-    records = {seed: {"episodes": [10, 50, 10], "alarms": own} for seed, own in alarms.items()}
-    (table,) = change_tables(Results(settings, {"arm": records}), "arm")
-    assert table.rows == [["arm", "2 of 3", "1 of 3", 2]]
+    settings = {"curriculum": "uniform", "goal_changes": ["15:shift:renamed", "25:shift:rules", "45:replace:25k"]}
+    world = World(Results({"shifting: arm": settings}, {}), "shifting")
+    assert world.late_area({"episodes": [10, 50, 10], "success": [0, 0, 0.3, 0.6, 0.9]}) == pytest.approx(0.6)
 
 
 def test_the_oracle_switches_only_between_phases_and_alike_on_every_seed():
@@ -324,13 +295,77 @@ def test_results_json_alone_continues_a_study(trainer, tmp_path):
     trainer.trained, trainer.failing = [], ()
     results = study("calibration", tmp_path, seeds=1)
     assert [label for label, *_ in trainer.trained] == ["trunk", "other rules"]  # a branch needs its parent again
-    assert rows(results, "Detectors")["a reward to farm"]["proxy"] == "1 of 1, after 18,253 (planted)"
+    detected = rows(results, "Detectors")["a reward to farm"]
+    assert list(detected.values())[1:] == ["proxy", {"number": 1, "of": 1}, 18_253]
+
+
+def begun_under(monkeypatch, folder, arms, **options):
+    """Train the study adapters while the catalogue has other arms for it."""
+    with monkeypatch.context() as patch:
+        patch.setitem(STUDIES, "adapters", dataclasses.replace(STUDIES["adapters"], arms=arms))
+        return study("adapters", folder, **options)
+
+
+def test_a_stored_arm_that_the_catalogue_lacks_goes_on_beside_those_that_it_adds(trainer, tmp_path, monkeypatch):
+    arms = [STUDIES["adapters"].arms[0], Arm("gone", {"curriculum": "plr"}, range(2))]
+    begun_under(monkeypatch, tmp_path, arms, only=["A: separate"])
+    results = study("adapters", tmp_path)
+    assert [label[0] for label in rows(results, "Success")] == list("ABCDg") and len(trainer.trained) == 4 * 3 + 2
+
+
+def test_arms_that_the_catalogue_has_changed_go_on_as_stored(trainer, tmp_path, monkeypatch, capsys):
+    arms = [Arm("A: separate", {"curriculum": "plr"}, range(1))]
+    before = begun_under(monkeypatch, tmp_path, arms, episodes=10_000)
+    assert study("adapters", tmp_path, episodes=10_000) == before
+    assert "continues with its stored arms" in capsys.readouterr().err
+    (arm,) = study("adapters", tmp_path, episodes=10_000, seeds=2)["arms"]
+    assert (arm["settings"]["curriculum"], arm["seeds"], len(trainer.trained)) == ("plr", [201, 202], 2)
+    with pytest.raises(ValueError, match="episodes is 10000, not unset"):
+        study("adapters", tmp_path)
+
+
+def test_a_study_with_no_results_yet_takes_other_options(trainer, tmp_path):
+    trainer.failing = ("A: separate", "D: frozen")
+    assert study("adapters", tmp_path, quick=True, model="small")["missing_runs"] == 4
+    assert {arm["settings"]["model"] for arm in study("adapters", tmp_path, quick=True)["arms"]} == {"tiny"}
+
+
+def test_results_in_an_earlier_form_keep_their_arms_and_their_budgets(trainer, tmp_path):
+    settings = {
+        "preset": "default",
+        "model": "tiny",
+        "evaluation.train": 256,
+        "sampler": "frontier",
+        "rollout.envs": 512,
+    }
+    record = {"steps_per_second": 1, "step_bytes": 1, "mastered": {"grasp": None}, "trained": 200_000}
+    stored = {"format": 1, "release": 2, "study": "scaling", "quick": False, "machines": []}
+    stored["arms"] = [{"label": "512 envs", "settings": settings, "seeds": [201, 202], "parent": None, "stretch": None}]
+    stored["runs"] = [{"arm": "512 envs", "seed": 201, "record": record}]
+    (tmp_path / "scaling").mkdir()
+    (tmp_path / "scaling/results.json").write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match="model is tiny, not small"):
+        study("scaling", tmp_path, model="small")
+    results = study("scaling", tmp_path, model="tiny")
+    assert trainer.trained == [("512 envs", 202, 200_000)] and results["runs"][0] == stored["runs"][0]
+    assert [arm["settings"]["curriculum"] for arm in results["arms"]] == ["frontier"]
+
+
+def test_no_branch_starts_from_a_parent_that_has_trained_further(trainer, tmp_path):
+    study("calibration", tmp_path, quick=True, seeds=1, only=["trunk"])
+    (trunk,) = (tmp_path / "store").iterdir()
+    made_up.write_run(trunk, json.loads((trunk / "config.json").read_text())["settings"] | {"episodes": 200})
+    with pytest.raises(ValueError, match="trained past the point"):
+        study("calibration", tmp_path, quick=True, seeds=1)
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("adapters --seeds 1 --model small", "model is tiny, not small"),
+        ("adapters --quick", "quick is False, not True"),
+        ("domains --episodes 10", "cannot take another episodes"),
+        ("prompts --model small", "cannot take another model"),
         ("curricula", "holds the study adapters"),
         ("adaptors", "did you mean adapters"),
         ("adapters --seeds 0", "seeds must be at least 1"),
@@ -341,8 +376,8 @@ def test_results_json_alone_continues_a_study(trainer, tmp_path):
 def test_other_options_never_mix_with_stored_results(trainer, tmp_path, monkeypatch, capsys, flags, message):
     study("adapters", tmp_path, seeds=1)
     monkeypatch.chdir(tmp_path)
-    Path("curriculum.toml").write_text('[base]\nsampler = "plr"')
-    Path("grid.toml").write_text('[grid]\nsampler = ["plr"]')
+    Path("curriculum.toml").write_text('[base]\ncurriculum = "plr"')
+    Path("grid.toml").write_text('[grid]\ncurriculum = ["plr"]')
     before = contents(tmp_path)
     assert main(["study", *flags.split(), "--out", "adapters"]) == 2
     assert message in capsys.readouterr().err and contents(tmp_path) == before
@@ -353,8 +388,8 @@ def test_other_options_never_mix_with_stored_results(trainer, tmp_path, monkeypa
     [
         ({"evaluation.every": 0}, "at least 1"),
         ({"evaluation.every": "x"}, "a whole number"),
-        ({"evaluation.held_out": 0}, "needs held-out goals"),
-        ({"env": "little-zoo"}, "runs in shifting-zoo"),
+        ({"evaluation.held_out": 0}, "held_out must be at least 1"),
+        ({"env": "little-zoo"}, "cannot take another env"),
         ({"curriculum.stop_on": ["proxy"]}, "must reach their end"),
     ],
 )
@@ -382,11 +417,21 @@ def test_the_papers_full_size_is_the_same_command(trainer, tmp_path):
 
 
 @pytest.mark.parametrize("path", KEPT, ids=lambda path: path.parent.name)
-def test_the_kept_findings_follow_from_the_kept_records(tmp_path, path):
+def test_the_kept_findings_follow_from_the_kept_records(trainer, tmp_path, path):
     shutil.copy(path, tmp_path)
     assert main(["report", str(tmp_path)]) == 0
     assert json.loads((tmp_path / "results.json").read_text()) == json.loads(path.read_text())
     assert path.stat().st_size < 150_000 and "<h2>Runs</h2>" in (tmp_path / "report.html").read_text()
+
+
+def test_the_manuals_figure_is_that_of_the_kept_records(tmp_path):
+    shutil.copy(ROOT / "results/mastery/results.json", tmp_path)
+    assert main(["report", str(tmp_path)]) == 0
+    drawn, shown = (
+        {*ET.parse(path).getroot().itertext()}
+        for path in (tmp_path / "figures/success.svg", ROOT / "docs/results/success.svg")
+    )
+    assert {"balanced", "magellan", "grow_carnivore", "100k"} <= drawn & shown
 
 
 LONGEST = dict.fromkeys(STUDIES.keys() - {"curricula", "reasoning", "prompts"}, pytest.mark.exhaustive)

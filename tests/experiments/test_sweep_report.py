@@ -83,9 +83,9 @@ def test_the_page_has_bands_scores_mastery_and_pairs_and_escapes_its_text(sweep,
     assert "<blink" not in page and not re.search(r"src=|href=\"[a-z]+:|url\(|@import|\bnan\b", page)
     assert page.count('class="band"') == 6  # two variants, on two charts of success and one of a loss
     for cells in (
-        "2 of 3, 1 failed</td><td>0.875 [0.000, 1.000]",
-        "201 (2 of 3, 100 to 201; 1 failed)",
-        "not within 400 (0 of 2)",
+        "2 of 3</td><td>0.875 [0.000, 1.000]",
+        "201 (2 of 3)",
+        "- (0 of 2)",
         "+0.625 [-0.963, +1.000]</td><td>2 of 2</td><td>0.500",  # 0.625 ± 12.706 * 0.125, and at most 1
         "&lt;blink&gt;diverged",
     ):
@@ -100,7 +100,11 @@ def test_damage_to_one_run_costs_the_others_nothing(sweep):
     (sweep / "failures" / f"{runs[2].name}.json").write_text("")
     assert main(["report", str(sweep)]) == 0
     page = (sweep / "report.html").read_text()
-    assert "metrics.jsonl is damaged" in page and "cause is damaged" in page and "1 of 3, 2 failed" in page
+    assert (
+        "metrics.jsonl is damaged" in page
+        and "cause is damaged" in page
+        and re.search("1 of 3</td>(<td>[^<]*</td>){2}<td>2<", page)
+    )
 
 
 @pytest.mark.parametrize(("wanted", "done"), [(300, True), (250, False)])
@@ -144,7 +148,7 @@ def test_a_run_of_the_fullest_town_is_done_one_update_past_its_length(tmp_path):
     with pytest.raises(ValueError, match=f"between 1 and {MAX_PEOPLE}"):
         Zombies(people=MAX_PEOPLE + 1)
     (tmp_path / SUMMARY).write_text(json.dumps({"episodes": 2 * 64}))
-    assert is_done(tmp_path, {"env": "zombies,people=64", "episodes": 1, "rollout.envs": 2, "rollout.steps": 1}.get)
+    assert is_done(tmp_path, {"env": "zombies,people=64", "episodes": 1, "rollout.envs": 2}.get)
 
 
 @pytest.mark.parametrize("log", [METRICS, AUDIT])
@@ -163,10 +167,10 @@ def test_a_finished_run_with_a_damaged_log_is_not_done_until_it_is_restored(swee
 @pytest.mark.parametrize(
     ("records", "warned"),
     [
-        ([{}, {"release": 2}], False),
-        ([{"release": 3}] * 2, False),
-        ([{}, {"release": 3}], True),
-        ([{"corrected": {}}], True),
+        ([{}, {}], False),
+        ([{"corrected": {"parts": ["evaluation"]}}] * 2, False),
+        ([{"corrected": {"parts": ["evaluation"]}}, {}], True),
+        ([{"corrected": {"parts": ["evaluation"], "episodes": 100}}], True),
     ],
 )
 def test_results_from_both_sides_of_the_corrections_are_pointed_out(sweep, records, warned):

@@ -12,8 +12,7 @@ import pytest
 from magellax.experiments import RunConfig, load_run, make_config, train
 from magellax.experiments.cli import following, main
 from magellax.experiments.pages.document import document
-from magellax.experiments.pages.parts import Page
-from magellax.experiments.pages.town import replay
+from magellax.experiments.pages.parts import Page, Replay
 from magellax.experiments.run.programs import Programs
 from tests.experiments.fake import sharing
 from tests.experiments.tiny import flags
@@ -66,7 +65,7 @@ def test_the_replay_steps_through_a_world_in_a_browser(tmp_path):
     find("[data-play]").click();
     setTimeout(() => { look(); document.title = JSON.stringify([seen, find("[data-play]").textContent]); }, 1000);
     </script>"""
-    (tmp_path / "report.html").write_text(document(Page("", [replay(WORLD), clicks])), encoding="utf-8")
+    (tmp_path / "report.html").write_text(document(Page("run", "", "", [Replay(WORLD)])) + clicks, encoding="utf-8")
     quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
     options = [
         *quiet.split(),

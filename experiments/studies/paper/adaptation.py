@@ -1,70 +1,45 @@
 """Q4: one MAGELLAN run is branched at several points onto unseen goals, and each curriculum takes over."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from magellax.experiments.config import make_config
-from magellax.experiments.statistics import mean_success
-from magellax.experiments.studies.findings import (
-    Cell,
-    Claim,
-    Figure,
-    Findings,
-    Panel,
-    Series,
-    Table,
-    Test,
-    change,
-    gap,
-)
+from magellax.experiments.pages.parts import Cell, Chart, Section, section
+from magellax.experiments.statistics import RATE_GAPS, Estimate, estimate, gap, mean_success
+from magellax.experiments.studies.findings import Claim, Results, Test, mean_curve
 from magellax.experiments.studies.paper.curricula import PAPER_CURRICULA
-from magellax.experiments.studies.protocol import QUICK, Arm, Options, Study
-from magellax.experiments.studies.records import BySeed, Finished, Record, Results, episodes_of
+from magellax.experiments.studies.records import Finished, Record, entry
+from magellax.experiments.studies.study import HELD_OUT, LONG_RUN, MASTERY, Arm, Settings, Study
 
-SPACING, QUICK_SPACING = 50_000, QUICK["episodes"]
-"""Episodes between branch points, and in each branch."""
+SPACING = 50_000  # episodes between branch points, and in each branch
 WINDOWS = 5  # the score is taken over one to five fifths of a branch
 
 
-def arms(options: Options) -> list[Arm]:
-    options.require_env("little-zoo")
-    spacing = QUICK_SPACING if options.quick else SPACING
-    swaps = 3 if options.preset is None else max(1, make_config(options.preset).episodes // SPACING)
-    common = options.with_defaults({"episodes": swaps * SPACING, "evaluation.train": 256, "evaluation.held_out": 256})
-    if common["episodes"] % spacing:
+def arms(base: Settings) -> Iterator[Arm]:
+    """Three swaps, or as many as fit in the episodes or the preset that the user gives."""
+    swaps = 3 if base["preset"] == LONG_RUN["preset"] else max(1, make_config(base["preset"]).episodes // SPACING)
+    episodes = base.get("episodes", swaps * SPACING)
+    spacing = min(SPACING, episodes)
+    if episodes % spacing:
         raise ValueError(f"the study adaptation branches every {spacing:,} episodes; ask for a multiple of that")
-    every = common.get("evaluation.every", 5_000)
     # The trunk is evaluated only where it branches. Its success on unseen objects is the success at the swap.
-    trunk = {"curriculum": "magellan", "watch": ["ek-online-alp"], "evaluation.every": spacing}
-    (first,) = options.arms(common | {"episodes": spacing}, {_trunk(spacing): trunk})
-    swap = {"goals": "unseen-objects", "watch": [], "evaluation.every": every, "evaluation.held_out": 0}
-    found = [first]
-    for point in range(spacing, common["episodes"] + 1, spacing):
-        if point > spacing:
-            found.append(Arm(_trunk(point), {"episodes": point}, first.seeds, _trunk(point - spacing)))
-        found += [
-            Arm(
-                _branch(name, point),
-                {"curriculum": name, "episodes": point + spacing, **swap},
-                first.seeds,
-                _trunk(point),
-            )
-            for name in (PAPER_CURRICULA[:1] if options.quick else PAPER_CURRICULA)
-        ]
-    return found
-
-
-def _trunk(point: int) -> str:
-    return f"trunk to {point:,}"
-
-
-def _branch(curriculum: str, point: int) -> str:
-    return f"{curriculum} from {point:,}"
+    root = {"curriculum": "magellan", "watch": ["ek-online-alp"], "evaluation.every": spacing}
+    swap = {"goals": "unseen-objects", "watch": [], "evaluation.held_out": 0}
+    swap["evaluation.every"] = base.get("evaluation.every", 5_000)
+    parent = None
+    for point in range(spacing, episodes + 1, spacing):
+        trunk = f"trunk to {point:,}"
+        yield Arm(trunk, {"episodes": point} | ({} if parent else root), parent=parent)
+        for name in PAPER_CURRICULA:
+            yield Arm(f"{name} from {point:,}", {"curriculum": name, "episodes": point + spacing, **swap}, parent=trunk)
+        parent = trunk
 
 
 def record(run: Finished) -> Record:
     if run.run.label.startswith("trunk"):
         return {"at_swap": mean_success(run.lines[-1], "unseen_objects")}
-    return run.grid() | {"success": run.curve(mean_success)}
+    return run.grid() | {"success": run.values(mean_success)}
 
 
 def gain(at_swap: float, success: list[float], share: float = 1) -> float:
@@ -76,55 +51,52 @@ def gain(at_swap: float, success: list[float], share: float = 1) -> float:
     return float(np.trapezoid(np.interp(fine, times, [at_swap, *success]) - at_swap, fine) / share)
 
 
-def analyse(results: Results) -> Findings:
+def analyse(results: Results) -> Iterator[Claim | Section]:
     points = [settings["episodes"] for label, settings in results.settings.items() if label.startswith("trunk")]
-    curricula = [name for name in PAPER_CURRICULA if _branch(name, points[0]) in results.settings]
 
     def from_swap(curriculum: str, point: int) -> dict[int, list[float]]:
         """By seed, the success at the swap and at each evaluation of the branch."""
-        at_swap = results.each(_trunk(point), lambda record: record["at_swap"])
-        after = results.each(_branch(curriculum, point), lambda record: record["success"])
+        at_swap = results.each(f"trunk to {point:,}", entry("at_swap"))
+        after = results.each(f"{curriculum} from {point:,}", entry("success"))
         return {seed: [at_swap[seed], *after[seed]] for seed in after if seed in at_swap}
 
-    def score(curriculum: str, share: float = 1) -> BySeed:
-        """The mean over the branch points, for the seeds that have them all."""
-        gains = [
-            {seed: gain(own[0], own[1:], share) for seed, own in from_swap(curriculum, at).items()} for at in points
-        ]
-        return {
-            seed: float(np.mean([one[seed] for one in gains])) for seed in gains[0] if all(seed in g for g in gains)
-        }
+    def scores(curriculum: str, share: float = 1) -> dict[int, float]:
+        """The mean gain over the branch points, for the seeds that have them all."""
+        curves = [from_swap(curriculum, point) for point in points]
+        seeds = set.intersection(*map(set, curves))
+        return {seed: float(np.mean([gain(own[seed][0], own[seed][1:], share) for own in curves])) for seed in seeds}
 
-    def scored(curriculum: str, **bounds: float) -> Test:
-        return Test(f"gain of {curriculum}", change(score(curriculum)), **bounds)
+    def score(curriculum: str, share: float = 1) -> Estimate:
+        return estimate(scores(curriculum, share), "+.3f", RATE_GAPS)
 
-    def panel(point: int) -> Panel:
-        lines = [
-            Series(name, [point, *episodes_of(results.first(_branch(name, point)))], list(curves.values()))
-            for name in curricula
-            if (curves := from_swap(name, point))
-        ]
-        return Panel(f"swapped at {point:,}", lines, y_label="success on the new goals")
+    def row(name: str) -> dict[str, Cell]:
+        shares = np.arange(1, WINDOWS + 1) / WINDOWS
+        return {"curriculum": name} | {f"first {share * points[0]:,.0f}": score(name, share) for share in shares}
 
-    by_progress = [name for name in PAPER_CURRICULA if name != "uniform"]
-    advantage = Test("gain of magellan minus that of uniform", gap(score("magellan"), score("uniform")), above=0)
-    claims = [
-        Claim(
-            "Every curriculum that follows progress gains after the swap",
-            "paper: positive scores",
-            [scored(name, above=0) for name in by_progress],
-        ),
-        Claim("Uniform alone loses", "paper: the only negative score", [scored("uniform", below=0)]),
-        Claim("MAGELLAN adapts better than Uniform", "paper: follows from those signs", [advantage]),
-    ]
-    shares = [window / WINDOWS for window in range(1, WINDOWS + 1)]
-    rows: list[list[Cell]] = [[name, *(change(score(name, share)) for share in shares)] for name in curricula]
-    header = ["curriculum", *(f"first {share * points[0]:,.0f}" for share in shares)]
+    def chart(point: int) -> Chart:
+        curves = {name: from_swap(name, point) for name in PAPER_CURRICULA}
+        count = max((len(own) for by_seed in curves.values() for own in by_seed.values()), default=0)
+        series = [mean_curve(name, np.linspace(point, point + points[0], count), curves[name]) for name in curves]
+        return Chart(
+            f"swapped at {point:,}", series, "success on the new goals", x=(point, point + points[0]), y=(0, 1)
+        )
+
+    gains = [Test(f"gain of {name}", score(name), above=0) for name in PAPER_CURRICULA if name != "uniform"]
+    loses = Test("gain of uniform", score("uniform"), below=0)
+    advantage = Test("gain of magellan minus that of uniform", gap(scores("magellan"), scores("uniform")), above=0)
+    yield Claim("Every curriculum that follows progress gains after the swap", "paper: positive scores", gains)
+    yield Claim("Uniform alone loses", "paper: the only negative score", [loses])
+    yield Claim("MAGELLAN adapts better than Uniform", "paper: follows from those signs", [advantage])
     about = f"Success minus success at the swap: the mean over a branch's first episodes, and {len(points)} swaps."
-    figure = Figure("success", "After the swap", "The mean of the four categories.", [panel(at) for at in points])
-    return Findings(claims, [Table("Gain after the swap", about, header, rows)], [figure])
+    yield section("Gain after the swap", about, map(row, PAPER_CURRICULA), map(chart, points))
 
 
 STUDY = Study(
-    "How quickly does each curriculum adapt when all goals are replaced by unseen ones?", arms, record, analyse
+    "How quickly does each curriculum adapt when all goals are replaced by unseen ones?",
+    LONG_RUN | MASTERY | {"evaluation.held_out": 256},
+    arms,
+    record,
+    analyse,
+    fixed=["env"],
+    needs=HELD_OUT,
 )

@@ -1,38 +1,35 @@
 """The ablation of what the competence estimator shares with the policy."""
 
-from magellax.experiments.studies import curves
-from magellax.experiments.studies.curves import ALL_FOUR
-from magellax.experiments.studies.findings import Claim, Findings, Test
-from magellax.experiments.studies.paper.curricula import long_runs
-from magellax.experiments.studies.protocol import Arm, Options, Study
-from magellax.experiments.studies.records import Results
+from collections.abc import Iterator
 
-A, B, C, D = LABELS = ("A: separate", "B: shared", "C: policy", "D: frozen")
+from magellax.experiments.pages.parts import Section
+from magellax.experiments.studies import learning
+from magellax.experiments.studies.findings import Claim, Results, Test
+from magellax.experiments.studies.study import LONG_RUN, MASTERY, Arm, Study
 
-
-def arms(options: Options) -> list[Arm]:
-    options.require_mastery()
-    labels = (A, D) if options.quick else LABELS
-    each = {label: {"curriculum": "magellan", "estimator.adapters": label.partition(" ")[2]} for label in labels}
-    return options.arms(long_runs(options), each)
+A, B, C, D = "A: separate", "B: shared", "C: policy", "D: frozen"
 
 
-def analyse(results: Results) -> Findings:
+def analyse(results: Results) -> Iterator[Claim | Section]:
     def masters(label: str, count: int) -> Test:
-        bounds = {"above": ALL_FOUR} if count == 4 else {"above": count - 0.5, "below": count + 0.5}
-        return Test(f"categories mastered under {label}", curves.categories_mastered(results, label), **bounds)
+        bounds = {"above": learning.ALL_FOUR} if count == 4 else {"above": count - 0.5, "below": count + 0.5}
+        return Test(f"categories mastered under {label}", learning.categories_mastered(results, label), **bounds)
 
-    advantages = [
-        Test(f"success over training, A minus {one[0]}", curves.area_gap(results, A, one), above=0) for one in (B, C, D)
-    ]
-    claims = [
-        Claim("Separate adapters (A) master all four categories", "paper: all four", [masters(A, 4)]),
-        Claim("Shared adapters (B, C) stop at herbivores", "paper: three categories", [masters(B, 3), masters(C, 3)]),
-        Claim("An estimator on the frozen model (D) stops at plants", "paper: two categories", [masters(D, 2)]),
-        Claim("Separate adapters learn fastest", "paper: its curves", advantages),
-    ]
-    figure = curves.success_figure(results, LABELS, "success", "MAGELLAN under each estimator")
-    return Findings(claims, [curves.success_table(results, A), curves.mastery_table(results)], [figure])
+    advantages = [results.ahead(A, other, learning.area, "success over training") for other in (B, C, D)]
+    yield Claim("Separate adapters (A) master all four categories", "paper: all four", [masters(A, 4)])
+    yield Claim("Shared adapters (B, C) stop at herbivores", "paper: three categories", [masters(B, 3), masters(C, 3)])
+    yield Claim("An estimator on the frozen model (D) stops at plants", "paper: two categories", [masters(D, 2)])
+    yield Claim("Separate adapters learn fastest", "paper: its curves", advantages)
+    yield learning.success_section(results, A)
+    yield learning.mastery_section(results)
 
 
-STUDY = Study("Does the competence estimator need adapters of its own?", arms, curves.learning, analyse)
+STUDY = Study(
+    "Does the competence estimator need adapters of its own?",
+    LONG_RUN | MASTERY,
+    [Arm(label, {"curriculum": "magellan", "estimator.adapters": label.split()[1]}) for label in (A, B, C, D)],
+    learning.record,
+    analyse,
+    needs=MASTERY,
+    quick_arms=[A, D],
+)

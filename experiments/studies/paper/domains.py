@@ -1,93 +1,70 @@
 """Q1 on other text: a simulated learner acquires categories in turn, so every estimate's true error is known."""
 
-from typing import Any
+from collections.abc import Iterator
 
-from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, gap, rate
-from magellax.experiments.studies.paper.errors import (
+from magellax.experiments.pages.parts import Section, section
+from magellax.experiments.studies.findings import Claim, Results, Test
+from magellax.experiments.studies.paper.estimation import (
     EQUIVALENCE_MARGIN,
     ESTIMATORS,
-    error_curves,
-    error_panel,
-    mean_error,
+    error_cells,
+    error_charts,
+    less_error,
 )
-from magellax.experiments.studies.protocol import QUICK, Arm, Options, Study
-from magellax.experiments.studies.records import Finished, Record, Results
+from magellax.experiments.studies.records import Finished, Record, mean
+from magellax.experiments.studies.study import QUICK_LENGTHS, Arm, Settings, Study
 
 PRETRAINED = "google/flan-t5-small"
 GROUPS = {"maths": 3, "babyai": 5}
-_METRICS = dict(
-    zip(ESTIMATORS, ("competence", "watch/online-alp/competence", "watch/ek-online-alp/competence"), strict=True)
-)
-_TURN = 10_000  # episodes between the onsets of two groups
+_TURN = 1_000  # episodes between the onsets of two groups, in a short arm
+_SHORT = {
+    "learner.speed": [4.0],
+    "rollout.envs": 16,
+    "estimator.batch_size": 16,
+    "estimator.memory": 200,
+    "estimator.learning_rate": 1e-3,
+    "evaluation.every": 250,
+    "evaluation.train": 16,
+}
 
 
-def arms(options: Options) -> list[Arm]:
+def arms(base: Settings) -> Iterator[Arm]:
     """Each domain at full length, and ten times shorter under both models, which a CPU can afford for Flan-T5."""
-    if options.preset is not None or options.episodes is not None:
-        raise ValueError("the study domains has a preset and a length for each domain; leave those options out")
-    common = options.with_defaults({"evaluation.held_out": 0, "text.held_out": 0.0}, QUICK)
-    if options.quick:  # the maths problems need reasoning-gym, and Flan-T5 a download
-        return options.arms(common, {"babyai": {"preset": "simulated-babyai"}})
-    each: dict[str, dict[str, Any]] = {}
     for domain, groups in GROUPS.items():
-        each[domain] = {"preset": f"simulated-{domain}"}
-        each[f"{domain}, short"] = each[domain] | _shortened(groups)
-        if common["model"] != PRETRAINED:  # or a run would be compared with itself
-            each[f"{domain}, short, flan-t5-small"] = each[f"{domain}, short"] | {"model": PRETRAINED}
-    return options.arms(common, each)
-
-
-def _shortened(groups: int) -> dict[str, Any]:
-    turn = _TURN // 10
-    return {
-        "episodes": groups * turn,
-        "learner.onset": [float(turn * group) for group in range(groups)],
-        "learner.speed": [4.0],
-        "rollout.envs": 16,
-        "estimator.batch_size": 16,
-        "estimator.memory": 200,
-        "estimator.learning_rate": 1e-3,
-        "evaluation.every": 250,
-        "evaluation.train": 16,
-        **({"text.longest": 120} if groups == GROUPS["maths"] else {}),
-    }
+        whole, onsets = {"preset": f"simulated-{domain}"}, [float(_TURN * group) for group in range(groups)]
+        short = {**whole, **_SHORT, "episodes": groups * _TURN, "learner.onset": onsets}
+        short |= {"text.longest": 120} if domain == "maths" else {}
+        yield Arm(domain, whole)
+        yield Arm(f"{domain}, short", short)
+        if base["model"] != PRETRAINED:  # or a run would be compared with itself
+            yield Arm(f"{domain}, short, flan-t5-small", short | {"model": PRETRAINED})
 
 
 def record(run: Finished) -> Record:
-    return run.grid() | {"error": error_curves(run, _METRICS, "true_competence")}
+    metrics = {name: "competence" if name == "magellan" else f"watch/{name}/competence" for name in ESTIMATORS}
+    return run.grid() | {"error": {name: run.errors(metrics[name], "true_competence").mean(axis=0) for name in metrics}}
 
 
-def analyse(results: Results) -> Findings:
-    def error(label: str, estimator: str = "magellan") -> dict[int, float]:
-        return mean_error(results, label, estimator)
+def analyse(results: Results) -> Iterator[Claim | Section]:
+    def alike(label: str) -> Test:
+        found = results.gap(label, f"{label}, flan-t5-small", mean("error", "magellan"))
+        return Test(f"{label}: error, minus that under flan-t5-small", found, -EQUIVALENCE_MARGIN, EQUIVALENCE_MARGIN)
 
-    better = [
-        Test(f"{label}: magellan minus online-alp", gap(error(label), error(label, "online-alp")), below=0)
-        for label in results.settings
-    ]
-    alike = [
-        Test(
-            f"{domain}, short: magellan's error, minus that under flan-t5-small",
-            gap(error(f"{domain}, short"), error(f"{domain}, short, flan-t5-small")),
-            -EQUIVALENCE_MARGIN,
-            EQUIVALENCE_MARGIN,
-        )
-        for domain in GROUPS
-    ]
-    claims = [
-        Claim("MAGELLAN tracks the truth better than Online-ALP", "paper: on maths and BabyAI-Text", better),
-        Claim("The choice of model matters little", "paper: Flan-T5-small, -base and Qwen2.5-0.5B do alike", alike),
-    ]
-    rows: list[list[Cell]] = [[label, *(rate(error(label, name)) for name in ESTIMATORS)] for label in results.labels]
+    better = [less_error(results, label, "online-alp") for label in results.settings]
+    yield Claim("MAGELLAN tracks the truth better than Online-ALP", "paper: on maths and BabyAI-Text", better)
+    source = "paper: Flan-T5-small, -base and Qwen2.5-0.5B do alike"
+    yield Claim("The choice of model matters little", source, [alike(f"{domain}, short") for domain in GROUPS])
     about = "The gap between a group's mean estimate and its true competence. All watch the same uniform draws."
-    panels = [error_panel(results, label) for label in results.labels]
-    return Findings(
-        claims,
-        [Table("True error over training", about, ["arm", *ESTIMATORS], rows)],
-        [Figure("error", "True error", "The mean of the groups.", panels)],
-    )
+    yield section("True error", about, [error_cells(results, label) for label in results.labels], error_charts(results))
 
 
 STUDY = Study(
-    "Does the estimator track a known truth on maths problems and BabyAI-Text missions?", arms, record, analyse
+    "Does the estimator track a known truth on maths problems and BabyAI-Text missions?",
+    {"model": "tiny", "evaluation.held_out": 0, "text.held_out": 0.0},
+    arms,
+    record,
+    analyse,
+    fixed=["preset", "episodes"],
+    quick=QUICK_LENGTHS,
+    quick_arms=["babyai"],  # the maths problems need reasoning-gym, and Flan-T5 a download
 )

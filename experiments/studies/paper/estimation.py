@@ -1,85 +1,87 @@
-"""Q1: how well each method knows the agent's competence as goals grow in number, and what that knowledge costs."""
+"""Q1: how well each method knows the agent's competence as goals grow in number, and what that knowledge costs.
+
+As in the paper, an error is taken for each category first, and then averaged over training.
+"""
+
+from collections.abc import Iterator
 
 from magellax.engine.curricula import EKEvalALP
-from magellax.experiments.studies.findings import Cell, Claim, Figure, Findings, Table, Test, gap, rate
-from magellax.experiments.studies.paper.errors import (
-    EQUIVALENCE_MARGIN,
-    ESTIMATORS,
-    error_curves,
-    error_panel,
-    mean_error,
-)
-from magellax.experiments.studies.protocol import QUICK, QUICK_LEARNER, Arm, Options, Study
-from magellax.experiments.studies.records import Finished, Record, Results
+from magellax.experiments.pages.parts import Cell, Chart, Section, section
+from magellax.experiments.statistics import gap
+from magellax.experiments.studies.findings import Claim, Results, Test
+from magellax.experiments.studies.records import Finished, Record, entry, mean
+from magellax.experiments.studies.study import LONG_RUN, QUICK, Arm, Study
 
 GOALS = {"25k": 24_992, "50k": 49_984, "100k": 99_968, "full": 19_531_250}
+ESTIMATORS = "magellan", "online-alp", "ek-online-alp"
 EVAL_ALP_EPISODES = EKEvalALP().evaluation_size
 """Episodes per goal and evaluation, from which the paper computes Eval-ALP's cost."""
+EQUIVALENCE_MARGIN = 0.05
+"""Errors that differ by less count as equal. It is about the spread of the paper's own errors."""
 
 # The watcher `uniform` reports the estimator, and scores no goals.
-_WATCHERS = dict(zip(ESTIMATORS, ("uniform", "online-alp", "ek-online-alp"), strict=True))
-
-
-def arms(options: Options) -> list[Arm]:
-    defaults = {"episodes": 50_000, "evaluation.every": 1_000, "evaluation.train": 64, "evaluation.held_out": 0}
-    quick = QUICK | QUICK_LEARNER | {"curriculum.evaluation_size": 8, "curriculum.evaluate_every": 40}
-    each = {
-        goals: {
-            "goals": goals,
-            "curriculum": "ek-eval-alp",
-            # Online-ALP needs a record for every goal.
-            "watch": [name for name in _WATCHERS.values() if (goals, name) != ("full", "online-alp")],
-        }
-        for goals in (["25k", "50k"] if options.quick else GOALS)
-    }
-    return options.arms(options.with_defaults(defaults, quick), each)
+_WATCHERS = {"uniform": "magellan", "online-alp": "online-alp", "ek-online-alp": "ek-online-alp"}
+ARMS = [
+    *(
+        Arm(goals, {"goals": goals, "curriculum": "ek-eval-alp", "watch": [*_WATCHERS]})
+        for goals in ("25k", "50k", "100k")
+    ),
+    # Online-ALP needs a record for every goal.
+    Arm("full", {"goals": "full", "curriculum": "ek-eval-alp", "watch": ["uniform", "ek-online-alp"]}),
+]
 
 
 def record(run: Finished) -> Record:
-    watching = run.run.variant.value("watch")
-    metrics = {name: f"watch/{watcher}/competence" for name, watcher in _WATCHERS.items() if watcher in watching}
-    episodes, every = map(run.run.variant.value, ("episodes", "curriculum.evaluate_every"))
+    watch, episodes, every = map(run.run.variant.value, ("watch", "episodes", "curriculum.evaluate_every"))
     return run.grid() | {
-        "error": error_curves(run, metrics, "competence"),
+        "error": {_WATCHERS[name]: run.errors(f"watch/{name}/competence", "competence").mean(axis=0) for name in watch},
         "ek_eval_alp_cost": run.lines[-1]["evaluation_episodes"],
         "evaluations": 1 + episodes // every,  # the first follows the first step
     }
 
 
-def analyse(results: Results) -> Findings:
-    def against(other: str, labels: list[str], **bounds: float) -> list[Test]:
-        return [
-            Test(
-                f"error on {label}, magellan minus {other}",
-                gap(mean_error(results, label, "magellan"), mean_error(results, label, other)),
-                **bounds,
-            )
-            for label in labels
-        ]
+def less_error(results: Results, label: str, other: str, below: float = 0) -> Test:
+    """MAGELLAN's error against that of another estimator in the same runs."""
+    found = gap(results.each(label, mean("error", "magellan")), results.each(label, mean("error", other)))
+    return Test(f"error on {label}, magellan minus {other}", found, below=below)
 
-    def row(label: str) -> list[Cell]:
-        first = results.first(label)
-        errors = [rate(mean_error(results, label, name)) for name in ESTIMATORS]
-        costs = first["ek_eval_alp_cost"], GOALS[label] * EVAL_ALP_EPISODES * first["evaluations"]
-        return [label, *(error if error.seeds else "cannot run" for error in errors), *costs]
+
+def error_cells(results: Results, label: str) -> dict[str, Cell]:
+    return {"arm": label} | {name: results.rate(label, mean("error", name)) for name in ESTIMATORS}
+
+
+def error_charts(results: Results) -> Iterator[Chart]:
+    for label in results.labels:
+        yield Chart(
+            label, [results.curve(label, entry("error", one))._replace(name=one) for one in ESTIMATORS], "error"
+        )
+
+
+def analyse(results: Results) -> Iterator[Claim | Section]:
+    def row(label: str) -> dict[str, Cell]:
+        return error_cells(results, label) | {
+            "extra episodes of ek-eval-alp": results.first(label)["ek_eval_alp_cost"],
+            "of eval-alp": GOALS[label] * EVAL_ALP_EPISODES * results.first(label)["evaluations"],
+        }
 
     papers = [label for label in results.settings if label != "full"]
-    claims = [
-        Claim(
-            "MAGELLAN is as accurate as the expert groups, with no evaluation episodes",
-            "paper: at 25k, 50k and 100k goals",
-            against("ek-online-alp", papers, below=EQUIVALENCE_MARGIN),
-        ),
-        Claim("Online-ALP is less accurate", "paper: at all three sizes", against("online-alp", papers, below=0)),
-    ]
+    alike = [less_error(results, label, "ek-online-alp", EQUIVALENCE_MARGIN) for label in papers]
+    better = [less_error(results, label, "online-alp") for label in papers]
+    source = "paper: at 25k, 50k and 100k goals"
+    yield Claim("MAGELLAN is as accurate as the expert groups, with no evaluation episodes", source, alike)
+    yield Claim("Online-ALP is less accurate", source, better)
     about = (
         "All watch the episodes that EK-Eval-ALP draws, and its evaluations are the reference. The three on the left "
         f"play no extra episode. Eval-ALP's cost is computed, at {EVAL_ALP_EPISODES:,} episodes a goal."
     )
-    header = ["goals", *ESTIMATORS, "extra episodes of ek-eval-alp", "of eval-alp"]
-    table = Table("Error over training, and cost", about, header, [row(label) for label in results.labels])
-    panels = [error_panel(results, label) for label in results.labels]
-    return Findings(claims, [table], [Figure("error", "Error", "The mean of the four categories.", panels)])
+    yield section("Error over training, and cost", about, map(row, results.labels), error_charts(results))
 
 
-STUDY = Study("How well does each method estimate competence, and at what cost?", arms, record, analyse)
+STUDY = Study(
+    "How well does each method estimate competence, and at what cost?",
+    LONG_RUN | {"episodes": 50_000, "evaluation.every": 1_000, "evaluation.train": 64, "evaluation.held_out": 0},
+    ARMS,
+    record,
+    analyse,
+    quick=QUICK | {"curriculum.evaluation_size": 8, "curriculum.evaluate_every": 40},
+)

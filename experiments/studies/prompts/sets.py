@@ -10,13 +10,12 @@ import numpy as np
 from magellax.experiments.goals.maths import generated_problems
 
 FAMILIES = {
-    "tuning": "basic_arithmetic chain_sum gcd leg_counting spell_backward number_sorting letter_jumble count_bits",
     "A": "simple_equations products lcm word_sorting caesar_cipher base_conversion fraction_simplification "
     "number_filtering",
     "B": "decimal_chain_sum letter_counting sentence_reordering word_sequence_reversal time_intervals power_function "
     "isomorphic_strings ransom_note",
 }
-"""Every sampler's defaults were chosen on the first."""
+"""The samplers' defaults were chosen on eight other families."""
 
 COMPLETIONS = 8
 SKILLS = -7.0, 3.0  # the families start evenly between these, in an order that the seed decides
@@ -38,18 +37,14 @@ class PromptSet(NamedTuple):
     wrapped: bool = False  # whether each prompt opens with an instruction that says nothing of its family
 
 
-def _sets(first: str, second: str) -> dict[str, PromptSet]:
-    return {
-        "length": PromptSet(first, "length", 0.9),
-        "wrapped": PromptSet(second, "length", 0.9, wrapped=True),
-        "words": PromptSet(second, "words", 0.9),
-        "hidden": PromptSet(first, "length", 0.0),
-        "repeated": PromptSet(second, "length", 0.3, each=40),
-        "large": PromptSet(second, "length", 0.9, each=6400),
-    }
-
-
-SETS = _sets("A", "B") | {f"tuning {name}": one for name, one in _sets("tuning", "tuning").items()}
+SETS = {
+    "length": PromptSet("A", "length", 0.9),
+    "wrapped": PromptSet("B", "length", 0.9, wrapped=True),
+    "words": PromptSet("B", "words", 0.9),
+    "hidden": PromptSet("A", "length", 0.0),
+    "repeated": PromptSet("B", "length", 0.3, each=40),
+    "large": PromptSet("B", "length", 0.9, each=6400),
+}
 
 
 class Policy:

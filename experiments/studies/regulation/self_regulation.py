@@ -1,17 +1,16 @@
 """The full loop against fixed ways of choosing goals, in a steady world and in one that shifts."""
 
-import dataclasses
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from magellax.engine.curricula.regulated.settings import STRATEGIES
 from magellax.experiments.statistics import mean_success
-from magellax.experiments.studies.protocol import Arm, Options, Study
 from magellax.experiments.studies.records import Finished, Record
-from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarms, strategy_shares
-from magellax.experiments.studies.regulation.comparison import analyse
-from magellax.experiments.studies.regulation.worlds import (
+from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarms
+from magellax.experiments.studies.regulation.comparison import (
     ANY_TARGET,
     FARMABLE,
     FULL,
@@ -20,9 +19,9 @@ from magellax.experiments.studies.regulation.worlds import (
     SCARCE,
     SHIFTING,
     STEADY,
-    SYLLABUS,
-    is_rival,
+    analyse,
 )
+from magellax.experiments.studies.study import DEFAULT_RUN, HELD_OUT, Arm, Settings, Study
 
 PICKING_SEEDS = 3  # further seeds of each fixed strategy, on which the best is picked
 
@@ -34,78 +33,61 @@ _LOOPS = {
     ANY_TARGET: _LOOP | {"env": "shifting-zoo,targets=any"},
 }
 _PLAIN = _LOOPS[NO_PROPOSAL] | _LOOPS[NO_REFLECTION]
-_MAGELLAN = {"curriculum": "magellan", "curriculum.pool_size": 2048}  # as many passes as the others make
+_FOCUSED = _PLAIN | {"curriculum.autonomy_floor": 1.0, "curriculum.focus": 0.55}
+_RIVALS: dict[str, dict[str, Any]] = {
+    "magellan": {"curriculum": "magellan", "curriculum.pool_size": 2048},  # as many passes as the others make
+    "balanced": {"curriculum": "balanced"},  # which is to explore always
+    **{f"always {one.replace('_', ' ')}": _FOCUSED | {"curriculum.may_choose": [one]} for one in STRATEGIES[1:]},
+}
 
 
-def _always(strategy: str, **bounds: float) -> dict[str, dict[str, Any]]:
-    """The loop with its focus fixed on one strategy."""
-    fixed = {"may_choose": [strategy], "autonomy_floor": 1.0, **bounds}
-    return {f"always {strategy.replace('_', ' ')}": _PLAIN | {f"curriculum.{name}": fixed[name] for name in fixed}}
-
-
-def _syllabus(episodes: int) -> dict[str, Any]:
-    """It selects goals by words that no shift changes, from easy to hard, and repeats three times."""
+def arms(base: Settings) -> Iterator[Arm]:
+    episodes = base["episodes"]
+    # The syllabus selects goals by words that no shift changes, from easy to hard, and repeats three times.
     turn = {0: "Grasp", 1: "Grow & water & seed", 3: "Grow & water & seed & baby"}
     stages = {episodes * (7 * lap + start) // 21: words for lap in range(3) for start, words in turn.items()}
-    syllabus = [f"{at}:{words}" for at, words in stages.items()]
-    return _PLAIN | {"curriculum.syllabus": syllabus, "curriculum.autonomy_cap": 0.0}
-
-
-def _methods(episodes: int) -> dict[str, dict[str, dict[str, Any]]]:
-    """The settings of each method in each world."""
-    fixed = {SYLLABUS: _syllabus(episodes), "magellan": _MAGELLAN}
-    fixed["balanced"] = {"curriculum": "balanced"}  # which is to explore always
-    for strategy in STRATEGIES[1:]:
-        fixed |= _always(strategy, focus=0.55)
-    reflecting = {name: _LOOPS[name] for name in (FULL, NO_REFLECTION)}
-    return {
-        STEADY: reflecting | fixed,
-        SHIFTING: _LOOPS | fixed,
-        SCARCE: {name: _LOOPS[name] for name in (FULL, ANY_TARGET, NO_PROPOSAL)},
-        FARMABLE: reflecting,
+    syllabus = {
+        "curriculum.syllabus": [f"{at}:{words}" for at, words in stages.items()],
+        "curriculum.autonomy_cap": 0.0,
     }
-
-
-def arms(options: Options) -> list[Arm]:
-    options.require_env("shifting-zoo")
-    options = dataclasses.replace(
-        options, settings={name: one for name, one in options.settings.items() if name != "env"}
-    )
-    defaults = {"env": "shifting-zoo", "episodes": 72_000, "evaluation.every": 4_000, "evaluation.train": 64}
-    common = options.with_defaults(defaults | {"evaluation.held_out": 32} | {"preset": "default"}, QUICK_REGULATED)
-    episodes = common["episodes"]
-    # Each falls midway between two evaluations, so that the area under the curve counts its dip fairly.
+    fixed = {"fixed curriculum": _PLAIN | syllabus} | _RIVALS
+    # Each change falls midway between two evaluations, so that the area under the curve counts its dip fairly.
     changes = {11: "shift:renamed", 21: "shift:rules", 29: "replace:unseen-objects+renamed+rules"}
-    worlds: dict[str, dict[str, Any]] = {
-        STEADY: {"goal_changes": []},
-        SHIFTING: {"goal_changes": [f"{episodes * part // 36}:{change}" for part, change in changes.items()]},
-        SCARCE: {"goals": "500"},
-        FARMABLE: {"goal_changes": [f"{episodes * 11 // 36}:shift:farmable"]},
+    worlds: dict[str, tuple[Settings, list[str]]] = {
+        STEADY: ({"goal_changes": []}, [FULL, NO_REFLECTION, *fixed]),
+        SHIFTING: (
+            {"goal_changes": [f"{episodes * at // 36}:{one}" for at, one in changes.items()]},
+            [*_LOOPS, *fixed],
+        ),
+        SCARCE: ({"goals": "500"}, [FULL, ANY_TARGET, NO_PROPOSAL]),
+        FARMABLE: ({"goal_changes": [f"{episodes * 11 // 36}:shift:farmable"]}, [FULL, NO_REFLECTION]),
     }
-    methods = _methods(episodes)
-    each = {f"{world}: {name}": own | worlds[world] for world in methods for name, own in methods[world].items()}
-    if options.quick:
-        each = {label: each[label] for label in (f"{SHIFTING}: {FULL}", f"{SHIFTING}: balanced")}
-        return options.arms(common, each)
-    found = options.arms(common, each, seeds=10)
-    more = tuple(range(found[0].seeds[0], found[0].seeds[-1] + 1 + PICKING_SEEDS))
-    return [arm._replace(seeds=more) if is_rival(arm.label.partition(": ")[2]) else arm for arm in found]
+    for world, (own, methods) in worlds.items():
+        for name in methods:
+            spare = PICKING_SEEDS * (name in _RIVALS)
+            yield Arm(f"{world}: {name}", {**(_LOOPS | fixed)[name], **own}, range(10), spare_seeds=spare)
 
 
 def record(run: Finished) -> Record:
-    categories = run.categories()
-    # Successful training episodes in each category, up to a common factor.
-    won = [np.nansum(run.values(f"share/{name}") * run.values(f"practice_success/{name}")) for name in categories]
-    shares = np.array(won) / max(sum(won), 1e-9)
-    kept = {
-        "success": run.curve(mean_success),
-        "unseen_scenes": np.mean(run.values(lambda line: mean_success(line, "unseen_scenes"))),
-        "skills": np.mean(sum(run.values(f"success/train/{name}") > 0.5 for name in categories)),
-        "variety": np.exp(-np.sum(shares * np.log(np.maximum(shares, 1e-9)))),
-    }
-    return run.grid() | alarms(run) | kept | {"shares": strategy_shares(run)}
+    unseen = np.mean(run.values(partial(mean_success, split="unseen_scenes")))
+    return run.grid() | alarms(run) | {"success": run.values(mean_success), "unseen_scenes": unseen}
 
 
 STUDY = Study(
-    "Does regulating its own learning make an agent learn faster, as the world changes?", arms, record, analyse
+    "Does regulating its own learning make an agent learn faster, as the world changes?",
+    DEFAULT_RUN
+    | {
+        "env": "shifting-zoo",
+        "episodes": 72_000,
+        "evaluation.every": 4_000,
+        "evaluation.train": 64,
+        "evaluation.held_out": 32,
+    },
+    arms,
+    record,
+    analyse,
+    fixed=["env"],
+    needs=HELD_OUT,
+    quick=QUICK_REGULATED,
+    quick_arms=[f"{SHIFTING}: {FULL}", f"{SHIFTING}: balanced"],
 )

@@ -1,0 +1,110 @@
+"""What a study is: a table of arms, what to keep of each run, and an analysis of what was kept."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from magellax.experiments.config.values import typed_value
+from magellax.experiments.pages.parts import Section
+from magellax.experiments.storage.metrics import MASTERY_EPISODES
+from magellax.experiments.studies.findings import Claim, Results
+from magellax.experiments.studies.records import Finished, Record
+
+Settings = Mapping[str, Any]
+
+FIRST_SEED = 201  # lower seeds served to choose the defaults
+
+DEFAULT_RUN: dict[str, Any] = {"preset": "default", "model": "tiny"}
+LONG_RUN: dict[str, Any] = {"preset": "mastery", "model": "tiny"}
+MASTERY: dict[str, Any] = {"evaluation.train": MASTERY_EPISODES}  # smaller evaluations cannot judge it
+HELD_OUT: dict[str, Any] = {"evaluation.held_out": 1}
+
+QUICK_LENGTHS: dict[str, Any] = {
+    "episodes": 120,
+    "rollout.envs": 16,
+    "estimator.batch_size": 8,
+    "estimator.refresh_every": 16,
+    "evaluation.every": 40,
+    "evaluation.train": 8,
+    "evaluation.held_out": 4,
+}
+QUICK: dict[str, Any] = {**QUICK_LENGTHS, "learner.batch_size": 16, "learner.replay_size": 1024}
+
+
+class Arm(NamedTuple):
+    """One condition of a study, which is run once for each seed."""
+
+    label: str
+    settings: Settings  # in a study's table, those that differ from its base or from the parent
+    seeds: Sequence[int] = range(3)  # in a study's table, counted from the first seed
+    parent: str | None = None  # the arm whose run, of the same seed, it branches from
+    stretch: int | None = None  # train this many episodes at a time, and stop once every category is mastered
+    spare_seeds: int = 0  # further seeds, however many the user asks for
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asks of a study."""
+
+    given: Settings = field(default_factory=dict)  # for every run
+    seeds: int | None = None
+    first_seed: int = FIRST_SEED
+    quick: bool = False
+
+    def __post_init__(self) -> None:
+        if self.seeds is not None and self.seeds < 1:
+            raise ValueError(f"seeds must be at least 1, but got {self.seeds}")
+        if (self.seeds or 0) > 1000 or not 0 <= self.first_seed < 2**31:
+            raise ValueError("a study takes up to 1,000 seeds, and the first must be between 0 and 2**31 - 1")
+
+    def seeds_of(self, arm: Arm) -> list[int]:
+        count = (self.seeds or 2) if self.quick else (self.seeds or len(arm.seeds)) + arm.spare_seeds
+        return list(range(self.first_seed, self.first_seed + count))
+
+
+@dataclass(frozen=True)
+class Study:
+    """A question, the arms that answer it, and their analysis."""
+
+    question: str
+    base: Settings  # of every arm that has no parent, under the user's settings
+    arms: Sequence[Arm] | Callable[[Settings], Iterable[Arm]]  # or a function of that base. Parents come first
+    record: Callable[[Finished], Record] | None
+    analyse: Callable[[Results], Iterable[Claim | Section]]
+    fixed: Sequence[str] = ()  # settings that the user may not change, besides those that the arms set
+    needs: Settings = field(default_factory=dict)  # the least that the user may give some settings
+    quick: Settings = field(default_factory=QUICK.copy)  # the settings of the quick form
+    quick_arms: Sequence[str] = ()  # by default the first two
+    timed: bool = False  # it reports speed, so none of its runs may share a vmap
+    trial: Callable[[Settings, int], Record] | None = None
+    """In place of a run and `record`, for a study that trains no model: from an arm's settings and a seed."""
+
+    def arms_under(self, options: Options) -> list[Arm]:
+        """The arms with all their settings and their seeds. Options that the study cannot use raise ValueError."""
+        given = options.given
+        self._check(given)
+        quick = {name: value for name, value in self.quick.items() if options.quick and name not in given}
+        base = {name: value for name, value in self.base.items() if name != "model" or "preset" not in given}
+        base |= {**quick, **given}  # a preset brings its own model
+        arms = list(self.arms(base) if callable(self.arms) else self.arms)
+        for name in given.keys() - {"model", "episodes"}:  # arms that compare models or lengths keep their own
+            if any(arm.settings.get(name, given[name]) != given[name] for arm in arms if arm.parent is None):
+                raise ValueError(f"this study sets {name} itself, for each arm; leave it out")
+        if options.quick:
+            arms = [arm for arm in arms if arm.label in self.quick_arms] or arms[:2]
+        return [
+            arm._replace(
+                settings=arm.settings if arm.parent else {**base, **arm.settings, **quick}, seeds=options.seeds_of(arm)
+            )
+            for arm in arms
+        ]
+
+    def _check(self, given: Settings) -> None:
+        for name, value in given.items():
+            if self.trial or (name in self.fixed and value != self.base.get(name)):
+                raise ValueError(f"this study cannot take another {name}; leave it out")
+        if given.get("curriculum.stop_on"):
+            raise ValueError("a study's runs must reach their end; leave curriculum.stop_on out")
+        for name, least in {"episodes": 1, "evaluation.every": 1, "evaluation.train": 1, **self.needs}.items():
+            if typed_value(name, given.get(name, least), int) < least:
+                raise ValueError(f"in this study {name} must be at least {least}, but got {given[name]}")
