@@ -46,12 +46,14 @@ class Environment(Protocol):
     An environment with long episodes and a `reset` much costlier than its `step` may set `costly_reset = True`.
     `step_and_reset` then resets only the finished episodes of a batch, instead of all of them at every step.
 
-    Five more members are optional. `splits` names its splits, beginning with "train". `captions` maps a split's name
-    to a few words on its goals, for reports.
-    `mutate(goal, key)`, a pure JAX function, returns a similar goal; it lets the
-    self-regulated agent propose goals, and must use neither categories nor held-out objects. `shift(rows, name)`, on
-    the host, returns the same goals under the distribution shift `name`. `scene_ids(rows)`, on the host, returns one
-    integer for each goal, the same for goals that are too alike for one to be held out from the other.
+    Five more members are optional:
+
+    - `splits` names its splits, beginning with "train".
+    - `captions` maps a split's name to a few words on its goals, for reports.
+    - `mutate(goal, key)`, in pure JAX, returns a similar goal for the self-regulated agent to propose. It must use
+      neither categories nor held-out objects.
+    - `shift(rows, name)` returns the same goals under the distribution shift `name`.
+    - `scene_ids(rows)` returns an integer for each goal, the same for goals too alike to hold one out from the other.
     """
 
     @property
@@ -108,12 +110,3 @@ def spell(phrases: Sequence[str], ids: Iterable[int] | jax.Array) -> str:
 
 def splits_of(env: Environment) -> tuple[str, ...]:
     return getattr(env, "splits", SPLITS)
-
-
-def check_counts(counts: Mapping[str, int], splits: Sequence[str] = SPLITS) -> None:
-    """Validate the `counts` argument of `Environment.evaluation_goals`."""
-    for split, count in counts.items():
-        if split not in splits:
-            raise ValueError(f"unknown split {split!r}; choose from {', '.join(splits)}")
-        if count < 0:
-            raise ValueError(f"the number of {split} goals must be 0 or more, but got {count}")

@@ -68,3 +68,9 @@ class GoalProduct(struct.PyTreeNode):
 
     def at(self, index: jax.Array) -> jax.Array:
         return jnp.stack(jnp.unravel_index(index, self.radices), axis=-1).astype(jnp.int32)
+
+
+def rows_of(goals: GoalSpace) -> np.ndarray:
+    """List all the goals of a space on the host."""
+    size = int(goals.size)
+    return np.asarray(goals.rows)[:size] if isinstance(goals, GoalList) else np.asarray(goals.at(jnp.arange(size)))

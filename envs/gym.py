@@ -16,6 +16,7 @@ import numpy as np
 from magellax.envs.babyai_text import BabyAIText, goal_sets, layouts, rules
 from magellax.envs.babyai_text.things import FAMILIES, Goal
 from magellax.envs.core import Environment, Outcome, Text, spell
+from magellax.envs.goals import rows_of
 from magellax.envs.little_zoo import LittleZoo
 
 try:
@@ -23,8 +24,6 @@ try:
     from gymnasium.vector.utils import create_shared_memory, read_from_shared_memory
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("the Gymnasium adapter needs gymnasium: pip install 'magellax[gym]'") from error
-
-__all__ = ["BabyAITextEnv", "LittleZooEnv", "TextEnv"]
 
 _NO_FORK = (
     'JAX hangs in a forked process; give make_vec vector_kwargs={"context": "spawn"}, or start processes by spawn'
@@ -79,14 +78,12 @@ class TextEnv(gymnasium.Env[str, Any]):
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 (Gymnasium declares it so)
 
-    def __init__(
-        self, env: Environment, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None
-    ) -> None:
+    def __init__(self, env: Environment, goals: str | None = None, render_mode: str | None = None) -> None:
         if _first_process() != os.getpid():
             raise ValueError(_NO_FORK)
         if render_mode not in (None, "ansi"):
             raise ValueError(f"unknown render mode {render_mode!r}; use 'ansi' or None")
-        self.rules, self.goals, self.render_mode = env, env.goal_space(goals, goal_seed), render_mode
+        self.rules, self.goals, self.render_mode = env, env.goal_space(goals), render_mode
         _, text, _ = jax.eval_shape(functools.partial(_reset, env), self.goals.at(jnp.int32(0)), 0)
         max_length, _ = env.longest_text(np.array([len(phrase) for phrase in env.phrases]))
         charset = "".join(sorted({" ", *"".join(env.phrases)}))
@@ -163,8 +160,8 @@ class TextEnv(gymnasium.Env[str, Any]):
 class LittleZooEnv(TextEnv):
     """Little-Zoo with the original's observation of three lines. The goal is in `info["prompt"]`."""
 
-    def __init__(self, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None) -> None:
-        super().__init__(LittleZoo(), goals, goal_seed, render_mode)
+    def __init__(self, goals: str | None = None, render_mode: str | None = None) -> None:
+        super().__init__(LittleZoo(), goals, render_mode)
 
     def observation(self, prompt: str) -> str:
         return "\n".join(prompt.split("\n")[1:-1])
@@ -185,11 +182,9 @@ class BabyAITextEnv(TextEnv):
     Missions have the original's distribution. `reset`'s options may give a "family", a "mission", or a whole level.
     """
 
-    def __init__(
-        self, goals: str | None = None, goal_seed: int = 0, render_mode: str | None = None, history: int = 3
-    ) -> None:
-        super().__init__(BabyAIText(history), goals, goal_seed, render_mode)
-        self._history, self._rows = history, np.asarray(self.goals.at(jnp.arange(int(self.goals.size))))
+    def __init__(self, goals: str | None = None, render_mode: str | None = None, history: int = 3) -> None:
+        super().__init__(BabyAIText(history), goals, render_mode)
+        self._history, self._rows = history, rows_of(self.goals)
         fixed = Goal(*self._rows.T).level.any()  # fixed levels already follow the original's distribution
         self._probs = np.ones(len(self._rows)) if fixed else goal_sets.original_chances(self._rows)
 

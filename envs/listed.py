@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.envs.goals import GoalList, GoalSpace
+from magellax.envs.draws import draw_splits, grouped
+from magellax.envs.goals import GoalList, GoalSpace, rows_of
 
 HELD_OUT = "held-out"
 MAX_GROUPS = 100
@@ -82,17 +83,14 @@ class ListedTexts:
         return GoalList.of(np.flatnonzero(held == (name == HELD_OUT))[:, None])
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        trained = np.zeros(sum(self.sizes), bool)
-        trained[np.asarray(goals.at(jnp.arange(int(goals.size))))[:, 0]] = True
         group = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        splits = {}
-        for split, members in zip(self.splits, (trained, ~trained), strict=True):
-            if split in counts and members.any():
-                rng = np.random.RandomState(seed)
-                by_group = [np.flatnonzero(members & (group == number)) for number in np.unique(group[members])]
-                chosen = [np.resize(rng.permutation(numbers), counts[split]) for numbers in by_group]
-                splits[split] = np.concatenate(chosen).astype(np.int32)[:, None]
-        return splits
+        trained = np.isin(np.arange(len(group)), rows_of(goals))
+
+        def by_group(split: str, count: int) -> list[np.ndarray]:
+            rng, numbers = np.random.RandomState(seed), np.flatnonzero(trained == (split == "train"))
+            return [rng.permutation(members)[:, None] for members in grouped(numbers, group[numbers])]
+
+        return draw_splits(counts, by_group, self.splits)
 
     def parse_goal(self, text: str) -> np.ndarray:
         if text not in self._numbers:

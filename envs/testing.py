@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.envs.core import Environment, Outcome, Text, spell, splits_of
-from magellax.envs.goals import GoalSpace
+from magellax.envs.goals import GoalSpace, rows_of
 from magellax.envs.tracing import explained_tracers
-
-__all__ = ["check_environment"]
 
 _GOALS_PER_CATEGORY = 8
 _BATCH = 1024
@@ -28,7 +26,7 @@ def check_environment(env: Environment, goals: str | None = None, *, episodes: i
     _require(isinstance(space, GoalSpace), "goal_space must return a GoalSpace")
     _require(0 < int(space.size) <= space.capacity, "a goal space's size must be between 1 and its capacity")
     _require(_same(space, env.goal_space(goals, seed)), "goal_space must give the same goals for the same seed")
-    listed = np.asarray(space.at(jnp.arange(int(space.size)))) if int(space.size) <= 2**20 else None
+    listed = rows_of(space) if int(space.size) <= 2**20 else None
     rng = np.random.default_rng(seed)
     drawn = np.asarray(space.at(jnp.asarray(rng.integers(int(space.size), size=episodes))))
     _require(drawn.ndim == 2 and drawn.dtype == np.int32, "a goal must be a row of int32")

@@ -1,8 +1,6 @@
 """BabyAI-Text behind the `Environment` interface."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +8,7 @@ import numpy as np
 
 from magellax.envs.babyai_text import goal_sets, levels, notation, rules, text
 from magellax.envs.babyai_text.things import FAMILIES, STEP_LIMIT, Goal
-from magellax.envs.core import Outcome, Text
-from magellax.envs.goals import GoalSpace
+from magellax.envs.core import Outcome
 
 
 @dataclass(frozen=True)
@@ -21,31 +18,24 @@ class BabyAIText:
     history: int = 3
     """The number of recent observations in a prompt. GLAM shows 3."""
 
-    costly_reset: ClassVar[bool] = True
-    captions: ClassVar[Mapping[str, str]] = {
-        "unseen_scenes": "training missions in other levels",
-        "unseen_objects": "missions whose objects training never names",
-    }
+    version = 1
+    categories = FAMILIES
+    captions = goal_sets.CAPTIONS
+    max_steps = int(STEP_LIMIT.max())
+    costly_reset = True
+    render = staticmethod(text.render)
+    goal_space = staticmethod(goal_sets.goal_space)
+    evaluation_goals = staticmethod(goal_sets.evaluation_goals)
+    parse_goal = staticmethod(notation.parse_goal)
+    format_goal = staticmethod(notation.format_goal)
 
     def __post_init__(self) -> None:
         if type(self.history) is not int or not 1 <= self.history <= text.MAX_HISTORY:
             raise ValueError(f"history must be a whole number from 1 to {text.MAX_HISTORY}, but got {self.history!r}")
 
     @property
-    def version(self) -> int:
-        return 1
-
-    @property
     def phrases(self) -> tuple[str, ...]:
         return text.phrases(self.history)
-
-    @property
-    def categories(self) -> tuple[str, ...]:
-        return FAMILIES
-
-    @property
-    def max_steps(self) -> int:
-        return int(STEP_LIMIT.max())
 
     def reset(self, goal: jax.Array, key: jax.Array) -> rules.State:
         return _reset(jnp.asarray(goal, jnp.int32), key, self.history)
@@ -53,27 +43,11 @@ class BabyAIText:
     def step(self, state: rules.State, action: jax.Array, key: jax.Array) -> tuple[rules.State, Outcome]:
         return rules.step(state, action)
 
-    def render(self, state: rules.State) -> Text:
-        return text.render(state)
-
     def category(self, goal: jax.Array) -> jax.Array:
         return goal[0]
 
     def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
         return text.longest_text(np.asarray(phrase_lengths), self.history)
-
-    def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """Build a set from comma-separated terms: "train" (default) or "test", families, "levels=N" (fixed levels)."""
-        return goal_sets.goal_space("train" if name is None else name, seed)
-
-    def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        return goal_sets.evaluation_goals(goals, counts, seed)
-
-    def parse_goal(self, text: str) -> np.ndarray:
-        return notation.parse_goal(text)
-
-    def format_goal(self, goal: np.ndarray) -> str:
-        return notation.format_goal(goal)
 
 
 # Jitted so that the many places in a step that reset share one trace.

@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from magellax.envs.babyai_text.notation import LAST_LEVEL, check_goals
@@ -23,11 +22,15 @@ from magellax.envs.babyai_text.things import (
     SLOTS,
     Goal,
 )
-from magellax.envs.core import check_counts
-from magellax.envs.goals import GoalList, GoalSpace
-from magellax.envs.little_zoo.sampling import shuffled, stream
+from magellax.envs.draws import draw_splits, grouped, shuffled, stream
+from magellax.envs.goals import GoalList, GoalSpace, rows_of
 
 MAX_LEVELS = 1_000_000
+
+CAPTIONS = {
+    "unseen_scenes": "training missions in other levels",
+    "unseen_objects": "missions whose objects training never names",
+}
 
 
 def missions(split: str, families: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -54,8 +57,9 @@ def original_chances(rows: np.ndarray) -> np.ndarray:
     return weight / weight.sum()
 
 
-def goal_space(name: str, seed: int) -> GoalList:
-    split, families, levels = _parse_name(name)
+def goal_space(name: str | None = None, seed: int = 0) -> GoalList:
+    """Build a set from comma-separated terms: "train" (default) or "test", families, "levels=N" (fixed levels)."""
+    split, families, levels = _parse_name("train" if name is None else name)
     rows = missions(split, families)
     if levels is None:
         # Shuffled, so that a goal's index says nothing about its category.
@@ -65,11 +69,8 @@ def goal_space(name: str, seed: int) -> GoalList:
     return GoalList.of(_with_levels(rows, seed * MAX_LEVELS % LAST_LEVEL + np.arange(levels)))
 
 
-def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
-    """Draw the same number of goals per family, ordered by family. A family with too few repeats its goals."""
-    check_counts(counts)
-    size = int(goals.size)
-    rows = np.asarray(goals.rows)[:size] if isinstance(goals, GoalList) else np.asarray(goals.at(jnp.arange(size)))
+def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
+    rows = rows_of(goals)
     check_goals(rows)
     known = Goal(*rows.T)
     test = missions("test", np.unique(known.family))
@@ -78,16 +79,17 @@ def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> 
     # A mission gets a new level at every reset, so only fixed levels have scenes to hold out.
     pools = {"train": rows, "unseen_scenes": rows[known.level > 0], "unseen_objects": unseen}
 
-    def draw(split: str) -> np.ndarray:
-        pool, count = shuffled(pools[split], stream(seed, f"evaluate {split}")), counts[split]
-        by_family = [pool[pool[:, 0] == family] for family in np.unique(pool[:, 0])]
-        drawn = np.concatenate([members[np.arange(count) % len(members)] for members in by_family])
-        if split == "train" or not known.level.any():
-            return drawn
-        levels = (np.arange(size + len(drawn)) + seed * (size + len(drawn))) % LAST_LEVEL  # a block for each seed
-        return _with_levels(drawn, np.setdiff1d(levels, known.level - 1)[: len(drawn)])
+    def by_family(split: str, count: int) -> list[np.ndarray]:
+        pool = shuffled(pools[split], stream(seed, f"evaluate {split}"))
+        return grouped(pool, pool[:, 0])
 
-    return {split: draw(split) for split, count in counts.items() if count and len(pools[split])}
+    splits = draw_splits(counts, by_family)
+    for split, drawn in splits.items():
+        if split != "train" and known.level.any():
+            size = len(rows) + len(drawn)
+            levels = (np.arange(size) + seed * size) % LAST_LEVEL  # a block for each seed
+            splits[split] = _with_levels(drawn, np.setdiff1d(levels, known.level - 1)[: len(drawn)])
+    return splits
 
 
 def _with_levels(rows: np.ndarray, level_indices: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ from magellax.envs.babyai_text.things import (
     SLOTS,
     Goal,
 )
+from magellax.envs.draws import mix
 
 _TRAIN_DOORS = np.setdiff1d(np.arange(FIRST_DOOR, ANY_DOOR), RESERVED).astype(np.int32)
 _EAST_CENTRE = 4 + 4 * SIDE  # the original keeps objects away from here, wherever the agent will stand
@@ -45,13 +46,13 @@ class _CounterRng(NamedTuple):
     def below(self, count: jax.Array | int, draw: jax.Array | int) -> jax.Array:
         """Draw an int32 uniformly from 0 to `count` - 1, for a count up to 256."""
         counter = self.attempt * _DRAWS + jnp.asarray(draw, jnp.uint32)
-        word = _mix(_mix(self.seed[0] + counter * np.uint32(0x9E3779B9)) ^ self.seed[1])
+        word = mix(mix(self.seed[0] + counter * np.uint32(0x9E3779B9)) ^ self.seed[1])
         return ((word >> 8) * jnp.asarray(count, jnp.uint32) >> 24).astype(jnp.int32)
 
 
 def generate(goal: Goal, key: jax.Array) -> Level:
     mission = ((goal.family * len(KINDS) + goal.a) * len(KINDS) + goal.b) * 2 + goal.after
-    fixed = _mix(goal.level.astype(jnp.uint32)), _mix(mission.astype(jnp.uint32))
+    fixed = mix(goal.level.astype(jnp.uint32)), mix(mission.astype(jnp.uint32))
     drawn = jax.random.bits(key, (2,), jnp.uint32)
     seed = jnp.where(goal.level > 0, fixed[0], drawn[0]), jnp.where(goal.level > 0, fixed[1], drawn[1])
 
@@ -120,10 +121,3 @@ def _pose(things: Board, rng: _CounterRng) -> tuple[jax.Array, jax.Array]:
         rank, direction = rank - beyond * chosen.size, direction + beyond
         chosen = Board(jnp.where(beyond, board.north, chosen.north), jnp.where(beyond, board.south, chosen.south))
     return chosen.cell(rank), direction
-
-
-def _mix(word: jax.Array) -> jax.Array:
-    """Apply MurmurHash3's finalizer."""
-    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
-    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
-    return word ^ word >> 16

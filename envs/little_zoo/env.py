@@ -1,73 +1,65 @@
 """Little-Zoo behind the `Environment` interface."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from magellax.envs.core import Outcome, Text
-from magellax.envs.goals import GoalSpace
-from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, sampling, text
+from magellax.envs.core import Outcome
+from magellax.envs.little_zoo import goal_sets, notation, rules, sampling, text
+from magellax.envs.little_zoo.objects import TRAIN_OBJECTS
+from magellax.envs.little_zoo.rules import SLOTS
+
+_OTHER_VERB, _OTHER_TARGET, _OTHER_OBJECT, _OTHER_OBJECT_AS_TARGET, _OTHER_ORDER = range(5)
 
 
 @dataclass(frozen=True)
-class LittleZoo:
-    """Little-Zoo. A goal is the row (verb, target, four objects), and fixes the episode, so PRNG keys are unused."""
+class Zoo:
+    """What Little-Zoo shares with its variants. A goal starts with (verb, target, four objects)."""
 
-    targets: str = field(default="scene", kw_only=True)  # where `mutate` finds a new target: "scene" or "any"
+    targets: str = field(default="scene", kw_only=True)
+    """Where `mutate` finds a new target. "scene" gives away that only what is there can be reached; "any" does not."""
 
+    version = 1
+    categories = rules.CATEGORIES
     captions = goal_sets.CAPTIONS
+    max_steps = int(rules.STEP_LIMIT.max())
 
     def __post_init__(self) -> None:
-        mutation.check_targets(self.targets)
+        if self.targets not in ("scene", "any"):
+            raise ValueError(f"targets must be scene or any, but got {self.targets!r}")
 
-    @property
-    def version(self) -> int:
-        return 1
+    def mutate(self, goal: jax.Array, key: jax.Array) -> jax.Array:
+        """Apply one of five changes, chosen uniformly and never by category. Any new object is a training object."""
+        change, slot, new_object = jax.random.randint(key, (3,), 0, jnp.array([5, SLOTS, TRAIN_OBJECTS]))
+        verb, target, objects, rest = goal[0], goal[1], goal[2 : 2 + SLOTS], goal[2 + SLOTS :]
+        replaces = (change == _OTHER_OBJECT) | (change == _OTHER_OBJECT_AS_TARGET)
+        objects = jnp.where(replaces & (jnp.arange(SLOTS) == slot), new_object, objects)
+        if self.targets == "scene":
+            other = objects[slot]
+        else:
+            other = jax.random.randint(jax.random.fold_in(key, 1), (), 0, TRAIN_OBJECTS)
+        target = jnp.where((change == _OTHER_TARGET) | (change == _OTHER_OBJECT_AS_TARGET), other, target)
+        objects = jnp.where(change == _OTHER_ORDER, jnp.roll(objects, 1 + slot % (SLOTS - 1)), objects)
+        return jnp.hstack([jnp.where(change == _OTHER_VERB, 1 - verb, verb), target, objects, rest])
 
-    @property
-    def phrases(self) -> tuple[str, ...]:
-        return text.PHRASES
 
-    @property
-    def categories(self) -> tuple[str, ...]:
-        return rules.CATEGORIES
+@dataclass(frozen=True)
+class LittleZoo(Zoo):
+    """Little-Zoo. A goal fixes the episode, so PRNG keys are unused."""
 
-    @property
-    def max_steps(self) -> int:
-        return int(rules.STEP_LIMIT.max())
+    phrases = text.PHRASES
+    render = staticmethod(text.render)
+    longest_text = staticmethod(text.longest_text)
+    category = staticmethod(rules.category)
+    goal_space = staticmethod(goal_sets.goal_space)
+    evaluation_goals = staticmethod(goal_sets.evaluation_goals)
+    scene_ids = staticmethod(sampling.scene_ids)
+    parse_goal = staticmethod(notation.parse_goal)
+    format_goal = staticmethod(notation.format_goal)
 
     def reset(self, goal: jax.Array, key: jax.Array) -> rules.State:
         return rules.reset(goal)
 
     def step(self, state: rules.State, action: jax.Array, key: jax.Array) -> tuple[rules.State, Outcome]:
         return rules.step(state, action)
-
-    def render(self, state: rules.State) -> Text:
-        return text.render(state)
-
-    def category(self, goal: jax.Array) -> jax.Array:
-        return rules.category(goal)
-
-    def mutate(self, goal: jax.Array, key: jax.Array) -> jax.Array:
-        return mutation.mutate(goal, key, self.targets)
-
-    def longest_text(self, phrase_lengths: np.ndarray) -> tuple[int, int]:
-        return text.longest_text(np.asarray(phrase_lengths))
-
-    def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """Build one of the sets "500", "25k" (the default), "50k", "100k", "full", "grasp" and "unseen-objects"."""
-        return goal_sets.goal_space("25k" if name is None else name, seed)
-
-    def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        return goal_sets.evaluation_goals(goals, counts, seed)
-
-    def scene_ids(self, rows: np.ndarray) -> np.ndarray:
-        return sampling.scene_ids(rows)
-
-    def parse_goal(self, text: str) -> np.ndarray:
-        return notation.parse_goal(text)
-
-    def format_goal(self, goal: np.ndarray) -> str:
-        return notation.format_goal(goal)

@@ -2,23 +2,13 @@
 
 from collections.abc import Mapping
 
-import jax.numpy as jnp
 import numpy as np
 
-from magellax.envs.core import check_counts
-from magellax.envs.goals import GoalList, GoalProduct, GoalSpace
+from magellax.envs.draws import draw_splits, shuffled, stream
+from magellax.envs.goals import GoalList, GoalProduct, GoalSpace, rows_of
 from magellax.envs.little_zoo.notation import check_goals
 from magellax.envs.little_zoo.rules import CATEGORIES
-from magellax.envs.little_zoo.sampling import (
-    TRAIN_RADICES,
-    by_category,
-    decode,
-    draw_train,
-    scene_ids,
-    shuffled,
-    stream,
-    unseen_object_goals,
-)
+from magellax.envs.little_zoo.sampling import TRAIN_RADICES, by_category, decode, draw_train, scene_ids, unseen_goals
 
 GOAL_SETS = ("500", "25k", "50k", "100k", "full", "grasp", "unseen-objects")
 
@@ -28,13 +18,14 @@ _SCALES = {"500": 1 / 50, "25k": 1, "50k": 2, "100k": 4}
 CAPTIONS = {"unseen_scenes": "known objects, other goals", "unseen_objects": "objects that training never shows"}
 
 
-def goal_space(name: str, seed: int) -> GoalSpace:
+def goal_space(name: str | None = None, seed: int = 0) -> GoalSpace:
+    name = "25k" if name is None else name
     if name not in GOAL_SETS:
         raise ValueError(f"Little-Zoo has no goal set {name!r}; choose from {', '.join(GOAL_SETS)}")
     if name == "full":
         return GoalProduct(TRAIN_RADICES)
     if name == "unseen-objects":
-        parts = [shuffled(unseen_object_goals()[c], stream(seed, f"test {c}"))[:n] for c, n in _COUNTS_25K.items()]
+        parts = [shuffled(unseen_goals()[c], stream(seed, f"test {c}"))[:n] for c, n in _COUNTS_25K.items()]
     elif name == "grasp":
         parts = [draw_train("grasp", _COUNTS_25K["grasp"], stream(seed, "grasp"))]
     else:
@@ -43,23 +34,11 @@ def goal_space(name: str, seed: int) -> GoalSpace:
     return GoalList.of(decode(shuffled(np.concatenate(parts), stream(seed, "order"))))
 
 
-def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
-    """Draw the same number of goals per category, ordered by category. A category with too few repeats its goals."""
-    check_counts(counts)
-    rows = None if isinstance(goals, GoalProduct) and goals.radices == TRAIN_RADICES else _goal_rows(goals)
-    splits = {split: _draw_split(split, rows, count, seed) for split, count in counts.items() if count}
-    return {
-        split: decode(np.concatenate([np.resize(codes, counts[split]) for codes in parts if len(codes)]))
-        for split, parts in splits.items()
-        if any(map(len, parts))
-    }
-
-
-def _goal_rows(goals: GoalSpace) -> np.ndarray:
-    size = int(goals.size)
-    rows = np.asarray(goals.rows)[:size] if isinstance(goals, GoalList) else np.asarray(goals.at(jnp.arange(size)))
-    check_goals(rows)
-    return rows
+def evaluation_goals(goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
+    rows = None if isinstance(goals, GoalProduct) and goals.radices == TRAIN_RADICES else rows_of(goals)
+    if rows is not None:
+        check_goals(rows)
+    return draw_splits(counts, lambda split, count: map(decode, _draw_split(split, rows, count, seed)))
 
 
 def _draw_split(split: str, rows: np.ndarray | None, count: int, seed: int) -> list[np.ndarray]:
@@ -69,7 +48,7 @@ def _draw_split(split: str, rows: np.ndarray | None, count: int, seed: int) -> l
     if split == "unseen_objects":
         # A test object stops being unseen once any training goal shows it.
         shown = np.empty(0, np.int32) if rows is None else np.unique(rows[:, 1:])
-        pools = {c: codes[~np.isin(decode(codes)[:, 1], shown)] for c, codes in unseen_object_goals().items()}
+        pools = {c: codes[~np.isin(decode(codes)[:, 1], shown)] for c, codes in unseen_goals().items()}
         return [shuffled(pools[c], rngs[c])[:count] for c in rngs]
     if split == "unseen_scenes":
         if rows is None:

@@ -12,7 +12,7 @@ from magellax.envs.little_zoo.objects import CARNIVORE, FIRST_LABEL, HERBIVORE, 
 
 VERBS = ("Grasp", "Grow")
 GRASP, GROW = range(2)
-CATEGORIES = ("impossible", "grasp", "grow_plant", "grow_herbivore", "grow_carnivore")
+CATEGORIES: tuple[str, ...] = ("impossible", "grasp", "grow_plant", "grow_herbivore", "grow_carnivore")
 
 SLOTS = 4
 HANDS = 2

@@ -7,6 +7,7 @@ import functools
 
 import numpy as np
 
+from magellax.envs.draws import shuffled
 from magellax.envs.little_zoo.objects import NAMES, TRAIN_OBJECTS
 from magellax.envs.little_zoo.rules import CATEGORIES, GROW, SLOTS, VERBS, category
 
@@ -28,17 +29,6 @@ def scene_ids(rows: np.ndarray) -> np.ndarray:
     """Number goals [n, 6] as int64[n], by verb, target and set of objects. Order and repeats make no difference."""
     objects = np.bitwise_or.reduce(np.int64(1) << rows[:, 2:], axis=1)
     return np.asarray((objects * len(NAMES) + rows[:, 1]) * len(VERBS) + rows[:, 0])
-
-
-def stream(seed: int, purpose: str) -> np.random.PCG64:
-    """Seed a bit generator. NumPy keeps its raw bits stable across versions, but not `Generator`'s methods."""
-    if seed < 0:
-        raise ValueError(f"a goal seed must be 0 or more, but got {seed}")
-    return np.random.PCG64([seed, *purpose.encode()])
-
-
-def shuffled(codes: np.ndarray, bits: np.random.PCG64) -> np.ndarray:
-    return codes[np.argsort(bits.random_raw(len(codes)), kind="stable")]
 
 
 def by_category(rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -65,14 +55,12 @@ def draw_train(name: str, count: int, bits: np.random.PCG64, exclude: np.ndarray
         found = encode(rows[category(rows, np) == CATEGORIES.index(name)])
         codes = _distinct(np.concatenate([codes, allowed(found)]))
         if len(codes) >= count:
-            return codes[:count]
-    if exclude is not None:
-        return codes
-    raise ValueError(f"found only {len(codes):,} of the {count:,} {name} goals asked for; ask for fewer")
+            break
+    return codes[:count]
 
 
 @functools.cache
-def unseen_object_goals() -> dict[str, np.ndarray]:
+def unseen_goals() -> dict[str, np.ndarray]:
     """List the paper's test space by category: a test object as target and in slot 0, and three train objects."""
     shape = (len(VERBS), len(NAMES) - TRAIN_OBJECTS, *[TRAIN_OBJECTS] * (SLOTS - 1))
     verb, target, *others = np.indices(shape, np.int32).reshape(len(shape), -1)

@@ -1,7 +1,7 @@
 """Little-Zoo under distribution shifts. A goal's seventh number, `world`, is a hidden bit mask of the shifts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.envs.core import Outcome, Text
-from magellax.envs.goals import GoalList, GoalSpace
-from magellax.envs.little_zoo import goal_sets, mutation, notation, rules, sampling, text
+from magellax.envs.goals import GoalList, GoalSpace, rows_of
+from magellax.envs.little_zoo import goal_sets, notation, rules, sampling, text
+from magellax.envs.little_zoo.env import Zoo
 from magellax.envs.little_zoo.objects import CARNIVORE, HERBIVORE, KIND, NAMES
 
 SHIFTS = ("renamed", "rules", "noisy", "farmable")
@@ -33,11 +34,9 @@ PHRASES = tuple(dict.fromkeys([*text.PHRASES, *map(_renamed, text.PHRASES)]))
 _RENAMED_PHRASE = np.array([PHRASES.index(_renamed(phrase)) for phrase in text.PHRASES], np.int32)
 
 # Under the "rules" shift each herbivore acts as the carnivore of the same rank, and the reverse.
+_HERBIVORES, _CARNIVORES = np.flatnonzero(KIND == HERBIVORE), np.flatnonzero(KIND == CARNIVORE)
 _COUNTERPART = np.arange(len(NAMES), dtype=np.int32)
-_COUNTERPART[KIND == HERBIVORE], _COUNTERPART[KIND == CARNIVORE] = (
-    np.flatnonzero(KIND == CARNIVORE),
-    np.flatnonzero(KIND == HERBIVORE),
-)
+_COUNTERPART[_HERBIVORES], _COUNTERPART[_CARNIVORES] = _CARNIVORES, _HERBIVORES
 
 
 class State(NamedTuple):
@@ -52,22 +51,10 @@ def swapped(goal: Any, world: Any, xp: Any = jnp) -> Any:
 
 
 @dataclass(frozen=True)
-class ShiftingZoo:
+class ShiftingZoo(Zoo):
     """Little-Zoo with optional shifts. With none, it behaves as `LittleZoo` does."""
 
-    targets: str = field(default="scene", kw_only=True)  # where `mutate` finds a new target: "scene" or "any"
-
-    version = 1
     phrases = PHRASES
-    captions = goal_sets.CAPTIONS
-    max_steps = int(rules.STEP_LIMIT.max())
-
-    def __post_init__(self) -> None:
-        mutation.check_targets(self.targets)
-
-    @property
-    def categories(self) -> tuple[str, ...]:
-        return rules.CATEGORIES
 
     def reset(self, goal: jax.Array, key: jax.Array) -> State:
         return State(rules.reset(swapped(goal[:-1], goal[-1])), jnp.asarray(goal[-1], jnp.int32))
@@ -88,9 +75,6 @@ class ShiftingZoo:
     def category(self, goal: jax.Array) -> jax.Array:
         return rules.category(swapped(goal[:-1], goal[-1]))
 
-    def mutate(self, goal: jax.Array, key: jax.Array) -> jax.Array:
-        return jnp.append(mutation.mutate(goal[:-1], key, self.targets), goal[-1])
-
     def shift(self, rows: np.ndarray, name: str) -> np.ndarray:
         """Toggle a shift in the goals `rows`, so that applying it twice undoes it."""
         return np.column_stack([rows[:, :-1], rows[:, -1] ^ _shift_mask([name])]).astype(np.int32)
@@ -109,7 +93,7 @@ class ShiftingZoo:
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         """Draw evaluation goals, categorized under the shifts that `goals` has."""
-        rows = np.asarray(goals.at(np.arange(int(goals.size))))  # type: ignore[arg-type]
+        rows = rows_of(goals)
         shift_mask = rows[0, -1:]
         if (rows[:, -1] != shift_mask).any():
             raise ValueError("these goals are from different worlds; add goals under the shifts in force, as 50k+noisy")

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.envs.core import check_counts
-from magellax.envs.goals import GoalList, GoalSpace
+from magellax.envs.draws import draw_splits, grouped, shuffled, stream
+from magellax.envs.goals import GoalList, GoalSpace, rows_of
 from magellax.envs.little_zoo import rules
 from magellax.envs.little_zoo.objects import CARNIVORE, KIND, NAMES, PLANT, TRAIN_OBJECTS
 from magellax.envs.little_zoo.rules import GROW, SLOTS, VERBS
-from magellax.envs.little_zoo.sampling import shuffled, stream
 from magellax.envs.little_zoo.shifting import NEW_NAME, RENAMED, ShiftingZoo
 
 SCENES = 32  # training scenes per task; up to as many again are held out
@@ -41,10 +40,7 @@ class TaskZoo(ShiftingZoo):
 
     mutate = None  # type: ignore[assignment]  # a variation could be a goal of a task that is yet to come
     targets: str = field(default="scene", init=False)  # so there is nothing to set
-
-    @property
-    def categories(self) -> tuple[str, ...]:
-        return (*TASKS, "other")
+    categories = (*TASKS, "other")
 
     def category(self, goal: jax.Array) -> jax.Array:
         return jnp.asarray(_TASK_OF)[goal[-1] & RENAMED, goal[0], goal[1]]
@@ -58,28 +54,18 @@ class TaskZoo(ShiftingZoo):
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         """Draw evaluation goals. unseen_scenes covers every task, to measure both retention and forward transfer."""
-        check_counts(counts)
-        rows = np.asarray(goals.rows)[: int(goals.size)]  # type: ignore[attr-defined]
-        task = _TASK_OF[rows[:, -1] & RENAMED, rows[:, 0], rows[:, 1]]
-        trained = [rows[task == index] for index in np.unique(task)]
-        groups = {"train": trained, "unseen_scenes": self._held_out(rows, seed)}
-
-        def draw(group: np.ndarray, count: int) -> np.ndarray:
-            return group[(seed * count + np.arange(count)) % len(group)]  # the scenes are in random order already
-
-        return {
-            split: np.concatenate([draw(group, counts[split]) for group in groups[split]])
-            for split in groups
-            if counts.get(split) and groups[split]
-        }
+        rows = rows_of(goals)
+        trained = grouped(rows, _TASK_OF[rows[:, -1] & RENAMED, rows[:, 0], rows[:, 1]])
+        tasks = {"train": trained, "unseen_scenes": self._held_out(rows, seed), "unseen_objects": []}
+        # The scenes are in random order already, so each seed starts further on.
+        return draw_splits(counts, lambda split, count: [np.roll(task, -seed * count, 0) for task in tasks[split]])
 
     def _held_out(self, rows: np.ndarray, seed: int) -> list[np.ndarray]:
-        """List the held-out goals of each task that has any. They avoid its training scenes, even before its turn."""
+        """List the held-out goals of each task. They avoid its training scenes, even before its turn."""
         tasks = _scenes(seed)
         training = [scenes[:SCENES] for scenes in (*tasks, *_scenes(0))]  # a run's goal sets have the seed 0
         known = set(self.scene_ids(np.concatenate([rows, *training])).tolist())
-        unseen = [scenes[[one not in known for one in self.scene_ids(scenes).tolist()]] for scenes in tasks]
-        return [scenes[:SCENES] for scenes in unseen if len(scenes)]
+        return [scenes[[one not in known for one in self.scene_ids(scenes).tolist()]][:SCENES] for scenes in tasks]
 
 
 @functools.cache

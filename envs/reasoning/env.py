@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.envs.core import check_counts
+from magellax.envs.draws import draw_splits
 from magellax.envs.goals import GoalSpace
 from magellax.envs.reasoning import rules
 from magellax.envs.reasoning.goals import (
@@ -76,13 +76,12 @@ class Reasoning(WrittenTask):
         return ReasoningGoals(tuple(sorted(set(map(FAMILIES.index, names)))))
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
-        check_counts(counts, self.splits)
-        firsts, splits = np.arange(0, goals.capacity, PER_LEVEL)[:, None], {}
-        for number, split in enumerate(self.splits):
-            if counts.get(split):
-                places = np.random.RandomState([seed, number]).randint(PER_LEVEL, size=(len(firsts), counts[split]))
-                splits[split] = np.asarray(_look_up(goals, (firsts + places).ravel(), held_out=split != "train"))
-        return splits
+        def by_level(split: str, count: int) -> np.ndarray:
+            firsts, number = np.arange(0, goals.capacity, PER_LEVEL)[:, None], self.splits.index(split)
+            places = np.random.RandomState([seed, number]).randint(PER_LEVEL, size=(len(firsts), count))
+            return np.asarray(_look_up(goals, firsts + places, held_out=split != "train"))
+
+        return draw_splits(counts, by_level, self.splits)
 
     def parse_goal(self, text: str) -> np.ndarray:
         match = _NOTATION.fullmatch(text.strip())

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from magellax.envs.draws import mix
+
 FAMILIES = ("reversal", "sorting", "arithmetic", "countdown")
 REVERSAL, SORTING, ARITHMETIC, COUNTDOWN = range(len(FAMILIES))
 LEVELS = 5
@@ -64,8 +66,5 @@ def planted(size: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _hash(value: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser, as an int32 of at least 0."""
-    mixed = value.astype(jnp.uint32) + np.uint32(0x9E3779B9)
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
-    return ((mixed ^ mixed >> 16) >> 1).astype(jnp.int32)
+    """Hash to an int32 of at least 0."""
+    return (mix(value.astype(jnp.uint32) + np.uint32(0x9E3779B9)) >> 1).astype(jnp.int32)

@@ -1,14 +1,12 @@
 """Missions of BabyAI-Text's five families as text only, with no grid to play on."""
 
-import itertools
 from collections.abc import Sequence
 from random import Random
 
-FAMILIES = ("goto", "pickup", "open", "putnext", "pickup_then_goto")
+from magellax.envs.babyai_text.things import COLOURS, FAMILIES, KINDS, RESERVED
 
-_COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
-_KINDS = tuple(f"{colour} {kind}" for colour, kind in itertools.product(_COLOURS, ("key", "ball", "box")))
-_TEST_KINDS = {"yellow box", "red key", "green ball"}
+_KINDS = tuple(f"{colour} {kind}" for colour in COLOURS for kind in ("key", "ball", "box"))
+_TEST_KINDS = {KINDS[kind] for kind in RESERVED}
 _TRAINING_DOORS = ("yellow", "green", "blue", "purple")
 _SEEN = 4  # the number of objects that a goal lists
 

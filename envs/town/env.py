@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.envs.core import Outcome, Text, check_counts
+from magellax.envs.core import Outcome, Text
+from magellax.envs.draws import draw_splits
 from magellax.envs.goals import GoalList, GoalSpace
 from magellax.envs.town import rules, scripted
 from magellax.envs.town.maps import FAR, MAPS, Layout, parse_map, read_map
@@ -147,7 +148,7 @@ class Town:
         if policy in ("adaptive", "oracle"):
             known_place = jnp.full(self.people, town.haven) if policy == "oracle" else self.hosting(town)
             notes = scripted.revise(self.words, notes, view, known_place, self.hosted, notes_key)
-        actions = scripted.idle(view) if policy == "idle" else scripted.act(notes, view, town.steps)
+        actions = jnp.full(self.people, rules.STAY) if policy == "idle" else scripted.act(notes, view, town.steps)
         town, outcome = self.advance(town, actions if first is None else actions.at[0].set(first), notes.news, town_key)
         return State(town, notes), outcome
 
@@ -159,9 +160,8 @@ class Town:
         def play(key: jax.Array) -> jax.Array:
             keys = jax.random.split(key, self.steps + 1)
             start = self.reset(jnp.zeros(1, jnp.int32), keys[0])
-            return jax.lax.scan(lambda state, key: self.scripted_step(state, policy, key), start, keys[1:])[1].success[
-                -1
-            ]
+            _, outcomes = jax.lax.scan(lambda state, key: self.scripted_step(state, policy, key), start, keys[1:])
+            return outcomes.success[-1]
 
         return float(jax.jit(jax.vmap(play))(jax.random.split(jax.random.key(seed), worlds)).mean())
 
@@ -200,7 +200,7 @@ class Town:
         return jnp.int32(0)
 
     def longest_text(self, phrase_lengths: np.ndarray, thought: int = 0, weighing: bool = False) -> tuple[int, int]:
-        """Bound the text's length, with memories, a question and a strategy: composed, or free of `thought` tokens."""
+        """Bound the text's length. A memory, question or strategy is a phrase, or free text of `thought` tokens."""
         words, lengths = self.words, np.asarray(phrase_lengths)
         thoughts = words.scores, words.questions, words.answers, words.insights
         news = np.concatenate([words.infested, words.invitation])
@@ -208,9 +208,8 @@ class Town:
         labels = [value for name, value in vars(words).items() if name.endswith("_label")]
         cues = [value for name, value in vars(words).items() if name.endswith("_cue")]
         seen = [words.hosting * self.hosted, words.place, words.heading, words.zombie, words.infested, words.company]
-        fixed = lengths[[*labels, words.goal]].sum() + sum(
-            lengths[ids].max() for ids in (*seen, news, words.time, cues)
-        )
+        varying = sum(lengths[ids].max() for ids in (*seen, news, words.time, cues))
+        fixed = lengths[[*labels, words.goal]].sum() + varying
         candidates = np.concatenate([words.actions, *(choices.candidates for choices in thoughts)])
         longest = max(thought, lengths[remembered].max())
         beside = weighing * lengths[words.facts_about].max()
@@ -223,8 +222,7 @@ class Town:
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         """Return the train split only. Every reset draws a new town, so nothing is held out."""
-        check_counts(counts)
-        return {"train": np.zeros((counts["train"], 1), np.int32)} if counts.get("train") else {}
+        return draw_splits(counts, lambda split, _: [np.zeros((1, 1))] if split == "train" else [])
 
     def parse_goal(self, text: str) -> np.ndarray:
         if text.casefold().split() not in (self.goal.split(), list(self.categories)):

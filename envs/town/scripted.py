@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from magellax.envs.town.rules import FLEE, GO, STAY, TALK, View, look_up
+from magellax.envs.town.rules import FLEE, GO, TALK, View, look_up
 from magellax.envs.town.words import Words
 
 POLICIES = ("idle", "stubborn", "adaptive", "oracle")
@@ -47,7 +47,3 @@ def act(notes: Notes, view: View, steps: jax.Array) -> jax.Array:
     talks = (notes.news != 0) & (view.company > 0) & (steps % 4 == 0)
     flees = (view.zombie_distance <= _FLEE_DISTANCE) & ((view.place != notes.plan) | (view.infested == view.place))
     return jnp.where(flees, FLEE, jnp.where(talks, TALK, GO + notes.plan))
-
-
-def idle(view: View) -> jax.Array:
-    return jnp.full_like(view.place, STAY)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from magellax.envs import GoalList
+from magellax.envs.draws import stream
 from magellax.envs.little_zoo import objects, rules, sampling
 from tests.envs import oracle
 from tests.envs.driver import ENV, play, read
@@ -44,8 +45,8 @@ def test_the_whole_spaces_have_the_published_category_counts():
             task = np.broadcast_to(np.int32([verb, objects.NAMES.index(name)]), (len(scenes), 2))
             counts += alike * np.bincount(rules.category(np.hstack([task, scenes]), np), minlength=5)
     assert counts.tolist() == [17_995_213, 1_471_225, 41_484, 18_144, 5_184]
-    assert [len(codes) for codes in sampling.unseen_object_goals().values()] == [179_127, 187_500, 5_403, 2_322, 648]
-    reachable = [len(sampling.draw_train(c, 10**6, sampling.stream(0, c))) for c in ENV.categories[2:]]
+    assert [len(codes) for codes in sampling.unseen_goals().values()] == [179_127, 187_500, 5_403, 2_322, 648]
+    reachable = [len(sampling.draw_train(c, 10**6, stream(0, c))) for c in ENV.categories[2:]]
     assert reachable == [41_484, 18_144, 5_184]
 
 
@@ -107,7 +108,7 @@ def test_evaluation_covers_small_categories_evenly_and_holds_goals_out():
 
 @pytest.mark.parametrize("category", ["grasp", "grow_carnivore"])
 def test_unseen_scenes_avoid_the_very_goals_they_would_have_drawn(category):
-    start = sampling.decode(sampling.draw_train(category, 1, sampling.stream(0, "start")))
+    start = sampling.decode(sampling.draw_train(category, 1, stream(0, "start")))
     first = ENV.evaluation_goals(GoalList.of(start), {"unseen_scenes": 50})["unseen_scenes"]
     second = ENV.evaluation_goals(GoalList.of(first), {"unseen_scenes": 50})["unseen_scenes"]
     assert census(second) == {category: 50}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from magellax.envs import step_and_reset
-from magellax.envs.sparse import where_needed
+from magellax.envs.auto_reset import where_needed
 from tests.envs.babyai_driver import jit
 from tests.envs.corridor import Corridor
 
