@@ -13,7 +13,7 @@ from magellax.engine.batching import MODEL, RUNS
 from magellax.engine.learners import Learner
 from magellax.engine.rollout import RolloutSettings
 from magellax.envs import Environment, GoalSpace, Text
-from magellax.models.backbone import Cost, PacksTightly
+from magellax.models.backbone import Cost
 from magellax.models.pretrained import Pretrained
 
 _SAMPLED_STATES = 1024
@@ -61,7 +61,7 @@ def with_micro_batch(agent: Agent, state: Cost) -> Agent:
 
 def with_packing(agent: Agent, env: Environment, goals: GoalSpace) -> Agent:
     """Add a packed backbone, sized on text from random actions, if the model supports packing."""
-    if not isinstance(agent.backbone, PacksTightly):
+    if not isinstance(agent.backbone, Pretrained):
         return agent
     text, playing = jax.device_get(random_play(env, goals))
     chosen = np.random.default_rng(0).choice(np.flatnonzero(playing), _SAMPLED_STATES)

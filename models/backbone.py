@@ -1,11 +1,10 @@
 """The backbone interface: a language model that scores candidate actions and embeds prompts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import chex
 import jax
-import jax.numpy as jnp
 
 from magellax.models.lexicon import Tokenizer
 
@@ -67,26 +66,6 @@ class BackboneLoader(Protocol):
         """Returns the backbone for an environment with these phrases, and its frozen weights, the same every time."""
 
 
-@runtime_checkable
-class PacksTightly(Protocol):
-    """A backbone that is faster if its buffers are sized for typical text. The engine handles the text that overflows.
-
-    `method` is "score", "score_only" or "embed", and the tokens are those that it would be given.
-    """
-
-    def packed_for(self, samples: Iterable[tuple[str, jax.Array, jax.Array | None]]) -> Any:
-        """Returns the model sized for these sample calls (method, prompt, candidates), or None if it gains nothing."""
-
-    def prepared(self, frozen: Weights) -> Weights:
-        """Rearranges the weights for faster passes. Call it once, before a loop of many passes."""
-
-    def for_batch(self, states: int) -> Any:
-        """Returns the model to use for a batch of this size. A small batch may be padded instead of packed."""
-
-    def has_room(self, method: str, prompt: jax.Array, candidates: jax.Array | None = None) -> jax.Array | None:
-        """Returns bool[batch], the rows that fit, or None if all do. The others get finite, meaningless values."""
-
-
 def check_tokens(prompt: jax.Array, candidates: jax.Array | None = None) -> None:
     """Asserts the shapes and dtypes of a backbone's inputs."""
     chex.assert_rank(prompt, 2, custom_message="prompt must be [batch, tokens]")
@@ -95,10 +74,3 @@ def check_tokens(prompt: jax.Array, candidates: jax.Array | None = None) -> None
         message = "candidates must be [batch, candidates, tokens]"
         chex.assert_shape(candidates, (len(prompt), None, None), custom_message=message)
         chex.assert_type(candidates, int, custom_message="candidates must hold token ids")
-
-
-def check_outputs(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Asserts that a backbone's output is float32 of this shape, and returns it."""
-    chex.assert_shape(array, shape)
-    chex.assert_type(array, jnp.float32)
-    return array

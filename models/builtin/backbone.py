@@ -3,18 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from magellax.models.backbone import Cost, Scored, Weights, check_outputs, check_tokens
+from magellax.models.backbone import Cost, Scored, Weights, check_tokens
 from magellax.models.builtin.meanings import COMPONENTS, OWN_SHARE, load_meanings
-from magellax.models.builtin.text_tokenizer import TextTokenizer
-from magellax.models.builtin.tokenizer import PhraseTokenizer
+from magellax.models.builtin.tokenizer import PhraseTokenizer, TextTokenizer, Vocabulary
 from magellax.models.builtin.transformer import MATCH_BIAS, Shape, Transformer, initial_weight
 from magellax.models.device import Device, Dtype, dot
 from magellax.models.lexicon import PAD
@@ -59,12 +58,12 @@ class BuiltinSettings:
 @dataclass(frozen=True)
 class BuiltinBackbone:
     shape: Shape
-    tokenizer: PhraseTokenizer | TextTokenizer
+    tokenizer: Vocabulary
     lora_rank: int | None
     prompt_tokens: int  # the maximum length of a prompt
     prompt_positions: int  # the same, without its labels
-    dtype: str = "float32"  # the setting, with "auto" resolved
-    device: Device = field(default_factory=Device)
+    dtype: str  # the setting, with "auto" resolved
+    device: Device
 
     @property
     def width(self) -> int:
@@ -81,11 +80,19 @@ class BuiltinBackbone:
                 adapters[name] = {"down": down[:inputs] * inputs**-0.5, "up": jnp.zeros((self.lora_rank, outputs))}
         return adapters
 
-    def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> Scored:
-        return self._apply(frozen, adapters, prompt, candidates)
+    def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None) -> Scored:
+        """With no candidates, it returns the result of one learned query, which pools the prompt."""
+        check_tokens(prompt, candidates)
+        weights, positions = _merge_lora(frozen["weights"], adapters, self.dtype), self._max_positions(prompt.shape[1])
+        if "meanings" in frozen:
+            weights["embedding"] = dot(frozen["meanings"], weights.pop("projection")) + OWN_SHARE * weights["embedding"]
+        content, labels = fold_labels(prompt, frozen["is_label"], positions)
+        model = Transformer(self.shape, len(weights["embedding"]), self.dtype, self.device.builtin_attention(positions))
+        bound = model.bind({"params": unflatten_dict(weights, sep=".")})
+        return Scored(*bound(frozen["token_words"], frozen["relations"], content, labels, candidates))
 
     def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
-        return self._apply(frozen, adapters, prompt, None).hidden[:, 0]
+        return self.score(frozen, adapters, prompt, None).hidden[:, 0]
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
         width, inner, layers = self.shape.width, self.shape.feed_forward, self.shape.layers
@@ -98,18 +105,6 @@ class BuiltinBackbone:
     def _max_positions(self, tokens: int) -> int:
         """Bounds the number of non-label tokens. Tokens beyond `prompt_tokens` are an appended candidate."""
         return min(tokens, self.prompt_positions + max(tokens - self.prompt_tokens, 0))
-
-    def _apply(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None) -> Scored:
-        check_tokens(prompt, candidates)
-        weights, positions = _merge_lora(frozen["weights"], adapters, self.dtype), self._max_positions(prompt.shape[1])
-        if "meanings" in frozen:
-            weights["embedding"] = dot(frozen["meanings"], weights.pop("projection")) + OWN_SHARE * weights["embedding"]
-        content, labels = fold_labels(prompt, frozen["is_label"], positions)
-        model = Transformer(self.shape, len(weights["embedding"]), self.dtype, self.device.builtin_attention(positions))
-        variables = {"params": unflatten_dict(weights, sep=".")}
-        outputs: Any = model.apply(variables, frozen["token_words"], frozen["relations"], content, labels, candidates)
-        shape = len(prompt), 1 if candidates is None else candidates.shape[1]
-        return Scored(check_outputs(outputs[0], shape), check_outputs(outputs[1], (*shape, self.width)))
 
 
 def _merge_lora(base: Weights, adapters: Weights, dtype: str) -> Weights:
@@ -150,13 +145,11 @@ def load_builtin(
     device: Device | None = None,
 ) -> tuple[BuiltinBackbone, Weights]:
     """Builds a model and its frozen weights for an environment's phrases. `device` is by default this machine's."""
-    shape, tokenizer, device = _shape(size), PhraseTokenizer.fit(phrases), device or Device.of()
+    tokenizer = PhraseTokenizer.fit(phrases)
     is_label, encoded = tokenizer.labels(), [tokenizer.encode(phrase) for phrase in phrases]
     tokens, _ = longest_text(np.array([len(row) for row in encoded]))
     positions, _ = longest_text(np.array([np.sum(~is_label[row]) for row in encoded]))
-    dtype = device.dtype(settings.dtype)
-    backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, int(tokens), int(positions), dtype, device)
-    return backbone, _random_base(backbone, settings)
+    return _load(size, settings, tokenizer, (int(tokens), int(positions)), device or Device.of())
 
 
 def load_builtin_for_text(
@@ -164,23 +157,21 @@ def load_builtin_for_text(
 ) -> tuple[BuiltinBackbone, Weights]:
     """Builds a model for any text, of any length. The commonest words of `texts` get tokens of their own."""
     # There are no labels, so every token takes a position. Equal `prompt_tokens` and `prompt_positions` mean that.
-    shape, tokenizer, device = _shape(size), TextTokenizer.fit(texts), device or Device.of()
-    backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, 0, 0, device.dtype(settings.dtype), device)
-    return backbone, _random_base(backbone, settings)
+    return _load(size, settings, TextTokenizer.fit(texts), (0, 0), device or Device.of())
 
 
-def _shape(size: str) -> Shape:
+def _load(
+    size: str, settings: BuiltinSettings, tokenizer: Vocabulary, prompt: tuple[int, int], device: Device
+) -> tuple[BuiltinBackbone, Weights]:
+    """Draws the random base. `prompt` has the backbone's `prompt_tokens` and `prompt_positions`."""
     if size not in SIZES:
         raise ValueError(f"there is no built-in model {size!r}; the sizes are {', '.join(SIZES)}")
-    return SIZES[size]
-
-
-def _random_base(backbone: BuiltinBackbone, settings: BuiltinSettings) -> Weights:
-    tokenizer = backbone.tokenizer
+    dtype = device.dtype(settings.dtype)
+    backbone = BuiltinBackbone(SIZES[size], tokenizer, settings.lora_rank, *prompt, dtype, device)
     is_label, token_words, relations = tokenizer.labels(), tokenizer.words(), tokenizer.relations()
     model = Transformer(backbone.shape, words=int(token_words.max()) + 1)
-    prompt = np.zeros((1, 1), np.int32)
-    shapes = jax.eval_shape(model.init, jax.random.key(0), token_words, relations, prompt, prompt, None)["params"]
+    token = np.zeros((1, 1), np.int32)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), token_words, relations, token, token, None)["params"]
     # The base is not stored with a run, so it comes from the one NumPy stream that is promised never to change.
     stream = np.random.RandomState(settings.base_seed)
     weights = {
@@ -191,8 +182,7 @@ def _random_base(backbone: BuiltinBackbone, settings: BuiltinSettings) -> Weight
         relations = np.zeros_like(relations)
     frozen = {"weights": weights, "token_words": token_words, "relations": relations, "is_label": is_label}
     if settings.word_vectors is not None:
-        spellings = tokenizer.spellings()
-        hashed, weights["embedding"] = len(weights["embedding"]) - len(spellings), np.zeros_like(weights["embedding"])
+        weights["embedding"] = np.zeros_like(weights["embedding"])
         weights["projection"] = initial_weight("projection", (COMPONENTS, backbone.width), stream)
-        frozen["meanings"] = load_meanings(settings.word_vectors, spellings, hashed, stream)
-    return jax.device_put(frozen)
+        frozen["meanings"] = load_meanings(settings.word_vectors, tokenizer.spellings(), tokenizer.spare, stream)
+    return backbone, jax.device_put(frozen)

@@ -1,16 +1,15 @@
 """A small built-in decoder, which writes text. It is the pretrained models' transformer, random and trained in full."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.models.backbone import Cost, Scored, Weights, check_outputs, check_tokens
-from magellax.models.builtin.text_tokenizer import TextTokenizer, pieces
+from magellax.models.backbone import Cost, Scored, Weights, check_tokens
+from magellax.models.builtin.tokenizer import END, DecoderTokenizer
 from magellax.models.device import Device, Dtype
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture, parse_architecture
@@ -27,7 +26,6 @@ DECODERS = {
     "decoder-base": {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_hidden_layers": 6},
 }
 
-END, UNKNOWN = 0, 1
 _ROPE_THETA = 100.0  # its texts are short
 
 
@@ -48,57 +46,20 @@ class DecoderSettings:
 
 
 @dataclass(frozen=True)
-class PieceTokenizer:
-    """A token for each common word, digit and symbol of some texts. It loses case and whitespace."""
-
-    entries: tuple[str, ...] = field(repr=False)  # from the id after UNKNOWN
-    prefix: tuple[int, ...] = ()
-    suffix: tuple[int, ...] = ()
-    unknown: int = UNKNOWN
-
-    @classmethod
-    def fit(cls, texts: Iterable[str]) -> "PieceTokenizer":
-        return cls(TextTokenizer.fit(texts).entries)
-
-    @property
-    def size(self) -> int:
-        return len(self.entries) + 2
-
-    @property
-    def known(self) -> np.ndarray:
-        return np.arange(self.size) != UNKNOWN
-
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        return {entry: token for token, entry in enumerate(self.entries, 2)}
-
-    def encode(self, text: str) -> list[int]:
-        return [self._ids.get(piece, UNKNOWN) for piece in pieces(text)]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        written = (self.entries[token - 2] for token in tokens if token > UNKNOWN)
-        return "".join(f" {piece}" if piece.isalpha() else piece for piece in written).lstrip()
-
-
-@dataclass(frozen=True)
 class Decoder(Generator):
     """Its adapters are a difference from every weight of the random base, so zeros turn them off, as for a LoRA."""
 
     architecture: Architecture
-    tokenizer: PieceTokenizer
+    tokenizer: DecoderTokenizer
     dtype: str
     device: Device
-
-    @property
-    def width(self) -> int:
-        return self.architecture.width
 
     def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
         return {_name(path): jnp.zeros_like(leaf) for path, leaf in jax.tree.leaves_with_path(frozen)}
 
     def bind(self, frozen: Weights, adapters: Weights) -> Transformer:
         def weight(path: Any, base: jax.Array, source: Source) -> jax.Array:
-            return (base + adapters[_name(path)]).astype("float32" if source.float32 else self.dtype)
+            return (base + adapters[_name(path)]).astype(source.dtype(self.dtype))
 
         params = jax.tree.map_with_path(weight, frozen, layout(self.architecture))
         return Transformer(TransformerConfig(self.architecture, self.dtype, lora_rank=0)).bind({"params": params})
@@ -112,22 +73,16 @@ class Decoder(Generator):
         (states, head), filled = self.states(frozen, adapters, prompt, candidates), candidates != PAD
         scores = (filled * (states[:, :, :-1] * head[jnp.maximum(candidates, 0)]).sum(axis=-1)).sum(axis=-1)
         hidden = jnp.take_along_axis(states, filled.sum(axis=-1)[..., None, None], axis=2)[:, :, 0]
-        return Scored(check_outputs(scores, candidates.shape[:2]), hidden)
-
-    def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
-        check_tokens(prompt)
-        return self.states(frozen, adapters, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))[0][:, 0, 0]
+        return Scored(scores, hidden)
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
         weights = attention_weights(self.architecture, self.kernel, prompt_tokens, candidate_tokens)
         return self.text_cost(prompt_tokens, candidates * candidate_tokens, weights)
 
     def text_cost(self, prompt_tokens: int, tokens: int, weights: AttentionWeights) -> Cost:
-        settings, sizes = (
-            PretrainedSettings(lora_rank=1, scoring="log-prob"),
-            (jnp.dtype(self.dtype).itemsize, prompt_tokens),
-        )
-        cost = estimate_cost(self.architecture, settings, *sizes, 1, tokens, weights=weights, holds_logits=True)
+        # No setting describes full training, so this starts from the cost of the smallest LoRA.
+        lora = PretrainedSettings(lora_rank=1, scoring="log-prob")
+        cost = estimate_cost(self.architecture, lora, self.dtype, prompt_tokens, tokens, weights, holds_logits=True)
         # The kernels have gradients too, for which their inputs are kept.
         return Cost(cost.forward_flops, 2 * cost.forward_flops, 2 * cost.backward_bytes)
 
@@ -136,7 +91,7 @@ def load_decoder(
     size: str, settings: DecoderSettings, texts: Iterable[str], device: Device | None = None
 ) -> tuple[Decoder, Weights]:
     """Builds a decoder whose vocabulary is that of `texts`, and its random base."""
-    tokenizer, device = PieceTokenizer.fit(texts), device or Device.of()
+    tokenizer, device = DecoderTokenizer.fit(texts), device or Device.of()
     config = {"model_type": "qwen3", "vocab_size": tokenizer.size, "rope_theta": _ROPE_THETA, **DECODERS[size]}
     head_width = DECODERS[size]["hidden_size"] // DECODERS[size]["num_attention_heads"]
     arch = parse_architecture(size, config | {"head_dim": head_width})

@@ -47,7 +47,7 @@ def read_tree(
     own = jnp.broadcast_to(np.arange(before), stem.shape), jnp.tile(lengths + np.arange(count), (1, group))
     stem_mask = visibility(stack, np.zeros((1, 1), int), np.arange(before), 0, before)
     masks = stem_mask, visibility(stack, lengths, np.arange(count), before, count)
-    view = stack.views(packing.to_rows(jnp.concatenate(own, axis=1)), masks, _both_within)
+    view = stack.views(packing.to_rows(jnp.concatenate(own, axis=1)), lambda size: [mask(size) for mask in masks])
     memory = stack.memory(encoded, packing, absorbed=packing.row.shape[1] == 1)
     weights = attention_weights(arch, config.kernel, before, count)
 
@@ -79,29 +79,18 @@ def attention_weights(arch: Architecture, kernel: Kernel, before: int, count: in
     return "kept" if max(before, count) <= _MAX_KEPT else "recomputed"
 
 
-class Visibility(NamedTuple):
-    """What the queries of a branch see of the keys, which are the stem's slots and then its own."""
+def visibility(stack: Stack, lengths: Any, new: Any, before: int, slots: int) -> Callable[[int | None], jax.Array]:
+    """Masks the slots new[queries] of branches of `slots`, after stems of `before` that hold lengths[prompts, 1].
 
-    bias: jax.Array  # float32[prompts, heads or 1, queries, keys]
-    distance: jax.Array  # int32[prompts, 1, queries, keys]
-
-    def within(self, size: int) -> "Visibility":
-        return self._replace(bias=jnp.where(self.distance < size, self.bias, MASKED))
-
-
-def visibility(stack: Stack, lengths: Any, new: Any, before: int, slots: int) -> Visibility:
-    """Masks the slots new[queries] of branches of `slots`, after stems of `before` that hold lengths[prompts, 1]."""
+    Returns a function from a window's size to a bias [prompts, heads or 1, queries, the stem's keys and its own].
+    """
     keys, buckets = np.arange(before + slots), stack.config.arch.buckets
     distance = jnp.asarray((lengths + new)[..., None] - (keys + (keys >= before) * (lengths - before))[:, None])
     visible = (distance >= 0) & ((keys < lengths) | (keys >= before))[:, None]
     bias = jnp.where(visible, 0.0, MASKED)[:, None]
     if buckets is not None:  # T5's stem is its start token, so it has no padding
         bias += stack.position_bias.T[:, jnp.asarray(buckets.classify(keys, causal=True))[before + new]]
-    return Visibility(bias, distance[:, None])
-
-
-def _both_within(masks: tuple[Visibility, ...], _: Any, size: int) -> tuple[Visibility, ...]:
-    return tuple(mask.within(size) for mask in masks)
+    return lambda window: bias if window is None else jnp.where(distance[:, None] < window, bias, MASKED)
 
 
 def _split(x: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
@@ -121,13 +110,13 @@ def _attend_plain(q: jax.Array, k: jax.Array, v: jax.Array, masks: Any, shape: A
     def by_head(x: jax.Array) -> jax.Array:  # [prompts, key heads, branches, heads of each, slots, head_width]
         return x.reshape(*x.shape[:3], key_heads, -1, head_width).transpose(0, 3, 1, 4, 2, 5)
 
-    def attend_part(q: jax.Array, k: jax.Array, v: jax.Array, mask: Visibility, *past: jax.Array) -> jax.Array:
+    def attend_part(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, *past: jax.Array) -> jax.Array:
         result, past = q.shape, tuple(map(by_head, past))
         q, k, v = map(by_head, (q, k, v))
         logits = matmul("bhgrqd,bhgkd->bhgrqk", q, k[:, :, :, 0], jnp.float32)
         if past:
             logits = jnp.concatenate([matmul("bhgrqd,bhkd->bhgrqk", q, past[0][:, :, 0, 0], jnp.float32), logits], -1)
-        bias = mask.bias.reshape(len(mask.bias), min(key_heads, mask.bias.shape[1]), 1, -1, *mask.bias.shape[2:])
+        bias = bias.reshape(len(bias), min(key_heads, bias.shape[1]), 1, -1, *bias.shape[2:])
         weights = jax.nn.softmax(logits * scale + bias)
         before = weights.shape[-1] - k.shape[-2]
         attended = matmul("bhgrqk,bhgkd->bhgrqd", weights[..., before:], v[:, :, :, 0])

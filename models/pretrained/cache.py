@@ -9,7 +9,7 @@ import numpy as np
 from magellax.models.pretrained.branches import KV, visibility
 from magellax.models.pretrained.layers import matmul
 from magellax.models.pretrained.packing import Packing
-from magellax.models.pretrained.transformer import LAYERS, JoinedAttention, Layer, Transformer
+from magellax.models.pretrained.transformer import LAYERS, Layer, Transformer
 
 
 class Stem(NamedTuple):
@@ -39,11 +39,6 @@ class Cache(NamedTuple):
         return Cache(packing, jnp.take(self.own, rows, axis=3, mode="clip"))
 
 
-def join_projections(model: Transformer) -> JoinedAttention:
-    """Joins each layer's query, key and value. A step has few rows, so its time goes with its number of kernels."""
-    return model.decoder.scan(lambda layer, _: (None, layer.attention.joined()), None)[1]
-
-
 def read_next(
     model: Transformer, joined: Any, stem: Stem, cache: Cache, tokens: jax.Array, slot: jax.Array, size: int
 ) -> tuple[jax.Array, Cache]:
@@ -51,7 +46,7 @@ def read_next(
     arch, stack, packing = model.config.arch, model.decoder, cache.packing
     lengths = packing.to_rows(jnp.broadcast_to(stem.lengths[:, None], packing.row.shape))
     mask = visibility(stack, lengths[:, None], slot[None], stem.cached.keys.shape[-2], size)
-    view = stack.views(lengths + slot, mask, lambda mask, _, size: mask.within(size))
+    view = stack.views(lengths + slot, mask)
     memory = stack.memory(stem.encoded, packing, absorbed=True)
 
     def by_head(rows: jax.Array) -> jax.Array:  # [key heads, rows, heads of each, head_width]
@@ -66,7 +61,7 @@ def read_next(
             stored = jax.lax.dynamic_update_slice(own, new[None], (index, 0, 0, 0, slot, 0))
             part = 1, 1, *own.shape[2:4], size, arch.head_width
             read = KV(*(jax.lax.dynamic_slice(stored, (index, half, 0, 0, 0, 0), part)[0, 0] for half in range(2)))
-            bias = mask.bias.reshape(len(q), min(arch.key_heads, mask.bias.shape[1]), -1, mask.bias.shape[-1])
+            bias = mask.reshape(len(q), min(arch.key_heads, mask.shape[1]), -1, mask.shape[-1])
             attended = _attend(by_head(q), past, read, bias.swapaxes(0, 1), packing, arch.attention_scale)
             return attended.swapaxes(0, 1).reshape(q.shape), stored
 

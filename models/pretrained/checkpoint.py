@@ -45,7 +45,7 @@ def list_tensors(path: Path) -> list[Stored]:
         raise ValueError(f"{path} cannot be read ({error}); restore it or download it again") from error
 
 
-def warn_of_extra_heads(model: str, names: list[str]) -> None:
+def warn_of_heads(model: str, names: list[str]) -> None:
     if extra := sorted({name.partition(".")[0] for name in names if not name.startswith(OWN_MODULES)}):
         warnings.warn(f"{model} also holds {', '.join(extra)}, which is not part of the language model", stacklevel=4)
 
@@ -81,7 +81,7 @@ class Checkpoint:
                 f"config.json of {self.model} ties {HEAD} to the embedding, but the weights differ; "
                 'set "tie_word_embeddings" to false there'
             )
-        warn_of_extra_heads(self.model, list(tensors))
+        warn_of_heads(self.model, list(tensors))
 
     def read(self, name: str) -> np.ndarray:
         return self.tensors[name].read()

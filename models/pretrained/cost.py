@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import jax.numpy as jnp
+
 from magellax.models.backbone import Cost
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.settings import PretrainedSettings
@@ -15,22 +17,20 @@ _WEIGHT_COPIES = 5  # float32 arrays of that size, while one layer's attention i
 def estimate_cost(
     arch: Architecture,
     settings: PretrainedSettings,
-    itemsize: int,
+    dtype: str,
     prompt: int,
-    candidates: int,
-    candidate_tokens: int,
+    branches: int,
+    weights: AttentionWeights,
     *,
-    weights: AttentionWeights = "kept",
     holds_logits: bool = False,
 ) -> Cost:
-    """Estimates one state's cost, for `prompt` tokens and matmuls on values of `itemsize` bytes.
+    """Estimates one state's cost, for so many tokens in its `prompt` and in all its candidates, the `branches`.
 
     If it `holds_logits`, the memory includes each candidate's over the whole vocabulary.
     """
-    width, rank = arch.width, settings.lora_rank
+    width, rank, itemsize = arch.width, settings.lora_rank, jnp.dtype(dtype).itemsize
     queries, keys = arch.heads * arch.head_width, arch.key_heads * arch.head_width
     inner = arch.inner_width * (2 if arch.gated else 1)
-    branches = candidates * candidate_tokens
 
     # The backward pass repeats a matmul with a frozen kernel once, and any other matmul twice.
     def cost(frozen: float, varying: float, stream: float, activations: float) -> Cost:
@@ -66,9 +66,8 @@ def estimate_cost(
         return Cost(layers * forward, layers * backward, layers * saved + working)
 
     vocabulary = 0 if settings.scoring == "logits" else 2 * branches * width * arch.vocabulary
-    head = Cost(
-        vocabulary, 2 * vocabulary, 8 * branches * (width + arch.vocabulary * bool(holds_logits and vocabulary))
-    )
+    held = width + arch.vocabulary * bool(holds_logits and vocabulary)
+    head = Cost(vocabulary, 2 * vocabulary, 8 * branches * held)
     if not arch.encoder_layers:
         return _total(stack(arch.decoder_layers, prompt + branches), head)
     cross = attention(1 + branches, prompt) if branches else absorbed_attention()

@@ -37,10 +37,10 @@ def export_peft(backbone: Backbone, adapters: Weights, folder: str | os.PathLike
         raise ValueError(f"{folder} already exists; remove it or export to another folder")
     tensors, rank, alpha = peft_tensors(backbone, adapters), backbone.settings.lora_rank, backbone.settings.lora_alpha
     base, targets = files.base_of(backbone.name), sorted({name.split(".")[-3] for name in tensors})
-    whole, bias = list[str](), "none"
+    whole, bias = None, "none"
     if (start := starting_adapter(backbone.name, backbone.settings)) is not None:
         tensors, targets, rank = start.plus(tensors, alpha / rank)
-        alpha, whole, bias = rank, start.modules_to_save, start.config.get("bias", "none")
+        alpha, whole, bias = rank, start.config.get("modules_to_save"), start.config.get("bias", "none")
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if backbone.architecture.encoder_layers else "CAUSAL_LM",

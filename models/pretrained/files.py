@@ -37,10 +37,9 @@ def _hub_has(model: str, name: str) -> bool:
 
 def base_of(model: str) -> str:
     """Returns the model that has the config and the weights: this one or, for a PEFT adapter alone, its base."""
-    if has(model, "config.json") and (not has(model, ADAPTER_CONFIG) or has(model, _WEIGHTS) or has(model, _INDEX)):
-        return model
-    if not has(model, ADAPTER_CONFIG):
-        return model  # reading it says what is missing
+    complete = has(model, "config.json")
+    if not has(model, ADAPTER_CONFIG) or (complete and (has(model, _WEIGHTS) or has(model, _INDEX))):
+        return model  # if it is neither, reading it says what is missing
     config = read_json(model, ADAPTER_CONFIG)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not base or not isinstance(base, str):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -14,11 +15,11 @@ from magellax.models.device import Device, Kernel
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.branches import attention_weights, read_tree
-from magellax.models.pretrained.cache import Cache, Stem, join_projections, read_next
+from magellax.models.pretrained.cache import Cache, Stem, read_next
 from magellax.models.pretrained.cost import AttentionWeights
 from magellax.models.pretrained.layers import matmul
 from magellax.models.pretrained.packing import Packing, dense
-from magellax.models.pretrained.sampling import STRIDE, cache_slots, write
+from magellax.models.pretrained.sampling import write
 from magellax.models.pretrained.transformer import Inputs, Transformer
 from magellax.models.pretrained.vocabulary import masked_logits
 from magellax.models.writing import Completions, Sampling, draw_tokens
@@ -54,6 +55,10 @@ class Generator:
         return jax.nn.logsumexp(masked_logits(rows, head, self.known), axis=-1)
 
     @property
+    def width(self) -> int:
+        return self.architecture.width
+
+    @property
     def known(self) -> np.ndarray | None:
         """A model often has spare rows in its head, to round its size. They stand for no text, and get no chance."""
         known = np.pad(self.tokenizer.known, (0, self.architecture.vocabulary - len(self.tokenizer.known)))
@@ -66,7 +71,9 @@ class Generator:
         check_tokens(prompt)
         model = self.bind(jax.lax.stop_gradient(frozen), adapters)
         states, stem = self._read(model, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))
-        head, variables, joined = model.head, model.variables, join_projections(model)
+        head, variables = model.head, model.variables
+        # A step has few rows, so its time goes with its number of kernels.
+        _, joined = model.decoder.scan(lambda layer, _: (None, layer.attention.joined()), None)
         # Fusing pays for many rows, and a step has one for each completion.
         read = nn.apply(read_next, Transformer(replace(model.config, fused=False, remat=False)))
 
@@ -85,9 +92,7 @@ class Generator:
         banned = () if sampling.may_be_empty else sampling.stops
         first = draw(jnp.repeat(logits(states[:, 0, 0]), group, axis=0), packing.slot, 0, banned)
         first = first._replace(tokens=jnp.where(jnp.repeat(prompt[:, 0] != PAD, group), first.tokens, PAD))
-        stride = self._stride(sampling.max_tokens)
-        cache = Cache.empty(stem, packing, cache_slots(sampling.max_tokens, stride))
-        return write(step, first, cache, sampling, stride)
+        return write(step, first, partial(Cache.empty, stem, packing), sampling, self.device)
 
     def log_probabilities(
         self, frozen: Weights, adapters: Weights, prompt: jax.Array, completions: jax.Array, temperature: float = 1.0
@@ -109,6 +114,11 @@ class Generator:
         """Returns the final states [prompts, branches, 1 + tokens, width], from the prompt's last on, and the head."""
         model = self.bind(jax.lax.stop_gradient(frozen), adapters)
         return self._read(model, prompt, branches)[0], model.head
+
+    def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
+        """Returns the state from which a completion would start."""
+        check_tokens(prompt)
+        return self.states(frozen, adapters, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))[0][:, 0, 0]
 
     def completion_cost(self, prompt_tokens: int, group: int, tokens: int) -> Cost:
         """See `Writes`."""
@@ -145,9 +155,6 @@ class Generator:
 
     def _scaled(self, states: jax.Array, temperature: float) -> jax.Array:
         return states * (self.architecture.logit_scale / temperature)
-
-    def _stride(self, max_tokens: int) -> int:
-        return min(STRIDE, max(max_tokens - 1, 1)) if self.device.is_accelerator else 1
 
 
 def all_but_last(tokens: jax.Array) -> jax.Array:

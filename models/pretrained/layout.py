@@ -1,7 +1,7 @@
 """The tree of frozen weights, and the tensors of a Hugging Face checkpoint that fill it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -36,10 +36,14 @@ class Source:
     float32: bool = False  # whatever the model's dtype
     transposed: bool = False  # whether it is transposed when loaded, as every kernel is
     offset: float = 0.0  # added when it is loaded
+    part: Literal["merged", "base", "A", "B"] = "merged"  # with a starting adapter: the sum, or one of its terms
 
     @property
     def names(self) -> list[str]:
         return [self.name.format(layer) for layer in range(self.layers or 1)]
+
+    def dtype(self, model_dtype: str) -> str:
+        return "float32" if self.float32 else model_dtype
 
     @property
     def stacked_shape(self) -> tuple[int, ...]:

@@ -24,8 +24,6 @@ from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 
 _DEFAULTS = PretrainedSettings()
 
-_BLOCK_OVERHEAD = 64  # what it costs a CPU, in tokens, to rearrange each kernel for a block
-
 
 def describe_pretrained(
     name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS, device: Device | None = None
@@ -34,59 +32,22 @@ def describe_pretrained(
 
     The backbone is tuned for `device`, which is by default this machine's first.
     """
-    model = os.fspath(name_or_folder)
-    base = files.base_of(model)
-    arch = parse_architecture(base, files.read_json(base, "config.json"))
-    if (adapter := starting_adapter(model, settings)) and adapter.changed & {HEAD, layout(arch).embedding.name}:
-        arch = replace(arch, split_head=True)
-    if base != model and not settings.merge_adapter:
-        raise ValueError(f"{model} holds only an adapter, and merge_adapter is False; give its base, {base}, instead")
-    tokenizer = PretrainedTokenizer(files.fetch(files.home_of(model, "tokenizer.json"), "tokenizer.json"))
-    if tokenizer.size > arch.vocabulary:
-        raise ValueError(
-            f"tokenizer.json of {model} has {tokenizer.size} tokens, but the model has only {arch.vocabulary}; "
-            "use the tokenizer that the model was trained with"
-        )
-    device = device or Device.of()
-    dtype = device.dtype(settings.dtype)
-    backbone = Pretrained(
-        name=str(Path(model).resolve()) if Path(model).is_dir() else model,
-        architecture=arch,
-        settings=settings,
-        dtype=dtype,
-        block_overhead=_BLOCK_OVERHEAD,
-        tokenizer=tokenizer,
-        device=device,
-        kernel=checked_kernel(arch, device, dtype),
+    backbone, adapter = _describe(os.fspath(name_or_folder), settings, device or Device.of())
+    return backbone, jax.tree.map(
+        lambda source: jax.ShapeDtypeStruct(source.stacked_shape, source.dtype(backbone.dtype)),
+        _sources(backbone, adapter),
     )
-    exact = _kept_exact(adapter, dtype)
-
-    def shape(source: Source) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(source.stacked_shape, _dtype(source, dtype, exact))
-
-    def halves(kernel: Source, adapter: Adapter) -> list[jax.ShapeDtypeStruct]:
-        (layers, inputs, outputs), rank = kernel.stacked_shape, adapter.rank(kernel)
-        return [jax.ShapeDtypeStruct((layers, *shape), jnp.float32) for shape in ((rank, inputs), (outputs, rank))]
-
-    return backbone, _build(layout(arch), shape, exact, halves)
 
 
 def load_pretrained(
     name_or_folder: str | os.PathLike[str], settings: PretrainedSettings = _DEFAULTS, device: Device | None = None
 ) -> tuple[Pretrained, Weights]:
     """Loads the backbone and its frozen weights. The host holds one array at a time."""
-    backbone, _ = describe_pretrained(name_or_folder, settings, device)
-    adapter = starting_adapter(backbone.name, settings)
-    exact = _kept_exact(adapter, backbone.dtype)
-    read = _reader(backbone, adapter, exact)
+    backbone, adapter = _describe(os.fspath(name_or_folder), settings, device or Device.of())
+    read, sources = _reader(backbone, adapter), _sources(backbone, adapter)
     if adapter is None and settings.merge_adapter:
         warn_of_adapters_below(backbone.name)
-
-    def load(source: Source) -> jax.Array:
-        return jax.device_put(read(source)).block_until_ready()
-
-    sources = layout(backbone.architecture)
-    return backbone, _build(sources, load, exact, lambda kernel, adapter: jax.device_put(adapter.halves(kernel)))
+    return backbone, jax.tree.map(lambda source: jax.device_put(read(source)).block_until_ready(), sources)
 
 
 def merged_weights(backbone: Pretrained, frozen: Weights) -> Weights:
@@ -96,43 +57,7 @@ def merged_weights(backbone: Pretrained, frozen: Weights) -> Weights:
     """
     if len(jax.tree.leaves(frozen)) == len(jax.tree.leaves(sources := layout(backbone.architecture))):
         return frozen
-    return jax.tree.map(_reader(backbone, starting_adapter(backbone.name, backbone.settings), None), sources)
-
-
-def _reader(backbone: Pretrained, adapter: Adapter | None, exact: Adapter | None) -> Callable[[Source], np.ndarray]:
-    checkpoint, sources = Checkpoint(files.base_of(backbone.name)), layout(backbone.architecture)
-    checkpoint.match(backbone.architecture, sources)
-    if adapter is not None:
-        adapter.check(jax.tree.leaves(sources))
-
-    def read(source: Source) -> np.ndarray:
-        stacked = np.empty(source.stacked_shape, _dtype(source, backbone.dtype, exact))
-        for layer, name in zip(stacked if source.layers else [stacked], source.names, strict=True):
-            tensor = checkpoint.read(name)
-            tensor = adapter.merged(name, tensor, lora=not (exact and source.transposed)) if adapter else tensor
-            tensor = tensor.astype(np.float32) + source.offset if source.offset else tensor
-            layer[...] = tensor.T if source.transposed else tensor
-        return stacked
-
-    return read
-
-
-def _kept_exact(adapter: Adapter | None, dtype: str) -> Adapter | None:
-    """The adapter, if `dtype` would round it away.
-
-    Its LoRAs then stay beside their kernels, and the tables and biases that it changes stay float32.
-    """
-    return None if dtype == "float32" else adapter
-
-
-def _build(sources: Any, leaf: Callable[[Source], Any], exact: Adapter | None, halves: Callable[..., Any]) -> Any:
-    """Maps `leaf` over the sources. A kernel whose LoRA is kept `exact` gains its `halves`, as "start"."""
-    if not isinstance(sources, Params):
-        return sources and leaf(sources)
-    built = Params({name: _build(part, leaf, exact, halves) for name, part in sources.items()})
-    if exact and "kernel" in sources and exact.rank(sources.kernel):
-        built["start"] = Params(zip("ab", halves(sources.kernel, exact), strict=True))
-    return built
+    return jax.tree.map(_reader(backbone, starting_adapter(backbone.name, backbone.settings)), sources)
 
 
 def random_weights(shapes: Weights, seed: int = 0) -> Weights:
@@ -149,6 +74,41 @@ def random_weights(shapes: Weights, seed: int = 0) -> Weights:
     return jax.tree.map_with_path(draw, shapes)
 
 
-def _dtype(source: Source, dtype: str, exact: Adapter | None) -> np.dtype:
-    changed = exact is not None and not source.transposed and not exact.changed.isdisjoint(source.names)
-    return jnp.dtype("float32" if source.float32 or changed else dtype)
+def _describe(model: str, settings: PretrainedSettings, device: Device) -> tuple[Pretrained, Adapter | None]:
+    base = files.base_of(model)
+    arch = parse_architecture(base, files.read_json(base, "config.json"))
+    if (adapter := starting_adapter(model, settings)) and adapter.changed & {HEAD, layout(arch).embedding.name}:
+        arch = replace(arch, split_head=True)
+    if base != model and not settings.merge_adapter:
+        raise ValueError(f"{model} holds only an adapter, and merge_adapter is False; give its base, {base}, instead")
+    tokenizer = PretrainedTokenizer(files.fetch(files.home_of(model, "tokenizer.json"), "tokenizer.json"))
+    if tokenizer.size > arch.vocabulary:
+        raise ValueError(
+            f"tokenizer.json of {model} has {tokenizer.size} tokens, but the model has only {arch.vocabulary}; "
+            "use the tokenizer that the model was trained with"
+        )
+    name, dtype = str(Path(model).resolve()) if Path(model).is_dir() else model, device.dtype(settings.dtype)
+    return Pretrained(name, arch, settings, dtype, tokenizer, device, checked_kernel(arch, device, dtype)), adapter
+
+
+def _sources(backbone: Pretrained, adapter: Adapter | None) -> Params:
+    sources = layout(backbone.architecture)
+    return sources if adapter is None or backbone.dtype == "float32" else adapter.kept_apart(sources)
+
+
+def _reader(backbone: Pretrained, adapter: Adapter | None) -> Callable[[Source], np.ndarray]:
+    """Checks that the files hold this model, and returns a function that reads one of its arrays."""
+    checkpoint, sources = Checkpoint(files.base_of(backbone.name)), layout(backbone.architecture)
+    checkpoint.match(backbone.architecture, sources)
+    if adapter is not None:
+        adapter.check(jax.tree.leaves(sources))
+
+    def read(source: Source) -> np.ndarray:
+        stacked = np.empty(source.stacked_shape, jnp.dtype(source.dtype(backbone.dtype)))
+        for layer, name in zip(stacked if source.layers else [stacked], source.names, strict=True):
+            tensor = adapter.read(checkpoint, name, source) if adapter else checkpoint.read(name)
+            tensor = tensor.astype(np.float32) + source.offset if source.offset else tensor
+            layer[...] = tensor.T if source.transposed else tensor
+        return stacked
+
+    return read

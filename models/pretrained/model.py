@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.models.backbone import Cost, Scored, Weights, check_outputs, check_tokens
+from magellax.models.backbone import Cost, Scored, Weights, check_tokens
 from magellax.models.device import Device, Kernel
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
@@ -47,16 +47,12 @@ class Pretrained(Generator):
     architecture: Architecture
     settings: PretrainedSettings
     dtype: str  # the setting, with "auto" resolved
-    block_overhead: int  # what it costs a CPU to start on a block of tokens, in tokens
     tokenizer: PretrainedTokenizer = field(compare=False, repr=False)
-    device: Device = field(default_factory=Device)
-    kernel: Kernel = "plain"  # for attention
+    device: Device
+    kernel: Kernel  # for attention
+    block_overhead: int = 64  # what it costs a CPU, in tokens, to rearrange each kernel for a block of them
     bins: tuple[tuple[tuple[int, ...], Bins], ...] = ()  # from `packed_for`, keyed by the slots of each stack
     unroll: bool = False  # see `TransformerConfig`
-
-    @property
-    def width(self) -> int:
-        return self.architecture.width
 
     def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
         """Initialises the adapters as PEFT does. B is zero, so they leave the model unchanged."""
@@ -75,7 +71,7 @@ class Pretrained(Generator):
         rows, path = self._paths(model, prompt, candidates)
         last = jnp.take_along_axis(path, (candidates != PAD).sum(-1, keepdims=True), axis=-1)[..., 0]
         scores = self._scores(model.head, rows, path[..., :-1], candidates)
-        return Scored(scores, check_outputs(take(rows, last), (*scores.shape, self.width)))
+        return Scored(scores, take(rows, last))
 
     def score_only(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array) -> jax.Array:
         """Computes `score(...).scores` for less. It skips each candidate's last token, which only `hidden` needs."""
@@ -87,10 +83,10 @@ class Pretrained(Generator):
         """Returns T5's decoder state at position 0, or a decoder-only model's at the prompt's last token."""
         check_tokens(prompt)
         if self._is_long(prompt.shape[1]):
-            return self.states(frozen, adapters, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))[0][:, 0, 0]
+            return super().embed(frozen, adapters, prompt)
         model = self.bind(jax.lax.stop_gradient(frozen), adapters)
         rows, stem_end, _ = self._decode(model, prompt, _no_candidates(prompt))
-        return check_outputs(take(rows, stem_end), (len(prompt), self.width))
+        return take(rows, stem_end)
 
     def bind(self, frozen: Weights, adapters: Weights) -> Transformer:
         """Returns the Flax module with `frozen` as its "params", and the adapters times alpha / rank as its "lora"."""
@@ -101,15 +97,8 @@ class Pretrained(Generator):
             name: {"layers": {ADAPTED_MODULES[kind]: block for kind, block in stack.items()}}
             for name, stack in scaled.items()
         }
-        config = TransformerConfig(
-            self.architecture,
-            dtype,
-            settings.lora_rank,
-            settings.remat,
-            self.kernel,
-            self.device.is_accelerator,
-            self.unroll,
-        )
+        rank, fused = settings.lora_rank, self.device.is_accelerator
+        config = TransformerConfig(self.architecture, dtype, rank, settings.remat, self.kernel, fused, self.unroll)
         return Transformer(config).bind({"params": frozen, "lora": lora})
 
     def end_tokens(self) -> tuple[int, ...]:
@@ -128,8 +117,8 @@ class Pretrained(Generator):
 
     def text_cost(self, prompt_tokens: int, tokens: int, weights: AttentionWeights) -> Cost:
         """See `Generator`."""
-        settings, itemsize = replace(self.settings, scoring="log-prob"), jnp.dtype(self.dtype).itemsize
-        return estimate_cost(self.architecture, settings, itemsize, prompt_tokens, 1, tokens, weights=weights)
+        settings = replace(self.settings, scoring="log-prob")
+        return estimate_cost(self.architecture, settings, self.dtype, prompt_tokens, tokens, weights)
 
     def overhead_bytes(self, tokens: int) -> float:
         """See `Writes`. Sampling copies the attention's projections, and training holds a block of logits twice."""
@@ -139,7 +128,10 @@ class Pretrained(Generator):
         return max(joined, min(block, tokens) * arch.vocabulary * (4 + itemsize))
 
     def packed_for(self, samples: Iterable[tuple[str, jax.Array, jax.Array | None]]) -> "Pretrained | None":
-        """See `PacksTightly`. None on a CPU, where padding already costs nothing."""
+        """Returns the model with bins sized for sample calls (method, prompt, candidates), or None on a CPU.
+
+        `method` is "score", "score_only" or "embed". The caller must pass again whatever `has_room` reports.
+        """
         if not self.device.is_accelerator:
             return None
         bins = {}
@@ -150,7 +142,7 @@ class Pretrained(Generator):
         return replace(self, bins=tuple(bins.items()), unroll=not self.settings.remat)
 
     def prepared(self, frozen: Params) -> Params:
-        """See `PacksTightly`. Each layer's weights are copied out of their stack once, and not in every pass."""
+        """Copies each layer's weights out of their stack, if the layers unroll. Call it once, before many passes."""
         stacks = {name: stack for name in ("encoder", "decoder") if (stack := frozen[name]) is not None}
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(stacks))
         layers = self.architecture.encoder_layers + self.architecture.decoder_layers
@@ -159,11 +151,11 @@ class Pretrained(Generator):
         return Params(frozen, **{name: Params(stack, by_layer=unstack(stack.layers)) for name, stack in stacks.items()})
 
     def for_batch(self, states: int) -> "Pretrained":
-        """See `PacksTightly`."""
+        """Returns the model for a batch of this size. A small batch is padded, not packed."""
         return self if states >= MIN_BINNED else replace(self, bins=())
 
     def has_room(self, method: str, prompt: jax.Array, candidates: jax.Array | None = None) -> jax.Array | None:
-        """See `PacksTightly`."""
+        """Returns bool[batch], the rows that fit, or None if all do. The others get finite, meaningless values."""
         if method == "embed" and self._is_long(prompt.shape[1]):
             return None
         slots, sizes = self._measure(method, prompt, candidates)
@@ -172,12 +164,11 @@ class Pretrained(Generator):
 
     def cost(self, prompt_tokens: int, candidates: int, candidate_tokens: int) -> Cost:
         """Assumes no padding and no shared prefixes. Both would save FLOPs, but not memory."""
-        sizes = jnp.dtype(self.dtype).itemsize, prompt_tokens, candidates, candidate_tokens
+        sizes = self.dtype, prompt_tokens, candidates * candidate_tokens
         weights: AttentionWeights = "recomputed" if self.kernel == "cudnn" else "kept"
         if not candidates and self._is_long(prompt_tokens):
             weights = attention_weights(self.architecture, self.kernel, prompt_tokens, 0)
-        on_accelerator = self.device.is_accelerator
-        return estimate_cost(self.architecture, self.settings, *sizes, weights=weights, holds_logits=on_accelerator)
+        return estimate_cost(self.architecture, self.settings, *sizes, weights, holds_logits=self.device.is_accelerator)
 
     def _is_long(self, prompt_tokens: int) -> bool:
         """A long prompt is embedded as writing reads it, which keeps no attention weights and needs no mask."""
@@ -241,7 +232,7 @@ class Pretrained(Generator):
         if self.settings.scoring != "logits":
             logits -= self._log_normalisers(head, rows, before)
         tokens = jnp.maximum(filled.sum(-1), 1) if self.settings.scoring == "mean-log-prob" else 1
-        return check_outputs(logits.sum(-1) / tokens, candidates.shape[:2])
+        return logits.sum(-1) / tokens
 
     def _log_normalisers(self, head: jax.Array, rows: jax.Array, wanted: jax.Array) -> jax.Array:
         """Computes the log-sum-exp over the vocabulary at rows[wanted]. A CPU does so once for each distinct row."""

@@ -4,14 +4,16 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from magellax.models.pretrained import files
-from magellax.models.pretrained.checkpoint import FLOATS, OWN_MODULES, Stored, list_tensors, warn_of_extra_heads
-from magellax.models.pretrained.layout import Source
+from magellax.models.pretrained.checkpoint import FLOATS, OWN_MODULES, Checkpoint, Stored, list_tensors, warn_of_heads
+from magellax.models.pretrained.layout import Params, Source
 from magellax.models.pretrained.settings import PretrainedSettings
 
 ADAPTER_WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
@@ -26,8 +28,13 @@ class Adapter:
     """`pairs` has A and B of each module with a LoRA, and `whole` the tensors that replace the base's."""
 
     def __init__(self, model: str) -> None:
-        self.model, self.config = model, files.read_json(model, files.ADAPTER_CONFIG)
-        self._check_config()
+        config = files.read_json(model, files.ADAPTER_CONFIG)
+        self.model, self.config = model, config
+        wrong = [name for name in _NOT_PLAIN if config.get(name)]
+        wrong += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
+        wrong += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEPS_BASE)
+        if wrong:
+            raise ValueError(f"the adapter of {model} is no plain LoRA: {wrong[0]} is {config[wrong[0]]}; {_MERGE}")
         if not files.has(model, ADAPTER_WEIGHTS):
             raise ValueError(f"{model} has no {ADAPTER_WEIGHTS}; save the adapter with PEFT's save_pretrained")
         self.pairs: dict[str, dict[str, Stored]] = defaultdict(dict)
@@ -44,10 +51,6 @@ class Adapter:
         """The names of the base's tensors that it changes."""
         return {*self.whole, *(f"{module}.weight" for module in self.pairs)}
 
-    @property
-    def modules_to_save(self) -> list[str]:
-        return list(self.config.get("modules_to_save") or ())
-
     def check(self, sources: Sequence[Source]) -> None:
         """Refuses an adapter of another model, before any weights are read."""
         shapes = {name: source.shape for source in sources for name in source.names}
@@ -61,30 +64,36 @@ class Adapter:
                 raise ValueError(f"the adapter of {self.model} does not fit its base, at {name}; give it its own base")
         if not found.keys() & shapes.keys():
             raise ValueError(f"the adapter of {self.model} names no layer of its base; {_MERGE}")
-        warn_of_extra_heads(self.model, list(found))
+        warn_of_heads(self.model, list(found))
 
-    def merged(self, name: str, tensor: np.ndarray, *, lora: bool = True) -> np.ndarray:
-        """Returns the base's `tensor`, as the adapter changes it, with its `lora` or without."""
-        tensor, module = self.whole[name].read() if name in self.whole else tensor, name.removesuffix(".weight")
-        if module not in self.pairs or not lora:
+    def kept_apart(self, sources: Any) -> Any:
+        """Changes a layout for a dtype that would round the adapter away.
+
+        Its LoRAs then stay beside their kernels, as "start", and the tables and biases that it changes stay float32.
+        """
+        if not isinstance(sources, Params):
+            changed = sources and not sources.transposed and not self.changed.isdisjoint(sources.names)
+            return replace(sources, float32=True) if changed else sources
+        parts = Params({name: self.kept_apart(part) for name, part in sources.items()})
+        kernel = sources.get("kernel")
+        pairs = [self.pairs.get(name.removesuffix(".weight"), {}) for name in kernel.names] if kernel else []
+        if kernel and (rank := max(pair["A"].shape[0] if "A" in pair else 0 for pair in pairs)):
+            half, (outputs, inputs) = partial(Source, kernel.name, layers=kernel.layers, float32=True), kernel.shape
+            parts["kernel"] = replace(kernel, part="base")
+            parts["start"] = Params(a=half((rank, inputs), part="A"), b=half((outputs, rank), part="B"))
+        return parts
+
+    def read(self, base: Checkpoint, name: str, source: Source) -> np.ndarray:
+        """Returns one of a source's tensors. Zeros fill the halves of a layer whose LoRA has a lower rank, or none."""
+        module = name.removesuffix(".weight")
+        if source.part in ("A", "B"):
+            half = self._scaled(module)[source.part == "B"] if module in self.pairs else np.zeros((0, 0))
+            return np.pad(half, [(0, size - own) for size, own in zip(source.shape, half.shape, strict=True)])
+        tensor = self.whole[name].read() if name in self.whole else base.read(name)
+        if module not in self.pairs or source.part == "base":
             return tensor
         a, b = self._scaled(module)
         return tensor.astype(np.float32) + ((b @ a).T if _is_embedding(self.pairs[module]) else b @ a)
-
-    def halves(self, kernel: Source) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each layer's A and scaled B, stacked. Zeros fill a lower rank, or a layer that has no LoRA."""
-        rank, (outputs, inputs) = self.rank(kernel), kernel.shape
-        a, b = (np.zeros((len(kernel.names), *shape), np.float32) for shape in ((rank, inputs), (outputs, rank)))
-        for layer, name in enumerate(kernel.names):
-            if (module := name.removesuffix(".weight")) in self.pairs:
-                down, up = self._scaled(module)
-                a[layer, : len(down)], b[layer, :, : len(down)] = down, up
-        return a, b
-
-    def rank(self, kernel: Source) -> int:
-        """The highest rank on this kernel in any layer, or 0 if none has a LoRA."""
-        pairs = (self.pairs.get(name.removesuffix(".weight")) for name in kernel.names)
-        return max((pair["A"].shape[0] for pair in pairs if pair and "A" in pair), default=0)
 
     def plus(self, tensors: Mapping[str, np.ndarray], scale: float) -> tuple[dict[str, np.ndarray], list[str], int]:
         """Adds a LoRA of this `scale`, by joining the ranks. Returns tensors of scale 1, their modules and rank."""
@@ -105,11 +114,8 @@ class Adapter:
             joined[f"{PREFIX}{module}{'.base_layer' * (module in terms)}.{own}"] = tensor
         for module, pairs in terms.items():
             a, b = np.concatenate([a for a, _ in pairs]), np.concatenate([b for _, b in pairs], axis=1)
-            spare = rank - len(a)
-            joined |= {
-                keys[module][0]: np.pad(a, ((0, spare), (0, 0))),
-                keys[module][1]: np.pad(b, ((0, 0), (0, spare))),
-            }
+            joined[keys[module][0]] = np.pad(a, ((0, rank - len(a)), (0, 0)))
+            joined[keys[module][1]] = np.pad(b, ((0, 0), (0, rank - len(a))))
         return joined, sorted(terms), rank
 
     def _scaled(self, module: str) -> tuple[np.ndarray, np.ndarray]:
@@ -118,16 +124,6 @@ class Adapter:
         own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
         alpha = next(own, self.config.get("lora_alpha", 8))
         return a, b * (alpha / (len(a) ** 0.5 if self.config.get("use_rslora") else len(a)))
-
-    def _check_config(self) -> None:
-        config: dict[str, Any] = self.config
-        wrong = [name for name in _NOT_PLAIN if config.get(name)]
-        wrong += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
-        wrong += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEPS_BASE)
-        if wrong:
-            raise ValueError(
-                f"the adapter of {self.model} is no plain LoRA: {wrong[0]} is {config[wrong[0]]}; {_MERGE}"
-            )
 
 
 def starting_adapter(model: str, settings: PretrainedSettings) -> Adapter | None:

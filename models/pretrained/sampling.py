@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.models.device import bounded_loop
+from magellax.models.device import Device, bounded_loop
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.blocks import max_over_vmap
 from magellax.models.pretrained.cache import Cache
@@ -34,14 +34,13 @@ class _Loop(NamedTuple):
     length: jax.Array  # the tokens written so far
 
 
-def cache_slots(max_tokens: int, stride: int) -> int:
-    """The last token is never read, and a loop takes whole strides."""
-    return -(-(max_tokens - 1) // stride) * stride
-
-
-def write(step: Step, first: Completions, cache: Cache, sampling: Sampling, stride: int) -> Completions:
+def write(
+    step: Step, first: Completions, empty_cache: Callable[[int], Cache], sampling: Sampling, device: Device
+) -> Completions:
     """Continues the `first` tokens [rows] until all have ended. Returns [prompts, group, max_tokens]."""
-    slots = cache_slots(sampling.max_tokens, stride)
+    read = sampling.max_tokens - 1  # the last token is never read
+    stride = min(STRIDE, max(read, 1)) if device.is_accelerator else 1
+    cache = empty_cache(slots := -(-read // stride) * stride)
 
     def add(loop: _Loop, new: Completions, going: jax.Array) -> _Loop:
         new = Completions(*(jnp.where(going, x, blank) for x, blank in zip(new, (PAD, 0, 0), strict=True)))

@@ -10,9 +10,8 @@ import numpy as np
 import tokenizers
 
 _WORD = "a"  # stands in for whatever text comes before a phrase
-_TAG = re.compile(
-    r"</?(?:think|thinking|reasoning|answer)>|\[/?THINK\]"
-)  # special in some models, but part of the text
+# The tags around thinking and answers are special tokens in some models, but a reward must see them.
+_TAG = re.compile(r"think|thought|reasoning|answer|channel|<\|message\|>", re.IGNORECASE)
 
 
 class PretrainedTokenizer:
@@ -40,8 +39,8 @@ class PretrainedTokenizer:
         """Returns a text's tokens, with no special tokens. Text that opens with whitespace continues other text."""
         if text[:1].isspace():
             # SentencePiece marks the start of a text with a space of its own, which a later phrase must not get.
-            return self._tokenizer.encode(_WORD + text, add_special_tokens=False).ids[self._word_length :]
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+            return self.encode_whole(_WORD + text)[self._word_length :]
+        return self.encode_whole(text)
 
     def encode_whole(self, text: str) -> list[int]:
         """Returns the tokens of a text that nothing comes before, such as a chat template writes."""
@@ -63,7 +62,7 @@ class PretrainedTokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Returns the text without its special tokens, but with the tags around thinking and answers."""
-        shown = [token for token in tokens if token not in self._special or _TAG.fullmatch(self._special[token])]
+        shown = [token for token in tokens if token not in self._special or _TAG.search(self._special[token])]
         return self._tokenizer.decode(shown, skip_special_tokens=False)
 
     @cached_property

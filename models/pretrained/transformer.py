@@ -278,10 +278,8 @@ class Stack(nn.Module):
         mask = packing.mask(packing, bias, inputs.sees, config.dtype)
         positions = None if arch.rotary is None else packing.to_rows(inputs.positions)
         lone = packing.row.shape[1] == 1
-        memory, view = (
-            self.memory(encoded, packing, absorbed=lone),
-            self.views(positions, mask, _within_window(packing)),
-        )
+        memory = self.memory(encoded, packing, absorbed=lone)
+        view = self.views(positions, lambda size: _within(size, mask, packing, positions))
 
         def step(layer: Layer, x: jax.Array, local: jax.Array | None) -> tuple[jax.Array, None]:
             angles, seen = view(local)
@@ -311,16 +309,16 @@ class Stack(nn.Module):
         return None if window is None else jnp.array(window.layers)
 
     @nn.nowrap
-    def views(self, positions: Any, mask: Any, narrowed: Callable[..., Any]) -> Callable[[Any], tuple[Any, Any]]:
+    def views(self, positions: Any, mask: Callable[[int | None], Any]) -> Callable[[Any], tuple[Any, Any]]:
         """Returns a function from a layer's `local` to its rotary angles, for positions[rows], and its mask.
 
-        `narrowed(mask, positions, size)` is the mask under a sliding window.
+        `mask(size)` gives the mask under a sliding window of that size, or for None under no window.
         """
         rotary, window = self.config.arch.rotary, self.config.arch.window
-        wide = None if rotary is None else rotary.angles(positions), mask
+        wide = None if rotary is None else rotary.angles(positions), mask(None)
         if window is None:
             return lambda _: wide
-        narrow = window.rotary.angles(positions), narrowed(mask, positions, window.size)
+        narrow = window.rotary.angles(positions), mask(window.size)
         return lambda local: jax.tree.map(lambda near, far: jnp.where(local, near, far), narrow, wide)
 
     @nn.nowrap
@@ -369,13 +367,12 @@ class Transformer(nn.Module):
         return rows if scale == 1 else rows * scale
 
 
-def _within_window(packing: Packing) -> Callable[[Mask, jax.Array, int], Mask]:
-    def narrowed(mask: Mask, positions: jax.Array, size: int) -> Mask:
-        assert mask.bias is not None  # a causal mask has one
-        grouped = packing.to_groups(positions)[:, None]  # [groups, 1, tokens]
-        return mask._replace(bias=jnp.where(grouped[..., None] - grouped[:, :, None] < size, mask.bias, MASKED))
-
-    return narrowed
+def _within(window: int | None, mask: Mask, packing: Packing, positions: Any) -> Mask:
+    if window is None:
+        return mask
+    assert mask.bias is not None  # a causal mask has one
+    grouped = packing.to_groups(positions)[:, None]  # [groups, 1, tokens]
+    return mask._replace(bias=jnp.where(grouped[..., None] - grouped[:, :, None] < window, mask.bias, MASKED))
 
 
 def unstack(tree: Any) -> tuple[Any, ...]:

@@ -209,7 +209,7 @@ def test_the_bound_on_a_prompt_holds_and_is_reached(played):
 def test_the_built_in_model_reads_a_thing_in_line_and_its_place_as_one_token(played):
     backbone, _ = load_builtin("tiny", BuiltinSettings(), ENV.phrases, ENV.longest_text)
     tokenizer, ids = backbone.tokenizer, played[2].prompt[list(CASES).index("a drop beside B"), 0]
-    tokens = [" ".join(tokenizer.entries[token]) for i in ids for token in tokenizer.encode(ENV.phrases[i])]
+    tokens = [tokenizer.entries[token] for i in ids for token in tokenizer.encode(ENV.phrases[i])]
     assert tokens[-5:-1] == ["You see a", "blue key 1 step left", "You see a", "red ball 1 step forward"]
     assert "red ball" in tokens and backbone.prompt_positions == 114
 

@@ -26,7 +26,7 @@ def load(size="tiny", **settings):
 
 def test_the_tokenizer_takes_the_longest_known_run_and_drops_separators():
     tokens = TOKENIZER.encode("You see: baby cow, cow\nGo to two one")
-    spelled = [" ".join(TOKENIZER.entries[token]) for token in tokens]
+    spelled = [TOKENIZER.entries[token] for token in tokens]
     assert spelled == ["You see:", "baby cow", "cow", "Go to", "two", "one"]
     assert TOKENIZER.labels()[tokens].tolist() == [True] + [False] * 5
     assert len(TOKENIZER.encode("baby, cow")) == 2

@@ -8,7 +8,7 @@ from magellax.engine.testing import check_backbone
 from magellax.models import PAD, Lexicon
 from magellax.models.builtin import BuiltinSettings
 from magellax.models.builtin.backbone import load_builtin_for_text
-from magellax.models.builtin.text_tokenizer import MAX_ENTRIES, TextTokenizer, pieces
+from magellax.models.builtin.tokenizer import MAX_ENTRIES, TextTokenizer, pieces
 
 TOKENIZER = TextTokenizer.fit(["Solve for x: 3x+15=7", "solve it"])
 

@@ -10,8 +10,7 @@ from safetensors.numpy import save_file
 
 from magellax.models.builtin import BuiltinSettings, load_builtin
 from magellax.models.builtin.backbone import load_builtin_for_text
-from magellax.models.builtin.meanings import smoothed
-from magellax.models.pretrained.words import read_word_vectors
+from magellax.models.builtin.meanings import read_word_vectors, smoothed
 
 PIECES = ("[UNK]", "a", "goal", "cow", "goat", "sheep", "door", "desk", "book", "##shelf")
 PHRASES = ("", "Goal:", " cow", " goat", " sheep", " door", " desk", " bookshelf")

@@ -81,13 +81,13 @@ def test_an_adapter_is_merged_at_its_scale(config, scale, tmp_path):
     np.testing.assert_allclose(merged.kernel - base.kernel, [0 * change.T, change.T], atol=1e-6)
 
 
-def lightly_trained(name, folder):
+def lightly_trained(name, folder, lora_alpha=0.01):
     """An adapter on the head and on every kernel but the last layer's, whose changes are under bfloat16's steps."""
     backbone = describe_pretrained(fixtures.locate(name))[0]
     kernels = [source for source in jax.tree.leaves(layout(backbone.architecture)) if source.transposed]
     shapes = {module.removesuffix(".weight"): source.shape for source in kernels for module in source.names[:-1]}
     shapes["lm_head"] = (backbone.architecture.vocabulary, backbone.width)
-    return write_adapter(folder, shapes, lora_alpha=0.01, base_model_name_or_path=str(fixtures.locate(name)))
+    return write_adapter(folder, shapes, lora_alpha=lora_alpha, base_model_name_or_path=str(fixtures.locate(name)))
 
 
 def test_in_bfloat16_a_light_adapter_keeps_its_effect(tmp_path):
@@ -104,27 +104,31 @@ def test_in_bfloat16_a_light_adapter_keeps_its_effect(tmp_path):
 
 @pytest.mark.parametrize(("name", "device"), [("qwen3", ACCELERATOR), ("t5", ACCELERATOR), ("qwen3", None)])
 def test_an_adapter_that_is_kept_apart_equals_one_that_is_merged(name, device, tmp_path, monkeypatch):
-    start = lightly_trained(name, tmp_path)
-    config = json.loads((start / "adapter_config.json").read_text())
-    (start / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 6}))
+    start = lightly_trained(name, tmp_path, lora_alpha=6)
     settings, (prompt, candidates) = PretrainedSettings(4, 12, dtype="float32"), fixtures.tokens(name)
-    adapters, keys = load(name)[2], jax.random.split(jax.random.key(0), 3)
+    (_, base, adapters), merged = load(name), load_pretrained(start, settings)[1]
+    monkeypatch.setattr(loading, "_sources", lambda backbone, start: start.kept_apart(layout(backbone.architecture)))
+    backbone, apart = load_pretrained(start, settings, device)
+    assert "start" in apart.decoder.layers.feed_forward.down and "start" not in merged.decoder.layers.feed_forward.down
 
-    def results():
-        backbone, frozen = load_pretrained(start, settings, device)
+    @fixtures.quick_jit
+    def results(frozen):
+        def loss(adapters):
+            scores = backbone.score(frozen, adapters, prompt, candidates).scores[OFFERED]
+            return scores.mean(), scores
 
-        def run(frozen):
-            loss = jax.value_and_grad(lambda x: backbone.score(frozen, x, prompt, candidates).scores[OFFERED].mean())
-            written = backbone.sample(frozen, adapters, prompt, keys, 2, Sampling(4))
-            return loss(adapters), backbone.embed(frozen, adapters, prompt), written
+        written = backbone.sample(frozen, adapters, prompt, jax.random.split(jax.random.key(0), 3), 2, Sampling(4))
+        return *jax.grad(loss, has_aux=True)(adapters), backbone.embed(frozen, adapters, prompt), written
 
-        return "start" in frozen.decoder.layers.feed_forward.down, fixtures.quick_jit(run)(frozen)
+    def with_empty_start(frozen):
+        """These weights in the shape of `apart`, so that one program serves all three."""
+        own = {(jax.tree_util.GetAttrKey("head"),): frozen.embedding} | dict(jax.tree.leaves_with_path(frozen))
+        return jax.tree.map_with_path(lambda path, x: own.get(path, np.zeros_like(x)), apart)
 
-    merged = results()
-    monkeypatch.setattr(loading, "_kept_exact", lambda adapter, dtype: adapter)
-    apart = results()
-    assert (merged[0], apart[0]) == (False, True)
-    chex.assert_trees_all_close(merged[1], apart[1], rtol=1e-3, atol=1e-4)
+    _, scores, embedding, _ = results(with_empty_start(base))
+    assert_close(scores, expected(name)["logits"])
+    assert_close(embedding, expected(name)["embedding"])
+    chex.assert_trees_all_close(results(apart), results(with_empty_start(merged)), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])

@@ -11,6 +11,7 @@ from magellax.envs import make_env
 from magellax.models import PAD, Lexicon
 from magellax.models.pretrained import describe_pretrained
 from magellax.models.pretrained.files import fetch
+from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import OFFERED, REAL, STATES
 
@@ -78,3 +79,11 @@ def test_truncation_and_padding_saved_in_a_tokenizer_are_ignored(tmp_path):
     assert json.loads(path.read_text())["truncation"]
     tokenizer = describe_pretrained(path.parent)[0].tokenizer
     assert [*tokenizer.encode(STATES[0]["prompt"]), *tokenizer.suffix] == unpadded(fixtures.tokens("t5")[0])[0]
+
+
+def test_decoding_drops_special_tokens_but_those_around_thinking(tmp_path):
+    path, tags = tmp_path / "tokenizer.json", ["<think>", "[/THINK]", "<|begin_of_thought|>", "<|channel|>"]
+    saved = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    saved.add_special_tokens([*tags, "<|im_end|>"])
+    saved.save(str(path))
+    assert PretrainedTokenizer(path).decode(range(6)).split() == ["a", *tags]
