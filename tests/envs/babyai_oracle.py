@@ -3,7 +3,7 @@
 A level is a dict with the fields of a recorded episode.
 """
 
-import copy
+import functools
 
 COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 TYPES = ("key", "ball", "box")
@@ -47,7 +47,7 @@ def mission(level):
 class Episode:
     def __init__(self, level):
         self.level, self.mission = level, mission(level)
-        self.grid = {place(thing): thing for thing in copy.deepcopy(level["objects"] + level["doors"])}
+        self.grid = {place(thing): dict(thing) for thing in level["objects"] + level["doors"]}
         self.x, self.y, self.direction = level["agent"]
         self.a, self.b = (x and kind(x) for x in (level["goal"]["a"], level["goal"]["b"]))
         self.carried, self.fetched, self.remembered = None, False, self.cells_of(self.b)
@@ -144,12 +144,18 @@ def is_sound(level):
     return touched >= set(episode.grid)
 
 
+@functools.cache
 def _floor(west=0):
-    return [(west + x, y) for x in range(1, 7) for y in range(1, 7)]
+    return tuple((west + x, y) for x in range(1, 7) for y in range(1, 7))
+
+
+@functools.cache
+def _away_from(centre, floor):
+    return [cell for cell in floor if distance(cell, centre) >= 2]
 
 
 def _scatter(rng, count, floor, centre):
-    cells = rng.sample([cell for cell in floor if distance(cell, centre) >= 2], count)
+    cells = rng.sample(_away_from(centre, floor), count)
     return [{"type": rng.choice(TYPES), "color": rng.choice(COLOURS), "x": x, "y": y} for x, y in cells]
 
 

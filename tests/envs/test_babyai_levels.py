@@ -43,7 +43,7 @@ def features(level):
         "some cell": places[sum(map(sum, places)) % len(places)],
         "some kind": oracle.kind(min(objects, key=oracle.place)),
         "kinds": len(set(map(oracle.kind, objects))),
-        "touching": sum(oracle.distance(one, other) == 1 for one in places for other in places),
+        "touching": sum(((x + 1, y) in places) + ((x, y + 1) in places) for x, y in places),
     }
 
 

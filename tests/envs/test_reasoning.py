@@ -13,6 +13,8 @@ from magellax.envs.reasoning import rules
 from magellax.envs.testing import check_environment
 from magellax.envs.written import symbols
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 ENV = Reasoning()
 GOALS = ENV.goal_space()
 verify, solution = jax.jit(ENV.verify), jax.jit(jax.vmap(rules.solution))
@@ -71,8 +73,9 @@ def test_any_expression_is_judged_as_python_judges_it(digits, data):
 
 def test_every_goal_has_a_solution_and_its_prompt_reads_back():
     rows = ENV.evaluation_goals(GOALS, {"train": 10})["train"]
-    assert np.array_equal(jax.vmap(ENV.category)(rows), np.repeat(np.arange(20), 10))
-    for row, prompt, answer in zip(rows, np.array(jax.vmap(ENV.prompt)(rows)), np.array(solution(rows)), strict=True):
+    assert np.array_equal(jax.jit(jax.vmap(ENV.category))(rows), np.repeat(np.arange(20), 10))
+    prompts = np.array(jax.jit(jax.vmap(ENV.prompt))(rows))
+    for row, prompt, answer in zip(rows, prompts, np.array(solution(rows)), strict=True):
         question, answer = ENV.format_goal(row), "".join(ENV.alphabet[symbol] for symbol in answer if symbol >= 0)
         assert spell(ENV.phrases, prompt) == f"{question} =" and np.array_equal(ENV.parse_goal(question), row)
         assert oracle(question, answer) and reward(question, answer) == 1

@@ -1,5 +1,6 @@
 """The changing world, the sequence of tasks and the mutation hook, against the plain-Python oracle."""
 
+import functools
 import re
 
 import jax
@@ -13,6 +14,8 @@ from magellax.envs.little_zoo.shifting import NEW_NAME
 from magellax.envs.little_zoo.tasks import KINDS, TASKS
 from magellax.envs.testing import check_environment
 from tests.envs import oracle
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
 
 ENV, TASK_ZOO, KEY = make_env("shifting-zoo"), make_env("task-zoo"), jax.random.key(0)
 reset, step, render, category = map(jax.jit, (ENV.reset, ENV.step, ENV.render, ENV.category))
@@ -105,11 +108,15 @@ def test_every_task_has_its_own_reachable_goals_and_others_held_out():
         assert TASKS[task] == f"{zoo.verb.lower()}_{NEW_NAME[zoo.target] if renamed else zoo.target}"
 
 
-def test_variations_are_near_their_goal_and_show_no_test_object():
-    env = make_env("little-zoo")
+@functools.cache
+def variations(name):
+    env = make_env(name)
     goal = env.parse_goal("Grow carrot: water, carrot, door, bed")
-    rows = np.asarray(jax.jit(jax.vmap(env.mutate, (None, 0)))(goal, jax.random.split(KEY, 2000)))
-    zoos = [oracle.Zoo(env.format_goal(row)) for row in rows]
+    return np.asarray(jax.jit(jax.vmap(env.mutate, (None, 0)))(goal, jax.random.split(KEY, 2000)))
+
+
+def test_variations_are_near_their_goal_and_show_no_test_object():
+    zoos = [oracle.Zoo(make_env("little-zoo").format_goal(row)) for row in variations("little-zoo")]
     assert {thing.name for zoo in zoos for thing in zoo.things} == oracle.TRAIN
     assert all(len({thing.name for thing in zoo.things} & {"water", "carrot", "door", "bed"}) >= 3 for zoo in zoos)
     assert {zoo.category for zoo in zoos} == {"impossible", "grasp", "grow_plant", "grow_herbivore"}
@@ -117,14 +124,13 @@ def test_variations_are_near_their_goal_and_show_no_test_object():
 
 @pytest.mark.parametrize("name", ["little-zoo", "shifting-zoo"])
 def test_with_any_target_a_variation_need_not_be_in_its_scene(name):
-    def absent(env):
-        goal = env.parse_goal("Grow carrot: water, carrot, door, bed")
-        rows = np.asarray(jax.jit(jax.vmap(env.mutate, (None, 0)))(goal, jax.random.split(KEY, 2000)))
+    def absent(name):
+        rows = variations(name)
         return np.mean((rows[:, 1:2] != rows[:, 2:6]).all(axis=1))
 
     # One change in five replaces an object, which is the target one time in four. Two in five choose a new target.
     objects = len(oracle.TRAIN)
-    assert absent(make_env(name)) == pytest.approx(0.05, abs=0.015)
-    assert absent(make_env(f"{name},targets=any")) == pytest.approx(0.05 + 0.4 * (1 - 4 / objects), abs=0.03)
+    assert absent(name) == pytest.approx(0.05, abs=0.015)
+    assert absent(f"{name},targets=any") == pytest.approx(0.05 + 0.4 * (1 - 4 / objects), abs=0.03)
     with pytest.raises(ValueError, match="scene or any"):
         make_env(f"{name},targets=all")

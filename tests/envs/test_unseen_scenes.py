@@ -35,7 +35,7 @@ def held_out(env, rows, count=64):
         ("task-zoo", "all", 106, 32, "e5982c0b6d174e45"),
     ],
 )
-def test_no_scene_is_a_training_scene_and_the_other_goals_are_as_released(name, goals, categories, distinct, digest):
+def test_no_scene_is_a_training_scene_and_the_other_goals_never_change(name, goals, categories, distinct, digest):
     env = make_env(name)
     space = env.goal_space(goals)
     splits = env.evaluation_goals(space, COUNTS)

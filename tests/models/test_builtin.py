@@ -15,6 +15,8 @@ from magellax.models.builtin.tokenizer import PhraseTokenizer
 from magellax.models.heads import Head
 from tests.models.pretrained.fixtures import ACCELERATOR, noise
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 ENV = LittleZoo()
 KEY = jax.random.key(0)
 TOKENIZER = PhraseTokenizer.fit(["", "You see:", " cow,", " baby cow", " Go to", " one two three four five six"])
@@ -67,7 +69,7 @@ def test_the_builtin_model_keeps_the_contract():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("auto", 0.05)])
-def test_an_accelerators_path_gives_a_cpus_outputs_and_gradients(dtype, tolerance, quick_compile):
+def test_an_accelerators_path_gives_a_cpus_outputs_and_gradients(dtype, tolerance):
     plain, frozen = load()
     tuned, _ = load_builtin("tiny", BuiltinSettings(dtype=dtype), ENV.phrases, ENV.longest_text, ACCELERATOR)
     assert tuned.device.builtin_attention(tuned.prompt_positions) == "elementwise"

@@ -27,7 +27,8 @@ OFFERED = np.arange(5) < np.array([len(state["candidates"]) for state in STATES]
 ACCELERATOR = Device("tpu", 16 * 2**30, bfloat16=True)  # all that it is given also runs on a CPU
 
 # Tiny models take far longer to compile than to run.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+quick_jit = functools.partial(jax.jit, compiler_options=_QUICK)
 
 
 def locate(name):

@@ -14,6 +14,8 @@ from magellax.models.pretrained.packing import dense
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import ACCELERATOR, OFFERED, assert_close, expected, load, quick_jit
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 STOPS = tuple(range(0, 300, 50))  # so that some completions end early, and some outgrow the first cache
 KEYS = jax.random.split(jax.random.key(1), 3)
 
@@ -41,7 +43,7 @@ def test_log_probabilities_at_sampling_equal_those_at_training(name, device):
 
 
 @pytest.mark.parametrize(("name", "device"), [("t5", None), ("mistral", ACCELERATOR)])
-def test_dropping_the_rows_that_have_ended_changes_no_completion(name, device, monkeypatch):
+def test_writing_in_stages_changes_no_completion(name, device, monkeypatch):
     backbone, frozen, adapters = load(name, device)
     prompt, often = fixtures.tokens(name)[0], Sampling(70, stops=tuple(range(0, 300, 20)))
 
@@ -51,6 +53,7 @@ def test_dropping_the_rows_that_have_ended_changes_no_completion(name, device, m
     halved, lengths = sample(), lambda written: np.sort((written.tokens != PAD).sum(axis=-1).ravel())
     assert loops.row_counts(33, 69) == [33, 17, 9] and lengths(halved)[-10] <= 33 < lengths(halved)[-1]
     monkeypatch.setattr(loops, "_MAX_HALVINGS", 0)
+    monkeypatch.setattr(loops, "_cache_sizes", lambda slots, *_: [slots])  # so one loop writes everything
     chex.assert_trees_all_close(halved, sample(), atol=1e-4)
 
 
