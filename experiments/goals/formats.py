@@ -21,7 +21,7 @@ JSON, TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _LINE_END = "\r\r?\n|\r"  # Python's csv module writes two carriage returns on Windows
 _JSON_ADVICE = 'write each goal as {"text": "..."}'
-_GAP = re.compile(r"(?:[\s,\ufeff\u200b]|(?:#|//|```).*)*+")  # between JSON values: blanks, commas and comments
+_GAP = re.compile(r"(?:[\s,\ufeff\u200b]|(?:#|//|```).*(?!.))*")  # between JSON values: blanks, commas and comments
 # LaTeX whose single backslash is a valid escape. Tabs and newlines are common, so they count only in known commands.
 _UNESCAPED_LATEX = re.compile(
     r"\\(?<!\\\\)(?:[bfr][a-z]|(?:t(?:imes|heta|ext[a-z]*|frac|anh?|au|op?|ilde|riangle|herefore)"

@@ -77,9 +77,9 @@ class Layout:
         self.settings = settings
         flag = "--text.prompt-template, in which braces that are text are doubled,"
         self._fields = {one: one_column(place, names, flag, [one], one.split(".")[:1]) for one in settings.fields}
-        self._text, self._group = choose_columns(place, names, settings)
+        self.text, self._group = choose_columns(place, names, settings)
         self._by_source = settings.group_column is None and name_key(self._group or "") == name_key(DATA_SOURCE)
-        main = [*self._fields.values(), self._text, *filter(None, [self._group])]
+        main = [*self._fields.values(), self.text, *filter(None, [self._group])]
         taken = {*main, name_key(settings.answer_column or "")}
         free = [] if settings.verbatim else [name for name in names if not taken & {name, name_key(name)}]
         self._system, self._tools = find_columns(free, *_SYSTEM), find_columns(free, *_TOOLS)
@@ -87,31 +87,34 @@ class Layout:
         free = [] if self._fields else free
         self._before = find_columns(free, *_BEFORE)
         # Beside a whole problem, a question is another version of it.
-        self._after = find_columns(free, *_AFTER if find_columns([self._text], *_BEFORE) else _AFTER[1:])
+        self._after = find_columns(free, *_AFTER if find_columns([self.text], *_BEFORE) else _AFTER[1:])
         self._options, self._one_each = find_columns(free, *_OPTIONS)[:1], _option_columns(free)
         self._parts = [*self._before, *self._after, *self._options, *self._one_each.values()]
         self._used = {*main, *self._parts, *self._system, *self._tools, *self._history}
+        self._is_alone = not self._fields and self._used == {*main}  # the text column is all of a goal
         # Only the whole row shows whether bare letters name options.
         self.columns = [name for name in names if self._one_each or name in self._used]
 
     def goal(self, row: Row, *, whole: bool) -> Goal:
         cells = row.cells
+        group = None if self._group is None else clean(_text(_whole_number(cells[self._group])))
+        if self._is_alone and not whole and isinstance(cell := cells[self.text], str) and cell[:1] not in "[{":
+            return Goal(row.source, row.number, clean(_text(cell)), group, self._by_source)  # saves a fifth of a read
         prompt, options = self._filled(cells) if self._fields else self._joined(cells)
         chat, tools = self._conversation(cells, prompt)
         text = _goal_text(chat, tools) if _text(prompt).strip() else ""
-        group = None if self._group is None else clean(_text(_whole_number(cells[self._group])))
         goal = row.source, row.number, text, group, self._by_source
         if not whole:
             return Goal(*goal)
         used = self._used if options or not self._one_each else self._used - {*self._one_each.values()}
-        turns = with_usual_roles(parsed(cells[self._text]))
+        turns = with_usual_roles(parsed(cells[self.text]))
         reply = message_text(turns[-1]) if is_chat(turns) and len(unanswered(turns)) < len(turns) else None
         cells = cells | {"prompt": prompt}
         return Problem(*goal, row=cells, chat=chat, tools=tools, options=options, used=used, reply=reply)
 
     def _joined(self, cells: Mapping[str, Any]) -> tuple[Any, Options]:
         """Returns the text column's text or chat, with the other parts around the text or the user's last message."""
-        cell, listed = cells[self._text], None
+        cell, listed = cells[self.text], None
         chat = cell if self.settings.verbatim else with_usual_roles(parsed(cell))
         if isinstance(chat, dict) and "stem" in chat:  # ARC keeps the options inside the question
             cell, listed = chat["stem"], chat.get("choices")

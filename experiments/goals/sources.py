@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 from magellax.envs.simulated.missions import babyai_goals
 from magellax.experiments.goals.data_sets import folder_files, hub_split
@@ -60,7 +60,7 @@ def source_rows(
         ) from None
 
 
-def _parquet_rows(source: str, stream: Any, settings: TextSettings, *, whole: bool) -> Iterator[Row]:
+def _parquet_rows(source: str, stream: IO[bytes], settings: TextSettings, *, whole: bool) -> Iterator[Row]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -81,7 +81,9 @@ def _column_rows(
     source: str, names: list[str], records: Callable[[list[str]], Iterable[Any]], settings: TextSettings, *, whole: bool
 ) -> Iterator[Row]:
     """Unless `whole`, reads only the columns of the goals, as a data set's others may hold gigabytes of solutions."""
-    unit, needed = f"{source}, row", Layout(source, names, settings).columns
-    for number, cells in enumerate(records(names if whole else needed), 1):
-        if any(cells[name] not in (None, []) and str(cells[name]).strip() for name in needed):
-            yield Row(unit, number, cells)
+    unit, layout = f"{source}, row", Layout(source, names, settings)
+    for number, cells in enumerate(records(names if whole else layout.columns), 1):
+        row = Row(unit, number, cells)
+        # A published data set cannot be edited, so a row with neither a text nor a group counts as empty.
+        if str(cells[layout.text] or "").strip() or (goal := layout.goal(row, whole=False)).text or goal.group:
+            yield row

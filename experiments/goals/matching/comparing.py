@@ -51,10 +51,8 @@ def is_right(answer: str, completion: str, question: str = "") -> bool:
     given = final_answers(completion, finding.numbers if kind == "number" else finding.terms)
     if not given or sum(map(len, given)) > 1000 + 4 * len(right):
         return False
-    stated = given[0].rpartition("=")[2]
-    if _spelling(stated) in _expressions(question) and _symbols(stated, kind) != _symbols(
-        right.rpartition("=")[2], kind
-    ):
+    stated, value = given[0].rpartition("=")[2], right.rpartition("=")[2]
+    if _spelling(stated) in _expressions(question) and _symbols(stated, kind) != _symbols(value, kind):
         return False  # such as the 6/8 that was to be simplified
     if kind == "formula":
         if _is_latex(answer) or re.search(r"[=<>(\[]", right) or ", " not in right:
@@ -203,8 +201,9 @@ def _is_number(right: str, given: list[str]) -> bool:
 def _numbers_in(given: str, wanted: Number) -> list[Number | None]:
     """What an answer states after its working, with None for anything that is not a written-out number."""
     *sides, last = re.split(r"=|\\approx", given)
-    for side in filter(re.compile(r" ?-?\d[\d.,]* ?").fullmatch, sides):  # a bare number is no working, as in 17 = 18
-        if not (_rounds_to(side, last) or _rounds_to(last, side) or _rounds_to(f"{side} hundred", last)):  # or 18%
+    # A bare number is no working, so it must be the last side, rounded or as a percentage. `17 = 18` is two tries.
+    for side in filter(re.compile(r" ?-?\d[\d.,]* ?").fullmatch, sides):
+        if not (_rounds_to(side, last) or _rounds_to(last, side) or _rounds_to(f"{side} hundred", last)):
             return [None]
     given = re.sub(r"(?s)\A.*(?<![_{])\d[^,=]*(?<![<>!])=", "", given) if " or " not in given else given
     given = re.sub(r"(\A|, | or | and )(?:(?!, | or | and ).)*(?<![<>!])=", r"\1", given).strip(" |")

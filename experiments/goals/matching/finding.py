@@ -232,7 +232,8 @@ def _values(text: str, spans: Spans) -> Iterator[_Value]:
             is_working = before.endswith("\n") and re.search(r"\d.*=", between[start:stop][:200])
             if not _DENIED.search(before) and not _DISMISSED.match(after):
                 mark = "words" if _SAID.search(before) and not is_heading and not is_working else None
-                is_cut = spans is numbers and not mark and before.rpartition("\n")[2].strip()  # as in "20% of 90 = 18"
+                # Words may have cut off the start of an equation's first side, as in "20% of 90 = 18".
+                is_cut = spans is numbers and not mark and before.rpartition("\n")[2].strip()
                 value = re.sub(r"\A[\d.,]+ ?=", "", between[start:stop]) if is_cut else between[start:stop]
                 yield _Value(end + start, end + stop, value, mark)  # type: ignore[arg-type]
         if box:

@@ -28,7 +28,7 @@ def are_equal(right: str, given: str) -> bool:
         assert worker.stdin and worker.stdout
         reply = ""
         try:
-            print(json.dumps([right, given]), file=worker.stdin, flush=True)
+            print(json.dumps([_SECONDS, right, given]), file=worker.stdin, flush=True)
             reply = worker.stdout.readline()
         finally:
             if not reply:  # it ran out of time, or we were interrupted and its reply would answer the next question
@@ -70,12 +70,12 @@ def _serve() -> None:
     def parsed(text: str) -> object:
         return parse(f"$\\boxed{{{text}}}$", config, extraction_mode="first_match", parsing_timeout=None)
 
-    print(
-        verify(parsed(r"\frac{x}{2}"), parsed("0.5x"), timeout_seconds=None), flush=True
-    )  # loads what is slow to load
+    # The first comparison loads much of SymPy, so it is made before any is timed.
+    print(verify(parsed(r"\frac{x}{2}"), parsed("0.5x"), timeout_seconds=None), flush=True)
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS)  # with no handler, the signal ends this process
-        print(verify(*map(parsed, json.loads(line)), timeout_seconds=None), flush=True)
+        seconds, *formulas = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # with no handler, the signal ends this process
+        print(verify(*map(parsed, formulas), timeout_seconds=None), flush=True)
 
 
 if __name__ == "__main__":

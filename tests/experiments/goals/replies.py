@@ -31,7 +31,7 @@ RIGHT = {
     "18.0": [
         "20% of 90 = 18", "Total for week 2 = 18", r"\boxed{x = 18.0 = 18}", r"\boxed{17.6 \approx 18}",
         r"\boxed{0.18 = 18\%}", "<|channel|>analysis<|message|>7?<|end|><|channel|>final<|message|>18",
-        "<seed:think>7?</seed:think>18", "<|channel>thought\n7?<channel|>18",
+        "<seed:think>7?</seed:think>18", "<|channel>thought\n7?<channel|>18", "So 18. 20 is too many.",
     ],
     "500000": ["5 lakh", "Rs. 5 lakhs", "0.05 crore", "0.5 mn"],
     "0.001": [r"\boxed{10^{-3}}", "10^-3"],
@@ -191,10 +191,12 @@ WRONG = {
     "12 March": ["12 May", "12"],
     "18.0": [
         r"\boxed{16=17=18}", r"\boxed{17=18}", r"\boxed{x = 17 = 9 * 2 = 18}", "The answer is 17 = 18", "So 16=17=18",
+        "17=18", "We get 18 eggs. So the answer is none of these.",
         r"\boxed{16 \approx 17 \approx 18}", "18 lakh", "18 crores", "18 quadrillion", "18 bn", "18 hundredths",
         r"<|channel|>analysis<|message|>Perhaps \boxed{18}", r"<seed:think>\boxed{18}", r"<|START_THINKING|>\boxed{18}",
         r"<|channel|>analysis<|message|>\boxed{18}<|end|><|channel|>final<|message|>None fits.",
     ],
+    "2": ["1. Count the eggs\n2. Add them up"],
     "Lima": [
         "Answer: Lima (Rome Madrid)", "Answer: Lima (Rome Madrid Oslo)", "Answer: Lima - rome madrid oslo",
         "The answer is Lima. Rome Madrid Oslo.",

@@ -115,6 +115,7 @@ def test_whatever_is_skipped_or_assumed_is_reported(read, name):
         ("a.md", "| id | prompt |\n|---|:---|\n| 1 | one |", ["one"]),
         ("a.txt", json.dumps([{"text": "one"}], indent=2), ["one"]),
         ("a.jsonl", '{"prompt": [{"content": "one"}, {"role": "assistant", "content": "1"}]}', ["one"]),
+        ("a.json", '// my goals [draft]\n["one",\n"two",]', ["one", "two"]),
         ("a.jsonl", '"one"\n{"prompt": [{"role": "user", "content": "two"}]}\n{"text": 3}', ["one", "two", "3"]),
     ],
 )
@@ -291,6 +292,12 @@ def open_r1(folder):
         ]
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), folder / f"{name}.parquet")
+
+
+def test_a_data_sets_row_with_no_text_is_skipped(tmp_path):
+    rows = [{"question": text, "choices": ["x", "y"]} for text in ("one", " ", None)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert read_goals(tmp_path / "a.parquet").texts == ["one\n\nA. x\nB. y"]
 
 
 def test_open_r1_is_read_from_a_folder(tmp_path):

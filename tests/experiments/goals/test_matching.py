@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from magellax.envs.problems import Problems
 from magellax.experiments.goals.answers import matching_reward
+from magellax.experiments.goals.matching import formulas
 from magellax.experiments.goals.matching.comparing import is_any_right, is_right
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 from tests.experiments.goals.replies import RIGHT, WRONG
@@ -119,7 +120,8 @@ def test_any_text_before_a_thought_ends_changes_nothing_and_none_crashes_it(answ
     assert is_right(answer, text) == is_right(answer, f"<think>{answer}</think>{text}")
 
 
-def test_a_formula_that_never_ends_is_stopped_off_the_main_thread_too():
+def test_a_formula_that_never_ends_is_stopped_off_the_main_thread_too(monkeypatch):
+    monkeypatch.setattr(formulas, "_SECONDS", 1)
     replies = [r"\boxed{(9 \cdot 9999)^{9999 \cdot 9999 \cdot 9999}}", r"\boxed{1 + y}"]
     with ThreadPoolExecutor(1) as pool:
         assert list(pool.map(partial(is_right, "y+1"), replies, timeout=120)) == [False, True]
