@@ -152,14 +152,16 @@ def play(
         raise ValueError("--checkpoint is one of a run's; give the run's folder too")
     stored = None if run is None else _load(run, model, checkpoint)
 
-    from magellax.experiments.cli import playing
+    from magellax.experiments.cli.playing import play_by_hand
+    from magellax.experiments.run.watching import seed_or_random, watch, watch_untrained
 
+    seed = seed_or_random(seed)
     if stored is not None:
-        playing.watch(stored, goal, seed)
+        print(*watch(stored, goal, seed), sep="\n")
     elif model is not None:
-        playing.watch_untrained(env, model, goal, seed)
+        print(*watch_untrained(env, model, goal, seed), sep="\n")
     else:
-        playing.play_by_hand(env, goal, seed)
+        play_by_hand(env, goal, seed)
 
 
 def export(run: RunPath, out: Path, model: Model = None, checkpoint: Checkpoint = None) -> None:

@@ -37,9 +37,9 @@ def main(cores: list[int]) -> None:
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     _allow_open_files()
 
-    compiled_runs: list[Programs] = []
+    programs: list[Programs] = []  # made for the first batch, and kept for the others
     while (request := requests.get()) is not None:
-        for reply in _preflight(request) if "preflight" in request else _train(request, compiled_runs):
+        for reply in _preflight(request) if "preflight" in request else _train(request, programs):
             replies.write(json.dumps(reply) + "\n")
 
 
@@ -68,11 +68,8 @@ def _preflight(request: Any) -> Iterator[Any]:
         yield {"error": str(error)}
 
 
-def _train(request: Any, compiled_runs: list["Programs"]) -> Iterator[Any]:
-    with Path(request["log"]).open("ab") as log:
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-            os.dup2(log.fileno(), stream.fileno())
+def _train(request: Any, programs: list["Programs"]) -> Iterator[Any]:
+    _log_to(Path(request["log"]))
 
     from magellax.experiments.config.stored import stored_config
     from magellax.experiments.run.programs import Programs
@@ -84,16 +81,22 @@ def _train(request: Any, compiled_runs: list["Programs"]) -> Iterator[Any]:
         (stored_config(task.settings | {"devices": task.settings["devices"] or 1}), folder)
         for folder, task in tasks.items()
     ]
-    if not compiled_runs:
+    if not programs:
         first = next(iter(tasks.values()))
-        compiled_runs.append(Programs(runs[0][0], request["batch"], Path(first.goal_folder or first.folder)))
+        programs.append(Programs(runs[0][0], request["batch"], Path(first.goal_folder or first.folder)))
     try:
-        for folder, error in train_batch(compiled_runs[0], runs):
+        for folder, error in train_batch(programs[0], runs):
             yield _reply(tasks[folder], error)
     except Exception as error:
         if request["batch"] > 1:  # this process ends, and the pool retries in smaller batches
             raise
         yield _reply(tasks[runs[0][1]], error)
+
+
+def _log_to(path: Path) -> None:
+    with path.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
 
 
 def _reply(task: Task, error: BaseException | None) -> dict[str, str]:

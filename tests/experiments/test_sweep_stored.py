@@ -35,12 +35,18 @@ def names(plan):
     return [variant.name for variant in plan.variants]
 
 
-@pytest.fixture(params=["00f9ce1", "23a04eb"])
-def old(request, tmp_path):
+@pytest.fixture(scope="module", params=["00f9ce1", "23a04eb"])
+def unpacked(request, tmp_path_factory):
+    with tarfile.open(ROOT / "tests" / "compat" / request.param / "stored.tar.xz", "r|xz") as archive:
+        wanted = (entry for entry in archive if "rates" in entry.name and "checkpoints" not in entry.name)
+        archive.extractall(folder := tmp_path_factory.mktemp("release"), wanted, filter="data")
+    return folder
+
+
+@pytest.fixture
+def old(unpacked, tmp_path):
     """A release's sweep over three rates, with one run done and one begun, and its file under today's names."""
-    with tarfile.open(ROOT / "tests" / "compat" / request.param / "stored.tar.xz") as archive:
-        wanted = [entry for entry in archive if "rates" in entry.name and "checkpoints" not in entry.name]
-        archive.extractall(tmp_path, wanted, filter="data")
+    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
     text = (tmp_path / "rates.toml").read_text().replace("sampler =", "curriculum =")
     return tomllib.loads(text), tmp_path / "runs" / "rates"
 

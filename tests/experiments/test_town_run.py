@@ -10,9 +10,10 @@ import subprocess
 import pytest
 
 from magellax.experiments import RunConfig, load_run, make_config, train
-from magellax.experiments.cli import following, main
+from magellax.experiments.cli import main
 from magellax.experiments.pages.document import document
 from magellax.experiments.pages.parts import Page, Replay
+from magellax.experiments.run import watching
 from magellax.experiments.run.programs import Programs
 from tests.experiments.fake import sharing
 from tests.experiments.tiny import flags
@@ -48,7 +49,7 @@ def test_a_town_brings_its_preset_and_its_mind():
 
 
 def test_a_world_is_told_with_its_map_and_thoughts():
-    assert list(following.tell(WORLD))[1:] == [
+    assert list(watching.tell(WORLD))[1:] == [
         "Places: b barn, i inn",
         *["", "Step 0", "######", "#!1.i#", "######", f" 1  scores: 1 | answers: {HOSTILE} | Flee, Stay | dies"],
         *["", "The end", "######", "#b!+i#", "######", "0 of 1 reached the goal. The haven was the inn."],
@@ -117,6 +118,6 @@ def test_a_run_trains_its_actions_on_free_thoughts(tmp_path):
 
 @pytest.mark.slow
 def test_an_untrained_model_thinks_in_its_own_words():
-    world = following.untrained_world("party,map=hamlet,people=2,steps=32,recalled=1", str(TINY_LLAMA), 0)
+    world = watching.untrained_world("party,map=hamlet,people=2,steps=32,recalled=1", str(TINY_LLAMA), 0)
     written = {one.get(kind) for frame in world["frames"] for one in frame["people"] for kind in ("insight", "answer")}
     assert written - {None} and not re.search("promising|hopeless|I chose", str(written))

@@ -1,17 +1,65 @@
-"""`magellax play` for a town: one episode as text, with the map and each person's thoughts."""
+"""An agent's episodes as lines of text, which `magellax play` prints. A town's have its map and people's thoughts."""
 
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
+from magellax.engine.evaluation import build_suite
+from magellax.envs import Environment, GoalSpace
 from magellax.experiments.config import make_config
+from magellax.experiments.config.choices import environment
+from magellax.experiments.formatting import counted
 from magellax.experiments.run.assembly import load_weights, plan_run
+from magellax.experiments.run.stored import Run, check_seed
 from magellax.experiments.run.town import play_world
+from magellax.experiments.scenarios import is_town
+from magellax.experiments.storage.metrics import IMPOSSIBLE
 
 _ZOMBIE, _DEAD = "!", "+"  # not letters, as any letter may mark a place
 _MARKS = "123456789@"  # one per person; the tenth and later share the last
 _VERBS = {"heard": "hears", "insight": "reflects", "score": "scores", "question": "asks", "answer": "answers"}
+
+
+def watch(run: Run, goal: str | None, seed: int) -> Iterator[str]:
+    """Tell a run's episode on `goal`, or one in each category. The people of a town share one."""
+    if is_town(run.config.env):
+        _check_goal(run.config.env, goal)
+        yield from tell(run.follow(seed))
+        return
+    for episode in run.play([goal] if goal is not None else one_of_each(run.engine.env, run.state.goals, seed), seed):
+        yield f"=== {episode['goal']}\n"
+        yield from (f"{step['prompt']} {step['action']}\n" for step in episode["steps"])
+        if episode["success"] is not None:
+            yield f"{verdict(episode['success'], len(episode['steps']))}\n"
+
+
+def watch_untrained(env: str | None, model: str, goal: str | None, seed: int) -> Iterator[str]:
+    """Tell an episode of a town whose people are driven by a pretrained model as it comes."""
+    if env is None or not is_town(env):
+        raise ValueError(
+            "--model finds the model of a run, or drives a town's agents; give the run's folder, or --env zombies"
+        )
+    _check_goal(env, goal)
+    return tell(untrained_world(env, model, seed))
+
+
+def seed_or_random(seed: int | None) -> int:
+    check_seed(seed := secrets.randbits(32) if seed is None else seed)
+    return seed
+
+
+def one_of_each(env: Environment, goals: GoalSpace, seed: int) -> list[str]:
+    """Sample one goal from each feasible category."""
+    suite, generator = build_suite(env, goals, {"train": 256}), np.random.default_rng(seed)
+    groups = [suite.rows[members] for name, members in suite.groups.items() if name != f"train/{IMPOSSIBLE}"]
+    return [env.format_goal(generator.choice(rows)) for rows in groups]
+
+
+def verdict(success: bool, steps: int) -> str:
+    return f"{'Goal reached' if success else 'Goal not reached'} after {counted(steps, 'step')}."
 
 
 def untrained_world(env: str, model: str, seed: int) -> dict[str, Any]:
@@ -43,6 +91,11 @@ def tell(world: Mapping[str, Any]) -> Iterator[str]:
     place = f"The party was in the {world['haven']}" if world["hosted"] else f"The haven was the {world['haven']}"
     yield from ["", "The end", *_draw_map(world["map"], frames[-1])]
     yield f"{sum(person['success'] for person in people)} of {len(people)} reached the goal. {place}."
+
+
+def _check_goal(town: str, goal: str | None) -> None:
+    if goal is not None:
+        environment(town).parse_goal(goal)
 
 
 def _letter(world: Mapping[str, Any], place: Mapping[str, Any]) -> str:
