@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from magellax.experiments.goals.chat import Chat, chat_text, is_chat, message_text
+from magellax.experiments.chat import Chat, chat_text, is_chat, message_text
 
 Prompt = str | Chat
 

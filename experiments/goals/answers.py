@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from magellax.experiments.chat import message_text
 from magellax.experiments.formatting import counted, quoted
-from magellax.experiments.goals.chat import message_text
 from magellax.experiments.goals.layouts import Problem, parsed
 from magellax.experiments.goals.matching.comparing import accepts, are_different, is_any_right, read_answer
 from magellax.experiments.goals.matching.finding import open_thinking

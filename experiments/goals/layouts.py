@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from magellax.experiments.chat import is_chat, message_text, unanswered, with_usual_roles, without_nulls
 from magellax.experiments.formatting import quoted
-from magellax.experiments.goals.chat import is_chat, message_text, unanswered, with_usual_roles, without_nulls
 from magellax.experiments.goals.options import Options, are_shown, lettered, read_options
 from magellax.experiments.goals.rows import DATA_SOURCE, Row, choose_columns, clean, find_columns, name_key, one_column
 from magellax.experiments.goals.settings import TextSettings

@@ -5,8 +5,8 @@ import re
 from functools import cached_property
 from typing import Any
 
+from magellax.experiments.chat import Chat, chat_text, is_chat, message_text, without_nulls
 from magellax.experiments.formatting import quoted
-from magellax.experiments.goals.chat import Chat, chat_text, is_chat, message_text, without_nulls
 from magellax.experiments.goals.layouts import Problem
 from magellax.experiments.goals.settings import TextSettings
 from magellax.models.pretrained import files

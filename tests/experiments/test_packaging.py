@@ -23,6 +23,7 @@ MAY_IMPORT = {
 LAYERS = [
     *(
         "formatting",
+        "chat",
         "parsing",
         "suggestions",
         "scenarios",
