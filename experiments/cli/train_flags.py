@@ -146,8 +146,9 @@ def _read(command: _Command, preset: str | None, arguments: list[str]) -> tuple[
         filed.pop("checkpoint", None)  # that was one of another parent's
     parent = chosen.pop("branch_from", typed_value("branch_from", filed.pop("branch_from", None), str | None))
     chosen = under_choices(filed, chosen) if filed else chosen
-    if command is _TRAIN and preset is None and out and RunFolder(out).has(CONFIG):  # its flags are the stored run's
-        stored = RunFolder(out).read_record()["settings"]
+    from_stored = command is _TRAIN and preset is None and out and RunFolder(local_path(out)).has(CONFIG)
+    if from_stored:  # its choices decide which flags exist
+        stored = RunFolder(Path(out)).read_record()["settings"]
         chosen = {name: stored[name] for name in CHOICES if name in stored} | chosen
     defaults = resolve(preset, parent, chosen)
     values = _second_pass(command, defaults, arguments)
@@ -155,7 +156,7 @@ def _read(command: _Command, preset: str | None, arguments: list[str]) -> tuple[
     named = {flag[2:].partition("=")[0].replace("-", "_") for flag in arguments if flag.startswith("--")}
     typed = {name: value for name, value in values.items() if name.replace("-", "_") in named}
     config = resolve(preset, parent, chosen | typed)
-    if preset is None and out and RunFolder(out).has(CONFIG):  # a preset that was not typed says nothing
+    if from_stored:  # a preset that was not typed says nothing
         config = config.with_origin(Origin(None, origin_of(config).given))
     return config, own
 
@@ -181,12 +182,11 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for flag in ("--env", "--model", "--learner", "--curriculum"):
         parser.add_argument(flag)
-    parser.add_argument("--out", type=lambda name: None if name == "None" else local_path(name))
-    for flag in ("--goals", "--reward"):
+    for flag in ("--goals", "--reward", "--out"):
         parser.add_argument(flag, type=lambda name: None if name == "None" else name)
     parser.add_argument("--rollout.envs", type=whole_number)
     parser.add_argument("--branch-from", "--branch_from")
-    parser.add_argument("--config", type=local_path, action="append")
+    parser.add_argument("--config", type=Path, action="append")
     parser.add_argument("--watch", nargs="*", action="extend")
     return vars(parser.parse_known_args(arguments)[0])
 

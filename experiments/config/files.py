@@ -14,7 +14,7 @@ from magellax.experiments.storage.folder import CONFIG, Folder
 
 def read_settings_file(path: Path) -> dict[str, Any]:
     """The settings of a TOML file, which may name a `preset`, or all those of a run, by its config.json or folder."""
-    path = path / CONFIG if path.is_dir() else path
+    path = path / CONFIG if local_path(path).is_dir() else path
     if path.suffix.lower() != ".json":
         content = read_toml(path)
         for table in content.keys() & {"base", "grid", "zip", "list", "random", "seeds"}:
@@ -35,7 +35,7 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} is not UTF-8 text; save it as that") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         clash = "overwrite" in str(error) or "mutate" in str(error)
-        hint = '; give each key once, and beside learner or watch, quote such names as "learner.gamma"' * clash
+        hint = '; give each key once, and beside curriculum or learner, quote such names as "learner.gamma"' * clash
         raise ValueError(f"{path} is not valid TOML: {error}{hint}") from error
 
 

@@ -267,7 +267,7 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     if role is None:
         return f"there is no setting {name}; {suggest(name, siblings or known)}"
     fields = [other.removeprefix(f"{group}.") for other in siblings]
-    parts: Mapping[str, Any] = {"curriculum": CURRICULA, "learner": LEARNERS}.get(group, {})
+    parts: Mapping[str, Any] = CURRICULA if role == "curriculum" else LEARNERS if role == "learner" else {}
     if owners := [part for part, kind in parts.items() if field in kind.__dataclass_fields__]:
         mend = f"leave it out, or choose a {role} that has it: {', '.join(owners)}"
     else:
