@@ -17,7 +17,7 @@ from magellax.experiments.studies.findings import Claim
 from magellax.experiments.studies.folder import StudyFolder, StudyState
 from magellax.experiments.studies.page import arm_words, study_page
 from magellax.experiments.studies.records import Finished, rounded
-from magellax.experiments.studies.staging import Staged, plan_of, stage
+from magellax.experiments.studies.staging import Staged, Stager, plan_of
 from magellax.experiments.studies.study import FIRST_SEED, Options
 from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep.description import make_sweep
@@ -66,10 +66,13 @@ def run_study(
         raise ValueError(f"{folder.path} is not empty and is not a study; give a new or empty folder as --out")
     with nullcontext() if dry_run else folder.locked("running the study", STUDY_RESULTS):
         stored = folder.continued(name, Options(given, seeds, first_seed, quick))
-        labels, runs_at = [arm.label for arm in stored.arms], store_of(folder.sweep, store)
+        labels = [arm.label for arm in stored.arms]
         for label in set(only).difference(labels):
             raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, labels)}")
-        staged = stage(stored, folder.sweep, runs_at, launch.note)
+        stager = Stager(stored, folder.sweep, store_of(folder.sweep, store))
+        staged = stager.stage()
+        for line in stager.known.notes():
+            launch.note(line)
         if dry_run:
             launch.note(_runs_left(stored, staged, only or labels))
             return {}
@@ -77,9 +80,9 @@ def run_study(
         try:
             with quick_compiles() if quick else nullcontext():
                 _run_trials(stored, launch, only or labels)
-                _train(folder, stored, staged, runs_at, launch, only or labels)
+                _train(folder, stager, launch, only or labels)
         finally:
-            claims, page = _publish(folder, stored, stage(stored, folder.sweep, runs_at))
+            claims, page = _publish(folder, stored, stager.stage())
         _draw_figures(folder, page)
     verdicts = [f"{claim.verdict}: {claim.text}" for claim in claims]
     launch.note("\n".join([*verdicts, stored.status, f"report: {folder.path / REPORT}"]))
@@ -90,7 +93,7 @@ def refresh_study(path: Path) -> Page:
     """Record any runs that have finished since the last launch, and rewrite the study's files."""
     folder = StudyFolder(path)
     stored = folder.read()
-    staged = stage(stored, folder.sweep, store_of(folder.sweep, None)) if folder.sweep.has(MANIFEST) else []
+    staged = Stager(stored, folder.sweep, store_of(folder.sweep, None)).stage() if folder.sweep.has(MANIFEST) else []
     _, page = _publish(folder, stored, staged)
     _draw_figures(folder, page)
     return page
@@ -105,16 +108,15 @@ def _runs_left(stored: StudyState, staged: Sequence[Staged], chosen: Sequence[st
     return "\n".join([*lines, f"{len(left)} of {stored.total} runs to train. Arms that coincide share theirs"])
 
 
-def _train(
-    folder: StudyFolder, stored: StudyState, staged: list[Staged], store: Path, launch: Launch, chosen: Sequence[str]
-) -> None:
+def _train(folder: StudyFolder, stager: Stager, launch: Launch, chosen: Sequence[str]) -> None:
     """Launch stage after stage, until no run is left to try or jobs are left in Slurm's queue."""
     tried: set[tuple[Path, int]] = set()
+    staged = stager.stage()
     while wanted := {run.goal for run in staged if run.label in chosen and run.state != "done"} - tried:
         tried |= wanted
-        if any(run.job for run in run_plan(plan_of(staged, chosen), folder.sweep, store, launch)):
+        if any(run.job for run in run_plan(plan_of(staged, chosen), folder.sweep, stager.store, launch)):
             return
-        _publish(folder, stored, staged := stage(stored, folder.sweep, store))
+        _publish(folder, stager.stored, staged := stager.stage())
 
 
 def _run_trials(stored: StudyState, launch: Launch, chosen: Sequence[str]) -> None:

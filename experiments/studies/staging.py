@@ -1,7 +1,7 @@
 """Which runs a study can train next. A branch waits for its parent, and some runs grow in stretches until mastery."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,26 +30,44 @@ class Staged(SweepRun):
         return self.folder, self.variant.value("episodes")
 
 
-def stage(
-    stored: StudyState, sweep: SweepFolder, store: Path, note: Callable[[str], None] | None = None
-) -> list[Staged]:
-    """The runs that are done or can start. A recorded run is trained again only as the parent of a missing branch."""
-    if find_study(stored.study).trial:
-        return []
-    wanted, parents, known = stored.missing, {arm.parent for arm in stored.arms}, StoredSweep(sweep, store)
-    for arm in reversed(stored.arms):
-        wanted |= {(arm.parent, seed) for seed in arm.seeds if arm.parent and (arm.label, seed) in wanted}
-    staged: dict[tuple[str | None, int], Staged] = {}
-    for arm in stored.arms:
-        for seed in arm.seeds:
-            parent = staged.get((arm.parent, seed))
-            if arm.parent is None or (parent is not None and parent.state == "done"):
-                run = _staged(arm, _variant(arm, seed, parent, known, is_parent=arm.label in parents), seed, store)
-                if (arm.label, seed) in wanted or run.state == "done":
-                    staged[arm.label, seed] = run
-    if note and known.notes():
-        note("\n".join(known.notes()))
-    return list(staged.values())
+class Stager:
+    """Finds a study's runs in a store. It plans each arm once, as that takes longer than all else."""
+
+    def __init__(self, stored: StudyState, sweep: SweepFolder, store: Path) -> None:
+        self.stored, self.store, self.known = stored, store, StoredSweep(sweep, store)
+        self._variants: dict[tuple[str, Path | None], Variant] = {}
+
+    def stage(self) -> list[Staged]:
+        """The runs that are done or can start. A recorded one is trained again only for a missing branch of it."""
+        if find_study(self.stored.study).trial:
+            return []
+        arms, wanted = self.stored.arms, self.stored.missing
+        for arm in reversed(arms):
+            wanted |= {(arm.parent, seed) for seed in arm.seeds if arm.parent and (arm.label, seed) in wanted}
+        staged: dict[tuple[str | None, int], Staged] = {}
+        for arm in arms:
+            for seed in arm.seeds:
+                parent = staged.get((arm.parent, seed))
+                if arm.parent is None or (parent is not None and parent.state == "done"):
+                    run = _staged(arm, self._variant(arm, parent.folder if parent else None), seed, self.store)
+                    if (arm.label, seed) in wanted or run.state == "done":
+                        staged[arm.label, seed] = run
+        return list(staged.values())
+
+    def _variant(self, arm: Arm, parent: Path | None) -> Variant:
+        if (arm.label, parent) in self._variants:
+            return self._variants[arm.label, parent]
+        base = dict(arm.settings) | ({} if parent is None else {"branch_from": str(parent.absolute())})
+        # Episodes on an axis count in a run's name. No other sweep can then take a parent past its branching point.
+        is_parent = any(one.parent == arm.label for one in self.stored.arms)
+        point = Point(arm.label, {"episodes": base.pop("episodes")} if is_parent else {})
+        (variant,) = plan_sweep(Sweep(base, ((point,),), tuple(arm.seeds), SlurmSettings()), self.known).variants
+        budget, every = variant.value("episodes"), variant.value("evaluation.every")
+        if budget % every:
+            raise ValueError(
+                f"{arm.label} needs a multiple of evaluation.every ({every:,}) as episodes, not {budget:,}"
+            )
+        return self._variants.setdefault((arm.label, parent), variant)
 
 
 def plan_of(staged: Sequence[Staged], labels: Sequence[str]) -> Plan:
@@ -66,19 +84,6 @@ def plan_of(staged: Sequence[Staged], labels: Sequence[str]) -> Plan:
         furthest[run.folder] = max(furthest.get(run.folder, run), run, key=lambda one: one.goal)
     variants = [run.variant._replace(seeds=[run.seed]) for run in furthest.values()]
     return Plan([], sorted({run.seed for run in chosen}), variants)
-
-
-def _variant(arm: Arm, seed: int, parent: Staged | None, known: StoredSweep, *, is_parent: bool) -> Variant:
-    base = dict(arm.settings) | ({} if parent is None else {"branch_from": str(parent.folder.absolute())})
-    # Episodes on an axis count in a run's name. No other sweep can then take a parent past its branching point.
-    point = Point(arm.label, {"episodes": base.pop("episodes")} if is_parent else {})
-    (variant,) = plan_sweep(Sweep(base, ((point,),), (seed,), SlurmSettings()), known).variants
-    budget, every = variant.value("episodes"), variant.value("evaluation.every")
-    if budget % every:
-        raise ValueError(
-            f"a study's episodes must be a multiple of evaluation.every ({every:,} in {arm.label}), but got {budget:,}"
-        )
-    return variant
 
 
 def _staged(arm: Arm, variant: Variant, seed: int, store: Path) -> Staged:

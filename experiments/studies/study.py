@@ -87,7 +87,7 @@ class Study:
         base = {name: value for name, value in self.base.items() if name != "model" or "preset" not in given}
         base |= {**quick, **given}  # a preset brings its own model
         arms = list(self.arms(base) if callable(self.arms) else self.arms)
-        for name in given.keys() - {"model", "episodes"}:  # arms that compare models or lengths keep their own
+        for name in given.keys() - {"model", "episodes", *self.fixed}:  # arms that compare those keep their own
             if any(arm.settings.get(name, given[name]) != given[name] for arm in arms if arm.parent is None):
                 raise ValueError(f"this study sets {name} itself, for each arm; leave it out")
         if options.quick:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import xml.etree.ElementTree as ET
 from pathlib import Path
@@ -171,6 +172,14 @@ def test_the_quick_form_says_so_and_judges_nothing(trainer, tmp_path):
     assert results == json.loads((tmp_path / "curricula/results.json").read_text())
     assert results["quick"] and set(verdicts(results)) == {"undecided"}
     assert "This is the quick form" in (tmp_path / "curricula/report.html").read_text()
+
+
+@pytest.mark.parametrize("name", [name for name in STUDIES if not STUDIES[name].trial])
+def test_the_quick_form_plans_a_few_short_runs(name, tmp_path, capsys):
+    run_study(name, tmp_path, quick=True, dry_run=True)
+    *arms, total = capsys.readouterr().out.splitlines()
+    assert len(arms) in (1, 2) and total.startswith(f"{2 * len(arms)} of {2 * len(arms)} runs")
+    assert all(int(re.search(r"episodes = (\d+)", arm)[1]) <= 240 for arm in arms)
 
 
 def test_fewer_seeds_keep_the_others_and_say_that_they_are_left_out(trainer, tmp_path):
