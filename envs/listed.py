@@ -27,7 +27,7 @@ class ListedTexts:
     sizes: tuple[int, ...]  # goals in each group
     name: str | None  # a name under which `goal_space` also returns the training goals
     held_out: float  # the share of each group that training never draws
-    verbatim: bool = field(default=False, kw_only=True)  # whether the split may part twins; see `_firsts`
+    verbatim: bool = field(default=False, kw_only=True)  # whether to split goals that differ only in case or spacing
 
     splits = ("train", "test")
 
@@ -115,7 +115,7 @@ class ListedTexts:
 
     @cached_property
     def _firsts(self) -> np.ndarray:
-        """Each goal's first twin, whose side of the split it takes. Twins differ only in case or spacing."""
+        """For each goal, the first that equals it but for case and spacing. It takes that one's side of the split."""
         if self.verbatim or not self.held_out:
             return np.arange(sum(self.sizes))
         keys = ("".join(text.casefold().split()) for text in self.texts[: sum(self.sizes)])

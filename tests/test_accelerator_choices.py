@@ -78,7 +78,7 @@ def test_the_masks_of_bins_gather_no_single_values_for_each_pair(model):
 def test_a_long_prompt_gets_a_micro_batch_that_fits_a_laptop(tmp_path):
     model = edited_copy("llama", tmp_path, **SMOLLM2)
     config = make_config("default", {"model": str(model), "env": "babyai-text", "learner": "ppo", "devices": 1})
-    assert sum(plan_to_fit(config, 1)[1]) < 16e9
+    assert plan_to_fit(config)[1].memory.total < 16e9
 
 
 @pytest.mark.parametrize("device", [None, Device("gpu", 18 * 10**9, bfloat16=True, cudnn=True, attached=False)])
@@ -87,8 +87,8 @@ def test_one_long_problem_does_not_get_a_run_refused(device, tmp_path):
     (tmp_path / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {"model": str(edited_copy("llama", tmp_path, **SMOLLM2)), "goals": tmp_path / "p.jsonl"}
     settings |= {"reward": "tests.compat.rewards:is_odd", "learner.max_tokens": 32, "text.longest": 30_000}
-    (engine, _), memory, *_ = plan_to_fit(make_config("problems", settings), 1, target=device)
-    assert engine.agent.lexicon.prompt_length > 5000 and sum(memory) < 16e9
+    plan, estimate = plan_to_fit(make_config("problems", settings), target=device)
+    assert plan.engine.agent.lexicon.prompt_length > 5000 and estimate.memory.total < 16e9
 
 
 def test_a_long_prompt_is_embedded_as_a_short_one_is(monkeypatch):

@@ -77,7 +77,7 @@ class Town:
         return jnp.where(self.hosted & (jnp.arange(self.people) == 0), world.haven, len(self.layout.places))
 
     def speech(self, world: TownState, news: jax.Array) -> jax.Array:
-        """What each person would say: a host's invitation, or else their news."""
+        """Return what each person would say: a host's invitation, or else their news."""
         invitation = look_up(self.words.invitation, self.hosting(world))
         return jnp.where(invitation != 0, invitation, news)
 

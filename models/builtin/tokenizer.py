@@ -61,7 +61,8 @@ class Vocabulary:
         """Returns int8[tokens, tokens]: 1 if the first's words are all in the second, 2 for the reverse, 3 for both."""
         words = self.words()
         holds = np.zeros((words.max() + 2, self.size), np.int8)  # [words and the filler, tokens]
-        holds[words, np.arange(self.size)[:, None]] = holds[-1] = 1
+        holds[words, np.arange(self.size)[:, None]] = 1
+        holds[-1] = 1
         within = holds[words].min(axis=1)
         return within + 2 * within.T
 

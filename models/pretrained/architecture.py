@@ -9,17 +9,6 @@ from magellax.models.pretrained.positions import ROTARY_TYPES, Buckets, Rotary, 
 
 Config = Mapping[str, Any]
 
-_CLASSES = {
-    "t5": ("T5ForConditionalGeneration", "T5WithLMHeadModel"),
-    "llama": ("LlamaForCausalLM", "LLaMAForCausalLM"),
-    "qwen2": ("Qwen2ForCausalLM",),
-    "qwen3": ("Qwen3ForCausalLM",),
-    "gemma3_text": ("Gemma3ForCausalLM",),
-    "mistral": ("MistralForCausalLM",),
-    "smollm3": ("SmolLM3ForCausalLM",),
-    "mt5": ("MT5ForConditionalGeneration",),
-}
-
 # Unsupported fields, each with the value at which it has no effect.
 _NEUTRAL = {
     "auto_map": None,
@@ -98,13 +87,12 @@ def parse_architecture(model: str, config: Config) -> Architecture:
     window = None if config.get("model_type") == "smollm3" else _WINDOW
     config = _drop_none({"sliding_window": window, **config})
     try:
-        family = _one_of("model_type", config["model_type"], tuple(_CLASSES))
+        family = _one_of("model_type", config["model_type"], tuple(_FAMILIES))
+        parse, classes = _FAMILIES[family]
         for name in config.get("architectures", ()):
-            _one_of("architectures", name, _CLASSES[family])
+            _one_of("architectures", name, classes)
         _require_neutral(config)
-        parsers = {"t5": _t5, "mt5": _t5, "llama": _llama, "mistral": _mistral, "smollm3": _smollm3}
-        parsers |= {"qwen2": _qwen, "qwen3": _qwen, "gemma3_text": _gemma3}
-        return parsers[family]({**_DEFAULTS.get(family, {}), **config})
+        return parse({**_DEFAULTS.get(family, {}), **config})
     except KeyError as error:
         raise ValueError(f"config.json of {model} lacks {error}; add it, or download the file again") from error
     except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
@@ -144,10 +132,8 @@ def _t5(config: Config) -> Architecture:
 
 def _llama(config: Config) -> Architecture:
     width, heads = _positive_int(config, "hidden_size"), _positive_int(config, "num_attention_heads")
-    key_heads, head_width = (
-        _positive_int(config, "num_key_value_heads", heads),
-        _positive_int(config, "head_dim", width // heads),
-    )
+    key_heads = _positive_int(config, "num_key_value_heads", heads)
+    head_width = _positive_int(config, "head_dim", width // heads)
     if heads % key_heads:
         raise ValueError(f"num_key_value_heads ({key_heads}) does not divide num_attention_heads ({heads})")
     for kind in config.get("layer_types", ()):
@@ -219,6 +205,19 @@ def _gemma3(config: Config) -> Architecture:
         norm_offset=1.0,
         embedding_scale=arch.width**0.5,
     )
+
+
+# For each model_type, its parser and the classes that its "architectures" may name.
+_FAMILIES = {
+    "t5": (_t5, ("T5ForConditionalGeneration", "T5WithLMHeadModel")),
+    "llama": (_llama, ("LlamaForCausalLM", "LLaMAForCausalLM")),
+    "qwen2": (_qwen, ("Qwen2ForCausalLM",)),
+    "qwen3": (_qwen, ("Qwen3ForCausalLM",)),
+    "gemma3_text": (_gemma3, ("Gemma3ForCausalLM",)),
+    "mistral": (_mistral, ("MistralForCausalLM",)),
+    "smollm3": (_smollm3, ("SmolLM3ForCausalLM",)),
+    "mt5": (_t5, ("MT5ForConditionalGeneration",)),
+}
 
 
 def _local(config: Config, usual: Sequence[bool]) -> tuple[bool, ...]:

@@ -49,9 +49,8 @@ def rotate(x: jax.Array, angles: tuple[jax.Array, jax.Array] | None) -> jax.Arra
     cos, sin = (table[:, None, None] for table in angles)
     halves = x.reshape(len(x), -1, 2, cos.shape[-1])
     # Swapping the halves fuses with what comes next, where joining two would be a kernel of its own.
-    return (
-        (halves * cos + halves[:, :, ::-1] * (sin * np.array([[-1], [1]], np.float32))).reshape(x.shape).astype(x.dtype)
-    )
+    rotated = halves * cos + halves[:, :, ::-1] * (sin * np.array([[-1], [1]], np.float32))
+    return rotated.reshape(x.shape).astype(x.dtype)
 
 
 def build_rotary(kind: str, head_width: int, rope: Mapping[str, Any]) -> Rotary:
