@@ -9,8 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from magellax.engine import Engine, TrainState
-from magellax.engine.collectors import HostScored
-from magellax.engine.hosted import propose
+from magellax.engine.hosted import needs_host, propose
 from magellax.engine.state import on_all_devices
 from magellax.engine.step import initial_state, step
 from magellax.experiments.compile.targets import Target
@@ -39,8 +38,7 @@ def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
     engine = _on_target(plan.engine, target)
     state = _shapes(state, engine.agent.batching.sharding)
-    on_the_host = isinstance(engine.collector, HostScored)
-    lowered = _both_phases.lower(engine, state, 0) if on_the_host else lower_step(engine, state, runs)
+    lowered = _both_phases.lower(engine, state, 0) if needs_host(engine) else lower_step(engine, state, runs)
     options: dict[str, Any] = _NEVER_RUN | (DETERMINISTIC if config.deterministic else {})
     program: Any = lowered.compile(options)
     memory = program.memory_analysis()

@@ -4,10 +4,9 @@ import gzip
 import json
 import re
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -21,19 +20,11 @@ from magellax.experiments.run.training_run import TrainingRun
 from magellax.experiments.storage.folder import PROFILE, Folder
 
 OTHER = "other"
+# XLA's own trace on a CPU names only the operations, so ours gives each phase a process in Perfetto.
+_PROCESSES = {phase: number for number, phase in enumerate((*PHASES, OTHER), 1)}
 _TRACE, _SHARES = "phases.json.gz", "shares.json"
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(?P<name>\S+) = (?:\(.*?\)|\S+) (?P<opcode>[a-z-]+)\(")
 _CONTAINERS = ("while", "conditional", "call")  # their time is that of the operations inside them
-
-
-class Span(NamedTuple):
-    """One execution of one operation."""
-
-    name: str
-    phase: str
-    thread: str
-    start: float  # microseconds
-    duration: float
 
 
 class Profiler(RunHook):
@@ -71,15 +62,20 @@ class Profiler(RunHook):
         updates, programs = self._run.now.updates - began, self._run.programs
         texts = [programs.program(name).as_text() for name in ["advance", *["propose"] * needs_host(self.engine)]]
         newest = max(self._out.path.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
-        spans = list(read_spans(newest, dict(map(phases_of, texts))))
-        self._out.write(_TRACE, gzip.compress(json.dumps(chrome_trace(spans)).encode(), compresslevel=1))
-        self._out.write_json(_SHARES, {"updates": updates, "shares": (found := shares(spans))})
-        table = [f"  {phase:<11}{share:6.1%}" for phase, share in found.items()]
-        title = f"each phase's share of the operations' time, over {counted(updates, 'update')}:"
-        where = f"profile: open {self._out.path / _TRACE} in Perfetto, or {self._out.path} in TensorBoard"
-        self._run.display.note(
-            "\n".join([title, *table, where] if spans else ["the profile holds no update; train for longer"])
-        )
+        events = list(_read_events(newest, dict(map(phases_of, texts))))
+        shares = dict.fromkeys(_PROCESSES, 0.0)
+        total = sum(event["dur"] for event in events) or 1
+        for event in events:
+            shares[event["cat"]] += event["dur"] / total
+        names = [{"ph": "M", "name": "process_name", "pid": n, "args": {"name": key}} for key, n in _PROCESSES.items()]
+        self._out.write(_TRACE, gzip.compress(json.dumps({"traceEvents": names + events}).encode(), compresslevel=1))
+        self._out.write_json(_SHARES, {"updates": updates, "shares": shares})
+        lines = [
+            f"each phase's share of the operations' time, over {counted(updates, 'update')}:",
+            *(f"  {phase:<11}{share:6.1%}" for phase, share in shares.items()),
+            f"profile: open {self._out.path / _TRACE} in Perfetto, or {self._out.path} in TensorBoard",
+        ]
+        self._run.display.note("\n".join(lines) if events else "the profile holds no update; train for longer")
 
 
 def phases_of(program: str) -> tuple[str, dict[str, str]]:
@@ -92,31 +88,13 @@ def phases_of(program: str) -> tuple[str, dict[str, str]]:
     return re.split(r"[ ,]", program, maxsplit=2)[1], phases
 
 
-def read_spans(trace: Path, programs: Mapping[str, Mapping[str, str]]) -> Iterator[Span]:
-    """The operations of these programs in a trace. An evaluation that fell within it is left out."""
-    for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
-        for line in plane.lines:
-            for event in line.events:
-                facts = dict(event.stats)
-                name = str(facts.get("hlo_op"))
-                if phase := programs.get(str(facts.get("hlo_module")), {}).get(name):
-                    yield Span(name, phase, f"{plane.name} {line.name}", event.start_ns / 1e3, event.duration_ns / 1e3)
-
-
-def shares(spans: list[Span]) -> dict[str, float]:
-    totals: Counter[str] = Counter()
-    for span in spans:
-        totals[span.phase] += span.duration  # type: ignore[assignment]
-    return {phase: totals[phase] / (totals.total() or 1) for phase in (*PHASES, OTHER)}
-
-
-def chrome_trace(spans: list[Span]) -> dict[str, Any]:
-    """Perfetto's JSON, with a process for each phase, as XLA's own trace on a CPU names only the operations."""
-    processes = {phase: number for number, phase in enumerate((*PHASES, OTHER), 1)}
-    threads = {name: number for number, name in enumerate(dict.fromkeys(span.thread for span in spans), 1)}
-    names = [{"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}} for name, pid in processes.items()]
-    events = [
-        {"ph": "X", "name": name, "pid": processes[phase], "tid": threads[thread], "ts": start, "dur": duration}
-        for name, phase, thread, start, duration in spans
-    ]
-    return {"traceEvents": names + events}
+def _read_events(trace: Path, programs: Mapping[str, Mapping[str, str]]) -> Iterator[dict[str, Any]]:
+    """The operations of these programs as Perfetto's events. An evaluation that fell within the trace is left out."""
+    threads = (line for plane in jax.profiler.ProfileData.from_file(str(trace)).planes for line in plane.lines)
+    for number, thread in enumerate(threads, 1):
+        for event in thread.events:
+            facts = dict(event.stats)
+            name = str(facts.get("hlo_op"))
+            if phase := programs.get(str(facts.get("hlo_module")), {}).get(name):
+                times = {"ts": event.start_ns / 1e3, "dur": event.duration_ns / 1e3}
+                yield {"ph": "X", "name": name, "cat": phase, "pid": _PROCESSES[phase], "tid": number, **times}

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from magellax.engine.collectors import HostScored
+from magellax.engine.hosted import needs_host
 from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config.choices import is_builtin
 from magellax.experiments.config.stored import stored_config
@@ -55,5 +55,5 @@ def _group_cost(settings: Mapping[str, Any], goal_folder: str | None, target: De
         batches_well=is_builtin(config.model)
         and not config.keep_best
         and not any(curriculum.plays_episodes for curriculum in engine.curricula)
-        and not isinstance(engine.collector, HostScored),
+        and not needs_host(engine),
     )
