@@ -52,7 +52,7 @@ _HOOKS: dict[type, type[RunHook]] = {
 _FILE_ENVS = "a file needs --env problems to train on it, or --env simulated"
 
 
-class Plan(NamedTuple):
+class RunPlan(NamedTuple):
     """A run before its weights are read: a pretrained model's `engine.agent.frozen` holds only shapes."""
 
     engine: Engine
@@ -66,7 +66,7 @@ def plan_run(
     folder: Path | None = None,
     training: bool = True,
     target: Device | None = None,
-) -> Plan:
+) -> RunPlan:
     """Start JAX, run the cheap checks and build the engine. Call `load_weights` before using it.
 
     For a `batch` of runs, devices are split across runs first, as runs never communicate. A resumed simulation reads
@@ -108,7 +108,7 @@ def plan_run(
             engine.check(stage)
         for caution in cautions(engine):
             warn(caution)
-    return Plan(engine, goals)
+    return RunPlan(engine, goals)
 
 
 def hook_classes(engine: Engine) -> list[type[RunHook]]:

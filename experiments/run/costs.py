@@ -21,7 +21,7 @@ from magellax.envs import GoalSpace
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_pretrained
 from magellax.experiments.formatting import duration, size_words
-from magellax.experiments.run.assembly import Plan, plan_run
+from magellax.experiments.run.assembly import RunPlan, plan_run
 from magellax.experiments.runtime import memory_limit
 from magellax.models import Cost
 from magellax.models.device import FORWARD_FACTOR, Device
@@ -231,10 +231,10 @@ class CostEstimate:
 
 def plan_to_fit(
     config: RunConfig, runs: int = 1, folder: Path | None = None, target: Device | None = None
-) -> tuple[Plan, CostEstimate]:
+) -> tuple[RunPlan, CostEstimate]:
     """`plan_run` with the fewest weight shards that fit. Without a `target`, a run that cannot fit is refused."""
 
-    def planned(config: RunConfig) -> tuple[Plan, CostEstimate]:
+    def planned(config: RunConfig) -> tuple[RunPlan, CostEstimate]:
         plan = plan_run(config, runs, folder=folder, target=target)
         return plan, CostEstimate(config, plan.engine, plan.goals[0], runs)
 

@@ -19,7 +19,7 @@ from magellax.engine.hosted import needs_host, propose
 from magellax.engine.step import initial_state
 from magellax.experiments.config import RunConfig
 from magellax.experiments.formatting import duration
-from magellax.experiments.run.assembly import Plan, load_weights, plan_run, with_settings
+from magellax.experiments.run.assembly import RunPlan, load_weights, plan_run, with_settings
 from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.costs import CostEstimate, plan_to_fit, step_bytes
 from magellax.experiments.run.suites import Suites
@@ -39,12 +39,12 @@ class Programs:
         self._compiled: dict[str, Future[Any]] = {}
 
     @cached_property
-    def fitted(self) -> tuple[Plan, CostEstimate]:
+    def fitted(self) -> tuple[RunPlan, CostEstimate]:
         """The plan for training and its estimate, or a ValueError if it cannot fit. It reads no weights."""
         return plan_to_fit(self.config, self.batch, self._folder)
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> RunPlan:
         return self.fitted[0] if self._training else plan_run(self.config, folder=self._folder, training=False)
 
     @cached_property

@@ -40,19 +40,16 @@ def train(config: RunConfig, out: str | os.PathLike[str], *, quiet: bool = False
     a failed write OSError. None of them harms the last checkpoint. After `join_hosts`, every host calls it alike.
     `profile` traces the first updates into the folder's profile/.
     """
-    config = continued(config, Path(out))
-    return train_with(Programs(config, folder=Path(out)), config, Path(out), quiet=quiet, profile=profile)
-
-
-def train_with(programs: Programs, config: RunConfig, out: Path, *, quiet: bool = False, profile: bool = False) -> Line:
-    """Run `train` with programs that other runs may share."""
+    folder = Path(out)
+    config = continued(config, folder)
     if hosts.several():  # asking for the host's index starts JAX, so the devices must be configured first
         start_runtime(config.devices, builtin=is_builtin(config.model), kind=config.platform)
     with hosts.together():
-        ((_, error),) = train_batch(programs, [(config, out)], quiet=quiet or not hosts.is_first(), profile=profile)
+        programs, quiet = Programs(config, folder=folder), quiet or not hosts.is_first()
+        ((_, error),) = train_batch(programs, [(config, folder)], quiet=quiet, profile=profile)
         if error is not None:
             raise error
-    return RunFolder(out).read_json(SUMMARY)
+    return RunFolder(folder).read_json(SUMMARY)
 
 
 def train_batch(

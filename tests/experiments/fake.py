@@ -18,9 +18,11 @@ from magellax.engine.episodes import Played
 from magellax.engine.estimator import EstimatorState
 from magellax.engine.evaluation import Counters, Estimates, Evaluation
 from magellax.engine.state import Metrics
+from magellax.experiments.cli import main
 from magellax.experiments.run import stored, training
 from magellax.experiments.run.programs import Programs
 
+FAKE_MAGELLAX = [sys.executable, "-m", "tests.experiments.fake"]  # the command line, under `faked`
 QUARTERS = (1, 3, 1, 2, 1, 1)  # success from 0, 200, 400... episodes on, in quarters
 _PLANS = {}
 
@@ -97,9 +99,6 @@ class FakePrograms(Programs):
         return jax.device_get(evaluate(self.plan.engine, state, inputs))
 
 
-fake_programs = FakePrograms
-
-
 @contextlib.contextmanager
 def faked(programs=FakePrograms):
     """Make `train`, `load_run` and the command line use the fake in this process, with its goal changes."""
@@ -114,3 +113,13 @@ def faked(programs=FakePrograms):
 def sharing(programs):
     """Make `train` and the command line use these real programs, which saves tracing them again."""
     return mock.patch.object(training, "Programs", return_value=programs)
+
+
+def train_with(programs, config, folder, **options):
+    with sharing(programs):
+        return training.train(config, folder, **options)
+
+
+if __name__ == "__main__":
+    with faked():
+        sys.exit(main())

@@ -9,12 +9,12 @@ import jax
 import pytest
 
 from magellax.envs import GoalList
-from magellax.experiments import Interrupted, load_run
+from magellax.experiments import Interrupted, load_run, train
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.slots import Stack
-from magellax.experiments.run.training import train_batch, train_with
+from magellax.experiments.run.training import train_batch
 from magellax.experiments.storage.folder import FIRST_EVALUATION, LAST_EVALUATION, RunFolder
 from tests.engine.toy import KNOWN
 from tests.experiments.doors import Dawdling, doors_config, record
@@ -49,7 +49,7 @@ def test_runs_are_evaluated_together_and_each_ends_as_it_would_alone(fake, tmp_p
     assert batch(tmp_path, configs) == [None] * 3 and max(together[1:]) > 1
     for slot, config in enumerate(configs):
         ours, theirs = tmp_path / str(slot), tmp_path / f"alone-{slot}"
-        train_with(FakePrograms(config), config, theirs, quiet=True)
+        train(config, theirs, quiet=True)
         assert record(ours) == record(theirs) and shown(ours) == shown(theirs)
         assert (ours / FIRST_EVALUATION).read_text() == (theirs / FIRST_EVALUATION).read_text()
 
@@ -118,6 +118,6 @@ def test_a_real_batch_changes_goals_matches_a_run_alone_and_compiles_once(tmp_pa
         jax.jit(lambda x: x)(0)
     assert len([message for message in caplog.messages if "XLA compilation" in message]) == 1
 
-    train_with(Programs(configs[0]), configs[0], tmp_path / "alone", quiet=True)
+    train(configs[0], tmp_path / "alone", quiet=True)
     assert record(tmp_path / "0")[:-1] == [pytest.approx(line, abs=1e-3) for line in record(tmp_path / "alone")[:-1]]
     assert shown(tmp_path / "0") == shown(tmp_path / "alone")

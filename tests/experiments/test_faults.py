@@ -1,4 +1,4 @@
-"""Real signals, kills and folders that cannot be written, against an uninterrupted run."""
+"""Real signals, kills and folders that cannot be written, against an uninterrupted run. The step is fake."""
 
 import errno
 import os
@@ -13,7 +13,8 @@ from magellax.experiments import train
 from magellax.experiments.cli import main
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import read_lines
-from tests.experiments.doors import DOORS, MAGELLAX, doors_config, environment, record, wait_until
+from tests.experiments.doors import DOORS, doors_config, environment, record, wait_until
+from tests.experiments.fake import FAKE_MAGELLAX, faked
 from tests.experiments.tiny import contents, flags
 
 # A real SIGKILL, sent from within the save that follows the first new metrics line.
@@ -22,6 +23,7 @@ import os, signal, sys
 from pathlib import Path
 from magellax.experiments.cli import main
 from magellax.experiments.run.log import MetricsLog
+from tests.experiments.fake import faked
 
 def kill(event, arguments):
     at, name = {
@@ -37,15 +39,17 @@ def arm(self, line, add=MetricsLog.add):
     sys.addaudithook(kill)
 
 MetricsLog.add = arm
-main(sys.argv[2:])
+with faked():
+    main(sys.argv[2:])
 """
 
 
 @pytest.fixture(scope="module")
 def straight(tmp_path_factory):
     folder = tmp_path_factory.mktemp("straight")
-    train(doors_config(episodes=1500), folder, quiet=True)
-    return record(folder)
+    with faked():
+        train(doors_config(episodes=1500), folder, quiet=True)
+        yield record(folder)
 
 
 def command(folder, **changes):
@@ -59,7 +63,7 @@ def test_each_signal_saves_and_stops_and_a_second_process_is_refused(straight, t
 
     for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT):
         before, pipes = lines(), {"stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen([*MAGELLAX, *command(tmp_path)], env=environment(DAWDLE="0.2"), **pipes) as process:
+        with subprocess.Popen([*FAKE_MAGELLAX, *command(tmp_path)], env=environment(DAWDLE="0.2"), **pipes) as process:
             wait_until(lambda before=before: lines() > before)
             assert main(command(tmp_path)) == 2
             process.send_signal(number)
@@ -82,7 +86,6 @@ def test_a_kill_at_each_stage_of_a_save_changes_nothing(straight, tmp_path, caps
     assert record(tmp_path) == straight
 
 
-@pytest.mark.slow
 def test_a_folder_that_turns_read_only_keeps_its_checkpoint(straight, tmp_path, monkeypatch, capsys):
     def refusing(real):
         # Simulated, as root ignores permissions.

@@ -16,7 +16,8 @@ from magellax.experiments.storage.folder import SUMMARY, RunFolder
 from magellax.experiments.storage.metrics import read_lines
 from magellax.experiments.sweep import worker
 from magellax.experiments.sweep.folder import Task
-from tests.experiments.doors import DOORS, MAGELLAX, environment, wait_until
+from tests.experiments.doors import DOORS, environment, wait_until
+from tests.experiments.fake import FAKE_MAGELLAX
 from tests.experiments.tiny import flags
 
 
@@ -60,7 +61,13 @@ def test_a_run_whose_terminal_is_lost_trains_on_and_saves_at_the_hangup(tmp_path
         return len(list(read_lines(RunFolder(tmp_path / "é"))))
 
     reader, terminal = pty.openpty()
-    command = [*MAGELLAX, "train", "--out", tmp_path / "é", *flags(DOORS | {"episodes": 100_000})]
+    command = [
+        *FAKE_MAGELLAX,
+        "train",
+        "--out",
+        tmp_path / "é",
+        *flags(DOORS | {"episodes": 100_000, "keep_best": False}),
+    ]
     variables = environment(PYTHONIOENCODING="ascii", TERM="xterm", DAWDLE="0.05")
     with subprocess.Popen(command, env=variables, stdout=terminal, stderr=terminal) as process:
         try:

@@ -13,9 +13,10 @@ from magellax.experiments.pages.document import as_html
 from magellax.experiments.pages.timeline import idle_descriptions, regulation, sentences
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.programs import Programs
-from magellax.experiments.run.training import train_batch, train_with
+from magellax.experiments.run.training import train_batch
 from magellax.experiments.storage import migration
 from tests.experiments.doors import DOORS
+from tests.experiments.fake import train_with
 from tests.experiments.tiny import flags, untimed
 
 SETTINGS = DOORS | {

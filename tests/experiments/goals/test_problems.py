@@ -13,12 +13,12 @@ from magellax.experiments import load_run, make_config
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.goal_files import file_environment
 from magellax.experiments.run.programs import Programs
-from magellax.experiments.run.training import train_with
 from magellax.models import PAD
 from magellax.models.pretrained import describe_pretrained, load_pretrained
 from magellax.models.pretrained.chat import chat_template
 from magellax.models.pretrained.files import fetch
 from tests.experiments import rewards
+from tests.experiments.fake import train_with
 from tests.experiments.goals.files import REWARD, problems
 from tests.experiments.tiny import untimed
 from tests.models.pretrained.fixtures import edited_copy
