@@ -121,16 +121,14 @@ def check_confirmation(sweep: Sweep, plan: Plan, stored: StoredSweep, count: int
 
 
 def count_unfinished(sweep: Sweep, runs: Sequence[SweepRun]) -> int:
-    """Count the runs that a sweep still lacks. A search expects some to diverge, and must rank all of the others."""
+    """Count the runs that a sweep still lacks. A search expects some to diverge, and only halving needs every log."""
     excused = sweep.is_search and any(run.state == "done" for run in runs)
-    ended = (
-        run.state == "done" or (excused and run.diverged) or (run.is_damaged and not sweep.halving) for run in runs
-    )
-    return len(runs) - sum(ended)
+    unfinished = [run for run in runs if run.state != "done" and not (excused and run.diverged)]
+    return sum(sweep.halving is not None or not run.is_damaged for run in unfinished)
 
 
 def run_plan(
-    plan: Plan, folder: SweepFolder, store: str | os.PathLike[str] | None, launch: Launch, leave: Container[str] = ()
+    plan: Plan, folder: SweepFolder, store: Path, launch: Launch, leave: Container[str] = ()
 ) -> list[SweepRun]:
     """Train the runs that are not done, except those in `leave`, and return every run with its state."""
     launcher, workers, batch, note = launch.launcher, launch.workers, launch.batch, launch.note
@@ -140,15 +138,14 @@ def run_plan(
         slurm.check_slurm(folder.path)
 
     with folder.claimed():
-        runs_at = store_of(folder, store)
-        runs = read_states(folder, plan, runs_at)
+        runs = read_states(folder, plan, store)
         note("\n".join([f"{folder.path}: {len(runs):,} runs; {count_states(runs)}", *plan.notes()]))
         tasks = [task for task in missing_tasks(runs) if task.name not in leave]
         # The preflight also refuses unknown environments, goals and models. A login node may have no accelerator.
         preflight = preflight_in_subprocess(tasks, "cpu" if launcher == "slurm" else None, workers) if tasks else None
         layout = lay_out(preflight, tasks, workers, batch) if preflight and launcher == "local" else None
 
-        folder.write_plan(plan, os.path.relpath(runs_at.resolve(), folder.path.resolve()))
+        folder.write_plan(plan, os.path.relpath(store.resolve(), folder.path.resolve()))
         folder.forget_attempts({task.name for task in tasks} | {run.name for run in runs if run.state == "done"})
         if preflight and layout:
             note(describe_layout(preflight.machine, layout))
@@ -157,13 +154,13 @@ def run_plan(
             slurm.submit(folder, tasks, launch.slurm, {"workers": workers, "batch": batch}, note)
 
     shown = ""
-    runs = read_states(folder, plan, runs_at)
+    runs = read_states(folder, plan, store)
     while launch.wait and any(run.job for run in runs):
         held = ", ".join(sorted({run.cause for run in runs if run.job and run.cause}))
         if (now := count_states(runs) + f"; Slurm holds jobs back for {held}" * bool(held)) != shown:
             note(shown := now)
         time.sleep(_POLL_SECONDS)
-        runs = read_states(folder, plan, runs_at)
+        runs = read_states(folder, plan, store)
     return runs
 
 

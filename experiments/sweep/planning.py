@@ -48,7 +48,7 @@ def plan_sweep(sweep: Sweep, stored: StoredSweep | None = None) -> Plan:
         pinned = {name for name in point.resumable if settings[name] != sweep.base.get(name, base.unchosen.get(name))}
         name = variant_name(settings, pinned)
         if name not in variants:
-            group, on_axes[name] = base.group(settings), point.resumable
+            group, on_axes[name] = base.group(changes), point.resumable
             variants[name] = Variant(name, point.label, group, base.preset, base.settings, changes, chosen=base.chosen)
         elif point.label != variants[name].label:
             merged.append(f"{point.label} has the same settings as {variants[name].label}, and is left out")
@@ -103,13 +103,18 @@ class _Defaults:
         self.unchosen = {name: value for name, value in self.settings.items() if name not in point.chosen}
         self.kinds = setting_types(group_classes(self.settings))
         self._valid: set[tuple[Any, ...]] = set()
+        self._programs: dict[str, int] = {}
 
-    def group(self, settings: Mapping[str, Any]) -> int:
-        """The key of the program that these settings compile to. A traced setting that is None leaves its step out."""
-        on_device = sorted(settings.keys() - _HOST_ONLY)
-        return program_key(
-            [(name, settings[name]) for name in on_device if name not in self.traced or settings[name] is None]
-        )
+    def group(self, changes: Mapping[str, Any]) -> int:
+        """The key of the program that these changes compile to."""
+        if (key := self._shaping(changes)) not in self._programs:
+            self._programs[key] = program_key(self._shaping(self.settings | dict(changes)))
+        return self._programs[key]
+
+    def _shaping(self, settings: Mapping[str, Any]) -> str:
+        """The settings that shape a program, as text. A traced one counts only as None, which leaves its step out."""
+        names = sorted(settings.keys() - _HOST_ONLY)
+        return repr([(name, settings[name] is None if name in self.traced else settings[name]) for name in names])
 
     def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Check the values, and convert them to their settings' types."""

@@ -51,7 +51,7 @@ class StoredSweep:
 
     def notes(self) -> list[str]:
         kept = "; ".join(self.kept.values())
-        return [f"it keeps the defaults that it began with ({kept}); for today's, give a new --out"] if kept else []
+        return [f"this folder keeps the defaults that it began with ({kept}); a new --out gets today's"] if kept else []
 
     def base(self, preset: str | None, chosen: Settings, labels: Set[str]) -> tuple[RunConfig, dict[str, str]]:
         """The config for these decisive settings under the sweep's own defaults, and how it differs from today's.
@@ -81,7 +81,7 @@ class StoredSweep:
         Stored runs must also agree on the resumable settings `on_axes`. No name is given to two variants.
         """
         found = variant.name
-        if found not in self._planned:
+        if found not in self._planned and self._held:
             settings = variant.settings
             alike = self._renamed(_choices(settings)).get(variant_name(settings), {})
             free = [name for name in alike if self._taken.get(name, variant.name) == variant.name]
