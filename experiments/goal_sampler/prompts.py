@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from magellax.experiments.chat import Chat, chat_text, is_chat, message_text
+from magellax.experiments.chat import Chat, chat_text, is_chat, message_text, without_nulls
 
 Prompt = str | Chat
 
@@ -28,14 +28,8 @@ def checked_prompts(prompts: Iterable[Any], what: str) -> list[Prompt]:
 
 def key_of(prompt: Prompt) -> Hashable:
     """Equal for equal prompts. A data set may add fields of None to a message, and those do not count."""
-
-    def present(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: present(one) for name, one in value.items() if one is not None}
-        return list(map(present, value)) if isinstance(value, list | tuple) else value
-
     try:
-        return prompt if isinstance(prompt, str) else json.dumps(present(prompt), sort_keys=True).encode()
+        return prompt if isinstance(prompt, str) else json.dumps(without_nulls(prompt), sort_keys=True).encode()
     except TypeError as error:
         raise ValueError(
             f"a chat must be plain data, so that it can be saved ({error}); give an image's path"

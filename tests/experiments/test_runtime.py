@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from magellax.experiments import runtime
 from magellax.experiments.cli import main
@@ -22,6 +23,7 @@ def no_cache_yet():
     yield
     for name in ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"):
         jax.config.update(name, before[name])
+    compilation_cache.reset_cache()
 
 
 def test_the_cache_goes_to_the_users_folder_unless_jax_has_one(no_cache_yet, monkeypatch, tmp_path):
@@ -47,6 +49,28 @@ def test_an_unwritable_cache_is_gone_without(no_cache_yet, monkeypatch, tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     runtime.enable_compilation_cache()
     assert jax.config.values["jax_compilation_cache_dir"] is None
+
+
+def test_a_cut_cache_entry_is_compiled_again(no_cache_yet, monkeypatch, tmp_path):
+    def compiled():
+        return jax.jit(lambda x: 5 * x + 2).lower(1.0).compile()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    runtime.enable_compilation_cache()
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compiled()
+    (entry,) = tmp_path.rglob("*-cache")
+    entry.write_bytes(entry.read_bytes()[:100])
+    with pytest.warns(UserWarning, match="Error reading"):
+        assert compiled()(1.0) == 7
+
+
+def test_quick_compiles_end_with_their_block(monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
+    before = dict(os.environ)
+    with runtime.quick_compiles():
+        assert os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "true"
+    assert os.environ == before
 
 
 @pytest.mark.parametrize(("cores", "builtin", "count"), [(1, True, 1), (64, True, 2), (64, False, 1)])
