@@ -1,4 +1,3 @@
-import functools
 import gzip
 import json
 import os
@@ -9,11 +8,21 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
-from jax._src import compiler
 
+# The tests and the processes that they start share one compile cache. Their programs end before optimizing would pay.
+COMPILING = {
+    "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    or str(Path(__file__).parents[1] / ".pytest_cache" / "jax"),
+    "jax_persistent_cache_min_compile_time_secs": 0.0,
+    "jax_disable_most_optimizations": True,
+}
+for name, value in COMPILING.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 jax.config.update("jax_num_cpu_devices", 2)
 if jax.__version_info__ < (0, 11):  # while XLA has its older CPU emitters, which compile much sooner
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}".strip()
+    quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}".strip()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -52,34 +61,13 @@ def zoo_traces():
         return [json.loads(line) for line in lines]
 
 
-QUICK = {
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
-
-
-@functools.cache
-def is_known(option):
-    try:
-        jax.jit(abs, compiler_options={option: QUICK[option]})(1)
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
-
-
 @pytest.fixture(scope="module")
-def quick_compile():
-    """A toy program runs for milliseconds, so optimizing its machine code would cost far more than it saves.
-
-    JAX has no public way to set compiler options for a while, and XLA_FLAGS would reach the other tests too.
-    """
-    original, known = compiler.get_compile_options, {option: QUICK[option] for option in filter(is_known, QUICK)}
-
-    def quick(*arguments, env_options_overrides=None, **named):
-        return original(*arguments, env_options_overrides=known | (env_options_overrides or {}), **named)
-
+def optimized():
+    """Compile as a user would, for a module whose programs run for long or whose point is the compiler's output."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()  # the two kinds of code round differently, and these caches do not tell them apart
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "get_compile_options", quick)
+        patch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
         yield
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.clear_caches()

@@ -22,7 +22,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def run(*arguments, folder):
     path = os.pathsep.join([str(EXAMPLES), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")} | os.environ | {"PYTHONPATH": path}
+    environment = os.environ | {"PYTHONPATH": path}
     return subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
@@ -58,6 +58,7 @@ def test_the_recurrent_model_keeps_its_contract_and_brings_its_settings(monkeypa
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("optimized")
 def test_the_recurrent_model_learns_the_paint_shop(tmp_path):
     command = "train --env paint_shop:PaintShop --model recurrent:Recurrent --episodes 30000 --out paint"
     run("-m", "magellax.experiments", *command.split(), folder=tmp_path)
@@ -65,6 +66,7 @@ def test_the_recurrent_model_learns_the_paint_shop(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_paint_shop_is_learned(tmp_path):
     command = "train --env paint_shop:PaintShop --curriculum paint_shop:Hardest --episodes 20000 --out paint"
     run("-m", "magellax.experiments", *command.split(), folder=tmp_path)
@@ -74,6 +76,7 @@ def test_the_paint_shop_is_learned(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_own_trainer_finds_the_learnable_prompts(tmp_path):
     output = run(EXAMPLES / "own_trainer.py", folder=tmp_path)
     assert max(map(int, re.findall(r"(\d+)% of draws", output))) > 25  # they are a tenth of the prompts

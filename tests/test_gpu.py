@@ -12,7 +12,7 @@ from tests.models.pretrained import fixtures
 from tests.models.pretrained.test_bins import STATES, binned, repeated
 from tests.models.pretrained.test_sampling import STOPS, sampled
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("optimized")]
 
 
 def test_the_smoke_preset_learns_and_its_checkpoint_opens(tmp_path):

@@ -1,3 +1,3 @@
-from tests.experiments.conftest import shared_compiles
+from tests.experiments.conftest import offline_subprocesses
 
-__all__ = ["shared_compiles"]
+__all__ = ["offline_subprocesses"]

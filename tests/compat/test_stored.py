@@ -24,7 +24,6 @@ from tests.compat.make_fixtures import (
 )
 from tests.experiments.tiny import contents
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.slow
 TOLERANCE = 3e-5  # another processor sums in another order, which moves a float32 estimate by about 1e-6
 

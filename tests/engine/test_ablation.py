@@ -8,14 +8,12 @@ from magellax.engine import Estimator
 from magellax.engine.estimator import Attempt
 from tests.engine.toy import PLAIN, same
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 KEY = jax.random.key(0)
 ATTEMPTS = Attempt(np.uint8([[1, 4, 0], [2, 5, 0]]), np.array([False, True]))
 
 
 @pytest.fixture(scope="module")
-def start(quick_compile):
+def start():
     """A fresh estimator's network, and a policy that has moved away from the base."""
     rng = np.random.default_rng(0)
     fresh = jax.device_get(jax.jit(lambda agent: agent.init_network(agent.competence_head, KEY))(PLAIN.agent))

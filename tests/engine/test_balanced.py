@@ -13,8 +13,6 @@ from magellax.envs import GoalProduct
 from magellax.models import PAD
 from tests.engine.driving import KEY, numbered
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 PLAIN = Balanced(epsilon_start=0.0, epsilon_end=0.0, pool_size=512, kept_size=16, smallest_crowd=0.0, promise=0.0)
 
 

@@ -10,8 +10,6 @@ from magellax.engine.curricula import CURRICULA, EKEvalALP, EKOnlineALP, EvalALP
 from magellax.envs import GoalProduct, LittleZoo
 from tests.engine.driving import Driver, numbered
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 EXPLORING = {"epsilon_start": 0.2, "epsilon_end": 0.2}
 GROUPS = [0, 1, 0, 2, 0, 1, 0, 2, 2, 1]  # of the first six: three impossible, two easy and one hard
 

@@ -10,8 +10,6 @@ from magellax.engine.batched_runs import IDLE, Snapshots, advance_stack, put, re
 from magellax.engine.evaluation import snapshot
 from tests.engine.toy import GOALS, PLAIN, build, run, same
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 FAR = 10**9
 
 

@@ -6,8 +6,6 @@ from numpy.testing import assert_allclose
 
 from magellax.engine.batching import DATA, Batching
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 @pytest.mark.parametrize(
     ("rows", "micro_batch", "devices", "piece"),

@@ -3,13 +3,10 @@ from collections import deque
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from magellax.engine.buffers import Ring, true_first, weighted_draw
-
-pytestmark = pytest.mark.usefixtures("quick_compile")
 
 CAPACITY, WIDTH, DRAWS = 5, 8, 20_000
 KEY = jax.random.key(0)

@@ -13,8 +13,6 @@ from magellax.engine.testing import TableBackbone, check_backbone, check_curricu
 from magellax.models import PAD
 from tests.engine.toy import BACKBONE, FROZEN
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 @pytest.mark.parametrize("name", CURRICULA)
 def test_every_curriculum_keeps_the_contract(name):

@@ -10,8 +10,6 @@ from magellax.engine.curricula.descriptions import matches, parse_description
 from magellax.envs import LittleZoo
 from tests.envs.oracle import Zoo
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ENV = LittleZoo()
 ROWS = np.asarray(ENV.goal_space("500").rows)
 TEXTS = [" " + " ".join(re.findall(r"\w+", Zoo(ENV.format_goal(row)).prompt.lower())) + " " for row in ROWS]

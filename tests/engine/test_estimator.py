@@ -9,8 +9,6 @@ from magellax.engine import AgentSettings, Estimator
 from magellax.engine.estimator import Attempt, network_at, predict
 from tests.engine.toy import build, same
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 AGENT = build(agent=AgentSettings(competence_layers=(), micro_batch=4096)).agent
 ESTIMATOR = Estimator(batch_size=4096, memory=3, queue_length=3, learning_rate=0.01)
 KEY = jax.random.key(0)
@@ -24,7 +22,7 @@ def with_logit(state, logit):
 
 
 @pytest.fixture(scope="module")
-def start(quick_compile):
+def start():
     return jax.jit(lambda: ESTIMATOR.init(AGENT, AGENT.init_network(AGENT.critic_head, KEY), PROMPTS[0], KEY))()
 
 

@@ -7,8 +7,6 @@ from magellax.engine import episodes
 from magellax.engine.evaluation import build_suite, estimate_goals, play_goals, summarize
 from tests.engine.toy import ENV, GOALS, KNOWN, WATCHED, run, same, trained
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 SUITE = build_suite(ENV, GOALS, {"train": 64, "unseen_scenes": 0, "unseen_objects": 4})
 
 

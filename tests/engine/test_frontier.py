@@ -9,8 +9,6 @@ from magellax.engine.curricula import Episodes, Frontier
 from magellax.engine.curricula.solved import Solved
 from tests.engine.driving import Driver, numbered
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 SETTINGS = {
     "pool_size": 16,
     "solved_size": 8,

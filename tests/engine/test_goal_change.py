@@ -8,8 +8,6 @@ from magellax.engine.goal_change import branch_state, extend_goals, replace_goal
 from magellax.envs import GoalList, GoalProduct, LittleZoo
 from tests.engine.toy import GOALS, KNOWN, PLAIN, UNSEEN, WATCHED, run, same, trained
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def listed(state):
     return np.asarray(state.goals.rows)[: int(state.goals.size)].tolist()

@@ -21,7 +21,6 @@ def paper_rule(now, oldest, updates):
     return [epsilon / len(alp) + (1 - epsilon) * value / (sum(alp) or 1) for value in alp]
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_alp_by_hand():
     driver = Driver(Magellan(), numbered(4, capacity=5))
     driver.now, driver.old, driver.updates = [0.8, 0.4, 0.509, 0.5], [0.5] * 4, 320
@@ -30,7 +29,6 @@ def test_alp_by_hand():
     assert_allclose(driver.chances()[:4], epsilon / 4 + (1 - epsilon) * np.array([0.75, 0.25, 0, 0]), atol=1e-6)
 
 
-@pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("queue_length", [2, 4])
 def test_the_exact_rule_equals_rerunning_the_oldest_weights(queue_length):
     """A set of weights is a table of predictions. Once it has been scored as new, scoring it again gives NaN."""

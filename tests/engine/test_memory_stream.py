@@ -13,8 +13,6 @@ from magellax.engine.collectors.town.evaluation import area_under_roc
 from magellax.engine.collectors.town.memory import DECISION, META_THOUGHT, PLACE, SIGHTING, Memory, Stream
 from magellax.engine.collectors.town.model import score_of
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 remember, retrieve = jax.jit(memory.remember), jax.jit(memory.retrieve, static_argnums=3)
 
 

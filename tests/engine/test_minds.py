@@ -25,8 +25,6 @@ from magellax.envs.town.rules import FLEE, GO, STAY, TALK, View
 from magellax.experiments.storage.migration import ADDED
 from tests.engine.toy import host_calls
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 TOWN, WORLDS = Zombies(map="hamlet", people=3, zombies=2, steps=16, recalled=4), 6
 MODEL = TableBackbone.load(TOWN.phrases)
 

@@ -17,8 +17,6 @@ from magellax.models.pretrained import describe_pretrained
 from magellax.models.pretrained.bins import MIN_BINNED
 from tests.models.pretrained import fixtures
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 class Squares:
     """It squares each text, or gives 99 for one that is over its limit."""

@@ -18,8 +18,6 @@ from magellax.envs import Outcome, Text
 from tests.engine.tables import AGENT
 from tests.engine.toy import BACKBONE, FROZEN, KNOWN, build, run
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ROOMS, ACTIONS = BACKBONE.encode("never once twice"), BACKBONE.encode("left right")
 CELLS = np.ix_(ROOMS, ACTIONS)
 

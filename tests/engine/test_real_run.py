@@ -17,7 +17,7 @@ def load():
     return load_builtin("tiny", BuiltinSettings(), ENV.phrases, ENV.longest_text)
 
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
 
 @pytest.fixture(scope="module")

@@ -25,8 +25,6 @@ from magellax.envs import GoalList
 from tests.engine.lab import Lab
 from tests.engine.toy import BACKBONE, COLOURS, FROZEN, host_calls, same
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ENV, PERIOD = Lab(), 8
 GOALS = GoalList.of(ENV.goal_space().rows, capacity=24)
 AGENT = SelfRegulated(

@@ -15,8 +15,6 @@ from magellax.engine.curricula.regulated.settings import FAILURES
 from magellax.engine.curricula.solved import Solved
 from magellax.envs import GoalList
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def test_calibration_error_does_not_let_a_crowded_bin_hide_a_wrong_one():
     predicted = np.float32([0.0] * 1000 + [0.9] * 20 + [0.5])

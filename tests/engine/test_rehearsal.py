@@ -12,8 +12,6 @@ from magellax.engine.learners import Rehearsal
 from magellax.engine.learners.rehearsal import surprise
 from tests.engine.tables import AGENT, HERE, RIGHT, network, one_step
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 POLICY = network([[0.75, 0.25], [0.2, 0.8]], logit([[0.1, 0.4], [0.5, 0.25]]))
 
 

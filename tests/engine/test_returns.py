@@ -7,8 +7,6 @@ from magellax.engine.learners.returns import blank_steps, extend, n_step_transit
 from magellax.engine.rollout import Rollout
 from magellax.envs import Outcome, Text
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def stream(rewards, endings):
     """[time, envs], from a row for each env. Step t reads the prompt t and leads to 100 + t. T ends, and L limits."""

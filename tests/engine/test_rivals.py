@@ -9,8 +9,6 @@ from magellax.engine.curricula import CURRICULA, PLR, Learnability, TargetDiffic
 from magellax.envs import LittleZoo
 from tests.engine.driving import Driver, numbered
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 COMPETENCE = [0.5, 0.0, 0.9, 0.3, 1.0]
 
 

@@ -12,8 +12,6 @@ from magellax.engine.curricula import Draws
 from magellax.envs import GoalList, Text
 from tests.engine.toy import BACKBONE, ENV, FROZEN, build
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 KEY = jax.random.key(0)
 HEAD = {"params": {"Dense_0": {"kernel": np.eye(8, 1, dtype=np.float32), "bias": np.zeros(1, np.float32)}}}
 

@@ -13,8 +13,6 @@ from magellax.engine.testing import TableBackbone
 from tests.engine.tables import AGENT, CELLS, HERE, LEFT, RIGHT, network, one_step
 from tests.engine.toy import same
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 POLICY = network([[0.75, 0.25], [0.2, 0.8]], [[0.1, 0.6], [5, 5]])
 TARGET = network([[0.5, 0.5], [0.5, 0.5]], [[7, 7], [1.0, 0.5]])
 ENTROPY_HERE, ENTROPY_THERE = 0.5623351, 0.5004024

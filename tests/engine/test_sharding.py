@@ -12,7 +12,7 @@ from magellax.engine.batching import make_mesh
 @pytest.mark.slow
 def test_on_eight_virtual_devices():
     here = Path(__file__).parent  # the cut leaves out the conftest.py above, which fixes the device count at 2
-    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", f"--confcutdir={here}", here / "eight_devices.py"],
         env=os.environ | devices,

@@ -32,7 +32,6 @@ def test_a_wrong_number_of_values_is_named(settings):
         SimulatedLearner(**settings).check(("a", "b", "c"))
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_episodes_follow_the_curves_and_each_estimate_gets_its_true_error():
     groups = {name: [f"{name} {number}" for number in range(4)] for name in ("early", "late", "impossible")}
     env = Simulated.of(groups, held_out=0.25)

@@ -15,8 +15,6 @@ from magellax.engine.learners import SAC
 from magellax.envs import GoalProduct
 from tests.engine.toy import GOALS, PLAIN, WATCHED, build, host_calls, run, same, trained
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def test_the_step_compiles_once(monkeypatch):
     state = run(PLAIN, 1)

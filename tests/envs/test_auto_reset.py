@@ -10,8 +10,6 @@ from magellax.envs.auto_reset import where_needed
 from tests.envs.babyai_driver import jit
 from tests.envs.corridor import Corridor
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def fresh(number, key):
     return {"number": 2 * number, "bits": jax.random.key_data(key)}

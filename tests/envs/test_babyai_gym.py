@@ -8,8 +8,6 @@ from scipy import stats
 import magellax.envs.gym  # noqa: F401 (it registers the environments)
 from tests.envs.babyai_driver import thing, traces
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 LEVEL = {"mission": "pick up the red ball", "agent": [2, 3, 0], "objects": [thing("red ball", 4, 3)]}
 DOOR = {"color": "red", "x": 7, "y": 3, "state": "locked"}
 OPEN = LEVEL | {"mission": "open the red door", "doors": [DOOR]}

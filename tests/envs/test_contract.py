@@ -9,8 +9,6 @@ from magellax.envs.testing import check_environment
 from magellax.envs.town import Party
 from tests.envs.corridor import Corridor
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 @pytest.mark.parametrize(
     "env", [LittleZoo(), Corridor(), Party(steps=8, zombies=1)], ids=lambda env: type(env).__name__

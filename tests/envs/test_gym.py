@@ -8,8 +8,6 @@ from gymnasium.utils.env_checker import check_env
 from magellax.envs.gym import TextEnv
 from tests.envs.corridor import Corridor
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 EPISODE = {"goal": "Grasp cow", "objects": ["water", "carrot", "cow", "door"]}
 
 

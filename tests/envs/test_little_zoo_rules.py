@@ -10,8 +10,6 @@ from magellax.envs import Text, make_env, step_and_reset
 from tests.envs import oracle
 from tests.envs.driver import ENV, KEY, category_names, play, read, render, reset, step, strings
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 GROW_CARROT = "Go to water; Grasp; Go to carrot seed; Release water"
 GROW_COW = f"{GROW_CARROT}; Grasp; Go to baby cow; Release carrot"
 

@@ -13,8 +13,6 @@ from magellax.envs.reasoning import rules
 from magellax.envs.testing import check_environment
 from magellax.envs.written import symbols
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ENV = Reasoning()
 GOALS = ENV.goal_space()
 verify, solution = jax.jit(ENV.verify), jax.jit(jax.vmap(rules.solution))

@@ -15,8 +15,6 @@ from magellax.envs.little_zoo.tasks import KINDS, TASKS
 from magellax.envs.testing import check_environment
 from tests.envs import oracle
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ENV, TASK_ZOO, KEY = make_env("shifting-zoo"), make_env("task-zoo"), jax.random.key(0)
 reset, step, render, category = map(jax.jit, (ENV.reset, ENV.step, ENV.render, ENV.category))
 

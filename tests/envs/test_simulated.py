@@ -8,8 +8,6 @@ from magellax.envs.simulated import Simulated
 from magellax.envs.simulated.missions import babyai_goals
 from magellax.envs.testing import check_environment
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 GROUPS = {"a/b": [f"first {n}" for n in range(10)], "impossible": ["never"], "c": [f"third {n}" for n in range(5)]}
 ENV = Simulated.of(GROUPS, held_out=0.25)
 

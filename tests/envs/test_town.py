@@ -14,8 +14,6 @@ from magellax.envs.town import Party, Zombies
 from magellax.envs.town.maps import FAR, parse_map
 from magellax.envs.town.rules import FLEE, GO, STAY, TALK
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 HAMLET = Zombies(map="hamlet", people=3, zombies=1, steps=8)  # the barn is place 0, and the inn place 1
 WIDTH = len(HAMLET.layout.rows[0])
 DIRECTIONS = [(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1) if down or right]

@@ -109,7 +109,7 @@ def test_the_offline_model_has_the_shapes_and_token_counts_of_flan_t5_base():
 
 
 @pytest.mark.slow
-def test_an_update_is_timed_alone_beside_a_peer_and_in_a_batch(quick_compile, monkeypatch):
+def test_an_update_is_timed_alone_beside_a_peer_and_in_a_batch(monkeypatch):
     monkeypatch.setattr(accelerator, "sample_states", lambda count: None)
     monkeypatch.setattr(accelerator, "peer_speed", lambda *_: 2.0)
     config = doors_config()
@@ -121,7 +121,7 @@ def test_an_update_is_timed_alone_beside_a_peer_and_in_a_batch(quick_compile, mo
 
 
 @pytest.mark.slow
-def test_an_accelerators_error_from_float32_is_small(quick_compile):
+def test_an_accelerators_error_from_float32_is_small():
     config = make_config("paper", {"model": str(fixtures.TINY_T5), "agent.critic": "candidate", "goals": "500"})
     scores, hidden = accelerator.model_error("error", config, states=64, target=fixtures.ACCELERATOR)
     assert (scores.name, hidden.name) == ("error.scores", "error.hidden")
@@ -129,14 +129,14 @@ def test_an_accelerators_error_from_float32_is_small(quick_compile):
 
 
 @pytest.mark.slow
-def test_the_grpo_benchmark_needs_no_download(quick_compile):
+def test_the_grpo_benchmark_needs_no_download():
     config = grpo.QWEN3_06B | {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     (result,) = grpo.grpo_speed("x", config, grpo.Sizes(2, 2, 4))
     assert result.value > 0 and (result.peer is not None) == bool(PEER_PYTHON)
 
 
 @pytest.mark.slow
-def test_the_short_completions_of_the_grpo_benchmark_are_a_quarter_of_the_limit(quick_compile, tmp_path, capsys):
+def test_the_short_completions_of_the_grpo_benchmark_are_a_quarter_of_the_limit(tmp_path, capsys):
     model = fixtures.edited_copy("llama", tmp_path, eos_token_id=1)
     (result,) = grpo.short_speed("x", str(model), grpo.Sizes(4, 8, 16))
     short, full = (int(line.split()[-1]) for line in capsys.readouterr().err.splitlines() if "completions of" in line)

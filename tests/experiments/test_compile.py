@@ -137,6 +137,7 @@ def compiled(python, *flags, gigabytes=None):
 
 @pytest.mark.cuda
 @each_python
+@pytest.mark.usefixtures("optimized")
 def test_no_layer_of_a_pretrained_model_waits_for_the_host(python, tmp_path):
     config = json.loads((OFFLINE_MODEL / "config.json").read_text()) | {"num_layers": 1, "num_decoder_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -153,6 +154,7 @@ def test_no_layer_of_a_pretrained_model_waits_for_the_host(python, tmp_path):
 @pytest.mark.cuda
 @pytest.mark.exhaustive
 @each_python
+@pytest.mark.usefixtures("optimized")
 def test_wide_is_one_batch_that_waits_only_for_its_refresh(python):
     found = compiled(python, "wide", "--target", "h100")
     assert found["micro_batch"] >= 4096
@@ -169,6 +171,7 @@ def qwen(folder, **changes):
 
 @pytest.mark.cuda
 @each_python
+@pytest.mark.usefixtures("optimized")
 def test_writing_splits_its_groups_to_fit_and_waits_for_the_host_once_a_stride(python, tmp_path):
     sizes = "--rollout.envs", "2", "--learner.max-tokens", "64", "--learner.supervised-steps", "0"
     more = "--rollout.group-size", "6", "--curriculum", "uniform", "--hlo", tmp_path / "step.hlo"
@@ -183,6 +186,7 @@ def test_writing_splits_its_groups_to_fit_and_waits_for_the_host_once_a_stride(p
 @pytest.mark.cuda
 @pytest.mark.exhaustive
 @each_python
+@pytest.mark.usefixtures("optimized")
 def test_long_completions_fit_a_small_card(python, tmp_path):
     found = compiled(python, "reasoning", "--model", qwen(tmp_path), "--learner.max-tokens", "2048", gigabytes=18)
     assert found["memory_bytes"] <= found["planned_bytes"] <= 18e9
@@ -194,6 +198,7 @@ def test_long_completions_fit_a_small_card(python, tmp_path):
 @pytest.mark.parametrize(
     "preset", sorted(PRESETS.keys() - {"semantic", "simulated-maths"})
 )  # those need more installed
+@pytest.mark.usefixtures("optimized")
 def test_every_preset_compiles(python, preset, tmp_path):
     (tmp_path / "p.jsonl").write_text("".join(f'{{"prompt": "Grow {n}"}}\n' for n in range(99)))
     problems = (

@@ -5,12 +5,9 @@ from functools import partial
 import chex
 import jax
 import numpy as np
-import pytest
 
 from magellax.models.attention import MASKED, Mask, attend
 from tests.models.pretrained.fixtures import assert_close, noise, quick_jit
-
-pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 class TestByHand(chex.TestCase):

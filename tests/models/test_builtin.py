@@ -15,8 +15,6 @@ from magellax.models.builtin.tokenizer import PhraseTokenizer
 from magellax.models.heads import Head
 from tests.models.pretrained.fixtures import ACCELERATOR, noise
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ENV = LittleZoo()
 KEY = jax.random.key(0)
 TOKENIZER = PhraseTokenizer.fit(["", "You see:", " cow,", " baby cow", " Go to", " one two three four five six"])

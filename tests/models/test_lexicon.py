@@ -13,8 +13,6 @@ from magellax.envs import LittleZoo, spell
 from magellax.models import PAD, Lexicon
 from magellax.models.builtin.tokenizer import PhraseTokenizer
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ZOO = LittleZoo()
 ZOO_TOKENIZER = PhraseTokenizer.fit(ZOO.phrases)
 KEY = jax.random.key(0)

@@ -10,8 +10,6 @@ from magellax.models.builtin import BuiltinSettings
 from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.builtin.tokenizer import MAX_ENTRIES, TextTokenizer, pieces
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 TOKENIZER = TextTokenizer.fit(["Solve for x: 3x+15=7", "solve it"])
 
 

@@ -12,8 +12,6 @@ from magellax.models.builtin import BuiltinSettings, load_builtin
 from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.builtin.meanings import read_word_vectors, smoothed
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 PIECES = ("[UNK]", "a", "goal", "cow", "goat", "sheep", "door", "desk", "book", "##shelf")
 PHRASES = ("", "Goal:", " cow", " goat", " sheep", " door", " desk", " bookshelf")
 

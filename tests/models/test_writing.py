@@ -12,8 +12,6 @@ from hypothesis import strategies as st
 from magellax.models import Sampling
 from magellax.models.writing import draw_tokens
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 DRAWS = 20_000
 CHANCES = [0.05, 0.4, 0.0, 0.3, 0.15, 0.1]
 

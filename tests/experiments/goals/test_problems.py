@@ -130,7 +130,7 @@ def test_a_real_template_gives_transformers_tokens(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_survives_a_failing_reward_and_can_be_played_and_exported(tmp_path, quick_compile):
+def test_a_run_survives_a_failing_reward_and_can_be_played_and_exported(tmp_path):
     topics = ["sums"] * 10 + ["skip"] * 2
     rows = [{"prompt": [{"role": "user", "content": f"Add {n}"}], "topic": name} for n, name in enumerate(topics)]
     settings = {"model": chat_model(tmp_path), "reward": REWARD, "episodes": 960, "curriculum": "uniform", "devices": 1}

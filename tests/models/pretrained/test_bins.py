@@ -15,8 +15,6 @@ from magellax.models.pretrained.bins import MIN_BINNED, Bins, deal, fit_bins, pl
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import ACCELERATOR, OFFERED, REAL, assert_close, expected, load, noise, padded
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 STATES = len(OFFERED)
 ORDER = np.arange(MIN_BINNED + 1) % STATES  # the reference states, repeated to a batch that no bin size divides
 

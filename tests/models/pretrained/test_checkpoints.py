@@ -27,8 +27,6 @@ from tests.models.pretrained.fixtures import (
 )
 from tests.models.pretrained.test_peers import needs_peer, peer_scores
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 EMBEDDING, DOWN = "model.embed_tokens.weight", "model.layers.1.mlp.down_proj"
 
 

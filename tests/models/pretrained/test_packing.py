@@ -3,13 +3,10 @@
 import chex
 import jax
 import numpy as np
-import pytest
 
 from magellax.models import PAD
 from magellax.models.pretrained.blocks import map_rows
 from magellax.models.pretrained.packing import pack, prefix_owners
-
-pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def test_a_prefix_is_packed_once_and_padding_never():

@@ -14,8 +14,6 @@ from magellax.models.pretrained.packing import dense
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import ACCELERATOR, OFFERED, assert_close, expected, load, quick_jit
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 STOPS = tuple(range(0, 300, 50))  # so that some completions end early, and some outgrow the first cache
 KEYS = jax.random.split(jax.random.key(1), 3)
 

@@ -15,8 +15,6 @@ from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import OFFERED, REAL, STATES
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 STYLES = ["t5", "llama", "llama3-rope-biases-bf16"]  # cut as T5's, SmolLM2's and Llama 2's tokenizers cut
 MODELS = [*STYLES, *(pytest.param(name, marks=pytest.mark.download) for name in REAL)]
 ENV = make_env("little-zoo")

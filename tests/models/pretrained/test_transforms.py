@@ -18,8 +18,6 @@ from magellax.models.pretrained.transformer import Inputs
 from tests.models.pretrained import fixtures
 from tests.models.pretrained.fixtures import assert_close, expected, load, padded, quick_jit
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def described(name, device=None, **settings):
     backbone, frozen = describe_pretrained(fixtures.locate(name), PretrainedSettings(**settings), device)
