@@ -60,7 +60,7 @@ class Estimates(NamedTuple):
     competence: jax.Array  # according to the curriculum that drives the run
     alp: jax.Array  # the estimator's |competence now - under its oldest weights|, with no floor
     watchers: dict[str, jax.Array]  # competence according to each watcher
-    truth: jax.Array | None = None  # from a simulated agent, whose true competence is known
+    truth: jax.Array | None = None  # from an agent whose true competence is known
     uncertainty: jax.Array | None = None  # of `competence`, from a curriculum that has one
 
 

@@ -12,8 +12,6 @@ from jax.sharding import Mesh
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.collectors import Actor, Collector, Episodic, GoalSource, default_collector
-from magellax.engine.collectors.town.settings import WorldSettings
-from magellax.engine.collectors.writing import GroupSettings
 from magellax.engine.curricula import Balanced, Context, Curriculum, Draws, GoalTools, Labels
 from magellax.engine.curricula.descriptions import matches
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
@@ -69,7 +67,7 @@ class Engine(struct.PyTreeNode):
 
     env: Environment = struct.field(pytree_node=False)
     agent: Agent
-    rollout: RolloutSettings | GroupSettings | WorldSettings
+    rollout: Any  # the collector's settings, such as `RolloutSettings`
     learner: Learner
     estimator: Estimator
     curriculum: Curriculum
@@ -84,7 +82,7 @@ class Engine(struct.PyTreeNode):
         frozen: Weights,
         *,
         agent: AgentSettings | None = None,
-        rollout: RolloutSettings | GroupSettings | WorldSettings | None = None,
+        rollout: Any = None,
         learner: Learner | None = None,
         estimator: Estimator | None = None,
         curriculum: Curriculum | None = None,

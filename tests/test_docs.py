@@ -98,7 +98,7 @@ def test_a_command_is_accepted(words, workspace, monkeypatch):
     monkeypatch.setitem(entry.COMMANDS, name, record)
     assert main(words) == 0 and called
     assert name != "study" or find_study(rest[0])
-    assert name != "bench" or not rest or rest[0] in (*BENCHMARKS, "NAME")
+    assert name != "bench" or not rest or rest[0] in (*BENCHMARKS, "accelerator", "NAME")
 
 
 @pytest.mark.parametrize("code", blocks("python"))

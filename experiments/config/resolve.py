@@ -12,7 +12,7 @@ from magellax.experiments.config.width import widened
 from magellax.experiments.goals.sources import is_local
 from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
-from magellax.experiments.scenarios import FROM_FILE, REASONING, scenario_of
+from magellax.experiments.scenarios import FROM_FILE, REASONING, is_town, scenario_of
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.suggestions import suggest
 
@@ -85,7 +85,7 @@ def _override(base: Mapping[str, Any], given: Mapping[str, Any], *, widen: bool 
     kept |= {name: base[name] for name in sizes}
     if "backbone" in stale:
         kept.pop("agent.micro_batch", None)
-    if given.get("mind.memory") is False:
+    if given.get("mind.memory") is False and is_town(after["env"]):
         kept |= {"mind.reflection": False, "mind.introspection": False}
 
     settings = RunConfig.from_settings(kept | dict(given)).settings()

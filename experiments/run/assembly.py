@@ -32,7 +32,7 @@ from magellax.experiments.run.town import TownHook
 from magellax.experiments.run.written import WritingHook
 from magellax.experiments.runtime import start_runtime
 from magellax.experiments.scenarios import FROM_FILE, SIMULATED
-from magellax.experiments.storage.folder import warn
+from magellax.experiments.storage.folder import CONFIG, RunFolder, warn
 from magellax.models import Backbone, BackboneLoader
 from magellax.models.backbone import Weights
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings, load_builtin, load_decoder
@@ -101,7 +101,8 @@ def plan_run(
     )
     if batch > 1 and needs_host(engine):
         raise ValueError("a run whose rewards come from Python cannot share a program with others; use a batch of 1")
-    check_positions(engine, config.text)
+    if not (folder and RunFolder(folder).has(CONFIG)):  # a stored run keeps its text, whatever its length
+        check_positions(engine, config.text)
     if training:
         warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, warn)
         for stage in goals:
