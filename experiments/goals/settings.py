@@ -37,7 +37,7 @@ class TextSettings:
     prompt_template: str | None = None
     """Each goal's text, with columns in braces, as in '{context} {question}'. None joins the usual columns."""
     verbatim: bool = False
-    """Take each text as it is: join no column to it, and check neither its answer, its twins nor its tokens."""
+    """Take each text as it is: join no column to it, and do not check its answer, its repeats or its length."""
 
     def __post_init__(self) -> None:
         if self.prompt_template is not None and not self.fields:

@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 # Metrics whose names end in /<split>/<category>, in /<split>, and in /<category>.
 _BY_GROUP = ("success", "competence", "alp", "uncertainty", "true_competence", "true_error")
-_BY_SPLIT = ("brier", "calibration_error")
+_BY_SPLIT = ("brier", "calibration_error", "reward")
 _BY_CATEGORY = ("share", "practice_success", "mastered_at")
 
 

@@ -135,7 +135,8 @@ def test_a_run_answers_as_before(made, release, kind):
     assert set(made["arrays"]) - of_bandits(folder, release, kind) <= set(answers.pop("arrays"))
     assert_has(answers, {name: made[name] for name in answers})
     assert contents(folder) == before
-    assert set(made["report"]) <= set(report_cells(folder))
+    unused = {"1000"} if release == FIRST and kind not in WITH_TEST_SPLIT else set()  # text.longest, with no file
+    assert set(made["report"]) - unused <= set(report_cells(folder))
 
 
 @slow

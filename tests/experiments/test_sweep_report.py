@@ -16,6 +16,7 @@ from magellax.experiments.storage.folder import AUDIT, METRICS, SUMMARY, RunFold
 from magellax.experiments.sweep import status
 from magellax.experiments.sweep.folder import SweepFolder, is_done
 from magellax.experiments.sweep.planning import plan_sweep
+from magellax.experiments.sweep.results import _parts
 from magellax.experiments.sweep.tasks import missing_tasks
 
 HOSTILE = '=cmd|"<blink>",\n'
@@ -178,3 +179,7 @@ def test_results_from_both_sides_of_the_corrections_are_pointed_out(sweep, recor
         RunFolder(run.folder).write_record({"settings": run.settings} | record)
     assert main(["report", str(sweep)]) == 0
     assert ("before a correction" in (sweep / "report.html").read_text()) == warned
+
+
+def test_a_rewards_split_has_a_column_of_its_own():
+    assert [_parts("reward/test"), _parts("reward")] == [("reward", "test", None), ("reward", None, None)]
