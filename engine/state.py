@@ -155,6 +155,7 @@ class Engine(struct.PyTreeNode):
             matches=partial(matches, env),
             mutate=getattr(env, "mutate", None),
         )
+        labels = Labels(env.categories, jax.vmap(env.category), getattr(env, "ladders", ()))
         value = getattr(self.collector, "value", None) if agent.has_critic else None
         return Context(
             goals=state.goals,
@@ -163,7 +164,7 @@ class Engine(struct.PyTreeNode):
             queue_length=self.estimator.queue_length,
             predict=lambda rows, old: predict(agent, network_at(state.estimator, old), goal_prompts(env, rows)),
             play=lambda rows, key: self.collector.evaluate(actor, rows, key).success,
-            labels=Labels(env.categories, jax.vmap(env.category)) if curriculum.expert_knowledge else None,
+            labels=labels if curriculum.expert_knowledge else None,
             tools=tools if curriculum.regulates else None,
             value=value and partial(value, actor),
             tokens=lambda rows: agent.lexicon.prompt(goal_prompts(env, rows)),

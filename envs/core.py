@@ -46,9 +46,11 @@ class Environment(Protocol):
     An environment with long episodes and a `reset` much costlier than its `step` may set `costly_reset = True`.
     `step_and_reset` then resets only the finished episodes of a batch, instead of all of them at every step.
 
-    Five more members are optional:
+    These members are optional:
 
     - `splits` names its splits, beginning with "train".
+    - `ladders`, for the oracle curriculum, lists sequences of the categories that are worth practising. Each category
+      builds on those before it. By default there is one, of all that can be reached.
     - `captions` maps a split's name to a few words on its goals, for reports.
     - `mutate(goal, key)`, in pure JAX, returns a similar goal for the self-regulated agent to propose. It must use
       neither categories nor held-out objects.

@@ -9,6 +9,7 @@ from magellax.envs.core import Environment
 from magellax.envs.little_zoo import LittleZoo, ShiftingZoo, TaskZoo
 from magellax.envs.reasoning import Reasoning
 from magellax.envs.simulated import Simulated
+from magellax.envs.suite import Chain, Crafting, Flashcards, FrozenLake, Programs, Sokoban
 from magellax.envs.town import Party, Zombies
 
 _ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
@@ -16,6 +17,12 @@ _ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
     "shifting-zoo": ShiftingZoo,
     "task-zoo": TaskZoo,
     "babyai-text": BabyAIText,
+    "crafting": Crafting,
+    "programs": Programs,
+    "frozen-lake": FrozenLake,
+    "sokoban": Sokoban,
+    "chain": Chain,
+    "flashcards": Flashcards,
     "zombies": Zombies,
     "party": Party,
     "reasoning": Reasoning,

@@ -15,10 +15,12 @@ from magellax.engine.curricula.evaluated import EKEvalALP, EvalALP
 from magellax.engine.curricula.frontier import Frontier
 from magellax.engine.curricula.magellan import Magellan
 from magellax.engine.curricula.online import EKOnlineALP, OnlineALP
+from magellax.engine.curricula.oracle import EKUniform, Oracle
 from magellax.engine.curricula.plr import PLR
 from magellax.engine.curricula.regulated.loop import SelfRegulated
 from magellax.engine.curricula.shortlist import Learnability, Shortlisting, TargetDifficulty
 from magellax.engine.curricula.spread import Spread
+from magellax.engine.curricula.syllabus import SyllabusLP
 
 CURRICULA: dict[str, type[Curriculum]] = {
     "balanced": Balanced,
@@ -33,6 +35,9 @@ CURRICULA: dict[str, type[Curriculum]] = {
     "target-difficulty": TargetDifficulty,
     "spread": Spread,
     "plr": PLR,
+    "syllabus-lp": SyllabusLP,
+    "ek-uniform": EKUniform,
+    "oracle": Oracle,
     "self-regulated": SelfRegulated,
 }
 
@@ -46,6 +51,7 @@ __all__ = [
     "Draws",
     "EKEvalALP",
     "EKOnlineALP",
+    "EKUniform",
     "Episodes",
     "EvalALP",
     "Frontier",
@@ -54,9 +60,11 @@ __all__ = [
     "Learnability",
     "Magellan",
     "OnlineALP",
+    "Oracle",
     "SelfRegulated",
     "Shortlisting",
     "Spread",
+    "SyllabusLP",
     "TargetDifficulty",
     "Uniform",
 ]

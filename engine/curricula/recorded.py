@@ -43,6 +43,20 @@ class Groups(NamedTuple):
         starts = jnp.cumsum(self.sizes) - self.sizes
         return self.members[starts[group] + jax.random.randint(key, group.shape, 0, self.sizes[group])]
 
+    def draw(self, shares: jax.Array, competence: jax.Array, key: jax.Array, count: int) -> Draws:
+        """Sample `distribution`, without a pass over every goal."""
+        group_key, member_key = jax.random.split(key)
+        group = weighted_draw(group_key, shares, count)
+        return Draws(self.draw_members(group, member_key), competence[group])
+
+    def distribution(self, shares: jax.Array, competence: jax.Array, goals: GoalSpace) -> Distribution:
+        """Give each group its share, evenly over its goals. `shares` and `competence` are float32[groups]."""
+        real = self.of < len(self.sizes)
+        index, group = jnp.where(real, listed(goals), 0), jnp.where(real, self.of, 0)
+        return Distribution(
+            index, real * (shares / jnp.maximum(self.sizes, 1))[group], competence[group], jnp.zeros(())
+        )
+
 
 def labels_of(context: Context) -> Labels:
     assert context.labels is not None
@@ -85,23 +99,18 @@ class RecordedALP(Exploring):
 
     def distribution(self, state: RecordedState, context: Context) -> Distribution:
         records, groups, goals = state.records, state.groups, context.goals
+        if groups is not None:
+            return groups.distribution(self._group_shares(records, groups, context), records.competence, goals)
         index = listed(goals)
         real = index < goals.size
-        index = jnp.where(real, index, 0)
-        if groups is None:
-            chosen = (1 - self.epsilon(context.updates)) * normalized(real * records.alp)
-            return with_uniform_rest(index, chosen, records.competence)
-        each = self._group_shares(records, groups, context) / jnp.maximum(groups.sizes, 1)
-        group = jnp.where(real, groups.of, 0)
-        return Distribution(index, real * each[group], records.competence[group], jnp.zeros(()))
+        chosen = (1 - self.epsilon(context.updates)) * normalized(real * records.alp)
+        return with_uniform_rest(jnp.where(real, index, 0), chosen, records.competence)
 
     def draw(self, state: RecordedState, context: Context, key: jax.Array, count: int) -> Draws:
-        if state.groups is None:
+        records, groups = state.records, state.groups
+        if groups is None:
             return super().draw(state, context, key, count)
-        # The same probabilities as `distribution`, without a pass over every goal.
-        group_key, member_key = jax.random.split(key)
-        group = weighted_draw(group_key, self._group_shares(state.records, state.groups, context), count)
-        return Draws(state.groups.draw_members(group, member_key), state.records.competence[group])
+        return groups.draw(self._group_shares(records, groups, context), records.competence, key, count)
 
     def competence(self, state: RecordedState, context: Context, rows: jax.Array, index: jax.Array) -> jax.Array:
         if self.expert_knowledge:

@@ -42,6 +42,7 @@ class Reasoning(WrittenTask):
     phrases = _PHRASES
     alphabet = rules.ALPHABET
     categories = tuple(f"{family}-{level + 1}" for family in FAMILIES for level in range(LEVELS))
+    ladders = tuple(tuple(f"{family}-{level + 1}" for level in range(LEVELS)) for family in FAMILIES)
 
     def prompt(self, goal: jax.Array) -> jax.Array:
         family, size, number, target = goal
@@ -69,17 +70,21 @@ class Reasoning(WrittenTask):
         return int(prompt), int(max((2 * EASIEST_SIZES[-1] - 1) * symbol, phrase_lengths[1]))
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """Return all the families, or those named, with commas between."""
-        names = FAMILIES if name in (None, "all") else [one.strip() for one in str(name).split(",")]
-        if not set(names) <= set(FAMILIES):
-            raise ValueError(f"there is no goal set {name!r}; choose all, or some of {','.join(FAMILIES)}")
-        return ReasoningGoals(tuple(sorted(set(map(FAMILIES.index, names)))))
+        """Return all the families, or those named, with commas between. Naming `tenfold` makes easy levels rare."""
+        names = {one.strip() for one in (name or "all").split(",")}
+        if not names <= {*FAMILIES, "all", "tenfold"}:
+            raise ValueError(f"there is no goal set {name!r}; choose all, or some of {','.join(FAMILIES)},tenfold")
+        named = [number for number, family in enumerate(FAMILIES) if family in names or "all" in names]
+        return ReasoningGoals(tuple(named or range(len(FAMILIES))), "tenfold" in names)
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
+        assert isinstance(goals, ReasoningGoals)
+        even = ReasoningGoals(goals.families)
+
         def by_level(split: str, count: int) -> np.ndarray:
-            firsts, number = np.arange(0, goals.capacity, PER_LEVEL)[:, None], self.splits.index(split)
+            firsts, number = np.arange(0, even.capacity, PER_LEVEL)[:, None], self.splits.index(split)
             places = np.random.RandomState([seed, number]).randint(PER_LEVEL, size=(len(firsts), count))
-            return np.asarray(_look_up(goals, firsts + places, held_out=split != "train"))
+            return np.asarray(_look_up(even, firsts + places, held_out=split != "train"))
 
         return draw_splits(counts, by_level, self.splits)
 

@@ -19,9 +19,15 @@ PER_LEVEL = 9 * 10 ** (MAX_SIZE - 1)  # the training problems of the largest siz
 
 
 class ReasoningGoals(struct.PyTreeNode):
-    """Every level of every family has the same number of indices, so an easy level's problems have many each."""
+    """Every family has the same number of indices. So has every level, unless each is tenfold the one before."""
 
     families: tuple[int, ...] = struct.field(pytree_node=False)
+    tenfold: bool = struct.field(pytree_node=False, default=False)  # about one index for each problem
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """int[LEVELS + 1]: where each level starts among a family's indices, and where the last ends."""
+        return np.cumsum([0, *(PER_LEVEL // 10 ** (self.tenfold * later) for later in reversed(range(LEVELS)))])
 
     @property
     def size(self) -> jax.Array:
@@ -29,12 +35,13 @@ class ReasoningGoals(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
-        return len(self.families) * LEVELS * PER_LEVEL
+        return len(self.families) * int(self.firsts[-1])
 
     def at(self, index: jax.Array, *, held_out: bool = False) -> jax.Array:
         """Of each ten numbers that differ only in their last digit, a hash holds one out of training."""
-        cell, place = jnp.divmod(index, PER_LEVEL)
-        family, level = jnp.array(self.families)[cell // LEVELS], cell % LEVELS
+        cell, place = jnp.divmod(index, int(self.firsts[-1]))
+        family, level = jnp.array(self.families)[cell], jnp.sum(place[..., None] >= self.firsts[1:-1], axis=-1)
+        place -= jnp.asarray(self.firsts)[level]
         easy = len(EASIEST_SIZES)
         size = jnp.where(level == 0, EASIEST_SIZES[0] + place % easy, EASIEST_SIZES[-1] + level)
         place = jnp.where(level == 0, place // easy, place)
