@@ -9,6 +9,7 @@ import numpy as np
 import scipy  # scipy.stats is slow to import, and this loads it on first use
 from numpy.typing import ArrayLike
 
+from magellax.experiments.storage.budget import EPISODES
 from magellax.experiments.storage.metrics import IMPOSSIBLE, REWARD, Line, names_under
 
 BySeed = Mapping[int, float]
@@ -158,13 +159,13 @@ def median_episodes(episodes: Sequence[int | None]) -> Median:
     return Median(float(np.median(ordered)), low, high, sum(map(math.isfinite, ordered)), len(ordered))
 
 
-def curve(lines: Sequence[Line], measure: Measure, episodes: ArrayLike) -> np.ndarray:
-    """A metric at the first evaluation from each count of `episodes` on, and NaN where there is none.
+def curve(lines: Sequence[Line], measure: Measure, counts: ArrayLike, clock: str = EPISODES) -> np.ndarray:
+    """A metric at the first evaluation from each of `counts` on, and NaN where there is none.
 
     This aligns runs, which pass a multiple of `evaluation.every` at slightly different counts.
     """
     values = [measure(line) if callable(measure) else line.get(measure, math.nan) for line in lines]
-    return np.array([*values, math.nan])[np.searchsorted([line["episodes"] for line in lines], episodes)]
+    return np.array([*values, math.nan])[np.searchsorted([line[clock] for line in lines], counts)]
 
 
 def reachable(lines: Sequence[Line], split: str = "train") -> list[str]:

@@ -151,7 +151,10 @@ class Curriculum(Settings):
         return 0
 
     def evaluation_episodes(self, state: Any) -> jax.Array | int:
-        """Count the extra episodes that it has played through `Context.play`. Runs on the host."""
+        """Count the extra episodes that it has played through `Context.play`, which a budget of steps pays for.
+
+        Runs on the host. The count must never fall.
+        """
         return 0
 
     def evaluation_rate(self, goals: int, categories: int) -> float:

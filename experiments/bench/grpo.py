@@ -88,7 +88,7 @@ def _our_speed(model: str, path: Path, sizes: Sizes, load: Callable[[Engine, Run
 
     def update() -> TrainState:
         nonlocal state
-        state = advance(engine, with_rewards(engine, state), config.episodes, 1)
+        state = advance(engine, with_rewards(engine, state), config.budget.length, 1)
         return state
 
     seconds(update)

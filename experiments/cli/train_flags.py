@@ -12,7 +12,7 @@ from magellax.engine.learners import LEARNERS
 from magellax.experiments.cli.flag_types import FLAG_TYPES
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.files import read_settings_file
-from magellax.experiments.config.resolve import resolve, under_choices
+from magellax.experiments.config.resolve import resolve, under_budget, under_choices
 from magellax.experiments.config.schema import (
     CHOICES,
     PLAIN,
@@ -41,10 +41,12 @@ _HELP = {
     "learner": f"How the policy learns: {', '.join(LEARNERS)}.",
     "watch": "Curricula that estimate competence from the same episodes, and draw nothing.",
     "episodes": "Train until this many episodes have ended. A larger number extends a finished run.",
+    "env_steps": "In place of --episodes, train for this many environment steps, with any that the curriculum plays. "
+    "Evaluations, goal changes and kept checkpoints then count in steps too.",
     "seed": "Decides the first weights and every draw in training and evaluation.",
     "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME.",
-    "branch_from": "Start from a checkpoint of this run, and from its settings. Its episodes count too.",
-    "checkpoint": "With --branch-from: a count of episodes, or best. None is the newest checkpoint.",
+    "branch_from": "Start from a checkpoint of this run, and from its settings. Its episodes or steps count too.",
+    "checkpoint": "With --branch-from: a count of episodes or steps, or best. None is the newest checkpoint.",
     "platform": "The kind of device. Naming one that JAX does not find is an error; auto takes the best that it finds.",
     "devices": "Devices of each host that share the run. None is up to 2 for a built-in model on a CPU, all of a "
     "host's accelerators with --hosts, and otherwise 1.",
@@ -53,7 +55,7 @@ _HELP = {
     "quick_compile": "On a CPU, compile the step sooner into slower code. It suits a run of under a few minutes.",
     "checkpoint_seconds": "Seconds between checkpoints.",
     "keep_checkpoints": "Keep this many of the newest checkpoints.",
-    "keep_every": "Also keep a checkpoint at each multiple of this many episodes.",
+    "keep_every": "Also keep a checkpoint at each multiple of this many episodes or steps.",
     "keep_best": "Also keep the checkpoint with the highest mean success, or reward under grpo, on the train split. "
     "None does, except in a sweep's batches.",
     "wandb": "Also log to this Weights & Biases project.",
@@ -155,7 +157,7 @@ def _read(command: _Command, preset: str | None, arguments: list[str]) -> tuple[
     own = list(map(values.pop, command.flags))
     named = {flag[2:].partition("=")[0].replace("-", "_") for flag in arguments if flag.startswith("--")}
     typed = {name: value for name, value in values.items() if name.replace("-", "_") in named}
-    config = resolve(preset, parent, chosen | typed)
+    config = resolve(preset, parent, under_budget(chosen, typed))
     if from_stored:  # a preset that was not typed says nothing
         config = config.with_origin(Origin(None, origin_of(config).given))
     return config, own

@@ -13,6 +13,7 @@ from magellax.experiments.goals.sources import is_local
 from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.scenarios import FROM_FILE, REASONING, is_town, scenario_of
+from magellax.experiments.storage.budget import CLOCKS
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.suggestions import suggest
 
@@ -60,6 +61,16 @@ def under_choices(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> dic
     return {name: value for name, value in settings.items() if name.rpartition(".")[0] not in stale} | dict(chosen)
 
 
+def under_budget(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, then `given`. A budget on another clock replaces theirs, and their interval between evaluations."""
+    old, new = ({clock for clock in CLOCKS if one.get(clock) is not None} for one in (settings, given))
+    if len(old) != 1 or not new - old:
+        return {**settings, **given}
+    for name in (name for name in ("goal_changes", "keep_every") if settings.get(name) and name not in given):
+        raise ValueError(f"{name} was set for a budget in {old.pop()}; keep to that, or give {name} anew")
+    return {name: value for name, value in settings.items() if name not in (*CLOCKS, "evaluation.every")} | dict(given)
+
+
 def check_branch(parent: RunConfig, config: RunConfig) -> None:
     """Refuse to carry a state over to settings that it was not trained under."""
     traced = config.traced()
@@ -88,7 +99,7 @@ def _override(base: Mapping[str, Any], given: Mapping[str, Any], *, widen: bool 
     if given.get("mind.memory") is False and is_town(after["env"]):
         kept |= {"mind.reflection": False, "mind.introspection": False}
 
-    settings = RunConfig.from_settings(kept | dict(given)).settings()
+    settings = RunConfig.from_settings(under_budget(kept, given)).settings()
     settings = widened(settings, given) if widen else settings
     if is_pretrained(after["model"]):
         deliberate = {*given, *(() if "backbone" in stale else kept)}

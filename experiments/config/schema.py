@@ -19,13 +19,15 @@ from magellax.experiments.parsing import whole_number
 from magellax.experiments.presets import EXECUTION, PLACEMENT
 from magellax.experiments.scenarios import PROBLEMS, is_town
 from magellax.experiments.storage import migration
+from magellax.experiments.storage.budget import CLOCKS, EPISODES, STEPS, Budget
 from magellax.experiments.suggestions import suggest
 from magellax.models import BackboneLoader
 from magellax.models.builtin import BuiltinSettings, DecoderSettings
 from magellax.models.pretrained import PretrainedSettings
 
-RESUMABLE = frozenset({"episodes", *EXECUTION})
+RESUMABLE = frozenset({*CLOCKS, *EXECUTION})
 """The settings that may change on resuming: they affect a run's length and execution, not the experiment."""
+_EVALUATIONS = 20  # in a budget of steps, unless their interval is given
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class EvaluationSettings:
     """When the policy is evaluated, and on how many goals."""
 
     every: int = static(5000)
-    """Training episodes between evaluations. Each writes one metrics line."""
+    """Training episodes between evaluations. With --env-steps it is steps, by default a twentieth of them."""
     train: int = static(256, high=100_000)
     """Episodes for each category of the training goals. Mastery is only declared with 256 or more."""
     held_out: int = static(64, low=0, high=100_000)
@@ -51,7 +53,7 @@ class Origin(NamedTuple):
 
 
 class GoalChange(NamedTuple):
-    episodes: int
+    at: int  # on the run's clock
     kind: str  # "replace", "extend" or "shift"
     goals: str  # a goal set's name, or a shift's
 
@@ -72,7 +74,8 @@ class RunConfig:
     env: str = "little-zoo"
     goals: str | None = None
     model: str = "small"
-    episodes: int = static(100_000, high=2_000_000_000)
+    episodes: int | None = static(100_000, high=2_000_000_000)
+    env_steps: int | None = static(None, high=2_000_000_000)
     seed: int = static(0, low=0, high=2**32 - 1)
     goal_changes: tuple[str, ...] = ()
     branch_from: str | None = None
@@ -108,6 +111,8 @@ class RunConfig:
             check_settings("", self)
         except ValueError as error:
             raise ValueError(str(error).removeprefix(".")) from None
+        if (self.episodes is None) == (self.env_steps is None):
+            raise ValueError("a run has one budget; give exactly one of --episodes and --env-steps")
         for group, settings in self.groups().items():
             check_settings(group, settings)
         if type(self.backbone) is not backbone_class(self.model):
@@ -126,9 +131,14 @@ class RunConfig:
             raise ValueError("watch names a curriculum twice; name each once")
         for name in (name for name, watcher in self.watch.items() if watcher.regulates):
             raise ValueError(f"{name} chooses how the run learns, so it cannot only watch; make it the --curriculum")
-        times = [0, *(change.episodes for change in self.changes), self.episodes]
+        times = [0, *(change.at for change in self.changes), self.budget.length]
         if times != sorted(set(times)):
-            raise ValueError(f"goal_changes must be in rising order, each above 0 and below episodes ({times[-1]:,})")
+            end = f"{self.budget.clock} ({times[-1]:,})"
+            raise ValueError(f"goal_changes must be in rising order, each above 0 and below {end}")
+
+    @property
+    def budget(self) -> Budget:
+        return Budget.of(vars(self).get)
 
     @property
     def watch(self) -> dict[str, Curriculum]:
@@ -180,6 +190,8 @@ class RunConfig:
             if name not in kinds:
                 raise ValueError(explain_unknown(name, chosen))
         values = {name: typed_value(name, value, kinds[name]) for name, value in settings.items()}
+        if (steps := values.get(STEPS)) is not None:
+            values = {EPISODES: None, "evaluation.every": -(-steps // _EVALUATIONS)} | values
 
         def build(group: str) -> Any:
             names = {f"{group}.{field.name}": field.name for field in dataclasses.fields(classes[group])}

@@ -70,7 +70,7 @@ def origin_of(config: RunConfig) -> Origin:
     """How a config was made. One built by hand gives its length, its choices and what is not at its default."""
     settings = config.settings()
     changed = differences(RunConfig.from_settings(read_choices(settings)).settings(), settings)
-    return config.origin or Origin(None, frozenset({"episodes", *CHOICES, *changed}))
+    return config.origin or Origin(None, frozenset({config.budget.clock, *CHOICES, *changed}))
 
 
 def check_same_run(
@@ -92,13 +92,19 @@ def resumable(config: RunConfig) -> frozenset[str]:
 def conflicts(stored: RunConfig, config: RunConfig) -> dict[str, str]:
     """Describe each setting that prevents `config` from resuming the `stored` run."""
     free = resumable(config) | ({"model"} if may_be_same_model(stored.model, config.model) else set())
-    found = differences(stored.settings(), config.settings())
-    return {name: words for name, words in found.items() if name not in free}
+    found = {name: one for name, one in differences(stored.settings(), config.settings()).items() if name not in free}
+    if stored.budget.clock != config.budget.clock:
+        found[config.budget.clock] = f"the budget is set by {stored.budget.flag}, not {config.budget.flag}"
+    return found
 
 
 def fixed_settings(config: RunConfig) -> dict[str, Any]:
     """The settings that say which experiment a run is."""
-    return {name: value for name, value in config.settings().items() if name not in RESUMABLE}
+    fixed = {name: value for name, value in config.settings().items() if name not in RESUMABLE}
+    if config.env_steps:  # the unit tells the clocks apart. The default interval follows a budget, which may grow
+        every = config.evaluation.every if "evaluation.every" in origin_of(config).given else "default"
+        fixed["evaluation.every"] = f"{every} steps"
+    return fixed
 
 
 def default_folder(label: str, config: RunConfig) -> Path:
@@ -110,7 +116,8 @@ def default_folder(label: str, config: RunConfig) -> Path:
             record = RunFolder(path).read_record()
             if read_choices(record["settings"]) != read_choices(fixed):  # so that no other run's code is imported
                 continue
-            stored = fixed_settings(stored_config(record["settings"]))
+            origin = Origin(None, frozenset(record.get("given", ())))
+            stored = fixed_settings(stored_config(record["settings"]).with_origin(origin))
             added = {*record.get("added", ()), *(fixed.keys() - record["settings"].keys())} - origin_of(config).given
             if differences(stored, fixed).keys() <= added:
                 return path

@@ -23,6 +23,7 @@ from magellax.experiments.pages.parts import (
     words,
 )
 from magellax.experiments.parsing import whole_number
+from magellax.experiments.storage.budget import Budget
 from magellax.experiments.storage.folder import (
     AUDIT,
     FIRST_EMBEDDINGS,
@@ -49,10 +50,11 @@ def run_page(folder: RunFolder) -> Page:
     record = folder.read_full_record()
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     parts: list[Part] = []
+    clock, length = budget = Budget.of(settings.get)
     if lines:
         changes = [whole_number(change.partition(":")[0]) for change in settings["goal_changes"]]
-        start, first = record.get("parent", {}).get("episodes", 0), folder.read_json(FIRST_EVALUATION) or {}
-        history = sections.History(lines, start, changes, first)
+        start, first = record.get("parent", {}).get(clock, 0), folder.read_json(FIRST_EVALUATION) or {}
+        history = sections.History(lines, start, changes, first, budget)
         parts += [sections.success(history, record.get("captions", {}), settings), *sections.draws(history)]
         parts += [sections.optimization(history), sections.competence(history), *_diagnostics(history, folder)]
     try:
@@ -61,13 +63,13 @@ def run_page(folder: RunFolder) -> Page:
         raise ValueError(f"an entry of {folder.path / AUDIT} cannot be read ({error!r}); restore the file") from error
 
     about = ", ".join(f"{name} {settings[name]}" for name in _HEADLINE if settings[name] is not None)
-    last = lines[-1] if lines else {"episodes": 0}
+    last = lines[-1] if lines else {clock: 0}
     if lines:
         about += f". {last['episodes']:,} episodes and {last['env_steps']:,} steps in {duration(last['seconds'])}."
     else:
         about += ". No evaluation yet."
-    if summary is None and last["episodes"] < settings["episodes"]:
-        about += f" Unfinished: the run is set to reach {settings['episodes']:,} episodes."
+    if summary is None and last[clock] < length:
+        about += f" Unfinished: the run is set to reach {budget}."
     return Page("run", folder.path.resolve().name, about, [*parts, _record(record, summary or {})])
 
 
@@ -114,7 +116,7 @@ def _reliability(evaluation: Mapping[str, Any]) -> Section:
 
 def _embeddings(history: sections.History, first: Mapping[str, Any], last: Mapping[str, Any]) -> Section:
     projections = {
-        f"At the branch, {history.start:,} episodes" if history.start else "Before training": first,
+        f"At the branch, {history.budget.words(history.start)}" if history.start else "Before training": first,
         f"After {last['episodes']:,} episodes": last["embeddings"],
     }
     charts = [

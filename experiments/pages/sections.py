@@ -9,6 +9,7 @@ from typing import Any
 
 from magellax.experiments.pages.parts import GREY, INK, Cell, Chart, Fold, Point, Row, Section, Series, Table, words
 from magellax.experiments.statistics import Estimate
+from magellax.experiments.storage.budget import CLOCKS, Budget
 from magellax.experiments.storage.metrics import (
     IMPOSSIBLE,
     MASTERY_EPISODES,
@@ -27,9 +28,10 @@ class History:
     """A run's metrics lines, of which there is at least one."""
 
     lines: Sequence[Line]
-    start: int  # the episode count at its first step, above 0 for a branch
-    changes: Sequence[int]  # the episode counts at which its goals changed
+    start: int  # on its clock, above 0 for a branch
+    changes: Sequence[int]  # when its goals changed
     first: Line  # the evaluation at `start`, or an empty line
+    budget: Budget
 
     @cached_property
     def names(self) -> Line:
@@ -41,16 +43,16 @@ class History:
         return [name for name in names_under(self.names, "share/") if f"success/train/{name}" in self.names]
 
     def series(self, label: str, metric: str) -> Series:
-        points = [Point(line["episodes"], line[metric]) for line in (self.first, *self.lines) if metric in line]
+        points = [Point(line[self.budget.clock], line[metric]) for line in (self.first, *self.lines) if metric in line]
         return Series(label, points, _COLORS.get(label, ""))
 
     def chart(self, title: str, series: Sequence[Series], y_title: str, *, level: float = 0, **more: Any) -> Chart:
-        """A chart over the run's episodes, by default of values from 0 to 1. It marks `level` and the goal changes."""
-        x = self.start, self.lines[-1]["episodes"]
+        """A chart over the run's clock, by default of values from 0 to 1. It marks `level` and the goal changes."""
+        x = self.start, self.lines[-1][self.budget.clock]
         rules = [(Point(at, -math.inf), Point(at, math.inf)) for at in self.changes if x[0] < at < x[1]]
         rules += [(Point(x[0], level), Point(x[1], level))] if level else []
         more.setdefault("y", (0, 1))
-        return Chart(title, series, y_title, x=x, rules=rules, **more)
+        return Chart(title, series, y_title, CLOCKS[self.budget.clock], x=x, rules=rules, **more)
 
 
 def optimization_metrics(names: Line) -> dict[str, tuple[str, str]]:
@@ -77,9 +79,9 @@ def success(history: History, captions: Mapping[str, str], settings: Mapping[str
         unmastered = "not mastered" if episodes_each >= MASTERY_EPISODES else "evaluations too small to judge"
         return [category, *final, mastered or unmastered]
 
-    episodes_each = settings["evaluation.train"]
-    mastery = mastered_at(history.lines, reachable, episodes_each, settings["evaluation.every"])
-    header = ["category", *(f"{words(split).lower()}, at the end" for split in splits), "episodes to mastery"]
+    episodes_each, clock = settings["evaluation.train"], history.budget.clock
+    mastery = mastered_at(history.lines, reachable, episodes_each, settings["evaluation.every"], clock)
+    header = ["category", *(f"{words(split).lower()}, at the end" for split in splits), f"{CLOCKS[clock]} to mastery"]
     about = f"The sampled policy on fixed goals. The dashed line at {MASTERY_SUCCESS} is the bar"
     about += " for mastery, which takes three evaluations in a row."
     about += " Vertical lines mark changes of goals." * bool(history.changes)
@@ -94,9 +96,9 @@ def optimization(history: History) -> Section:
         for name, (title, unit) in optimization_metrics(history.names).items()
     ]
     # A branch's first line also counts its parent's steps and seconds.
-    lines = [*[{"env_steps": 0, "seconds": 0}] * (history.start == 0), *history.lines]
+    lines, clock = [*[{"env_steps": 0, "seconds": 0}] * (history.start == 0), *history.lines], history.budget.clock
     pace = [
-        Point(line["episodes"], (line["env_steps"] - before["env_steps"]) / (line["seconds"] - before["seconds"]))
+        Point(line[clock], (line["env_steps"] - before["env_steps"]) / (line["seconds"] - before["seconds"]))
         for before, line in pairwise(lines)
         if line["seconds"] > before["seconds"]
     ]

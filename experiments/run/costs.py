@@ -155,8 +155,8 @@ class CostEstimate:
         return policy + engine.estimator.batch_size * (goal.forward_flops + goal.backward_flops) + refresh
 
     @cached_property
-    def episode_seconds(self) -> float:
-        """The time of an episode's arithmetic, evaluations included, if it lasts half the step limit.
+    def unit_seconds(self) -> float:
+        """The time of an episode or step of the budget, evaluations included, if episodes last half the step limit.
 
         It is rough on a CPU. On accelerators it is a lower bound, as a small model cannot keep one busy.
         """
@@ -164,9 +164,14 @@ class CostEstimate:
         prompts = jax.jit(lambda goals: goal_prompts(env, goals.at(jnp.arange(64) % goals.size)))(self.goals)
         tokens = round(np.asarray(engine.agent.lexicon.lengths)[np.asarray(prompts)].sum(axis=-1).mean())
 
-        evaluated = sum(evaluation.counts(env).values()) * len(env.categories) / evaluation.every
-        evaluated += sum(one.evaluation_rate(int(self.goals.size), len(env.categories)) for one in engine.curricula)
+        extra = [one.evaluation_rate(int(self.goals.size), len(env.categories)) for one in engine.curricula]
         agent_steps = engine.env_steps * self._decisions.envs / engine.rollout.envs  # a world may hold several agents
+        length = (env.max_steps + 1) / 2
+        # The training episodes in a unit. The curriculum's extra episodes take their share of a budget of steps.
+        episodes = agent_steps / engine.env_steps / length / (1 + extra[0]) if self.config.env_steps else 1
+        evaluated = sum(evaluation.counts(env).values()) * len(env.categories) / evaluation.every / episodes + sum(
+            extra
+        )
         step_flops = self.update_flops(tokens) / agent_steps
         step_flops += evaluated * engine.agent.policy_cost(tokens, self._candidates).forward_flops
 
@@ -174,24 +179,24 @@ class CostEstimate:
             rate = matmul_rate(1024) * (0.6 if is_pretrained(self.config.model) else 0.3)
         else:
             rate = matmul_rate(4096) * engine.agent.batching.mesh.size
-        return step_flops * (env.max_steps + 1) / 2 / rate
+        return step_flops * length * episodes / rate
 
     def opening_lines(self) -> list[str]:
         """What `train` prints. It gives a time only where that may surprise."""
         lines = [f"estimated memory: {self.memory}"]
         if self._on_cpu and is_pretrained(self.config.model):
-            time = duration(self.config.episodes * self.episode_seconds)
-            lines.append(f"estimated time: {self.config.episodes:,} episodes would take roughly {time} on this CPU")
+            time = duration(self.config.budget.length * self.unit_seconds)
+            lines.append(f"estimated time: {self.config.budget} would take roughly {time} on this CPU")
         return lines
 
     def dry_run_lines(self) -> list[str]:
         config = self.config
-        time = f"{'roughly' if self._on_cpu else 'at least'} {duration(config.episodes * self.episode_seconds)}"
-        milestones = config.episodes // config.keep_every if config.keep_every else 0
+        time = f"{'roughly' if self._on_cpu else 'at least'} {duration(config.budget.length * self.unit_seconds)}"
+        milestones = config.budget.length // config.keep_every if config.keep_every else 0
         kept = config.keep_checkpoints + (config.keep_best is not False) + milestones
         disk = size_words(kept * _bytes(self.state))
         return [
-            f"estimated time: {time} for all {config.episodes:,} episodes, plus compiling",
+            f"estimated time: {time} for all {config.budget}, plus compiling",
             f"estimated memory: {self.memory}",
             f"estimated disk: up to {disk} for {kept:,} checkpoints, before they are compressed",
         ]

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from magellax.experiments.formatting import duration
 from magellax.experiments.run.output import LossyStream
+from magellax.experiments.storage.budget import Budget
 from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
 
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
@@ -67,12 +68,12 @@ def results_table(line: Line) -> Table:
 
 
 class Display:
-    def __init__(self, total: int, console: Console) -> None:
-        self.total, self.console = total, console
+    def __init__(self, budget: Budget, console: Console) -> None:
+        self.budget, self.console = budget, console
         self._live: Live | None = None
         self._line: Line = {}
         self._warned: set[str] = set()
-        self._marks: deque[tuple[float, int, int]] = deque()  # time, episodes, env steps
+        self._marks: deque[tuple[float, int, int]] = deque()  # time, count on the run's clock, env steps
         self._printed = time.monotonic()
 
     def note(self, message: str) -> None:
@@ -87,8 +88,8 @@ class Display:
             self.warn(message)
 
     @contextmanager
-    def training(self, episodes: int, env_steps: int, *, panel: bool = True) -> Iterator[None]:
-        self._marks.append((time.monotonic(), episodes, env_steps))
+    def training(self, at: int, env_steps: int, *, panel: bool = True) -> Iterator[None]:
+        self._marks.append((time.monotonic(), at, env_steps))
         self._printed = time.monotonic()
         if not panel or not self.console.is_terminal or self.console.is_dumb_terminal:
             yield
@@ -96,9 +97,9 @@ class Display:
         with Live(self._panel(), console=self.console, auto_refresh=False, transient=True) as self._live:
             yield
 
-    def advanced(self, episodes: int, env_steps: int) -> None:
+    def advanced(self, at: int, env_steps: int) -> None:
         now = time.monotonic()
-        self._marks.append((now, episodes, env_steps))
+        self._marks.append((now, at, env_steps))
         while self._marks[1][0] < now - _PACE_SECONDS:
             self._marks.popleft()
         if self._live:
@@ -113,7 +114,7 @@ class Display:
             self._live.update(self._panel(), refresh=True)
         else:
             scores = (f"{name} {value:.2f}" for name, value in self._success())
-            self._print("  ".join([self._status(line["episodes"]), *scores]))
+            self._print("  ".join([self._status(line[self.budget.clock]), *scores]))
 
     def closing(self, summary: Line, report: str, evaluated: int, remark: str = "") -> None:
         """Print the final results. `evaluated` is the number of evaluation episodes per category."""
@@ -145,11 +146,11 @@ class Display:
         return [(name, self._line[f"success/train/{name}"]) for name in categories]
 
     def _status(self, done: int | None = None) -> str:
-        seconds, episodes, steps = (new - old for old, new in zip(self._marks[0], self._marks[-1], strict=True))
+        seconds, gained, steps = (new - old for old, new in zip(self._marks[0], self._marks[-1], strict=True))
         done = self._marks[-1][1] if done is None else done  # in a batch, a line may come after later steps
-        status = f"{done:,}/{self.total:,} episodes"
-        if episodes and seconds:
-            left = max(self.total - done, 0) * seconds / episodes
+        status = f"{done:,}/{self.budget}"
+        if gained and seconds:
+            left = max(self.budget.length - done, 0) * seconds / gained
             status += f"  {_pace(steps, seconds)}  {duration(left)} left"
         return status
 
@@ -160,5 +161,5 @@ class Display:
             bar = ProgressBar(1, value, width=28, complete_style="cyan", finished_style="green")
             grid.add_row(name, bar, f"{value:.2f}", Text(beside, "dim"))
         overall = Table.grid(padding=(0, 2))
-        overall.add_row(ProgressBar(self.total, self._marks[-1][1], width=20), self._status())
+        overall.add_row(ProgressBar(self.budget.length, self._marks[-1][1], width=20), self._status())
         return Group(grid, overall)

@@ -26,8 +26,9 @@ def describe_run(config: RunConfig, out: Path) -> str:
 def _check(config: RunConfig, folder: RunFolder) -> None:
     folder.check_usable()
     check_folder(config, folder)
+    clock, length = config.budget
     if folder.has(CONFIG):
-        if config.episodes < read_config(folder).episodes and (summary := folder.read_json(SUMMARY)):
-            raise ValueError(f"{folder.path} already has {summary['episodes']:,} episodes; ask for more")
+        if length < read_config(folder).budget.length and (summary := folder.read_json(SUMMARY)):
+            raise ValueError(f"{folder.path} already has {config.budget.words(summary[clock])}; ask for more")
     elif config.branch_from is not None:
-        find_checkpoint(Checkpoints(Path(config.branch_from, CHECKPOINTS), {}), config.checkpoint)
+        find_checkpoint(Checkpoints(Path(config.branch_from, CHECKPOINTS), {}), config.checkpoint, clock)

@@ -19,7 +19,7 @@ from magellax.experiments.run import hosts, wandb_log
 from magellax.experiments.run.assembly import hook_classes
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.findings import Findings
-from magellax.experiments.run.history import Progress, lost_checkpoint, retained
+from magellax.experiments.run.history import Progress, lost_checkpoint, reached, retained
 from magellax.experiments.run.log import MetricsLog
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.signals import Alarm, Interrupted
@@ -61,6 +61,7 @@ class RunFiles:
 
     def __init__(self, config: RunConfig, out: Path, programs: Programs, display: Display) -> None:
         self.config, self.folder, self.programs, self.display = config, RunFolder(out), programs, display
+        self.budget = config.budget
         self.held = ExitStack()  # the lock, and the connection to W&B
         self.record: dict[str, Any] = {}  # config.json
         self.summary: Line | None = None
@@ -68,7 +69,7 @@ class RunFiles:
 
     @cached_property
     def checkpoints(self) -> Checkpoints:
-        retention = partial(retained, self.config.keep_checkpoints)
+        retention = partial(retained, self.config.keep_checkpoints, clock=self.budget.clock)
         return Checkpoints(self.folder.path / CHECKPOINTS, self.programs.fingerprint, retention)
 
     def claim(self) -> None:
@@ -97,23 +98,23 @@ class RunFiles:
         return restored and restored._replace(notes=migration.notes(restored.notes, self._score_at))
 
     def has_finished(self, restored: Restored | None, progress: Progress) -> bool:
-        """Return whether a stored run has reached its episodes, and if so check its summary. Refuse a damaged run."""
-        folder, summary, wanted = self.folder, self.summary, self.config.episodes
+        """Return whether a stored run has spent its budget, and if so check its summary. Refuse a damaged run."""
+        folder, summary, (clock, wanted) = self.folder, self.summary, self.budget
         if not (restored or summary):
             return False
         record = folder.read_full_record()
         self._logged_lines(progress)  # damaged logs are refused before anything is compiled or written
         list(read_lines(folder, AUDIT))
-        episodes = int(restored.state.episodes) if restored else 0
-        finished = wanted <= episodes == progress.evaluated_at
+        at = reached(restored, clock) if restored else 0
+        finished = wanted <= at == progress.evaluated_at
         is_final = restored and summary and summary.get("state_digest") == self.checkpoints.digest
         lost = None if is_final else lost_checkpoint(folder.path, summary, restored)
         if summary and lost:
-            episodes, finished = summary["episodes"], wanted <= summary["episodes"]
+            at, finished = summary[clock], wanted <= summary[clock]
         # An extension that stopped before it trained has left the last state of the shorter run, and no summary.
-        ends_here = finished and not summary and episodes - wanted < self.programs.plan.engine.env_steps
-        if wanted < min(episodes, record["settings"]["episodes"]) and not ends_here:
-            raise ValueError(f"{folder.path} already has {episodes:,} episodes; ask for more, or give another --out")
+        ends_here = finished and not summary and at - wanted < self.programs.plan.engine.env_steps
+        if wanted < min(at, record["settings"][clock]) and not ends_here:
+            raise ValueError(f"{folder.path} already has {self.budget.words(at)}; ask for more, or give another --out")
         if not finished:
             if not restored:
                 raise ValueError(f"a run cannot be extended without a checkpoint: {lost}")
@@ -125,7 +126,7 @@ class RunFiles:
                 raise ValueError(f"{folder.path / SUMMARY} and {METRICS} disagree; restore them from a copy")
         elif hosts.is_first():
             self.write_summary(progress)
-        self.display.note("this run has finished" + ("" if lost else "; a larger --episodes extends it"))
+        self.display.note("this run has finished" + ("" if lost else f"; a larger {self.budget.flag} extends it"))
         return True
 
     def write_record(self, episodes: int, restored: Restored | None) -> None:
@@ -154,14 +155,14 @@ class RunFiles:
     def open_log(self, lines: int) -> None:
         """Cut the metrics back to a checkpoint's `lines`, as the run will recompute later ones."""
         (self.folder.path / SUMMARY).unlink(missing_ok=True)  # only a finished run has one
-        self.summary, self.log = None, MetricsLog(self.folder, lines)
+        self.summary, self.log = None, MetricsLog(self.folder, lines, self.budget.clock)
         if self.config.wandb is not None:
             mirror = wandb_log.mirror(self.config, self.folder, self.record["wandb_id"], self.display.warn)
             self.log.mirrors.append(self.held.enter_context(mirror))
 
-    def write_first_evaluation(self, findings: Findings) -> None:
+    def write_first_evaluation(self, at: int, findings: Findings) -> None:
         """Write the evaluation before training. It stays out of the log, whose means are over training."""
-        self.folder.write_json(FIRST_EVALUATION, findings.scores())
+        self.folder.write_json(FIRST_EVALUATION, findings.scores() | {self.budget.clock: at})
         self.folder.write_json(FIRST_EMBEDDINGS, findings.details["embeddings"], indent=None)
         self._write_samples(0, findings)
 
@@ -182,8 +183,9 @@ class RunFiles:
     def write_summary(self, progress: Progress) -> None:
         """Write the summary of a run whose last state has been saved."""
         lines, evaluation = self._logged_lines(progress), self.config.evaluation
-        mastered = mastered_at(lines, self.programs.plan.engine.env.categories, evaluation.train, evaluation.every)
-        self.summary = lines[-1] | {f"mastered_at/{category}": episodes for category, episodes in mastered.items()}
+        categories = self.programs.plan.engine.env.categories
+        mastered = mastered_at(lines, categories, evaluation.train, evaluation.every, self.budget.clock)
+        self.summary = lines[-1] | {f"mastered_at/{category}": at for category, at in mastered.items()}
         self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "step_bytes": progress.step_bytes}
         self.summary["state_digest"] = self.checkpoints.digest
         self.folder.write_json(SUMMARY, self.summary)
@@ -231,7 +233,7 @@ class RunFiles:
     def _logged_lines(self, progress: Progress) -> list[Line]:
         """Read the metrics lines that a checkpoint counts. Raise a ValueError if any is missing."""
         lines = list(islice(read_lines(self.folder), progress.lines))
-        if len(lines) < progress.lines or (lines and lines[-1]["episodes"] != progress.evaluated_at):
+        if len(lines) < progress.lines or (lines and lines[-1][self.budget.clock] != progress.evaluated_at):
             raise damaged(self.folder)
         return lines
 

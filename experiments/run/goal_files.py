@@ -106,7 +106,8 @@ def _simulated(config: RunConfig, home: Path | None, *, training: bool) -> Simul
         raise ValueError("an answer column and a chat template are for problems; give --env problems, or drop them")
     groups = run_goals(config, home, training=training).groups
     learner.check(tuple(groups))
-    late = [name for name, onset in zip(groups, learner.onsets(len(groups)), strict=True) if onset >= config.episodes]
+    end = config.budget.length  # an episode is one step
+    late = [name for name, onset in zip(groups, learner.onsets(len(groups)), strict=True) if onset >= end]
     if training and late:
         warn(f"the run ends before the onset of {counted(len(late), 'group')}, from {late[0]!r}; see learner.onset")
     if training and (small := [name for name in groups if 0 < text.held_out * len(groups[name]) < 1]):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
+from magellax.experiments.storage.budget import EPISODES
 from magellax.experiments.storage.folder import EVENTS, METRICS, RunFolder
 from magellax.experiments.storage.metrics import Line, LineLog, read_lines
 
@@ -14,8 +15,8 @@ from magellax.experiments.storage.metrics import Line, LineLog, read_lines
 class MetricsLog:
     """Appends metrics lines, after truncating the log to its first `lines`."""
 
-    def __init__(self, folder: RunFolder, lines: int) -> None:
-        self.folder, self.lines = folder, lines
+    def __init__(self, folder: RunFolder, lines: int, clock: str = EPISODES) -> None:
+        self.folder, self.lines, self._clock = folder, lines, clock
         self.mirrors: list[Callable[[Line], None]] = []  # callbacks that also receive every new line
         self._log = LineLog(folder, METRICS, lines)
 
@@ -24,11 +25,11 @@ class MetricsLog:
             old.unlink()
         self._events = f"{EVENTS}/events.out.tfevents.{int(time.time())}.magellax"
         header = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        folder.write(self._events, header + b"".join(map(_scalars, read_lines(folder))))
+        folder.write(self._events, header + b"".join(_scalars(line, clock) for line in read_lines(folder)))
 
     def add(self, line: Line) -> None:
         self._log.add(line)
-        self.folder.append(self._events, _scalars(line), sync=False)
+        self.folder.append(self._events, _scalars(line, self._clock), sync=False)
         self.lines += 1
         for mirror in self.mirrors:
             mirror(line)
@@ -39,8 +40,8 @@ class MetricsLog:
         self.folder.sync(self._events)
 
 
-def _scalars(line: Line) -> bytes:
-    event = Event(wall_time=time.time(), step=line["episodes"])
+def _scalars(line: Line, clock: str) -> bytes:
+    event = Event(wall_time=time.time(), step=line[clock])
     values = event.summary.value
     for name, value in line.items():
         values.add(tag=name, simple_value=value)

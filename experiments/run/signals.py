@@ -12,25 +12,25 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 class Interrupted(Exception):
     """A signal stopped a run or a sweep after it saved. Repeating the call resumes it."""
 
-    def __init__(self, number: int, episodes: int | None = None) -> None:
-        super().__init__(number, episodes)
-        self.signal, self.episodes = signal.Signals(number), episodes
+    def __init__(self, number: int, where: str | None = None) -> None:
+        super().__init__(number, where)
+        self.signal, self.where = signal.Signals(number), where
 
     def __str__(self) -> str:
-        where = "" if self.episodes is None else f" at {self.episodes:,} episodes"
+        where = "" if self.where is None else f" at {self.where}"
         return f"stopped by {self.signal.name} and saved{where}; the same command continues"
 
 
 class Alarm(Exception):
     """A self-regulated run saved and stopped, because it detected a failure that it was set to stop at."""
 
-    def __init__(self, failure: str, episodes: int, folder: str) -> None:
-        super().__init__(failure, episodes, folder)
-        self.failure, self.episodes, self.folder = failure, episodes, folder
+    def __init__(self, failure: str, where: str, folder: str) -> None:
+        super().__init__(failure, where, folder)
+        self.failure, self.where, self.folder = failure, where, folder
 
     def __str__(self) -> str:
         return (
-            f"stopped by the {self.failure} alarm and saved at {self.episodes:,} episodes; the run's report has the "
+            f"stopped by the {self.failure} alarm and saved at {self.where}; the run's report has the "
             f"numbers. The same command with --out {self.folder} continues, and may change the bounds"
         )
 

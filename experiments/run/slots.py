@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 
 class Target(NamedTuple):
-    """How far a run may train, in episodes."""
+    """How far a run may train. A slot takes it in episodes."""
 
     stop: int
     due_at: int  # its next evaluation

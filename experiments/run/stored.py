@@ -132,7 +132,7 @@ class Run:
     @cached_property
     def _restored(self) -> Restored:
         summary, checkpoints = self.summary(), Checkpoints(self.folder / CHECKPOINTS, self._programs.fingerprint)
-        step = find_checkpoint(checkpoints, self.checkpoint)
+        step = find_checkpoint(checkpoints, self.checkpoint, self.config.budget.clock)
         restored = checkpoints.restore(self._programs.template, warn, step, migration.arrays)
         lost = lost_checkpoint(self.folder, summary, restored) if step is None else None
         if restored is None:
@@ -145,12 +145,12 @@ class Run:
 def load_run(
     folder: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, checkpoint: Choice = None
 ) -> Run:
-    """Open a run at its newest checkpoint, or at the one for a count of episodes, or at the "best".
+    """Open a run at its newest checkpoint, or at the one for a count of episodes or steps, or at the "best".
 
     `model` locates its pretrained model if that has moved: a folder, or `id@commit`.
     """
     config, checkpoint = read_config(RunFolder(Path(folder))), typed_value("checkpoint", checkpoint, Choice)
-    find_checkpoint(Checkpoints(Path(folder, CHECKPOINTS), {}), checkpoint)  # before a model is loaded
+    find_checkpoint(Checkpoints(Path(folder, CHECKPOINTS), {}), checkpoint, config.budget.clock)  # before a model loads
     if model is not None:
         if not (is_pretrained(config.model) and is_pretrained(os.fspath(model))):
             raise ValueError(f"--model only finds a pretrained model that has moved, and {folder} has {config.model}")

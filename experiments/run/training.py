@@ -68,7 +68,7 @@ def train_batch(
         count = max(1, min(usable_cores() - 1, MAX_WRITER_THREADS))
         threads = [None] if alone else [cleanup.enter_context(ThreadPoolExecutor(1)) for _ in range(count)]
         runs = [
-            TrainingRun(config, out, programs, Display(config.episodes, console), Writer(threads[slot % len(threads)]))
+            TrainingRun(config, out, programs, Display(config.budget, console), Writer(threads[slot % len(threads)]))
             for slot, (config, out) in enumerate(batch)
         ]
         for run in runs:
@@ -77,7 +77,7 @@ def train_batch(
 
         _prepare(programs, runs, console.print)
         if profile and runs[0].ended and runs[0].files.summary:
-            runs[0].display.warn("a finished run has no update to profile; ask for more --episodes")
+            runs[0].display.warn(f"a finished run has no update to profile; ask for more {runs[0].budget.flag}")
 
         if active := [run for run in runs if not run.ended]:
             own_signal = cleanup.enter_context(deferred_signals())
@@ -113,8 +113,8 @@ def drive(runs: Sequence[TrainingRun], slots: Slots, stop_signal: Callable[[], i
         for run in training:
             run.load()
         started = time.monotonic()
-        limit = min(chunk, training[0].until_review, *ahead)
-        advanced = slots.advance({run.slot: run.target for run in training}, updates, limit)
+        limit = min(chunk, *(run.max_updates for run in training), *ahead)
+        advanced = slots.advance({run.slot: run.slot_target for run in training}, updates, limit)
         for run in training:
             run.attempt(run.advanced, advanced[run.slot])
 

@@ -1,6 +1,6 @@
 """A run while it trains: what the host does for it between chunks of compiled steps.
 
-The clock only times saves. Whatever affects a result falls at a fixed count of episodes or updates.
+The wall clock only times saves. Whatever affects a result falls at a fixed count of episodes, steps or updates.
 """
 
 import copy
@@ -30,14 +30,17 @@ from magellax.experiments.run.branching import start_branch
 from magellax.experiments.run.display import Display
 from magellax.experiments.run.files import RunFiles
 from magellax.experiments.run.findings import Findings
-from magellax.experiments.run.history import Progress
+from magellax.experiments.run.history import Progress, reached
 from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.run.slots import Advanced, Moment, Request, Slots, Target
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.statistics import objective
+from magellax.experiments.storage.budget import EPISODES, STEPS
 from magellax.experiments.storage.metrics import Line
+
+_NEVER = 2**31 - 1  # episodes or updates
 
 
 class TrainingRun:
@@ -45,7 +48,7 @@ class TrainingRun:
 
     def __init__(self, config: RunConfig, out: Path, programs: Programs, display: Display, writer: Writer) -> None:
         self.config, self.programs, self.display, self.writer = config, programs, display, writer
-        self.files = RunFiles(config, out, programs, display)
+        self.files, self.budget = RunFiles(config, out, programs, display), config.budget
         self.clock: Callable[[], float] = time.monotonic
         self.state: Any = None  # None before it starts, and while the state is in its slot
         self.progress, self.now = Progress(), Moment(0, 0)
@@ -82,12 +85,14 @@ class TrainingRun:
             self._end(None)
             return
         if restored:
-            self.display.note(f"resuming at {int(self.state.episodes):,} episodes")
+            self.display.note(f"resuming at {self.budget.words(reached(restored, self.budget.clock))}")
         else:
             if config.branch_from is not None:
                 branch = start_branch(config, self.engine, self.programs.plan.goals, self.display.warn)
                 self.state, self.progress, files.record["parent"] = branch
-                self.display.note(f"branching from {config.branch_from} at {self.progress.evaluated_at:,} episodes")
+                self.display.note(
+                    f"branching from {config.branch_from} at {self.budget.words(self.progress.evaluated_at)}"
+                )
             self._open_files(None)
         hosts.agree()
 
@@ -107,27 +112,34 @@ class TrainingRun:
         self.progress = self.progress._replace(compile_seconds=compiled, step_bytes=programs.step_bytes)
         for hook in self.hooks:
             self.state = hook.begin(self.state, self.display.warn)
-        self.now = self._turned = Moment(int(self.state.episodes), int(self.state.updates))
-        self._reviewed_at = self.now.updates  # a saved state was reviewed before it was saved
+        self.now = Moment(int(self.state.episodes), int(self.state.updates))
+        self._turned_at, self._reviewed_at = self.at, self.now.updates  # a saved state was reviewed before it was saved
         keep_best = self._alone and config.keep_best is not False
         self._keep_best = keep_best and hosts.is_first()
         if (best_at := self.progress.best_at) is not None and not keep_best:
-            self.display.warn(f"the best checkpoint stays the one at {best_at:,} episodes, as keep_best is now off")
+            self.display.warn(
+                f"the best checkpoint stays the one at {self.budget.words(best_at)}, as keep_best is now off"
+            )
 
         # An early save reveals a bad disk at once, and frees a branch from its parent. It would double a batch's saves.
         if is_new and (self._alone or config.branch_from is not None):
             self._save(self.progress)
         hosts.agree()
         if is_new or self.now.updates == 0:
-            slots.evaluate(slot, self.state, self._request(self._moment(), self.files.write_first_evaluation))
+            write = partial(self.files.write_first_evaluation, self.at)
+            slots.evaluate(slot, self.state, self._request(self._moment(), write))
         self._saved_at = self.clock()
         self._began = self._saved_at - self.progress.seconds
-        steps = self.now.updates * self.engine.env_steps
-        self._panel.enter_context(self.display.training(self.now.episodes, steps, panel=self._alone))
+        self._panel.enter_context(self.display.training(self.at, self._counts(self.now)[STEPS], panel=self._alone))
+
+    @property
+    def at(self) -> int:
+        """Where the run is, on its clock."""
+        return self._counts(self.now)[self.budget.clock]
 
     @property
     def finished(self) -> bool:
-        return self.now.episodes >= self.config.episodes
+        return self.at >= self.budget.length
 
     @property
     def awaits_evaluation(self) -> bool:
@@ -137,16 +149,24 @@ class TrainingRun:
     def target(self) -> Target:
         """The run stops at the next goal change or multiple of `keep_every`, or at the end."""
         config, every = self.config, self.config.evaluation.every
-        stops = [config.episodes, *(change.episodes for change in config.changes[self.progress.changes :])]
+        stops = [self.budget.length, *(change.at for change in config.changes[self.progress.changes :])]
         if config.keep_every:
-            stops.append(_next_multiple(self._turned.episodes, config.keep_every))
+            stops.append(_next_multiple(self._turned_at, config.keep_every))
         return Target(min(stops), _next_multiple(self.progress.evaluated_at, every), every)
 
     @property
-    def until_review(self) -> int:
-        """The number of updates until a hook next reviews the state."""
-        periods = (hook.review_every for hook in self.hooks if hook.review_every)
-        return min((period - self.now.updates % period for period in periods), default=2**30)
+    def slot_target(self) -> Target:
+        """Only the device can tell when episodes end. Steps follow from updates, so `max_updates` meets those."""
+        return self.target if self.budget.clock == EPISODES else Target(_NEVER, _NEVER, _NEVER)
+
+    @property
+    def max_updates(self) -> int:
+        """The updates until the host must see the state: for a hook's review, extra episodes or a count of steps."""
+        limits = [every - self.now.updates % every for hook in self.hooks if (every := hook.review_every)]
+        if self.budget.clock == STEPS:
+            steps = min(self.target.stop, self.target.due_at) - self.at
+            limits.append(1 if self.engine.curriculum.plays_episodes else math.ceil(steps / self.engine.env_steps))
+        return min(limits, default=_NEVER)
 
     def load(self) -> None:
         """Hand the state to its slot, unless it is there already."""
@@ -157,7 +177,9 @@ class TrainingRun:
     def advanced(self, advanced: Advanced) -> None:
         """Take note of a chunk of training."""
         self.now, self._error, snapshot = advanced
-        self.display.advanced(self.now.episodes, self.now.updates * self.engine.env_steps)
+        if self.budget.clock == STEPS and self.engine.curriculum.plays_episodes:
+            self._charge(int(self.engine.curriculum.evaluation_episodes(self.slots.take(self.slot).curriculum)))
+        self.display.advanced(self.at, self._counts(self.now)[STEPS])
         if snapshot is not None:
             self.slots.waiting[self.slot] = self._request_line(snapshot)
             self._count_line(snapshot)
@@ -167,7 +189,7 @@ class TrainingRun:
         if failed_write := self.writer.error:
             raise failed_write
         stop, due_at, _ = self.target
-        is_due = self.now.episodes >= min(stop, due_at) or self._save_due or self._reviewers()
+        is_due = self.at >= min(stop, due_at) or self._save_due or self._reviewers()
         if not (is_due or signal or self._error):
             return
         taken = None
@@ -179,7 +201,7 @@ class TrainingRun:
             self._turn(signal)
         except RewardError as error:
             self._save(self._stamped())
-            saved = f"The run is saved at {self.now.episodes:,} episodes; the same command continues"
+            saved = f"The run is saved at {self.budget.words(self.at)}; the same command continues"
             raise RewardError(f"{error}. {saved}") from error
         if self.state is taken and not self.finished:
             self.state = None  # its slot still has it
@@ -189,30 +211,41 @@ class TrainingRun:
         self._panel.close()
         self.writer.abandon()
 
+    def _counts(self, moment: Moment) -> dict[str, int]:
+        steps = moment.updates * self.engine.env_steps + self.progress.extra_steps
+        return {EPISODES: moment.episodes, STEPS: steps, "updates": moment.updates}
+
+    def _charge(self, played: int) -> None:
+        """Count the curriculum's new extra episodes at the mean length of training's so far, up to the step limit."""
+        engine, progress = self.engine, self.progress
+        length = min(self.now.updates * engine.env_steps / max(self.now.episodes, 1), engine.env.max_steps)
+        steps = progress.extra_steps + round((played - progress.extra_episodes) * length)
+        self.progress = progress._replace(extra_episodes=played, extra_steps=steps)
+
     def _turn(self, signal: int | None) -> None:
-        config, episodes = self.config, self.now.episodes
+        config, at = self.config, self.at
         alarms = [hook.review(self.state) for hook in self._reviewers()]
         alarm, self._reviewed_at = next(filter(None, alarms), None), self.now.updates
 
         # An evaluation can be long, so after a signal it is left for the resumed run.
-        scheduled = episodes >= self.target.due_at
-        if signal is None and (scheduled or (self.finished and episodes > self.progress.evaluated_at)):
+        scheduled = at >= self.target.due_at
+        if signal is None and (scheduled or (self.finished and at > self.progress.evaluated_at)):
             self._evaluate(scheduled=scheduled)
         must_save = alarm or signal or self._save_due
         if self.finished and self.awaits_evaluation and not must_save:
             return  # it trains no more, so it can wait until its batch is next evaluated
 
-        every, before, self._turned = config.keep_every, self._turned.episodes, self.now
-        milestone = episodes // every * every if every and episodes // every > before // every else None
+        every, before, self._turned_at = config.keep_every, self._turned_at, at
+        milestone = at // every * every if every and at // every > before // every else None
         if must_save or self.finished or milestone:
             self._save(self._stamped(milestone))
-        if self.finished and self.progress.evaluated_at == episodes:
+        if self.finished and self.progress.evaluated_at == at:
             self.writer.submit(partial(self.files.write_summary, self.progress))
             self._end(None)
         elif alarm:
-            raise Alarm(alarm, episodes, str(self.files.folder.path))
+            raise Alarm(alarm, self.budget.words(at), str(self.files.folder.path))
         elif signal:
-            raise Interrupted(signal, episodes)
+            raise Interrupted(signal, self.budget.words(at))
         else:
             self._change_goals()
 
@@ -222,8 +255,8 @@ class TrainingRun:
         return [] if updates == self._reviewed_at else list(due)
 
     def _change_goals(self) -> None:
-        for episodes, kind, name in self.config.changes[self.progress.changes :]:
-            if episodes > self.now.episodes:
+        for at, kind, name in self.config.changes[self.progress.changes :]:
+            if at > self.at:
                 break
             hosts.agree()
             number = self.progress.changes + 1
@@ -236,7 +269,7 @@ class TrainingRun:
                 self.state = change(self.engine, self.state, np.asarray(goals.rows)[: int(goals.size)])
             self.progress = self.progress._replace(changes=number, best_score=None)  # other goals, other scores
             typed = self.config.goal_changes[number - 1]
-            self.display.note(f"goals changed at {self.now.episodes:,} episodes: {typed}")
+            self.display.note(f"goals changed at {self.budget.words(self.at)}: {typed}")
 
     def _evaluate(self, *, scheduled: bool) -> None:
         moment = self._moment()
@@ -248,7 +281,7 @@ class TrainingRun:
         best = -math.inf if self.progress.best_score is None else self.progress.best_score
         if self._keep_best and (score := objective(self._line)) >= best:
             # A save at each new best would outlast training on an accelerator, so only the latest is ever written.
-            self.progress = self.progress._replace(best_at=moment.episodes, best_score=score)
+            self.progress = self.progress._replace(best_at=self.at, best_score=score)
             self._best = None  # so that there are never two copies
             self._best = jax.tree.map(np.array, self.state), self._notes(self._stamped())
 
@@ -266,8 +299,7 @@ class TrainingRun:
         return Request(findings.inputs, receive)
 
     def _request_line(self, moment: Moment) -> Request:
-        steps, seconds = moment.updates * self.engine.env_steps, round(self.clock() - self._began, 3)
-        counts = {"episodes": moment.episodes, "env_steps": steps, "updates": moment.updates, "seconds": seconds}
+        counts = self._counts(moment) | {"seconds": round(self.clock() - self._began, 3)}
 
         def write(findings: Findings) -> None:
             self._line = counts | findings.scores() | summarize_counters(self.engine, findings.counters)
@@ -277,7 +309,8 @@ class TrainingRun:
         return self._request(moment, write)
 
     def _count_line(self, moment: Moment) -> None:
-        self.progress = self.progress._replace(lines=self.progress.lines + 1, evaluated_at=moment.episodes)
+        at = self._counts(moment)[self.budget.clock]
+        self.progress = self.progress._replace(lines=self.progress.lines + 1, evaluated_at=at)
         for name in ("learner", "estimator"):
             if rate_is_spent(getattr(self.config, name), moment.updates):
                 self.display.warn_once(
@@ -294,14 +327,15 @@ class TrainingRun:
         if self.awaits_evaluation:  # a checkpoint follows the lines that it counts
             self.slots.flush()
         best, self._best, self.progress = self._best, None, progress
-        states = [best] if best and best[1]["episodes"] != progress.episodes else []
+        states = [best] if best and best[1][self.budget.clock] != self.at else []
         states.append((self.state, self._notes(progress)))
         self.writer.submit_save(partial(self.files.save, states), kept=progress.milestone is not None)
         self._saved_at = self.clock()
 
     def _stamped(self, milestone: int | None = None) -> Progress:
-        seconds, length = self.clock() - self._began, self.config.episodes if self.finished else None
-        return self.progress._replace(seconds=seconds, episodes=self.now.episodes, milestone=milestone, length=length)
+        seconds, length = self.clock() - self._began, self.budget.length if self.finished else None
+        progress = self.progress._replace(episodes=self.now.episodes, env_steps=self._counts(self.now)[STEPS])
+        return progress._replace(seconds=seconds, milestone=milestone, length=length)
 
     def _notes(self, progress: Progress) -> Notes:
         return progress._asdict() | {"hooks": copy.deepcopy(self._hook_notes)}

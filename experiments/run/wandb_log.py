@@ -53,12 +53,12 @@ def mirror(
     if run is None:
         yield lambda line: None
         return
-    first = run.step
+    first, clock = run.step, config.budget.clock
 
     def send(line: Line) -> None:
         try:
-            if line["episodes"] >= first:
-                run.log(line, step=line["episodes"], commit=True)
+            if line[clock] >= first:
+                run.log(line, step=line[clock], commit=True)
         except Exception as error:
             warn(f"a line did not reach Weights & Biases ({error})")
 

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from magellax.experiments.parsing import local_path
 from magellax.experiments.storage import migration
+from magellax.experiments.storage.budget import Budget
 
 FORMAT = 2
 CONFIG, METRICS, SUMMARY, REPORT = "config.json", "metrics.jsonl", "summary.json", "report.html"
@@ -157,7 +158,7 @@ class RunFolder(Folder):
         self.require(CONFIG, settings, ["episodes", "branch_from", "evaluation.train", "evaluation.every"])
         if settings["branch_from"] is not None:
             self.require(CONFIG, record, ["parent"])
-            self.require(CONFIG, record["parent"], ["episodes"])
+            self.require(CONFIG, record["parent"], [Budget.of(settings.get).clock])
         return record
 
     def read_json(self, name: str) -> Any:

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from magellax.experiments.storage import migration
+from magellax.experiments.storage.budget import EPISODES
 from magellax.experiments.storage.folder import METRICS, SUMMARY, RunFolder, warn
 
 Line = dict[str, Any]
@@ -110,9 +111,9 @@ def names_under(line: Line, prefix: str) -> list[str]:
 
 
 def mastered_at(
-    lines: Iterable[Line], categories: Sequence[str], episodes_each: int, every: int
+    lines: Iterable[Line], categories: Sequence[str], episodes_each: int, every: int, clock: str = EPISODES
 ) -> dict[str, int | None]:
-    """Return each category's episode count at the first of three consecutive train-split evaluations above 0.9.
+    """Return each category's count on `clock` at the first of three consecutive train-split evaluations above 0.9.
 
     A final line between two scheduled ones does not count, as it may follow the previous one by a single update.
     """
@@ -122,13 +123,13 @@ def mastered_at(
     streak: Counter[str] = Counter()
     began, period = {}, 0
     for line in lines:
-        period, before = line["episodes"] // every, period
+        period, before = line[clock] // every, period
         if period == before:
             continue
         for category in categories:
             streak[category] = streak[category] + 1 if line.get(f"success/train/{category}", 0) > MASTERY_SUCCESS else 0
             if streak[category] == 1:
-                began[category] = line["episodes"]
+                began[category] = line[clock]
             if streak[category] == MASTERY_STREAK and mastered[category] is None:
                 mastered[category] = began[category]
     return mastered

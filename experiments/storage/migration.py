@@ -42,6 +42,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "verbatim": False,
     },
     "RunConfig": {
+        "env_steps": None,
         "reward": None,
         "checkpoint": None,
         "quick_compile": False,

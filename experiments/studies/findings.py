@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from magellax.experiments import statistics
 from magellax.experiments.pages.parts import Chart, Series, points
 from magellax.experiments.statistics import Estimate
+from magellax.experiments.storage.budget import Budget, axis_title
 from magellax.experiments.studies.records import Reading, Record, episodes_of
 
 Verdict = Literal["reproduced", "not reproduced", "undecided"]
@@ -65,6 +66,11 @@ class Results:
         """The arms that have a finished run, in the study's order."""
         return [label for label in self.settings if self.records.get(label)]
 
+    @property
+    def unit(self) -> str:
+        """What the arms' budgets count."""
+        return axis_title(Budget.of(settings.get) for settings in self.settings.values())
+
     def within(self, group: str) -> "Results":
         """The arms that are labelled "GROUP: NAME", by their names."""
         names = {label.removeprefix(f"{group}: "): label for label in self.settings if label.startswith(f"{group}: ")}
@@ -101,7 +107,7 @@ class Results:
 
     def chart(self, title: str, read: Reading, y_title: str, labels: Iterable[str] = (), **more: Any) -> Chart:
         """The curves of these arms, or of all. By default they lie between 0 and 1."""
-        more.setdefault("y", (0, 1))
+        more = {"y": (0, 1), "x_title": self.unit} | more
         return Chart(title, [self.curve(label, read) for label in labels or self.settings], y_title, **more)
 
 

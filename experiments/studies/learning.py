@@ -44,7 +44,7 @@ def all_mastered(record: Record) -> int | None:
 
 
 def median_mastery(results: Results, label: str, category: str | None = None) -> Median:
-    """Episodes to master a category, or all of them."""
+    """The time to master a category, or all of them."""
     read = all_mastered if category is None else entry("mastered", category)
     return median_episodes(list(map(read, results.records[label].values())))
 
@@ -100,4 +100,4 @@ def mastery_section(results: Results) -> Section:
         "The median over seeds, and how many got there. There is a median only where more than half did. A lapse is an "
         f"evaluation at which a category, once mastered, is at {MASTERY_SUCCESS} or under."
     )
-    return section("Episodes to mastery", about, map(row, results.labels))
+    return section(f"{results.unit.capitalize()} to mastery", about, map(row, results.labels))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from magellax.experiments.statistics import Measure, curve, reachable
+from magellax.experiments.storage.budget import EPISODES, STEPS
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import Line
 from magellax.experiments.sweep.status import SweepRun
@@ -35,18 +36,18 @@ class Finished:
         return self.run.metrics()
 
     @cached_property
-    def episodes(self) -> range:
-        """The episode counts of its scheduled evaluations. A branch's begin after its parent's end."""
-        every, wanted = map(self.run.variant.value, ("evaluation.every", "episodes"))
-        start = self.folder.read_record().get("parent", {}).get("episodes", 0)
+    def schedule(self) -> range:
+        """Its scheduled evaluations, on its clock. A branch's begin after its parent's end."""
+        every, (clock, wanted) = self.run.variant.value("evaluation.every"), self.run.variant.budget
+        start = self.folder.read_record().get("parent", {}).get(clock, 0)
         return range((start // every + 1) * every, wanted + 1, every)
 
     def categories(self, split: str = "train") -> list[str]:
         return reachable(self.lines, split)
 
     def values(self, measure: Measure) -> np.ndarray:
-        """The measure at each scheduled evaluation."""
-        return curve(self.lines, measure, self.episodes)
+        """The measure at each scheduled evaluation. One that the run jumped over takes the next that it had."""
+        return curve(self.lines, measure, self.schedule, self.run.variant.budget.clock)
 
     def errors(self, estimated: str, reference: str, split: str = "train") -> np.ndarray:
         """float[categories, evaluations]: the gap between two metrics that end in /<split>/<category>."""
@@ -55,11 +56,11 @@ class Finished:
 
     def grid(self) -> dict[str, list[int]]:
         """The evaluation schedule as a record's entry, which `episodes_of` reads."""
-        return {"episodes": [self.episodes.start, self.episodes[-1], self.episodes.step]}
+        return {self.run.variant.budget.clock: [self.schedule.start, self.schedule[-1], self.schedule.step]}
 
     def mastered(self) -> dict[str, int | None]:
-        """Episodes to mastery for each category, rounded down to the evaluation schedule."""
-        every, found = self.episodes.step, self.run.variant.mastered_at(self.lines, self.categories())
+        """The time to mastery for each category, rounded down to the evaluation schedule."""
+        every, found = self.schedule.step, self.run.variant.mastered_at(self.lines, self.categories())
         return {name: None if at is None else at // every * every for name, at in found.items()}
 
 
@@ -80,7 +81,8 @@ def mean(*keys: str) -> Reading:
 
 
 def episodes_of(record: Record) -> np.ndarray:
-    first, last, step = record["episodes"]
+    """A record's evaluations, in episodes or, under a budget of steps, in those."""
+    first, last, step = record.get(EPISODES) or record[STEPS]
     return np.arange(first, last + 1, step)
 
 

@@ -60,12 +60,12 @@ def record(run: Finished) -> Record:
         "steps_per_second": round(float(np.quantile(steps / seconds, 0.9))),
         "step_bytes": summary.get("step_bytes") or None,
         "mastered": run.mastered(),
-        "trained": run.episodes[-1],
+        "trained": run.schedule[-1],
     }
     if (last := all_mastered(found)) and run.run.label in AXES["environments"]:
         config = dataclasses.replace(stored_config(run.folder.read_record()["settings"]), seed=0, episodes=1)
         found |= {
-            "updates": run.values("updates")[run.episodes.index(last)],
+            "updates": run.values("updates")[run.schedule.index(last)],
             "modelled_ms": _modelled_ms(config.to_json()),
         }
     return found

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from magellax.experiments.statistics import reachable
+from magellax.experiments.storage.budget import Budget
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.storage.metrics import MASTERY_STREAK, read_lines
 from magellax.experiments.studies.catalogue import find_study
@@ -22,12 +23,12 @@ from magellax.experiments.sweep.stored import StoredSweep
 class Staged(SweepRun):
     """One arm's run for one seed, either done or pending. Arms with equal settings share a folder."""
 
-    is_final: bool = True  # False if another stretch of episodes may follow
+    is_final: bool = True  # False if another stretch may follow
 
     @property
     def goal(self) -> tuple[Path, int]:
-        """Its folder, and the episodes that it is to reach there."""
-        return self.folder, self.variant.value("episodes")
+        """Its folder, and the length that it is to reach there."""
+        return self.folder, self.variant.budget.length
 
 
 class Stager:
@@ -58,15 +59,14 @@ class Stager:
         if (arm.label, parent) in self._variants:
             return self._variants[arm.label, parent]
         base = dict(arm.settings) | ({} if parent is None else {"branch_from": str(parent.absolute())})
-        # Episodes on an axis count in a run's name. No other sweep can then take a parent past its branching point.
+        # A budget on an axis counts in a run's name. No other sweep can then take a parent past its branching point.
         is_parent = any(one.parent == arm.label for one in self.stored.arms)
-        point = Point(arm.label, {"episodes": base.pop("episodes")} if is_parent else {})
+        clock = Budget.of(base.get).clock
+        point = Point(arm.label, {clock: base.pop(clock)} if is_parent else {})
         (variant,) = plan_sweep(Sweep(base, ((point,),), tuple(arm.seeds), SlurmSettings()), self.known).variants
-        budget, every = variant.value("episodes"), variant.value("evaluation.every")
+        budget, every = variant.budget.length, variant.value("evaluation.every")
         if budget % every:
-            raise ValueError(
-                f"{arm.label} needs a multiple of evaluation.every ({every:,}) as episodes, not {budget:,}"
-            )
+            raise ValueError(f"{arm.label} needs a multiple of evaluation.every ({every:,}) as {clock}, not {budget:,}")
         return self._variants.setdefault((arm.label, parent), variant)
 
 
@@ -75,7 +75,7 @@ def plan_of(staged: Sequence[Staged], labels: Sequence[str]) -> Plan:
     chosen = [run for run in staged if run.label in labels]
     parents = {run.variant.value("branch_from") for run in chosen if run.state != "done"}
     for run in staged:
-        if str(run.folder.resolve()) in parents and run.episodes > run.metrics()[-1]["episodes"]:
+        if str(run.folder.resolve()) in parents and run.latest() > run.metrics()[-1][run.variant.budget.clock]:
             raise ValueError(
                 f"{run.folder} has trained past the point where {run.label} branches; give another --store"
             )
@@ -87,11 +87,11 @@ def plan_of(staged: Sequence[Staged], labels: Sequence[str]) -> Plan:
 
 
 def _staged(arm: Arm, variant: Variant, seed: int, store: Path) -> Staged:
-    folder, budget = store / variant.run_name(seed), variant.value("episodes")
-    episodes, mastered = (budget, True) if arm.stretch is None else _next_stretch(folder, variant, arm.stretch)
-    variant = variant._replace(changes={**variant.changes, "episodes": min(episodes, budget)})
+    folder, budget = store / variant.run_name(seed), variant.budget.length
+    length, mastered = (budget, True) if arm.stretch is None else _next_stretch(folder, variant, arm.stretch)
+    variant = variant.lasting(min(length, budget))
     state: State = "done" if is_done(folder, variant.value) else "pending"
-    return Staged(folder.name, variant, seed, folder, state, is_final=mastered or episodes >= budget)
+    return Staged(folder.name, variant, seed, folder, state, is_final=mastered or length >= budget)
 
 
 def _next_stretch(folder: Path, variant: Variant, stretch: int) -> tuple[int, bool]:
@@ -101,6 +101,6 @@ def _next_stretch(folder: Path, variant: Variant, stretch: int) -> tuple[int, bo
     lines = list(read_lines(RunFolder(folder)))
     found = variant.mastered_at(lines, reachable(lines)).values()
     if not lines or None in found:
-        return ((lines[-1]["episodes"] if lines else 0) // stretch + 1) * stretch, False
+        return ((lines[-1][variant.budget.clock] if lines else 0) // stretch + 1) * stretch, False
     confirmed = (max(at or 0 for at in found) // every + MASTERY_STREAK - 1) * every
     return math.ceil(confirmed / stretch) * stretch, True

@@ -9,6 +9,7 @@ import numpy as np
 from magellax.experiments.pages.parts import Cell, Chart, Fold, Range, Row, Section, Series, points, section, words
 from magellax.experiments.pages.sections import optimization_metrics
 from magellax.experiments.statistics import Interval, Measure, band, iqm, mean_success, rate, reachable, t_interval
+from magellax.experiments.storage.budget import axis_title
 from magellax.experiments.storage.metrics import Line, names_under
 from magellax.experiments.sweep.variants import VariantRuns
 
@@ -73,14 +74,15 @@ def _chart(
     y: Range | None = (0, 1),
     against: str | None = None,
 ) -> Chart:
-    """Each variant's statistic over seeds within its band, against episodes or another metric."""
+    """Each variant's statistic over seeds within its band, against its clock or another metric."""
 
     def series(one: VariantRuns) -> Series:
         x, values = one.known(measure, against)
         return Series(one.label, points(x, *summarise(values)) if len(x) else [])
 
-    x = None if against else (0, max(one.variant.value("episodes") for one in variants))
-    return Chart(title, list(map(series, variants)), y_title, against or "episodes", x=x, y=y)
+    budgets = [one.variant.budget for one in variants]
+    x = None if against else (0, max(budget.length for budget in budgets))
+    return Chart(title, list(map(series, variants)), y_title, against or axis_title(budgets), x=x, y=y)
 
 
 def _mean_error(line: Line, split: str) -> float:

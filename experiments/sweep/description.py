@@ -189,7 +189,7 @@ def _is_whole(base: Mapping[str, Any], axes: Iterable[tuple[Point, ...]], name: 
 
 def _halving(table: Any) -> Halving:
     if not isinstance(table, Mapping) or "first" not in table or not table.keys() <= {"first", "factor"}:
-        raise ValueError(f"[halving] takes first, the episodes of its first round, and may take factor; got {table!r}")
+        raise ValueError(f"[halving] takes first, the length of its first round, and may take factor; got {table!r}")
     return Halving(**{name: typed_value(f"halving.{name}", value, int) for name, value in table.items()})
 
 

@@ -33,8 +33,8 @@ def status_lines(runs: Sequence[SweepRun]) -> list[str]:
 
 
 def _detail(run: SweepRun) -> str:
-    episodes = 0 if run.state == "done" else run.episodes
-    parts = [f"{episodes:,}/{run.variant.value('episodes'):,} episodes"] * (episodes > 0)
-    parts += [f"stopped by halving at {run.variant.value('episodes'):,} episodes"] * run.variant.stopped
+    at = 0 if run.state == "done" else run.latest()
+    parts = [f"{at:,}/{run.variant.budget}"] * (at > 0)
+    parts += [f"stopped by halving at {run.variant.budget}"] * run.variant.stopped
     parts += [f"Slurm job {run.job}"] * (run.job is not None) + [printable(run.cause)] * bool(run.cause)
     return f"  ({'; '.join(parts)})" if parts else ""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from magellax.experiments.formatting import counted, duration, size_words
+from magellax.experiments.storage.budget import CLOCKS, Budget
 from magellax.experiments.sweep.description import Sweep
 from magellax.experiments.sweep.display import describe_layout, run_lines
 from magellax.experiments.sweep.folder import SweepFolder, Task
@@ -34,8 +35,9 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm
             likely_end(plan, sweep.halving),
             (f"{counted(count, 'variant')} to {end:,}" for end, count in rounds),
         )
+        unit = CLOCKS[plan.variants[0].budget.clock]
         notes.append(
-            f"halving: {', '.join(steps)} episodes. States and estimates are as if the first variants won, with no tie"
+            f"halving: {', '.join(steps)} {unit}. States and estimates are as if the first variants won, with no tie"
         )
     runs = read_states(folder, plan, store_of(folder, store))
     tasks = missing_tasks(runs)
@@ -76,11 +78,11 @@ def dry_run(sweep: Sweep, out: Path, launch: Launch, store: Path | None, confirm
 
 
 def _estimates(found: Preflight, layout: Layout, tasks: Sequence[Task]) -> str:
-    episodes: Counter[int] = Counter()
+    units: Counter[int] = Counter()
     for task in tasks:
-        episodes[task.group] += task.settings["episodes"]
-    costs = {group: found.cost(group) for group in episodes}
-    seconds = sum(costs[group].episode_seconds * count for group, count in episodes.items())
+        units[task.group] += Budget.of(task.settings.get).length
+    costs = {group: found.cost(group) for group in units}
+    seconds = sum(costs[group].unit_seconds * count for group, count in units.items())
     memory = max(cost.shared_bytes + layout.batches[group] * cost.run_bytes for group, cost in costs.items())
     if found.machine.platform == "cpu":
         time, memory, where = f"roughly {duration(seconds)}", memory * layout.workers, "in all"

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from magellax.experiments.scenarios import MAX_PEOPLE
 from magellax.experiments.storage import migration
+from magellax.experiments.storage.budget import STEPS, Budget
 from magellax.experiments.storage.folder import CONFIG, SUMMARY, Folder, RunFolder
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, mastered_at, read_lines
 
@@ -57,12 +58,16 @@ class Variant(NamedTuple):
     base: Mapping[str, Any]  # every setting, and shared by many variants
     changes: Mapping[str, Any]
     seeds: Sequence[int] | None = None  # None takes the plan's. Only studies set it
-    stopped: bool = False  # by halving, at the episodes that it has here
+    stopped: bool = False  # by halving, at the length that it has here
     chosen: Sequence[str] = ()  # as in `Base`
 
     @property
     def settings(self) -> dict[str, Any]:
         return {**self.base, **self.changes}
+
+    @property
+    def budget(self) -> Budget:
+        return Budget.of(self.value)
 
     @property
     def environment(self) -> str:
@@ -76,8 +81,12 @@ class Variant(NamedTuple):
         """A setting or the preset. None also if the variant's curriculum, say, has no such setting."""
         return self.preset if name == "preset" else self.changes.get(name, self.base.get(name))
 
+    def lasting(self, length: int) -> "Variant":
+        return self._replace(changes={**self.changes, self.budget.clock: length})
+
     def mastered_at(self, lines: Sequence[Line], categories: Sequence[str]) -> dict[str, int | None]:
-        return mastered_at(lines, categories, self.value("evaluation.train"), self.value("evaluation.every"))
+        size, every = self.value("evaluation.train"), self.value("evaluation.every")
+        return mastered_at(lines, categories, size, every, self.budget.clock)
 
 
 class Task(NamedTuple):
@@ -114,15 +123,22 @@ class Plan:
 
 
 def is_done(run: Path, setting: Callable[[str], Any]) -> bool:
-    """Whether a run has reached its episodes. A longer run counts too, if it was evaluated at that length."""
-    folder, wanted = RunFolder(run), setting("episodes")
+    """Whether a run has spent its budget. A longer run counts too, if it was evaluated at that length."""
+    folder, (clock, wanted) = RunFolder(run), Budget.of(setting)
     max_per_env = setting("rollout.steps") or setting("rollout.group_size") or MAX_PEOPLE
-    ending = range(wanted, wanted + setting("rollout.envs") * max_per_env)  # within one step
+
+    def ends(line: Line) -> bool:
+        update = line[STEPS] / line["updates"] if clock == STEPS else setting("rollout.envs") * max_per_env
+        return 0 <= line[clock] - wanted < update
+
     try:
-        if (Folder(run).read_json(SUMMARY) or {}).get("episodes") in ending:
+        if (summary := Folder(run).read_json(SUMMARY)) and ends(summary):
             return True
-        further = folder.read_json(CONFIG)["settings"]["episodes"] > wanted
-        return further and any(line["episodes"] in ending for line in read_lines(folder))
+        # A curriculum's extra episodes may carry a run far past its end, or past an evaluation, in one update.
+        if folder.read_json(CONFIG)["settings"][clock] <= wanted:
+            return summary[clock] >= wanted
+        scheduled = clock == STEPS and wanted % setting("evaluation.every") == 0
+        return any(ends(line) or (scheduled and line[clock] >= wanted) for line in read_lines(folder))
     except (ValueError, KeyError, TypeError, AttributeError):  # training writes a missing or damaged summary again
         return False
 

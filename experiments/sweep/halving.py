@@ -21,7 +21,7 @@ from magellax.experiments.sweep.variants import by_variant, leaders, rankings, w
 class Halving:
     """The table [halving]."""
 
-    first: int  # episodes in the first round
+    first: int  # episodes or steps in the first round
     factor: int = 3  # each round is this many times as long as the last, for one variant in this many
 
     def __post_init__(self) -> None:
@@ -29,23 +29,25 @@ class Halving:
             raise ValueError("halving.first must be at least 1, and halving.factor at least 2")
 
     def rounds(self, plan: Plan) -> list[tuple[int, int]]:
-        """The episodes and the number of variants of each round. A plan that cannot be halved raises ValueError."""
-        episodes, *others = {variant.value("episodes") for variant in plan.variants}
+        """The length and the number of variants of each round. A plan that cannot be halved raises ValueError."""
+        budget, *others = {variant.budget for variant in plan.variants}
         if others:
-            raise ValueError("halving compares variants of one length; set episodes in [base], and on no axis")
-        if self.first >= episodes:
-            raise ValueError(f"halving.first must be less than episodes ({episodes:,}), but got {self.first:,}")
+            raise ValueError(
+                "halving compares variants of one length; set episodes or env_steps in [base], and on no axis"
+            )
+        if self.first >= budget.length:
+            raise ValueError(f"halving.first must be less than {budget.clock} ({budget.length:,}), not {self.first:,}")
         for variant in plan.variants:
             if self.first % (every := variant.value("evaluation.every")):
                 raise ValueError(f"halving.first must be a multiple of evaluation.every ({every:,}); change either")
             if any(whole_number(change.partition(":")[0]) >= self.first for change in variant.value("goal_changes")):
                 raise ValueError("halving.first must come after the last of goal_changes; raise it")
         sizes, lengths = Counter(variant.environment for variant in plan.variants).values(), [self.first]
-        while lengths[-1] < episodes and self.places(max(sizes), len(lengths) - 1) > 1:
+        while lengths[-1] < budget.length and self.places(max(sizes), len(lengths) - 1) > 1:
             lengths.append(lengths[-1] * self.factor)
         return [
             (length, sum(self.places(size, number) for size in sizes))
-            for number, length in enumerate([*lengths[:-1], episodes])
+            for number, length in enumerate([*lengths[:-1], budget.length])
         ]
 
     def places(self, size: int, number: int) -> int:
@@ -60,7 +62,8 @@ def run_rounds(
     rounds, going = halving.rounds(plan), {variant.name for variant in plan.variants}
     sizes = Counter(variant.environment for variant in plan.variants)
     runs: list[SweepRun] = []
-    for number, (episodes, _) in enumerate(rounds):
+    words = plan.variants[0].budget.words
+    for number, (length, _) in enumerate(rounds):
         if runs:
             if not all(run.is_settled for run in runs):
                 break
@@ -69,11 +72,9 @@ def run_rounds(
                 places = halving.places(sizes[order[0].one.variant.environment], number)
                 going |= {entry.one.variant.name for entry in leaders(order, places)}
                 if (count := len(leaders(order, places))) > places:
-                    tie = f"halving: a tie takes {count:,} variants to {episodes:,} episodes, in place of {places:,}"
+                    tie = f"halving: a tie takes {count:,} variants to {words(length)}, in place of {places:,}"
                     note(printable(within(tie, environment)))
-        variants = [
-            _lasting(one, episodes) if one.name in going else one._replace(stopped=True) for one in plan.variants
-        ]
+        variants = [one.lasting(length) if one.name in going else one._replace(stopped=True) for one in plan.variants]
         plan = dataclasses.replace(plan, variants=variants, rounds_left=len(rounds) - number - 1)
         runs = train(plan)
     return runs
@@ -87,10 +88,6 @@ def likely_end(plan: Plan, halving: Halving) -> Plan:
     def ended(variant: Variant) -> Variant:
         ranks[key := variant.environment] += 1
         reached = (end for number, (end, _) in enumerate(rounds) if ranks[key] <= halving.places(sizes[key], number))
-        return _lasting(variant, max(reached))
+        return variant.lasting(max(reached))
 
     return dataclasses.replace(plan, variants=list(map(ended, plan.variants)))
-
-
-def _lasting(variant: Variant, episodes: int) -> Variant:
-    return variant._replace(changes={**variant.changes, "episodes": episodes})

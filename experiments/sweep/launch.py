@@ -81,7 +81,7 @@ def run_sweep(
         if plan.rounds_left and all(run.is_settled for run in runs):
             return runs  # to launch a round that is over would forget the Slurm jobs of a later one
         going = [variant for variant in plan.variants if not variant.stopped]
-        launch.note(f"halving: {counted(len(going), 'variant')} to {going[0].value('episodes'):,} episodes")
+        launch.note(f"halving: {counted(len(going), 'variant')} to {going[0].budget}")
         return run_plan(plan, folder, runs_at, launch, leave={run.name for run in runs if run.diverged})
 
     if sweep.halving is None:

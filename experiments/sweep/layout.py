@@ -32,7 +32,9 @@ class Cost(NamedTuple):
 
     shared_bytes: float  # for a process, however many runs it has
     run_bytes: float
-    episode_seconds: float  # of arithmetic, with one accelerator or all cores to itself
+    unit_seconds: (
+        float  # of arithmetic for an episode or step of the budget, with one accelerator or all cores to itself
+    )
     batches_well: bool
 
 

@@ -26,7 +26,7 @@ def tie_words(tied: Sequence[Ranked], plan: Plan) -> str:
     value = iqm(list(tied[0].results.values()))
     return (
         f"{len(tied):,} variants tie for the highest {_result(tied[0], plan)}, at {value:.3f}: {labels}. "
-        "More episodes or seeds, or another rank_by, may part them."
+        "A larger budget, more seeds or another rank_by may part them."
     )
 
 
@@ -84,7 +84,7 @@ def _confirmation(best: Ranked, plan: Plan, folder: SweepFolder) -> list[Fold]:
         return []
     stored, store = folder.read_plan()
     tried, variant = stored.variants[-1], best.one.variant
-    is_current = (tried.name, tried.value("episodes")) == (variant.name, variant.value("episodes"))
+    is_current = (tried.name, tried.budget) == (variant.name, variant.budget)
     if not is_current or {*stored.seeds} & {*plan.seeds}:
         return []
     variants = by_variant(read_states(folder, stored, store))
@@ -109,7 +109,7 @@ def _against(name: str, entries: Sequence[Ranked], results: Sequence[Estimate], 
     for value, (one, _), (mean, low, high, *_) in zip(values, entries, results, strict=True):
         if numeric or str(value) in rows:
             x, y = (value, mean) if numeric else (mean, rows.index(str(value)))
-            label = f"stopped at {one.stopped_at:,} episodes" if one.stopped_at else "trained furthest"
+            label = f"stopped at {one.variant.budget}" if one.stopped_at else "trained furthest"
             dots.setdefault(label, []).append(Point(x, y, low, high, one.label))
     series = [Series(label if len(dots) > 1 else name, points) for label, points in dots.items()]
     if not numeric:

@@ -13,11 +13,12 @@ from magellax.engine.settings import check_settings
 from magellax.experiments.config.schema import RESUMABLE, explain_unknown, group_classes, read_choices, setting_types
 from magellax.experiments.config.values import typed_value
 from magellax.experiments.presets import SAVING
+from magellax.experiments.storage.budget import CLOCKS
 from magellax.experiments.sweep.description import Sweep, axis_names
 from magellax.experiments.sweep.folder import Plan, Variant
 from magellax.experiments.sweep.stored import StoredSweep, decisive, variant_name
 
-_HOST_ONLY = {"seed", "episodes", "wandb", "branch_from", "checkpoint", "evaluation.every", *SAVING}
+_HOST_ONLY = {"seed", *CLOCKS, "wandb", "branch_from", "checkpoint", "evaluation.every", *SAVING}
 _HOST_ONLY -= {"keep_best"}  # it decides whether a group can be batched
 
 
@@ -44,7 +45,7 @@ def plan_sweep(sweep: Sweep, stored: StoredSweep | None = None) -> Plan:
             raise ValueError(f"{error} (in the sweep's {point.label})" if sweep.axes else str(error)) from error
         stored.kept |= {name: words for name, words in base.kept.items() if name not in changes}
         settings = base.settings | changes
-        # A larger `episodes` in [base] extends the runs. A point that departs from it needs runs of its own.
+        # A larger budget in [base] extends the runs. A point that departs from it needs runs of its own.
         pinned = {name for name in point.resumable if settings[name] != sweep.base.get(name, base.unchosen.get(name))}
         name = variant_name(settings, pinned)
         if name not in variants:

@@ -50,7 +50,7 @@ def _group_cost(settings: Mapping[str, Any], goal_folder: str | None, target: De
         shared_bytes=memory.frozen + memory.process,
         # The estimate has two copies of the state. In a batch, a third may wait for its save during the steps.
         run_bytes=memory.state * (1.5 if target.is_accelerator else 1) + memory.activations + memory.batches,
-        episode_seconds=estimate.episode_seconds if timed else 0,
+        unit_seconds=estimate.unit_seconds if timed else 0,
         # A curriculum that plays episodes does so when its own run is due. Under `vmap`, it would at every step.
         batches_well=is_builtin(config.model)
         and not config.keep_best

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from magellax.experiments.formatting import csv_lines
+from magellax.experiments.storage.budget import CLOCKS, EPISODES
 from magellax.experiments.storage.folder import warn
 from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
 from magellax.experiments.sweep.folder import SweepFolder
@@ -29,19 +30,19 @@ def load_results(sweep: str | os.PathLike[str]) -> list[Row]:
 
 def rows(axes: Sequence[str], runs: Iterable[SweepRun]) -> Iterator[Row]:
     """The table's rows. A run with no evaluation has one too, and so does a category that was never mastered."""
+    runs = list(runs)
+    clocks = dict.fromkeys([EPISODES, *(run.variant.budget.clock for run in runs)])
     for run in runs:
-        settings = {"episodes_wanted" if name == "episodes" else name: _plain(run.variant.value(name)) for name in axes}
+        settings = {f"{name}_wanted" if name in CLOCKS else name: _plain(run.variant.value(name)) for name in axes}
         common = {"run": run.name, "variant": run.variant.label, **settings, "seed": run.seed, "state": run.state}
         lines = readable_metrics(run)
-        facts = [
-            (line["episodes"], name, value) for line in lines for name, value in line.items() if name != "episodes"
-        ]
-        facts += [(lines[-1]["episodes"], f"mastered_at/{name}", at) for name, at in mastery(run, lines).items()]
-        for episodes, name, value in facts or [(None, "", None)]:
+        facts = [(line, name, value) for line in lines for name, value in line.items() if name not in clocks]
+        facts += [(lines[-1], f"mastered_at/{name}", at) for name, at in mastery(run, lines).items()]
+        for line, name, value in facts or [({}, "", None)]:
             metric, split, category = _parts(name)
             yield {
                 **common,
-                "episodes": episodes,
+                **{clock: line.get(clock) for clock in clocks},
                 "metric": metric,
                 "split": split,
                 "category": category,
@@ -65,7 +66,7 @@ def check_metrics(run: SweepRun) -> SweepRun:
 
 
 def mastery(run: SweepRun, lines: Sequence[Line]) -> dict[str, int | None]:
-    """Episodes to mastery for each category that was evaluated, or nothing if the evaluations are too small to tell."""
+    """The time to mastery for each category that was evaluated, or nothing if the evaluations are too small to tell."""
     if run.variant.value("evaluation.train") < MASTERY_EPISODES:
         return {}
     categories = names_under({name: None for line in lines for name in line}, "success/train/")

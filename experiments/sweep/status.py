@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from magellax.experiments.storage.budget import EPISODES
 from magellax.experiments.storage.folder import AUDIT, METRICS, RunFolder
 from magellax.experiments.storage.metrics import Line, read_lines
 from magellax.experiments.sweep.folder import (
@@ -58,18 +59,21 @@ class SweepRun:
 
     @property
     def episodes(self) -> int:
-        """The episode count at its latest evaluation."""
+        return self.latest(EPISODES)
+
+    def latest(self, clock: str | None = None) -> int:
+        """The count at its latest evaluation, by default on its own clock."""
         try:
-            return int(json.loads(last_line(self.folder / METRICS))["episodes"])
+            return int(json.loads(last_line(self.folder / METRICS))[clock or self.variant.budget.clock])
         except (ValueError, KeyError, TypeError):
             return 0
 
     def metrics(self) -> list[Line]:
         """Its metrics lines up to this sweep's length. Another sweep may have trained it for longer."""
-        lines, wanted = [], self.variant.value("episodes")
+        lines, (clock, wanted) = [], self.variant.budget
         for line in read_lines(RunFolder(self.folder)):
             lines.append(line)
-            if line["episodes"] >= wanted:
+            if line[clock] >= wanted:
                 break
         return lines
 

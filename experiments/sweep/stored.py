@@ -14,13 +14,14 @@ from magellax.experiments.config.resolve import default_preset, resolve
 from magellax.experiments.config.schema import CHOICES, RESUMABLE, differences, group_classes
 from magellax.experiments.config.stored import origin_of, stored_config
 from magellax.experiments.config.values import typed_value
+from magellax.experiments.storage.budget import STEPS, Budget
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import CONFIRMATION, MANIFEST, Base, SweepFolder, Variant
 
 Settings = Mapping[str, Any]
 
 _DECISIVE = {*CHOICES, "branch_from", "goals", "goal_changes", "reward", "mind.memory", "rollout.envs"}
-_DECISIVE |= {"backbone.word_vectors"}  # a folder's path is made absolute
+_DECISIVE |= {STEPS, "backbone.word_vectors"}  # the last, as a folder's path is made absolute
 
 
 def decisive(settings: Settings) -> dict[str, Any]:
@@ -32,7 +33,8 @@ def decisive(settings: Settings) -> dict[str, Any]:
 def variant_name(settings: Settings, pinned: Collection[str] = ()) -> str:
     """The curriculum and a hash of the settings. Resumable ones count only if they are `pinned`."""
     ignored = RESUMABLE.difference(pinned) | {"seed"}
-    identity = json.dumps([(name, settings[name]) for name in sorted(settings) if name not in ignored])
+    clock = [STEPS] if settings.get(STEPS) else []
+    identity = json.dumps([*((name, settings[name]) for name in sorted(settings) if name not in ignored), *clock])
     slug = re.sub(r"[^a-z0-9]+", "-", settings["curriculum"].rpartition(":")[2].lower())[:32].strip("-") or "run"
     return f"{slug}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
@@ -82,14 +84,14 @@ class StoredSweep:
         """
         found = variant.name
         if found not in self._planned and self._held:
-            settings = variant.settings
+            settings, clock = variant.settings, variant.budget.clock
             alike = self._renamed(_choices(settings)).get(variant_name(settings), {})
             free = [name for name in alike if self._taken.get(name, variant.name) == variant.name]
             names = [name for name in free if all(alike[name][one] == settings[one] for one in on_axes)]
             if planned := [name for name in names if name in self._planned]:
                 found = max(planned, key=lambda name: self._planned[name].label == variant.label)
             elif found not in self._held:  # a parent must not train on, as later branches would start from there
-                found = next((name for name in names if "episodes" in on_axes or name not in self._parents), found)
+                found = next((name for name in names if clock in on_axes or name not in self._parents), found)
         self._taken[found] = variant.name
         return found
 
@@ -121,7 +123,7 @@ class StoredSweep:
                 if (names := tuple(stored)) not in added:
                     added[names] = stored_config(stored).settings()
                 settings = {**added[names], **stored}
-                if name not in (variant_name(settings), variant_name(settings, ["episodes"])):
+                if name not in (variant_name(settings), variant_name(settings, [Budget.of(settings.get).clock])):
                     renamed.setdefault(variant_name(settings), {})[name] = settings
         return renamed
 
@@ -143,6 +145,8 @@ def _under_defaults(preset: str | None, chosen: Settings, began: Settings, first
         then = _resolved(preset, {**first_chosen, **moved}).settings()
     classes, first_classes = group_classes(now), group_classes(then)
     replaced = {group for group in classes if classes[group] is not first_classes.get(group)}
+    if now[STEPS] and began[STEPS]:  # its default follows the budget, and a longer sweep keeps the schedule
+        now["evaluation.every"] = began["evaluation.every"]
     return RunConfig.from_settings(now | kept((n for n in now if n.rpartition(".")[0] not in replaced), now, then))
 
 

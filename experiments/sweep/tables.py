@@ -21,6 +21,7 @@ from magellax.experiments.statistics import (
     rate,
     sign_flip_p,
 )
+from magellax.experiments.storage.budget import CLOCKS, axis_title
 from magellax.experiments.storage.folder import REPORT, RunFolder
 from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, REWARD, Line, names_under
 from magellax.experiments.sweep.folder import ENVIRONMENT
@@ -28,7 +29,7 @@ from magellax.experiments.sweep.status import SweepRun
 from magellax.experiments.sweep.variants import VariantRuns, within
 
 MAX_ROWS = 200
-UNLIKE = (*ENVIRONMENT, "episodes", "branch_from", "checkpoint", "evaluation.every")
+UNLIKE = (*ENVIRONMENT, *CLOCKS, "branch_from", "checkpoint", "evaluation.every")
 _MAX_LINKS = 50  # for one variant
 
 
@@ -65,7 +66,8 @@ def mastery(variants: Sequence[VariantRuns]) -> Section:
         "The median over seeds, with its 95% interval from six seeds on, and how many got there. A run that ended or "
         "failed without mastery counts as inf, so there is a median only if more than half got there."
     )
-    return Section("Episodes to mastery", about, [Table(["variant", *categories], list(map(row, variants)))])
+    title = f"{axis_title(one.variant.budget for one in variants).capitalize()} to mastery"
+    return Section(title, about, [Table(["variant", *categories], list(map(row, variants)))])
 
 
 def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns, environment: str) -> Section:
@@ -74,7 +76,7 @@ def comparisons(variants: Sequence[VariantRuns], reference: VariantRuns, environ
         return [gap(ours, theirs), Tally(sum(x > 0 for x in gaps), len(gaps)), Estimate(sign_flip_p(gaps))]
 
     def row(one: VariantRuns) -> list[Cell]:
-        since = max(min(each.episodes, default=0) for each in (one, reference)) * _has_branch([one, reference])
+        since = max(min(each.schedule, default=0) for each in (one, reference)) * _has_branch([one, reference])
         over_training = paired(one.average(objective, since), reference.average(objective, since))
         return [one.label, *over_training, *paired(one.final(objective), reference.final(objective))]
 
@@ -160,8 +162,7 @@ def common_settings(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def unfinished(runs: Sequence[SweepRun]) -> list[Section]:
     left = sorted((run for run in runs if run.state != "done"), key=lambda run: run.state != "failed")
-    rows: list[list[Cell]] = [[run.name, run.label, run.state, run.episodes, run.cause] for run in left[:MAX_ROWS]]
+    rows: list[list[Cell]] = [[run.name, run.label, run.state, run.latest(), run.cause] for run in left[:MAX_ROWS]]
     about = counted(len(left), "run") + f", of which these are the first {MAX_ROWS}" * (len(left) > MAX_ROWS) + "."
-    return [Section("Not finished", about, [Table(["run", "variant", "state", "episodes", "cause"], rows)])] * bool(
-        left
-    )
+    header = ["run", "variant", "state", axis_title(run.variant.budget for run in runs), "cause"]
+    return [Section("Not finished", about, [Table(header, rows)])] * bool(left)

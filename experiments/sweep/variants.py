@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from magellax.experiments.statistics import Measure, curve, iqm, mean_success, objective
+from magellax.experiments.storage.budget import STEPS
 from magellax.experiments.storage.folder import FIRST_EVALUATION, RunFolder
 from magellax.experiments.storage.metrics import REWARD, Line
 from magellax.experiments.sweep.folder import ENVIRONMENT, RankBy, Variant
@@ -29,8 +30,8 @@ class VariantRuns:
 
     @property
     def stopped_at(self) -> int | None:
-        """The episodes at which halving stopped it, if it did."""
-        return self.variant.value("episodes") if self.variant.stopped else None
+        """The length at which halving stopped it, if it did."""
+        return self.variant.budget.length if self.variant.stopped else None
 
     @cached_property
     def lines(self) -> dict[int, list[Line]]:
@@ -47,29 +48,33 @@ class VariantRuns:
         return self.done or [run.seed for run in self.runs if run.state != "failed" and self.lines[run.seed]]
 
     @cached_property
-    def episodes(self) -> np.ndarray:
-        """The scheduled evaluations that all plotted seeds have had, and the end."""
+    def schedule(self) -> np.ndarray:
+        """The scheduled evaluations that all plotted seeds have had, and the end, on their clock."""
         if not self.plotted:
             return np.zeros(0, int)
-        every, wanted = self.variant.value("evaluation.every"), self.variant.value("episodes")
-        reached = min(self.lines[seed][-1]["episodes"] for seed in self.plotted)
-        scheduled = {line["episodes"] // every * every for line in self.lines[self.plotted[0]]} - {0}
+        every, (clock, wanted) = self.variant.value("evaluation.every"), self.variant.budget
+        reached = min(self.lines[seed][-1][clock] for seed in self.plotted)
+        scheduled = {line[clock] // every * every for line in self.lines[self.plotted[0]]} - {0}
+        if clock == STEPS:  # also those that extra episodes jumped over, so that all variants' means weigh alike
+            scheduled = set(range((self._start // every + 1) * every, wanted, every))
         return np.array(sorted(count for count in {*scheduled, wanted} if count <= min(reached, wanted)), int)
 
     def curves(self, measure: Measure) -> np.ndarray:
-        """The measure as float[plotted seeds, episodes]."""
-        return np.array([curve(self.lines[seed], measure, self.episodes) for seed in self.plotted])
+        """The measure as float[plotted seeds, evaluations]."""
+        return np.array(
+            [curve(self.lines[seed], measure, self.schedule, self.variant.budget.clock) for seed in self.plotted]
+        )
 
     def known(self, measure: Measure, against: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The evaluations at which every plotted seed has the measure, from the one before training on.
 
-        It gives their episodes, or their mean of the metric `against`, and the measure as float[seeds, evaluations].
+        It gives their counts, or their mean of the metric `against`, and the measure as float[seeds, evaluations].
         """
         if not self.plotted:
             return np.zeros(0), np.zeros((0, 0))
-        start = self._first[0].get("episodes", 0)
-        first = [curve([{"episodes": start} | line], measure, start) for line in self._first]
-        x = np.append(start, self.episodes)
+        start, clock = self._start, self.variant.budget.clock
+        first = [curve([{clock: start} | line], measure, start, clock) for line in self._first]
+        x = np.append(start, self.schedule)
         if against is not None:  # a branch starts at its parent's time
             x = np.append(math.nan if start else 0, self.curves(against).mean(axis=0))
         values = np.column_stack([first, self.curves(measure)])
@@ -89,13 +94,13 @@ class VariantRuns:
         return self._by_seed(measure, lambda values: values[-1])
 
     def average(self, measure: Measure = mean_success, since: int = 0) -> dict[int, float]:
-        """Each finished seed's mean over its evaluations from `since` episodes on, which rewards learning early."""
-        counted = self.episodes >= since
+        """Each finished seed's mean over its evaluations from `since` on, which rewards learning early."""
+        counted = self.schedule >= since
         return self._by_seed(measure, lambda values: values[counted].mean()) if counted.any() else {}
 
     @cached_property
     def mastered(self) -> dict[int, dict[str, int | None]]:
-        """Episodes to mastery for each seed that is done or failed to train. One whose log was lost is left out."""
+        """The time to mastery for each seed that is done or failed to train. One whose log was lost is left out."""
         failed = [run.seed for run in self.runs if run.state == "failed" and not run.is_damaged]
         return {run.seed: mastery(run, self.lines[run.seed]) for run in self.runs if run.seed in self.done + failed}
 
@@ -104,6 +109,10 @@ class VariantRuns:
         return [
             RunFolder(run.folder).read_json(FIRST_EVALUATION) or {} for run in self.runs if run.seed in self.plotted
         ]
+
+    @property
+    def _start(self) -> int:
+        return self._first[0].get(self.variant.budget.clock, 0)
 
     def _by_seed(self, measure: Measure, reduce: Callable[[np.ndarray], float]) -> dict[int, float]:
         found = {seed: float(reduce(row)) for seed, row in zip(self.done, self.curves(measure), strict=False)}

@@ -2,6 +2,7 @@
 
 Use them with `doors_config`. An update ends 7 episodes, or 8 or 9 with other seeds, and the policy is a number that
 depends on the order of everything done to it. An `estimator.learning_rate` of 1e30 diverges at the third update.
+The state of a curriculum that `plays_episodes` is the count of updates.
 """
 
 import contextlib
@@ -30,10 +31,10 @@ _PLANS = {}
 def initial(engine, goals, seed):
     zero, counts = np.int32(0), np.zeros(len(engine.env.categories), np.int32)
     metrics = Metrics(zero, counts, counts, {"loss/competence": np.float32(0), "value": np.float32(0)})
-    unused = {"learner": None, "curriculum": None, "watchers": {}, "collector": None}
+    parts = {"learner": None, "curriculum": zero if engine.curriculum.plays_episodes else None, "collector": None}
     estimator, seed, true = EstimatorState(*[None] * len(EstimatorState._fields)), np.asarray(seed), np.True_
     numbers = {"policy": seed, "key": seed, "updates": zero, "episodes": zero, "finite": true, "text_fits": true}
-    state = TrainState(estimator=estimator, goals=goals, metrics=metrics, **numbers, **unused)
+    state = TrainState(estimator=estimator, goals=goals, metrics=metrics, watchers={}, **numbers, **parts)
     return engine.agent.batching.place(jax.tree.map(np.array, state))
 
 
@@ -43,6 +44,7 @@ def step(engine, state):
     return state.replace(
         policy=31 * state.policy + 1,
         updates=state.updates + 1,
+        curriculum=jax.tree.map(lambda updates: updates + 1, state.curriculum),
         episodes=state.episodes + ended,
         metrics=jax.tree.map(jnp.add, state.metrics, Metrics(1, ended, 1, scalars)),
         finite=state.finite & finite,
@@ -55,7 +57,7 @@ def evaluate(engine, state, inputs):
     success = order % 4 < jnp.array(QUARTERS)[jnp.minimum(state.episodes // 200, len(QUARTERS) - 1)]
     played = Played(success, jnp.zeros((len(order), engine.env.max_steps), jnp.int16))
     competence = jnp.full(len(order), state.policy % 1000 / 1000, jnp.float32)
-    counters = Counters(state.episodes, state.updates, state.metrics, {})
+    counters = Counters(state.episodes, state.updates, state.metrics, {"": state.curriculum})
     return Evaluation(played, Estimates(competence, competence, {}), jnp.float32(inputs.embedded), counters)
 
 
@@ -70,6 +72,7 @@ class FakePrograms(Programs):
     @cached_property
     def fitted(self):
         key = self.config.env, self.config.goal_changes, self.config.devices, self.batch
+        key += (self.config.curriculum.plays_episodes,)
         if key not in _PLANS:
             _PLANS[key] = super().fitted
         return _PLANS[key]

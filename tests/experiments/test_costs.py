@@ -81,7 +81,9 @@ def test_an_episodes_time_counts_its_share_of_updates_and_of_evaluations(planned
     estimate, env, evaluation = priced(planned), planned.engine.env, planned.config.evaluation
     evaluated = sum(evaluation.counts(env).values()) * len(env.categories) / evaluation.every
     each_step = estimate.update_flops() / 6 + evaluated * 1000
-    assert estimate.episode_seconds == pytest.approx(each_step * (env.max_steps + 1) / 2)
+    assert estimate.unit_seconds == pytest.approx(each_step * (env.max_steps + 1) / 2)
+    in_steps = dataclasses.replace(estimate, config=dataclasses.replace(planned.config, episodes=None, env_steps=9))
+    assert in_steps.unit_seconds == pytest.approx(each_step + evaluated * 1000 * (env.max_steps - 1) / 2)
 
 
 def test_memory_follows_the_micro_batch_and_a_refusal_names_the_largest_part(planned):

@@ -12,6 +12,7 @@ import pytest
 from magellax.experiments.cli import main
 from magellax.experiments.run.display import Display, plain_console
 from magellax.experiments.run.signals import deferred_signals
+from magellax.experiments.storage.budget import Budget
 from magellax.experiments.storage.folder import SUMMARY, RunFolder
 from magellax.experiments.storage.metrics import read_lines
 from magellax.experiments.sweep import worker
@@ -38,7 +39,7 @@ def test_progress_and_warnings_outlive_their_reader(monkeypatch, make):
     with os.fdopen(writer, "w") as stream:  # closing it flushes, and would raise on anything left in its buffer
         monkeypatch.setattr(sys, "stdout", stream)
         monkeypatch.setattr(sys, "stderr", stream)
-        display = Display(10, plain_console())
+        display = Display(Budget("episodes", 10), plain_console())
         with display.training(0, 0):
             os.close(reader)
             display.warn("a warning")
@@ -48,7 +49,7 @@ def test_progress_and_warnings_outlive_their_reader(monkeypatch, make):
 
 def test_characters_that_the_encoding_lacks_are_escaped(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    Display(10, plain_console()).note("runs/é")
+    Display(Budget("episodes", 10), plain_console()).note("runs/é")
     monkeypatch.setattr("magellax.experiments.report.write_report", lambda run, baseline, **_: run)
     assert main(["report", "runs/ü"]) == 0
     assert stream.buffer.getvalue() == b"runs/\\xe9\nruns/\\xfc\n"
@@ -86,6 +87,7 @@ def test_a_worker_finishes_its_batch_after_its_sweep_has_gone():
     script = """
 import sys
 from magellax.experiments.sweep import worker
+from magellax.experiments.storage.budget import Budget
 
 def batch(request, compiled_runs):
     yield {"run": "first"}
@@ -101,7 +103,7 @@ worker.main([])
 
 
 def test_an_exploded_loss_is_warned_of_once(capsys):
-    display = Display(300, plain_console(quiet=True))
+    display = Display(Budget("episodes", 300), plain_console(quiet=True))
     with display.training(0, 0):
         for episodes, competence, actor in [(100, 0.7, -400.0), (200, 5e3, 0.1), (300, 3e30, -1e9)]:
             display.evaluated({"episodes": episodes, "alpha": 1e9, "loss/competence": competence, "loss/actor": actor})

@@ -26,4 +26,4 @@ def test_a_url_is_refused_with_nothing_written(call, monkeypatch, tmp_path):
 
 
 def test_a_goal_change_may_have_an_exponent():
-    assert make_config("default", {"goal_changes": ["2.5e4:extend:25k"]}).changes[0].episodes == 25_000
+    assert make_config("default", {"goal_changes": ["2.5e4:extend:25k"]}).changes[0].at == 25_000

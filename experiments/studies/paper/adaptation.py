@@ -18,7 +18,7 @@ WINDOWS = 5  # the score is taken over one to five fifths of a branch
 
 def arms(base: Settings) -> Iterator[Arm]:
     """Three swaps, or as many as fit in the episodes or the preset that the user gives."""
-    swaps = 3 if base["preset"] == LONG_RUN["preset"] else max(1, make_config(base["preset"]).episodes // SPACING)
+    swaps = 3 if base["preset"] == LONG_RUN["preset"] else max(1, make_config(base["preset"]).budget.length // SPACING)
     episodes = base.get("episodes", swaps * SPACING)
     spacing = min(SPACING, episodes)
     if episodes % spacing:

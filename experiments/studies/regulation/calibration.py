@@ -56,7 +56,7 @@ def record(run: Finished) -> Record:
     error, scenes = abs(predicted - observed), [group.startswith(SPLITS[0]) for group in groups]
     columns = {"predicted": predicted, "observed": observed, "error": error, "uncertainty": uncertainty}
     changes = run.run.variant.value("goal_changes")
-    began = whole_number(changes[0].partition(":")[0]) if changes else run.episodes.start - run.episodes.step
+    began = whole_number(changes[0].partition(":")[0]) if changes else run.schedule.start - run.schedule.step
     means = {group: {name: np.nanmean(x[row]) for name, x in columns.items()} for row, group in enumerate(groups)}
     return run.grid() | alarms(run) | {"began": began, "groups": means, "error": np.nanmax(error[scenes], axis=0)}
 

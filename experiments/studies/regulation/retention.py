@@ -46,7 +46,7 @@ def arms(base: Settings) -> Iterator[Arm]:
 
 
 def record(run: Finished) -> Record:
-    tasks = TASKS[: len(run.episodes)]
+    tasks = TASKS[: len(run.schedule)]
     return run.grid() | summary(np.array([run.values(f"success/unseen_scenes/{task}") for task in tasks]))
 
 

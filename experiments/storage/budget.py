@@ -1,0 +1,31 @@
+"""A run's one clock, episodes or environment steps. Its end, evaluations, goal changes and checkpoints count on it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+EPISODES, STEPS = "episodes", "env_steps"
+CLOCKS = {EPISODES: "episodes", STEPS: "steps"}
+"""Each clock's unit, by its name. That is also the name of its setting, and of its count in a metrics line."""
+
+
+class Budget(NamedTuple):
+    clock: str
+    length: int
+
+    @classmethod
+    def of(cls, setting: Callable[[str], Any]) -> "Budget":
+        return cls(clock := STEPS if setting(STEPS) else EPISODES, setting(clock))
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.clock.replace('_', '-')}"
+
+    def words(self, count: int) -> str:
+        return f"{count:,} {CLOCKS[self.clock]}"
+
+    def __str__(self) -> str:
+        return self.words(self.length)
+
+
+def axis_title(budgets: Iterable[Budget]) -> str:
+    return " or ".join(sorted({CLOCKS[budget.clock] for budget in budgets}))
