@@ -110,7 +110,7 @@ def test_a_command_finds_its_run_under_another_hash_and_no_other_run():
 
 
 def test_every_omitted_setting_is_kept(stored):
-    assert STORED.keys() == RESUMABLE
+    assert STORED.keys() == RESUMABLE - {"env_steps"}  # it excludes episodes; see test_budget.py
     assert command("--out", "run", preset=PRESET)[0] == accepted(make_config(PRESET), "run") == stored
     by_hand = dataclasses.replace(make_config(PRESET), episodes=900)
     assert accepted(by_hand, "run") == dataclasses.replace(stored, episodes=900)
