@@ -96,8 +96,9 @@ def _frame(axes: Axes, chart: Chart) -> None:
     for set_limits, (low, high) in ((axes.set_xlim, chart.x_range), (axes.set_ylim, chart.y_range)):
         set_limits(low, high if high != low else low + 1)
     axes.grid(axis="y", linewidth=0.5)
+    bottom, top = sorted(chart.y_range)  # rows count from the top down
     for start, end in chart.rules:
-        x, y = np.clip([start.x, end.x], *chart.x_range), np.clip([start.y, end.y], *chart.y_range)
+        x, y = np.clip([start.x, end.x], *chart.x_range), np.clip([start.y, end.y], bottom, top)
         axes.plot(x, y, "--", color=_LOOKS[GREY][0], linewidth=0.7)
 
 

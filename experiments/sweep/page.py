@@ -11,7 +11,8 @@ from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.storage.metrics import Line
 from magellax.experiments.suggestions import suggest
 from magellax.experiments.sweep import charts, outcome, tables
-from magellax.experiments.sweep.folder import BEST, BEST_OF_EACH, RESULTS, SweepFolder
+from magellax.experiments.sweep.aggregates import over_environments
+from magellax.experiments.sweep.folder import BEST, BEST_OF_EACH, RESULTS, RankBy, SweepFolder
 from magellax.experiments.sweep.results import as_csv, check_metrics, rows
 from magellax.experiments.sweep.status import count_states, read_states
 from magellax.experiments.sweep.tables import MAX_ROWS
@@ -45,7 +46,7 @@ def sweep_page(folder: SweepFolder, baseline: str | None, place: Path) -> Page:
     about += f" {RESULTS} has every evaluation."
     if plan.rounds_left:
         about += f" Halving has {counted(plan.rounds_left, 'round')} to go after this one; repeat the sweep's command."
-    parts = variant_sections(variants, orders, reference, plan.axes, place, found)
+    parts = variant_sections(variants, orders, reference, plan.axes, place, found, plan.rank_by)
     return Page("sweep", folder.path.resolve().name, about, parts)
 
 
@@ -73,6 +74,7 @@ def variant_sections(
     varied: Sequence[str],
     place: Path,
     first: Sequence[Part] = (),
+    rank_by: RankBy = "mean",
 ) -> list[Part]:
     """What a sweep and a comparison both show, after the sections `first`. `varied` are the settings that differ."""
 
@@ -88,6 +90,7 @@ def variant_sections(
     if len(listed) < len(variants):
         parts.append(Section("A selection", f"The tables show the baseline and the best variants, {MAX_ROWS} in all."))
     if names:
+        parts += over_environments(list(orders.values()), [reference, *listed], varied, rank_by)
         parts += [charts.success(plotted, names, len(variants)), tables.scores(listed, names)]
         for environment, order in orders.items():
             peers = [one for one in listed if one.variant.environment == order[0].one.variant.environment]

@@ -31,6 +31,7 @@ LAYERS = [
         "runtime",
         "storage",
         "statistics",
+        "aggregates",
         "goals",
     ),
     *("config", "pages", "run", "goal_sampler", "trl", "sweep", "compile", "studies", "report", "bench", "cli"),
