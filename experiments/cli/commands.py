@@ -216,6 +216,7 @@ def sweep(
 def study(
     name: Positional[str],
     out: Path | None = None,
+    curriculum: str | None = None,
     quick: bool = False,
     dry_run: bool = False,
     model: str | None = None,
@@ -237,6 +238,8 @@ def study(
         name: mastery, ingredients, environments, reasoning, prompts, estimation, domains, curricula,
             generalization, adaptation, adapters, scaling, calibration, self-regulation, retention or introspection.
         out: The study's folder. None is a folder under runs/studies/, where studies also share their runs.
+        curriculum: A name or module:Class, with its settings as curriculum.* in [base] of --settings. A study that
+            compares curricula adds arms for it, and one that has a single curriculum runs under it.
         quick: A few short runs, to test the plumbing. Its numbers mean nothing.
         dry_run: Print the arms, and the runs that are left to train. Write nothing.
         model: A built-in size, a Hugging Face id or a folder. None is tiny, or the model of --preset.
@@ -257,13 +260,15 @@ def study(
     if model is not None:
         local_path(model)
     if out is None:
-        out = Path("runs", "studies", name + "-quick" * quick)
+        own = f"-{curriculum.replace(':', '.')}" if curriculum else ""
+        out = Path("runs", "studies", name + own + "-quick" * quick)
         if store is None and not find_study(name).timed:  # another study may have trained a shared run in a vmap
             store = Path("runs", "studies", "runs")
     tables = None if settings is None else read_toml(settings)
     results = run_study(
         name,
         out,
+        curriculum=curriculum,
         model=model,
         seeds=seeds,
         episodes=episodes,

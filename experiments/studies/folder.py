@@ -12,7 +12,7 @@ from magellax.experiments.storage.folder import Folder, warn
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Claim, Results, Test
 from magellax.experiments.studies.records import Record, rounded
-from magellax.experiments.studies.study import FIRST_SEED, Arm, Options, Settings
+from magellax.experiments.studies.study import FIRST_SEED, Arm, Options, Settings, curriculum_settings
 from magellax.experiments.sweep.folder import STUDY_RESULTS, STUDY_SWEEP, SweepFolder
 
 FORMAT = 1
@@ -88,7 +88,7 @@ class StudyFolder(Folder):
 
         Stored arms stay as they are. Those that the catalogue adds join them, unless it has changed a stored one.
         """
-        arms, given = json.loads(json.dumps([find_study(study).arms_under(options), options.given]))  # as stored
+        arms, given = json.loads(json.dumps([find_study(study).arms_under(options), options.settings]))  # as stored
         new = StudyState(study, [Arm(*arm) for arm in arms], {}, [], options.quick, given)
         if not self.has(STUDY_RESULTS):
             return new
@@ -97,6 +97,9 @@ class StudyFolder(Folder):
             raise ValueError(f"{self.path} holds the study {stored.study}; give another --out")
 
         kept = stored.arms
+        if stored.given != given and (last := (stored.given or {}).get("curriculum")):
+            # A user's curriculum that gave no result gives way, so that a mistake does not stay in the folder.
+            kept = [arm for arm in kept if arm.label in stored.records or arm.settings.get("curriculum") != last]
         if options.seeds or options.first_seed != FIRST_SEED:
             kept = [arm._replace(seeds=options.seeds_of(wanted.get(arm.label, arm))) for arm in kept]
         agree = [arm.settings == wanted[arm.label].settings for arm in kept if arm.label in wanted]
@@ -151,6 +154,11 @@ class StudyFolder(Folder):
 def _conflicts(stored: StudyState, new: StudyState) -> list[str]:
     """Describe each option that differs from the stored study's. If those are unknown, its arms must bear them out."""
     given, before = new.given or {}, stored.given
+    wanted = {arm.label: curriculum_settings(arm.settings) for arm in new.arms}
+    for arm in stored.arms:  # `before` is of the last command, which may have added another curriculum's arms
+        own = curriculum_settings(arm.settings)
+        if given != before and "curriculum" in given and wanted.get(arm.label, own) != own:
+            return [f"the arm {arm.label} has {own}, not {wanted[arm.label]}"]
     if before is None:
         before = {name: x for name, x in given.items() if any(arm.settings.get(name) == x for arm in stored.arms)}
     old = {**stored.arms[0].settings, **before, "quick": stored.quick}

@@ -22,4 +22,5 @@ STUDY = Study(
     learning.record,
     lambda results: [learning.success_section(results, WHOLE), learning.mastery_section(results)],
     needs=MASTERY,
+    no_curriculum="its arms leave out parts of the default one",
 )

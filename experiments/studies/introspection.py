@@ -119,4 +119,5 @@ STUDY = Study(
     fixed=["preset", "env"],
     quick=_QUICK | {"evaluation.every": 48},
     quick_arms=[f"zombies: {BOTH}"],
+    no_curriculum="a town has one goal, so there is nothing to choose",
 )

@@ -29,6 +29,7 @@ def run_study(
     name: str,
     out: str | os.PathLike[str],
     *,
+    curriculum: str | None = None,
     model: str | None = None,
     seeds: int | None = None,
     episodes: int | None = None,
@@ -50,6 +51,9 @@ def run_study(
     `settings` has the tables `base` and `slurm` of a sweep's file. A run that fails raises nothing, and counts in
     "missing_runs". Without `wait`, the runs that can start now are left in Slurm's queue. `only` names the arms to
     train; the others stay missing. A dry run prints what is left to train, writes nothing, and returns {}.
+
+    `curriculum` is a name or `module:Class`. A study that compares curricula adds its arms, which alone get the
+    `curriculum.*` of `base`. Any other runs under it, or says why it cannot.
     """
     study, folder = find_study(name), StudyFolder(Path(out))
     for key in (settings or {}).keys() - {"base", "slurm"}:
@@ -65,7 +69,7 @@ def run_study(
     if not folder.has(STUDY_RESULTS) and (folder.path.is_file() or not folder.is_blank()):
         raise ValueError(f"{folder.path} is not empty and is not a study; give a new or empty folder as --out")
     with nullcontext() if dry_run else folder.locked("running the study", STUDY_RESULTS):
-        stored = folder.continued(name, Options(given, seeds, first_seed, quick))
+        stored = folder.continued(name, Options(given, seeds, first_seed, quick, curriculum))
         labels = [arm.label for arm in stored.arms]
         for label in set(only).difference(labels):
             raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, labels)}")

@@ -59,4 +59,5 @@ STUDY = Study(
     analyse,
     fixed=["env"],
     needs=MASTERY | HELD_OUT,
+    rival="magellan",
 )

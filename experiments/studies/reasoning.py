@@ -71,4 +71,5 @@ STUDY = Study(
     needs=HELD_OUT,
     quick=_QUICK,
     quick_arms=[UNIFORM],
+    rival=UNIFORM,
 )

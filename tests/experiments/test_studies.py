@@ -378,7 +378,9 @@ def test_no_branch_starts_from_a_parent_that_has_trained_further(trainer, tmp_pa
         ("curricula", "holds the study adapters"),
         ("adaptors", "did you mean adapters"),
         ("adapters --seeds 0", "seeds must be at least 1"),
-        ("adapters --settings curriculum.toml", "sets curriculum itself"),
+        ("curricula --settings curriculum.toml", "sets curriculum itself"),
+        ("adapters --curriculum plr", "has {'curriculum': 'magellan'}, not {'curriculum': 'plr'}"),
+        ("adapters --settings curriculum.toml", "not {'curriculum': 'plr'}"),
         ("adapters --settings grid.toml", "leave grid out"),
     ],
 )

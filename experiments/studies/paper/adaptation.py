@@ -53,6 +53,8 @@ def gain(at_swap: float, success: list[float], share: float = 1) -> float:
 
 def analyse(results: Results) -> Iterator[Claim | Section]:
     points = [settings["episodes"] for label, settings in results.settings.items() if label.startswith("trunk")]
+    branches = [label.rpartition(" from ")[0] for label in results.settings if " from " in label]
+    curricula = list(dict.fromkeys([*PAPER_CURRICULA, *branches]))
 
     def from_swap(curriculum: str, point: int) -> dict[int, list[float]]:
         """By seed, the success at the swap and at each evaluation of the branch."""
@@ -74,7 +76,7 @@ def analyse(results: Results) -> Iterator[Claim | Section]:
         return {"curriculum": name} | {f"first {share * points[0]:,.0f}": score(name, share) for share in shares}
 
     def chart(point: int) -> Chart:
-        curves = {name: from_swap(name, point) for name in PAPER_CURRICULA}
+        curves = {name: from_swap(name, point) for name in curricula}
         count = max((len(own) for by_seed in curves.values() for own in by_seed.values()), default=0)
         series = [mean_curve(name, np.linspace(point, point + points[0], count), curves[name]) for name in curves]
         return Chart(
@@ -88,7 +90,7 @@ def analyse(results: Results) -> Iterator[Claim | Section]:
     yield Claim("Uniform alone loses", "paper: the only negative score", [loses])
     yield Claim("MAGELLAN adapts better than Uniform", "paper: follows from those signs", [advantage])
     about = f"Success minus success at the swap: the mean over a branch's first episodes, and {len(points)} swaps."
-    yield section("Gain after the swap", about, map(row, PAPER_CURRICULA), map(chart, points))
+    yield section("Gain after the swap", about, map(row, curricula), map(chart, points))
 
 
 STUDY = Study(
@@ -99,4 +101,5 @@ STUDY = Study(
     analyse,
     fixed=["env"],
     needs=HELD_OUT,
+    rival="uniform",
 )

@@ -26,8 +26,8 @@ def analyse(results: Results) -> Iterator[Claim | Section]:
 
 STUDY = Study(
     "Does the competence estimator need adapters of its own?",
-    LONG_RUN | MASTERY,
-    [Arm(label, {"curriculum": "magellan", "estimator.adapters": label.split()[1]}) for label in (A, B, C, D)],
+    LONG_RUN | MASTERY | {"curriculum": "magellan"},
+    [Arm(label, {"estimator.adapters": label.split()[1]}) for label in (A, B, C, D)],
     learning.record,
     analyse,
     needs=MASTERY,

@@ -36,4 +36,5 @@ STUDY = Study(
     learning.record,
     analyse,
     needs=MASTERY,
+    rival="uniform",
 )

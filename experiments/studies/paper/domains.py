@@ -67,4 +67,5 @@ STUDY = Study(
     fixed=["preset", "episodes"],
     quick=QUICK_LENGTHS,
     quick_arms=["babyai"],  # the maths problems need reasoning-gym, and Flan-T5 a download
+    no_curriculum="it compares estimators that watch the same uniform draws",
 )

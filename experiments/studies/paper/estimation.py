@@ -84,4 +84,5 @@ STUDY = Study(
     record,
     analyse,
     quick=QUICK | {"curriculum.evaluation_size": 8, "curriculum.evaluate_every": 40},
+    no_curriculum="its errors are measured against the evaluations of ek-eval-alp",
 )

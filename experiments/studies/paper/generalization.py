@@ -83,4 +83,5 @@ STUDY = Study(
     analyse,
     fixed=["env"],
     needs=HELD_OUT,
+    rival="online-alp",
 )

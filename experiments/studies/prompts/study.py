@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from magellax.experiments.config.choices import curriculum_class
 from magellax.experiments.goal_sampler import GoalSampler
 from magellax.experiments.goal_sampler.chooser import weighted_draw
 from magellax.experiments.goal_sampler.informative import Informative
@@ -36,8 +37,10 @@ def trial(settings: Settings, seed: int) -> Record:
     )
     numbers, sampler = {prompt: number for number, prompt in enumerate(policy.prompts)}, None
     if name not in _BASELINES:
-        groups = list(map(str, policy.family)) if CHOOSERS[name].uses_groups else None
-        sampler = GoalSampler(policy.prompts, name, groups=groups, seed=seed)
+        is_told = CHOOSERS[name].uses_groups if name in CHOOSERS else curriculum_class(name)().expert_knowledge
+        groups = list(map(str, policy.family)) if is_told else None
+        own = {key: value for key, value in settings.items() if key.startswith("curriculum.")}
+        sampler = GoalSampler(policy.prompts, name, groups=groups, seed=seed, settings=own)
     success, signal, drawn, started = [], [], set(), time.process_time()
     for step in range(1, settings["steps"] + 1):
         if sampler is None:
@@ -106,4 +109,5 @@ STUDY = Study(
     quick={"steps": EVERY},
     quick_arms=[f"repeated: {name}" for name in SAMPLERS],
     trial=trial,
+    rival="uniform",
 )

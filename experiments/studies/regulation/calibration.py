@@ -138,4 +138,5 @@ STUDY = Study(
     fixed=["env"],
     needs=HELD_OUT,
     quick=QUICK_REGULATED,
+    no_curriculum="it tests the detectors of self-regulated",
 )

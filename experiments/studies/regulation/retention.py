@@ -100,4 +100,5 @@ STUDY = Study(
     needs=HELD_OUT,
     quick=QUICK_REGULATED,
     quick_arms=[NEWEST, LOOP],
+    rival="uniform",
 )

@@ -90,4 +90,5 @@ STUDY = Study(
     needs=HELD_OUT,
     quick=QUICK_REGULATED,
     quick_arms=[f"{SHIFTING}: {FULL}", f"{SHIFTING}: balanced"],
+    rival="balanced",
 )
