@@ -21,6 +21,7 @@ from magellax.engine.settings import check_settings
 from magellax.engine.text import goal_prompts
 from magellax.engine.tuning import tune
 from magellax.envs import Environment, GoalSpace
+from magellax.envs.core import ladders_of
 from magellax.models import Backbone, Lexicon
 from magellax.models.backbone import Weights
 from magellax.models.device import Device
@@ -155,7 +156,7 @@ class Engine(struct.PyTreeNode):
             matches=partial(matches, env),
             mutate=getattr(env, "mutate", None),
         )
-        labels = Labels(env.categories, jax.vmap(env.category), getattr(env, "ladders", ()))
+        labels = Labels(env.categories, jax.vmap(env.category), ladders_of(env))
         value = getattr(self.collector, "value", None) if agent.has_critic else None
         return Context(
             goals=state.goals,

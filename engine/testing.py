@@ -27,7 +27,7 @@ from magellax.models.backbone import Weights
 __all__ = ["TableBackbone", "check_backbone", "check_collector", "check_curriculum", "check_learner", "probabilities"]
 
 _CAPACITY, _DRAWS, _ROUNDS = 16, 4096, 6
-_LABELS = Labels(("impossible", "easy", "hard", "absent"), lambda rows: rows[:, 0] % 3)
+_LABELS = Labels(("impossible", "easy", "hard", "absent"), lambda rows: rows[:, 0] % 3, (("easy", "hard"),))
 _CHAIN = ("", "zero", "one", "two", "three", "four", " on", " off")
 _LAST_ROOM, _PRIZE = 4, 0.8
 

@@ -112,3 +112,7 @@ def spell(phrases: Sequence[str], ids: Iterable[int] | jax.Array) -> str:
 
 def splits_of(env: Environment) -> tuple[str, ...]:
     return getattr(env, "splits", SPLITS)
+
+
+def ladders_of(env: Environment) -> tuple[tuple[str, ...], ...]:
+    return getattr(env, "ladders", (tuple(name for name in env.categories if name != "impossible"),))

@@ -16,7 +16,7 @@ class Labels(NamedTuple):
 
     names: tuple[str, ...]
     of: Callable[[jax.Array], jax.Array]  # goal rows [n, width] to indices into `names`, int32[n]
-    ladders: tuple[tuple[str, ...], ...] = ()  # the environment's, if it has any
+    ladders: tuple[tuple[str, ...], ...] = ()  # the categories worth practising, each building on those before it
 
 
 class GoalTools(NamedTuple):

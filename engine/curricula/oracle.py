@@ -58,7 +58,7 @@ class Oracle(EKUniform):
     def shares(self, state: CategoryState, context: Context) -> jax.Array:
         labels, present = labels_of(context), state.groups.sizes > 0
         is_open = jnp.zeros_like(present)
-        for ladder in labels.ladders or [[name for name in labels.names if name != "impossible"]]:
+        for ladder in labels.ladders:
             rungs = jnp.array([labels.names.index(name) for name in ladder], jnp.int32)
             blocks = (present & (state.success < self.gate))[rungs]
             is_open = is_open.at[rungs].max(jnp.cumsum(blocks) == blocks)  # no rung before it blocks

@@ -16,8 +16,8 @@ DOORS = ("north", "east", "south", "west")
 
 
 class State(NamedTuple):
-    wanted: jax.Array  # both count the rooms from the first
-    room: jax.Array
+    goal: jax.Array
+    room: jax.Array  # counted from the first
 
 
 class Layout(NamedTuple):
@@ -49,16 +49,15 @@ class Chain(ListedTask):
 
     @property
     def slots(self) -> list[list[str]]:
-        rooms = spaced(self.layout.names)
-        return [["Go to:"], rooms, ["\nYou are in:"], rooms, ["\nDoor:"]]
+        return [["Go to:"], spaced(self.goal_names), ["\nYou are in:"], spaced(self.layout.names), ["\nDoor:"]]
 
     def choices(self, state: State) -> list[Any]:
-        return [0, state.wanted, 0, state.room, 0]
+        return [0, state.goal, 0, state.room, 0]
 
     def reset(self, goal: jax.Array, key: jax.Array) -> State:
-        return State(jnp.asarray(self.layout.targets)[goal[0]], jnp.int32(0))
+        return State(goal[0], jnp.int32(0))
 
     def step(self, state: State, action: jax.Array, key: jax.Array) -> tuple[State, Outcome]:
         right = action == jnp.asarray(self.layout.exits)[state.room]
-        state = state._replace(room=jnp.minimum(state.room + right, state.wanted))
-        return state, outcome(success=state.room == state.wanted, failure=~right)
+        room, target = jnp.minimum(state.room + right, ROOMS), jnp.asarray(self.layout.targets)[state.goal]
+        return State(state.goal, room), outcome(success=room == target, failure=~right)

@@ -12,6 +12,7 @@ from magellax.envs.core import Outcome
 from magellax.envs.suite.base import ListedTask, outcome, spaced
 
 SIDE = 4
+HOLES = 0.25  # the chance of one in each cell
 SYMBOLS = "FHSG"
 FROZEN, HOLE, START, GOAL = range(len(SYMBOLS))
 _ROWS = ["".join(row) for row in itertools.product(SYMBOLS, repeat=SIDE)]
@@ -26,14 +27,13 @@ _MOVED = np.array(  # int[cells, actions]: the cell to the left, below, to the r
 class Ice(NamedTuple):
     grip: float  # the chance that a move goes as intended: Gymnasium's success_rate
     lakes: int
-    holes: float  # the chance of one in each cell
     distances: tuple[int, ...]  # of the shortest way
 
 
 ICE = {
-    "glassy": Ice(1 / 3, 2000, 0.7, (1,)),
-    "wet": Ice(0.9, 8, 0.25, (3, 4)),
-    "firm": Ice(1.0, 8, 0.25, (4, 5)),
+    "glassy": Ice(1 / 3, 2000, (1,)),
+    "wet": Ice(0.9, 8, (3, 4)),
+    "firm": Ice(1.0, 8, (4, 5)),
 }
 
 
@@ -89,11 +89,16 @@ class FrozenLake(ListedTask):
 
 def _random_lake(generator: np.random.RandomState, ice: Ice) -> np.ndarray:
     while True:
-        lake, distance = np.where(generator.rand(SIDE**2) < ice.holes, HOLE, FROZEN), generator.choice(ice.distances)
-        seen = front = {start := generator.randint(SIDE**2)}
+        lake, distance = np.where(generator.rand(SIDE**2) < HOLES, HOLE, FROZEN), generator.choice(ice.distances)
+        start = generator.randint(SIDE**2)
+        if distance == 1 and start in _MOVED[start]:  # at the edge, a slip could be made harmless
+            continue
+        seen = front = {start}
         for _ in range(distance):
             front = {cell for cell in _MOVED[list(front)].ravel().tolist() if lake[cell] != HOLE} - seen
             seen = seen | front
         if front:
+            if distance == 1:  # one move decides, and the best is hardly better than any
+                lake[_MOVED[start]] = HOLE
             lake[[start, generator.choice(sorted(front))]] = START, GOAL
             return lake

@@ -20,6 +20,7 @@ from magellax.experiments.runtime import describe_devices, usable_cores
 from magellax.experiments.suggestions import suggest
 
 _T5, _SMOLLM2 = "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SUITE = ("crafting", "programs", "frozen-lake", "sokoban", "chain", "flashcards")
 
 Benchmarks = dict[str, Callable[[str], Iterable[Result]]]  # each is given its own name
 
@@ -32,6 +33,7 @@ _ENVIRONMENTS: Benchmarks = {
     "env.little-zoo": partial(environment.env_speed, spec="little-zoo"),
     "env.babyai-text": partial(environment.env_speed, spec="babyai-text,history=1"),
     "env.zombies": partial(environment.town_speed, spec="zombies"),
+    **{f"env.{name}": partial(environment.env_speed, spec=name) for name in _SUITE},
 }
 _ON_ANY_DEVICE: Benchmarks = _ENVIRONMENTS | {
     "step.builtin": training.step_speed,

@@ -21,7 +21,9 @@ _SWITCHES = ("--help", "--json", "--dry-run", "--dry_run", "--profile")
 # Flags that several commands share.
 RunPath = Annotated[Positional[Path], arg(help="The run's folder.")]
 Model = Annotated[str | None, arg(help="Where the run's pretrained model is now, if it moved: a folder, or id@commit.")]
-Checkpoint = Annotated[int | Literal["best"] | None, arg(help="A count of episodes, or best. None is the newest.")]
+Checkpoint = Annotated[
+    int | Literal["best"] | None, arg(help="A count of episodes or steps, or best. None is the newest.")
+]
 Workers = Annotated[
     int | None, arg(help="Processes, here or in each job. None is one per core or GPU, memory permitting.")
 ]
@@ -231,11 +233,12 @@ def study(
     wait: bool = False,
     store: Path | None = None,
     only: tuple[str, ...] = (),
+    retrain: bool = False,
 ) -> None:
     """Run a study, or what it still lacks, and analyse it.
 
     Args:
-        name: mastery, ingredients, environments, reasoning, prompts, estimation, domains, curricula,
+        name: suite, mastery, ingredients, reasoning, prompts, estimation, domains, curricula,
             generalization, adaptation, adapters, scaling, calibration, self-regulation, retention or introspection.
         out: The study's folder. None is a folder under runs/studies/, where studies also share their runs.
         curriculum: A name or module:Class, with its settings as curriculum.* in [base] of --settings. A study that
@@ -252,6 +255,7 @@ def study(
         wait: Stay until the Slurm jobs of every stage have ended.
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
         only: Train just these arms, as --dry-run names them. A later command can add the others.
+        retrain: Train the suite's baselines too, in place of their stored results.
     """
     from magellax.experiments.config.files import read_toml
     from magellax.experiments.studies.catalogue import find_study
@@ -283,6 +287,7 @@ def study(
         store=store,
         only=only,
         dry_run=dry_run,
+        retrain=retrain,
     )
     if only or dry_run:
         return None
@@ -303,7 +308,14 @@ def status(sweep: Positional[Path], json: bool = False) -> None:
     runs = sweep_runs(sweep)
     if json:
         plain = [
-            vars(run) | {"variant": run.label, "folder": str(run.folder), "episodes": run.episodes} for run in runs
+            vars(run)
+            | {
+                "variant": run.label,
+                "folder": str(run.folder),
+                "episodes": run.episodes,
+                "env_steps": run.latest("env_steps"),
+            }
+            for run in runs
         ]
         print(json_module.dumps(plain, indent=2))
     else:
@@ -335,7 +347,7 @@ def bench(name: Positional[str | None] = None, json: bool = False) -> None:
     """Measure speed against peers.
 
     Args:
-        name: One benchmark. None runs them all.
+        name: One benchmark, such as env.little-zoo, or the group accelerator. None runs them all.
         json: Print a JSON list, and nothing else, on standard output.
     """
     from magellax.experiments.bench.runner import run_benchmarks

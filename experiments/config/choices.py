@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from magellax.engine.collectors import Episodic, default_collector
 from magellax.engine.curricula import CURRICULA, Curriculum
 from magellax.engine.learners import LEARNERS, Learner
 from magellax.envs import Environment, make_env
+from magellax.envs.mixture import Mixture
 from magellax.envs.registry import build_env
-from magellax.experiments.scenarios import scenario_of
+from magellax.experiments.scenarios import FROM_FILE, parts_of, scenario_of
 from magellax.experiments.suggestions import suggest
 from magellax.models import BackboneLoader
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings
@@ -54,6 +56,9 @@ def learner_class(name: str) -> type:
 
 
 def environment(name: str) -> Environment:
+    """Build a built-in environment, a `module:Class`, or a mixture of them, `A+B`."""
+    if len(parts := parts_of(name)) > 1:
+        return _mixture(parts)
     base = scenario_of(name)
     if ":" not in base:
         return make_env(name)
@@ -64,6 +69,17 @@ def environment(name: str) -> Environment:
         missing = [member for member in dict.fromkeys(members) if member[0] != "_" and not hasattr(env, member)]
         raise ValueError(f"{base} is not an environment; of magellax.envs.Environment it lacks {', '.join(missing)}")
     return env
+
+
+def _mixture(parts: list[str]) -> Mixture:
+    envs: dict[str, Environment] = {}
+    for part in parts:
+        env = None if scenario_of(part) in FROM_FILE else environment(part)
+        if env is None or type(default_collector(env)) is not Episodic:
+            raise ValueError(f"only environments in which one agent chooses its actions can be mixed; leave {part} out")
+        name = scenario_of(part).rpartition(":")[2]
+        envs[f"{name}-{len(envs) + 1}" if name in envs else name] = env
+    return Mixture(tuple(envs), tuple(envs.values()))
 
 
 def reward_function(name: str) -> Callable[..., Any]:

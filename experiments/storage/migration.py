@@ -180,7 +180,8 @@ def study_results(stored: Mapping[str, Any]) -> dict[str, Any]:
     arms = [{**arm, "settings": arm_settings(arm["settings"])} for arm in stored["arms"]]
     envs = {arm["label"]: (PRESETS.get(arm["settings"].get("preset"), {}) | arm["settings"]).get("env") for arm in arms}
     runs = [{**run, "record": results(run["record"], envs.get(run["arm"]))} for run in stored["runs"]]
-    return {"given": None, **stored, "arms": arms, "runs": runs}
+    study = "suite" if stored["study"] == "environments" else stored["study"]  # its successor, which reads its records
+    return {"given": None, **stored, "study": study, "arms": arms, "runs": runs}
 
 
 def results(content: Any, env: object) -> Any:

@@ -1,6 +1,6 @@
 """The studies, by name."""
 
-from magellax.experiments.studies import environments, ingredients, introspection, mastery, reasoning, scaling
+from magellax.experiments.studies import ingredients, introspection, mastery, reasoning, scaling, suite
 from magellax.experiments.studies.paper import adaptation, adapters, curricula, domains, estimation, generalization
 from magellax.experiments.studies.prompts import study as prompts
 from magellax.experiments.studies.regulation import calibration, retention, self_regulation
@@ -8,6 +8,7 @@ from magellax.experiments.studies.study import Study
 from magellax.experiments.suggestions import suggest
 
 STUDIES: dict[str, Study] = {
+    "suite": suite.STUDY,
     "estimation": estimation.STUDY,
     "domains": domains.STUDY,
     "curricula": curricula.STUDY,
@@ -16,7 +17,6 @@ STUDIES: dict[str, Study] = {
     "adapters": adapters.STUDY,
     "mastery": mastery.STUDY,
     "ingredients": ingredients.STUDY,
-    "environments": environments.STUDY,
     "reasoning": reasoning.STUDY,
     "prompts": prompts.STUDY,
     "scaling": scaling.STUDY,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from magellax.experiments.formatting import counted
@@ -50,6 +51,15 @@ class StudyState:
             (arm.label, seed) for arm in self.arms for seed in arm.seeds if seed not in self.records.get(arm.label, ())
         }
 
+    def take_baselines(self, path: Path) -> None:
+        """Take the missing records from another results.json, for the arms that have the same settings there."""
+        other, missing = StudyFolder(path.parent).read(path.name), self.missing
+        alike = {arm.label for arm in other.arms if arm.settings == self.results.settings.get(arm.label)}
+        taken = sorted((label, seed) for label, seed in missing if label in alike and seed in other.records[label])
+        for label, seed in taken:
+            self.records.setdefault(label, {})[seed] = other.records[label][seed]
+        self.machines += [machine for machine in other.machines if taken and machine not in self.machines]
+
     @property
     def status(self) -> str:
         """How many runs the findings rest on, in sentences."""
@@ -67,8 +77,8 @@ class StudyFolder(Folder):
     def sweep(self) -> SweepFolder:
         return SweepFolder(self.path / STUDY_SWEEP)
 
-    def read(self) -> StudyState:
-        content, path = self.read_json(STUDY_RESULTS), self.path / STUDY_RESULTS
+    def read(self, name: str = STUDY_RESULTS) -> StudyState:
+        content, path = self.read_json(name), self.path / name
         if not isinstance(content, dict) or "study" not in content:
             raise ValueError(f"{self.path} is not a study; give a folder that `magellax study` made")
         if content.get("format") != FORMAT:

@@ -45,6 +45,7 @@ def run_study(
     quiet: bool = False,
     only: Sequence[str] = (),
     dry_run: bool = False,
+    retrain: bool = False,
 ) -> dict[str, Any]:
     """Train the runs that the study in `out` lacks, and return the content of its results.json.
 
@@ -53,13 +54,16 @@ def run_study(
     train; the others stay missing. A dry run prints what is left to train, writes nothing, and returns {}.
 
     `curriculum` is a name or `module:Class`. A study that compares curricula adds its arms, which alone get the
-    `curriculum.*` of `base`. Any other runs under it, or says why it cannot.
+    `curriculum.*` of `base`. Any other runs under it, or says why it cannot. `retrain` leaves out the results
+    of baselines that come with the study.
     """
     study, folder = find_study(name), StudyFolder(Path(out))
     for key in (settings or {}).keys() - {"base", "slurm"}:
         raise ValueError(f"a study's settings have only the tables [base] and [slurm]; leave {key} out")
     if study.trial and (launcher != "local" or workers or batch):
         raise ValueError(f"the study {name} runs in this process; leave launcher, workers and batch out")
+    if retrain and not study.baselines:
+        raise ValueError(f"the study {name} comes with no results, and trains all its runs; leave retrain out")
     if study.timed and (batch or 1) > 1:
         raise ValueError(f"the study {name} times each run alone; leave batch out")
     tables, flags = make_sweep(settings or {}), {"preset": preset, "model": model, "episodes": episodes}
@@ -70,6 +74,8 @@ def run_study(
         raise ValueError(f"{folder.path} is not empty and is not a study; give a new or empty folder as --out")
     with nullcontext() if dry_run else folder.locked("running the study", STUDY_RESULTS):
         stored = folder.continued(name, Options(given, seeds, first_seed, quick, curriculum))
+        if study.baselines and not retrain:
+            stored.take_baselines(study.baselines)
         labels = [arm.label for arm in stored.arms]
         for label in set(only).difference(labels):
             raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, labels)}")

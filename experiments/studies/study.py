@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from magellax.experiments.config import make_config
@@ -85,6 +86,7 @@ class Study:
     timed: bool = False  # it reports speed, so none of its runs may share a vmap
     rival: str = ""  # the arms named for this curriculum are repeated under a user's, which otherwise joins the base
     no_curriculum: str = ""  # why it takes no user's curriculum
+    baselines: Path | None = None  # a results.json, whose runs need no training if an arm has their settings
     trial: Callable[[Settings, int], Record] | None = None
     """In place of a run and `record`, for a study that trains no model: from an arm's settings and a seed."""
 
@@ -103,7 +105,8 @@ class Study:
         added = self._rivals(arms, own) if own else []
         if options.quick:
             arms = [arm for arm in arms if arm.label in self.quick_arms] or arms[:2]
-            added = [arm for arm in added if arm.parent in (None, *(one.label for one in arms))]
+            can_start = [arm for arm in added if arm.parent in (None, *(one.label for one in arms))]
+            added = (self._rivals(arms, own) if own else []) or can_start
         return [
             arm._replace(
                 settings=arm.settings if arm.parent else {**base, **arm.settings, **quick}, seeds=options.seeds_of(arm)

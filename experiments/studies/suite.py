@@ -1,0 +1,117 @@
+"""The benchmark of curricula: tasks on which uniform draws fail, each for its own reason, and a control."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+from magellax.experiments.pages.aggregates import aggregate_sections
+from magellax.experiments.pages.parts import Cell, Section, section
+from magellax.experiments.studies import learning
+from magellax.experiments.studies.findings import Claim, Results
+from magellax.experiments.studies.records import Finished, Record, mean
+from magellax.experiments.studies.study import Arm, Settings, Study
+
+MIN_GAIN = 0.2  # of the oracle over uniform draws, for a task to count
+MAX_HARM = 0.02  # on the control
+EVALUATIONS = 10
+UNIFORM, ORACLE, DEFAULT, CONTROL = "uniform", "oracle", "default", "flashcards"
+BASELINES = (UNIFORM, "ek-uniform", ORACLE, DEFAULT, "magellan", "learnability", "plr", "syllabus-lp")
+
+
+class Task(NamedTuple):
+    steps: int
+    settings: Settings = MappingProxyType({})  # beside the environment, which has the task's name
+    scored: Sequence[str] = ()  # categories; by default all that can be reached
+    held_out: bool = False  # no curriculum may be tuned on it
+    listed: bool = True  # MAGELLAN can score all its goals
+
+
+_PPO = {"learner": "ppo", "learner.epochs": 1, "learner.learning_rate": 3e-3, "rollout.envs": 32, "rollout.steps": 8}
+TASKS = {
+    "little-zoo": Task(256_000),
+    "crafting": Task(204_800, held_out=True),
+    "programs": Task(204_800, listed=False),
+    "frozen-lake": Task(153_600, scored=("wet", "firm")),
+    "sokoban": Task(153_600, scored=("medium", "hard"), held_out=True),
+    # The default learner gets only a few rooms along, even under the oracle.
+    "chain": Task(153_600, _PPO, [f"stretch-{number}" for number in range(1, 7)]),
+    "reasoning": Task(
+        76_800, {"preset": "reasoning", "goals": "reversal,sorting,tenfold"}, ("reversal-2", "sorting-2"), listed=False
+    ),
+    CONTROL: Task(102_400),
+}
+
+
+def arms(base: Settings) -> Iterator[Arm]:
+    for name, task in TASKS.items():
+        common = {"env": name, "env_steps": task.steps, "evaluation.every": task.steps // EVALUATIONS, **task.settings}
+        for baseline in BASELINES:
+            pooled = {"curriculum.pool_size": 4096} if baseline == "magellan" and not task.listed else {}
+            chosen = {} if baseline == DEFAULT else {"curriculum": baseline}
+            yield Arm(f"{name}: {baseline}", {**common, **chosen, **pooled})
+
+
+def record(run: Finished) -> Record:
+    task = TASKS.get(run.run.label.partition(": ")[0])
+    scored = (task and task.scored) or run.categories()
+    found = {"success": {name: run.values(f"success/train/{name}") for name in scored}}
+    wasted = {"impossible": run.values("share/impossible")} if "share/impossible" in run.lines[-1] else {}
+    return run.grid() | found | wasted
+
+
+def shares_of_gain(task: Results, method: str) -> dict[int, float]:
+    """For each seed: 0 at the mean of uniform draws, and 1 at the oracle's."""
+    low, high = (task.estimate(name, learning.area).mean for name in (UNIFORM, ORACLE))
+    return {seed: (area - low) / (high - low) for seed, area in task.each(method, learning.area).items()}
+
+
+def analyse(results: Results) -> Iterator[Claim | Section]:
+    tasks = {name: results.within(name) for name, _, _ in (label.partition(": ") for label in results.settings)}
+    methods = list(dict.fromkeys(method for task in tasks.values() for method in task.settings))
+    judged = [method for method in methods if method not in BASELINES] or [DEFAULT]
+    gains = {name: task.gap(ORACLE, UNIFORM, learning.area) for name, task in tasks.items() if name != CONTROL}
+    admitted = [name for name in gains if gains[name].mean >= MIN_GAIN]
+
+    for method in judged if CONTROL in tasks else ():
+        test = tasks[CONTROL].ahead(method, UNIFORM, learning.area, "success over training", -MAX_HARM)
+        yield Claim(f"On the control, {method} is at most {MAX_HARM} worse than uniform", "our target", [test])
+    scores = {method: {name: shares_of_gain(tasks[name], method) for name in admitted} for method in methods}
+    yield from aggregate_sections(scores, "share of the oracle's gain", judged[-1])
+
+    def task_row(name: str) -> dict[str, Cell]:
+        role = "held out: never tune on it" if name in TASKS and TASKS[name].held_out else "for tuning"
+        return {"task": name, "the oracle's gain": gains[name], "use": role if name in admitted else "not admitted"}
+
+    about = f"A task counts in the aggregates if its oracle beats uniform draws by {MIN_GAIN} in success over training."
+    yield section("Tasks", about, (task_row(name) for name in gains if gains[name].seeds))
+    yield from (_task_section(name, task) for name, task in tasks.items())
+
+
+def _task_section(name: str, task: Results) -> Section:
+    def row(method: str) -> dict[str, Cell]:
+        cells: dict[str, Cell] = {
+            "curriculum": method,
+            "success over training": task.rate(method, learning.area),
+            f"minus {UNIFORM}": task.gap(method, UNIFORM, learning.area),
+            "at the end": task.rate(method, lambda record: learning.success(record)[-1]),
+        }
+        wasted = task.rate(method, mean("impossible"), ".2f")
+        return cells | ({"share impossible": wasted} if wasted.seeds else {})
+
+    about = f"The mean of the categories {', '.join(task.first()['success'])}." if task.labels else ""
+    return section(name, about, map(row, task.labels), [task.chart("success", learning.success, "success")])
+
+
+STUDY = Study(
+    "How much of an oracle's gain over uniform draws does a curriculum get, on tasks where uniform draws fail?",
+    {"evaluation.train": 64, "evaluation.held_out": 0, "keep_best": False},
+    arms,
+    record,
+    analyse,
+    fixed=["preset", "episodes"],
+    quick={"env_steps": 1280, "evaluation.every": 640, "evaluation.train": 8, "rollout.envs": 16},
+    quick_arms=[f"programs: {name}" for name in (UNIFORM, ORACLE)],
+    rival=UNIFORM,
+    baselines=Path(__file__).with_suffix(".json"),
+)
