@@ -137,7 +137,7 @@ class Mixture:
                 for rows in self.parts[part].evaluation_goals(space, {split: count}, seed).values()
             ]
             rows = shuffled(np.concatenate([np.zeros((0, self._width), np.int32), *drawn]), stream(seed, split))
-            return grouped(rows, np.asarray(jax.vmap(self.category)(rows)))
+            return grouped(rows, np.asarray(jax.vmap(self.category)(jnp.asarray(rows))))
 
         return draw_splits(counts, by_category, self.splits)
 

@@ -35,6 +35,11 @@ def test_the_paint_shop_and_its_sampler_keep_their_contracts(monkeypatch):
     check_curriculum(paint_shop.Hardest())
 
 
+def test_the_curriculum_that_retries_keeps_its_contract(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    check_curriculum(importlib.import_module("retry").Retry())
+
+
 def test_counting_keeps_its_contract_and_has_its_share_of_impossible_goals(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     env = importlib.import_module("counting").Counting()

@@ -17,7 +17,7 @@ def numbered(size, capacity=None, first=0):
 
 def call(method, curriculum, labels, queue_length, state, world, *arguments):
     goals, updates, due, now, old, wins = world
-    names, groups = labels
+    names, groups, ladders = labels
     context = Context(
         goals,
         updates,
@@ -25,7 +25,7 @@ def call(method, curriculum, labels, queue_length, state, world, *arguments):
         queue_length,
         lambda rows, oldest: jnp.where(oldest, old, now)[rows[:, 0]],
         lambda rows, key: jax.random.bernoulli(key, wins[rows[:, 0]]),
-        Labels(names, lambda rows: jnp.array(groups)[rows[:, 0]]) if groups else None,
+        Labels(names, lambda rows: jnp.array(groups)[rows[:, 0]], ladders) if groups else None,
     )
     return getattr(curriculum, method)(*(() if method == "init" else (state,)), context, *arguments)
 
@@ -37,10 +37,10 @@ compiled, compiled_draw = (jax.jit(call, static_argnums=(0, 2, 3, *count)) for c
 class Driver:
     """Holds a curriculum's state. `now`, `old` and `wins` are tables by goal number, and so is `groups`."""
 
-    def __init__(self, curriculum, goals, groups=(), names=("impossible", "easy", "hard"), queue_length=4):
+    def __init__(self, curriculum, goals, groups=(), names=("impossible", "easy", "hard"), queue_length=4, ladders=()):
         self.goals, self.updates, self.due = goals, 0, True
         self.now = self.old = self.wins = np.zeros(32)
-        self.curriculum, self._fixed = curriculum, ((names, tuple(groups)), queue_length)
+        self.curriculum, self._fixed = curriculum, ((names, tuple(groups), ladders), queue_length)
         self.state = None
         self.state = self.ask("init", KEY)
 

@@ -145,12 +145,6 @@ def test_ingredients_changes_one_setting_in_each_arm(trainer, tmp_path):
     assert rows(results, "Success")["no critic"]["minus the default"]["mean"] == 0
 
 
-def test_environments_pairs_each_task_with_uniform(trainer, tmp_path):
-    results = study("environments", tmp_path, seeds=3)
-    assert verdicts(results) == [*["reproduced"] * 4, "not reproduced"]  # the made-up curves are equal so early
-    assert rows(results, "Success")["counting, far: uniform"]["share impossible, second half"]["mean"] == 0.2
-
-
 def test_scaling_times_each_run_alone(trainer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="times each run alone"):

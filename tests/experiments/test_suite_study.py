@@ -1,0 +1,107 @@
+"""The study `suite`: its scores on made-up records, and the baselines that come with it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from magellax.experiments import make_config, run_study
+from magellax.experiments.cli import main
+from magellax.experiments.config.choices import environment
+from magellax.experiments.pages.parts import Section, Table
+from magellax.experiments.studies import suite
+from magellax.experiments.studies.findings import Results
+from magellax.experiments.studies.study import Options
+
+ROOT = Path(__file__).parents[2]
+
+
+def tables(areas):
+    """The claims and the tables for arms whose three seeds have these areas, and 0.01 more and less."""
+    records = {
+        label: {seed: {"env_steps": [5, 10, 5], "success": {"a": [area + seed / 100] * 2}} for seed in (-1, 0, 1)}
+        for label, area in areas.items()
+    }
+    found = list(suite.analyse(Results({label: {} for label in areas}, records)))
+    parts = ((one.title, part) for one in found if isinstance(one, Section) for part in one.parts)
+    rows = {title: {row[0]: row[1:] for row in part.rows} for title, part in parts if isinstance(part, Table)}
+    return [one for one in found if not isinstance(one, Section)], rows
+
+
+def test_a_score_is_the_share_of_the_oracles_gain_and_only_admitted_tasks_count():
+    areas = {
+        "chain": (0.1, 0.5, 0.4),
+        "sokoban": (0.2, 0.8, 0.35),
+        "programs": (0.1, 0.25, 0.9),
+        "flashcards": (0.6, 0.6, 0.5),
+    }
+    (claim,), found = tables(
+        {
+            f"{task}: {name}": x
+            for task in areas
+            for name, x in zip(("uniform", "oracle", "Mine"), areas[task], strict=True)
+        }
+    )
+    assert [cell.mean for cell in found["On each task"]["Mine"]] == pytest.approx([0.75, 0.25])
+    # The middle four of 0.233, 0.25, 0.267, 0.725, 0.75 and 0.775.
+    assert found["Over all tasks"]["Mine"][1].mean == pytest.approx((0.25 + 0.8 / 3 + 0.725 + 0.75) / 4)
+    assert {name: row[0].mean for name, row in found["Probability of improvement"].items()} == {
+        "oracle": 0,
+        "uniform": 1,
+    }
+    assert [row[1] for row in found["Tasks"].values()] == ["for tuning", "held out: never tune on it", "not admitted"]
+    assert claim.verdict == "not reproduced" and found["flashcards"]["Mine"][1].mean == pytest.approx(-0.1)
+
+
+def test_each_task_scores_categories_that_it_has():
+    for name, task in suite.TASKS.items():
+        assert set(task.scored) <= set(environment(name).categories)
+    assert [name for name, task in suite.TASKS.items() if task.held_out] == ["crafting", "sokoban"]
+
+
+def test_arms_of_a_task_differ_only_in_their_curriculum():
+    arms = suite.STUDY.arms_under(Options(curriculum="frontier"))
+    for name in suite.TASKS:
+        own = [dict(arm.settings) for arm in arms if arm.label.startswith(f"{name}: ")]
+        each = [make_config(one.pop("preset", "default"), one).settings() for one in own]
+        rest = [{key: x for key, x in one.items() if not key.startswith("curriculum")} for one in each]
+        assert len(rest) == 9 and all(one == rest[0] for one in rest)
+
+
+@pytest.mark.parametrize(
+    ("flags", "left"),
+    [
+        ([], "0 of 192"),
+        (["--curriculum", "frontier"], "24 of 216"),
+        (["--curriculum", "frontier", "--seeds", "4"], "96 of 288"),
+        (["--retrain"], "192 of 192"),
+        (["--first-seed", "1"], "192 of 192"),
+        (["--curriculum", "frontier", "--quick"], "6 of 6"),
+    ],
+)
+def test_only_what_the_stored_baselines_lack_is_trained(flags, left, tmp_path, capsys):
+    assert main(["study", "suite", "--out", str(tmp_path / "suite"), "--dry-run", *flags]) == 0
+    assert f"{left} runs to train" in capsys.readouterr().out
+
+
+def test_baselines_of_other_settings_are_never_taken(tmp_path, capsys):
+    run_study("suite", tmp_path, settings={"base": {"estimator.batch_size": 8}}, dry_run=True)
+    assert "192 of 192 runs to train" in capsys.readouterr().out
+
+
+def test_the_stored_findings_follow_from_the_stored_records_and_admit_the_tasks(tmp_path):
+    results = run_study("suite", tmp_path, quiet=True)
+    assert results == json.loads(suite.STUDY.baselines.read_text())
+    (tasks,) = (table for table in results["tables"] if table["title"] == "Tasks")
+    assert len(tasks["rows"]) == 7 and all(gain["mean"] > 0.2 for _, gain, _ in tasks["rows"])
+
+
+def test_a_folder_of_the_study_environments_reports_whole(tmp_path):
+    shutil.copytree(ROOT / "tests/compat/23a04eb/environments", folder := tmp_path / "environments")
+    before = json.loads((folder / "results.json").read_text())
+    assert main(["report", str(folder)]) == 0
+    after = json.loads((folder / "results.json").read_text())
+    assert after["runs"] == before["runs"]
+    (counting,) = (table for table in after["tables"] if table["title"] == "counting, near")
+    assert [round(cell["mean"], 2) for cell in counting["rows"][0][1:3]] == [0.47, -0.06]
