@@ -42,6 +42,8 @@ class Town:
     questions: ClassVar[tuple[str, ...]]
     hosted: ClassVar[bool]  # the first person gives a party in the haven, and is the only one to know where
 
+    splits = ("train",)
+
     def __post_init__(self) -> None:
         for name, (low, high) in _LIMITS.items():
             if not low <= getattr(self, name) <= high:
@@ -222,7 +224,7 @@ class Town:
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         """Return the train split only. Every reset draws a new town, so nothing is held out."""
-        return draw_splits(counts, lambda split, _: [np.zeros((1, 1))] if split == "train" else [])
+        return draw_splits(counts, lambda split, _: [np.zeros((1, 1))], self.splits)
 
     def parse_goal(self, text: str) -> np.ndarray:
         if text.casefold().split() not in (self.goal.split(), list(self.categories)):

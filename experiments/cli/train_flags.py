@@ -222,7 +222,9 @@ def _second_pass(command: _Command, defaults: RunConfig, arguments: list[str]) -
     if unknown and not unknown[0].startswith("-"):
         raise ValueError(f"{unknown[0]!r} is neither a preset nor a flag's value; see `magellax {command.name} --help`")
     if unknown:
-        group, dot, field = unknown[0].lstrip("-").partition("=")[0].rpartition(".")
+        names = [word.lstrip("-").partition("=")[0] for word in unknown if word is unknown[0] or word[:2] == "--"]
+        # A flag with no group comes first, as it may be meant to choose which others exist.
+        group, dot, field = min(names, key=lambda name: "." in name).rpartition(".")
         raise ValueError(explain_unknown(group + dot + field.replace("-", "_"), read_choices(values)))
 
     given = {name: getattr(parsed, name) for name in (*PLAIN, *command.flags)}

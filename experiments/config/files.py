@@ -19,7 +19,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         content = read_toml(path)
         for table in content.keys() & {"base", "grid", "zip", "list", "random", "seeds"}:
             raise ValueError(f"{path} has {table}, as a sweep does; give it to `magellax sweep`")
-        return {name: None if value == "None" else value for name, value in flat_settings(str(path), content).items()}
+        flat = {name: None if value == "None" else value for name, value in flat_settings(str(path), content).items()}
+        return stored_config(migration.settings(flat)).settings() if migration.is_outdated(flat) else flat
     record = Folder(path.parent).read_json(path.name)
     if not (isinstance(record, dict) and isinstance(record.get("settings"), dict)):
         raise ValueError(f"{path} {'has no settings' if path.exists() else 'does not exist'}; give a run's {CONFIG}")

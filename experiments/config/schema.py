@@ -17,7 +17,7 @@ from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.presets import EXECUTION, PLACEMENT
-from magellax.experiments.scenarios import PROBLEMS, is_town
+from magellax.experiments.scenarios import PROBLEMS, SIMULATED, is_town
 from magellax.experiments.storage import migration
 from magellax.experiments.storage.budget import CLOCKS, EPISODES, STEPS, Budget
 from magellax.experiments.suggestions import suggest
@@ -282,6 +282,7 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     parts: Mapping[str, Any] = CURRICULA if role == "curriculum" else LEARNERS if role == "learner" else {}
     if owners := [part for part, kind in parts.items() if field in kind.__dataclass_fields__]:
         mend = f"leave it out, or choose a {role} that has it: {', '.join(owners)}"
+        mend += f", with --env {SIMULATED}" * (owners == [SIMULATED])
     else:
         mend = suggest(field, fields) if fields else f"leave it out or choose another {role}"
     return f"the {role} {chosen[role]} has no setting {name}; {mend}"

@@ -17,11 +17,14 @@ from magellax.engine.goal_change import shifted
 from magellax.engine.hosted import needs_host
 from magellax.engine.learners import SimulatedLearner
 from magellax.envs import Environment, GoalList, GoalSpace
+from magellax.envs.core import splits_of
 from magellax.envs.listed import ListedTexts
+from magellax.envs.mixture import Mixture
 from magellax.envs.problems import PROMPT, Problems
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
 from magellax.experiments.goals import TextSettings
+from magellax.experiments.goals.sources import GENERATED
 from magellax.experiments.goals.tokens import check_positions, warn_of_unknown_tokens
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.cautions import cautions
@@ -103,6 +106,9 @@ def plan_run(
         raise ValueError("a run whose rewards come from Python cannot share a program with others; use a batch of 1")
     if not (folder and RunFolder(folder).has(CONFIG)):  # a stored run keeps its text, whatever its length
         check_positions(engine, config.text)
+        asked = config.evaluation.held_out and config.origin and "evaluation.held_out" in config.origin.given
+        if asked and len(splits_of(env)) == 1:
+            warn(f"evaluation.held_out has no effect, as {config.env} holds no goals out")
     if training:
         warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, warn)
         for stage in goals:
@@ -151,7 +157,8 @@ def goal_stages(env: Environment, config: RunConfig) -> list[GoalSpace]:
     try:
         first = env.goal_space(config.goals)
     except ValueError as error:
-        if config.env in FROM_FILE or not {".", "/"} & set(config.goals or ""):
+        is_source = config.goals in GENERATED or {".", "/"} & set(config.goals or "")
+        if config.env in FROM_FILE or isinstance(env, Mixture) or not is_source:
             raise
         raise ValueError(f"{config.env} has no goal set {config.goals}; {_FILE_ENVS}") from error
     can_grow = getattr(env, "mutate", None) and isinstance(first, GoalList)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from magellax.engine import Engine
+from magellax.engine.agent import AgentSettings
 from magellax.engine.collectors import TownCollector
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.curricula import SelfRegulated
@@ -12,6 +13,9 @@ _RATE, _REHEARSAL = ("rate_low", "rate_high"), ("rehearsal_low", "rehearsal_high
 
 
 def cautions(engine: Engine) -> Iterator[str]:
+    critic, usual = engine.agent.settings, AgentSettings()
+    if not engine.agent.has_critic and (critic.critic, critic.critic_layers) != (usual.critic, usual.critic_layers):
+        yield "agent.critic and agent.critic_layers have no effect, as this agent has no critic"
     if isinstance(engine.curriculum, SelfRegulated):
         yield from regulation_cautions(engine.curriculum, engine.learner)
     if isinstance(engine.collector, TownCollector):

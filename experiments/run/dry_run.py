@@ -16,19 +16,24 @@ from magellax.experiments.storage.folder import CHECKPOINTS, CONFIG, SUMMARY, Ru
 def describe_run(config: RunConfig, out: Path) -> str:
     """Every setting, as a file for --config, with the estimates as its comments. Bad settings raise, as in `train`."""
     folder = RunFolder(out)
-    _check(config, folder)
+    state = _state(config, folder)
     plan, estimate = plan_to_fit(config, folder=out)
     devices = describe_devices(list(plan.engine.agent.batching.mesh.devices.flat))
-    where = f"{'continues' if folder.has(CONFIG) else 'starts'} in {str(out)!r}, on {devices}"
+    where = f"{state} in {str(out)!r}, on {devices}"
     return as_toml(config.settings()) + "".join(f"\n# {note}" for note in (where, *estimate.dry_run_lines()))
 
 
-def _check(config: RunConfig, folder: RunFolder) -> None:
+def _state(config: RunConfig, folder: RunFolder) -> str:
+    """Say whether the run starts, continues or has finished. Refuse what `train` would, as far as notes can tell."""
     folder.check_usable()
     check_folder(config, folder)
     clock, length = config.budget
-    if folder.has(CONFIG):
-        if length < read_config(folder).budget.length and (summary := folder.read_json(SUMMARY)):
-            raise ValueError(f"{folder.path} already has {config.budget.words(summary[clock])}; ask for more")
-    elif config.branch_from is not None:
-        find_checkpoint(Checkpoints(Path(config.branch_from, CHECKPOINTS), {}), config.checkpoint, clock)
+    if not folder.has(CONFIG):
+        if config.branch_from is not None:
+            find_checkpoint(Checkpoints(Path(config.branch_from, CHECKPOINTS), {}), config.checkpoint, clock)
+        return "starts"
+    summary, saved = folder.read_json(SUMMARY), Checkpoints(folder.path / CHECKPOINTS, {}).notes().values()
+    at = summary[clock] if summary else max((notes.get(clock, 0) for notes in saved), default=0)
+    if length < min(at, read_config(folder).budget.length):
+        raise ValueError(f"{folder.path} already has {config.budget.words(at)}; ask for more, or give another --out")
+    return "has finished" if summary and length <= at else f"continues from {config.budget.words(at)}"

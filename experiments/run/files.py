@@ -214,7 +214,7 @@ class RunFiles:
     def _write_ending(self, error: Exception | None) -> None:
         config, engine, report = self.config, self.programs.engine(self.config), write_run_report(self.folder)
         if isinstance(error, FloatingPointError) and not self.checkpoints.stored():  # a batch has no early save
-            self.checkpoints.save(self.programs.first_state(engine, config.seed), Progress()._asdict())
+            self.checkpoints.save(self.programs.first_state(engine, config.seed), Progress()._asdict() | {"hooks": {}})
         if error is None and self.summary:
             remark = "".join(hook.remark(self.summary) for hook in hook_classes(engine))
             self.display.closing(self.summary, str(report), config.evaluation.train, remark)

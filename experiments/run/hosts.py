@@ -12,9 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import clusters, distributed, xla_bridge
 from jax.experimental import multihost_utils
-from jaxlib import _jax
 
 from magellax.experiments.run.signals import HostLost, Interrupted
 
@@ -36,6 +34,8 @@ def join_hosts(hosts: int, host_id: int | None = None, coordinator: str | None =
     if hosts == 1:
         return
     if detected := None in (host_id, coordinator):  # as JAX would detect them, but in time to choose where to listen
+        from jax._src import clusters  # private, so that only runs on several hosts depend on it
+
         coordinator, _, host_id, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
             coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS"), hosts, host_id, None, None, _SECONDS_TO_JOIN
         )
@@ -76,6 +76,8 @@ def _check_free(address: str) -> None:
 
 def _serve_collectives_at(host: str) -> None:
     """Gloo, which joins CPUs, would listen at the address of the machine's name, even in a run on loopback."""
+    from jax._src import distributed, xla_bridge  # JAX has no public way to choose the address
+    from jaxlib import _jax
 
     def client() -> Any:
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed.global_state.client, host))

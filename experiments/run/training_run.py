@@ -203,6 +203,10 @@ class TrainingRun:
             self._save(self._stamped())
             saved = f"The run is saved at {self.budget.words(self.at)}; the same command continues"
             raise RewardError(f"{error}. {saved}") from error
+        except FloatingPointError:
+            if self._best:  # the state is broken, but the best since the last save is sound
+                self.writer.submit_save(partial(self.files.save, [self._best]))
+            raise
         if self.state is taken and not self.finished:
             self.state = None  # its slot still has it
 

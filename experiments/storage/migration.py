@@ -81,6 +81,11 @@ def setting_name(name: str, *, writes: bool = False) -> str:
     return re.sub(r"^curriculum\.most_(?=explore|progress|follow_up|review)", "curriculum.max_", name)
 
 
+def is_outdated(stored: Mapping[str, Any]) -> bool:
+    """Whether these are all of a run's settings, as an earlier release wrote them. A user's file has only some."""
+    return "sampler" in stored and "text.longest" in stored
+
+
 def settings(stored: Mapping[str, Any], full: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Rename and drop stored settings. If they are only some of a run's, `full` has all of them."""
     full = stored if full is None else full
@@ -90,7 +95,7 @@ def settings(stored: Mapping[str, Any], full: Mapping[str, Any] | None = None) -
         current.pop("rollout.steps", None)
     if current.get(_PLANNER) in ("bandits", "side-by-side"):
         del current[_PLANNER]
-    if "sampler" in stored and "text.longest" in stored:  # an earlier release wrote it
+    if is_outdated(stored):
         reads_file = stored.get("env") in FROM_FILE
         current = {"text.verbatim": reads_file} | current | ({} if reads_file else {"text.longest": 20_000})
     return current

@@ -128,6 +128,9 @@ class StudyFolder(Folder):
 
     def write_results(self, stored: StudyState, claims: Sequence[Claim], sections: Sequence[Section]) -> None:
         """Write results.json with one line per claim, table, arm and run, so that it is small and diffs well."""
+        before = self.read_json(STUDY_RESULTS)
+        if before and before["study"] != stored.study:  # the migration gave it a successor, which makes other claims
+            self.write(f"results.{before['study']}.json", (self.path / STUDY_RESULTS).read_bytes())
         head = {"format": FORMAT, "study": stored.study, "question": find_study(stored.study).question}
         head |= {"quick": stored.quick, "given": stored.given, "missing_runs": len(stored.missing)}
         lists: dict[str, list[Any]] = {

@@ -172,6 +172,16 @@ def test_a_study_knows_what_it_lacks(made):
     assert "1 of 2 runs to train" in printed(*made["command"], "--dry-run")
 
 
+@pytest.mark.parametrize(("release", "kind"), [(SECOND, "sweep")])
+def test_a_sweeps_best_settings_give_the_run_that_it_trained(made):
+    config = parsed(["train", "--config", str(Path(made["folder"], "best.toml"))])[0]
+    assert config.text.verbatim
+    assert config.settings() | {"seed": 0} in [
+        load_run(path.parent).config.anywhere().settings() | {"seed": 0}
+        for path in Path(made["folder"]).glob("runs/*/config.json")
+    ]
+
+
 @slow
 @each(["sweep", "study"])
 def test_a_sweep_or_study_reports_as_before(made):

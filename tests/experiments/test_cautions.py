@@ -61,3 +61,18 @@ def test_a_dry_run_warns_and_a_typed_faculty_is_not_dropped_with_memory(tmp_path
     assert capsys.readouterr().err.count("warning: learner.gamma is 0.9,") == 1
     assert main([*command, "--mind.introspection", "True"]) == 2
     assert "with mind.memory off" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("simulated --agent.critic-layers 8", "this agent has no critic"),
+        ("zombies --evaluation.held-out 64", "zombies holds no goals out"),
+        ("--goals babyai", "or --env simulated"),
+        ("--learner.onset 5", "simulated, with --env simulated"),
+        ("--curriculum.window 3 --sampler online-alp", "it is named curriculum"),
+    ],
+)
+def test_a_flag_that_cannot_take_effect_is_explained(flags, words, tmp_path, capsys):
+    main(["train", *flags.split(), "--dry-run", "--out", str(tmp_path)])
+    assert words in capsys.readouterr().err

@@ -18,7 +18,7 @@ from magellax.experiments.statistics import mean_success
 from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import FIRST_EVALUATION, RunFolder
 from tests.experiments.doors import doors_config
-from tests.experiments.fake import sharing
+from tests.experiments.fake import faked, sharing
 
 PROGRAM = """HloModule jit_advance, is_scheduled=true
 
@@ -131,3 +131,14 @@ def test_a_profile_has_every_phase(kept):
     events = json.loads(gzip.decompress((kept / "profile" / "phases.json.gz").read_bytes()))["traceEvents"]
     assert {event["args"]["name"] for event in events if event["ph"] == "M"} == found["shares"].keys()
     assert list(kept.glob("profile/plugins/profile/*/*.xplane.pb"))
+
+
+def test_a_run_that_diverges_keeps_its_best_and_a_dry_run_knows_how_far_it_got(tmp_path, capsys):
+    with faked():
+        with pytest.raises(FloatingPointError):
+            train(doors_config(**{"estimator.learning_rate": 1e30, "evaluation.every": 7}), tmp_path, quiet=True)
+        assert int(load_run(tmp_path, checkpoint="best").state.episodes) == 14
+    assert main(["train", "--dry-run", "--out", str(tmp_path)]) == 0
+    assert "# continues from 14 episodes" in capsys.readouterr().out
+    assert main(["train", "--dry-run", "--out", str(tmp_path), "--episodes", "10"]) == 2
+    assert "already has 14 episodes" in capsys.readouterr().err

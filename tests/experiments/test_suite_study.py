@@ -102,6 +102,6 @@ def test_a_folder_of_the_study_environments_reports_whole(tmp_path):
     before = json.loads((folder / "results.json").read_text())
     assert main(["report", str(folder)]) == 0
     after = json.loads((folder / "results.json").read_text())
-    assert after["runs"] == before["runs"]
+    assert after["runs"] == before["runs"] and json.loads((folder / "results.environments.json").read_text()) == before
     (counting,) = (table for table in after["tables"] if table["title"] == "counting, near")
     assert [round(cell["mean"], 2) for cell in counting["rows"][0][1:3]] == [0.47, -0.06]
