@@ -70,21 +70,20 @@ class Reasoning(WrittenTask):
         return int(prompt), int(max((2 * EASIEST_SIZES[-1] - 1) * symbol, phrase_lengths[1]))
 
     def goal_space(self, name: str | None = None, seed: int = 0) -> GoalSpace:
-        """Return all the families, or those named, with commas between. Naming `tenfold` makes easy levels rare."""
+        """Return all the families, or those named, with commas between. Naming `rare` makes easy levels rare."""
         names = {one.strip() for one in (name or "all").split(",")}
-        if not names <= {*FAMILIES, "all", "tenfold"}:
-            raise ValueError(f"there is no goal set {name!r}; choose all, or some of {','.join(FAMILIES)},tenfold")
+        if not names <= {*FAMILIES, "all", "rare"}:
+            raise ValueError(f"there is no goal set {name!r}; choose all, or some of {','.join(FAMILIES)},rare")
         named = [number for number, family in enumerate(FAMILIES) if family in names or "all" in names]
-        return ReasoningGoals(tuple(named or range(len(FAMILIES))), "tenfold" in names)
+        return ReasoningGoals(tuple(named or range(len(FAMILIES))), "rare" in names)
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         assert isinstance(goals, ReasoningGoals)
-        even = ReasoningGoals(goals.families)
 
         def by_level(split: str, count: int) -> np.ndarray:
-            firsts, number = np.arange(0, even.capacity, PER_LEVEL)[:, None], self.splits.index(split)
-            places = np.random.RandomState([seed, number]).randint(PER_LEVEL, size=(len(firsts), count))
-            return np.asarray(_look_up(even, firsts + places, held_out=split != "train"))
+            cells, number = np.arange(len(goals.families) * LEVELS)[:, None], self.splits.index(split)
+            places = np.random.RandomState([seed, number]).randint(PER_LEVEL, size=(len(cells), count))
+            return np.asarray(_look_up(goals, *np.broadcast_arrays(cells, places), held_out=split != "train"))
 
         return draw_splits(counts, by_level, self.splits)
 
@@ -105,8 +104,8 @@ class Reasoning(WrittenTask):
 
 
 @partial(jax.jit, static_argnames="held_out")
-def _look_up(goals: ReasoningGoals, index: jax.Array, held_out: bool) -> jax.Array:
-    return goals.at(index, held_out=held_out)
+def _look_up(goals: ReasoningGoals, cell: jax.Array, place: jax.Array, held_out: bool) -> jax.Array:
+    return goals.problem(cell, place, held_out=held_out)
 
 
 def _as_phrases(symbols: jax.Array) -> jax.Array:

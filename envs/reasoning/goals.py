@@ -16,18 +16,18 @@ LEVELS = 5
 EASIEST_SIZES = (2, 3, 4)  # of the first level. Each further level has one more digit
 MAX_SIZE = EASIEST_SIZES[-1] + LEVELS - 1
 PER_LEVEL = 9 * 10 ** (MAX_SIZE - 1)  # the training problems of the largest size
+RARE_COUNTS = 320 * 5 ** np.arange(LEVELS)  # under a million in all, so that any curriculum can keep a record of each
+_STRIDE = 1999  # a prime, which scatters numbers with no overflow
 
 
 class ReasoningGoals(struct.PyTreeNode):
-    """Every family has the same number of indices. So has every level, unless each is tenfold the one before."""
+    """Every level of every family has the same number of indices, so an easy level's problems have many each.
+
+    With `rare`, the levels have `RARE_COUNTS` problems instead, and an index does not tell its level.
+    """
 
     families: tuple[int, ...] = struct.field(pytree_node=False)
-    tenfold: bool = struct.field(pytree_node=False, default=False)  # about one index for each problem
-
-    @property
-    def firsts(self) -> np.ndarray:
-        """int[LEVELS + 1]: where each level starts among a family's indices, and where the last ends."""
-        return np.cumsum([0, *(PER_LEVEL // 10 ** (self.tenfold * later) for later in reversed(range(LEVELS)))])
+    rare: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def size(self) -> jax.Array:
@@ -35,13 +35,23 @@ class ReasoningGoals(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
-        return len(self.families) * int(self.firsts[-1])
+        return len(self.families) * (int(RARE_COUNTS.sum()) if self.rare else LEVELS * PER_LEVEL)
 
-    def at(self, index: jax.Array, *, held_out: bool = False) -> jax.Array:
-        """Of each ten numbers that differ only in their last digit, a hash holds one out of training."""
-        cell, place = jnp.divmod(index, int(self.firsts[-1]))
-        family, level = jnp.array(self.families)[cell], jnp.sum(place[..., None] >= self.firsts[1:-1], axis=-1)
-        place -= jnp.asarray(self.firsts)[level]
+    def at(self, index: jax.Array) -> jax.Array:
+        if not self.rare:
+            return self.problem(*jnp.divmod(index, PER_LEVEL))
+        firsts, place = np.cumsum([0, *np.tile(RARE_COUNTS, len(self.families))]), index * _STRIDE % self.capacity
+        cell = jnp.sum(place[..., None] >= firsts[1:], axis=-1)
+        return self.problem(cell, place - jnp.asarray(firsts)[cell])
+
+    def problem(self, cell: jax.Array, place: jax.Array, *, held_out: bool = False) -> jax.Array:
+        """Return a problem of the level and family that `cell` counts.
+
+        Of each ten numbers that differ only in their last digit, a hash holds one out of training.
+        """
+        family, level = jnp.array(self.families)[cell // LEVELS], cell % LEVELS
+        if self.rare:
+            place = place % jnp.asarray(RARE_COUNTS)[level] * _STRIDE % PER_LEVEL
         easy = len(EASIEST_SIZES)
         size = jnp.where(level == 0, EASIEST_SIZES[0] + place % easy, EASIEST_SIZES[-1] + level)
         place = jnp.where(level == 0, place // easy, place)

@@ -30,6 +30,7 @@ class Chain(ListedTask):
     """Walk to a named room. One door of each room leads to the next, and any other ends the episode."""
 
     categories = (*(f"stretch-{number + 1}" for number in range(STRETCHES)), "far")
+    ladders = (categories[:-1],)
     actions = spaced(DOORS)
     max_steps = ROOMS
 

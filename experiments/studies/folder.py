@@ -55,7 +55,7 @@ class StudyState:
         """Take the missing records from another results.json, for the arms that have the same settings there."""
         other, missing = StudyFolder(path.parent).read(path.name), self.missing
         alike = {arm.label for arm in other.arms if arm.settings == self.results.settings.get(arm.label)}
-        taken = sorted((label, seed) for label, seed in missing if label in alike and seed in other.records[label])
+        taken = sorted((label, seed) for label, seed in missing if label in alike and seed in other.records.get(label, ()))
         for label, seed in taken:
             self.records.setdefault(label, {})[seed] = other.records[label][seed]
         self.machines += [machine for machine in other.machines if taken and machine not in self.machines]

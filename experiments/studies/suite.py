@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from magellax.experiments.pages.aggregates import aggregate_sections
 from magellax.experiments.pages.parts import Cell, Section, section
@@ -24,7 +24,7 @@ class Task(NamedTuple):
     settings: Settings = MappingProxyType({})  # beside the environment, which has the task's name
     scored: Sequence[str] = ()  # categories; by default all that can be reached
     held_out: bool = False  # no curriculum may be tuned on it
-    listed: bool = True  # MAGELLAN can score all its goals
+    listed: bool = True  # it has few enough goals for MAGELLAN to score them all
 
 
 _PPO = {"learner": "ppo", "learner.epochs": 1, "learner.learning_rate": 3e-3, "rollout.envs": 32, "rollout.steps": 8}
@@ -37,9 +37,10 @@ TASKS = {
     # The default learner gets only a few rooms along, even under the oracle.
     "chain": Task(153_600, _PPO, [f"stretch-{number}" for number in range(1, 7)]),
     "reasoning": Task(
-        76_800, {"preset": "reasoning", "goals": "reversal,sorting,tenfold"}, ("reversal-2", "sorting-2"), listed=False
+        76_800, {"preset": "reasoning", "goals": "reversal,sorting,rare"}, ("reversal-2", "sorting-2"), listed=False
     ),
-    CONTROL: Task(102_400),
+    # The default learner takes off at a random time here, which would hide any harm.
+    CONTROL: Task(76_800, _PPO),
 }
 
 
@@ -47,9 +48,10 @@ def arms(base: Settings) -> Iterator[Arm]:
     for name, task in TASKS.items():
         common = {"env": name, "env_steps": task.steps, "evaluation.every": task.steps // EVALUATIONS, **task.settings}
         for baseline in BASELINES:
-            pooled = {"curriculum.pool_size": 4096} if baseline == "magellan" and not task.listed else {}
-            chosen = {} if baseline == DEFAULT else {"curriculum": baseline}
-            yield Arm(f"{name}: {baseline}", {**common, **chosen, **pooled})
+            chosen: dict[str, Any] = {} if baseline == DEFAULT else {"curriculum": baseline}
+            if baseline == "magellan":  # the paper's schedule in steps, as an update here has four times its steps
+                chosen |= {"curriculum.epsilon_decay": 80.0} | ({} if task.listed else {"curriculum.pool_size": 4096})
+            yield Arm(f"{name}: {baseline}", {**common, **chosen})
 
 
 def record(run: Finished) -> Record:

@@ -214,13 +214,12 @@ def test_each_flashcard_has_one_colour_and_no_deck_is_easier():
     assert max(right[env.labels == deck].mean(axis=0).max() for deck in range(4)) < 0.27
 
 
-def test_the_tenfold_reasoning_goals_are_rarely_easy():
+def test_the_rare_reasoning_goals_are_seldom_easy_and_their_index_does_not_tell():
     env = make_env("reasoning")
-    goals = env.goal_space("sorting,tenfold")
-    assert goals.capacity == 9_000 + 90_000 + 900_000 + 9_000_000 + 90_000_000
-    sizes = goals.at(jnp.array([0, 8_999, 9_000, 98_999, 99_000, goals.capacity - 1]))[:, 1]
-    assert sizes.tolist() == [2, 4, 5, 5, 6, 8]
-    assert len(np.unique(goals.at(jnp.arange(9_000, 99_000))[:, 2])) == 90_000
-    counts = {"train": 4, "test": 4}
-    even = env.evaluation_goals(env.goal_space("sorting"), counts)
-    assert all(np.array_equal(rows, even[split]) for split, rows in env.evaluation_goals(goals, counts).items())
+    rows = rows_of(goals := env.goal_space("sorting,rare"))
+    levels = np.maximum(rows[:, 1] - 4, 0)
+    assert np.bincount(levels).tolist() == [320, 1_600, 8_000, 40_000, 200_000]
+    assert len(np.unique(rows[levels == 1, 2])) == 1_600 and len(np.unique(rows[levels == 1, 2] // 10_000)) == 10
+    assert np.mean(levels[:2_000] < 2) < 0.02
+    splits, trained = env.evaluation_goals(goals, {"train": 8, "test": 8}), set(map(tuple, rows.tolist()))
+    assert [len(trained.intersection(map(tuple, splits[split].tolist()))) for split in ("train", "test")] == [40, 0]
