@@ -116,7 +116,9 @@ class Mixture:
         spaces = {}
         for term in self.names if name is None else name.split("+"):
             part, _, own = term.partition("/")
-            spaces[self._number(part)] = self.parts[self._number(part)].goal_space(own or None, seed)
+            if (number := self._number(part)) in spaces:
+                raise ValueError(f"{name} names {part} twice; give each part one set")
+            spaces[number] = self.parts[number].goal_space(own or None, seed)
         union = GoalUnion(spaces, self._width)
         if union.capacity >= 2**31:
             raise ValueError(f"a goal space holds under 2**31 goals, and these have {union.capacity:,}; choose fewer")

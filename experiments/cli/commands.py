@@ -254,7 +254,7 @@ def study(
         launcher: Train on this machine, or submit jobs as the [slurm] table says.
         wait: Stay until the Slurm jobs of every stage have ended.
         store: The folder of the runs' folders, which studies and sweeps may share. None is in the study's own.
-        only: Train just these arms, as --dry-run names them. A later command can add the others.
+        only: Train just these arms now, as --dry-run names them, or by their part before a colon.
         retrain: Train the suite's baselines too, in place of their stored results.
     """
     from magellax.experiments.config.files import read_toml

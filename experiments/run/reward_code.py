@@ -31,7 +31,7 @@ class OwnReward:
     """Calls `module:function`. It is imported on first use, so that a run can be exported without it."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.code = name, reward_code(name)
+        self.name, self.code = name, own_code(name)
         self._folder: RunFolder | None = None
         self._failed: bool | None = None
 
@@ -87,8 +87,8 @@ class OwnProblems(Problems):
         return rewards
 
 
-def reward_code(name: str) -> dict[str, str]:
-    """A hash of the reward's module, and of each of the user's own modules that it imports, however indirectly."""
+def own_code(name: str) -> dict[str, str]:
+    """Hash the module of `module:name`, and each of the user's own modules that it imports, however indirectly."""
     home = name.partition(":")[0]
     hashes: dict[str, str] = {}
     waiting = [home]

@@ -8,6 +8,7 @@ from typing import Any
 
 from magellax.experiments.formatting import counted
 from magellax.experiments.pages.parts import Cell, Section, Table, cell_numbers
+from magellax.experiments.presets import EXECUTION
 from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import Folder, warn
 from magellax.experiments.studies.catalogue import find_study
@@ -51,14 +52,22 @@ class StudyState:
             (arm.label, seed) for arm in self.arms for seed in arm.seeds if seed not in self.records.get(arm.label, ())
         }
 
-    def take_baselines(self, path: Path) -> None:
-        """Take the missing records from another results.json, for the arms that have the same settings there."""
-        other, missing = StudyFolder(path.parent).read(path.name), self.missing
-        alike = {arm.label for arm in other.arms if arm.settings == self.results.settings.get(arm.label)}
-        taken = sorted((label, seed) for label, seed in missing if label in alike and seed in other.records.get(label, ()))
-        for label, seed in taken:
-            self.records.setdefault(label, {})[seed] = other.records[label][seed]
-        self.machines += [machine for machine in other.machines if taken and machine not in self.machines]
+    def take_baselines(self, path: Path, *, retrain: bool = False) -> None:
+        """Take missing records from another results.json, for arms of the same settings. `retrain` gives them back."""
+
+        def deciding(settings: Settings) -> Settings:
+            return {name: value for name, value in settings.items() if name not in EXECUTION}
+
+        other = StudyFolder(path.parent).read(path.name)
+        theirs = {arm.label: deciding(arm.settings) for arm in other.arms}
+        for arm in (arm for arm in self.arms if deciding(arm.settings) == theirs.get(arm.label)):
+            own, stored = self.records.pop(arm.label, {}), other.records.get(arm.label, {})
+            if retrain:
+                own = {seed: record for seed, record in own.items() if record != stored.get(seed)}
+            elif taken := {seed: stored[seed] for seed in arm.seeds if seed in stored}:
+                own = taken | own
+                self.machines += [machine for machine in other.machines if machine not in self.machines]
+            self.records |= {arm.label: own} if own else {}
 
     @property
     def status(self) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 from magellax.experiments.formatting import slug
 from magellax.experiments.pages.document import document
 from magellax.experiments.pages.parts import Page, Row, Section, contents
+from magellax.experiments.run.reward_code import own_code
 from magellax.experiments.runtime import quick_compiles
-from magellax.experiments.storage.folder import REPORT
+from magellax.experiments.storage.folder import REPORT, Folder
 from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Claim
 from magellax.experiments.studies.folder import StudyFolder, StudyState
@@ -74,24 +75,25 @@ def run_study(
         raise ValueError(f"{folder.path} is not empty and is not a study; give a new or empty folder as --out")
     with nullcontext() if dry_run else folder.locked("running the study", STUDY_RESULTS):
         stored = folder.continued(name, Options(given, seeds, first_seed, quick, curriculum))
-        if study.baselines and not retrain:
-            stored.take_baselines(study.baselines)
-        labels = [arm.label for arm in stored.arms]
-        for label in set(only).difference(labels):
-            raise ValueError(f"the study {name} has no arm {label!r}; {suggest(label, labels)}")
+        if study.baselines:
+            stored.take_baselines(study.baselines, retrain=retrain)
+        chosen = _chosen(stored, only)
         stager = Stager(stored, folder.sweep, store_of(folder.sweep, store))
         staged = stager.stage()
+        code = _unedited_code(staged, stager.store)
         for line in stager.known.notes():
             launch.note(line)
         if dry_run:
-            launch.note(_runs_left(stored, staged, only or labels))
+            launch.note(_runs_left(stored, staged, chosen))
             return {}
         _publish(folder, stored, staged)
         try:
             with quick_compiles() if quick else nullcontext():
-                _run_trials(stored, launch, only or labels)
-                _train(folder, stager, launch, only or labels)
+                _run_trials(stored, launch, chosen)
+                _train(folder, stager, launch, chosen)
         finally:
+            for name in code if stager.store.exists() else ():
+                Folder(stager.store).write_json(name, code[name])
             claims, page = _publish(folder, stored, stager.stage())
         _draw_figures(folder, page)
     verdicts = [f"{claim.verdict}: {claim.text}" for claim in claims]
@@ -107,6 +109,28 @@ def refresh_study(path: Path) -> Page:
     _, page = _publish(folder, stored, staged)
     _draw_figures(folder, page)
     return page
+
+
+def _chosen(stored: StudyState, only: Sequence[str]) -> list[str]:
+    """The labels that `only` names, each in full or by its part before ": ". With none, all."""
+    names = {arm.label: {arm.label, arm.label.partition(": ")[0]} for arm in stored.arms}
+    for name in set(only).difference(*names.values()):
+        raise ValueError(f"the study {stored.study} has no arm {name!r}; {suggest(name, names)}")
+    return [label for label in names if not only or names[label] & set(only)]
+
+
+def _unedited_code(staged: Sequence[Staged], store: Path) -> dict[str, dict[str, str]]:
+    """Hash each user's curriculum, by the file of the store that keeps it. Refuse runs that other code has trained."""
+    found = {}
+    for run in staged:
+        if ":" in (curriculum := run.variant.value("curriculum")):
+            hashes = found[name := f"code/{run.name}.json"] = own_code(curriculum)
+            if run.episodes and Folder(store).read_json(name) not in (None, hashes):
+                raise ValueError(
+                    f"{curriculum} has been edited since it trained {run.folder}; give a new --out. If the edit "
+                    f"changes no draw, delete {store / 'code'}"
+                )
+    return found
 
 
 def _runs_left(stored: StudyState, staged: Sequence[Staged], chosen: Sequence[str]) -> str:

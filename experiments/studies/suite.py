@@ -1,12 +1,14 @@
 """The benchmark of curricula: tasks on which uniform draws fail, each for its own reason, and a control."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from magellax.experiments.config.choices import curriculum_class
 from magellax.experiments.pages.aggregates import aggregate_sections
-from magellax.experiments.pages.parts import Cell, Section, section
+from magellax.experiments.pages.parts import INK, Cell, Section, section
 from magellax.experiments.studies import learning
 from magellax.experiments.studies.findings import Claim, Results
 from magellax.experiments.studies.records import Finished, Record, mean
@@ -70,30 +72,36 @@ def shares_of_gain(task: Results, method: str) -> dict[int, float]:
 
 def analyse(results: Results) -> Iterator[Claim | Section]:
     tasks = {name: results.within(name) for name, _, _ in (label.partition(": ") for label in results.settings)}
-    methods = list(dict.fromkeys(method for task in tasks.values() for method in task.settings))
-    judged = [method for method in methods if method not in BASELINES] or [DEFAULT]
+    shown = {method: _marked(method, own) for task in tasks.values() for method, own in task.settings.items()}
+    judged = [method for method in shown if method not in BASELINES] or [DEFAULT]
     gains = {name: task.gap(ORACLE, UNIFORM, learning.area) for name, task in tasks.items() if name != CONTROL}
     admitted = [name for name in gains if gains[name].mean >= MIN_GAIN]
 
     for method in judged if CONTROL in tasks else ():
         test = tasks[CONTROL].ahead(method, UNIFORM, learning.area, "success over training", -MAX_HARM)
         yield Claim(f"On the control, {method} is at most {MAX_HARM} worse than uniform", "our target", [test])
-    scores = {method: {name: shares_of_gain(tasks[name], method) for name in admitted} for method in methods}
-    yield from aggregate_sections(scores, "share of the oracle's gain", judged[-1])
+    scores = {shown[method]: {name: shares_of_gain(tasks[name], method) for name in admitted} for method in shown}
+    yield from aggregate_sections(scores, "share of the oracle's gain", shown.get(judged[-1], DEFAULT))
 
     def task_row(name: str) -> dict[str, Cell]:
         role = "held out: never tune on it" if name in TASKS and TASKS[name].held_out else "for tuning"
         return {"task": name, "the oracle's gain": gains[name], "use": role if name in admitted else "not admitted"}
 
     about = f"A task counts in the aggregates if its oracle beats uniform draws by {MIN_GAIN} in success over training."
+    about += f" {DEFAULT} is the curriculum of the task's preset. Baselines have stored results where those apply."
     yield section("Tasks", about, (task_row(name) for name in gains if gains[name].seeds))
-    yield from (_task_section(name, task) for name, task in tasks.items())
+    yield from (_task_section(name, task, shown) for name, task in tasks.items())
 
 
-def _task_section(name: str, task: Results) -> Section:
+def _marked(method: str, settings: Settings) -> str:
+    told = "curriculum" in settings and getattr(curriculum_class(settings["curriculum"]), "expert_knowledge", False)
+    return method + " (told the categories)" * told
+
+
+def _task_section(name: str, task: Results, shown: Mapping[str, str]) -> Section:
     def row(method: str) -> dict[str, Cell]:
         cells: dict[str, Cell] = {
-            "curriculum": method,
+            "curriculum": shown[method],
             "success over training": task.rate(method, learning.area),
             f"minus {UNIFORM}": task.gap(method, UNIFORM, learning.area),
             "at the end": task.rate(method, lambda record: learning.success(record)[-1]),
@@ -102,7 +110,11 @@ def _task_section(name: str, task: Results) -> Section:
         return cells | ({"share impossible": wasted} if wasted.seeds else {})
 
     about = f"The mean of the categories {', '.join(task.first()['success'])}." if task.labels else ""
-    return section(name, about, map(row, task.labels), [task.chart("success", learning.success, "success")])
+    chart = task.chart("success", learning.success, "success")
+    last = [one._replace(color=INK) for one in chart.series[len(BASELINES) :][-1:]]  # the user's, after all the colours
+    return section(
+        name, about, map(row, task.labels), [replace(chart, series=[*chart.series[: -len(last) or None], *last])]
+    )
 
 
 STUDY = Study(

@@ -68,6 +68,7 @@ def test_goal_changes_move_from_one_part_to_the_next():
         ("chain+problems", None, "leave problems out"),
         ("chain+sokobann", None, "unknown environment 'sokobann'"),
         ("chain+crafting", "tier-1", "'tier-1' is no part of the mixture; begin with one of chain, crafting"),
+        ("chain+crafting", "chain/far+chain/stretch-1", "names chain twice"),
         ("chain+crafting", "chain/tier-1", "no goal set 'tier-1'"),
     ],
 )

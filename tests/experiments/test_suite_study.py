@@ -10,9 +10,10 @@ from magellax.experiments import make_config, run_study
 from magellax.experiments.cli import main
 from magellax.experiments.config.choices import environment
 from magellax.experiments.pages.parts import Section, Table
-from magellax.experiments.studies import suite
+from magellax.experiments.studies import launch, suite
 from magellax.experiments.studies.findings import Results
 from magellax.experiments.studies.study import Options
+from tests.experiments import made_up
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,7 +24,11 @@ def tables(areas):
         label: {seed: {"env_steps": [5, 10, 5], "success": {"a": [area + seed / 100] * 2}} for seed in (-1, 0, 1)}
         for label, area in areas.items()
     }
-    found = list(suite.analyse(Results({label: {} for label in areas}, records)))
+    found = list(
+        suite.analyse(
+            Results({label: {"curriculum": "oracle"} if "oracle" in label else {} for label in areas}, records)
+        )
+    )
     parts = ((one.title, part) for one in found if isinstance(one, Section) for part in one.parts)
     rows = {title: {row[0]: row[1:] for row in part.rows} for title, part in parts if isinstance(part, Table)}
     return [one for one in found if not isinstance(one, Section)], rows
@@ -47,7 +52,7 @@ def test_a_score_is_the_share_of_the_oracles_gain_and_only_admitted_tasks_count(
     # The middle four of 0.233, 0.25, 0.267, 0.725, 0.75 and 0.775.
     assert found["Over all tasks"]["Mine"][1].mean == pytest.approx((0.25 + 0.8 / 3 + 0.725 + 0.75) / 4)
     assert {name: row[0].mean for name, row in found["Probability of improvement"].items()} == {
-        "oracle": 0,
+        "oracle (told the categories)": 0,
         "uniform": 1,
     }
     assert [row[1] for row in found["Tasks"].values()] == ["for tuning", "held out: never tune on it", "not admitted"]
@@ -75,6 +80,7 @@ def test_arms_of_a_task_differ_only_in_their_curriculum():
         ([], "0 of 192"),
         (["--curriculum", "frontier"], "24 of 216"),
         (["--curriculum", "frontier", "--seeds", "4"], "96 of 288"),
+        (["--retrain", "--only", "chain", "sokoban: plr"], "27 of 192"),
         (["--retrain"], "192 of 192"),
         (["--first-seed", "1"], "192 of 192"),
         (["--curriculum", "frontier", "--quick"], "6 of 6"),
@@ -88,6 +94,44 @@ def test_only_what_the_stored_baselines_lack_is_trained(flags, left, tmp_path, c
 def test_baselines_of_other_settings_are_never_taken(tmp_path, capsys):
     run_study("suite", tmp_path, settings={"base": {"estimator.batch_size": 8}}, dry_run=True)
     assert "192 of 192 runs to train" in capsys.readouterr().out
+
+
+def test_retraining_gives_back_the_baselines_that_a_folder_took(tmp_path, capsys):
+    shutil.copy(suite.STUDY.baselines, tmp_path / "results.json")
+    run_study("suite", tmp_path, retrain=True, dry_run=True)
+    assert "192 of 192 runs to train" in capsys.readouterr().out
+
+
+def test_the_baselines_were_trained_under_todays_defaults():
+    """If this fails, train them again as BUILD.md says, and correct the values in this test's file."""
+    trained = json.loads(Path(__file__).with_name("suite_settings.json").read_text())
+    for arm in suite.STUDY.arms_under(Options()):
+        task, own = arm.label.partition(": ")[0], dict(arm.settings)
+        now = json.loads(make_config(own.pop("preset", "default"), own).to_json())
+        then = trained["tasks"][task] | trained["curricula"][now["curriculum"]] | own
+        assert then.items() <= now.items(), arm.label
+        assert environment(task).version == trained["versions"][task]
+        assert not arm.label.endswith("default") or now["curriculum"] == trained["defaults"][task]
+
+
+def test_runs_of_a_curriculum_that_was_edited_since_are_refused(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(launch, "run_plan", made_up.Trainer())
+    monkeypatch.setattr(launch, "_draw_figures", lambda *_: None)
+    source = "from magellax.engine.curricula import Uniform\nclass Edited(Uniform):\n    share = 1\n"
+    options = {
+        "curriculum": "edited:Edited",
+        "seeds": 1,
+        "only": ["Edited"],
+        "store": tmp_path / "store",
+        "quiet": True,
+    }
+    for text in (source, source + "# a comment"):
+        (tmp_path / "edited.py").write_text(text)
+        assert run_study("curricula", tmp_path / "first", **options)["runs"]
+    (tmp_path / "edited.py").write_text(source.replace("1", "2"))
+    with pytest.raises(ValueError, match="edited:Edited has been edited since it trained"):
+        run_study("curricula", tmp_path / "second", **options)
 
 
 def test_the_stored_findings_follow_from_the_stored_records_and_admit_the_tasks(tmp_path):

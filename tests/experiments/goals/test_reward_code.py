@@ -11,7 +11,7 @@ import pytest
 
 from magellax.envs import RewardError
 from magellax.experiments.run.goal_files import GoalCopyHook, file_environment
-from magellax.experiments.run.reward_code import reward_code
+from magellax.experiments.run.reward_code import own_code
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.status import read_states
@@ -73,26 +73,26 @@ def begin(config, folder):
 
 @pytest.mark.parametrize(("old", "new"), [*((old, "0") for old in "12345678"), ("floor", "ceil"), ("= 6", "= (")])
 def test_any_edit_of_the_code_that_a_reward_imports_counts(edit, old, new):
-    before = reward_code(NAME)
+    before = own_code(NAME)
     edit(old, new)
-    assert reward_code(NAME) != before
+    assert own_code(NAME) != before
 
 
 @pytest.mark.parametrize(
     ("old", "new"), [("The", "A"), ('"Scores them."', ""), ("comment", "note"), ("(0, 2)", "(0,\n2)"), ("9", "0")]
 )
 def test_docstrings_comments_layout_and_other_modules_do_not_count(edit, old, new):
-    before = reward_code(NAME)
+    before = own_code(NAME)
     edit(old, new)
-    assert reward_code(NAME) == before
+    assert own_code(NAME) == before
 
 
 def test_only_the_users_modules_are_hashed_whether_imported_yet_or_not(edit):
-    before = reward_code(NAME)
+    before = own_code(NAME)
     assert {module.partition(".")[0] for module in before} == {"own_rewards", "own_helpers", "own_script"}
     importlib.import_module("own_rewards")
-    assert reward_code(NAME) == before
-    assert reward_code("magellax.experiments.bench.grpo:checksum") == {}
+    assert own_code(NAME) == before
+    assert own_code("magellax.experiments.bench.grpo:checksum") == {}
 
 
 def test_an_edited_reward_is_not_mixed_into_a_run_or_its_branch(edit, tmp_path, capsys):
