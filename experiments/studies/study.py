@@ -102,11 +102,12 @@ class Study:
         for name in given.keys() - {"model", "episodes", *self.fixed}:  # arms that compare those keep their own
             if any(arm.settings.get(name, given[name]) != given[name] for arm in arms if arm.parent is None):
                 raise ValueError(f"this study sets {name} itself, for each arm; leave it out")
-        added = self._rivals(arms, own) if own else []
+        rivals = self._rivals(arms, own) if own else {}
+        added = list(rivals.values())
         if options.quick:
             arms = [arm for arm in arms if arm.label in self.quick_arms] or arms[:2]
             can_start = [arm for arm in added if arm.parent in (None, *(one.label for one in arms))]
-            added = (self._rivals(arms, own) if own else []) or can_start
+            added = [rivals[arm.label] for arm in arms if arm.label in rivals] or can_start
         return [
             arm._replace(
                 settings=arm.settings if arm.parent else {**base, **arm.settings, **quick}, seeds=options.seeds_of(arm)
@@ -114,16 +115,17 @@ class Study:
             for arm in (*arms, *added)
         ]
 
-    def _rivals(self, arms: Sequence[Arm], own: Settings) -> list[Arm]:
-        """The arms of `rival` under the user's curriculum, labelled by its name or its class."""
+    def _rivals(self, arms: Sequence[Arm], own: Settings) -> dict[str, Arm]:
+        """For each arm of `rival`, its copy under the user's curriculum, labelled by that name or class."""
         make_config(overrides=own)  # a branch's settings would be checked only once its parent has trained
         copied = [arm for arm in arms if self.rival in arm.label and arm.settings.get("curriculum") == self.rival]
         name = own["curriculum"].rpartition(":")[2]
         if {arm.label.replace(self.rival, name) for arm in copied} & {arm.label for arm in arms}:
             name += " (yours)"
-        return [
-            arm._replace(label=arm.label.replace(self.rival, name), settings={**arm.settings, **own}) for arm in copied
-        ]
+        return {
+            arm.label: arm._replace(label=arm.label.replace(self.rival, name), settings={**arm.settings, **own})
+            for arm in copied
+        }
 
     def _check(self, given: Settings, options: Options) -> None:
         if options.curriculum is not None and self.no_curriculum:

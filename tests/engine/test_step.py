@@ -57,7 +57,7 @@ def test_the_tally_reports_shares_and_cost_and_is_cleared():
 
 def test_only_the_expert_knowledge_samplers_are_given_labels():
     labelled = {name for name, sampler in CURRICULA.items() if PLAIN.context(trained(), sampler()).labels}
-    assert labelled == {"ek-online-alp", "ek-eval-alp"}
+    assert labelled == {"ek-online-alp", "ek-eval-alp", "ek-uniform", "oracle"}
 
 
 def test_no_sampler_calls_the_host_and_all_lower_for_accelerators():

@@ -173,7 +173,8 @@ def test_the_quick_form_plans_a_few_short_runs(name, tmp_path, capsys):
     run_study(name, tmp_path, quick=True, dry_run=True)
     *arms, total = capsys.readouterr().out.splitlines()
     assert len(arms) in (1, 2) and total.startswith(f"{2 * len(arms)} of {2 * len(arms)} runs")
-    assert all(int(re.search(r"episodes = (\d+)", arm)[1]) <= 240 for arm in arms)
+    budgets = [re.search(r"(episodes|env_steps) = (\d+)", arm).groups() for arm in arms]
+    assert all(int(length) <= {"episodes": 240, "env_steps": 1280}[clock] for clock, length in budgets)
 
 
 def test_fewer_seeds_keep_the_others_and_say_that_they_are_left_out(trainer, tmp_path):
@@ -439,7 +440,7 @@ def test_the_manuals_figure_is_that_of_the_kept_records(tmp_path):
     assert {"balanced", "magellan", "grow_carnivore", "100k"} <= drawn & shown
 
 
-LONGEST = dict.fromkeys(STUDIES.keys() - {"curricula", "reasoning", "prompts"}, pytest.mark.exhaustive)
+LONGEST = dict.fromkeys(STUDIES.keys() - {"suite", "curricula", "reasoning", "prompts"}, pytest.mark.exhaustive)
 
 
 @pytest.mark.slow

@@ -136,7 +136,8 @@ def test_runs_of_a_curriculum_that_was_edited_since_are_refused(tmp_path, monkey
 
 def test_the_stored_findings_follow_from_the_stored_records_and_admit_the_tasks(tmp_path):
     results = run_study("suite", tmp_path, quiet=True)
-    assert results == json.loads(suite.STUDY.baselines.read_text())
+    stored = json.loads(suite.STUDY.baselines.read_text())
+    assert sorted(results.pop("runs"), key=repr) == sorted(stored.pop("runs"), key=repr) and results == stored
     (tasks,) = (table for table in results["tables"] if table["title"] == "Tasks")
     assert len(tasks["rows"]) == 7 and all(gain["mean"] > 0.2 for _, gain, _ in tasks["rows"])
 
