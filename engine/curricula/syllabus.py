@@ -65,3 +65,8 @@ class SyllabusLP(Curriculum):
     def distribution(self, state: Averages, context: Context) -> Distribution:
         index = jnp.minimum(jnp.arange(len(state.fast)) * stride(context.goals), context.goals.size - 1)
         return with_uniform_rest(index, (1 - self.uniform_share) * state.probability, state.fast)
+
+    def goals_changed(self, state: Averages, context: Context, kept: jax.Array, key: jax.Array) -> Averages:
+        record = jnp.arange(len(self.init(context, key).fast))  # a branch may have another capacity
+        record = jnp.where(record * stride(context.goals) < kept, record, len(state.fast))
+        return jax.tree.map(lambda old: old.at[record].get(mode="fill", fill_value=0), state)

@@ -91,6 +91,7 @@ def _context(parts: Parts, state: State) -> Context:
     def play(rows: jax.Array, key: jax.Array) -> jax.Array:
         raise ValueError("this sampler plays extra episodes, which only your trainer could run; choose another")
 
+    names = parts.group_names
     return Context(
         goals=parts.goals,
         updates=state.updates,
@@ -98,6 +99,6 @@ def _context(parts: Parts, state: State) -> Context:
         queue_length=parts.estimator.queue_length,
         predict=lambda rows, old: predict(parts.agent, network_at(state.estimator, old), rows),
         play=play,
-        labels=Labels(parts.group_names, lambda rows: parts.groups[rows[:, 0]]) if parts.group_names else None,
+        labels=Labels(names, lambda rows: parts.groups[rows[:, 0]], (names,)) if names else None,
         tokens=parts.agent.lexicon.prompt,
     )

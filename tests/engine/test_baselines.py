@@ -61,3 +61,13 @@ def test_in_a_large_space_syllabus_keeps_records_of_evenly_spaced_goals(monkeypa
     driver.refresh()
     index, probability = jax.device_get(driver.ask("distribution"))[:2]
     assert (index.tolist(), probability.tolist()) == ([0, 3, 6, 9], [0, 0.75, 0, 0])
+
+
+def test_syllabus_keeps_its_records_when_goals_are_added_but_not_when_they_are_replaced():
+    driver = Driver(SyllabusLP(), numbered(2, capacity=4))
+    driver.observe([1], success=1)
+    driver.refresh()
+    driver.change(numbered(5, capacity=8), kept=2)
+    assert driver.chances()[:5] == pytest.approx([0.05, 0.8, 0.05, 0.05, 0.05])
+    driver.change(numbered(2, capacity=8, first=9), kept=0)
+    assert driver.chances()[:2].tolist() == [0.5, 0.5]
