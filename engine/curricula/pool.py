@@ -1,6 +1,6 @@
 """The goals that the estimator scores at a refresh: all of them, or a fresh sample of fixed size."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,15 @@ def listed(goals: GoalSpace) -> jax.Array:
     if goals.capacity <= MAX_RECORDS:
         return jnp.arange(goals.capacity)
     return jax.random.randint(jax.random.key(0), (MAX_RECORDS,), 0, goals.size)
+
+
+def kept_records(records: Any, kept: jax.Array) -> Any:
+    """Carry per-goal records over to a table of as many as bool[records] `kept`. The others start at 0."""
+
+    def carry(old: jax.Array) -> jax.Array:
+        return old.at[jnp.where(kept, jnp.arange(len(kept)), len(old))].get(mode="fill", fill_value=0)
+
+    return jax.tree.map(carry, records)
 
 
 class Pool(NamedTuple):

@@ -15,7 +15,7 @@ from magellax.engine.curricula.base import (
     normalized,
     with_uniform_rest,
 )
-from magellax.engine.curricula.pool import listed, require_records
+from magellax.engine.curricula.pool import kept_records, listed, require_records
 from magellax.envs import GoalSpace
 
 
@@ -122,11 +122,7 @@ class RecordedALP(Exploring):
         if self.expert_knowledge:
             return state._replace(groups=Groups.listed(context))
         index = jnp.arange(context.goals.capacity)  # a branch may have another capacity
-
-        def carry(old: jax.Array) -> jax.Array:
-            return old.at[jnp.where(index < kept, index, len(old))].get(mode="fill", fill_value=0)
-
-        return state._replace(records=jax.tree.map(carry, state.records))
+        return state._replace(records=kept_records(state.records, index < kept))
 
     def _group_shares(self, records: Records, groups: Groups, context: Context) -> jax.Array:
         chosen = (1 - self.epsilon(context.updates)) * normalized(groups.feasible(context) * records.alp)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Context, Curriculum, Distribution, Episodes, normalized, with_uniform_rest
-from magellax.engine.curricula.pool import MAX_RECORDS
+from magellax.engine.curricula.pool import MAX_RECORDS, kept_records
 from magellax.engine.settings import traced
 from magellax.envs import GoalSpace
 
@@ -68,5 +68,4 @@ class SyllabusLP(Curriculum):
 
     def goals_changed(self, state: Averages, context: Context, kept: jax.Array, key: jax.Array) -> Averages:
         record = jnp.arange(len(self.init(context, key).fast))  # a branch may have another capacity
-        record = jnp.where(record * stride(context.goals) < kept, record, len(state.fast))
-        return jax.tree.map(lambda old: old.at[record].get(mode="fill", fill_value=0), state)
+        return kept_records(state, record * stride(context.goals) < kept)

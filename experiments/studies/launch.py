@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -121,10 +122,10 @@ def _chosen(stored: StudyState, only: Sequence[str]) -> list[str]:
 
 def _unedited_code(staged: Sequence[Staged], store: Path) -> dict[str, dict[str, str]]:
     """Hash each user's curriculum, by the file of the store that keeps it. Refuse runs that other code has trained."""
-    found = {}
+    found, code_of = {}, cache(own_code)
     for run in staged:
         if ":" in (curriculum := run.variant.value("curriculum")):
-            hashes = found[name := f"code/{run.name}.json"] = own_code(curriculum)
+            hashes = found[name := f"code/{run.name}.json"] = code_of(curriculum)
             if run.episodes and Folder(store).read_json(name) not in (None, hashes):
                 raise ValueError(
                     f"{curriculum} has been edited since it trained {run.folder}; give a new --out. If the edit "
