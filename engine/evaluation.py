@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.engine.agent import Network
-from magellax.engine.curricula import Curriculum
+from magellax.engine.curricula import Context, Curriculum
 from magellax.engine.learners.base import TRAINED
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
 from magellax.engine.text import goal_prompts
@@ -134,15 +134,17 @@ def estimate(engine: Engine, state: TrainState, rows: Any, place: Any) -> Estima
     def predict_once(asked: jax.Array, old: jax.Array | bool) -> jax.Array:
         return jnp.where(old, earlier, now) if asked is rows else predict(asked, old)
 
+    def context(curriculum: Curriculum) -> Context:
+        return engine.context(state, curriculum)._replace(predict=predict_once)
+
     def competence(curriculum: Curriculum, memory: object) -> jax.Array:
-        context = engine.context(state, curriculum)._replace(predict=predict_once)
-        return curriculum.competence(memory, context, rows, place)
+        return curriculum.competence(memory, context(curriculum), rows, place)
 
     watchers = {name: competence(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()}
-    agent, context, truth = engine.agent, engine.context(state, engine.curriculum), None
+    agent, truth = engine.agent, None
     if hasattr(agent, "true_competence"):
         truth = agent.true_competence(state.policy, goal_prompts(engine.env, rows))
-    error = engine.curriculum.uncertainty(state.curriculum, context, rows)
+    error = engine.curriculum.uncertainty(state.curriculum, context(engine.curriculum), rows)
     return Estimates(competence(engine.curriculum, state.curriculum), jnp.abs(now - earlier), watchers, truth, error)
 
 

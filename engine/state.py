@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.batching import Batching, make_mesh
 from magellax.engine.collectors import Actor, Collector, Episodic, GoalSource, default_collector
-from magellax.engine.curricula import Balanced, Context, Curriculum, Draws, GoalTools, Labels
+from magellax.engine.curricula import Context, Curriculum, Draws, GoalTools, Labels, Progress
 from magellax.engine.curricula.descriptions import matches
 from magellax.engine.estimator import Estimator, EstimatorState, describe, network_at, predict
-from magellax.engine.learners import Learner, Rehearsal
+from magellax.engine.learners import SIL, Learner
 from magellax.engine.rollout import RolloutSettings
 from magellax.engine.settings import check_settings
 from magellax.engine.text import goal_prompts
@@ -30,9 +30,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DEFAULTS: dict[str, Any] = {
     "rollout": RolloutSettings(),
-    "learner": Rehearsal(),
+    "learner": SIL(),
     "estimator": Estimator(),
-    "curriculum": Balanced(),
+    "curriculum": Progress(),
 }
 
 

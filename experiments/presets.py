@@ -3,9 +3,24 @@
 import math
 from typing import Any
 
-# Tuned together, for the built-in model. The learner's own defaults are more cautious.
+# The curriculum reads the estimator's lag as progress, so the estimator is quicker here than by its own defaults.
 _DEFAULT: dict[str, Any] = {
     "model": "tiny",
+    "curriculum": "progress",
+    "learner": "sil",
+    "episodes": 100_000,
+    "rollout.envs": 64,
+    "rollout.steps": 4,
+    "estimator.learning_rate": 2e-3,
+    "estimator.memory": 1500,
+    "estimator.warm_queue": True,
+}
+
+# Tuned together, on Little-Zoo alone. The learner's own defaults are more cautious.
+_BALANCED: dict[str, Any] = {
+    "model": "tiny",
+    "curriculum": "balanced",
+    "learner": "rehearsal",
     "episodes": 100_000,
     "learner.learning_rate": 5e-3,
     "learner.imitation": 2.0,
@@ -53,6 +68,7 @@ _TOWN: dict[str, Any] = {
 PRESETS: dict[str, dict[str, Any]] = {
     "default": _DEFAULT,
     "semantic": {**_DEFAULT, "backbone.word_vectors": "sentence-transformers/all-MiniLM-L6-v2"},
+    "balanced": _BALANCED,
     "smoke": {
         "model": "tiny",
         "episodes": 10_000,
@@ -64,14 +80,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.held_out": 32,
     },
     # `WIDTH_EXPONENTS` does the rest.
-    "wide": {**_DEFAULT, "episodes": 800_000, "rollout.envs": 4096, "evaluation.every": 40_000},
+    "wide": {**_DEFAULT, "episodes": 800_000, "rollout.envs": 4096, "rollout.steps": 2, "evaluation.every": 40_000},
     "mastery": {
         "model": "small",
+        "curriculum": "balanced",
+        "learner": "rehearsal",
         "episodes": 300_000,
     },
     "self-regulated": {
         "model": "small",
         "curriculum": "self-regulated",
+        "learner": "rehearsal",
         "goals": "500",
         "episodes": 100_000,
     },
@@ -119,6 +138,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "t5-grasp": {
         "model": "google/flan-t5-small",
         "curriculum": "uniform",
+        "learner": "rehearsal",
         "goals": "grasp",
         "episodes": 1_000,
         "rollout.envs": 24,
@@ -159,7 +179,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reasoning": {
         "env": "reasoning",
         "model": "decoder-tiny",
-        "curriculum": "spread",
+        "curriculum": "progress",
         "learner": "grpo",
         "episodes": 256_000,
         "rollout.envs": 32,
@@ -177,7 +197,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "problems": {
         "env": "problems",
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "curriculum": "spread",
+        "curriculum": "progress",
         "learner": "grpo",
         "episodes": 12_800,
         "rollout.envs": 16,
@@ -210,6 +230,9 @@ SAVING = ("checkpoint_seconds", "keep_checkpoints", "keep_every", "keep_best")
 EXECUTION = ("wandb", "agent.micro_batch", "quick_compile", *SAVING, *PLACEMENT)
 """The settings that say how a run is carried out, and not what it is."""
 
+TUNED_ENVS = {"sil": 64, "rehearsal": 128}
+"""The learners whose settings follow `rollout.envs`, with the number of environments up to which they do not."""
+
 WIDTH_EXPONENTS: dict[str, float] = {
     "learner.batch_size": 0.6,
     "learner.recent_size": 0.4,
@@ -222,8 +245,9 @@ WIDTH_EXPONENTS: dict[str, float] = {
     "estimator.refresh_every": -0.4,
     "curriculum.pool_size": 0.2,
     "curriculum.epsilon_decay": -0.3,
+    "curriculum.half_life": -0.4,
 }
-"""Under the learner `rehearsal`, a setting that the user leaves alone grows as `rollout.envs` to this power.
+"""Beyond `TUNED_ENVS`, a setting that the user leaves alone grows as `rollout.envs` to this power.
 
 The budget and the evaluations' schedule are not among them, so that runs of any width can be compared.
 """

@@ -17,12 +17,14 @@ from magellax.engine.curricula.magellan import Magellan
 from magellax.engine.curricula.online import EKOnlineALP, OnlineALP
 from magellax.engine.curricula.oracle import EKUniform, Oracle
 from magellax.engine.curricula.plr import PLR
+from magellax.engine.curricula.progress import Progress
 from magellax.engine.curricula.regulated.loop import SelfRegulated
 from magellax.engine.curricula.shortlist import Learnability, Shortlisting, TargetDifficulty
 from magellax.engine.curricula.spread import Spread
 from magellax.engine.curricula.syllabus import SyllabusLP
 
 CURRICULA: dict[str, type[Curriculum]] = {
+    "progress": Progress,
     "balanced": Balanced,
     "frontier": Frontier,
     "uniform": Uniform,
@@ -61,6 +63,7 @@ __all__ = [
     "Magellan",
     "OnlineALP",
     "Oracle",
+    "Progress",
     "SelfRegulated",
     "Shortlisting",
     "Spread",

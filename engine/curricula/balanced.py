@@ -1,4 +1,4 @@
-"""The default curriculum: it finds kinds of goal without labels, and shares the draws among kinds instead of goals."""
+"""A curriculum tuned on Little-Zoo: it finds kinds of goal without labels, and shares the draws among kinds instead of goals."""
 
 from typing import NamedTuple
 

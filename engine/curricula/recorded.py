@@ -88,7 +88,7 @@ class RecordedALP(Exploring):
         raise NotImplementedError
 
     def check(self, goals: GoalSpace) -> None:
-        mend = "use a smaller goal set, or a curriculum that scores a pool, such as balanced"
+        mend = "use a smaller goal set, or a curriculum that scores a pool, such as progress"
         if not self.expert_knowledge:
             require_records(goals, type(self).__name__, mend)
 

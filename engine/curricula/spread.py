@@ -1,4 +1,4 @@
-"""The curriculum for groups of completions, which teach only as far as their rewards differ."""
+"""A curriculum for groups of completions, which teach only as far as their rewards differ."""
 
 import jax
 import jax.numpy as jnp

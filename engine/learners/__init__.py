@@ -5,9 +5,11 @@ from magellax.engine.learners.grpo import GRPO
 from magellax.engine.learners.ppo import PPO
 from magellax.engine.learners.rehearsal import Rehearsal
 from magellax.engine.learners.sac import SAC
+from magellax.engine.learners.sil import SIL
 from magellax.engine.learners.simulated import SimulatedLearner
 
 LEARNERS: dict[str, type[Learner]] = {
+    "sil": SIL,
     "rehearsal": Rehearsal,
     "sac": SAC,
     "ppo": PPO,
@@ -15,4 +17,4 @@ LEARNERS: dict[str, type[Learner]] = {
     "simulated": SimulatedLearner,
 }
 
-__all__ = ["GRPO", "LEARNERS", "PPO", "SAC", "Learner", "Passes", "Rehearsal", "SimulatedLearner"]
+__all__ = ["GRPO", "LEARNERS", "PPO", "SAC", "SIL", "Learner", "Passes", "Rehearsal", "SimulatedLearner"]

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import flattened, true_first
 from magellax.engine.learners.base import Passes
+from magellax.engine.learners.returns import generalized_advantage
 from magellax.engine.optimizer import AdamState, OptimizerSettings, adam_init, global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, entropy, pick, policy_and_q
 from magellax.engine.settings import static, traced
@@ -16,30 +16,6 @@ from magellax.envs import Text
 from magellax.models.device import bounded_loop
 
 _LOGGED = ("loss/actor", "loss/critic", "entropy", "approximate_kl", "clipped_share")
-
-
-def generalized_advantage(
-    *,
-    reward: jax.Array,
-    value: jax.Array,
-    next_value: jax.Array,
-    done: jax.Array,
-    gamma: ArrayLike,
-    gae_lambda: ArrayLike,
-) -> jax.Array:
-    """A_t = r_t + gamma V(s_t+1) - V(s_t) + gamma lambda A_t+1, on arrays [time, ...] (eq. 11 and 12).
-
-    `next_value` is taken before any reset, and is 0 at a terminal state. The recursion stops at `done`.
-    `gamma` and `gae_lambda` are scalars, or per step.
-    """
-
-    def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        error, trace = step
-        advantage = error + trace * later
-        return advantage, advantage
-
-    errors, traces = reward + gamma * next_value - value, jnp.where(done, 0, gamma * gae_lambda)
-    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, traces), reverse=True)[1]
 
 
 def clipped_loss(ratio: jax.Array, advantage: jax.Array, clip: float) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Discounted returns, and the n-step transitions that replay buffers store."""
+"""Discounted returns and advantages, and the n-step transitions that replay buffers store."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from magellax.engine.agent import Agent
 from magellax.engine.buffers import flattened
@@ -53,6 +54,30 @@ def discounted_return(
         total = reward[rows] + discount * continues * total
         taken = 1 + continues * taken
     return total, taken
+
+
+def generalized_advantage(
+    *,
+    reward: jax.Array,
+    value: jax.Array,
+    next_value: jax.Array,
+    done: jax.Array,
+    gamma: ArrayLike,
+    gae_lambda: ArrayLike,
+) -> jax.Array:
+    """A_t = r_t + gamma V(s_t+1) - V(s_t) + gamma lambda A_t+1, on arrays [time, ...] (eq. 11 and 12).
+
+    `next_value` is taken before any reset, and is 0 at a terminal state. The recursion stops at `done`.
+    `gamma` and `gae_lambda` are scalars, or per step.
+    """
+
+    def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        error, trace = step
+        advantage = error + trace * later
+        return advantage, advantage
+
+    errors, traces = reward + gamma * next_value - value, jnp.where(done, 0, gamma * gae_lambda)
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, traces), reverse=True)[1]
 
 
 def n_step_transitions(

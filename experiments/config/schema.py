@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_type_hints
 
 from magellax.engine import AgentSettings, Estimator, GroupSettings, MindSettings, RolloutSettings, WorldSettings
-from magellax.engine.curricula import CURRICULA, Balanced, Curriculum
-from magellax.engine.learners import GRPO, LEARNERS, Learner, Rehearsal
+from magellax.engine.curricula import CURRICULA, Curriculum, Progress
+from magellax.engine.learners import GRPO, LEARNERS, SIL, Learner
 from magellax.engine.settings import check_settings, static
 from magellax.envs.core import Environment, splits_of
 from magellax.experiments.config.choices import backbone_class, curriculum_class, learner_class, name_of
@@ -91,9 +91,9 @@ class RunConfig:
     )
     agent: AgentSettings = field(default_factory=AgentSettings)
     rollout: RolloutSettings | GroupSettings | WorldSettings = field(default_factory=RolloutSettings)
-    learner: Learner = field(default_factory=Rehearsal)
+    learner: Learner = field(default_factory=SIL)
     estimator: Estimator = field(default_factory=Estimator)
-    curriculum: Curriculum = field(default_factory=Balanced)
+    curriculum: Curriculum = field(default_factory=Progress)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     text: TextSettings = field(default_factory=TextSettings)
     watchers: tuple[Curriculum, ...] = ()

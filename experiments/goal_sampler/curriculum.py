@@ -54,7 +54,7 @@ def configure(sampler: str, model: str, seed: int, settings: Mapping[str, Any], 
     defaults: dict[str, Any] = {"agent.micro_batch": _MICRO_BATCH}
     if sampler == "magellan" and goals > _MAX_SCORED:
         defaults["curriculum.pool_size"] = _MAX_SCORED // 2  # a pool is scored twice
-    config = make_config("default", {"curriculum": sampler, "model": model, "seed": seed, **defaults, **settings})
+    config = make_config("balanced", {"curriculum": sampler, "model": model, "seed": seed, **defaults, **settings})
     if config.curriculum.plays_episodes:
         raise ValueError(f"{sampler} plays extra episodes, which only your trainer could run; choose another sampler")
     if config.curriculum.regulates:

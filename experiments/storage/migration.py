@@ -21,7 +21,8 @@ ADDED: dict[str, dict[str, Any]] = {
         "warmup_updates": 0,
         "decay_updates": 600.0,
     },
-    "Rehearsal": {"schedule": "inverse-sqrt", "imitation": None},
+    "SuccessReplay": {"schedule": "inverse-sqrt"},
+    "Rehearsal": {"imitation": None},
     "RegulationSettings": {"change_evidence": 10.0},
     "MindSettings": {
         "habit": 1,

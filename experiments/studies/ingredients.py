@@ -1,13 +1,13 @@
 """What each ingredient of the default run buys, by leaving out one at a time."""
 
 from magellax.experiments.studies import learning
-from magellax.experiments.studies.study import DEFAULT_RUN, MASTERY, Arm, Study
+from magellax.experiments.studies.study import BALANCED_RUN, MASTERY, Arm, Study
 
 WHOLE = "the default"
 
 STUDY = Study(
     "What does each ingredient of the default run buy?",
-    DEFAULT_RUN | MASTERY,
+    BALANCED_RUN | MASTERY,
     [
         Arm(WHOLE, {}, range(5)),
         Arm("no balance", {"curriculum.balance": 0.0}, range(5)),

@@ -9,7 +9,7 @@ from magellax.experiments.storage.metrics import MASTERY_SUCCESS
 from magellax.experiments.studies import learning
 from magellax.experiments.studies.findings import Claim, Results, Test
 from magellax.experiments.studies.records import Record, entry, episodes_of, mean
-from magellax.experiments.studies.study import DEFAULT_RUN, HELD_OUT, MASTERY, Arm, Settings, Study
+from magellax.experiments.studies.study import BALANCED_RUN, HELD_OUT, MASTERY, Arm, Settings, Study
 from magellax.models.builtin import SIZES
 
 OURS, SEMANTIC, FULL = "balanced", "semantic", "all goals"
@@ -53,7 +53,7 @@ def analyse(results: Results) -> Iterator[Claim | Section]:
 
 STUDY = Study(
     "How soon and how lastingly does the default run master Little-Zoo?",
-    DEFAULT_RUN | MASTERY,
+    BALANCED_RUN | MASTERY,
     arms,
     learning.record,
     analyse,

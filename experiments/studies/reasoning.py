@@ -13,7 +13,7 @@ from magellax.experiments.studies.study import HELD_OUT, Arm, Study
 
 OURS, UNIFORM = "spread", "uniform"
 ARMS = [
-    Arm(OURS, {}, range(5)),
+    Arm(OURS, {"curriculum": OURS}, range(5)),
     Arm(UNIFORM, {"curriculum": UNIFORM}, range(5)),
     Arm("magellan", {"curriculum": "magellan", "curriculum.pool_size": 1024}, range(5)),
     Arm("target-difficulty", {"curriculum": "target-difficulty", "curriculum.pool_size": 1024}, range(5)),

@@ -15,7 +15,7 @@ from magellax.experiments.studies.findings import Results
 from magellax.experiments.studies.learning import all_mastered, median_mastery
 from magellax.experiments.studies.paper.estimation import GOALS
 from magellax.experiments.studies.records import Finished, Reading, Record, entry
-from magellax.experiments.studies.study import DEFAULT_RUN, MASTERY, Arm, Settings, Study
+from magellax.experiments.studies.study import BALANCED_RUN, MASTERY, Arm, Settings, Study
 from magellax.models.builtin import SIZES
 
 
@@ -120,7 +120,7 @@ def _trends(results: Results) -> Section:
 
 STUDY = Study(
     "How do speed, memory and learning scale with the model, the environments and the goals?",
-    DEFAULT_RUN | MASTERY,
+    BALANCED_RUN | MASTERY,
     arms,
     record,
     analyse,

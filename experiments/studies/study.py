@@ -16,7 +16,7 @@ Settings = Mapping[str, Any]
 
 FIRST_SEED = 201  # lower seeds served to choose the defaults
 
-DEFAULT_RUN: dict[str, Any] = {"preset": "default", "model": "tiny"}
+BALANCED_RUN: dict[str, Any] = {"preset": "balanced", "model": "tiny"}
 LONG_RUN: dict[str, Any] = {"preset": "mastery", "model": "tiny"}
 MASTERY: dict[str, Any] = {"evaluation.train": MASTERY_EPISODES}  # smaller evaluations cannot judge it
 HELD_OUT: dict[str, Any] = {"evaluation.held_out": 1}

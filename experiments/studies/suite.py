@@ -18,7 +18,8 @@ MIN_GAIN = 0.2  # of the oracle over uniform draws, for a task to count
 MAX_HARM = 0.02  # on the control
 EVALUATIONS = 10
 UNIFORM, ORACLE, DEFAULT, CONTROL = "uniform", "oracle", "default", "flashcards"
-BASELINES = (UNIFORM, "ek-uniform", ORACLE, DEFAULT, "magellan", "learnability", "plr", "syllabus-lp")
+BASELINES = (UNIFORM, "ek-uniform", ORACLE, DEFAULT, "balanced", "magellan", "learnability", "plr", "syllabus-lp")
+PPO_ORACLE = "oracle with PPO"  # so that a weak default learner cannot lower the bar
 
 
 class Task(NamedTuple):
@@ -36,13 +37,11 @@ TASKS = {
     "programs": Task(204_800, listed=False),
     "frozen-lake": Task(153_600, scored=("wet", "firm")),
     "sokoban": Task(153_600, scored=("medium", "hard"), held_out=True),
-    # The default learner gets only a few rooms along, even under the oracle.
-    "chain": Task(153_600, _PPO, [f"stretch-{number}" for number in range(1, 7)]),
+    "chain": Task(153_600, scored=[f"stretch-{number}" for number in range(1, 7)]),
     "reasoning": Task(
         76_800, {"preset": "reasoning", "goals": "reversal,sorting,rare"}, ("reversal-2", "sorting-2"), listed=False
     ),
-    # The default learner takes off at a random time here, which would hide any harm.
-    CONTROL: Task(76_800, _PPO),
+    CONTROL: Task(76_800),
 }
 
 
@@ -54,6 +53,8 @@ def arms(base: Settings) -> Iterator[Arm]:
             if baseline == "magellan":  # the paper's schedule in steps, as an update here has four times its steps
                 chosen |= {"curriculum.epsilon_decay": 80.0} | ({} if task.listed else {"curriculum.pool_size": 4096})
             yield Arm(f"{name}: {baseline}", {**common, **chosen})
+        if "preset" not in task.settings:  # its learner chooses actions
+            yield Arm(f"{name}: {PPO_ORACLE}", {**common, "curriculum": ORACLE, **_PPO})
 
 
 def record(run: Finished) -> Record:
@@ -64,30 +65,37 @@ def record(run: Finished) -> Record:
     return run.grid() | found | wasted
 
 
+def best_oracle(task: Results) -> str:
+    """The oracle under whichever learner does better."""
+    oracles = [name for name in (ORACLE, PPO_ORACLE) if name in task.labels]
+    return max(oracles, key=lambda name: task.estimate(name, learning.area).mean, default=ORACLE)
+
+
 def shares_of_gain(task: Results, method: str) -> dict[int, float]:
-    """For each seed: 0 at the mean of uniform draws, and 1 at the oracle's."""
-    low, high = (task.estimate(name, learning.area).mean for name in (UNIFORM, ORACLE))
+    """For each seed: 0 at the mean of uniform draws, and 1 at the better oracle's."""
+    low, high = (task.estimate(name, learning.area).mean for name in (UNIFORM, best_oracle(task)))
     return {seed: (area - low) / (high - low) for seed, area in task.each(method, learning.area).items()}
 
 
 def analyse(results: Results) -> Iterator[Claim | Section]:
     tasks = {name: results.within(name) for name, _, _ in (label.partition(": ") for label in results.settings)}
     shown = {method: _marked(method, own) for task in tasks.values() for method, own in task.settings.items()}
-    judged = [method for method in shown if method not in BASELINES] or [DEFAULT]
-    gains = {name: task.gap(ORACLE, UNIFORM, learning.area) for name, task in tasks.items() if name != CONTROL}
+    judged = [method for method in shown if method not in (*BASELINES, PPO_ORACLE)] or [DEFAULT]
+    gains = {name: one.gap(best_oracle(one), UNIFORM, learning.area) for name, one in tasks.items() if name != CONTROL}
     admitted = [name for name in gains if gains[name].mean >= MIN_GAIN]
 
     for method in judged if CONTROL in tasks else ():
         test = tasks[CONTROL].ahead(method, UNIFORM, learning.area, "success over training", -MAX_HARM)
         yield Claim(f"On the control, {method} is at most {MAX_HARM} worse than uniform", "our target", [test])
-    scores = {shown[method]: {name: shares_of_gain(tasks[name], method) for name in admitted} for method in shown}
+    compared = [method for method in shown if method != PPO_ORACLE]
+    scores = {shown[method]: {name: shares_of_gain(tasks[name], method) for name in admitted} for method in compared}
     yield from aggregate_sections(scores, "share of the oracle's gain", shown.get(judged[-1], DEFAULT))
 
     def task_row(name: str) -> dict[str, Cell]:
         role = "held out: never tune on it" if name in TASKS and TASKS[name].held_out else "for tuning"
         return {"task": name, "the oracle's gain": gains[name], "use": role if name in admitted else "not admitted"}
 
-    about = f"A task counts in the aggregates if its oracle beats uniform draws by {MIN_GAIN} in success over training."
+    about = f"A task counts if its better oracle beats uniform draws by {MIN_GAIN} in success over training."
     about += f" {DEFAULT} is the curriculum of the task's preset. Baselines have stored results where those apply."
     yield section("Tasks", about, (task_row(name) for name in gains if gains[name].seeds))
     yield from (_task_section(name, task, shown) for name, task in tasks.items())
@@ -110,11 +118,11 @@ def _task_section(name: str, task: Results, shown: Mapping[str, str]) -> Section
         return cells | ({"share impossible": wasted} if wasted.seeds else {})
 
     about = f"The mean of the categories {', '.join(task.first()['success'])}." if task.labels else ""
-    chart = task.chart("success", learning.success, "success")
-    last = [one._replace(color=INK) for one in chart.series[len(BASELINES) :][-1:]]  # the user's, after all the colours
-    return section(
-        name, about, map(row, task.labels), [replace(chart, series=[*chart.series[: -len(last) or None], *last])]
-    )
+    plotted = [method for method in task.labels if method != PPO_ORACLE]
+    chart = task.chart("success", learning.success, "success", plotted)
+    own = [one.name for one in chart.series if one.name not in BASELINES][-1:] or [DEFAULT]
+    series = [one._replace(color=INK) if one.name in own else one for one in chart.series]  # there are few colours
+    return section(name, about, map(row, task.labels), [replace(chart, series=series)])
 
 
 STUDY = Study(

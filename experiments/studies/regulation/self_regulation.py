@@ -21,7 +21,7 @@ from magellax.experiments.studies.regulation.comparison import (
     STEADY,
     analyse,
 )
-from magellax.experiments.studies.study import DEFAULT_RUN, HELD_OUT, Arm, Settings, Study
+from magellax.experiments.studies.study import BALANCED_RUN, HELD_OUT, Arm, Settings, Study
 
 PICKING_SEEDS = 3  # further seeds of each fixed strategy, on which the best is picked
 
@@ -75,7 +75,7 @@ def record(run: Finished) -> Record:
 
 STUDY = Study(
     "Does regulating its own learning make an agent learn faster, as the world changes?",
-    DEFAULT_RUN
+    BALANCED_RUN
     | {
         "env": "shifting-zoo",
         "episodes": 72_000,

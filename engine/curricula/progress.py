@@ -1,0 +1,187 @@
+"""The default curriculum: it sorts goals into kinds without labels, and shares the draws by each kind's progress."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from magellax.engine.buffers import weighted_draw
+from magellax.engine.curricula.base import (
+    Context,
+    Curriculum,
+    Distribution,
+    Draws,
+    Episodes,
+    normalized,
+    with_uniform_rest,
+)
+from magellax.engine.settings import static, traced
+from magellax.envs import GoalSpace
+from magellax.models import PAD
+from magellax.models.device import bounded_loop
+
+AXES = {"length": 32, "rarity": 4, "competence": 6, "value": 8}
+"""What tells kinds apart, with the number of bins of each. The first two need only the text."""
+KINDS = math.prod(AXES.values())
+TEXT_KINDS = AXES["length"] * AXES["rarity"]
+LENGTH_BIN, RARITY_BIN = 0.1, 1.5  # widths, in logarithms
+CHANCES = 1e-3, 0.97  # the range that the bins of competence and value divide evenly, in log-odds
+ENOUGH_VALUE = 0.05  # a higher value would only favour short episodes
+BUCKETS = 16_384  # of hashed tokens
+SCANS = 64  # a refresh reads the text of this many times the goals that it scores
+KEPT = 0.25  # the most of a pool that stays for the next
+PRIOR = 0.3  # episodes of each outcome, which make an untried kind look worth trying
+NO_KIND = KINDS  # of a uniform draw
+
+
+class ProgressState(NamedTuple):
+    index: jax.Array  # type: ignore[assignment]  # int32[pool]: goal i can only be in slot i % pool
+    kind: jax.Array  # int32[pool]
+    base: jax.Array  # float32[pool]: a goal's weight before its kind's score; 0 in an empty slot
+    competence: jax.Array  # float32[pool]
+    recent: jax.Array  # float32[KINDS, 3]: decayed sums of episodes, successes and predicted successes
+    frequency: jax.Array  # float32[BUCKETS]: how often each token occurs in a goal
+    practice: jax.Array  # float32[BUCKETS]: how often each token has occurred in the goal of an episode
+
+
+class Progress(Curriculum):
+    """Gives a rare kind of goal as much as a common one, and more to a kind whose outcomes beat their predictions."""
+
+    pool_size: int = static(2048, high=32_768)
+    """Goals that the model scores at each refresh."""
+    kinds_by: tuple[str, ...] = static(tuple(AXES))
+    """What sorts goals into kinds: the prompt's length, the rarity of its words, the competence, the critic's value."""
+    half_life: float = traced(20.0, low=1e-3)
+    """The updates after which an outcome counts half."""
+    progress_weight: float = traced(6.0)
+    """A kind's weight is multiplied by 1 plus this times its learning progress and its need."""
+    hope: float = traced(0.04, low=1e-6, high=1)
+    """This is added to a kind's success, so that one that always fails keeps some draws."""
+    review: float = traced(0.025, low=1e-6)
+    """This is added to a kind's need, so that a mastered one keeps some draws."""
+    promise: float = traced(0.6, high=4)
+    """A goal's weight is multiplied by the critic's value to this power, which starves the hopeless."""
+
+    def check(self, goals: GoalSpace) -> None:
+        for name in set(self.kinds_by) - AXES.keys():
+            raise ValueError(f"curriculum.kinds_by has {name!r}; choose among {', '.join(AXES)}")
+
+    def init(self, context: Context, key: jax.Array) -> ProgressState:
+        slots, words = jnp.zeros(self.pool_size, jnp.int32), jnp.zeros(BUCKETS)
+        zeros = jnp.zeros(self.pool_size)
+        return ProgressState(slots, slots, zeros, zeros, jnp.zeros((KINDS, 3)), words, words)
+
+    def scores(self, recent: jax.Array) -> jax.Array:
+        """float32[...]: what a kind is worth, from its `recent` sums [..., 3]."""
+        episodes, successes, predicted = jnp.unstack(recent, axis=-1)
+        success, expected = ((total + PRIOR) / (episodes + 2 * PRIOR) for total in (successes, predicted))
+        # The head lags behind the policy, so beating it is progress. The root magnifies a rise from near zero.
+        progress = jnp.maximum(jnp.sqrt(success) - jnp.sqrt(expected), 0)
+        need = jnp.maximum(1 - success, 0) ** 1.5
+        return jnp.sqrt(success + self.hope) * (need + self.review) * (1 + self.progress_weight * need * progress)
+
+    def distribution(self, state: ProgressState, context: Context) -> Distribution:
+        weight = normalized(state.base * self.scores(state.recent[state.kind]))
+        return with_uniform_rest(state.index, weight, state.competence)
+
+    def draw(self, state: ProgressState, context: Context, key: jax.Array, count: int) -> Draws:
+        slot_key, uniform_key = jax.random.split(key)
+        slot = weighted_draw(slot_key, self.distribution(state, context).probability, count)
+        anywhere, pooled = jax.random.randint(uniform_key, (count,), 0, context.goals.size), state.base.any()
+        index, kind = jnp.where(pooled, state.index[slot], anywhere), jnp.where(pooled, state.kind[slot], NO_KIND)
+        return Draws(index, state.competence[slot], kind)
+
+    def observe(self, state: ProgressState, context: Context, episodes: Episodes) -> ProgressState:
+        ended, kind, slot = episodes.ended[:, None], episodes.source, episodes.index % self.pool_size
+        if kind is None:  # another drew the goals, so only those in the pool have a kind
+            kind = jnp.where((state.index[slot] == episodes.index) & (state.base[slot] > 0), state.kind[slot], NO_KIND)
+        outcomes = ended * jnp.stack([jnp.ones(len(ended)), episodes.success, episodes.expected], axis=1)
+        recent = (state.recent * 0.5 ** (1 / self.half_life)).at[kind].add(outcomes, mode="drop")
+        practice = state.practice.at[_words(context, context.goals.at(episodes.index))].add(1.0 * ended, mode="drop")
+        return state._replace(recent=recent, practice=practice)
+
+    def refresh(self, state: ProgressState, context: Context, key: jax.Array) -> ProgressState:
+        early = jnp.isin(context.updates, jnp.array([1, 4, 8, 16]))  # a rare kind is found at once
+        return jax.lax.cond(context.refresh_due | early, lambda: self._rescored(state, context, key), lambda: state)
+
+    def uncertainty(self, state: ProgressState, context: Context, rows: jax.Array) -> jax.Array:
+        """The head knows nothing of words that were never practised, and cannot be sure while it is still moving."""
+        words = _words(context, rows)
+        novelty = _mean_over_words(1 / (1 + state.practice), words)
+        drift = context.predict(rows, False) - context.predict(rows, True)
+        return jnp.minimum(jnp.sqrt(novelty + drift**2), 0.5)
+
+    def goals_changed(self, state: ProgressState, context: Context, kept: jax.Array, key: jax.Array) -> ProgressState:
+        return self.init(context, key)._replace(practice=state.practice)
+
+    def goals_scored(self, goals: GoalSpace) -> int:
+        return 2 * self.pool_size
+
+    def _rescored(self, state: ProgressState, context: Context, key: jax.Array) -> ProgressState:
+        scan_key, keep_key = jax.random.split(key)
+        index, text_kind, found, frequency = self._search(state.frequency, context, scan_key)
+        stays = self.distribution(state, context).probability * KEPT * self.pool_size
+        stays = jax.random.uniform(keep_key, stays.shape) < jnp.where(found, stays, state.base > 0)
+        index, filled = jnp.where(stays, state.index, index), found | stays
+        text_kind = jnp.where(stays, state.kind // (KINDS // TEXT_KINDS), text_kind)
+
+        rows = context.goals.at(index)
+        competence = context.predict(rows, False)
+        value = context.value(rows) if context.value else jnp.ones_like(competence)
+        kind = text_kind
+        for name, chance in (("competence", competence), ("value", value)):
+            kind = kind * AXES[name] + (name in self.kinds_by) * _chance_bin(chance, AXES[name])
+
+        # Kinds share the draws evenly, except that one of a goal or two counts for less. The model splits some texts
+        # into many kinds, which then share little more than the draws of one.
+        crowd = jnp.zeros(KINDS).at[kind].add(1.0 * filled)
+        splits = (crowd / (crowd + 2)).reshape(TEXT_KINDS, -1).sum(axis=1)
+        even = filled / (crowd[kind] + 2) / (splits[text_kind] + 1) ** 0.8
+        base = even * (jnp.clip(value, 0, ENOUGH_VALUE) + CHANCES[0]) ** self.promise
+        return state._replace(index=index, kind=kind, base=base, competence=competence, frequency=frequency)
+
+    def _search(self, frequency: jax.Array, context: Context, key: jax.Array) -> tuple[jax.Array, ...]:
+        """Read many goals' text, which costs far less than scoring it, and pick one for each slot, rare kinds first.
+
+        Returns each slot's goal, its text's kind and whether it has one, and then the new frequency of each token.
+        """
+        index_key, race_key = jax.random.split(key)
+        index = jax.random.randint(index_key, (SCANS, self.pool_size), 0, context.goals.size)
+        surprise = 1 / (frequency + 1 / index.size)
+
+        def read(counts: jax.Array, index: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            words = _words(context, context.goals.at(index))
+            measures = jnp.maximum((words < BUCKETS).sum(axis=1), 1), _mean_over_words(surprise, words)
+            return counts.at[words].add(1, mode="drop"), measures
+
+        with bounded_loop(SCANS):
+            counts, (length, rarity) = jax.lax.scan(read, jnp.zeros(BUCKETS, jnp.int32), index)
+        index, length, rarity = index.ravel(), jnp.log(length.ravel()), jnp.log(rarity.ravel() + 1e-9)
+        length = jnp.round(length / LENGTH_BIN).astype(jnp.int32) % AXES["length"]
+        rarity = jnp.clip(jnp.round((rarity - rarity.mean()) / RARITY_BIN), 0, AXES["rarity"] - 1).astype(jnp.int32)
+        kind = ("length" in self.kinds_by) * length * AXES["rarity"] + ("rarity" in self.kinds_by) * rarity
+
+        # An exponential race: a goal wins its slot in inverse proportion to the size of its kind.
+        time = jax.random.exponential(race_key, index.shape) * jnp.bincount(kind, length=TEXT_KINDS)[kind]
+        slot = index % self.pool_size
+        first = time == jnp.full(self.pool_size, jnp.inf).at[slot].min(time)[slot]
+        winner = jnp.full(self.pool_size, -1).at[slot].max(jnp.where(first, jnp.arange(len(index)), -1))
+        return index[winner], kind[winner], winner >= 0, counts / len(index)
+
+
+def _words(context: Context, rows: jax.Array) -> jax.Array:
+    """int32[goals, length]: the bucket of each token of the goals' prompts, filled with BUCKETS."""
+    tokens = context.tokens(rows) if context.tokens else jnp.zeros((len(rows), 1), jnp.int32)
+    return jnp.where(tokens == PAD, BUCKETS, tokens % BUCKETS)
+
+
+def _mean_over_words(table: jax.Array, words: jax.Array) -> jax.Array:
+    total = table.at[words].get(mode="fill", fill_value=0).sum(axis=1)
+    return total / jnp.maximum((words < BUCKETS).sum(axis=1), 1)
+
+
+def _chance_bin(chance: jax.Array, bins: int) -> jax.Array:
+    low, high = (math.log(bound / (1 - bound)) for bound in CHANCES)
+    place = (jax.scipy.special.logit(jnp.clip(chance, *CHANCES)) - low) / (high - low)
+    return jnp.round(jnp.nan_to_num(place) * (bins - 1)).astype(jnp.int32)
