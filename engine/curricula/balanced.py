@@ -1,4 +1,4 @@
-"""A curriculum tuned on Little-Zoo: it finds kinds of goal without labels, and shares the draws among kinds instead of goals."""
+"""A curriculum tuned on Little-Zoo, which shares the draws among kinds of goal that it finds without labels."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""What each ingredient of the default run buys, by leaving out one at a time."""
+"""What each ingredient of the preset balanced buys, by leaving out one at a time."""
 
 from magellax.experiments.studies import learning
 from magellax.experiments.studies.study import BALANCED_RUN, MASTERY, Arm, Study
@@ -6,7 +6,7 @@ from magellax.experiments.studies.study import BALANCED_RUN, MASTERY, Arm, Study
 WHOLE = "the default"
 
 STUDY = Study(
-    "What does each ingredient of the default run buy?",
+    "What does each ingredient of the preset balanced buy?",
     BALANCED_RUN | MASTERY,
     [
         Arm(WHOLE, {}, range(5)),
@@ -22,5 +22,5 @@ STUDY = Study(
     learning.record,
     lambda results: [learning.success_section(results, WHOLE), learning.mastery_section(results)],
     needs=MASTERY,
-    no_curriculum="its arms leave out parts of the default one",
+    no_curriculum="its arms leave out parts of balanced",
 )

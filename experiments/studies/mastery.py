@@ -1,4 +1,4 @@
-"""How soon and how lastingly the default run masters Little-Zoo, on all its goals and on unseen objects."""
+"""How soon and how lastingly the preset balanced masters Little-Zoo, on all its goals and on unseen objects."""
 
 from collections.abc import Iterator
 
@@ -52,7 +52,7 @@ def analyse(results: Results) -> Iterator[Claim | Section]:
 
 
 STUDY = Study(
-    "How soon and how lastingly does the default run master Little-Zoo?",
+    "How soon and how lastingly does the preset balanced master Little-Zoo?",
     BALANCED_RUN | MASTERY,
     arms,
     learning.record,

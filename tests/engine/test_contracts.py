@@ -117,7 +117,7 @@ def test_a_curriculum_is_passed_as_an_instance():
         check_curriculum(Uniform)
 
 
-@pytest.mark.parametrize("name", ["rehearsal", "sac"])  # test_ppo.py checks PPO
+@pytest.mark.parametrize("name", ["sil", "rehearsal", "sac"])  # test_ppo.py checks PPO
 @pytest.mark.slow
 def test_every_learner_finds_the_known_q_values(name):
     learner = LEARNERS[name](learning_rate=0.01, gamma=0.8, batch_size=32, replay_size=4096, target_rate=0.1)

@@ -1,4 +1,4 @@
-"""One update of the default learner on one transition, with a policy and a critic that are written into a table."""
+"""One update of the learner rehearsal on one transition, with a policy and a critic that are written into a table."""
 
 import math
 
@@ -9,7 +9,7 @@ from pytest import approx
 from scipy.special import logit
 
 from magellax.engine.learners import Rehearsal
-from magellax.engine.learners.rehearsal import surprise
+from magellax.engine.learners.successes import surprise
 from tests.engine.tables import AGENT, HERE, RIGHT, network, one_step
 
 POLICY = network([[0.75, 0.25], [0.2, 0.8]], logit([[0.1, 0.4], [0.5, 0.25]]))

@@ -1,0 +1,108 @@
+"""The default curriculum's weights, by hand, and its search of a large space."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from magellax.engine.curricula import Context, Episodes, Progress
+from magellax.engine.testing import probabilities
+from magellax.envs import GoalProduct
+from magellax.models import PAD
+from tests.engine.driving import KEY, numbered
+
+GOALS, SMALL = numbered(12), Progress(pool_size=16)
+FIRST = np.arange(12) < 2  # a rare kind of two goals, beside one of ten
+
+
+def context(competence=0.1, value=None, words=(1, 2), old=None):
+    """Each argument is for every goal, or has a row for each."""
+
+    def table(values, shape=()):
+        return lambda rows: jnp.broadcast_to(jnp.asarray(values), (12, *shape))[rows[:, 0]]
+
+    def predict(rows, earlier):
+        return table(old if earlier and old is not None else competence)(rows)
+
+    critic = None if value is None else table(value)
+    return Context(GOALS, jnp.int32(32), True, 4, predict, None, None, None, critic, table(words, (2,)))
+
+
+def refreshed(curriculum, seen):
+    return jax.jit(lambda one: one.refresh(one.init(seen, KEY), seen, KEY))(curriculum)
+
+
+def share_of_first(curriculum, state, seen):
+    return probabilities(curriculum.distribution(state, seen), GOALS)[FIRST].sum()
+
+
+def outcomes(index, success, expected, source=None):
+    index = jnp.array(index)
+    return Episodes(index >= 0, index, jnp.full(len(index), expected), jnp.array(success), None, None, source)
+
+
+@pytest.mark.parametrize(
+    ("axis", "known", "split"),
+    [
+        ("competence", {"competence": np.where(FIRST, 0.5, 0.01)}, 1),
+        ("value", {"value": np.where(FIRST, 0.9, 0.06)}, 1),
+        ("length", {"words": np.where(FIRST[:, None], [1, PAD], [1, 2])}, ((1 + 10 / 12) / (1 + 2 / 4)) ** 0.8),
+    ],
+)
+def test_a_rare_kind_gets_nearly_the_share_of_a_common_one(axis, known, split):
+    seen, odds = context(**known), split * (2 / 4) / (10 / 12)
+    assert_allclose(share_of_first(SMALL, refreshed(SMALL, seen), seen), odds / (1 + odds), rtol=1e-5)
+    blind = SMALL.replace(kinds_by=tuple(name for name in SMALL.kinds_by if name != axis))
+    assert_allclose(share_of_first(blind, refreshed(blind, seen), seen), 2 / 12, rtol=1e-5)
+
+
+def test_the_critic_starves_the_hopeless():
+    curriculum, seen = Progress(pool_size=16, kinds_by=(), promise=0.5), context(value=np.where(FIRST, 0.015, -1.0))
+    assert_allclose(share_of_first(curriculum, refreshed(curriculum, seen), seen), 2 * 4 / (2 * 4 + 10), rtol=1e-5)
+
+
+def test_a_kind_scores_by_its_success_its_need_and_its_progress():
+    curriculum = Progress(hope=0.13, review=0.088, progress_weight=5.0)
+    # With the prior, each has a success of 0.36. The predictions are 0.36, 0.16 and 0.64.
+    recent = jnp.array([[9.4, 3.3, 3.3], [9.4, 3.3, 1.3], [9.4, 3.3, 6.1]])
+    plain = 0.7 * (0.512 + 0.088)
+    assert_allclose(curriculum.scores(recent), [plain, plain * (1 + 5 * 0.512 * (0.6 - 0.4)), plain], rtol=1e-5)
+
+
+def test_outcomes_count_for_the_kind_that_they_were_drawn_from_and_fade():
+    curriculum, seen = SMALL.replace(half_life=1.0), context(np.where(FIRST, 0.5, 0.01))
+    state = refreshed(curriculum, seen)
+    draws = curriculum.draw(state, seen, KEY, 64)
+    assert (draws.source == state.kind[draws.index]).all() and len(set(draws.source.tolist())) == 2
+    rare, common = state.kind[0], state.kind[5]
+    state = curriculum.observe(state, seen, outcomes([5, 5, -1], [True, False, True], 0.25, jnp.full(3, rare)))
+    state = curriculum.observe(state, seen, outcomes([5], [True], 0.5))  # as a watcher sees it
+    assert state.recent[rare].tolist() == [1, 0.5, 0.25] and state.recent[common].tolist() == [1, 1, 0.5]
+
+
+@pytest.mark.parametrize("rare", [[1, PAD], [1, 3]], ids=["short", "rare word"])
+def test_a_few_odd_goals_are_found_among_far_more_than_the_pool_holds(rare):
+    def tokens(rows):
+        return jnp.where(rows % 1000 == 7, jnp.array(rare), jnp.array([1, 2]))
+
+    curriculum, goals = Progress(pool_size=128), GoalProduct((20_000,))
+    seen = Context(goals, 32, True, 4, lambda rows, old: jnp.full(len(rows), 0.1), None, None, None, None, tokens)
+    state, refresh = curriculum.init(seen, KEY), jax.jit(lambda state, key: curriculum.refresh(state, seen, key))
+    for key in jax.random.split(KEY, 6):
+        state = refresh(state, key)
+    odd = probabilities(curriculum.distribution(state, seen), goals)[7::1000]
+    assert np.count_nonzero(odd) >= 12 and odd.sum() > 0.4
+
+
+def test_uncertainty_is_wide_for_an_unpractised_word_and_for_a_moving_prediction():
+    words = np.where(np.arange(12)[:, None] == 11, [1, 9], [1, 2])
+    seen = context(1.0, words=words, old=np.where(FIRST, 0.8, 1.0))
+    state = SMALL.observe(SMALL.init(seen, KEY), seen, outcomes([5] * 399, [True] * 399, 1.0))
+    found = SMALL.uncertainty(state, seen, jnp.array([[5], [0], [11]]))
+    assert_allclose(found, [0.05, (0.05**2 + 0.2**2) ** 0.5, 0.5], rtol=1e-5)
+
+
+def test_an_unknown_axis_is_refused():
+    with pytest.raises(ValueError, match="has 'colour'; choose among length, rarity, competence, value"):
+        Progress(kinds_by=("colour",)).check(GOALS)
