@@ -6,8 +6,6 @@ from typing import Any
 # The curriculum reads the estimator's lag as progress, so the estimator is quicker here than by its own defaults.
 _DEFAULT: dict[str, Any] = {
     "model": "tiny",
-    "curriculum": "progress",
-    "learner": "sil",
     "episodes": 100_000,
     "rollout.envs": 64,
     "rollout.steps": 4,
@@ -179,7 +177,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reasoning": {
         "env": "reasoning",
         "model": "decoder-tiny",
-        "curriculum": "progress",
         "learner": "grpo",
         "episodes": 256_000,
         "rollout.envs": 32,
@@ -197,7 +194,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "problems": {
         "env": "problems",
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "curriculum": "progress",
         "learner": "grpo",
         "episodes": 12_800,
         "rollout.envs": 16,
@@ -230,9 +226,6 @@ SAVING = ("checkpoint_seconds", "keep_checkpoints", "keep_every", "keep_best")
 EXECUTION = ("wandb", "agent.micro_batch", "quick_compile", *SAVING, *PLACEMENT)
 """The settings that say how a run is carried out, and not what it is."""
 
-TUNED_ENVS = {"sil": 64, "rehearsal": 128}
-"""The learners whose settings follow `rollout.envs`, with the number of environments up to which they do not."""
-
 WIDTH_EXPONENTS: dict[str, float] = {
     "learner.batch_size": 0.6,
     "learner.recent_size": 0.4,
@@ -247,7 +240,7 @@ WIDTH_EXPONENTS: dict[str, float] = {
     "curriculum.epsilon_decay": -0.3,
     "curriculum.half_life": -0.4,
 }
-"""Beyond `TUNED_ENVS`, a setting that the user leaves alone grows as `rollout.envs` to this power.
+"""Under `sil` and `rehearsal`, a setting that the user leaves alone grows as `rollout.envs` to this power.
 
 The budget and the evaluations' schedule are not among them, so that runs of any width can be compared.
 """

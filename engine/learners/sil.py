@@ -77,7 +77,8 @@ class SIL(SuccessReplay):
         policy = optax.incremental_update(online, policy, jnp.clip(UNAVERAGED / (updates + 1), self.target_rate, 1))
         state = state._replace(online_offset=jax.tree.map(jnp.subtract, online, policy), adam=adam)
 
-        scalars = {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
+        real = samples.text.offered.any(axis=-1)  # an empty replay gives padding
+        scalars = {"loss/critic": critic_loss.mean(where=real), "loss/actor": actor_loss.mean(where=real)}
         scalars |= {"entropy": acting_entropy(rollout), "gradient_norm": global_norm(gradient)}
         state = self.reprioritized(state, replayed, q[: self.batch_size])
         return state, policy, scalars | {"learning_rate": self.rate(updates)}

@@ -148,17 +148,18 @@ def _read(command: _Command, preset: str | None, arguments: list[str]) -> tuple[
         filed.pop("checkpoint", None)  # that was one of another parent's
     parent = chosen.pop("branch_from", typed_value("branch_from", filed.pop("branch_from", None), str | None))
     chosen = under_choices(filed, chosen) if filed else chosen
-    from_stored = command is _TRAIN and preset is None and out and RunFolder(local_path(out)).has(CONFIG)
-    if from_stored:  # its choices decide which flags exist
+    from_stored = command is _TRAIN and out and RunFolder(local_path(out)).has(CONFIG)
+    if from_stored:  # its choices decide which flags exist. Under a preset, only those that it leaves to the defaults
         stored = RunFolder(Path(out)).read_record()["settings"]
-        chosen = {name: stored[name] for name in CHOICES if name in stored} | chosen
+        names = CHOICES if preset is None else {"curriculum", "learner"} - PRESETS.get(preset, {}).keys()
+        chosen = {name: stored[name] for name in names if name in stored} | chosen
     defaults = resolve(preset, parent, chosen)
     values = _second_pass(command, defaults, arguments)
     own = list(map(values.pop, command.flags))
     named = {flag[2:].partition("=")[0].replace("-", "_") for flag in arguments if flag.startswith("--")}
     typed = {name: value for name, value in values.items() if name.replace("-", "_") in named}
     config = resolve(preset, parent, under_budget(chosen, typed))
-    if from_stored:  # a preset that was not typed says nothing
+    if from_stored and preset is None:  # a preset that was not typed says nothing
         config = config.with_origin(Origin(None, origin_of(config).given))
     return config, own
 

@@ -1,16 +1,17 @@
 """Settings that follow the number of environments, so that `--rollout.envs` alone makes a sound wide run."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from magellax.experiments.presets import TUNED_ENVS, WIDTH_EXPONENTS
+from magellax.experiments.presets import WIDTH_EXPONENTS
+
+TUNED_ENVS = 128  # presets and defaults hold their values for this many environments, or fewer
 
 
 def widened(settings: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
     """Scale each setting in `WIDTH_EXPONENTS` that the run has, unless it is off or among those `given`."""
-    width, scaled = settings["rollout.envs"] / TUNED_ENVS.get(settings["learner"], math.inf), dict(settings)
-    if width <= 1:
+    width, scaled = settings["rollout.envs"] / TUNED_ENVS, dict(settings)
+    if width <= 1 or settings["learner"] not in ("sil", "rehearsal"):
         return scaled
     for name, exponent in WIDTH_EXPONENTS.items():
         if name in given or (value := settings.get(name)) is None:

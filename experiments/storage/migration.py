@@ -174,10 +174,16 @@ def first_name(name: str) -> str:
     return re.sub(r"^curriculum\.max_(?=explore|progress|follow_up|review)", "curriculum.most_", name)
 
 
-def study_results(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Migrate a study's results.json. "given" is None where the user's options were not stored."""
+def study_results(stored: Mapping[str, Any], *, has_sweep: bool) -> dict[str, Any]:
+    """Migrate a study's results.json. "given" is None where the user's options were not stored.
+
+    A study's sweep remembers the defaults that it began with. Without one, the arms must name them.
+    """
 
     def arm_settings(own: Mapping[str, Any]) -> dict[str, Any]:
+        if stored["format"] == 1 and not has_sweep:
+            own = {"curriculum": "spread", **own} if own.get("preset") in (REASONING, PROBLEMS) else own
+            own = {**own, "preset": "balanced"} if own.get("preset") == "default" else own
         factor = round((own.get("rollout.envs", 0) / 128) ** 0.6)
         if stored.get("release") == 2 and stored["study"] == "scaling" and factor > 1:  # its budgets followed the width
             own = {"episodes": 100_000 * factor, "evaluation.every": 5_000 * factor, **own}

@@ -15,9 +15,9 @@ from magellax.experiments.studies.catalogue import find_study
 from magellax.experiments.studies.findings import Claim, Results, Test
 from magellax.experiments.studies.records import Record, rounded
 from magellax.experiments.studies.study import FIRST_SEED, Arm, Options, Settings, curriculum_settings
-from magellax.experiments.sweep.folder import STUDY_RESULTS, STUDY_SWEEP, SweepFolder
+from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, STUDY_SWEEP, SweepFolder
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -90,10 +90,10 @@ class StudyFolder(Folder):
         content, path = self.read_json(name), self.path / name
         if not isinstance(content, dict) or "study" not in content:
             raise ValueError(f"{self.path} is not a study; give a folder that `magellax study` made")
-        if content.get("format") != FORMAT:
-            raise ValueError(f"{path} is not in format {FORMAT}; use the version of magellax that wrote it")
+        if content.get("format") not in range(1, FORMAT + 1):
+            raise ValueError(f"{path} is not in format 1 to {FORMAT}; use the version of magellax that wrote it")
         try:
-            content = migration.study_results(content)
+            content = migration.study_results(content, has_sweep=self.sweep.has(MANIFEST))
             records: dict[str, dict[int, Record]] = {}
             for run in content["runs"]:
                 records.setdefault(run["arm"], {})[int(run["seed"])] = dict(run["record"])

@@ -116,14 +116,19 @@ def parsed(command):
     return parse_train(preset, flags)[:2]
 
 
+def command_of(made, release, kind):
+    """The command that began a run. One whose defaults have changed must name its folder."""
+    has_changed = release == FIRST or kind in ("default", "reasoning")
+    return made["command"] + ["--out", made["folder"]] * (has_changed and "--out" not in made["command"])
+
+
 @each()
 def test_a_run_opens_and_a_command_finds_it(made, release, kind):
     run, folder = load_run(made["folder"]), Path(made["folder"])
     assert_has(run.config.settings(), settings_in(folder, kind), tolerance=0)
     assert_has([run.metrics(), run.audit()], [made["metrics"], made["audit"]], tolerance=0)
     assert parsed(["train", "--out", str(folder)]) == (run.config, folder)
-    needs_out = release == FIRST and "--out" not in made["command"]  # its defaults were others
-    assert parsed(made["command"] + ["--out", str(folder)] * needs_out) == (run.config, folder)
+    assert parsed(command_of(made, release, kind)) == (run.config, folder)
 
 
 @slow
@@ -148,7 +153,7 @@ def test_a_run_continues(made, release, kind, capsys):
     assert ("planner" in said) == ((release, kind) == (FIRST, "self-regulated"))
     run, last = load_run(folder), made["metrics"][-1]
     assert_has(settings_in(folder, kind), settings, tolerance=0)
-    assert release == FIRST or parsed(made["command"]) == (run.config, folder)
+    assert release == FIRST or parsed(command_of(made, release, kind)) == (run.config, folder)
     assert kind not in WITH_TEST_SPLIT or "unseen_scenes" not in (folder / "metrics.jsonl").read_text()
     assert_has(run.metrics()[: len(made["metrics"])], made["metrics"], tolerance=0)
     assert_has(run.audit()[: len(made["audit"])], made["audit"], tolerance=0)

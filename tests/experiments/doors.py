@@ -19,9 +19,11 @@ MAGELLAX = [sys.executable, "-m", "magellax.experiments"]
 DOORS = {
     "env": "tests.experiments.doors:Dawdling",
     "curriculum": "uniform",
+    "learner": "rehearsal",
     "episodes": 600,
     "devices": 1,
     "rollout.envs": 8,
+    "rollout.steps": 2,
     "learner.batch_size": 8,
     "learner.replay_size": 128,
     "learner.rehearsal_size": 16,

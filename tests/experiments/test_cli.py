@@ -150,7 +150,7 @@ def test_stored_runs_are_guarded_before_anything_is_loaded(capsys, tmp_path):
     RunFolder(tmp_path).write_record({"settings": make_config("smoke").settings()})
     record = (tmp_path / "config.json").read_bytes()
     for command, message in [
-        (f"train smoke --out {tmp_path} --seed 1 --learner sac", "seed is 0, not 1; learner is rehearsal, not sac"),
+        (f"train smoke --out {tmp_path} --seed 1 --learner sac", "seed is 0, not 1; learner is sil, not sac"),
         (f"train --branch-from {tmp_path} --out {tmp_path}/child", "never writes in its parent"),
         (f"export {tmp_path} --out {tmp_path}/adapter", "built-in model tiny"),
         (f"predict {tmp_path} goals.txt", "neither a file nor a goal"),

@@ -67,7 +67,7 @@ def test_the_paper_preset_has_the_papers_values():
 
 def test_another_class_drops_the_presets_values_but_keeps_its_batch(monkeypatch):
     tuned = {"curriculum.epsilon_end": 0.9, "learner.gamma": 0.5, "learner.batch_size": 7, "backbone.lora_rank": None}
-    monkeypatch.setitem(PRESETS, "tuned", tuned)
+    monkeypatch.setitem(PRESETS, "tuned", tuned | {"curriculum": "balanced"})
     config = make_config("tuned", {"curriculum": "magellan", "learner": "sac", "model": "some/model"})
     assert (config.curriculum, config.learner, config.backbone) == (Magellan(), SAC(batch_size=7), PretrainedSettings())
     same = make_config("tuned", {"curriculum": "balanced", "model": "large"})
@@ -89,7 +89,7 @@ def test_a_pretrained_model_lowers_only_what_was_not_chosen_for_it(monkeypatch):
         ({"epsiodes": 1}, "no setting epsiodes; did you mean episodes"),
         ({"curriculum": "uniform", "curriculum.epsilon_end": 0.1}, "curriculum uniform has no setting"),
         ({"learner": "sac", "learner.gama": 0.1}, "did you mean gamma"),
-        ({"curriculum.alp_floor": 0.1}, "balanced has no setting .* that has it: frontier, magellan"),
+        ({"curriculum.alp_floor": 0.1}, "progress has no setting .* that has it: frontier, magellan"),
         ({"sampler": "uniform"}, "it is named curriculum$"),
         ({"curriculum": "self-regulated", "curriculum.most_review": 0}, "it is named curriculum.max_review"),
         ({"env": "reasoning", "rollout.steps": 4}, "it is named rollout.group_size"),

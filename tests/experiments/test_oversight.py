@@ -45,7 +45,7 @@ SETTINGS = DOORS | {
 
 
 def config(**changes):
-    return make_config("default", SETTINGS | changes)
+    return make_config("balanced", SETTINGS | changes)
 
 
 @pytest.fixture(scope="module")

@@ -76,7 +76,7 @@ def test_a_folder_alone_continues_its_run_and_takes_that_runs_flags():
     ("preset", "words", "message"),
     [
         ("smoke", ["--seed", "0"], "seed is 3, not 0"),  # typed, though at its default
-        (None, ["--curriculum", "uniform"], "curriculum is balanced, not uniform"),
+        (None, ["--curriculum", "uniform"], "curriculum is progress, not uniform"),
         ("wide", [], "rollout.envs is 128, not 4096"),
     ],
 )

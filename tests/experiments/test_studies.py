@@ -17,6 +17,7 @@ from magellax.experiments.statistics import estimate
 from magellax.experiments.studies import findings, launch, scaling
 from magellax.experiments.studies.catalogue import STUDIES
 from magellax.experiments.studies.findings import Claim, Results
+from magellax.experiments.studies.folder import StudyFolder
 from magellax.experiments.studies.introspection import at_equal_calls
 from magellax.experiments.studies.learning import lapses
 from magellax.experiments.studies.paper.adaptation import gain
@@ -140,7 +141,7 @@ def test_mastery_compares_with_magellan_seed_by_seed(trainer, tmp_path):
 def test_ingredients_changes_one_setting_in_each_arm(trainer, tmp_path):
     results = study("ingredients", tmp_path, seeds=1)
     stored = [json.loads(path.read_text())["settings"] for path in (tmp_path / "store").glob("*/config.json")]
-    usual = json.loads(make_config("default", {"seed": 201}).to_json())
+    usual = json.loads(make_config("balanced", {"seed": 201}).to_json())
     assert sorted(sum(one[name] != usual[name] for name in usual) for one in stored) == [0] + [1] * 8
     assert rows(results, "Success")["no critic"]["minus the default"]["mean"] == 0
 
@@ -420,6 +421,18 @@ def test_the_papers_full_size_is_the_same_command(trainer, tmp_path):
     settings = json.loads(next((tmp_path / "store").glob("*/config.json")).read_text())["settings"]
     assert (settings["model"], settings["learner"], settings["evaluation.train"]) == ("google/flan-t5-base", "sac", 256)
     assert results["missing_runs"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"), [("mastery", ("rehearsal", "balanced", 128)), ("reasoning", ("grpo", "spread", 32))]
+)
+def test_results_of_format_1_go_on_under_the_defaults_of_their_time(tmp_path, name, wanted):
+    arm = {"label": wanted[1], "settings": {"preset": name.replace("mastery", "default")}, "seeds": [201]}
+    stored = {"format": 1, "study": name, "quick": False, "given": {}, "machines": [], "arms": [arm], "runs": []}
+    (tmp_path / "results.json").write_text(json.dumps(stored))
+    (settings,) = (dict(arm.settings) for arm in StudyFolder(tmp_path).read().arms)
+    found = make_config(settings.pop("preset"), settings).settings()
+    assert (found["learner"], found["curriculum"], found["rollout.envs"]) == wanted
 
 
 @pytest.mark.parametrize("path", KEPT, ids=lambda path: path.parent.name)
