@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine.curricula import Curriculum
+from magellax.engine.curricula import Curriculum, Draws
 from magellax.engine.rollout import Rollout
 from magellax.engine.state import Engine, TrainState
 from magellax.engine.step import initial_state, reset_collector
@@ -60,11 +60,14 @@ def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = No
 
     The policy, learner, estimator, counters and key are kept. A curriculum or watcher keeps its state if `parent` ran
     one of the same class and static settings, in either role. New goals act as in `replace_goals`, or as in
-    `extend_goals` if they start with the old ones. Their capacity may differ.
+    `extend_goals` if they start with the old ones. Their capacity may differ. Episodes in progress are dropped if the
+    curriculum changes and either one tags its draws, as the new one could not read their tags.
     """
     goals = state.goals if goals is None else goals
     engine.check(goals)
-    _check_same_agent(engine, parent, state, goals)
+    wanted = _check_same_agent(engine, parent, state, goals)
+    tagged = any(_structure(one.collector) != _structure(_untagged(one.collector)) for one in (state, wanted))
+    restart = tagged and _structure(engine.curriculum) != _structure(parent.curriculum)
     parents = _by_role(parent.curriculum, parent.watchers)
     stored, memories = _by_role(state.curriculum, state.watchers), {}
     for role, curriculum in (roles := _by_role(engine.curriculum, engine.watchers)).items():
@@ -75,7 +78,8 @@ def branch_state(engine: Engine, state: TrainState, goals: GoalSpace | None = No
     )
     kept = int(state.goals.size) if _starts_with(goals, state.goals) else 0
     changed = kept != int(goals.size) or goals.capacity != state.goals.capacity
-    return _moved(engine, state, goals, kept, changed=changed, fresh=frozenset(roles.keys() - memories.keys()))
+    fresh = frozenset(roles.keys() - memories.keys())
+    return _moved(engine, state, goals, kept, changed=changed, fresh=fresh, restart=restart)
 
 
 def _by_role(curriculum: Any, watchers: dict[str, Any]) -> dict[str | None, Any]:
@@ -103,12 +107,19 @@ def _keep_and_add(engine: Engine, state: TrainState, kept: int, rows: np.ndarray
 
 
 def _moved(
-    engine: Engine, state: TrainState, goals: GoalSpace, kept: int, *, changed: bool, fresh: Roles = frozenset()
+    engine: Engine,
+    state: TrainState,
+    goals: GoalSpace,
+    kept: int,
+    *,
+    changed: bool,
+    fresh: Roles = frozenset(),
+    restart: bool = False,
 ) -> TrainState:
     """Move a state onto `goals`, of which the first `kept` are its own. The curricula in `fresh` start again."""
     place = engine.agent.batching.place
     state, count = place((state.replace(goals=goals), np.int32(kept)))
-    return place(_rebuild(engine, state, count, changed=changed, restart=kept == 0, fresh=fresh))
+    return place(_rebuild(engine, state, count, changed=changed, restart=restart or kept == 0, fresh=fresh))
 
 
 @partial(jax.jit, static_argnames=("changed", "restart", "fresh"))
@@ -157,15 +168,24 @@ def _starts_with(goals: GoalSpace, old: GoalSpace) -> bool:
     return _structure(goals) == _structure(old) and all(map(np.array_equal, *leaves))
 
 
-def _check_same_agent(engine: Engine, parent: Engine, state: TrainState, goals: GoalSpace) -> None:
+def _check_same_agent(engine: Engine, parent: Engine, state: TrainState, goals: GoalSpace) -> TrainState:
+    """Refuse a state that `engine` cannot take over. Return the shapes of one that it can."""
     if engine.env != parent.env:
         raise ValueError(f"a branch must keep its parent's environment, {parent.env}, but has {engine.env}")
     wanted = jax.eval_shape(initial_state, engine, goals, np.uint32(0))
     parts = {"policy": "model and agent", "collector": "rollout", "learner": "learner", "estimator": "estimator"}
     for part, settings in parts.items():
-        ours, theirs = getattr(wanted, part), getattr(state, part)
+        ours, theirs = _untagged((getattr(wanted, part), getattr(state, part)))
         if _structure(ours) != _structure(theirs) or _shapes(ours) != _shapes(theirs):
             raise ValueError(f"the parent's state does not fit the branch; give both the same {settings} settings")
+    return wanted
+
+
+def _untagged(tree: Any) -> Any:
+    def are_draws(part: Any) -> bool:
+        return isinstance(part, Draws)
+
+    return jax.tree.map(lambda part: part._replace(source=None) if are_draws(part) else part, tree, is_leaf=are_draws)
 
 
 def _structure(tree: Any) -> Any:

@@ -58,17 +58,18 @@ def step(engine: Engine, state: TrainState) -> TrainState:
     )
 
     @jax.named_scope(CHOOSE)
-    def update_curriculum(curriculum: Curriculum, memory: Any) -> Any:
+    def update_curriculum(curriculum: Curriculum, memory: Any, episodes: Episodes) -> Any:
         context = engine.context(state, curriculum)
         memory = curriculum.observe(memory, context, episodes)
         with jax.named_scope(REFRESH):
             return curriculum.refresh(memory, context, refresh_key)
 
-    curriculum = update_curriculum(engine.curriculum, state.curriculum)
+    curriculum = update_curriculum(engine.curriculum, state.curriculum, episodes)
+    watched = episodes._replace(source=None)  # the tags mean nothing to another curriculum
     return state.replace(
         curriculum=curriculum,
         goals=engine.curriculum.grown(curriculum, state.goals),
-        watchers={name: update_curriculum(watcher, state.watchers[name]) for name, watcher in engine.watchers.items()},
+        watchers={name: update_curriculum(one, state.watchers[name], watched) for name, one in engine.watchers.items()},
     )
 
 

@@ -135,7 +135,7 @@ class Curriculum(Settings):
         return context.predict(rows, False)
 
     def uncertainty(self, state: Any, context: Context, rows: jax.Array) -> jax.Array | None:
-        """float32[n]: the standard error of its competence."""
+        """float32[n]: how far its competence may be off."""
         return None
 
     def steer(self, state: Any, learner: Any, outcome: Outcome) -> tuple[Any, Outcome]:

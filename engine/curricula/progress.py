@@ -1,6 +1,7 @@
 """The default curriculum: it sorts goals into kinds without labels, and shares the draws by each kind's progress."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -30,6 +31,9 @@ CHANCES = 1e-3, 0.97  # the range that the bins of competence and value divide e
 ENOUGH_VALUE = 0.05  # a higher value would only favour short episodes
 BUCKETS = 16_384  # of hashed tokens
 SCANS = 64  # a refresh reads the text of this many times the goals that it scores
+EARLY_REFRESHES = 1, 4, 8, 16  # updates, so that a rare kind is found at once
+SMALL_KIND = 2  # a kind of this many goals gets half the share of a large one
+SPLIT_POWER = 0.8  # n kinds of like text get about n ** (1 - this) shares together
 KEPT = 0.25  # the most of a pool that stays for the next
 PRIOR = 0.3  # episodes of each outcome, which make an untried kind look worth trying
 NO_KIND = KINDS  # of a uniform draw
@@ -102,7 +106,7 @@ class Progress(Curriculum):
         return state._replace(recent=recent, practice=practice)
 
     def refresh(self, state: ProgressState, context: Context, key: jax.Array) -> ProgressState:
-        early = jnp.isin(context.updates, jnp.array([1, 4, 8, 16]))  # a rare kind is found at once
+        early = jnp.isin(context.updates, jnp.array(EARLY_REFRESHES))
         return jax.lax.cond(context.refresh_due | early, lambda: self._rescored(state, context, key), lambda: state)
 
     def uncertainty(self, state: ProgressState, context: Context, rows: jax.Array) -> jax.Array:
@@ -113,7 +117,8 @@ class Progress(Curriculum):
         return jnp.minimum(jnp.sqrt(novelty + drift**2), 0.5)
 
     def goals_changed(self, state: ProgressState, context: Context, kept: jax.Array, key: jax.Array) -> ProgressState:
-        return self.init(context, key)._replace(practice=state.practice)
+        fresh = self.init(context, key)._replace(practice=state.practice)
+        return jax.tree.map(partial(jnp.where, kept > 0), state, fresh)
 
     def goals_scored(self, goals: GoalSpace) -> int:
         return 2 * self.pool_size
@@ -133,11 +138,9 @@ class Progress(Curriculum):
         for name, chance in (("competence", competence), ("value", value)):
             kind = kind * AXES[name] + (name in self.kinds_by) * _chance_bin(chance, AXES[name])
 
-        # Kinds share the draws evenly, except that one of a goal or two counts for less. The model splits some texts
-        # into many kinds, which then share little more than the draws of one.
         crowd = jnp.zeros(KINDS).at[kind].add(1.0 * filled)
-        splits = (crowd / (crowd + 2)).reshape(TEXT_KINDS, -1).sum(axis=1)
-        even = filled / (crowd[kind] + 2) / (splits[text_kind] + 1) ** 0.8
+        splits = (crowd / (crowd + SMALL_KIND)).reshape(TEXT_KINDS, -1).sum(axis=1)
+        even = filled / (crowd[kind] + SMALL_KIND) / (splits[text_kind] + 1) ** SPLIT_POWER
         base = even * (jnp.clip(value, 0, ENOUGH_VALUE) + CHANCES[0]) ** self.promise
         return state._replace(index=index, kind=kind, base=base, competence=competence, frequency=frequency)
 

@@ -38,7 +38,7 @@ class Prediction(NamedTuple):
     goal: str
     competence: float  # according to the curriculum that drove the run
     alp: float  # the estimator's, with no floor
-    uncertainty: float | None = None  # of the competence, in a self-regulated run
+    uncertainty: float | None = None  # of the competence, from a curriculum that has one
 
 
 @dataclass(frozen=True)

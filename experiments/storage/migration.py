@@ -180,10 +180,12 @@ def study_results(stored: Mapping[str, Any], *, has_sweep: bool) -> dict[str, An
     A study's sweep remembers the defaults that it began with. Without one, the arms must name them.
     """
 
+    unnamed = "default" if stored["study"] in ("environments", "suite") else None  # the preset of an arm with none
+
     def arm_settings(own: Mapping[str, Any]) -> dict[str, Any]:
         if stored["format"] == 1 and not has_sweep:
             own = {"curriculum": "spread", **own} if own.get("preset") in (REASONING, PROBLEMS) else own
-            own = {**own, "preset": "balanced"} if own.get("preset") == "default" else own
+            own = {**own, "preset": "balanced"} if own.get("preset", unnamed) == "default" else own
         factor = round((own.get("rollout.envs", 0) / 128) ** 0.6)
         if stored.get("release") == 2 and stored["study"] == "scaling" and factor > 1:  # its budgets followed the width
             own = {"episodes": 100_000 * factor, "evaluation.every": 5_000 * factor, **own}

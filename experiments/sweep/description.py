@@ -184,6 +184,8 @@ def _is_whole(base: Mapping[str, Any], axes: Iterable[tuple[Point, ...]], name: 
     chosen = {name: value for name, value in given.items() if name in (*CHOICES, "goals") and value != "None"}
     config = make_config(typed_value("preset", given.get("preset", "default"), str), chosen)
     kind = setting_types(group_classes(read_choices(config.settings()))).get(name)
+    if kind is None and name.startswith("curriculum."):  # a stored sweep's default curriculum may be another
+        kind = setting_types(group_classes(read_choices({"curriculum": "balanced"}))).get(name)
     return int in (kind, *get_args(kind))
 
 

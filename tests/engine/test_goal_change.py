@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from magellax.engine import Estimator, RolloutSettings, advance
-from magellax.engine.curricula import EKOnlineALP, OnlineALP
+from magellax.engine.curricula import EKOnlineALP, OnlineALP, Progress
 from magellax.engine.goal_change import branch_state, extend_goals, replace_goals
 from magellax.envs import GoalList, GoalProduct, LittleZoo
 from tests.engine.toy import GOALS, KNOWN, PLAIN, UNSEEN, WATCHED, run, same, trained
@@ -85,6 +85,14 @@ def test_a_branch_with_the_same_sampler_and_goals_is_the_run_itself():
     branch = branch_state(PLAIN, trained(), GOALS, parent=WATCHED)
     assert same(run(PLAIN, 10, branch), run(PLAIN, 160))
     assert trained().updates == 150  # consuming the branch has left its parent whole
+
+
+def test_a_branch_to_or_from_a_curriculum_that_tags_its_draws_restarts_the_episodes():
+    tagging = PLAIN.replace(curriculum=Progress(pool_size=8))
+    there = branch_state(tagging, trained(), parent=WATCHED)
+    back = branch_state(PLAIN, there, parent=tagging)
+    assert there.collector.draws.source is not None and back.collector.draws.source is None
+    assert trained().collector.steps.any() and not there.collector.steps.any() and same(back.policy, trained().policy)
 
 
 def test_a_watcher_takes_over_with_its_memory_and_a_newcomer_has_none():

@@ -103,6 +103,14 @@ def test_uncertainty_is_wide_for_an_unpractised_word_and_for_a_moving_prediction
     assert_allclose(found, [0.05, (0.05**2 + 0.2**2) ** 0.5, 0.5], rtol=1e-5)
 
 
+def test_added_goals_keep_what_is_known_and_new_ones_keep_only_the_practised_words():
+    seen = context()
+    state = SMALL.observe(refreshed(SMALL, seen), seen, outcomes([5], [True], 0.5))
+    extended, replaced = (SMALL.goals_changed(state, seen, jnp.int32(kept), KEY) for kept in (12, 0))
+    assert all(map(np.array_equal, extended, state)) and state.recent.any()
+    assert not replaced.base.any() and not replaced.recent.any() and replaced.practice.sum() == 2
+
+
 def test_an_unknown_axis_is_refused():
     with pytest.raises(ValueError, match="has 'colour'; choose among length, rarity, competence, value"):
         Progress(kinds_by=("colour",)).check(GOALS)

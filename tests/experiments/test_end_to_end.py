@@ -149,7 +149,7 @@ def test_sample_episodes_replay_what_was_played(run):
 @pytest.mark.slow
 def test_a_branch_continues_its_parent_and_leaves_it_alone(run, shared, tmp_path, capsys):
     before, parent = contents(run.folder), run.summary()
-    branch = ["train", "--branch-from", str(run.folder), "--out", str(tmp_path), "--curriculum.epsilon-end", "0.9"]
+    branch = ["train", "--branch-from", str(run.folder), "--out", str(tmp_path), "--curriculum.review", "0.9"]
     assert main(branch) == 2
     assert "counts its parent's" in capsys.readouterr().err
     assert main([*branch, "--episodes", "900", "--learner.learning-rate", "1e-4"]) == 0

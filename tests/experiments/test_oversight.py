@@ -133,7 +133,7 @@ def test_a_goal_forbidden_on_resuming_is_drawn_no_more(stopped, tmp_path, capsys
 
 @pytest.mark.slow
 def test_the_command_exits_with_3_and_a_batch_logs_and_stops_alike(stopped, tmp_path):
-    assert main(["train", *flags(SETTINGS), "--out", str(tmp_path / "alone")]) == 3
+    assert main(["train", "balanced", *flags(SETTINGS), "--out", str(tmp_path / "alone")]) == 3
     assert load_run(tmp_path / "alone").audit() == load_run(stopped).audit()
     assert record_lines(tmp_path / "alone") == record_lines(stopped)
     runs = [(config(seed=seed), tmp_path / str(seed)) for seed in (0, 1)]

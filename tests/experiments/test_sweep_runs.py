@@ -50,7 +50,7 @@ def here():
 
 @pytest.mark.slow
 def test_a_real_sweep_equals_train_compiles_once_and_survives_its_failures(tmp_path, capsys):
-    entries = f'[[list]]\n[[list]]\n"{RATE}" = 1e38\n[[list]]\n"{RATE}" = 2e-3\n'
+    entries = f'[[list]]\n[[list]]\n"{RATE}" = 1e38\n[[list]]\n"{RATE}" = 3e-3\n'
     file = sweep_file(tmp_path / "a.toml", f'seeds = [1]\n{entries}[[list]]\nenv = "tests.experiments.doors:Fatal"\n')
     assert main(["sweep", file, "--out", str(tmp_path / "out"), "--workers", "1"]) == 1
     assert "2 of 4 runs did not finish" in capsys.readouterr().err
