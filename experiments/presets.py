@@ -77,8 +77,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.train": 64,
         "evaluation.held_out": 32,
     },
-    # `WIDTH_EXPONENTS` does the rest.
-    "wide": {**_DEFAULT, "episodes": 800_000, "rollout.envs": 4096, "rollout.steps": 2, "evaluation.every": 40_000},
+    # `WIDTH_EXPONENTS` does the rest. It was fitted to this pair, which learns sooner than the default at this width.
+    "wide": {**_BALANCED, "episodes": 800_000, "rollout.envs": 4096, "evaluation.every": 40_000},
     "mastery": {
         "model": "small",
         "curriculum": "balanced",

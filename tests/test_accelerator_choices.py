@@ -113,11 +113,12 @@ def test_the_plan_for_a_gradient_is_a_little_above_its_compiled_size(prompt, gro
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("preset", "split", "least"), [("default", "train", 0.9), ("reasoning", "test", 0.21)])
+@pytest.mark.parametrize(("preset", "split", "least"), [("balanced", "train", 0.9), ("reasoning", "test", 0.21)])
 @pytest.mark.usefixtures("optimized")
 def test_a_preset_reaches_its_usual_success(preset, split, least, tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "of", classmethod(lambda *_: ACCELERATOR))
-    summary = train(make_config(preset, {"devices": 1}), tmp_path / "run", quiet=True)
+    curriculum = "spread" if preset == "reasoning" else preset
+    summary = train(make_config(preset, {"devices": 1, "curriculum": curriculum}), tmp_path / "run", quiet=True)
     agent = load_run(tmp_path / "run").engine.agent
     assert (agent.backbone.dtype, agent.batching.device) == ("bfloat16", ACCELERATOR)
     success = {name: value for name, value in summary.items() if name.startswith(f"success/{split}/")}

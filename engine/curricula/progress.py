@@ -159,8 +159,8 @@ class Progress(Curriculum):
             return counts.at[words].add(1, mode="drop"), measures
 
         with bounded_loop(SCANS):
-            counts, (length, rarity) = jax.lax.scan(read, jnp.zeros(BUCKETS, jnp.int32), index)
-        index, length, rarity = index.ravel(), jnp.log(length.ravel()), jnp.log(rarity.ravel() + 1e-9)
+            counts, measures = jax.lax.scan(read, jnp.zeros(BUCKETS, jnp.int32), index)
+        index, length, rarity = index.ravel(), jnp.log(measures[0].ravel()), jnp.log(measures[1].ravel() + 1e-9)
         length = jnp.round(length / LENGTH_BIN).astype(jnp.int32) % AXES["length"]
         rarity = jnp.clip(jnp.round((rarity - rarity.mean()) / RARITY_BIN), 0, AXES["rarity"] - 1).astype(jnp.int32)
         kind = ("length" in self.kinds_by) * length * AXES["rarity"] + ("rarity" in self.kinds_by) * rarity

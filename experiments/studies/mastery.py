@@ -52,7 +52,7 @@ def analyse(results: Results) -> Iterator[Claim | Section]:
 
 
 STUDY = Study(
-    "How soon and how lastingly does the preset balanced master Little-Zoo?",
+    "How soon and how lastingly does a run master Little-Zoo?",
     BALANCED_RUN | MASTERY,
     arms,
     learning.record,

@@ -14,11 +14,14 @@ def following(preset="default", **overrides):
 
 
 def test_32_times_the_environments_scale_each_setting_by_its_power():
-    for preset, last in [("balanced", 2**-1.5), ("default", 1 / 4)]:
+    for preset, last in [("default", 1 / 4), ("balanced", 2**-1.5)]:
         usual, wide = following(preset), following(preset, rollout__envs=4096)
         factors = [8, 4, 4, 2**0.5, 2, 8, 4, 2, 1 / 4, 2, last]
         assert [wide[name] / usual[name] for name in usual if usual[name]] == pytest.approx(factors, rel=0.01)
-    assert following("wide") == wide and following("wide", rollout__envs=128) == following(rollout__envs=16) == usual
+    assert (
+        following("wide") == wide
+        and following("wide", rollout__envs=128) == following("balanced", rollout__envs=16) == usual
+    )
 
 
 def test_every_width_has_one_budget_and_schedule():
@@ -30,7 +33,7 @@ def test_every_width_has_one_budget_and_schedule():
 def test_what_the_user_gives_is_kept():
     found = following("wide", learner__learning_rate=0.001, curriculum="magellan")
     assert (found["learner.learning_rate"], found["curriculum.pool_size"]) == (0.001, None)
-    assert found["learner.batch_size"] == 1024
+    assert found["learner.batch_size"] == 2048
 
 
 def test_a_flag_is_kept_even_at_the_value_that_a_narrow_run_has(tmp_path):
