@@ -18,7 +18,7 @@ MIN_GAIN = 0.2  # of the oracle over uniform draws, for a task to count
 MAX_HARM = 0.02  # on the control
 EVALUATIONS = 10
 UNIFORM, ORACLE, DEFAULT, CONTROL = "uniform", "oracle", "default", "flashcards"
-BASELINES = (UNIFORM, "ek-uniform", ORACLE, DEFAULT, "balanced", "magellan", "learnability", "plr", "syllabus-lp")
+BASELINES = (UNIFORM, "ek-uniform", ORACLE, DEFAULT, "balanced", "magellan")
 PPO_ORACLE = "oracle with PPO"  # so that a weak default learner cannot lower the bar
 
 
@@ -118,10 +118,9 @@ def _task_section(name: str, task: Results, shown: Mapping[str, str]) -> Section
         return cells | ({"share impossible": wasted} if wasted.seeds else {})
 
     about = f"The mean of the categories {', '.join(task.first()['success'])}." if task.labels else ""
-    plotted = [method for method in task.labels if method != PPO_ORACLE]
-    chart = task.chart("success", learning.success, "success", plotted)
-    own = [one.name for one in chart.series if one.name not in BASELINES][-1:] or [DEFAULT]
-    series = [one._replace(color=INK) if one.name in own else one for one in chart.series]  # there are few colours
+    chart = task.chart("success", learning.success, "success")
+    own = [one.name for one in chart.series if one.name not in (*BASELINES, PPO_ORACLE)][-1:]
+    series = [one._replace(color=INK) if one.name in own else one for one in chart.series]  # the user's stands out
     return section(name, about, map(row, task.labels), [replace(chart, series=series)])
 
 

@@ -59,6 +59,13 @@ def test_a_score_is_the_share_of_the_oracles_gain_and_only_admitted_tasks_count(
     assert claim.verdict == "not reproduced" and found["flashcards"]["Mine"][1].mean == pytest.approx(-0.1)
 
 
+@pytest.mark.parametrize(("with_ppo", "share"), [(0.3, 0.5), (0.9, 0.25)])
+def test_the_gain_is_that_of_the_oracle_under_the_better_learner(with_ppo, share):
+    areas = {"uniform": 0.1, "oracle": 0.5, "oracle with PPO": with_ppo, "Mine": 0.3}
+    _, found = tables({f"chain: {name}": area for name, area in areas.items()})
+    assert found["On each task"]["Mine"][0].mean == pytest.approx(share) and len(found["On each task"]) == 3
+
+
 def test_each_task_scores_categories_that_it_has():
     for name, task in suite.TASKS.items():
         assert set(task.scored) <= set(environment(name).categories)
@@ -68,21 +75,21 @@ def test_each_task_scores_categories_that_it_has():
 def test_arms_of_a_task_differ_only_in_their_curriculum():
     arms = suite.STUDY.arms_under(Options(curriculum="frontier"))
     for name in suite.TASKS:
-        own = [dict(arm.settings) for arm in arms if arm.label.startswith(f"{name}: ")]
+        own = [dict(arm.settings) for arm in arms if arm.label.startswith(f"{name}: ") and "PPO" not in arm.label]
         each = [make_config(one.pop("preset", "default"), one).settings() for one in own]
         rest = [{key: x for key, x in one.items() if not key.startswith("curriculum")} for one in each]
-        assert len(rest) == 9 and all(one == rest[0] for one in rest)
+        assert len(rest) == 7 and all(one == rest[0] for one in rest)
 
 
 @pytest.mark.parametrize(
     ("flags", "left"),
     [
-        ([], "0 of 192"),
-        (["--curriculum", "frontier"], "24 of 216"),
-        (["--curriculum", "frontier", "--seeds", "4"], "96 of 288"),
-        (["--retrain", "--only", "chain", "sokoban: plr"], "27 of 192"),
-        (["--retrain"], "192 of 192"),
-        (["--first-seed", "1"], "192 of 192"),
+        ([], "0 of 165"),
+        (["--curriculum", "frontier"], "24 of 189"),
+        (["--curriculum", "frontier", "--seeds", "4"], "87 of 252"),
+        (["--retrain", "--only", "chain", "sokoban: magellan"], "24 of 165"),
+        (["--retrain"], "165 of 165"),
+        (["--first-seed", "1"], "165 of 165"),
         (["--curriculum", "frontier", "--quick"], "6 of 6"),
     ],
 )
@@ -93,13 +100,13 @@ def test_only_what_the_stored_baselines_lack_is_trained(flags, left, tmp_path, c
 
 def test_baselines_of_other_settings_are_never_taken(tmp_path, capsys):
     run_study("suite", tmp_path, settings={"base": {"estimator.batch_size": 8}}, dry_run=True)
-    assert "192 of 192 runs to train" in capsys.readouterr().out
+    assert "165 of 165 runs to train" in capsys.readouterr().out
 
 
 def test_retraining_gives_back_the_baselines_that_a_folder_took(tmp_path, capsys):
     shutil.copy(suite.STUDY.baselines, tmp_path / "results.json")
     run_study("suite", tmp_path, retrain=True, dry_run=True)
-    assert "192 of 192 runs to train" in capsys.readouterr().out
+    assert "165 of 165 runs to train" in capsys.readouterr().out
 
 
 def test_the_baselines_were_trained_under_todays_defaults():
@@ -109,6 +116,8 @@ def test_the_baselines_were_trained_under_todays_defaults():
         task, own = arm.label.partition(": ")[0], dict(arm.settings)
         now = json.loads(make_config(own.pop("preset", "default"), own).to_json())
         then = trained["tasks"][task] | trained["curricula"][now["curriculum"]] | own
+        if "PPO" in arm.label:
+            then = {name: x for name, x in then.items() if not name.startswith("learner")} | trained["ppo"]
         assert then.items() <= now.items(), arm.label
         assert environment(task).version == trained["versions"][task]
         assert not arm.label.endswith("default") or now["curriculum"] == trained["defaults"][task]
@@ -134,7 +143,8 @@ def test_runs_of_a_curriculum_that_was_edited_since_are_refused(tmp_path, monkey
         run_study("curricula", tmp_path / "second", **options)
 
 
-def test_the_stored_findings_follow_from_the_stored_records_and_admit_the_tasks(tmp_path):
+def test_the_stored_findings_follow_from_the_stored_records_and_admit_the_tasks(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "run_plan", lambda *_: pytest.fail("a baseline is not stored"))
     results = run_study("suite", tmp_path, quiet=True)
     stored = json.loads(suite.STUDY.baselines.read_text())
     assert sorted(results.pop("runs"), key=repr) == sorted(stored.pop("runs"), key=repr) and results == stored
