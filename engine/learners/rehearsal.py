@@ -9,7 +9,7 @@ import optax
 from magellax.engine.agent import NOT_OFFERED, Agent, Network
 from magellax.engine.learners.base import TRAINED, Passes
 from magellax.engine.learners.returns import Targets, bootstrapped_target
-from magellax.engine.learners.successes import ReplayState, SuccessReplay, imitation_weight, state_value
+from magellax.engine.learners.successes import ReplayState, SuccessReplay, highest_q, imitation_weight, state_value
 from magellax.engine.optimizer import global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, acting_entropy, pick
 from magellax.engine.settings import traced
@@ -58,7 +58,7 @@ class Rehearsal(SuccessReplay):
             critic_loss = text.offered.any(axis=-1) * optax.sigmoid_binary_cross_entropy(taken, target)
             actor_loss = self.actor_loss(log_policy, critic, text.offered)
             if self.imitation is not None:
-                best_q = jnp.where(text.offered, jax.nn.sigmoid(critic), 0).max(axis=-1)
+                best_q = highest_q(critic, text.offered)
                 actor_loss += self.imitation * self.imitation_loss(pick(log_policy, action), target, best_q)
             return self.critic_weight * critic_loss + actor_loss, (critic_loss, actor_loss, jax.nn.sigmoid(taken))
 
@@ -66,12 +66,11 @@ class Rehearsal(SuccessReplay):
         batch, next_value = replayed.transitions, partial(state_value, policy)
         target = jnp.clip(bootstrapped_target(agent, next_value, batch, self.n_step, self.bootstrap_at_limit), 0, 1)
         target = jnp.maximum(target, self.return_floor * replayed.achieved)
-        online = jax.tree.map(jnp.add, policy, state.online_offset)
+        online = state.online(policy)
         rows = batch.text, batch.action, target
         _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(loss, online, rows)
         online, adam = self.descend(online, state.adam, gradient, updates)
-        policy = optax.incremental_update(online, policy, self.target_rate)
-        state = state._replace(online_offset=jax.tree.map(jnp.subtract, online, policy), adam=adam)
+        state, policy = state._replace(adam=adam).tracked(policy, online, self.target_rate)
 
         scalars = {"loss/critic": critic_loss.mean(), "loss/actor": actor_loss.mean()}
         scalars |= {"entropy": acting_entropy(rollout), "gradient_norm": global_norm(gradient)}

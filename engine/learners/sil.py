@@ -11,7 +11,7 @@ from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Rows, flattened
 from magellax.engine.learners.base import Passes
 from magellax.engine.learners.returns import Transition, generalized_advantage
-from magellax.engine.learners.successes import ReplayState, SuccessReplay, imitation_weight, state_value
+from magellax.engine.learners.successes import ReplayState, SuccessReplay, highest_q, imitation_weight, state_value
 from magellax.engine.optimizer import global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, acting_entropy, entropy, pick
 from magellax.engine.settings import static, traced
@@ -71,11 +71,11 @@ class SIL(SuccessReplay):
 
         state, replayed = self.replayed(state, rollout, key)
         samples = self.samples(agent, policy, rollout, replayed.transitions)
-        online = jax.tree.map(jnp.add, policy, state.online_offset)
+        online = state.online(policy)
         _, gradient, (critic_loss, actor_loss, q) = agent.mean_gradient(loss, online, samples)
         online, adam = self.descend(online, state.adam, gradient, updates)
-        policy = optax.incremental_update(online, policy, jnp.clip(UNAVERAGED / (updates + 1), self.target_rate, 1))
-        state = state._replace(online_offset=jax.tree.map(jnp.subtract, online, policy), adam=adam)
+        rate = jnp.clip(UNAVERAGED / (updates + 1), self.target_rate, 1)
+        state, policy = state._replace(adam=adam).tracked(policy, online, rate)
 
         real = samples.text.offered.any(axis=-1)  # an empty replay gives padding
         scalars = {"loss/critic": critic_loss.mean(where=real), "loss/actor": actor_loss.mean(where=real)}
@@ -109,7 +109,7 @@ class SIL(SuccessReplay):
 
     def losses(self, log_policy: jax.Array, critic: jax.Array, batch: Sample) -> tuple[jax.Array, jax.Array]:
         """Return the actor's and the critic's loss for each step. A padding step has none."""
-        best_q = jnp.where(batch.text.offered, jax.nn.sigmoid(critic), 0).max(axis=-1)
+        best_q = highest_q(critic, batch.text.offered)
         weight = batch.advantage + self.imitation * imitation_weight(batch.target, best_q, IMITATION_POWER)
         actor = -weight * pick(log_policy, batch.action) - batch.fresh * self.entropy_weight * entropy(log_policy)
         real = batch.text.offered.any(axis=-1)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring, weighted_draw, where_rows
@@ -38,6 +39,10 @@ def state_value(policy: Network, agent: Agent, text: Text) -> jax.Array:
     return jnp.sum(jnp.exp(log_policy) * jax.nn.sigmoid(critic), axis=-1)
 
 
+def highest_q(critic: jax.Array, offered: jax.Array) -> jax.Array:
+    return jnp.where(offered, jax.nn.sigmoid(critic), 0).max(axis=-1)
+
+
 def imitation_weight(target: jax.Array, best_q: jax.Array, power: int) -> jax.Array:
     """An action is imitated in proportion to its return, and less if that fell short of the best Q."""
     return target * jnp.minimum(target / jnp.maximum(jax.lax.stop_gradient(best_q), 1e-6), 1) ** power
@@ -57,6 +62,14 @@ class ReplayState(NamedTuple):
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
     successes: Ring[Success]
+
+    def online(self, policy: Network) -> Network:
+        return jax.tree.map(jnp.add, policy, self.online_offset)
+
+    def tracked(self, policy: Network, online: Network, rate: jax.Array | float) -> tuple["ReplayState", Network]:
+        """Move the policy toward new `online` weights at the Polyak `rate`."""
+        policy = optax.incremental_update(online, policy, rate)
+        return self._replace(online_offset=jax.tree.map(jnp.subtract, online, policy)), policy
 
 
 class Replayed(NamedTuple):
