@@ -90,8 +90,8 @@ def test_evaluation_follows_the_seed_and_is_paired_across_variants(kept, tmp_pat
     first = branch("first", seed=5)
     assert first == branch("variant", seed=5, **{"learner.gamma": 0.5}) != branch("other", seed=6)
     assert first == pytest.approx(parent.evaluate(seed=5)) and first != pytest.approx(parent.evaluate())
-    run = load_run(tmp_path / "first")
-    assert run.evaluate().items() <= run.metrics()[-1].items()
+    run = load_run(tmp_path / "first")  # on two devices, which round differently from training's one
+    assert run.metrics()[-1] == pytest.approx(run.metrics()[-1] | run.evaluate())
 
 
 @pytest.mark.parametrize(

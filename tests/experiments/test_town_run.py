@@ -95,7 +95,8 @@ def test_it_trains_resumes_reports_and_is_followed(tmp_path, capsys):
     run = load_run(straight)
     assert run.summary()["state_digest"] == load_run(resumed).summary()["state_digest"]
     assert [line["episodes"] for line in run.metrics()] == [24, 48]
-    assert run.evaluate().items() <= run.metrics()[-1].items() and run.metrics()[-1]["mind/revisions"] > 0
+    last = run.metrics()[-1]
+    assert last == pytest.approx(last | run.evaluate()) and last["mind/revisions"] > 0
 
     shown = re.search('id="world">(.*?)</script>', (straight / "report.html").read_text())[1]
     assert json.loads(shown) == run.follow() != run.follow(1) and len(run.follow()["frames"]) == 17
