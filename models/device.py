@@ -47,6 +47,7 @@ class Device:
     bfloat16: bool = False  # whether it multiplies in that type natively
     cudnn: bool = False  # whether cuDNN's fused attention may be used
     attached: bool = True  # false for a target that is only compiled for
+    compiler_options: tuple[tuple[str, int], ...] = ()  # for the programs that a collector compiles on its own
 
     @classmethod
     def of(cls, device: jax.Device | None = None) -> "Device":

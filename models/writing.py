@@ -1,4 +1,4 @@
-"""The optional interface of a backbone that writes text, and the choice of each token."""
+"""The optional interfaces of a backbone that writes text or converses, and the choice of each token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import numpy as np
 
 from magellax.models.attention import MASKED
 from magellax.models.backbone import Cost, Weights
+from magellax.models.lexicon import PAD
 
 _BLOCK = 256  # tokens; see `_categorical`
 
@@ -63,6 +64,78 @@ class Writes(Protocol):
 
     def sampling_bytes(self, tokens: int) -> float:
         """Estimates the memory that `sample` holds for a completion, or a prompt, of so many tokens."""
+
+
+class Frame(NamedTuple):
+    """The tokens that a chat template puts around messages. A model with no template has only its start token."""
+
+    opening: tuple[int, ...]  # before the first message
+    to_reply: tuple[int, ...]  # between a message and its reply
+    to_message: tuple[int, ...]  # between a reply and the next message
+
+
+class Context(NamedTuple):
+    """What a model has read of each text. Lower `lengths` to make it forget the rest."""
+
+    cache: Any
+    lengths: jax.Array  # int32[texts]
+    state: jax.Array  # float32[texts, width]: after the last token
+
+
+class Targets(NamedTuple):
+    """Tokens that a model wrote within sequences. Each array starts with [prompts, sequences, replies]."""
+
+    tokens: jax.Array  # int32[..., slots]
+    place: jax.Array  # int32[..., slots]: how many of the sequence's tokens came before each
+    options: jax.Array | None  # int32[..., options, slots]: the texts to which each reply was limited
+
+
+@runtime_checkable
+class Converses(Writes, Protocol):
+    """A backbone that takes turns: it reads, replies and reads on, and keeps its cache throughout."""
+
+    def frame(self) -> Frame:
+        """Raises a ValueError if the model cannot converse."""
+
+    def begin(self, frozen: Weights, adapters: Weights, prompt: jax.Array, group: int, room: int) -> Context:
+        """Reads each prompt[prompts, tokens] once, for `group` texts that have `room` for more tokens."""
+
+    def extend(self, frozen: Weights, adapters: Weights, context: Context, tokens: jax.Array) -> Context:
+        """Reads tokens[texts, count] more."""
+
+    def reply(
+        self, frozen: Weights, adapters: Weights, context: Context, keys: jax.Array, sampling: Sampling, asked: Any
+    ) -> Completions:
+        """Continues the texts that are asked[texts], giving [texts, max_tokens]. The context does not change."""
+
+    def choose(
+        self, frozen: Weights, adapters: Weights, context: Context, keys: jax.Array, sampling: Sampling, options: Any
+    ) -> Completions:
+        """`reply`, limited to options[texts, options, slots], none of which may be the start of another.
+
+        Each token's probability is among those that continue an option.
+        """
+
+    def target_log_probabilities(
+        self,
+        frozen: Weights,
+        adapters: Weights,
+        prompt: jax.Array,
+        sequences: jax.Array,
+        targets: Sequence[Targets],
+        temperature: float,
+    ) -> list[jax.Array]:
+        """Reads sequences[prompts, sequences, tokens] after their prompts, and scores each of `targets` in them."""
+
+    def reading_bytes(self, held: int, count: int) -> float:
+        """Estimates the working memory with which `extend` reads `count` tokens of a text, after `held`."""
+
+
+def next_options(options: jax.Array, alive: jax.Array) -> jax.Array:
+    """Keeps the first of each token among the `alive` of options[..., options], and puts `PAD` for the rest."""
+    options = jnp.where(alive, options, PAD)
+    earlier = np.tri(options.shape[-1], k=-1, dtype=bool)
+    return jnp.where(((options[..., :, None] == options[..., None, :]) & earlier).any(axis=-1), PAD, options)
 
 
 def draw_tokens(

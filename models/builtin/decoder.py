@@ -37,10 +37,14 @@ class DecoderSettings:
     """The seed of its first weights."""
     dtype: Dtype = "auto"
     """The type of matrix products. auto is float32 on a CPU, bfloat16 on an accelerator. The weights are float32."""
+    embedding_gain: float = 1.0
+    """The embeddings learn this many times as fast as the other weights, which are smaller."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.base_seed < 2**32:
             raise ValueError(f"base_seed must be between 0 and 2**32 - 1, but got {self.base_seed}")
+        if not 0 < self.embedding_gain <= 1000:
+            raise ValueError(f"embedding_gain must be above 0 and at most 1,000, but got {self.embedding_gain}")
         if self.dtype not in get_args(Dtype):
             raise ValueError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
 
@@ -53,13 +57,15 @@ class Decoder(Generator):
     tokenizer: DecoderTokenizer
     dtype: str
     device: Device
+    embedding_gain: float = 1.0
 
     def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
         return {_name(path): jnp.zeros_like(leaf) for path, leaf in jax.tree.leaves_with_path(frozen)}
 
     def bind(self, frozen: Weights, adapters: Weights) -> Transformer:
         def weight(path: Any, base: jax.Array, source: Source) -> jax.Array:
-            return (base + adapters[_name(path)]).astype(source.dtype(self.dtype))
+            gain = self.embedding_gain if "embed" in source.name else 1
+            return (base + gain * adapters[_name(path)]).astype(source.dtype(self.dtype))
 
         params = jax.tree.map_with_path(weight, frozen, layout(self.architecture))
         return Transformer(TransformerConfig(self.architecture, self.dtype, lora_rank=0)).bind({"params": params})
@@ -105,7 +111,7 @@ def load_decoder(
         return (scale * stream.standard_normal(source.stacked_shape)).astype(np.float32)
 
     frozen = jax.device_put(jax.tree.map(draw, layout(arch)))
-    return Decoder(arch, tokenizer, device.dtype(settings.dtype), device), frozen
+    return Decoder(arch, tokenizer, device.dtype(settings.dtype), device, settings.embedding_gain), frozen
 
 
 def _name(path: Any) -> str:

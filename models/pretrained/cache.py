@@ -1,4 +1,4 @@
-"""Reads one more token of each completion, given the keys and values of its prompt and of its earlier tokens."""
+"""Reads on from stored keys and values: one more token of each completion, or many more of each stem."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.models.lexicon import PAD
 from magellax.models.pretrained.branches import KV, visibility
 from magellax.models.pretrained.layers import matmul
 from magellax.models.pretrained.packing import Packing
@@ -71,6 +72,42 @@ def read_next(
         layers = jnp.arange(stack.depth), stack.local, stem.cached, joined
         (x, own), _ = stack.scan(step, (model.embed(tokens), cache.own), *layers)
     return stack.norm(x), Cache(packing, own)
+
+
+def read_more(model: Transformer, stem: Stem, tokens: jax.Array, packing: Packing) -> tuple[jax.Array, Stem]:
+    """Appends tokens[stems, count] to the stems, which must have room. Also returns the final states [rows, width]."""
+    arch, stack, (stems, count) = model.config.arch, model.decoder, tokens.shape
+    lengths, before = stem.lengths[:, None], stem.cached.keys.shape[-2]
+    mask = visibility(stack, lengths, np.arange(count), before, count)
+    view = stack.views(packing.to_rows(lengths + np.arange(count)), mask)
+
+    def by_head(rows: jax.Array) -> jax.Array:  # [key heads, stems, heads of each, count, head_width]
+        slots = packing.to_slots(rows).reshape(stems, count, arch.key_heads, -1, arch.head_width)
+        return slots.transpose(2, 0, 3, 1, 4)
+
+    def step(layer: Layer, x: jax.Array, local: Any, past: KV) -> tuple[jax.Array, KV]:
+        angles, bias = view(local)
+
+        def pattern(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, KV]:
+            q, new = by_head(q), KV(by_head(k)[:, :, 0], by_head(v)[:, :, 0])
+            logits = [matmul("hbrqd,hbkd->hbrqk", q, part.keys, jnp.float32) for part in (past, new)]
+            weights = jax.nn.softmax(jnp.concatenate(logits, axis=-1) * arch.attention_scale + bias)
+            attended = matmul("hbrqk,hbkd->hbrqd", weights[..., :before], past.values, jnp.float32)
+            attended += matmul("hbrqk,hbkd->hbrqd", weights[..., before:], new.values, jnp.float32)
+            return packing.to_rows(attended.transpose(1, 3, 0, 2, 4).reshape(stems, count, -1).astype(q.dtype)), new
+
+        return layer(x, packing, angles, pattern, None)
+
+    with jax.named_scope(LAYERS):
+        x, new = stack.scan(step, model.embed(packing.to_rows(tokens)), stack.local, stem.cached)
+
+    def append(old: jax.Array, new: jax.Array) -> jax.Array:
+        """One pass over the cache, in place. For a scatter, XLA would transpose it there and back."""
+        place = (np.arange(before) - lengths)[None, None, ..., None]
+        return jnp.where(place < 0, old, jnp.take_along_axis(new, place.clip(0, count - 1), axis=3, mode="clip"))
+
+    cached = jax.tree.map(append, stem.cached, new)
+    return stack.norm(x), Stem(cached, stem.lengths + (tokens != PAD).sum(axis=-1), None)
 
 
 def _attend(q: jax.Array, past: KV, own: KV, bias: jax.Array, packing: Packing, scale: float) -> jax.Array:

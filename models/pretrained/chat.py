@@ -11,9 +11,11 @@ import jinja2.sandbox
 
 from magellax.models.pretrained import files
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
+from magellax.models.writing import Frame
 
 Messages = Sequence[Mapping[str, Any]]
 
+_PROBE = "PROBE"
 _TEMPLATE = "chat_template.jinja"
 
 
@@ -58,6 +60,18 @@ def chat_template(model: str) -> ChatTemplate | None:
     if isinstance(source, list):
         source = next((one["template"] for one in source if one["name"] == "default"), None)
     return ChatTemplate(model, source) if source else None
+
+
+def chat_frame(model: str, tokenizer: PretrainedTokenizer) -> Frame | None:
+    """Reads a template's marks off short chats. None for a model that has no template."""
+    if (template := chat_template(model)) is None:
+        return None
+    chat = [{"role": role, "content": _PROBE} for role in ("user", "assistant", "user")]
+    # A conversation gives thinking its own budget, so a template's own is turned off.
+    first, second = (template(chat[:count], enable_thinking=False).split(_PROBE) for count in (1, 3))
+    if (len(first), len(second)) != (2, 4):
+        raise ValueError(f"the chat template of {model} does not write each message once; use another model")
+    return Frame(tuple(tokenizer.encode_whole(first[0])), *(tuple(tokenizer.encode(x)) for x in (first[1], second[2])))
 
 
 def special_tokens(model: str) -> dict[str, str]:

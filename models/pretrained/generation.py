@@ -1,6 +1,6 @@
-"""A transformer that writes: it samples completions, and gives their log-probabilities for training."""
+"""A transformer that writes: it samples completions and replies, and gives their log-probabilities for training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,25 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.models.attention import MASKED
 from magellax.models.backbone import Cost, Weights, check_tokens
 from magellax.models.device import Device, Kernel
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.branches import attention_weights, read_tree
-from magellax.models.pretrained.cache import Cache, Stem, read_next
+from magellax.models.pretrained.cache import Cache, Stem, read_more, read_next
 from magellax.models.pretrained.cost import AttentionWeights
 from magellax.models.pretrained.layers import matmul
-from magellax.models.pretrained.packing import Packing, dense
-from magellax.models.pretrained.sampling import write
+from magellax.models.pretrained.packing import Packing, dense, take
+from magellax.models.pretrained.sampling import write, write_option
 from magellax.models.pretrained.transformer import Inputs, Transformer
 from magellax.models.pretrained.vocabulary import masked_logits
-from magellax.models.writing import Completions, Sampling, draw_tokens
+from magellax.models.writing import Completions, Context, Frame, Sampling, Targets, draw_tokens, next_options
 
 _KEYS_APART = 2**16  # between the completions of a group, which each fold their slots into the prompt's key
 
 
 class Generator:
-    """Implements `Writes` for a backbone that is a `Transformer`."""
+    """Implements `Converses` for a backbone that is a `Transformer`."""
 
     architecture: Architecture
     device: Device
@@ -71,28 +72,7 @@ class Generator:
         check_tokens(prompt)
         model = self.bind(jax.lax.stop_gradient(frozen), adapters)
         states, stem = self._read(model, prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))
-        head, variables = model.head, model.variables
-        # A step has few rows, so its time goes with its number of kernels.
-        _, joined = model.decoder.scan(lambda layer, _: (None, layer.attention.joined()), None)
-        # Fusing pays for many rows, and a step has one for each completion.
-        read = nn.apply(read_next, Transformer(replace(model.config, fused=False, remat=False)))
-
-        def draw(logits: jax.Array, completion: jax.Array, slot: Any, banned: Sequence[int] = ()) -> Completions:
-            own = jax.vmap(jax.random.fold_in)(keys[completion // group], completion % group * _KEYS_APART + slot)
-            return draw_tokens(logits, own, sampling, self.known, banned)
-
-        def logits(states: jax.Array) -> jax.Array:
-            return matmul("rw,vw->rv", self._scaled(states, sampling.temperature or 1), head, jnp.float32)
-
-        def step(cache: Cache, tokens: jax.Array, slot: jax.Array, size: int) -> tuple[Completions, Cache]:
-            states, cache = read(variables, joined, stem, cache, tokens, slot, size)
-            return draw(logits(states), cache.packing.slot, slot + 1), cache
-
-        packing = dense(jnp.ones((len(prompt), group), bool))
-        banned = () if sampling.may_be_empty else sampling.stops
-        first = draw(jnp.repeat(logits(states[:, 0, 0]), group, axis=0), packing.slot, 0, banned)
-        first = first._replace(tokens=jnp.where(jnp.repeat(prompt[:, 0] != PAD, group), first.tokens, PAD))
-        return write(step, first, partial(Cache.empty, stem, packing), sampling, self.device)
+        return self._write(model, stem, states[:, 0, 0], keys, group, sampling, prompt[:, 0] != PAD)
 
     def log_probabilities(
         self, frozen: Weights, adapters: Weights, prompt: jax.Array, completions: jax.Array, temperature: float = 1.0
@@ -100,13 +80,69 @@ class Generator:
         """See `Writes`."""
         check_tokens(prompt, completions)
         states, head = self.states(frozen, adapters, prompt, all_but_last(completions))
-        tokens = completions.reshape(len(prompt), -1)
-        packing = self.packing(tokens, completions[..., :0], causal=False)
-        rows = packing.to_rows(self._scaled(states, temperature).reshape(*tokens.shape, -1))
-        rows = rows.astype(head.dtype).astype(jnp.float32)  # as the product with the head rounds them
-        chosen = (rows * head[jnp.maximum(packing.to_rows(tokens), 0)]).sum(axis=-1)
-        found = packing.to_slots(chosen - self.log_normalisers(rows, head, packing))
-        return jnp.where(completions == PAD, 0, found.reshape(completions.shape))
+        return self._among_all(self._scaled(states, temperature), head, completions)
+
+    def frame(self) -> Frame:
+        """See `Converses`."""
+        return Frame(self.tokenizer.prefix, (), tuple(self.tokenizer.encode("\n\n")))
+
+    def begin(self, frozen: Weights, adapters: Weights, prompt: jax.Array, group: int, room: int) -> Context:
+        """See `Converses`."""
+        states, stem = self._read(self.bind(frozen, adapters), prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))
+        padding = [(0, 0)] * 3 + [(0, room), (0, 0)]
+        cached = jax.tree.map(lambda x: jnp.repeat(jnp.pad(x, padding), group, axis=2), stem.cached)
+        return Context(cached, jnp.repeat(stem.lengths, group), jnp.repeat(states[:, 0, 0], group, axis=0))
+
+    def extend(self, frozen: Weights, adapters: Weights, context: Context, tokens: jax.Array) -> Context:
+        """See `Converses`."""
+        packing = self.packing(tokens, tokens[:, None, :0], causal=False)
+        rows, stem = read_more(self.bind(frozen, adapters), _stem(context), tokens, packing)
+        added = stem.lengths - context.lengths
+        last = take(rows, packing.row[jnp.arange(len(tokens)), added - 1])
+        return Context(stem.cached, stem.lengths, jnp.where(added[:, None] > 0, last, context.state))
+
+    def reply(
+        self, frozen: Weights, adapters: Weights, context: Context, keys: jax.Array, sampling: Sampling, asked: Any
+    ) -> Completions:
+        """See `Converses`."""
+        written = self._write(self.bind(frozen, adapters), _stem(context), context.state, keys, 1, sampling, asked)
+        return jax.tree.map(lambda x: x[:, 0], written)
+
+    def choose(
+        self, frozen: Weights, adapters: Weights, context: Context, keys: jax.Array, sampling: Sampling, options: Any
+    ) -> Completions:
+        """See `Converses`."""
+        model, stem = self.bind(frozen, adapters), _stem(context)
+
+        def draw(states: jax.Array, allowed: jax.Array, slot: jax.Array) -> Completions:
+            logits = _logits_of(self._scaled(states, sampling.temperature or 1), model.head, allowed)
+            drawn = draw_tokens(logits, jax.vmap(jax.random.fold_in, (0, None))(keys, slot), sampling)
+            return drawn._replace(tokens=allowed[jnp.arange(len(allowed)), drawn.tokens])
+
+        empty = partial(Cache.empty, stem, dense(jnp.ones((len(options), 1), bool)))
+        return write_option(_reader(model, stem), draw, context.state, empty, options, self.device)
+
+    def target_log_probabilities(
+        self,
+        frozen: Weights,
+        adapters: Weights,
+        prompt: jax.Array,
+        sequences: jax.Array,
+        targets: Sequence[Targets],
+        temperature: float,
+    ) -> list[jax.Array]:
+        """See `Converses`. Only the targets' states meet the head."""
+        check_tokens(prompt, sequences)
+        states, head = self.states(frozen, adapters, prompt, sequences)
+
+        def score(tokens: jax.Array, place: jax.Array, options: jax.Array | None) -> jax.Array:
+            before = jnp.take_along_axis(states, place.reshape(*place.shape[:2], -1, 1), axis=2, mode="clip")
+            before = self._scaled(before, temperature).reshape(*place.shape, -1)
+            if options is None:
+                return self._among_all(before, head, tokens)
+            return _among_options(before, head, tokens, options)
+
+        return [score(*one) for one in targets]
 
     def states(
         self, frozen: Weights, adapters: Weights, prompt: jax.Array, branches: jax.Array
@@ -136,6 +172,45 @@ class Generator:
         cache = 2 * arch.decoder_layers * arch.key_heads * arch.head_width * tokens * jnp.dtype(self.dtype).itemsize
         return 1.5 * cache + 16 * arch.vocabulary
 
+    def reading_bytes(self, held: int, count: int) -> float:
+        """See `Converses`. It holds one layer's logits a few times and its activations, and every layer's new cache."""
+        arch = self.architecture
+        layer = 4 * count * (3 * arch.heads * (held + count) + 4 * arch.width + 3 * arch.inner_width)
+        return layer + self.sampling_bytes(count)
+
+    def _write(
+        self, model: Transformer, stem: Stem, states: Any, keys: Any, group: int, sampling: Sampling, asked: jax.Array
+    ) -> Completions:
+        """Draws `group` completions of each stem that is asked[stems], from its states[stems, width]."""
+        head, read = model.head, _reader(model, stem)
+
+        def draw(logits: jax.Array, completion: jax.Array, slot: Any, banned: Sequence[int] = ()) -> Completions:
+            own = jax.vmap(jax.random.fold_in)(keys[completion // group], completion % group * _KEYS_APART + slot)
+            return draw_tokens(logits, own, sampling, self.known, banned)
+
+        def logits(states: jax.Array) -> jax.Array:
+            return matmul("rw,vw->rv", self._scaled(states, sampling.temperature or 1), head, jnp.float32)
+
+        def step(cache: Cache, tokens: jax.Array, slot: jax.Array, size: int) -> tuple[Completions, Cache]:
+            states, cache = read(cache, tokens, slot, size)
+            return draw(logits(states), cache.packing.slot, slot + 1), cache
+
+        packing = dense(jnp.ones((len(states), group), bool))
+        banned = () if sampling.may_be_empty else sampling.stops
+        first = draw(jnp.repeat(logits(states), group, axis=0), packing.slot, 0, banned)
+        first = first._replace(tokens=jnp.where(jnp.repeat(asked, group), first.tokens, PAD))
+        return write(step, first, partial(Cache.empty, stem, packing), sampling, self.device)
+
+    def _among_all(self, states: jax.Array, head: jax.Array, written: jax.Array) -> jax.Array:
+        """The log-probabilities of written[prompts, ...] from the states before them, with 0 for padding."""
+        tokens = written.reshape(len(written), -1)
+        packing = self.packing(tokens, tokens[:, None, :0], causal=False)
+        rows = packing.to_rows(states.reshape(*tokens.shape, -1))
+        rows = rows.astype(head.dtype).astype(jnp.float32)  # as the product with the head rounds them
+        chosen = (rows * head[jnp.maximum(packing.to_rows(tokens), 0)]).sum(axis=-1)
+        found = packing.to_slots(chosen - self.log_normalisers(rows, head, packing))
+        return jnp.where(written == PAD, 0, found.reshape(written.shape))
+
     def _read(self, model: Transformer, prompt: jax.Array, branches: jax.Array) -> tuple[jax.Array, Stem]:
         """Returns `states`, and the stem that the branches continue."""
         arch, prompts, encoded = self.architecture, len(prompt), None
@@ -155,6 +230,38 @@ class Generator:
 
     def _scaled(self, states: jax.Array, temperature: float) -> jax.Array:
         return states * (self.architecture.logit_scale / temperature)
+
+
+def _stem(context: Context) -> Stem:
+    return Stem(context.cache, context.lengths, None)
+
+
+def _reader(model: Transformer, stem: Stem) -> Callable[..., tuple[jax.Array, Cache]]:
+    """`read_next` for the completions of a stem."""
+    # A step has few rows, so its time goes with its number of kernels.
+    _, joined = model.decoder.scan(lambda layer, _: (None, layer.attention.joined()), None)
+    # Fusing pays for many rows, and a step has one for each completion.
+    read = nn.apply(read_next, Transformer(replace(model.config, fused=False, remat=False)))
+    return partial(read, model.variables, joined, stem)
+
+
+def _logits_of(states: jax.Array, head: jax.Array, allowed: jax.Array) -> jax.Array:
+    """The logits of allowed[..., options] after states[..., width]. Padding gets no chance."""
+    tokens = jnp.maximum(allowed, 0)
+    if len(head) <= allowed.shape[-1] * head.shape[1]:  # all the logits are then fewer than the gathered weights
+        logits = jnp.take_along_axis(matmul("...w,vw->...v", states, head, jnp.float32), tokens, axis=-1)
+    else:
+        logits = matmul("...w,...kw->...k", states, head[tokens], jnp.float32)
+    return jnp.where(allowed == PAD, MASKED, logits)
+
+
+def _among_options(states: jax.Array, head: jax.Array, tokens: jax.Array, options: jax.Array) -> jax.Array:
+    """The log-probabilities of tokens[..., slots], each among those that continue one of its options."""
+    options = options.swapaxes(-1, -2)  # [..., slots, options]
+    differs = options != tokens[..., None]
+    allowed = next_options(options, jnp.cumsum(differs, axis=-2) == differs)
+    found = jax.nn.log_softmax(_logits_of(states, head, allowed))
+    return jnp.where((allowed == tokens[..., None]) & (allowed != PAD), found, 0).sum(axis=-1)
 
 
 def all_but_last(tokens: jax.Array) -> jax.Array:

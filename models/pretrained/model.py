@@ -14,7 +14,7 @@ from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
 from magellax.models.pretrained.bins import MIN_BINNED, Bins, fit_bins, owned, pack_bins, padded_bins, place
 from magellax.models.pretrained.branches import LONG_STEM, attention_weights
-from magellax.models.pretrained.chat import end_tokens
+from magellax.models.pretrained.chat import chat_frame, end_tokens
 from magellax.models.pretrained.cost import AttentionWeights, estimate_cost
 from magellax.models.pretrained.generation import Generator, all_but_last
 from magellax.models.pretrained.layers import init_lora_a
@@ -24,6 +24,7 @@ from magellax.models.pretrained.settings import PretrainedSettings
 from magellax.models.pretrained.tokenizer import PretrainedTokenizer
 from magellax.models.pretrained.transformer import Inputs, Transformer, TransformerConfig, unstack
 from magellax.models.pretrained.vocabulary import MAX_ROWS, log_normalisers
+from magellax.models.writing import Frame
 
 _FULLER = 2  # completions fill more of their slots than candidates do, so their blocks may be larger
 
@@ -104,6 +105,12 @@ class Pretrained(Generator):
     def end_tokens(self) -> tuple[int, ...]:
         """See `Writes`."""
         return end_tokens(self.name, self.tokenizer)
+
+    def frame(self) -> Frame:
+        """See `Converses`."""
+        if self.architecture.encoder_layers:
+            raise ValueError(f"{self.name} has an encoder, which cannot take turns; use a decoder-only model")
+        return chat_frame(self.name, self.tokenizer) or super().frame()
 
     def packing(self, stem: jax.Array, branches: jax.Array, *, causal: bool = True) -> Packing:
         """See `Generator`. A CPU skips padding, and reads a shared prefix, such as a system prompt, once."""

@@ -17,7 +17,7 @@ from magellax.models.lexicon import PAD
 from magellax.models.pretrained.blocks import max_over_vmap
 from magellax.models.pretrained.cache import Cache
 from magellax.models.pretrained.packing import Packing
-from magellax.models.writing import Completions, Sampling
+from magellax.models.writing import Completions, Sampling, next_options
 
 STRIDE = 32  # tokens between an accelerator's checks for the end, as each check waits for the host
 _MIN_ROWS, _MAX_HALVINGS = 8, 3  # fewer rows take no less time, which then goes into reading the weights
@@ -32,6 +32,13 @@ class _Loop(NamedTuple):
     last: jax.Array  # int32[rows]: each row's last token, or PAD if it has ended
     cache: Cache
     length: jax.Array  # the tokens written so far
+
+
+class _Choice(NamedTuple):
+    written: Completions  # [rows, slots]
+    alive: jax.Array  # bool[rows, options]: those that start with what is written
+    cache: Cache
+    slot: jax.Array
 
 
 def write(
@@ -60,7 +67,9 @@ def write(
     blank = Completions(jnp.full(zeros.shape, PAD, jnp.int32), zeros, zeros)
     loop = add(_Loop(blank, first.tokens, cache, jnp.int32(0)), first, first.tokens != PAD)
     widths = row_counts(len(first.tokens), slots)
-    for halvings, (rows, fewer) in enumerate(zip(widths, [*widths[1:], 0], strict=True)):
+    if slots == stride:  # one stride is all, so no check could save anything
+        loop, widths = jax.lax.fori_loop(0, stride, partial(one_token, slots), loop), []
+    for halvings, (rows, fewer) in enumerate(zip(widths, [*widths[1:], 0], strict=False)):
         if halvings:
             kept = jnp.argsort(loop.last == PAD, stable=True)[:rows]
             loop = loop._replace(last=loop.last[kept], cache=loop.cache.keep(kept))
@@ -71,6 +80,44 @@ def write(
             with bounded_loop(0 if halvings else (size - start) // stride):
                 loop = jax.lax.while_loop(partial(continues, fewer, size), strides, loop)
     return jax.tree.map(lambda x: jnp.moveaxis(x[: sampling.max_tokens], 0, -1), loop.written)
+
+
+def write_option(
+    read: Callable[[Cache, jax.Array, jax.Array, int], tuple[jax.Array, Cache]],
+    draw: Callable[[jax.Array, jax.Array, jax.Array], Completions],
+    states: jax.Array,
+    empty_cache: Callable[[int], Cache],
+    options: jax.Array,
+    device: Device,
+) -> Completions:
+    """Writes one of options[rows, options, slots] for each row, from its states[rows, width]. Returns [rows, slots].
+
+    `read` is a `Step` that gives states, and `draw(states, allowed[rows, options], slot)` picks one of those tokens.
+    """
+    slots = options.shape[-1]
+
+    def add(choice: _Choice, states: jax.Array) -> _Choice:
+        tokens = options[:, :, choice.slot]
+        new = draw(states, next_options(tokens, choice.alive), choice.slot)
+        written = jax.tree.map(lambda old, new: old.at[:, choice.slot].set(new), choice.written, new)
+        return _Choice(written, choice.alive & (tokens == new.tokens[:, None]), choice.cache, choice.slot + 1)
+
+    def one_token(choice: _Choice) -> _Choice:
+        states, cache = read(choice.cache, choice.written.tokens[:, choice.slot - 1], choice.slot - 1, slots - 1)
+        return add(choice._replace(cache=cache), states)
+
+    def undecided(choice: _Choice) -> jax.Array:
+        return (max_over_vmap(choice.alive.sum(axis=-1).max()) > 1) & (choice.slot < slots)
+
+    zeros = jnp.zeros((len(options), slots))
+    blank = Completions(jnp.full(zeros.shape, PAD, jnp.int32), zeros, zeros)
+    choice = add(_Choice(blank, options[:, :, 0] != PAD, empty_cache(slots - 1), jnp.int32(0)), states)
+    if device.is_accelerator:
+        choice = jax.lax.fori_loop(1, slots, lambda _, choice: one_token(choice), choice)
+    else:  # once one option is left, the rest of it is certain
+        choice = jax.lax.while_loop(undecided, one_token, choice)
+    tokens = options[jnp.arange(len(options)), choice.alive.argmax(axis=-1)]
+    return Completions(tokens, *(jnp.where(tokens == PAD, 0, x) for x in choice.written[1:]))
 
 
 def row_counts(rows: int, slots: int) -> list[int]:
