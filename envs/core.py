@@ -51,6 +51,7 @@ class Environment(Protocol):
     - `splits` names its splits, beginning with "train".
     - `ladders`, for the oracle curriculum, lists sequences of the categories that are worth practising. Each category
       builds on those before it. By default there is one, of all that can be reached.
+    - `instructions` is a text that explains the game, which an agent that writes is told at the start.
     - `captions` maps a split's name to a few words on its goals, for reports.
     - `mutate(goal, key)`, in pure JAX, returns a similar goal for the self-regulated agent to propose. It must use
       neither categories nor held-out objects.

@@ -65,6 +65,10 @@ class Mixture:
         return any(getattr(part, "costly_reset", False) for part in self.parts)
 
     @property
+    def instructions(self) -> str:
+        return "\n".join(filter(None, (getattr(part, "instructions", "") for part in self.parts)))
+
+    @property
     def splits(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(split for part in self.parts for split in splits_of(part)))
 

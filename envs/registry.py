@@ -6,6 +6,7 @@ from typing import Any
 
 from magellax.envs.babyai_text import BabyAIText
 from magellax.envs.core import Environment
+from magellax.envs.games import GuessNumber, RandomLake
 from magellax.envs.little_zoo import LittleZoo, ShiftingZoo, TaskZoo
 from magellax.envs.reasoning import Reasoning
 from magellax.envs.simulated import Simulated
@@ -23,6 +24,8 @@ _ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
     "sokoban": Sokoban,
     "chain": Chain,
     "flashcards": Flashcards,
+    "guess-number": GuessNumber,
+    "random-lake": RandomLake,
     "zombies": Zombies,
     "party": Party,
     "reasoning": Reasoning,

@@ -16,7 +16,7 @@ HOLES = 0.25  # the chance of one in each cell
 SYMBOLS = "FHSG"
 FROZEN, HOLE, START, GOAL = range(len(SYMBOLS))
 _ROWS = ["".join(row) for row in itertools.product(SYMBOLS, repeat=SIDE)]
-_MOVED = np.array(  # int[cells, actions]: the cell to the left, below, to the right and above. The edge stops a move
+MOVED = np.array(  # int[cells, actions]: the cell to the left, below, to the right and above. The edge stops a move
     [
         [np.ravel_multi_index(np.add(cell, move), (SIDE, SIDE), "clip") for move in ((0, -1), (1, 0), (0, 1), (-1, 0))]
         for cell in np.ndindex(SIDE, SIDE)
@@ -82,7 +82,7 @@ class FrozenLake(ListedTask):
         grip = jnp.asarray(np.array([ice.grip for ice in ICE.values()])[self.labels])[state.lake]
         luck = jax.random.uniform(key)
         slip = jnp.where(luck < (1 - grip) / 2, -1, luck >= (1 + grip) / 2)
-        state = State(state.lake, jnp.asarray(_MOVED)[state.cell, (action + slip) % 4], state.steps + 1)
+        state = State(state.lake, jnp.asarray(MOVED)[state.cell, (action + slip) % 4], state.steps + 1)
         under = jnp.asarray(self.lakes)[state.lake, state.cell]
         return state, outcome(success=under == GOAL, failure=under == HOLE, timeout=state.steps >= self.max_steps)
 
@@ -91,14 +91,14 @@ def _random_lake(generator: np.random.RandomState, ice: Ice) -> np.ndarray:
     while True:
         lake, distance = np.where(generator.rand(SIDE**2) < HOLES, HOLE, FROZEN), generator.choice(ice.distances)
         start = generator.randint(SIDE**2)
-        if distance == 1 and start in _MOVED[start]:  # at the edge, a slip could be made harmless
+        if distance == 1 and start in MOVED[start]:  # at the edge, a slip could be made harmless
             continue
         seen = front = {start}
         for _ in range(distance):
-            front = {cell for cell in _MOVED[list(front)].ravel().tolist() if lake[cell] != HOLE} - seen
+            front = {cell for cell in MOVED[list(front)].ravel().tolist() if lake[cell] != HOLE} - seen
             seen = seen | front
         if front:
             if distance == 1:  # one move decides, and the best is hardly better than any
-                lake[_MOVED[start]] = HOLE
+                lake[MOVED[start]] = HOLE
             lake[[start, generator.choice(sorted(front))]] = START, GOAL
             return lake

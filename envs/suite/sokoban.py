@@ -48,6 +48,7 @@ class Sokoban(ListedTask):
     ladders = (("medium",), ("hard",))
     actions = spaced(("Up", "Down", "Left", "Right"))
     max_steps = 10
+    instructions = "You are P, or S when on the target. Push the box X onto the target O. # is a wall."
     goal_names = tuple(f"level {number}" for number in range(sum(count for count, _ in LEVELS.values())))
     slots = (
         ["Board:\n" + "#" * SIDE],
