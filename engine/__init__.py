@@ -2,7 +2,7 @@
 
 from magellax.engine.agent import Agent, AgentSettings, Network
 from magellax.engine.collectors.town.settings import MindSettings, WorldSettings
-from magellax.engine.collectors.writing import GroupSettings
+from magellax.engine.completions import GroupSettings
 from magellax.engine.estimator import Estimator
 from magellax.engine.hosted import with_rewards
 from magellax.engine.rollout import Rollout, RolloutSettings

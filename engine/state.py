@@ -99,7 +99,8 @@ class Engine(struct.PyTreeNode):
         The last three affect only speed and memory. Buffers are sized for the text of `goals`, by default the
         environment's own, for so many `runs` in one program, and for `devices` unless `tuned_for` describes another.
         """
-        collector, agent, watchers = collector or default_collector(env), agent or AgentSettings(), dict(watchers or {})
+        collector = collector or default_collector(env, learner)
+        agent, watchers = agent or AgentSettings(), dict(watchers or {})
         setup = _with_defaults(collector)
         given = {"rollout": rollout, "learner": learner, "estimator": estimator, "curriculum": curriculum}
         defaults = _DEFAULTS | setup.defaults()
@@ -118,6 +119,7 @@ class Engine(struct.PyTreeNode):
         model = model.replace(lexicon=batching.place(lexicon))
         if hasattr(parts["learner"], "wrap_agent"):
             model = parts["learner"].wrap_agent(model, env)
+        model = setup.prepare(model, env, parts["rollout"], goals)
         return cls(env=env, agent=model, watchers=watchers, collector=collector, **parts)
 
     @property

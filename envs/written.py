@@ -13,7 +13,7 @@ BLANK = 0  # the symbol after an answer's end
 
 
 class RewardError(ValueError):
-    """A reward function raised, or returned something other than rewards."""
+    """A reward function or a Python game raised, or returned something that it must not."""
 
 
 class WrittenTask:
@@ -64,6 +64,11 @@ class Demonstrates(Protocol):
 
     def example(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Draw one of the easiest training goals, and its answer: phrase ids, no longer than a candidate."""
+
+
+def asks_once(env: object) -> bool:
+    """Whether an episode is one written answer."""
+    return isinstance(env, VerifiesAnswers | JudgesAnswers)
 
 
 def symbols(alphabet: str, text: str) -> list[int]:

@@ -12,6 +12,11 @@ def is_town(env: object) -> bool:
     return isinstance(env, str) and scenario_of(env) in ("zombies", "party")
 
 
+def is_game(env: object) -> bool:
+    """Whether it names a Python game, or several."""
+    return isinstance(env, str) and env.lstrip().startswith("gym:")
+
+
 def scenario_of(env: str) -> str:
     """An environment's name without its settings."""
     return env.partition(",")[0].strip()

@@ -76,6 +76,7 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(train_flags, "join_hosts", lambda *_: None)
     Path("my_tasks.py").write_text("from magellax.envs.reasoning import Reasoning as Spelling")
+    Path("my_games.py").write_text(CODE_BLOCK.search(PAGES[ROOT / "docs/how-to/multi-turn.md"])[2])
     Path("runs/search").mkdir(parents=True)
     Path("runs/first").mkdir()
     RunFolder(Path("runs/first")).write_record({"settings": make_config("smoke").settings(), "preset": "smoke"})
@@ -120,7 +121,7 @@ def test_a_file_of_settings_is_accepted(code, workspace):
 
 
 def test_the_settings_that_the_text_names_exist():
-    choices = [{"env": "zombies"}, {"model": "google/flan-t5-small"}]
+    choices = [{"env": "zombies"}, {"model": "google/flan-t5-small"}, {"model": "decoder-tiny"}]
     choices += [{"curriculum": name} for name in CURRICULA] + [{"learner": name} for name in LEARNERS]
     known = {"backbone.width"}  # the example model's
     for chosen in choices:

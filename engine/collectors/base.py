@@ -82,11 +82,15 @@ class Collector(Settings):
     def check(self, env: Environment, rollout: Any, curricula: Sequence[Curriculum]) -> None:
         """Raise a ValueError that says why, if it cannot work with these. The watchers follow the curriculum."""
         if not isinstance(rollout, RolloutSettings):
-            raise ValueError("this environment offers actions to choose from, and grpo writes; use another learner")
+            raise ValueError("this environment's collector chooses actions, and grpo writes; use another learner")
 
     def lexicon(self, env: Environment, backbone: Backbone) -> Lexicon:
         """The tokens of the phrases, with room for its longest prompt."""
         return Lexicon.build(backbone.tokenizer, env.phrases, env.longest_text)
+
+    def prepare(self, agent: Agent, env: Environment, rollout: Any, goals: GoalSpace | None) -> Agent:
+        """The agent with whatever it must know of how experience is gathered."""
+        return agent
 
 
 REQUIRED = ("spec", "init", "collect", "evaluate")

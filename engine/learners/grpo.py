@@ -1,4 +1,4 @@
-"""Group relative policy optimisation (arXiv 2402.03300), with the variants of DAPO and Dr. GRPO as settings."""
+"""Group relative policy optimisation (arXiv 2402.03300), with the variants of DAPO, Dr. GRPO and GiGPO as settings."""
 
 from typing import Any, Literal, NamedTuple, cast
 
@@ -6,27 +6,32 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.agent import Agent, AgentSettings, Network
-from magellax.engine.completions import Groups, Split, WritingAgent
+from magellax.engine.completions import Groups, Split, Turns, WritingAgent
 from magellax.engine.learners.base import TRAINED, Passes
+from magellax.engine.learners.returns import generalized_advantage
 from magellax.engine.optimizer import AdamState, OptimizerSettings, adam_init, global_norm
 from magellax.engine.rollout import RolloutSettings
+from magellax.engine.script import Reading
 from magellax.engine.settings import static, traced
 from magellax.engine.text import goal_prompts
 from magellax.envs import Environment
-from magellax.envs.written import Demonstrates, JudgesAnswers, VerifiesAnswers
+from magellax.envs.town import Town
+from magellax.envs.written import Demonstrates, asks_once
 from magellax.models import PAD, Sampling, Writes
 from magellax.models.backbone import Weights
 
 _EPSILON = 1e-4  # added to a group's standard deviation, as in TRL
+_MAX_PAIRS = 2**22  # of turns, that are compared at once
 
 
 class Batch(NamedTuple):
-    """Each array starts with [prompts], and all but the first with [prompts, group]."""
+    """Each array starts with [prompts]. A sequence is an episode or, under a window, one of its turns."""
 
-    prompt: jax.Array
-    tokens: jax.Array  # all `PAD` for a completion with no reward
+    prompt: jax.Array  # phrase ids or, with a `reading`, tokens
+    tokens: jax.Array  # int32[prompts, sequences, slots]: those that were written. All `PAD` where there is no reward
     log_probability: jax.Array
-    advantage: jax.Array
+    advantage: jax.Array  # float32[prompts, group], or [prompts, group, turns]
+    reading: Reading | None = None  # [prompts, sequences, ...]
 
 
 class GRPOState(NamedTuple):
@@ -36,14 +41,14 @@ class GRPOState(NamedTuple):
 
 
 class GRPO(OptimizerSettings):
-    """Learns from groups of written answers: rollout.group_size completions for each of rollout.envs goals."""
+    """Learns from groups of written episodes: rollout.group_size for each of rollout.envs goals."""
 
     learning_rate: float = traced(1e-4)
     """Adam's rate. Its schedule counts updates."""
     max_gradient_norm: float | None = traced(1.0, low=1e-9)
     """Larger gradients are scaled down to this norm."""
     max_tokens: int = static(256, high=32_768)
-    """A completion is cut off at this length."""
+    """An answer or an action is cut off at this length."""
     temperature: float = static(1.0, low=0.01, high=100)
     """The logits are divided by this, in sampling, training and evaluation."""
     top_k: int | None = static(None)
@@ -62,6 +67,8 @@ class GRPO(OptimizerSettings):
     """The ratio's upper clip is 1 plus this. DAPO's is 0.28."""
     kl_weight: float | None = traced(None)
     """The weight of the KL divergence from the starting policy. 0 only logs it, and None saves its pass."""
+    entropy_weight: float | None = traced(None)
+    """The weight of a bonus for each reply's entropy, which keeps the policy exploring. It follows the schedule."""
     scale_advantages: bool = static(True)
     """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
     mean_over: Literal["tokens", "completions", "max-tokens"] = static("tokens")
@@ -69,6 +76,10 @@ class GRPO(OptimizerSettings):
     completion (Dr. GRPO)."""
     dynamic_sampling: bool = static(False)
     """Drop groups whose rewards are all equal, and step only once the rest fill a batch (DAPO)."""
+    step_weight: float | None = traced(None)
+    """Add this times a turn's advantage over its group's other turns with the same observation (GiGPO uses 1)."""
+    step_discount: float = traced(0.95, high=1)
+    """The discount of the returns that those advantages compare."""
     supervised_steps: int = static(0, low=0)
     """Gradient steps on the task's easiest worked examples, before any goal is drawn."""
     supervised_batch_size: int = static(64)
@@ -77,10 +88,12 @@ class GRPO(OptimizerSettings):
     """Their peak rate."""
 
     def wrap_agent(self, agent: Agent, env: Environment) -> Agent:
-        if not isinstance(env, VerifiesAnswers | JudgesAnswers):
-            raise ValueError(
-                "grpo learns from written answers; give it --env reasoning, or a file of problems as --goals"
-            )
+        if isinstance(env, Town):
+            raise ValueError("grpo trains one agent in each episode, and a town has several; use another learner")
+        if self.step_weight is not None and asks_once(env):
+            raise ValueError("this task has one turn, so its steps are its episodes; leave learner.step_weight out")
+        if self.step_weight is None and self.step_discount != GRPO.step_discount:
+            raise ValueError("learner.step_discount is for the advantages of turns; give learner.step_weight too")
         if not isinstance(agent.backbone, Writes):
             raise ValueError("grpo needs a model that writes; use a Hugging Face model, or one such as decoder-tiny")
         if self.supervised_steps and not isinstance(env, Demonstrates):
@@ -135,6 +148,10 @@ class GRPO(OptimizerSettings):
             return self._train(state, cast(WritingAgent, agent), policy.adapters, batch, updates)
 
         batch = self.batch(rollout)
+        statistics = _statistics(rollout, batch)
+        if self.entropy_weight is not None:
+            weight = self.entropy_weight * self.replace(learning_rate=1.0).rate(updates)
+            batch = batch._replace(advantage=batch.advantage + weight * surprisal(batch))
         if state.waiting is None:
             adapters, adam, scalars = train(batch)
         else:
@@ -143,26 +160,33 @@ class GRPO(OptimizerSettings):
             adapters, adam, scalars = jax.lax.cond(full, train, lambda _: unchanged, waiting)
             scalars[TRAINED] = jnp.float32(full)
             state = state._replace(waiting=jax.tree.map(lambda *x: jnp.where(full, *x), _blank(batch), waiting))
-        scalars |= _statistics(rollout, batch) | {"learning_rate": self.rate(updates)}
+        scalars |= statistics | {"learning_rate": self.rate(updates)}
         return state._replace(adam=adam), policy._replace(adapters=adapters), scalars
 
     def batch(self, groups: Groups) -> Batch:
         groups = jax.tree.map(lambda x: x.swapaxes(0, 1), groups)
         advantage = group_advantages(groups.outcome.reward, groups.counted, scaled=self.scale_advantages)
         tokens = jnp.where(groups.counted[..., None], groups.action, PAD)
-        return Batch(groups.text.prompt[:, 0], tokens, groups.log_probability, advantage)
+        if (turns := groups.turns) is None:
+            return Batch(groups.text.prompt[:, 0], tokens, groups.log_probability, advantage)
+        advantage = advantage[..., None]
+        if self.step_weight is not None:
+            advantage += self.step_weight * step_advantages(turns, self.step_discount, scaled=self.scale_advantages)
+        reading = jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), turns.reading)
+        tokens, old = (x.reshape(*reading.tokens.shape[:2], -1) for x in (tokens, groups.log_probability))
+        return Batch(turns.opening[:, 0], tokens, old, advantage * turns.played * groups.counted[..., None], reading)
 
     def gradient(
         self, agent: WritingAgent, adapters: Weights, batch: Batch, reference: jax.Array | None
     ) -> tuple[jax.Array, Weights, jax.Array]:
         """The loss, its gradient, and a token's mean KL from the `reference` log-probabilities, if there are any."""
         filled, split = batch.tokens != PAD, agent.training_split(batch.tokens.shape[1])
-        share = len(filled) * split.parts * self._token_weights(filled)  # the batching takes a mean over parts
+        share = len(filled) * split.parts * self._token_weights(batch)  # the batching takes a mean over parts
 
         def loss(adapters: Weights, rows: tuple[Batch, jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array]:
-            (prompt, tokens, old, advantage), share, reference = rows
-            new = agent.log_probabilities(adapters, prompt, tokens)
-            ratio, advantage = jnp.exp(new - old), advantage[..., None]
+            (prompt, tokens, old, advantage, reading), share, reference = rows
+            new = agent.log_probabilities(adapters, prompt, tokens, reading)
+            ratio = jnp.exp(new - old)
             clipped = jnp.clip(ratio, 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high))
             losses, kl = -jnp.minimum(ratio * advantage, clipped * advantage), jnp.zeros_like(new)
             if reference is not None and self.kl_weight is not None:
@@ -185,7 +209,8 @@ class GRPO(OptimizerSettings):
         """The log-probabilities under other adapters. It needs no second model."""
         split = agent.training_split(group := batch.tokens.shape[1])
         found = split.batching.map(
-            lambda rows: agent.log_probabilities(adapters, rows.prompt, rows.tokens), _in_parts(batch, split)
+            lambda rows: agent.log_probabilities(adapters, rows.prompt, rows.tokens, rows.reading),
+            _in_parts(batch, split),
         )
         return split.join(found, group)
 
@@ -204,14 +229,15 @@ class GRPO(OptimizerSettings):
     def _logged(self) -> list[str]:
         return ["loss/policy", "gradient_norm", *["kl"] * (self.kl_weight is not None)]
 
-    def _token_weights(self, filled: jax.Array) -> jax.Array:
-        completions = filled.any(axis=-1).sum()
+    def _token_weights(self, batch: Batch) -> jax.Array:
+        filled = batch.tokens.reshape(*batch.advantage.shape[:2], -1) != PAD  # by episode
+        episodes, turns = filled.any(axis=-1).sum(), batch.advantage[0, 0].size
         divisors = {
             "tokens": filled.sum(),
-            "completions": completions * filled.sum(axis=-1, keepdims=True),
-            "max-tokens": completions * self.max_tokens,
+            "completions": episodes * filled.sum(axis=-1, keepdims=True),
+            "max-tokens": episodes * turns * self.max_tokens,
         }
-        return filled / jnp.maximum(divisors[self.mean_over], 1)
+        return (filled / jnp.maximum(divisors[self.mean_over], 1)).reshape(batch.tokens.shape)
 
 
 def group_advantages(reward: jax.Array, counted: jax.Array, *, scaled: bool) -> jax.Array:
@@ -224,13 +250,44 @@ def group_advantages(reward: jax.Array, counted: jax.Array, *, scaled: bool) -> 
     return centred / (spread + _EPSILON) if scaled else centred
 
 
+def step_advantages(turns: Turns, discount: float, *, scaled: bool) -> jax.Array:
+    """GiGPO's (arXiv 2505.10978, eq. 5 to 7): each turn's return against those of its group that share its anchor."""
+    reward = jnp.moveaxis(turns.reward, -1, 0)
+    zeros = jnp.zeros_like(reward)
+    returns = generalized_advantage(
+        reward=reward, value=zeros, next_value=zeros, done=zeros > 0, gamma=discount, gae_lambda=1
+    )
+
+    def of_group(group: tuple[jax.Array, ...]) -> jax.Array:
+        returns, anchor, played = map(jnp.ravel, group)
+        alike = (anchor[:, None] == anchor) & played
+        return group_advantages(jnp.broadcast_to(returns, alike.shape), alike, scaled=scaled).diagonal()
+
+    groups, at_once = (
+        (jnp.moveaxis(returns, 0, -1), turns.anchor, turns.played),
+        _MAX_PAIRS // turns.reward[0].size ** 2,
+    )
+    return jax.lax.map(of_group, groups, batch_size=max(at_once, 1)).reshape(turns.reward.shape)
+
+
+def surprisal(batch: Batch) -> jax.Array:
+    """Each reply's negative log-probability less its group's mean, an advantage that gives the entropy's gradient."""
+    shape = len(batch.prompt), batch.advantage[0].size, -1  # by reply
+    written = (batch.tokens.reshape(shape) != PAD).any(axis=-1)
+    found = group_advantages(-batch.log_probability.reshape(shape).sum(axis=-1), written, scaled=False)
+    return found.reshape(batch.advantage.shape)
+
+
 def _in_parts(batch: Batch, split: Split) -> Batch:
-    prompt, tokens, *rest = batch
-    return Batch(jnp.repeat(prompt, split.parts, axis=0), split.cut(tokens, PAD), *(split.cut(x, 0) for x in rest))
+    """The batch as the model takes it, with an advantage for each token."""
+    prompt, tokens, old, advantage, reading = batch
+    advantage = jnp.repeat(advantage, tokens.size // advantage.size).reshape(tokens.shape)
+    tokens, reading = jax.tree.map(lambda x: split.cut(x, PAD), (tokens, reading))
+    return Batch(jnp.repeat(prompt, split.parts, axis=0), tokens, split.cut(old, 0), split.cut(advantage, 0), reading)
 
 
 def _has_signal(batch: Batch) -> jax.Array:
-    return batch.advantage.any(axis=1)
+    return batch.advantage.reshape(len(batch.prompt), -1).any(axis=1)
 
 
 def _blank(batch: Batch) -> Batch:
@@ -247,7 +304,8 @@ def _topped_up(waiting: Batch, batch: Batch) -> tuple[Batch, jax.Array]:
 
 def _statistics(groups: Groups, batch: Batch) -> dict[str, jax.Array]:
     lengths = (groups.action != PAD).sum(axis=-1)
-    return {
+    events = {"turns": groups.turns.played, **groups.turns.events} if groups.turns else {}
+    return {name: flags.sum(axis=-1).mean() for name, flags in events.items()} | {
         "reward": groups.outcome.reward.sum() / jnp.maximum(groups.counted.sum(), 1),
         "entropy": groups.entropy.sum() / jnp.maximum(lengths.sum(), 1),
         "length": lengths.mean(),

@@ -8,6 +8,7 @@ import numpy as np
 
 from magellax.engine.episodes import reset_key, step_keys
 from magellax.envs import spell
+from magellax.envs.gym_games import GymGames
 from magellax.envs.written import BLANK, VerifiesAnswers, symbols
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment
@@ -21,6 +22,8 @@ def play_by_hand(name: str | None, goal: str | None, seed: int) -> None:
         goal = goals[seed % len(goals)]
     if isinstance(env, VerifiesAnswers):
         return _answer_by_hand(env, env.parse_goal(goal))
+    if isinstance(env, GymGames):
+        return _converse_by_hand(env, env.parse_goal(goal))
     key, render, step = jax.random.key(np.uint32(seed)), jax.jit(env.render), jax.jit(env.step)
     state = jax.jit(env.reset)(env.parse_goal(goal), reset_key(key, 0))
     for number in range(env.max_steps):
@@ -42,6 +45,17 @@ def _answer_by_hand(env: Any, goal: np.ndarray) -> None:
     with contextlib.suppress(EOFError):
         answer = np.array([*symbols(env.alphabet, input("> ")), BLANK], np.int32)
         print(f"Reward {float(jax.jit(env.verify)(goal, answer)):g}.")
+
+
+def _converse_by_hand(env: GymGames, goal: np.ndarray) -> None:
+    (game,), (opening,) = env.start(goal[None], 1)
+    print(opening)
+    with contextlib.suppress(EOFError):
+        while True:
+            step = game.step(input("> "))
+            print(f"{step.observation}\nReward {step.reward:g}.")
+            if step.terminated or step.truncated:
+                break
 
 
 def _ask(candidates: list[str]) -> int | None:

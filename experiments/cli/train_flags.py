@@ -32,7 +32,7 @@ from magellax.experiments.storage.folder import CONFIG, RunFolder
 _HELP = {
     "out": "The run's folder. The same command resumes it. None is a folder under runs/, named after the settings.",
     "config": "Take settings from a TOML file or a run's config.json. Flags override them.",
-    "env": "The environment, or a mixture of several, as in crafting+sokoban.",
+    "env": "The environment, a Python game as gym:[MODULE:]ID, or a mixture of several, as in crafting+sokoban.",
     "goals": "A training goal set's name, or a file with --env problems or simulated. None is the default set.",
     "model": "A built-in size (tiny, small, base, large; to write, decoder-tiny, -small or -base), a Hugging Face id, "
     "a folder or module:Class.",

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from magellax.engine import Engine, TrainState
+from magellax.engine.collectors import HostPlayed
 from magellax.engine.hosted import needs_host, propose
 from magellax.engine.state import on_all_devices
 from magellax.engine.step import initial_state, step
@@ -51,8 +52,10 @@ def _both_phases(engine: Engine, state: TrainState, updates: int) -> TrainState:
     """The two programs of a run with rewards from Python, as one loop. The barrier stands for the host's turn."""
 
     def update(state: TrainState) -> TrainState:
-        scored = state.replace(collector=jax.lax.optimization_barrier(propose(engine, state)))
-        return on_all_devices(step)(engine, scored)
+        proposal = jax.lax.optimization_barrier(propose(engine, state))
+        if isinstance(engine.collector, HostPlayed):
+            proposal = engine.collector.without_host(engine.agent, proposal)
+        return on_all_devices(step)(engine, state.replace(collector=proposal))
 
     return jax.lax.while_loop(lambda state: state.updates < updates, update, state)
 

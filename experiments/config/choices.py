@@ -12,9 +12,10 @@ from magellax.engine.collectors import Episodic, default_collector
 from magellax.engine.curricula import CURRICULA, Curriculum
 from magellax.engine.learners import LEARNERS, Learner
 from magellax.envs import Environment, make_env
+from magellax.envs.gym_games import GymGames
 from magellax.envs.mixture import Mixture
 from magellax.envs.registry import build_env
-from magellax.experiments.scenarios import FROM_FILE, parts_of, scenario_of
+from magellax.experiments.scenarios import FROM_FILE, is_game, parts_of, scenario_of
 from magellax.experiments.suggestions import suggest
 from magellax.models import BackboneLoader
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings
@@ -56,8 +57,12 @@ def learner_class(name: str) -> type:
 
 
 def environment(name: str) -> Environment:
-    """Build a built-in environment, a `module:Class`, or a mixture of them, `A+B`."""
-    if len(parts := parts_of(name)) > 1:
+    """Build a built-in environment, a `module:Class`, a Python game or a mixture, `A+B`."""
+    if all(map(is_game, parts := parts_of(name))):
+        return GymGames.make(parts)
+    if any(map(is_game, parts)):
+        raise ValueError("a Python game can only be mixed with other Python games; train them apart")
+    if len(parts) > 1:
         return _mixture(parts)
     base = scenario_of(name)
     if ":" not in base:

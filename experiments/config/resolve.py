@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from magellax.experiments.config.choices import is_pretrained
+from magellax.envs.written import asks_once
+from magellax.experiments.config.choices import environment, is_pretrained
 from magellax.experiments.config.schema import Origin, RunConfig, group_classes, read_choices, setting_types
 from magellax.experiments.config.stored import conflicts, read_config
 from magellax.experiments.config.width import widened
 from magellax.experiments.goals.sources import is_local
 from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
-from magellax.experiments.scenarios import FROM_FILE, REASONING, is_town, scenario_of
+from magellax.experiments.scenarios import FROM_FILE, REASONING, is_game, is_town, scenario_of
 from magellax.experiments.storage.budget import CLOCKS
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.suggestions import suggest
@@ -48,11 +49,17 @@ def resolve(preset: str | None, parent: str | os.PathLike[str] | None, overrides
 
 
 def default_preset(given: Mapping[str, Any]) -> str:
-    """An environment that shares its name with a preset starts from that, and any other under GRPO from `reasoning`."""
-    env = scenario_of(str(given.get("env")))
-    if PRESETS.get(env, {}).get("env") == env:
+    """An environment that shares its name with a preset starts from that. Under GRPO, any other takes its kind's."""
+    name = str(given.get("env"))
+    if PRESETS.get(env := scenario_of(name), {}).get("env") == env:
         return env
-    return REASONING if given.get("learner") == "grpo" else "default"
+    if is_game(name):
+        return "gym"
+    if given.get("learner") != "grpo":
+        return "default"
+    if "env" not in given or is_town(name) or asks_once(environment(name)):
+        return REASONING
+    return "games" if is_pretrained(str(given.get("model", "tiny"))) else "multi-turn"
 
 
 def under_choices(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def check_positions(engine: Engine, settings: TextSettings) -> None:
     limit = agent.backbone.architecture.positions if isinstance(agent.backbone, Pretrained) else None
     prompt, following = agent.lexicon.prompt_length, agent.lexicon.candidate_length
     if isinstance(agent, WritingAgent):
-        following = agent.sampling.max_tokens
+        prompt, following = agent.prompt_tokens, agent.sequence_tokens
     elif isinstance(agent, SimulatedAgent):  # its model only estimates
         following = 0
     if limit is None or settings.verbatim or prompt + following <= limit:
@@ -54,7 +54,9 @@ def check_positions(engine: Engine, settings: TextSettings) -> None:
     mend = "choose settings of the environment that give less text"
     if isinstance(engine.env, ListedTexts):
         mend = "leave long goals out with a lower text.longest and text.overlong drop"
-    if isinstance(agent, WritingAgent) and prompt < limit:
+    if isinstance(agent, WritingAgent) and agent.script:
+        mend = "lower rollout.turns, or show only the last few with rollout.window"
+    elif isinstance(agent, WritingAgent) and prompt < limit:
         mend = f"lower learner.max_tokens to {limit - prompt}, or {mend}"
     raise ValueError(
         f"the longest prompt's {prompt} tokens and the {following} that may follow exceed the model's {limit} "

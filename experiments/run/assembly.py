@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import string
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,17 +11,20 @@ import numpy as np
 
 from magellax.engine import Engine
 from magellax.engine.batching import MODEL, make_mesh
-from magellax.engine.collectors import Episodic, TownCollector, Writing
+from magellax.engine.collectors import Episodic, TownCollector, Writing, acting
+from magellax.engine.conversation import CUE, THINK
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.evaluation import places
 from magellax.engine.goal_change import shifted
 from magellax.engine.hosted import needs_host
-from magellax.engine.learners import SimulatedLearner
+from magellax.engine.learners import GRPO, SimulatedLearner
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.core import splits_of
+from magellax.envs.gym_games import GymGames
 from magellax.envs.listed import ListedTexts
 from magellax.envs.mixture import Mixture
 from magellax.envs.problems import PROMPT, Problems
+from magellax.envs.written import asks_once
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import environment, is_builtin
 from magellax.experiments.goals import TextSettings
@@ -28,13 +32,15 @@ from magellax.experiments.goals.sources import GENERATED
 from magellax.experiments.goals.tokens import check_positions, warn_of_unknown_tokens
 from magellax.experiments.run.audit import Audit
 from magellax.experiments.run.cautions import cautions
+from magellax.experiments.run.compiler import DETERMINISTIC
 from magellax.experiments.run.diagnostics import EpisodicHook
+from magellax.experiments.run.games import OpeningsHook, game_environment
 from magellax.experiments.run.goal_files import GoalCopyHook, file_environment
 from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.town import TownHook
 from magellax.experiments.run.written import WritingHook
 from magellax.experiments.runtime import start_runtime
-from magellax.experiments.scenarios import FROM_FILE, SIMULATED
+from magellax.experiments.scenarios import FROM_FILE, SIMULATED, is_game
 from magellax.experiments.storage.folder import CONFIG, RunFolder, warn
 from magellax.models import Backbone, BackboneLoader
 from magellax.models.backbone import Weights
@@ -50,6 +56,7 @@ _HOOKS: dict[type, type[RunHook]] = {
     SelfRegulated: Audit,
     Writing: WritingHook,
     ListedTexts: GoalCopyHook,
+    GymGames: OpeningsHook,
 }
 
 _FILE_ENVS = "a file needs --env problems to train on it, or --env simulated"
@@ -84,7 +91,7 @@ def plan_run(
     check_curricula(config, goals[0])
     device = target or Device.of()
     if config.deterministic:  # cuDNN's gradient is nondeterministic
-        device = dataclasses.replace(device, cudnn=False)
+        device = dataclasses.replace(device, cudnn=False, compiler_options=tuple(DETERMINISTIC.items()))
     backbone, frozen = _describe(config, env, device)
     engine = Engine.build(
         env,
@@ -190,7 +197,7 @@ def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> E
         return file_environment(config, folder, training=training)
     if config.text != TextSettings():
         raise ValueError(f"the text.* settings are for a file of goals, which {config.env} does not read; {_FILE_ENVS}")
-    return environment(config.env)
+    return game_environment(config, folder) if is_game(config.env) else environment(config.env)
 
 
 def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Backbone, Weights]:
@@ -204,9 +211,9 @@ def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Back
             for name, cell in row.items()
             if name != PROMPT
         )
-        return load_decoder(config.model, config.backbone, [*env.phrases, *cells], device)
+        return load_decoder(config.model, config.backbone, [*env.phrases, *cells, *_spoken(config, env)], device)
     if isinstance(config.backbone, BuiltinSettings):
-        if isinstance(env, ListedTexts):
+        if isinstance(env, ListedTexts | GymGames):
             return load_builtin_for_text(config.model, config.backbone, env.phrases, device)
         return load_builtin(config.model, config.backbone, env.phrases, env.longest_text, device)
     try:
@@ -215,6 +222,19 @@ def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Back
         if "/" in config.model:
             raise
         raise ValueError(f"{error}. The built-in models are {', '.join([*SIZES, *DECODERS])}") from error
+
+
+def _spoken(config: RunConfig, env: Environment) -> list[str]:
+    """The words that conversations add. A Python game's later text is unknown, so it gets every digit and symbol."""
+    if asks_once(env) or not isinstance(config.learner, GRPO):
+        return []
+    return [
+        *acting.WORDS,
+        THINK,
+        CUE,
+        getattr(env, "instructions", ""),
+        *(string.printable if isinstance(env, GymGames) else ()),
+    ]
 
 
 def _load_own(name: str, loader: BackboneLoader, env: Environment) -> tuple[Backbone, Weights]:

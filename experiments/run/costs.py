@@ -173,7 +173,8 @@ class CostEstimate:
             extra
         )
         step_flops = self.update_flops(tokens) / agent_steps
-        step_flops += evaluated * engine.agent.policy_cost(tokens, self._candidates).forward_flops
+        decisions = self._decisions.envs * self._decisions.steps / agent_steps  # a written episode is one decision
+        step_flops += evaluated * decisions * engine.agent.policy_cost(tokens, self._candidates).forward_flops
 
         if self._on_cpu:  # the shares of a large product's rate that runs reach
             rate = matmul_rate(1024) * (0.6 if is_pretrained(self.config.model) else 0.3)

@@ -13,6 +13,7 @@ from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, REASONING, is_to
 
 ADDED: dict[str, dict[str, Any]] = {
     "BuiltinSettings": {"dtype": "float32", "match_bias": 4.0, "word_vectors": None},
+    "DecoderSettings": {"embedding_gain": 1.0},
     "PretrainedSettings": {"merge_adapter": False},
     "OptimizerSettings": {
         "max_gradient_norm": None,
@@ -32,6 +33,16 @@ ADDED: dict[str, dict[str, Any]] = {
         "patience": None,
         "informing": 0.0,
     },
+    "GroupSettings": {
+        "turns": None,
+        "window": None,
+        "thinking": 0,
+        "constrained": False,
+        "list_actions": "always",
+        "message_tokens": 128,
+        "episode_tokens": 1024,
+    },
+    "GRPO": {"entropy_weight": None, "step_weight": None, "step_discount": 0.95},
     "SAC": {"critic_trains_adapters": True},
     "Estimator": {"warm_queue": False},
     "TextSettings": {

@@ -184,6 +184,17 @@ def test_writing_splits_its_groups_to_fit_and_waits_for_the_host_once_a_stride(p
 
 
 @pytest.mark.cuda
+@each_python
+@pytest.mark.usefixtures("optimized")
+def test_a_conversation_waits_for_the_host_once_a_turn(python):
+    found = compiled(
+        python, "multi-turn", "--env", "guess-number", "--curriculum", "uniform", "--rollout.thinking", "8"
+    )
+    assert found["host_waits_by_cause"]["other"] <= 6 + 2 and found["loops_of_unknown_length"] == 0
+    assert found["memory_bytes"] <= found["planned_bytes"]
+
+
+@pytest.mark.cuda
 @pytest.mark.exhaustive
 @each_python
 @pytest.mark.usefixtures("optimized")

@@ -159,4 +159,4 @@ def test_a_run_survives_a_failing_reward_and_can_be_played_and_exported(tmp_path
     assert [type(one["success"]) for one in run.play(["Add 1", "Another"])] == [bool, type(None)]
     run.export(tmp_path / "adapter")
     assert load_pretrained(tmp_path / "adapter")[0].end_tokens() == (1,)
-    assert "Tokens in a completion" in (tmp_path / "whole" / "report.html").read_text()
+    assert "Tokens written in an episode" in (tmp_path / "whole" / "report.html").read_text()
