@@ -13,7 +13,7 @@ import jax
 from rich.console import Console
 from rich.table import Column, Table
 
-from magellax.experiments.bench import accelerator, environment, grpo, pretrained, sweeps, training
+from magellax.experiments.bench import accelerator, environment, grpo, pretrained, sweeps, training, turns
 from magellax.experiments.bench.measure import Result, note, on_accelerator
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.runtime import describe_devices, usable_cores
@@ -46,6 +46,7 @@ _ON_ANY_DEVICE: Benchmarks = _ENVIRONMENTS | {
     "grpo.smollm2-135m": partial(grpo.grpo_speed, model=_SMOLLM2, sizes=grpo.Sizes(8, 8, 32)),
     "grpo.smollm2-135m.128": partial(grpo.grpo_speed, model=_SMOLLM2, sizes=grpo.Sizes(8, 8, 128)),
     "grpo.smollm2-135m.short": partial(grpo.short_speed, model=_SMOLLM2, sizes=grpo.Sizes(8, 8, 128)),
+    "multi-turn": partial(turns.turns_speed, model=_SMOLLM2, goals=4, group=8),
     "sweep.throughput": sweeps.sweep_throughput,
 }
 _ON_AN_ACCELERATOR: Benchmarks = {
