@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import flattened, true_first
 from magellax.engine.learners.base import Passes
-from magellax.engine.learners.returns import generalized_advantage
+from magellax.engine.learners.returns import bootstrap_text, rollout_advantage
 from magellax.engine.optimizer import AdamState, OptimizerSettings, adam_init, global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, entropy, pick, policy_and_q
 from magellax.engine.settings import static, traced
@@ -99,25 +99,9 @@ class PPO(OptimizerSettings):
 
     def samples(self, agent: Agent, policy: Network, rollout: Rollout) -> Sample:
         """The rollout's steps [time * envs], with their advantages."""
-
-        def value_of(text: Text) -> jax.Array:
-            log_policy, q = policy_and_q(agent, policy, flattened(text))
-            return jnp.sum(jnp.exp(log_policy) * q, axis=-1).reshape(text.prompt.shape[:2])
-
-        outcome = rollout.outcome
-        if self.bootstrap_at_limit:
-            next_value = jnp.where(outcome.terminated, 0, value_of(rollout.next_text))
-        else:  # the rollout already has every next value but the last
-            last = value_of(jax.tree.map(lambda x: x[-1:], rollout.next_text))
-            next_value = jnp.where(outcome.done, 0, jnp.concatenate([rollout.value[1:], last]))
-        advantage = generalized_advantage(
-            reward=outcome.reward,
-            value=rollout.value,
-            next_value=next_value,
-            done=outcome.done,
-            gamma=rollout.decay(self.gamma),
-            gae_lambda=rollout.decay(self.gae_lambda),
-        )
+        log_policy, q = policy_and_q(agent, policy, flattened(bootstrap_text(rollout, self.bootstrap_at_limit)))
+        values = jnp.sum(jnp.exp(log_policy) * q, axis=-1)
+        advantage = rollout_advantage(rollout, values, self.gamma, self.gae_lambda, self.bootstrap_at_limit)
         target = advantage + rollout.value
         if self.normalize_advantages:
             real = rollout.text.offered.any(axis=-1)

@@ -80,6 +80,27 @@ def generalized_advantage(
     return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, traces), reverse=True)[1]
 
 
+def bootstrap_text(rollout: Rollout, bootstrap_at_limit: bool) -> Text:
+    """The texts [time, envs] whose values the rollout lacks. The others' are the next step's, unless it was reset."""
+    return jax.tree.map(lambda x: x if bootstrap_at_limit else x[-1:], rollout.next_text)
+
+
+def rollout_advantage(
+    rollout: Rollout, values: jax.Array, gamma: float, gae_lambda: float, bootstrap_at_limit: bool
+) -> jax.Array:
+    """`generalized_advantage` of each step, given the flattened `values` of `bootstrap_text`."""
+    outcome = rollout.outcome
+    next_value = jnp.concatenate([rollout.value[1:], values.reshape(-1, rollout.value.shape[1])])[-len(outcome.done) :]
+    return generalized_advantage(
+        reward=outcome.reward,
+        value=rollout.value,
+        next_value=jnp.where(outcome.terminated if bootstrap_at_limit else outcome.done, 0, next_value),
+        done=outcome.done,
+        gamma=rollout.decay(gamma),
+        gae_lambda=rollout.decay(gae_lambda),
+    )
+
+
 def n_step_transitions(
     window: Rollout, starts: int, steps: int, gamma: jax.Array | float, bootstrap_at_limit: bool
 ) -> tuple[Transition, jax.Array]:

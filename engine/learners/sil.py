@@ -10,7 +10,7 @@ import optax
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Rows, flattened
 from magellax.engine.learners.base import Passes
-from magellax.engine.learners.returns import Transition, generalized_advantage
+from magellax.engine.learners.returns import Transition, bootstrap_text, rollout_advantage
 from magellax.engine.learners.successes import ReplayState, SuccessReplay, highest_q, imitation_weight, state_value
 from magellax.engine.optimizer import global_norm
 from magellax.engine.rollout import Rollout, RolloutSettings, acting_entropy, entropy, pick
@@ -85,20 +85,9 @@ class SIL(SuccessReplay):
 
     def samples(self, agent: Agent, policy: Network, rollout: Rollout, replayed: Transition) -> Sample:
         """The replayed steps with their n-step returns, and then the rollout's with their lambda-returns."""
-        outcome, count = rollout.outcome, len(replayed.action)
-        # Within a rollout a step's next value is the next step's, unless the episode was reset between them.
-        following = jax.tree.map(lambda x: x if self.bootstrap_at_limit else x[-1:], rollout.next_text)
-        values = agent.map(partial(state_value, policy), _joined(replayed.next_text, flattened(following)))
-        next_value = jnp.concatenate([rollout.value[1:], values[count:].reshape(-1, rollout.value.shape[1])])
-        ended = outcome.terminated if self.bootstrap_at_limit else outcome.done
-        advantage = generalized_advantage(
-            reward=outcome.reward,
-            value=rollout.value,
-            next_value=jnp.where(ended, 0, next_value[-len(ended) :]),
-            done=outcome.done,
-            gamma=rollout.decay(self.gamma),
-            gae_lambda=rollout.decay(self.gae_lambda),
-        )
+        count, following = len(replayed.action), flattened(bootstrap_text(rollout, self.bootstrap_at_limit))
+        values = agent.map(partial(state_value, policy), _joined(replayed.next_text, following))
+        advantage = rollout_advantage(rollout, values[count:], self.gamma, self.gae_lambda, self.bootstrap_at_limit)
         target, real = advantage + rollout.value, rollout.text.offered.any(axis=-1)
         advantage = (advantage - advantage.mean(where=real)) / (advantage.std(where=real) + 1e-3)
         fresh = flattened(Sample(rollout.text, rollout.action, target, advantage, real))

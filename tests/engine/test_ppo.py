@@ -11,7 +11,8 @@ from magellax.engine import RolloutSettings
 from magellax.engine.agent import Network
 from magellax.engine.evaluation import play_goals
 from magellax.engine.learners import PPO
-from magellax.engine.learners.ppo import clipped_loss, generalized_advantage
+from magellax.engine.learners.ppo import clipped_loss
+from magellax.engine.learners.returns import generalized_advantage
 from magellax.engine.rollout import Rollout
 from magellax.engine.testing import check_learner
 from magellax.envs import Outcome, Text
