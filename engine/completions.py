@@ -201,7 +201,7 @@ class WritingAgent(Agent):
         """Each prompt is read in a pass with no gradient, and then has a cache, as a completion has."""
         prompt, prompts = self.prompt_tokens, -(-completions // group)
         shared = self.model.sampling_bytes(prompt) + self.backbone.cost(prompt, 0, 0).backward_bytes / FORWARD_FACTOR
-        own = self.model.sampling_bytes(self.sampling.max_tokens)
+        own = self.model.sampling_bytes(self.script.reply if self.script else self.sampling.max_tokens)
         if self.script:  # each episode has a copy of the prompt's cache
             held = prompt + self.script.length
             own += self.model.sampling_bytes(held) + cast(Converses, self.model).reading_bytes(held, self.script.unread)

@@ -26,6 +26,7 @@ class Dialogue(NamedTuple):
     reward: jax.Array  # float32[..., turns]
     success: jax.Array  # bool[...]
     events: dict[str, jax.Array]  # bool[..., turns], by the name of the metric that counts them
+    closing: jax.Array | None = None  # int32[..., slots]: the start of a Python game's last words, for reports
 
     @classmethod
     def blank(cls, script: Script, episodes: tuple[int, ...], text: Text | None, events: tuple[str, ...]) -> "Dialogue":

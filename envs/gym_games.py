@@ -33,15 +33,16 @@ class Step(NamedTuple):
     truncated: bool
     info: Mapping[str, Any]
 
-    def is_success(self, success_reward: float) -> bool:
-        return bool(self.info.get("is_success", self.reward >= success_reward))
+    def is_success(self, total: float, success_reward: float) -> bool:
+        """Whether the episode that ends here, with this `total` reward, was won. A sum of shares may round down."""
+        return bool(self.info.get("is_success", max(total, self.reward * self.terminated) >= success_reward - 1e-5))
 
 
 class Game:
     """One instance of `gym:[MODULE:]ID[,setting=value]`. Whatever goes wrong in it raises a `RewardError`."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.seed = name, 0
         base, *terms = map(str.strip, name.removeprefix(PREFIX).split(","))
         module, _, rest = base.partition(":")
         if not base or not all("=" in term for term in terms):
@@ -64,27 +65,29 @@ class Game:
         return limit or getattr(getattr(self.env, "unwrapped", self.env), "max_turns", None) or TURNS
 
     def reset(self, seed: int) -> str:
-        with self._explained("raised"):
-            observation, _ = self.env.reset(seed=seed)
-        return self._text(observation)
+        self.seed = seed
+        with self._explained(f"was reset to seed {seed}, and raised"):
+            observation, info = _fields(self.env.reset(seed=seed), "reset", "observation", "info")
+        return self._text(observation, info)
 
     def step(self, action: str) -> Step:
-        with self._explained("raised"):
-            observation, reward, terminated, truncated, info = self.env.step(action)
+        with self._explained(f"was given {action[:200]!r} under seed {self.seed}, and raised"):
+            observation, reward, terminated, truncated, info = _fields(self.env.step(action), "step", *Step._fields)
             step = Step(observation, float(reward), bool(terminated), bool(truncated), dict(info or {}))
         if not math.isfinite(step.reward):
             raise RewardError(f"the game {self.name} gave the reward {step.reward}; it must be finite")
         ended = step.terminated or step.truncated
-        return step._replace(observation=self._text("" if ended and observation is None else observation))
+        return step._replace(observation=self._text(observation or "", {}) if ended else self._text(observation, info))
 
     def copy_of(self, other: "Game") -> None:
         with self._explained("starts differently under one seed, and cannot be copied:"):
             self.env = copy.deepcopy(other.env)
 
-    def _text(self, observation: Any) -> str:
+    def _text(self, observation: Any, info: Any) -> str:
         if not isinstance(observation, str):
             raise RewardError(f"the game {self.name} gave {type(observation).__name__} as its observation, not text")
-        return observation
+        suffix = info.get("suffix") if isinstance(info, Mapping) else None  # where GEM's games show their board
+        return f"{observation.strip()}\n{suffix}".strip() if isinstance(suffix, str) else observation.strip()
 
     @contextlib.contextmanager
     def _explained(self, what: str) -> Iterator[None]:
@@ -92,7 +95,8 @@ class Game:
             yield
         except Exception as error:  # the user's own code ran, and may have raised anything
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f" (at {frame.filename}, line {frame.lineno})" * (not isinstance(error, ImportError))
+            place = f" (at {frame.filename}, line {frame.lineno})" * (frame.filename != __file__)
+            place = "; install it or set PYTHONPATH" if isinstance(error, ImportError) else place
             raise RewardError(f"the game {self.name} {what} {type(error).__name__}: {error}{place}") from error
 
 
@@ -109,7 +113,7 @@ class GymGames(WrittenTask):
     splits = ("train", "test")
 
     @classmethod
-    def make(cls, names: Sequence[str], openings: Sequence[Sequence[str]] | None = None) -> Self:
+    def make(cls, names: Sequence[str], openings: Sequence[Sequence[str]] = (), max_steps: int | None = None) -> Self:
         """Reset each game under each of its seeds, unless the `openings` are given."""
         if len(set(names)) < len(names):
             raise ValueError(f"{'+'.join(names)} names a game twice; name each once")
@@ -118,7 +122,7 @@ class GymGames(WrittenTask):
             list(map(game.reset, range(game.seeds + -(-game.seeds // _HELD_OUT)))) for game in games
         ]
         seeds, turns = zip(*((game.seeds, game.turns) for game in games), strict=True)
-        return cls(tuple(names), seeds, tuple(map(tuple, openings)), max(turns))
+        return cls(tuple(names), seeds, tuple(map(tuple, openings)), max_steps or max(turns))
 
     def start(self, goals: np.ndarray, group: int) -> tuple[list[Game], list[str]]:
         """Reset `group` games for each goal, to one start. Also return each goal's first observation."""
@@ -136,7 +140,7 @@ class GymGames(WrittenTask):
 
     @cached_property
     def phrases(self) -> tuple[str, ...]:
-        return (*_FIXED_PHRASES, *(text.strip() or "?" for own in self.openings for text in own))
+        return (*_FIXED_PHRASES, *(text or "?" for own in self.openings for text in own))
 
     @cached_property
     def categories(self) -> tuple[str, ...]:
@@ -186,6 +190,12 @@ class GymGames(WrittenTask):
     def _another(self, number: int) -> Game:
         self._made[number].append(game := Game(self.names[number]))
         return game
+
+
+def _fields(returned: Any, method: str, *names: str) -> Any:
+    if not isinstance(returned, tuple | list) or len(returned) != len(names):
+        raise TypeError(f"{method} must return {', '.join(names)}")
+    return returned
 
 
 def _literal(text: str) -> Any:

@@ -92,7 +92,8 @@ def play(
         moved = playing & valid
         timed_out = jnp.where(moved & outcome.done, outcome.truncated, playing & (turn == script.turns - 1))
         now = text, jnp.where(moved, outcome.reward, 0), {INVALID: playing & ~valid, OUT_OF_TURNS: timed_out}
-        text, reward, events = jax.tree.map(lambda old, new: old.at[:, turn].set(new), (past[2], past[3], past[5]), now)
+        earlier = past.text, past.reward, past.events
+        text, reward, events = jax.tree.map(lambda old, new: old.at[:, turn].set(new), earlier, now)
         past = past._replace(text=text, reward=reward, success=past.success | moved & outcome.success, events=events)
         return _Loop(turn + 1, where_rows(moved, stepped, states), playing & ~(moved & outcome.done), talk, past)
 
@@ -123,7 +124,9 @@ def options(agent: WritingAgent, env: Environment, text: Text) -> jax.Array:
     script = cast(Script, agent.script)
     opens = script.frame.to_reply and not script.thought
     tokens = agent.lexicon.candidates(_bare(env, text.candidates) if opens else text.candidates)
-    stop = jnp.where(text.offered[..., None], script.action.stops[0], PAD)
+    # A model may have several stops, and expects the one with which its template ends a reply.
+    end = next(token for token in (*script.frame.to_message[:1], *script.action.stops) if token in script.action.stops)
+    stop = jnp.where(text.offered[..., None], end, PAD)
     return compact(jnp.concatenate([tokens, stop], axis=-1), script.action.max_tokens)
 
 

@@ -88,7 +88,8 @@ class HostPlayed(HostScored):
 
 
 def _blank(agent: WritingAgent, episodes: tuple[int, ...]) -> Dialogue:
-    return Dialogue.blank(cast(Script, agent.script), episodes, None, (TOO_LONG, OUT_OF_TURNS))
+    blank = Dialogue.blank(cast(Script, agent.script), episodes, None, (TOO_LONG, OUT_OF_TURNS))
+    return blank._replace(closing=blank.messages[..., 0, :])
 
 
 def _goals_at_once(agent: WritingAgent, goals: int, group: int) -> int:
@@ -112,9 +113,12 @@ def _play_some(agent: WritingAgent, env: GymGames, policy: Network, rows: np.nda
     past: Any = jax.tree.map(np.array, _blank(agent, (len(keys),)))
     games, openings = env.start(rows, group)
     for number, text in enumerate(openings):
-        tokens = [*frame.opening, *encode(tokenizer, THINK * bool(script.thought) + text.strip()), *frame.to_reply]
+        tokens = [*frame.opening, *encode(tokenizer, THINK * bool(script.thought) + text), *frame.to_reply]
         if len(tokens) > script.opening:
-            raise RewardError(f"{games[number * group].name} opened with more than its earlier resets did; seed it")
+            raise RewardError(
+                f"the game {games[number * group].name} opened with far more text than when the run began; "
+                "undo the edit or seed the game, or else give another --out"
+            )
         past.opening[number * group : (number + 1) * group, : len(tokens)] = tokens
 
     talk, playing = begin(agent, policy, past.opening[::group], group), np.ones(len(keys), bool)
@@ -124,15 +128,18 @@ def _play_some(agent: WritingAgent, env: GymGames, policy: Network, rows: np.nda
         replies = np.asarray(talk.replies.tokens)[:, turn]
         for episode in np.flatnonzero(playing):
             step = games[episode].step(agent.text_of(replies[episode, script.thinking :]))
-            past.reward[episode, turn], past.success[episode] = step.reward, step.is_success(agent.success_reward)
-            message = [*frame.to_message, *encode(tokenizer, step.observation.strip()), *frame.to_reply]
+            past.reward[episode, turn] = step.reward
+            won = past.success[episode] = step.is_success(past.reward[episode].sum(), agent.success_reward)
+            message = [*frame.to_message, *(heard := encode(tokenizer, step.observation)), *frame.to_reply]
             own = (~np.isin(replies[episode], [PAD, *script.action.stops])).sum()
             sizes[episode, turn] = own + len(script.cue) + len(message)
             needed = (
                 sizes[episode, : turn + 1][-(script.window or script.turns) :].sum() + script.reply + len(script.cue)
             )
+            past.closing[episode] = (heard + [PAD] * script.message)[: script.message]
             if step.terminated or step.truncated or turn == script.turns - 1:
-                playing[episode], past.events[OUT_OF_TURNS][episode, turn] = False, not step.terminated
+                playing[episode] = False
+                past.events[OUT_OF_TURNS][episode, turn] = not won and (step.truncated or not step.terminated)
             elif len(message) > script.message or needed > script.length:
                 playing[episode], past.events[TOO_LONG][episode, turn] = False, True
             else:

@@ -211,7 +211,8 @@ def _experience(env: Environment, agent: WritingAgent, answered: Answered) -> Ex
     actions = tokens.reshape(*reward.shape, script.turns, -1)[..., script.thinking :] if script else tokens[:, :, None]
     stops = np.array([PAD, *(script.action if script else agent.sampling).stops], np.int32)
     stopped = jnp.isin(actions[..., -1], stops).all(axis=-1)
-    text, turns = (dialogue and dialogue.text) or first, dialogue and _turns(env, agent, tokens, dialogue)
+    text = first if dialogue is None or dialogue.text is None else dialogue.text
+    turns = None if dialogue is None else _turns(env, agent, tokens, dialogue)
     outcome = Outcome(reward, success, stopped, ~stopped)
     groups = jax.tree.map(
         partial(jnp.swapaxes, axis1=0, axis2=1), Groups(text, tokens, log_probability, entropy, outcome, counted, turns)

@@ -145,13 +145,12 @@ class GRPO(OptimizerSettings):
         self, state: GRPOState, agent: Agent, policy: Network, rollout: Any, updates: jax.Array, key: jax.Array
     ) -> tuple[GRPOState, Network, dict[str, jax.Array]]:
         def train(batch: Batch) -> Any:
+            if self.entropy_weight is not None:  # only now, or dynamic sampling would find a signal in every group
+                weight = self.entropy_weight * self.replace(learning_rate=1.0).rate(updates)
+                batch = batch._replace(advantage=batch.advantage + weight * surprisal(batch))
             return self._train(state, cast(WritingAgent, agent), policy.adapters, batch, updates)
 
         batch = self.batch(rollout)
-        statistics = _statistics(rollout, batch)
-        if self.entropy_weight is not None:
-            weight = self.entropy_weight * self.replace(learning_rate=1.0).rate(updates)
-            batch = batch._replace(advantage=batch.advantage + weight * surprisal(batch))
         if state.waiting is None:
             adapters, adam, scalars = train(batch)
         else:
@@ -160,7 +159,7 @@ class GRPO(OptimizerSettings):
             adapters, adam, scalars = jax.lax.cond(full, train, lambda _: unchanged, waiting)
             scalars[TRAINED] = jnp.float32(full)
             state = state._replace(waiting=jax.tree.map(lambda *x: jnp.where(full, *x), _blank(batch), waiting))
-        scalars |= statistics | {"learning_rate": self.rate(updates)}
+        scalars |= _statistics(rollout, batch) | {"learning_rate": self.rate(updates)}
         return state._replace(adam=adam), policy._replace(adapters=adapters), scalars
 
     def batch(self, groups: Groups) -> Batch:
@@ -231,11 +230,11 @@ class GRPO(OptimizerSettings):
 
     def _token_weights(self, batch: Batch) -> jax.Array:
         filled = batch.tokens.reshape(*batch.advantage.shape[:2], -1) != PAD  # by episode
-        episodes, turns = filled.any(axis=-1).sum(), batch.advantage[0, 0].size
+        episodes = filled.any(axis=-1).sum()
         divisors = {
             "tokens": filled.sum(),
             "completions": episodes * filled.sum(axis=-1, keepdims=True),
-            "max-tokens": episodes * turns * self.max_tokens,
+            "max-tokens": episodes * filled.shape[-1],
         }
         return (filled / jnp.maximum(divisors[self.mean_over], 1)).reshape(batch.tokens.shape)
 

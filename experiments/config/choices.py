@@ -69,6 +69,8 @@ def environment(name: str) -> Environment:
         return make_env(name)
     found = _import_class("environment", base)
     env = build_env(found, name) if hasattr(found, "goal_space") else found
+    if any(kind.__module__.startswith("gymnasium.") for kind in found.__mro__):
+        raise ValueError(f"{base} is a Gymnasium environment; register it, and give --env gym:MODULE:ID")
     if not isinstance(env, Environment):
         members = (*Environment.__annotations__, *vars(Environment))
         missing = [member for member in dict.fromkeys(members) if member[0] != "_" and not hasattr(env, member)]

@@ -1,5 +1,6 @@
 """The settings of a new run: its preset or its parent, and then what the user gave."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -57,9 +58,10 @@ def default_preset(given: Mapping[str, Any]) -> str:
         return "gym"
     if given.get("learner") != "grpo":
         return "default"
-    if "env" not in given or is_town(name) or asks_once(environment(name)):
-        return REASONING
-    return "games" if is_pretrained(str(given.get("model", "tiny"))) else "multi-turn"
+    with contextlib.suppress(ValueError):  # a run that needs the environment says what is wrong with it
+        if not (is_town(name) or asks_once(environment(name))):
+            return "games" if is_pretrained(str(given.get("model", "tiny"))) else "multi-turn"
+    return REASONING
 
 
 def under_choices(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:

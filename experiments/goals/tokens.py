@@ -55,7 +55,8 @@ def check_positions(engine: Engine, settings: TextSettings) -> None:
     if isinstance(engine.env, ListedTexts):
         mend = "leave long goals out with a lower text.longest and text.overlong drop"
     if isinstance(agent, WritingAgent) and agent.script:
-        mend = "lower rollout.turns, or show only the last few with rollout.window"
+        mend = "lower rollout.window" if agent.script.window else "show only the last few turns with rollout.window"
+        mend += ", or lower rollout.episode_tokens" if agent.script.budget else ", or lower rollout.turns"
     elif isinstance(agent, WritingAgent) and prompt < limit:
         mend = f"lower learner.max_tokens to {limit - prompt}, or {mend}"
     raise ValueError(

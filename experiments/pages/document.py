@@ -88,8 +88,10 @@ def _cell(cell: Cell) -> str:
 
 
 def _step(number: int, step: Mapping[str, Any]) -> str:
-    text = f"<pre>{escape(step['prompt'])} <b>{escape(step['action'])}</b></pre>"
-    return f'<li value="{number}">{text}<small>{escape(" · ".join(step["candidates"]))}</small></li>'
+    closing = f"\n{escape(step['closing'])}" if "closing" in step else ""
+    text = f"<pre>{escape(step['prompt'])} <b>{escape(step['action'])}</b>{closing}</pre>"
+    notes = [*step["candidates"], *([f"reward {step['reward']:g}"] if step.get("reward") else [])]
+    return f'<li value="{number}">{text}<small>{escape(" · ".join(notes))}</small></li>'
 
 
 def _replay(world: Mapping[str, Any]) -> str:

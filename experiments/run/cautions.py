@@ -8,6 +8,7 @@ from magellax.engine.collectors import TownCollector
 from magellax.engine.collectors.town.settings import MindSettings
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.learners import Learner
+from magellax.models.pretrained import Pretrained
 
 _RATE, _REHEARSAL = ("rate_low", "rate_high"), ("rehearsal_low", "rehearsal_high")
 
@@ -16,6 +17,8 @@ def cautions(engine: Engine) -> Iterator[str]:
     critic, usual = engine.agent.settings, AgentSettings()
     if not engine.agent.has_critic and (critic.critic, critic.critic_layers) != (usual.critic, usual.critic_layers):
         yield "agent.critic and agent.critic_layers have no effect, as this agent has no critic"
+    if isinstance(engine.agent.backbone, Pretrained) and getattr(engine.rollout, "list_actions", None) == "never":
+        yield "the model is told neither the rules nor its actions; the preset games is for pretrained models"
     if isinstance(engine.curriculum, SelfRegulated):
         yield from regulation_cautions(engine.curriculum, engine.learner)
     if isinstance(engine.collector, TownCollector):

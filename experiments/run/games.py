@@ -17,14 +17,15 @@ OPENINGS, FORMAT = "openings.json", 1
 
 
 class OpeningsHook(RunHook):
-    """Keeps the goals' prompts, as a game that ignores its seed would give others when the run resumes."""
+    """Keeps the goals' prompts and the limit of turns, which size the run and may be others when it resumes."""
 
     def __init__(
         self, engine: Engine, folder: RunFolder | None, notes: dict[str, Any], writer: Writer | None = None
     ) -> None:
         super().__init__(engine, folder, notes, writer)
         if folder is not None and isinstance(engine.env, GymGames) and not folder.has(OPENINGS):
-            folder.write_json(OPENINGS, {"format": FORMAT, "openings": engine.env.openings}, indent=0)
+            copy = {"format": FORMAT, "turns": engine.env.max_steps, "openings": engine.env.openings}
+            folder.write_json(OPENINGS, copy, indent=0)
 
 
 def game_environment(config: RunConfig, folder: Path | None) -> Environment:
@@ -33,5 +34,5 @@ def game_environment(config: RunConfig, folder: Path | None) -> Environment:
         copy = RunFolder(home).read_json(OPENINGS)
         if not (isinstance(copy, dict) and copy.get("format") == FORMAT and isinstance(copy.get("openings"), list)):
             raise ValueError(f"{home / OPENINGS} is not a copy of observations in format {FORMAT}; restore it")
-        return GymGames.make(parts_of(config.env), copy["openings"])
+        return GymGames.make(parts_of(config.env), copy["openings"], copy.get("turns"))
     return environment(config.env)

@@ -32,6 +32,7 @@ def watch(run: Run, goal: str | None, seed: int) -> Iterator[str]:
     for episode in run.play([goal] if goal is not None else one_of_each(run.engine.env, run.state.goals, seed), seed):
         yield f"=== {episode['goal']}\n"
         yield from (f"{step['prompt']} {step['action']}\n" for step in episode["steps"])
+        yield from (f"{step['closing']}\n" for step in episode["steps"] if "closing" in step)
         if episode["success"] is not None:
             yield f"{verdict(episode['success'], len(episode['steps']))}\n"
 

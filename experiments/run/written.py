@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from magellax.engine import TrainState
-from magellax.engine.collectors.acting import INVALID
+from magellax.engine.collectors.acting import INVALID, preamble
 from magellax.engine.collectors.games import TOO_LONG
 from magellax.engine.collectors.writing import Written
 from magellax.engine.completions import writer
@@ -89,6 +89,13 @@ class WritingHook(EpisodicHook):
                 message = message[message != PAD]
                 prompt, candidates = agent.text_of(message[len(before) : len(message) - len(script.frame.to_reply)]), []
             steps.append(_step(f"{prompt}\n", said, list(filter(None, candidates))))
+            steps[-1]["reward"] = float(dialogue.reward[turn])
+        if dialogue.closing is not None:
+            steps[-1]["closing"] = (
+                agent.text_of(dialogue.closing) + "  (too long)" * dialogue.events[TOO_LONG].any().item()
+            )
+        elif rules := preamble(self.engine.env, self.engine.rollout):
+            steps[0]["prompt"] = rules + steps[0]["prompt"]
         return steps
 
     def _warn_of_lost_text(self, dialogue: Dialogue) -> None:

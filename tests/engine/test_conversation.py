@@ -216,6 +216,14 @@ def test_a_reply_matches_whatever_its_case_spacing_and_tokens(tmp_path):
     assert [int(one) if ok else None for one, ok in zip(action, valid, strict=True)] == list(wanted.values())
 
 
+def test_an_option_ends_as_the_template_ends_a_reply(tmp_path):
+    backbone, frozen, _ = chat_model(tmp_path)
+    (tmp_path / "llama" / "generation_config.json").write_text('{"eos_token_id": [0, 1]}')
+    agent = build(GUESS, backbone, frozen, constrained=True).agent
+    offered = acting.options(agent, GUESS, first_text(GUESS, np.zeros((1, 1), np.int32)))[0]
+    assert agent.sampling.stops == (0, 1) and {listed(row)[-1] for row in offered} == {1}
+
+
 def test_a_turn_is_compared_with_the_turns_that_saw_the_same():
     # The returns at a discount of 0.5 are [0.25, 0.5, 1], [0, 0, -] and [1, -, -].
     reward, played = np.float32([[0, 0, 1], [0, 0, 0], [1, 0, 0]]), np.array([[1, 1, 1], [1, 1, 0], [1, 0, 0]], bool)

@@ -47,6 +47,7 @@ def test_an_environment_gets_the_preset_of_its_kind(given, preset):
         ("default", {"env": "zombies", "learner": "grpo", "model": "decoder-tiny"}, "use another learner"),
         ("games", {"env": "babyai-text", "model": "tiny"}, "needs a model that writes"),
         ("gym", {}, "is no game"),
+        ("default", {"env": "tests.experiments.word_games:Echo"}, "give --env gym:MODULE:ID"),
         ("gym", GAME | {"env": "gym:Nowhere-v0"}, "could not be made: NameNotFound"),
         ("gym", GAME | {"env": "gym:FrozenLake-v1"}, "gave int as its observation"),
         ("gym", GAME | {"env": f"{ECHO}+sokoban"}, "only be mixed with other Python games"),
@@ -107,11 +108,14 @@ def test_a_run_on_a_game_learns_survives_its_fault_and_resumes_exactly(tmp_path)
     assert whole[f"success/test/{ECHO[4:]}"] > 0.8 and whole["turns"] < 3
 
     word_games.FAIL_AT.append(len(word_games.STEPS) + 1000)
-    with pytest.raises(RewardError, match=r"KeyError: 'lost at \d+' \(at .*word_games.py.* is saved at [1-9]"):
+    with pytest.raises(
+        RewardError, match=r"under seed \d, and raised KeyError: 'lost at \d+' \(at .*word_games.py.* is saved at [1-9]"
+    ):
         train_with(compiled, config, tmp_path / "broken", quiet=True)
     assert untimed([train_with(compiled, config, tmp_path / "broken", quiet=True)]) == untimed([whole])
     (episode,) = load_run(tmp_path / "whole").play(["seed 11"])
     assert len(episode["steps"]) > 1 and all(re.fullmatch(r"say ?[01]\n", step["prompt"]) for step in episode["steps"])
+    assert episode["steps"][-1]["closing"].startswith("say") and episode["steps"][-1]["reward"] == 1
 
 
 @pytest.mark.slow
@@ -124,19 +128,20 @@ def test_a_run_on_a_game_that_ignores_its_seed_resumes(tmp_path):
 @pytest.mark.slow
 def test_a_real_game_of_gem(tmp_path):
     pytest.importorskip("gem", reason="needs gem-llm, which .ci/run installs")
-    given = {
-        "env": "gym:gem:game:GuessTheNumber-v0-easy,max_number=5,max_turns=3,seeds=5",
-        "model": chat_model(tmp_path)[0].name,
-    }
-    config = make_config("gym", SMALL | given | {"learner.max_tokens": 4})
+    given = {"env": "gym:gem:game:Sudoku-v0-easy,max_turns=7,seeds=5", "model": chat_model(tmp_path)[0].name}
+    config = make_config("gym", SMALL | given | {"learner.max_tokens": 4, "rollout.episode_tokens": 16})
     engine, (goals,) = plan_run(config)
-    (game,), (opening,) = engine.env.start(np.array([[0, 2]]), 1)
-    steps = [game.step(f"\\boxed{{{guess}}}") for guess in (6, game.env.game_number)]
-    assert "between 1 and 5" in opening and [step.is_success(1) for step in steps] == [False, True]
+    assert len(set(engine.env.openings[0])) == 6  # each has its board
+    (game,), _ = engine.env.start(np.array([[0, 2]]), 1)
+    blanks = np.argwhere(np.array(game.env.board) == 0)
+    steps = [game.step(f"\\boxed{{{y + 1} {x + 1} {game.env.full_grid[y][x]}}}") for y, x in blanks]
+    totals = np.cumsum([step.reward for step in steps], dtype=np.float32)
+    assert [step.is_success(total, 1) for step, total in zip(steps, totals, strict=True)] == [False] * 5 + [True]
+    assert "current board" in steps[0].observation
 
     engine = load_weights(engine, config)
     state = advance(engine, with_rewards(engine, init_state(engine, goals, 0)), 10**6, 1)
-    assert engine.env.max_steps == 3 and state.episodes == 32
+    assert engine.env.max_steps == 7 and state.episodes == 32
     assert state.metrics.scalars["reward"] == pytest.approx(-0.1)  # GEM's price for a reply with no guess
 
 
