@@ -1,3 +1,4 @@
+import gc
 import gzip
 import json
 import os
@@ -6,6 +7,7 @@ import signal
 from pathlib import Path
 
 import jax
+import psutil  # which Orbax brings
 import pytest
 from hypothesis import settings
 
@@ -52,6 +54,15 @@ def hangups_are_heard():
     """Under nohup, runs and their subprocesses would ignore the SIGHUP that tests send. A handler is not inherited."""
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_memory():
+    """JAX keeps every program that a process has compiled, which over all the tests would fill the machine."""
+    yield
+    if psutil.Process().memory_info().rss > 4e9:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import subprocess
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ from magellax.envs import LittleZoo, spell
 from magellax.envs.games import GuessNumber, RandomLake
 from magellax.models import PAD
 from magellax.models.builtin import DecoderSettings, load_decoder
-from magellax.models.pretrained import describe_pretrained, load_pretrained
+from magellax.models.pretrained import describe_pretrained, random_weights
 from magellax.models.pretrained.chat import chat_template
 from magellax.models.pretrained.files import fetch
 from tests.models.pretrained.fixtures import ACCELERATOR, TINY_T5, edited_copy, load, padded, quick_jit
@@ -161,8 +162,12 @@ def test_the_tokens_are_those_of_the_chat_template(tmp_path):
 
 @needs_peer
 @pytest.mark.download
-def test_a_real_models_tokens_are_those_of_transformers():
-    backbone, frozen = load_pretrained(SMOLLM2)
+def test_a_real_models_tokens_are_those_of_transformers(tmp_path):
+    folder = edited_copy("llama", tmp_path, vocab_size=49_152)  # the tokens need none of the real weights
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(fetch(SMOLLM2, name), folder / name)
+    backbone, shapes = describe_pretrained(folder)
+    frozen = random_weights(shapes)
     engine = build(RandomLake(), backbone, frozen, constrained=True, turns=3, group_size=2)
     found, ours = zip(
         *chats(engine, collected(engine, backbone.init_adapters(frozen, jax.random.key(0)))[0]), strict=True
@@ -171,7 +176,6 @@ def test_a_real_models_tokens_are_those_of_transformers():
         "import json, sys, transformers; tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(sys.argv[1]);"
         "print(tokenizer.apply_chat_template(json.loads(sys.argv[2]), add_generation_prompt=True)['input_ids'])"
     )
-    folder = fetch(SMOLLM2, "tokenizer.json").parent  # as the peer is offline
     assert list(ours) == json.loads(subprocess.check_output([PEER_PYTHON, "-c", script, folder, json.dumps(found)]))
     assert max(map(len, found)) == 5
 

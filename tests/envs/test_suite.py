@@ -140,7 +140,7 @@ def test_skill_pays_on_good_ice_and_hardly_on_glassy_ice():
         value = np.zeros(env.lakes.shape)
         for _ in range(env.max_steps):
             after = np.select([env.lakes == frozen_lake.GOAL, env.lakes == frozen_lake.HOLE], [1, 0], value)
-            q = after[:, frozen_lake._MOVED]
+            q = after[:, frozen_lake.MOVED]
             value = choose(grip * q + (1 - grip) / 2 * (np.roll(q, 1, axis=2) + np.roll(q, -1, axis=2)), axis=2)
         starts = value[env.lakes == frozen_lake.START]
         return [starts[env.labels == label].mean() for label in range(3)]

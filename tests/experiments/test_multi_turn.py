@@ -128,7 +128,7 @@ def test_a_run_on_a_game_that_ignores_its_seed_resumes(tmp_path):
 @pytest.mark.slow
 def test_a_real_game_of_gem(tmp_path):
     pytest.importorskip("gem", reason="needs gem-llm, which .ci/run installs")
-    given = {"env": "gym:gem:game:Sudoku-v0-easy,max_turns=7,seeds=5", "model": chat_model(tmp_path)[0].name}
+    given = {"env": "gym:gem:game:Sudoku-v0-easy,max_turns=12,seeds=5", "model": chat_model(tmp_path)[0].name}
     config = make_config("gym", SMALL | given | {"learner.max_tokens": 4, "rollout.episode_tokens": 16})
     engine, (goals,) = plan_run(config)
     assert len(set(engine.env.openings[0])) == 6  # each has its board
@@ -136,27 +136,30 @@ def test_a_real_game_of_gem(tmp_path):
     blanks = np.argwhere(np.array(game.env.board) == 0)
     steps = [game.step(f"\\boxed{{{y + 1} {x + 1} {game.env.full_grid[y][x]}}}") for y, x in blanks]
     totals = np.cumsum([step.reward for step in steps], dtype=np.float32)
-    assert [step.is_success(total, 1) for step, total in zip(steps, totals, strict=True)] == [False] * 5 + [True]
+    assert [step.is_success(total, 1) for step, total in zip(steps, totals, strict=True)] == [False] * (
+        len(steps) - 1
+    ) + [True]
     assert "current board" in steps[0].observation
 
     engine = load_weights(engine, config)
     state = advance(engine, with_rewards(engine, init_state(engine, goals, 0)), 10**6, 1)
-    assert engine.env.max_steps == 7 and state.episodes == 32
+    assert engine.env.max_steps == 12 and state.episodes == 32
     assert state.metrics.scalars["reward"] == pytest.approx(-0.1)  # GEM's price for a reply with no guess
 
 
 @pytest.mark.slow
 def test_a_run_in_jax_learns_resumes_exactly_and_shows_its_conversations(tmp_path, capsys):
     settings = SMALL | {
-        "env": "guess-number,highest=3,turns=2",
+        "env": "guess-number,highest=4,turns=4",
         "devices": 2,
         "evaluation.every": 2400,
         "evaluation.held_out": 0,
     }
+    settings |= {"learner.decay_updates": 160.0}
     config = make_config("multi-turn", settings | {"episodes": 4800})
     compiled = Programs(config)
     whole = train_with(compiled, config, tmp_path / "whole", quiet=True)
-    assert whole["success/train/guess"] > 0.8 and whole["invalid_actions"] == 0  # with no hint it would be 2/3
+    assert whole["success/train/guess"] > 0.9 and whole["invalid_actions"] == 0  # random guesses get 0.68
     for episodes in (2400, 4800):
         resumed = train_with(
             compiled, make_config("multi-turn", settings | {"episodes": episodes}), tmp_path / "cut", quiet=True
