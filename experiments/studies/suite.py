@@ -16,9 +16,9 @@ from magellax.experiments.studies.study import Arm, Settings, Study
 
 MIN_GAIN = 0.2  # of the oracle over uniform draws, for a task to count
 MAX_HARM = 0.02  # on the control
-EVALUATIONS = 10
+EVALUATIONS, SEEDS = 10, 5
 UNIFORM, ORACLE, DEFAULT, CONTROL = "uniform", "oracle", "default", "flashcards"
-BASELINES = (UNIFORM, "ek-uniform", ORACLE, DEFAULT, "balanced", "magellan")
+BASELINES = (UNIFORM, "ek-uniform", ORACLE, DEFAULT, "balanced", "magellan", "learnability", "plr", "syllabus-lp")
 PPO_ORACLE = "oracle with PPO"  # so that a weak default learner cannot lower the bar
 
 
@@ -52,9 +52,10 @@ def arms(base: Settings) -> Iterator[Arm]:
             chosen: dict[str, Any] = {} if baseline == DEFAULT else {"curriculum": baseline}
             if baseline == "magellan":  # the paper's schedule in steps, as an update here has four times its steps
                 chosen |= {"curriculum.epsilon_decay": 80.0} | ({} if task.listed else {"curriculum.pool_size": 4096})
-            yield Arm(f"{name}: {baseline}", {**common, **chosen})
+            more = baseline == DEFAULT or (name, baseline) == (CONTROL, UNIFORM)  # the control's gap is paired
+            yield Arm(f"{name}: {baseline}", {**common, **chosen}, range(2 * SEEDS if more else SEEDS))
         if "preset" not in task.settings:  # its learner chooses actions
-            yield Arm(f"{name}: {PPO_ORACLE}", {**common, "curriculum": ORACLE, **_PPO})
+            yield Arm(f"{name}: {PPO_ORACLE}", {**common, "curriculum": ORACLE, **_PPO}, range(SEEDS))
 
 
 def record(run: Finished) -> Record:

@@ -78,18 +78,18 @@ def test_arms_of_a_task_differ_only_in_their_curriculum():
         own = [dict(arm.settings) for arm in arms if arm.label.startswith(f"{name}: ") and "PPO" not in arm.label]
         each = [make_config(one.pop("preset", "default"), one).settings() for one in own]
         rest = [{key: x for key, x in one.items() if not key.startswith("curriculum")} for one in each]
-        assert len(rest) == 7 and all(one == rest[0] for one in rest)
+        assert len(rest) == 10 and all(one == rest[0] for one in rest)
 
 
 @pytest.mark.parametrize(
     ("flags", "left"),
     [
-        ([], "0 of 165"),
-        (["--curriculum", "frontier"], "24 of 189"),
-        (["--curriculum", "frontier", "--seeds", "4"], "87 of 252"),
-        (["--retrain", "--only", "chain", "sokoban: magellan"], "24 of 165"),
-        (["--retrain"], "165 of 165"),
-        (["--first-seed", "1"], "165 of 165"),
+        ([], "0 of 440"),
+        (["--curriculum", "frontier"], "45 of 485"),
+        (["--curriculum", "frontier", "--seeds", "6"], "118 of 522"),
+        (["--retrain", "--only", "chain", "sokoban: magellan"], "60 of 440"),
+        (["--retrain"], "440 of 440"),
+        (["--first-seed", "1"], "440 of 440"),
         (["--curriculum", "frontier", "--quick"], "6 of 6"),
     ],
 )
@@ -100,13 +100,13 @@ def test_only_what_the_stored_baselines_lack_is_trained(flags, left, tmp_path, c
 
 def test_baselines_of_other_settings_are_never_taken(tmp_path, capsys):
     run_study("suite", tmp_path, settings={"base": {"estimator.batch_size": 8}}, dry_run=True)
-    assert "165 of 165 runs to train" in capsys.readouterr().out
+    assert "440 of 440 runs to train" in capsys.readouterr().out
 
 
 def test_retraining_gives_back_the_baselines_that_a_folder_took(tmp_path, capsys):
     shutil.copy(suite.STUDY.baselines, tmp_path / "results.json")
     run_study("suite", tmp_path, retrain=True, dry_run=True)
-    assert "165 of 165 runs to train" in capsys.readouterr().out
+    assert "440 of 440 runs to train" in capsys.readouterr().out
 
 
 def test_the_baselines_were_trained_under_todays_defaults():
