@@ -1,5 +1,6 @@
 """The model's side of a conversation, which is the same whether JAX or Python gives the messages."""
 
+import dataclasses
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -53,15 +54,13 @@ def make_script(
 ) -> Script:
     """Lay out conversations whose messages, without the template, have at most so many tokens."""
     frame, turns = converser(agent).frame(), rollout.turns_in(env)
-    sampling = agent.sampling
-    thought = Sampling(rollout.thinking, sampling.temperature, sampling.top_k, sampling.top_p, sampling.stops)
     return Script(
         frame=frame,
         turns=turns,
         window=rollout.window if (rollout.window or turns) < turns - 1 else None,
         opening=len(frame.opening) + opening + len(frame.to_reply),
         message=len(frame.to_message) + message + len(frame.to_reply),
-        thought=thought if rollout.thinking else None,
+        thought=dataclasses.replace(agent.sampling, max_tokens=rollout.thinking) if rollout.thinking else None,
         cue=tuple(encode(agent.backbone.tokenizer, CUE)) if rollout.thinking else (),
         action=action,
         constrained=rollout.constrained,

@@ -36,10 +36,10 @@ def join_rows(rows: Iterable[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     return np.array(tokens, np.int32), np.array(lengths, np.int32)
 
 
-def compact(tokens: jax.Array, length: int) -> jax.Array:
-    """Moves the tokens[..., slots] that are not `PAD` to the left, in int32[..., length]."""
-    place = jnp.where(tokens == PAD, length, jnp.cumsum(tokens != PAD, axis=-1) - 1)
-    blank = jnp.full((*tokens.shape[:-1], length), PAD, jnp.int32)
+def compact(tokens: jax.Array, length: int, pad: int = PAD) -> jax.Array:
+    """Moves the tokens[..., slots] that are not `pad` to the left, in int32[..., length]."""
+    place = jnp.where(tokens == pad, length, jnp.cumsum(tokens != pad, axis=-1) - 1)
+    blank = jnp.full((*tokens.shape[:-1], length), pad, jnp.int32)
     return jnp.put_along_axis(blank, place, tokens, axis=-1, inplace=False, mode="drop")
 
 

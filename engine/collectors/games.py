@@ -99,9 +99,8 @@ def _goals_at_once(agent: WritingAgent, goals: int, group: int) -> int:
 def _play(agent: WritingAgent, env: GymGames, pending: Pending, rows: np.ndarray, group: int) -> Any:
     """Play `group` episodes of each goal. Every array of the replies and the dialogue begins with [goals, group]."""
     size = _goals_at_once(agent, len(rows), group)
-    order = np.arange(len(rows) + -len(rows) % size).reshape(
-        -1, size
-    )  # the last goals repeat, so that one shape serves
+    # The last part is filled with the first goals again, so that one shape serves.
+    order = np.arange(len(rows) + -len(rows) % size).reshape(-1, size)
     keys = jax.random.split(jax.random.wrap_key_data(pending.key), order.size * group).reshape(len(order), -1)
     parts = [_play_some(agent, env, pending.policy, rows[some % len(rows)], keys[n]) for n, some in enumerate(order)]
     return jax.tree.map(lambda *x: np.concatenate(x).reshape(-1, group, *x[0].shape[1:])[: len(rows)], *parts)

@@ -147,8 +147,7 @@ class Writing(Collector):
 
         def verify(row: jax.Array, tokens: jax.Array) -> jax.Array:
             spelled = table[tokens].ravel()  # PAD reads the last row, which is blank
-            packed = compact(jnp.where(spelled == BLANK, PAD, spelled), len(spelled))
-            return env.verify(row, jnp.where(packed == PAD, BLANK, packed))
+            return env.verify(row, compact(spelled, len(spelled), BLANK))
 
         return jax.vmap(lambda row, group: jax.vmap(partial(verify, row))(group))(rows, tokens)
 

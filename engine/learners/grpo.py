@@ -250,7 +250,7 @@ def group_advantages(reward: jax.Array, counted: jax.Array, *, scaled: bool) -> 
 
 
 def step_advantages(turns: Turns, discount: float, *, scaled: bool) -> jax.Array:
-    """GiGPO's (arXiv 2505.10978, eq. 5 to 7): each turn's return against those of its group that share its anchor."""
+    """GiGPO's (arXiv 2505.10978): each turn's return against those of its group that share its anchor."""
     reward = jnp.moveaxis(turns.reward, -1, 0)
     zeros = jnp.zeros_like(reward)
     returns = generalized_advantage(

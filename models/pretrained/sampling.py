@@ -63,13 +63,16 @@ def write(
     def continues(fewer: int, size: int, loop: _Loop) -> jax.Array:
         return (max_over_vmap((loop.last != PAD).sum()) > fewer) & (loop.length <= size)
 
+    def by_completion(loop: _Loop) -> Completions:
+        return jax.tree.map(lambda x: jnp.moveaxis(x[: sampling.max_tokens], 0, -1), loop.written)
+
     zeros = jnp.zeros((1 + slots, *cache.packing.row.shape))
     blank = Completions(jnp.full(zeros.shape, PAD, jnp.int32), zeros, zeros)
     loop = add(_Loop(blank, first.tokens, cache, jnp.int32(0)), first, first.tokens != PAD)
-    widths = row_counts(len(first.tokens), slots)
     if slots == stride:  # one stride is all, so no check could save anything
-        loop, widths = jax.lax.fori_loop(0, stride, partial(one_token, slots), loop), []
-    for halvings, (rows, fewer) in enumerate(zip(widths, [*widths[1:], 0], strict=False)):
+        return by_completion(jax.lax.fori_loop(0, stride, partial(one_token, slots), loop))
+    widths = row_counts(len(first.tokens), slots)
+    for halvings, (rows, fewer) in enumerate(zip(widths, [*widths[1:], 0], strict=True)):
         if halvings:
             kept = jnp.argsort(loop.last == PAD, stable=True)[:rows]
             loop = loop._replace(last=loop.last[kept], cache=loop.cache.keep(kept))
@@ -79,7 +82,7 @@ def write(
             # At most, the loops with all the rows write every token, and the others then write none.
             with bounded_loop(0 if halvings else (size - start) // stride):
                 loop = jax.lax.while_loop(partial(continues, fewer, size), strides, loop)
-    return jax.tree.map(lambda x: jnp.moveaxis(x[: sampling.max_tokens], 0, -1), loop.written)
+    return by_completion(loop)
 
 
 def write_option(
