@@ -1,7 +1,7 @@
 """The default learner: advantage actor-critic with self-imitation learning (after Oh et al., 2018)."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,8 @@ class SIL(SuccessReplay):
     """The weight of imitating actions that did as well as the best Q promised."""
     entropy_weight: float = traced(0.012)
     """The coefficient of the entropy bonus."""
+
+    rehearses_luck: ClassVar[bool] = False
 
     def passes(self, rollout: RolloutSettings) -> Passes:
         played = rollout.envs * rollout.steps

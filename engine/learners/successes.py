@@ -1,6 +1,6 @@
 """Replay for sparse rewards: every transition, and a second buffer of the successes that surprised the critic."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import optax
 
 from magellax.engine.agent import Agent, Network
 from magellax.engine.buffers import Ring, weighted_draw, where_rows
+from magellax.engine.learners.luck import Results, n_step_marks
 from magellax.engine.learners.returns import (
     Transition,
     blank_steps,
@@ -54,6 +55,7 @@ class Success(NamedTuple):
     transition: Transition
     achieved: jax.Array  # the discounted return that followed it
     priority: jax.Array
+    marks: jax.Array | None = None  # of its steps, where luck is told from skill
 
 
 class ReplayState(NamedTuple):
@@ -62,6 +64,7 @@ class ReplayState(NamedTuple):
     waiting: Rollout  # the latest steps, whose returns are not yet known
     replay: Ring[Transition]
     successes: Ring[Success]
+    results: Results | None = None
 
     def online(self, policy: Network) -> Network:
         return jax.tree.map(jnp.add, policy, self.online_offset)
@@ -110,14 +113,19 @@ class SuccessReplay(OptimizerSettings):
     schedule: Schedule = static("inverse-sqrt")
     """How the learning rate decays after the warm-up."""
 
+    rehearses_luck: ClassVar[bool] = True  # replaying a gamble's wins, and not its losses, makes it look sure
+
     def init(self, policy: Network, rollout: Rollout) -> ReplayState:
         transition = example_transition(rollout)
+        marks = None if self.rehearses_luck else jnp.zeros((self.n_step, 2), jnp.uint32)
+        success = Success(transition, transition.reward, transition.reward, marks)
         return ReplayState(
             online_offset=jax.tree.map(jnp.zeros_like, policy),
             adam=adam_init(policy),
             waiting=blank_steps(rollout, self.n_step + self.horizon - 1),
             replay=Ring.empty(transition, self.replay_size),
-            successes=Ring.empty(Success(transition, transition.reward, transition.reward), self.rehearsal_size),
+            successes=Ring.empty(success, self.rehearsal_size),
+            results=None if self.rehearses_luck else Results.empty(),
         )
 
     def q_values(self, critic: jax.Array) -> jax.Array:
@@ -128,10 +136,13 @@ class SuccessReplay(OptimizerSettings):
         admit_key, replay_key, rehearse_key = jax.random.split(key, 3)
         state = self._store(state, rollout, admit_key)
 
+        priority, marks = state.successes.rows.priority, state.successes.rows.marks
+        if state.results is not None and marks is not None:  # a step may have proved to be a gamble since it entered
+            priority *= ~state.results.lucky(marks)
         # Early on, a handful of successes must not fill their whole share of every batch.
-        count = jnp.minimum(self.rehearsal_share * self.batch_size, state.successes.size)
+        count = jnp.minimum(self.rehearsal_share * self.batch_size, jnp.count_nonzero(priority))
         rehearsed = jnp.arange(self.batch_size) < count
-        slots = weighted_draw(rehearse_key, state.successes.rows.priority, self.batch_size)
+        slots = weighted_draw(rehearse_key, priority, self.batch_size)
         successes = state.successes.at(slots)
         reach = jnp.where(jnp.arange(self.batch_size) % 2, self.recent_size, self.replay_size)
         batch = where_rows(rehearsed, successes.transition, state.replay.sample_within(replay_key, reach))
@@ -151,8 +162,13 @@ class SuccessReplay(OptimizerSettings):
         achieved = discounted_return(reward, done, gamma, self.n_step + self.horizon, starts)[0].ravel()
         q = window.q[:starts].ravel()
         admitted = real & (jax.random.uniform(key, q.shape) < surprise(q, achieved) ** 2)
+        results, marks = None, None
+        if state.results is not None:
+            results, marks = state.results.recorded(rollout), n_step_marks(window, starts, self.n_step)
+            admitted &= ~results.lucky(marks)
         return state._replace(
             waiting=waiting,
+            results=results,
             replay=state.replay.add(transitions, real),
-            successes=state.successes.add(Success(transitions, achieved, _priority(q, achieved)), admitted),
+            successes=state.successes.add(Success(transitions, achieved, _priority(q, achieved), marks), admitted),
         )
