@@ -11,15 +11,18 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from magellax.models.pretrained.packing import Packing
+from magellax.models.pretrained.packing import Dense, Packing
 
 Rows = Any  # a tree of float arrays [rows, ...]
 
 # (rows, frozen, adapters) -> rows, with no row affecting another, and closed over no array. The backward pass keeps a
 # stage's inputs and recomputes the rest, so a stage should *end* with its matmuls, which are then never recomputed.
 Stage = Callable[[Rows, Any, Any], Rows]
+
+_MIN_RAGGED, _LENGTHS = 128, 4  # slots, under which a loop costs more than padding; and the sizes that are compiled
 
 
 def map_module_rows(
@@ -52,6 +55,22 @@ def map_rows(stages: Sequence[Stage], rows: Rows, frozen: Any, adapters: Any, *,
         remat = partial(jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
         return _chain([remat(stage) for stage in stages], frozen, adapters, rows)[0]
     return _blockwise(tuple(stages), block, max_over_vmap((count + block - 1) // block), rows, frozen, adapters)
+
+
+def is_ragged(packing: Packing, slots: int) -> bool:
+    """Whether texts of so many slots should attend one at a time, by `map_by_length`."""
+    return not isinstance(packing, Dense) and slots >= _MIN_RAGGED
+
+
+def map_by_length(function: Callable[[int, Any], jax.Array], slots: int, lengths: jax.Array, texts: Any) -> jax.Array:
+    """Maps `function(size, text)` over texts, each at a static size that holds its length. A length of 0 gives zeros."""
+    sizes = [-(-slots * part // _LENGTHS) for part in range(1, _LENGTHS + 1)]
+    # Checkpointed, or each branch would return zeros for what all the others keep for their gradients.
+    branches = [jax.checkpoint(partial(function, size), prevent_cse=False) for size in sizes]
+    result = jax.eval_shape(branches[0], jax.tree.map(lambda x: x[0], texts))
+    choices = [lambda _: jnp.zeros(result.shape, result.dtype), *branches]
+    choice = (lengths[:, None] > np.array([0, *sizes[:-1]])).sum(axis=1)
+    return jax.lax.map(lambda row: jax.lax.switch(max_over_vmap(row[0]), choices, row[1]), (choice, texts))
 
 
 @jax.custom_batching.custom_vmap

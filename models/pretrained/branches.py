@@ -16,6 +16,7 @@ from magellax.models.attention import MASKED, Mask, attend
 from magellax.models.device import Kernel
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
+from magellax.models.pretrained.blocks import is_ragged, map_by_length
 from magellax.models.pretrained.cost import AttentionWeights
 from magellax.models.pretrained.layers import matmul
 from magellax.models.pretrained.packing import Packing, take
@@ -50,6 +51,7 @@ def read_tree(
     view = stack.views(packing.to_rows(jnp.concatenate(own, axis=1)), lambda size: [mask(size) for mask in masks])
     memory = stack.memory(encoded, packing, absorbed=packing.row.shape[1] == 1)
     weights = attention_weights(arch, config.kernel, before, count)
+    filled = (branches != PAD).sum(axis=-1) if is_ragged(packing, count) else None
 
     def step(layer: Layer, x: jax.Array, local: Any) -> tuple[jax.Array, KV]:
         angles, masks = view(local)
@@ -59,7 +61,7 @@ def read_tree(
             if weights == "unformed":
                 attended = _attend_causal(q, k, v, lengths, branches.shape, arch.attention_scale)
             else:
-                attended = _attend_plain(q, k, v, masks, branches.shape, arch.attention_scale)
+                attended = _attend_plain(q, k, v, masks, branches.shape, arch.attention_scale, filled)
             cached = KV(*(jnp.moveaxis(x[:, :before], 2, 0) for x in (k, v)))
             return packing.to_rows(attended.reshape(*packing.row.shape, -1)), cached
 
@@ -103,8 +105,13 @@ def _join(stems: jax.Array, branches: jax.Array) -> jax.Array:
     return jnp.concatenate([x.reshape(len(x), -1, *x.shape[3:]) for x in (stems, branches)], axis=1)
 
 
-def _attend_plain(q: jax.Array, k: jax.Array, v: jax.Array, masks: Any, shape: Any, scale: float) -> jax.Array:
-    """Attention of q[prompts, slots, heads, head_width], by matrix products."""
+def _attend_plain(
+    q: jax.Array, k: jax.Array, v: jax.Array, masks: Any, shape: Any, scale: float, filled: jax.Array | None
+) -> jax.Array:
+    """Attention of q[prompts, slots, heads, head_width], by matrix products.
+
+    Given the tokens that are filled[prompts, group], it skips most of each branch's padding.
+    """
     key_heads, head_width = k.shape[2:]
 
     def by_head(x: jax.Array) -> jax.Array:  # [prompts, key heads, branches, heads of each, slots, head_width]
@@ -126,7 +133,21 @@ def _attend_plain(q: jax.Array, k: jax.Array, v: jax.Array, masks: Any, shape: A
 
     stems, branches = zip(*(_split(x, shape) for x in (q, k, v)), strict=True)
     attended = attend_part(*stems, masks[0])
-    return _join(attended, attend_part(*branches, masks[1], *stems[1:])) if branches[0].size else attended[:, 0]
+    if not branches[0].size:
+        return attended[:, 0]
+    if filled is None:
+        return _join(attended, attend_part(*branches, masks[1], *stems[1:]))
+    (prompts, group, count), before = shape, attended.shape[2]
+
+    def attend_one(size: int, branch: Any) -> jax.Array:
+        prompt, own = branch
+        bias, *past = (x[prompt][None] for x in (masks[1], *stems[1:]))
+        q, k, v = (x[None, None, :size] for x in own)
+        found = attend_part(q, k, v, bias[..., :size, : before + size], *past)[0, 0]
+        return jnp.pad(found, ((0, count - size), (0, 0), (0, 0)))
+
+    each = jnp.repeat(jnp.arange(prompts), group), [x.reshape(-1, *x.shape[2:]) for x in branches]
+    return _join(attended, map_by_length(attend_one, count, filled.ravel(), each).reshape(branches[0].shape))
 
 
 def _attend_causal(q: jax.Array, k: jax.Array, v: jax.Array, lengths: Any, shape: Any, scale: float) -> jax.Array:

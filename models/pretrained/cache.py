@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.models.lexicon import PAD
+from magellax.models.pretrained.blocks import is_ragged, map_by_length
 from magellax.models.pretrained.branches import KV, visibility
 from magellax.models.pretrained.layers import matmul
 from magellax.models.pretrained.packing import Packing
@@ -85,15 +86,29 @@ def read_more(model: Transformer, stem: Stem, tokens: jax.Array, packing: Packin
         slots = packing.to_slots(rows).reshape(stems, count, arch.key_heads, -1, arch.head_width)
         return slots.transpose(2, 0, 3, 1, 4)
 
+    def attend(q: jax.Array, past: KV, new: KV, bias: jax.Array) -> jax.Array:
+        held = past.keys.shape[-2]
+        logits = [matmul("hbrqd,hbkd->hbrqk", q, part.keys, jnp.float32) for part in (past, new)]
+        weights = jax.nn.softmax(jnp.concatenate(logits, axis=-1) * arch.attention_scale + bias)
+        attended = matmul("hbrqk,hbkd->hbrqd", weights[..., :held], past.values, jnp.float32)
+        return attended + matmul("hbrqk,hbkd->hbrqd", weights[..., held:], new.values, jnp.float32)
+
+    def attend_each(q: jax.Array, past: KV, new: KV, bias: jax.Array) -> jax.Array:
+        def one(size: int, index: jax.Array) -> jax.Array:
+            own: Any = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1, axis=1), (q, past, new))
+            seen = jnp.concatenate([bias[index][..., :size], bias[index][..., before:]], axis=-1)
+            return attend(own[0], jax.tree.map(lambda x: x[:, :, :size], own[1]), own[2], seen)[:, 0]
+
+        # A stem that has ended, or that repeats another, has no rows of its own.
+        owns = jnp.zeros(stems, bool).at[packing.slot // count].set(True, mode="drop")
+        return map_by_length(one, before, owns * jnp.maximum(stem.lengths, 1), jnp.arange(stems)).swapaxes(0, 1)
+
     def step(layer: Layer, x: jax.Array, local: Any, past: KV) -> tuple[jax.Array, KV]:
         angles, bias = view(local)
 
         def pattern(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, KV]:
-            q, new = by_head(q), KV(by_head(k)[:, :, 0], by_head(v)[:, :, 0])
-            logits = [matmul("hbrqd,hbkd->hbrqk", q, part.keys, jnp.float32) for part in (past, new)]
-            weights = jax.nn.softmax(jnp.concatenate(logits, axis=-1) * arch.attention_scale + bias)
-            attended = matmul("hbrqk,hbkd->hbrqd", weights[..., :before], past.values, jnp.float32)
-            attended += matmul("hbrqk,hbkd->hbrqd", weights[..., before:], new.values, jnp.float32)
+            new = KV(by_head(k)[:, :, 0], by_head(v)[:, :, 0])
+            attended = (attend_each if is_ragged(packing, before) else attend)(by_head(q), past, new, bias)
             return packing.to_rows(attended.transpose(1, 3, 0, 2, 4).reshape(stems, count, -1).astype(q.dtype)), new
 
         return layer(x, packing, angles, pattern, None)

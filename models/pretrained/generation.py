@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -15,7 +15,7 @@ from magellax.models.backbone import Cost, Weights, check_tokens
 from magellax.models.device import Device, Kernel
 from magellax.models.lexicon import PAD
 from magellax.models.pretrained.architecture import Architecture
-from magellax.models.pretrained.branches import attention_weights, read_tree
+from magellax.models.pretrained.branches import KV, attention_weights, read_tree
 from magellax.models.pretrained.cache import Cache, Stem, read_more, read_next
 from magellax.models.pretrained.cost import AttentionWeights
 from magellax.models.pretrained.layers import matmul
@@ -26,6 +26,11 @@ from magellax.models.pretrained.vocabulary import masked_logits
 from magellax.models.writing import Completions, Context, Frame, Sampling, Targets, draw_tokens, next_options
 
 _KEYS_APART = 2**16  # between the completions of a group, which each fold their slots into the prompt's key
+
+
+class _Held(NamedTuple):
+    cached: KV
+    twin: jax.Array  # int32[texts]: the same for texts that have read the same
 
 
 class Generator:
@@ -91,15 +96,20 @@ class Generator:
         states, stem = self._read(self.bind(frozen, adapters), prompt, jnp.zeros((len(prompt), 1, 0), jnp.int32))
         padding = [(0, 0)] * 3 + [(0, room), (0, 0)]
         cached = jax.tree.map(lambda x: jnp.repeat(jnp.pad(x, padding), group, axis=2), stem.cached)
-        return Context(cached, jnp.repeat(stem.lengths, group), jnp.repeat(states[:, 0, 0], group, axis=0))
+        held = _Held(cached, jnp.arange(len(prompt) * group) // group * group)
+        return Context(held, jnp.repeat(stem.lengths, group), jnp.repeat(states[:, 0, 0], group, axis=0))
 
     def extend(self, frozen: Weights, adapters: Weights, context: Context, tokens: jax.Array) -> Context:
         """See `Converses`."""
-        packing = self.packing(tokens, tokens[:, None, :0], causal=False)
+        # Marked with their history, texts share rows only as far as all that they have read is the same.
+        marked = jnp.where(tokens == PAD, PAD, tokens + self.architecture.vocabulary * context.cache.twin[:, None])
+        packing = self.packing(marked, marked[:, None, :0])
         rows, stem = read_more(self.bind(frozen, adapters), _stem(context), tokens, packing)
         added = stem.lengths - context.lengths
-        last = take(rows, packing.row[jnp.arange(len(tokens)), added - 1])
-        return Context(stem.cached, stem.lengths, jnp.where(added[:, None] > 0, last, context.state))
+        end = packing.row[jnp.arange(len(tokens)), added - 1]
+        twin = jnp.where(added > 0, (end[:, None] == end).argmax(axis=1), jnp.arange(len(tokens)))
+        state = jnp.where(added[:, None] > 0, take(rows, end), context.state)
+        return Context(_Held(stem.cached, jnp.where(added.any(), twin, context.cache.twin)), stem.lengths, state)
 
     def reply(
         self, frozen: Weights, adapters: Weights, context: Context, keys: jax.Array, sampling: Sampling, asked: Any
@@ -233,7 +243,7 @@ class Generator:
 
 
 def _stem(context: Context) -> Stem:
-    return Stem(context.cache, context.lengths, None)
+    return Stem(context.cache.cached, context.lengths, None)
 
 
 def _reader(model: Transformer, stem: Stem) -> Callable[..., tuple[jax.Array, Cache]]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
+from jax.flatten_util import ravel_pytree
 
 from magellax.engine import AgentSettings, Engine, GroupSettings, Network
 from magellax.engine.collectors import GoalSource, acting
@@ -21,7 +22,7 @@ from magellax.envs import LittleZoo, spell
 from magellax.envs.games import GuessNumber, RandomLake
 from magellax.models import PAD
 from magellax.models.builtin import DecoderSettings, load_decoder
-from magellax.models.pretrained import describe_pretrained, random_weights
+from magellax.models.pretrained import blocks, describe_pretrained, random_weights
 from magellax.models.pretrained.chat import chat_template
 from magellax.models.pretrained.files import fetch
 from tests.models.pretrained.fixtures import ACCELERATOR, TINY_T5, edited_copy, load, padded, quick_jit
@@ -108,11 +109,15 @@ def logits_afresh(backbone, frozen, adapters, texts):
     [
         ("llama", None, {"constrained": True}),
         ("llama", None, {"thinking": 3}),
+        ("gemma3", None, {"constrained": True, "group_size": 8, "window": 2}),
         ("gemma3", ACCELERATOR, {"constrained": True, "thinking": 2, "window": 2}),
     ],
-    ids=["constrained", "free", "window"],
+    ids=["constrained", "free", "twins", "window"],
 )
-def test_sampling_and_training_both_give_the_probabilities_of_the_whole_history(name, device, rollout, tmp_path):
+def test_sampling_and_training_both_give_the_probabilities_of_the_whole_history(
+    name, device, rollout, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(blocks, "_MIN_RAGGED", 1 if "constrained" in rollout else 10**6)
     backbone, frozen, adapters = chat_model(tmp_path, name, device)
     engine = build(GUESS, backbone, frozen, list_actions="first", **rollout)
     answered, batch, trained = collected(engine, adapters)
@@ -135,6 +140,22 @@ def test_sampling_and_training_both_give_the_probabilities_of_the_whole_history(
         row[token] - np.logaddexp.reduce(row[among]) for row, (_, token, among, _) in zip(logits, cases, strict=True)
     ]
     np.testing.assert_allclose([case[3] for case in cases], wanted, atol=2e-4)
+
+
+def test_attending_to_each_episode_by_its_length_changes_no_gradient(tmp_path, monkeypatch):
+    backbone, frozen, adapters = chat_model(tmp_path)
+    engine = build(GUESS, backbone, frozen, list_actions="first", constrained=True)
+    monkeypatch.setattr(blocks, "_MIN_RAGGED", 1)
+    batch = collected(engine, adapters)[1]
+    batch = batch._replace(advantage=np.random.default_rng(0).normal(size=batch.advantage.shape).astype(np.float32))
+
+    def gradient():
+        return ravel_pytree(quick_jit(lambda a: engine.learner.gradient(engine.agent, a, batch, None)[1])(adapters))[0]
+
+    ragged = gradient()
+    monkeypatch.setattr(blocks, "_MIN_RAGGED", 10**6)
+    assert np.abs(ragged).max() > 1e-3
+    np.testing.assert_allclose(ragged, gradient(), atol=1e-5)
 
 
 def chats(engine, answered):
