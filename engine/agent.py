@@ -77,9 +77,10 @@ class Agent(struct.PyTreeNode):
         whole = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.frozen))
         return whole / self.batching.size(MODEL)
 
-    def policy_cost(self, prompt_tokens: int, candidates: int) -> Cost:
-        """The backbone's cost for one decision."""
-        return self.backbone.cost(prompt_tokens, candidates, self.lexicon.candidate_length)
+    def policy_cost(self, prompt_tokens: int, candidates: int, following: int | None = None) -> Cost:
+        """The backbone's cost for one decision, with so many tokens `following` its prompt, or the most."""
+        each = self.lexicon.candidate_length if following is None else -(-following // candidates)
+        return self.backbone.cost(prompt_tokens, candidates, each)
 
     def trained_at_once(self, steps: int) -> int:
         """The rows in one gradient pass, for a rollout of this many steps."""

@@ -21,7 +21,7 @@ from orbax.checkpoint._src.serialization import tensorstore_utils
 from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, CustomSteps, LatestN
 
 from magellax.engine.state import Engine, TrainState
-from magellax.engine.step import initial_state
+from magellax.engine.step import untaught_state
 from magellax.envs import GoalSpace
 from magellax.models.pretrained import Pretrained
 from magellax.models.pretrained.loading import merged_weights
@@ -72,7 +72,7 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
 def state_template(engine: Engine, goals: GoalSpace) -> TrainState:
     """Give the shapes, types and placement of a state, with nothing allocated."""
     batching = engine.agent.batching
-    shapes = jax.eval_shape(initial_state, engine, *batching.place((goals, np.uint32(0))))
+    shapes = jax.eval_shape(untaught_state, engine, *batching.place((goals, np.uint32(0))))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=batching.sharding), shapes)
 
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from magellax.engine.agent import Agent, Network
@@ -18,7 +19,6 @@ from magellax.models.backbone import Weights
 from magellax.models.device import FORWARD_FACTOR
 from magellax.models.heads import Head
 
-_TYPICAL_GROUP = 4  # for estimates of arithmetic, as the agent is not told the rollout's size
 _SAMPLED_FACTOR = 8  # completions that are sampled at once, for each of a micro-batch that is set
 _MAX_SAMPLED_TOKENS = 2**14  # in the completions of a prompt that must be sampled together
 
@@ -99,6 +99,7 @@ class WritingAgent(Agent):
     sampling: Sampling = static()
     success_reward: float = struct.field(pytree_node=False, default=1.0)
     script: Script | None = struct.field(pytree_node=False, default=None)  # if it takes many turns
+    group: int = struct.field(pytree_node=False, default=1)  # the episodes that share a prompt, for estimates
 
     @property
     def prompt_tokens(self) -> int:
@@ -123,8 +124,9 @@ class WritingAgent(Agent):
             return Network(self.backbone.init_adapters(self.frozen, key), None)
         return super().init_network(head, key)
 
-    def policy_cost(self, prompt_tokens: int, candidates: int) -> Cost:
-        cost = self.model.completion_cost(prompt_tokens, _TYPICAL_GROUP, self.sequence_tokens)
+    def policy_cost(self, prompt_tokens: int, candidates: int, following: int | None = None) -> Cost:
+        tokens = self.sequence_tokens if following is None else -(-following // self.sequences)
+        cost = self.model.completion_cost(prompt_tokens, self.group * self.sequences, tokens)
         return Cost(self.sequences * cost.forward_flops, self.sequences * cost.backward_flops, cost.backward_bytes)
 
     def training_split(self, group: int) -> Split:
@@ -186,6 +188,13 @@ class WritingAgent(Agent):
         score, targets = cast(Converses, self.model).target_log_probabilities, self.script.targets(written, reading)
         found = score(self.frozen, adapters, prompts, reading.tokens, targets, heat)
         return jnp.concatenate(found, axis=-1).reshape(written.shape)
+
+    def cut_off(self, tokens: Any) -> Any:
+        """bool[...]: whether the answer, or any action, in an episode's tokens[..., turns * slots] did not end."""
+        script = self.script
+        last = tokens.reshape(*tokens.shape[:-1], script.turns if script else 1, -1)[..., -1]
+        stops = np.array([PAD, *(script.action if script else self.sampling).stops], np.int32)
+        return (last[..., None] != stops).all(axis=-1).any(axis=-1)
 
     def text_of(self, tokens: Any) -> str:
         """Decode one completion on the host, without the token that stopped it."""

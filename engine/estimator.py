@@ -49,8 +49,10 @@ class Estimator(OptimizerSettings):
     def trains_adapters(self) -> bool:
         return self.adapters in ("separate", "shared")
 
-    def init(self, agent: Agent, policy: Network, prompt: jax.Array, key: jax.Array) -> EstimatorState:
-        network = self._with_shared_adapters(agent.init_network(agent.competence_head, key), policy)
+    def init(
+        self, agent: Agent, policy: Network, prompt: jax.Array, key: jax.Array, first: Network | None = None
+    ) -> EstimatorState:
+        network = self._with_shared_adapters(first or agent.init_network(agent.competence_head, key), policy)
         return EstimatorState(
             network=network,
             adam=adam_init(self._trained(network)),

@@ -13,6 +13,7 @@ from magellax.engine.agent import Network
 from magellax.engine.curricula import Context, Curriculum
 from magellax.engine.learners.base import TRAINED
 from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
+from magellax.engine.tallies import Tokens
 from magellax.engine.text import goal_prompts
 from magellax.envs import Environment, GoalList, GoalSpace
 
@@ -71,6 +72,7 @@ class Counters(NamedTuple):
     updates: jax.Array
     metrics: Metrics
     memories: dict[str, Any]  # by `_curricula`'s keys, the state of each curriculum that `plays_episodes`
+    tokens: Tokens
 
 
 class Evaluation(NamedTuple):
@@ -153,9 +155,11 @@ estimate_goals = jax.jit(on_all_devices(estimate))
 
 
 def summarize(suite: Suite, played: Any, estimates: Estimates) -> dict[str, float]:
-    """Means for each split and category, under the names of a metrics line."""
-    success = np.asarray(played.success).reshape(len(played.success), -1).mean(axis=1)  # over a goal's attempts
-    columns = {"success": success, "competence": estimates.competence, "alp": estimates.alp}
+    """Means for each split and category, and how much they rest on, under the names of a metrics line."""
+    success = np.asarray(played.success).reshape(len(played.success), -1)  # [goals, attempts]
+    sizes = {f"tested_goals/{name}": len(np.unique(suite.rows[own], axis=0)) for name, own in suite.groups.items()}
+    sizes |= {f"tested_episodes/{name}": len(own) * success.shape[1] for name, own in suite.groups.items()}
+    columns = {"success": success.mean(axis=1), "competence": estimates.competence, "alp": estimates.alp}
     columns |= {f"watch/{name}/competence": values for name, values in estimates.watchers.items()}
     if estimates.uncertainty is not None:
         columns["uncertainty"] = estimates.uncertainty
@@ -166,7 +170,7 @@ def summarize(suite: Suite, played: Any, estimates: Estimates) -> dict[str, floa
         f"{name}/{group}": float(np.asarray(column)[suite.episodes[members]].mean())
         for name, column in sorted(columns.items())
         for group, members in suite.groups.items()
-    }
+    } | sizes
 
 
 def _curricula(curriculum: Any, watchers: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,12 +181,12 @@ def _curricula(curriculum: Any, watchers: Mapping[str, Any]) -> dict[str, Any]:
 def _counters(engine: Engine, state: TrainState) -> Counters:
     curricula, memories = _curricula(engine.curriculum, engine.watchers), _curricula(state.curriculum, state.watchers)
     kept = {prefix: memories[prefix] for prefix, curriculum in curricula.items() if curriculum.plays_episodes}
-    return Counters(state.episodes, state.updates, state.metrics, kept)
+    return Counters(state.episodes, state.updates, state.metrics, kept, state.tokens)
 
 
 def summarize_counters(engine: Engine, counted: Counters) -> dict[str, float]:
     """What training did since the metrics were last cleared, under the names of a metrics line."""
-    sums = jax.tree.map(np.asarray, counted.metrics)
+    sums = jax.tree.map(np.asarray, counted.metrics._replace(sample=None))
     updates, ended = max(sums.updates, 1), max(sums.episodes.sum(), 1)
     trained = max(np.nan_to_num(sums.scalars.get(TRAINED, updates), nan=updates), 1)
     metrics = {

@@ -10,7 +10,7 @@ import numpy as np
 from magellax.engine.curricula import Curriculum, Draws
 from magellax.engine.rollout import Rollout
 from magellax.engine.state import Engine, TrainState
-from magellax.engine.step import initial_state, reset_collector
+from magellax.engine.step import reset_collector, untaught_state
 from magellax.envs import Environment, GoalList, GoalSpace
 
 __all__ = ["branch_state", "extend_goals", "replace_goals", "shift_goals"]
@@ -172,7 +172,7 @@ def _check_same_agent(engine: Engine, parent: Engine, state: TrainState, goals: 
     """Refuse a state that `engine` cannot take over. Return the shapes of one that it can."""
     if engine.env != parent.env:
         raise ValueError(f"a branch must keep its parent's environment, {parent.env}, but has {engine.env}")
-    wanted = jax.eval_shape(initial_state, engine, goals, np.uint32(0))
+    wanted = jax.eval_shape(untaught_state, engine, goals, np.uint32(0))
     parts = {"policy": "model and agent", "collector": "rollout", "learner": "learner", "estimator": "estimator"}
     for part, settings in parts.items():
         ours, theirs = _untagged((getattr(wanted, part), getattr(state, part)))

@@ -18,6 +18,7 @@ from magellax.engine.estimator import Estimator, EstimatorState, describe, netwo
 from magellax.engine.learners import SIL, Learner
 from magellax.engine.rollout import RolloutSettings
 from magellax.engine.settings import check_settings
+from magellax.engine.tallies import Sample, Tokens
 from magellax.engine.text import goal_prompts
 from magellax.engine.tuning import tune
 from magellax.envs import Environment, GoalSpace
@@ -43,6 +44,7 @@ class Metrics(NamedTuple):
     episodes: jax.Array  # int32[categories]
     successes: jax.Array  # int32[categories]
     scalars: dict[str, jax.Array]  # whatever the learner logs. NaN if a checkpoint from before it was logged lacks it
+    sample: Sample | None = None  # of written episodes
 
 
 class TrainState(struct.PyTreeNode):
@@ -61,6 +63,15 @@ class TrainState(struct.PyTreeNode):
     metrics: Metrics
     finite: jax.Array  # false from the first non-finite loss on
     text_fits: jax.Array  # false once any text has been longer than the environment's stated bound
+    tokens: Tokens
+
+
+class Start(NamedTuple):
+    """What a run starts from, beside its seed."""
+
+    policy: Network | None = None
+    estimator: Network | None = None
+    examples: tuple[jax.Array, jax.Array] | None = None  # the tokens of prompts and their completions, to imitate
 
 
 class Engine(struct.PyTreeNode):

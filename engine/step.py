@@ -12,11 +12,13 @@ from magellax.engine.agent import Network
 from magellax.engine.collectors.base import Experience, assert_experience
 from magellax.engine.curricula import Curriculum, Episodes
 from magellax.engine.estimator import REFRESH, EstimatorState
-from magellax.engine.state import Engine, Metrics, TrainState, on_all_devices
+from magellax.engine.state import Engine, Metrics, Start, TrainState, on_all_devices
+from magellax.engine.tallies import Sample, Tokens
 from magellax.envs import GoalSpace
 
 PHASES = COLLECT, LEARN, ESTIMATE, CHOOSE = "collect", "learner", "estimator", "curriculum"
 """The named scopes of the step's parts, as a profile shows them."""
+_BLANK = Start()
 
 
 def step(engine: Engine, state: TrainState) -> TrainState:
@@ -44,6 +46,10 @@ def step(engine: Engine, state: TrainState) -> TrainState:
 
     scalars = {**scalars, "loss/competence": loss}
     categories = jax.vmap(engine.env.category)(state.goals.at(episodes.index))
+    metrics = _accumulate(state.metrics, categories, episodes, scalars)
+    if metrics.sample is not None:
+        read, lot_key = experience.episodes_to_read, jax.random.fold_in(learn_key, 1)
+        metrics = metrics._replace(sample=metrics.sample.offered(read, read[1].reward, lot_key))
     state = state.replace(
         policy=policy,
         learner=learner,
@@ -52,7 +58,8 @@ def step(engine: Engine, state: TrainState) -> TrainState:
         key=jax.random.key_data(key),
         updates=updates,
         episodes=state.episodes + episodes.ended.sum(),
-        metrics=_accumulate(state.metrics, categories, episodes, scalars),
+        metrics=metrics,
+        tokens=state.tokens.counted(engine.agent.lexicon, rollout),
         finite=state.finite & jnp.isfinite(sum(scalars.values())),
         text_fits=state.text_fits & engine.agent.lexicon.fits(*rollout.text),
     )
@@ -109,14 +116,23 @@ def init_state(engine: Engine, goals: GoalSpace, seed: int) -> TrainState:
 
 
 @jax.jit
-def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
+def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array, start: Start = _BLANK) -> TrainState:
     """`init_state` without its checks, for a traced seed."""
-    state = state_without_losses(engine, goals, seed)
+    state = untaught_state(engine, goals, seed, start)
+    if not hasattr(engine.learner, "start"):
+        return state
+    key = jax.random.fold_in(jax.random.key(seed), 5)  # past the keys of the state's parts
+    examples = {"examples": start.examples} if start.examples else {}
+    policy = engine.learner.start(engine.agent, engine.env, state.policy, key, **examples)
     rollout = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout
-    if hasattr(engine.learner, "start"):
-        key = jax.random.fold_in(jax.random.key(seed), 5)  # past the keys of the state's parts
-        policy = engine.learner.start(engine.agent, engine.env, state.policy, key)
-        state = state.replace(policy=policy, learner=engine.learner.init(policy, rollout))
+    return state.replace(policy=policy, learner=engine.learner.init(policy, rollout))
+
+
+@jax.jit
+def untaught_state(engine: Engine, goals: GoalSpace, seed: jax.Array, start: Start = _BLANK) -> TrainState:
+    """A first state before any supervised start, which changes no shape."""
+    state = state_without_losses(engine, goals, seed, start)
+    rollout = engine.collector.spec(engine.env, engine.agent, engine.rollout, goals).rollout
     logged = jax.eval_shape(
         engine.learner.update, state.learner, engine.agent, state.policy, rollout, state.updates, jax.random.key(0)
     )[2]
@@ -124,16 +140,17 @@ def initial_state(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainSta
     return state.replace(metrics=state.metrics._replace(scalars=scalars))
 
 
-def state_without_losses(engine: Engine, goals: GoalSpace, seed: jax.Array) -> TrainState:
+def state_without_losses(engine: Engine, goals: GoalSpace, seed: jax.Array, start: Start = _BLANK) -> TrainState:
     """A first state with no `Metrics.scalars`, as finding their names traces the model. It suffices for sizing one."""
     agent, spec = engine.agent, engine.collector.spec(engine.env, engine.agent, engine.rollout, goals)
     key, policy_key, estimator_key, curriculum_key, collector_key = jax.random.split(jax.random.key(seed), 5)
-    policy = agent.init_network(agent.critic_head, policy_key)
+    policy = start.policy or agent.init_network(agent.critic_head, policy_key)
+    prompt = jnp.zeros(spec.prompt.shape, spec.prompt.dtype)
     counts = jnp.zeros(len(engine.env.categories), jnp.int32)
     state = TrainState(
         policy=policy,
         learner=engine.learner.init(policy, spec.rollout),
-        estimator=engine.estimator.init(agent, policy, jnp.zeros(spec.prompt.shape, spec.prompt.dtype), estimator_key),
+        estimator=engine.estimator.init(agent, policy, prompt, estimator_key, start.estimator),
         curriculum=None,  # this and the next two read the rest of the state, and are filled in below
         watchers={},
         collector=None,
@@ -141,7 +158,10 @@ def state_without_losses(engine: Engine, goals: GoalSpace, seed: jax.Array) -> T
         key=jax.random.key_data(key),
         updates=jnp.int32(0),
         episodes=jnp.int32(0),
-        metrics=Metrics(jnp.int32(0), counts, counts, {}),
+        metrics=Metrics(
+            jnp.int32(0), counts, counts, {}, spec.episodes_to_read and Sample.empty(spec.episodes_to_read)
+        ),
+        tokens=Tokens.none(),
         finite=jnp.bool(True),
         text_fits=jnp.bool(True),
     )
@@ -180,4 +200,5 @@ def _update_estimator(
 def _accumulate(metrics: Metrics, category: jax.Array, episodes: Episodes, scalars: dict[str, jax.Array]) -> Metrics:
     ended = (category[:, None] == jnp.arange(len(metrics.episodes))) & episodes.ended[:, None]  # [entries, categories]
     succeeded = ended & episodes.success[:, None]
-    return jax.tree.map(jnp.add, metrics, Metrics(jnp.int32(1), ended.sum(axis=0), succeeded.sum(axis=0), scalars))
+    added = Metrics(jnp.int32(1), ended.sum(axis=0), succeeded.sum(axis=0), scalars)
+    return jax.tree.map(jnp.add, metrics._replace(sample=None), added)._replace(sample=metrics.sample)

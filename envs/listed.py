@@ -18,6 +18,11 @@ HELD_OUT = "held-out"
 MAX_GROUPS = 100
 
 
+def loose_form(text: str) -> str:
+    """Goals that agree in this are one, as far as a test is concerned."""
+    return "".join(text.casefold().split())
+
+
 @dataclass(frozen=True, eq=False)
 class ListedTexts:
     """A goal is the row (number,). Goals are numbered group by group, so a category is found with no table."""
@@ -28,6 +33,7 @@ class ListedTexts:
     name: str | None  # a name under which `goal_space` also returns the training goals
     held_out: float  # the share of each group that training never draws
     verbatim: bool = field(default=False, kw_only=True)  # whether to split goals that differ only in case or spacing
+    tested: tuple[int, ...] = field(default=(), kw_only=True)  # the numbers of goals that a file of their own holds out
 
     splits = ("train", "test")
 
@@ -78,9 +84,13 @@ class ListedTexts:
             drawn = group[first[group] == group]
             held[drawn] = rng.permutation(len(drawn)) < int(self.held_out * len(drawn))
         held = held[first]
+        held[list(self.tested)] = True
         if name == HELD_OUT and not held.any():
             raise ValueError("no goals are held out; raise the held-out share, text.held_out")
         return GoalList.of(np.flatnonzero(held == (name == HELD_OUT))[:, None])
+
+    def training_texts(self) -> set[str]:
+        return {self.texts[number] for number in rows_of(self.goal_space())[:, 0]}
 
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         group = np.repeat(np.arange(len(self.sizes)), self.sizes)
@@ -118,7 +128,7 @@ class ListedTexts:
         """For each goal, the first that equals it but for case and spacing. It takes that one's side of the split."""
         if self.verbatim or not self.held_out:
             return np.arange(sum(self.sizes))
-        keys = ("".join(text.casefold().split()) for text in self.texts[: sum(self.sizes)])
+        keys = map(loose_form, self.texts[: sum(self.sizes)])
         first: dict[str, int] = {}
         return np.array([first.setdefault(key, number) for number, key in enumerate(keys)])
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from magellax.experiments.run.signals import Alarm, Interrupted
     from magellax.experiments.run.stored import Run, load_run
     from magellax.experiments.run.training import train
+    from magellax.experiments.scoring.score import score
     from magellax.experiments.studies.launch import run_study
     from magellax.experiments.sweep.description import Sweep, make_sweep, read_sweep
     from magellax.experiments.sweep.launch import run_sweep
@@ -40,6 +41,7 @@ __all__ = [
     "read_sweep",
     "run_study",
     "run_sweep",
+    "score",
     "sweep_runs",
     "train",
 ]
@@ -62,6 +64,7 @@ _HOMES = {
     "read_sweep": "sweep.description",
     "run_study": "studies.launch",
     "run_sweep": "sweep.launch",
+    "score": "scoring.score",
     "sweep_runs": "sweep.status",
     "train": "run.training",
 }

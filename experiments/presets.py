@@ -99,12 +99,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "wide": {**_BALANCED, "episodes": 800_000, "rollout.envs": 4096, "evaluation.every": 40_000},
     "mastery": {
         "model": "small",
+        "backbone.mup": False,  # its rates were tuned at this size
         "curriculum": "balanced",
         "learner": "rehearsal",
         "episodes": 300_000,
     },
     "self-regulated": {
         "model": "small",
+        "backbone.mup": False,  # its rates were tuned at this size
         "curriculum": "self-regulated",
         "learner": "rehearsal",
         "goals": "500",

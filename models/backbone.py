@@ -34,7 +34,11 @@ class Backbone(Protocol):
     trains. Tokens are int32, packed to the left and filled with `PAD`. The result for a row depends neither on the
     amount of padding nor on the other rows.
 
-    A backbone may also have `score_only`, with the arguments of `score`, if it can give the scores alone for less.
+    A backbone may also have:
+    - `score_only`, with the arguments of `score`, if it can give the scores alone for less;
+    - `fixed(frozen)`: the part of `frozen` that counts as frozen parameters, if not all does;
+    - `adopted(frozen, other, their_frozen, their_adapters)`: adapters with which it acts as the same model did with
+      another environment's phrases, if its vocabulary follows those.
     """
 
     @property

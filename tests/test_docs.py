@@ -123,7 +123,7 @@ def test_a_file_of_settings_is_accepted(code, workspace):
 def test_the_settings_that_the_text_names_exist():
     choices = [{"env": "zombies"}, {"model": "google/flan-t5-small"}, {"model": "decoder-tiny"}]
     choices += [{"curriculum": name} for name in CURRICULA] + [{"learner": name} for name in LEARNERS]
-    known = {"backbone.width"}  # the example model's
+    known = set()
     for chosen in choices:
         known |= setting_types(group_classes(read_choices(chosen))).keys()
     text = "\n".join(text for page, text in PAGES.items() if page.stem != "CHANGELOG")

@@ -41,6 +41,7 @@ class Experience(NamedTuple):
     episodes: Episodes  # for the curriculum and the metrics
     attempts: Attempt  # for the estimator: [n] for one gradient step, or [steps, n] to be shuffled over several
     valid: jax.Array  # bool, shaped as `attempts.success`: which attempts to learn from
+    episodes_to_read: Any = None  # goal rows and `Written` [episodes], of which the run keeps a sample
 
 
 class Spec(NamedTuple):
@@ -48,6 +49,7 @@ class Spec(NamedTuple):
 
     rollout: Any
     prompt: jax.ShapeDtypeStruct  # of one attempt
+    episodes_to_read: Any = None
 
 
 class Collector(Settings):
@@ -98,7 +100,7 @@ REQUIRED = ("spec", "init", "collect", "evaluate")
 
 def assert_experience(experience: Experience) -> None:
     """Check shapes and dtypes while tracing, so that a collector's mistake is named before it is broadcast."""
-    rollout, episodes, attempts, valid = experience
+    rollout, episodes, attempts, valid, _ = experience
     if isinstance(rollout, Rollout):
         numbers = rollout.log_probability, rollout.q, rollout.value
         chex.assert_rank([rollout.action, *numbers, *rollout.outcome], 2)

@@ -88,6 +88,7 @@ class Writing(Collector):
         return Lexicon.build(tokenizer, env.phrases, env.longest_text)
 
     def prepare(self, agent: Agent, env: Environment, rollout: GroupSettings, goals: GoalSpace | None) -> Agent:
+        agent = writer(agent).replace(group=rollout.group_size)
         if asks_once(env):
             return agent
         if _has_candidates(env) and writer(agent).success_reward != 1:
@@ -98,7 +99,8 @@ class Writing(Collector):
         def blank(goals: GoalSpace) -> Spec:
             draws = Draws(jnp.zeros(rollout.envs, jnp.int32), jnp.zeros(rollout.envs))
             experience = _experience(env, writer(agent), self._unanswered(writer(agent), env, rollout, goals, draws))
-            return Spec(experience.rollout, experience.attempts.prompt[0])  # type: ignore[arg-type]
+            prompt: Any = experience.attempts.prompt[0]
+            return Spec(experience.rollout, prompt, experience.episodes_to_read)
 
         return jax.eval_shape(blank, goals)
 
@@ -106,16 +108,17 @@ class Writing(Collector):
         return state, _experience(actor.env, writer(actor.agent), self.propose(actor, source, key))
 
     def evaluate(self, actor: Actor, rows: jax.Array, key: jax.Array) -> Written:
-        return written(writer(actor.agent), *self._write(actor, rows, key, 1))
+        return written(writer(actor.agent), *self.write(actor, rows, key, 1))
 
     def propose(self, actor: Actor, source: GoalSource, key: jax.Array) -> Answered:
         """Draw goals and write their groups, with the rewards that the device can give."""
         draw_key, write_key = jax.random.split(key)
         draws = source.draw(draw_key, actor.rollout.envs)
         rows = source.goals.at(draws.index)
-        return Answered(draws, rows, *self._write(actor, rows, write_key, actor.rollout.group_size))
+        return Answered(draws, rows, *self.write(actor, rows, write_key, actor.rollout.group_size))
 
-    def _write(self, actor: Actor, rows: jax.Array, key: jax.Array, group: int) -> Answers:
+    def write(self, actor: Actor, rows: jax.Array, key: jax.Array, group: int) -> Answers:
+        """Write `group` episodes of each goal, with the rewards that the device can give."""
         agent = writer(actor.agent)
         if agent.script:
             return answers(*acting.play(agent, actor.env, actor.rollout, actor.policy, rows, key, group))
@@ -206,10 +209,8 @@ def _experience(env: Environment, agent: WritingAgent, answered: Answered) -> Ex
         lambda x: jnp.broadcast_to(x[:, None], (*reward.shape, *x.shape[1:])), (first_text(env, rows), answered.draws)
     )
     counted, success = ~jnp.isnan(reward), dialogue.success if dialogue else reward >= agent.success_reward
-    script, reward = agent.script, jnp.nan_to_num(reward)
-    actions = tokens.reshape(*reward.shape, script.turns, -1)[..., script.thinking :] if script else tokens[:, :, None]
-    stops = np.array([PAD, *(script.action if script else agent.sampling).stops], np.int32)
-    stopped = jnp.isin(actions[..., -1], stops).all(axis=-1)
+    reward = jnp.nan_to_num(reward)
+    stopped = ~agent.cut_off(tokens)
     text = first if dialogue is None or dialogue.text is None else dialogue.text
     turns = None if dialogue is None else _turns(env, agent, tokens, dialogue)
     outcome = Outcome(reward, success, stopped, ~stopped)
@@ -222,7 +223,8 @@ def _experience(env: Environment, agent: WritingAgent, answered: Answered) -> Ex
     episodes = Episodes(counted, draws.index, draws.competence, success, advantage, reward, draws.source)
     # Prompt by prompt, so that each of the estimator's newest attempts is beside the rest of its group.
     episodes, attempts = flattened((episodes, Attempt(first.prompt, success)))
-    return Experience(groups, episodes, attempts, episodes.ended)
+    whole = jnp.repeat(rows[:, None], reward.shape[1], axis=1), Written(success, answered.reward, tokens, dialogue)
+    return Experience(groups, episodes, attempts, episodes.ended, flattened(whole))
 
 
 def _turns(env: Environment, agent: WritingAgent, tokens: jax.Array, dialogue: Dialogue) -> Turns:

@@ -20,6 +20,8 @@ from magellax.envs.written import Demonstrates, asks_once
 from magellax.models import PAD, Sampling, Writes
 from magellax.models.backbone import Weights
 
+NO_EXAMPLES = "this task has no worked examples; give some as --supervised, or set learner.supervised_steps to 0"
+
 _EPSILON = 1e-4  # added to a group's standard deviation, as in TRL
 _MAX_PAIRS = 2**22  # of turns, that are compared at once
 
@@ -36,7 +38,7 @@ class Batch(NamedTuple):
 
 class GRPOState(NamedTuple):
     adam: AdamState
-    reference: Weights | None  # the adapters after a supervised start, for a KL term here or in a branch
+    reference: Weights  # the adapters before the first update, for a KL term and for the gain over them
     waiting: Batch | None  # under dynamic sampling, the groups with a signal so far, and then blank ones
 
 
@@ -81,7 +83,7 @@ class GRPO(OptimizerSettings):
     step_discount: float = traced(0.95, high=1)
     """The discount of the returns that those advantages compare."""
     supervised_steps: int = static(0, low=0)
-    """Gradient steps on the task's easiest worked examples, before any goal is drawn."""
+    """Gradient steps on the examples of --supervised, or on the task's own easiest, before any goal is drawn."""
     supervised_batch_size: int = static(64)
     """Examples in each of those steps."""
     supervised_learning_rate: float = traced(3e-3)
@@ -96,8 +98,6 @@ class GRPO(OptimizerSettings):
             raise ValueError("learner.step_discount is for the advantages of turns; give learner.step_weight too")
         if not isinstance(agent.backbone, Writes):
             raise ValueError("grpo needs a model that writes; use a Hugging Face model, or one such as decoder-tiny")
-        if self.supervised_steps and not isinstance(env, Demonstrates):
-            raise ValueError("this task has no worked examples; set learner.supervised_steps to 0")
         stops = [*agent.backbone.end_tokens(), *(_single_token(agent, text) for text in self.stop)]
         if not stops:
             raise ValueError("the model's files name no eos_token, so no completion would end; give learner.stop")
@@ -106,33 +106,46 @@ class GRPO(OptimizerSettings):
             raise ValueError("an agent that writes has no critic; leave agent.critic and agent.critic_layers out")
         return WritingAgent(**vars(agent), sampling=sampling, success_reward=self.success_reward)
 
-    def start(self, agent: Agent, env: Environment, policy: Network, key: jax.Array) -> Network:
-        """Maximise the likelihood of worked answers, for a model that would otherwise never write a right one."""
+    def start(self, agent: Agent, env: Environment, policy: Network, key: jax.Array, examples: Any = None) -> Network:
+        """Maximise the likelihood of worked answers, for a model that would otherwise never write a right one.
+
+        They are the task's own, or `examples`: the tokens of prompts, and of their completions with a stop.
+        """
         if not (steps := self.supervised_steps):
             return policy
+        if examples is None and not isinstance(env, Demonstrates):
+            raise ValueError(NO_EXAMPLES)
         writer, size, warmup = cast(WritingAgent, agent), self.supervised_batch_size, steps // 20
         optimizer = OptimizerSettings(
             self.supervised_learning_rate, 1.0, schedule="linear", warmup_updates=warmup, decay_updates=steps - warmup
         )
+        batching = agent.batching if examples is None else writer.training_split(1).batching
 
-        def loss(adapters: Weights, batch: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            return -writer.log_probabilities(adapters, batch[0], batch[1][:, None]).sum(axis=(1, 2)), None
-
-        def train(step: jax.Array, carry: tuple[Weights, AdamState]) -> tuple[Weights, AdamState]:
-            keys = jax.random.split(jax.random.fold_in(key, step), size)
-            rows, answers = jax.vmap(cast(Demonstrates, env).example)(keys)
+        def batch(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            if examples is not None:
+                drawn = jax.random.choice(key, len(examples[0]), (size,), replace=size > len(examples[0]))
+                return examples[0][drawn], examples[1][drawn]
+            rows, answers = jax.vmap(cast(Demonstrates, env).example)(jax.random.split(key, size))
             tokens = jnp.pad(agent.lexicon.candidates(answers), ((0, 0), (0, 1)), constant_values=PAD)
             tokens = tokens.at[jnp.arange(size), (tokens != PAD).sum(axis=-1)].set(writer.sampling.stops[0])
-            gradient = agent.batching.mean_gradient(loss, carry[0], (goal_prompts(env, rows), tokens))[1]
+            return agent.lexicon.prompt(goal_prompts(env, rows)), tokens
+
+        def loss(adapters: Weights, batch: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            found = writer.model.log_probabilities(
+                agent.frozen, adapters, batch[0], batch[1][:, None], self.temperature
+            )
+            return -found.sum(axis=(1, 2)), None
+
+        def train(step: jax.Array, carry: tuple[Weights, AdamState]) -> tuple[Weights, AdamState]:
+            gradient = batching.mean_gradient(loss, carry[0], batch(jax.random.fold_in(key, step)))[1]
             return optimizer.descend(*carry, gradient, step)
 
         adapters, _ = jax.lax.fori_loop(0, steps, train, (policy.adapters, adam_init(policy.adapters)))
         return policy._replace(adapters=adapters)
 
     def init(self, policy: Network, rollout: Any) -> GRPOState:
-        reference = policy.adapters if self.supervised_steps else None
         waiting = _blank(jax.eval_shape(self.batch, rollout)) if self.dynamic_sampling else None
-        return GRPOState(adam_init(policy.adapters), reference, waiting)
+        return GRPOState(adam_init(policy.adapters), policy.adapters, waiting)
 
     def q_values(self, critic: jax.Array) -> jax.Array:
         return critic
@@ -214,8 +227,7 @@ class GRPO(OptimizerSettings):
         return split.join(found, group)
 
     def _train(self, state: GRPOState, agent: WritingAgent, adapters: Weights, batch: Batch, updates: jax.Array) -> Any:
-        start = jax.tree.map(jnp.zeros_like, adapters) if state.reference is None else state.reference
-        reference = None if self.kl_weight is None else self.reference(agent, start, batch)
+        reference = None if self.kl_weight is None else self.reference(agent, state.reference, batch)
 
         def epoch(carry: tuple[Weights, AdamState], _: None) -> tuple[tuple[Weights, AdamState], dict[str, Any]]:
             value, gradient, kl = self.gradient(agent, carry[0], batch, reference)

@@ -13,6 +13,7 @@ from magellax.engine.rollout import Rollout, RolloutSettings
 from magellax.engine.settings import Settings, static
 from magellax.envs import Environment, Text
 from magellax.envs.simulated import Simulated
+from magellax.models import Cost
 from magellax.models.heads import Head
 
 ONSET_SPACING = 10_000  # episodes between one group's onset and the next, unless the onsets are given
@@ -87,6 +88,9 @@ class SimulatedAgent(Agent):
     def init_network(self, head: Head, key: jax.Array) -> Network:
         network = super().init_network(head, key)
         return network._replace(head=jnp.zeros(len(self.env.categories))) if head == self.critic_head else network
+
+    def policy_cost(self, prompt_tokens: int, candidates: int, following: int | None = None) -> Cost:
+        return super().policy_cost(prompt_tokens, candidates)._replace(forward_flops=0, backward_flops=0)
 
     def true_competence(self, policy: Network, prompt: jax.Array) -> jax.Array:
         """float32[batch]"""

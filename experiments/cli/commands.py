@@ -73,32 +73,6 @@ def compile_run(arguments: list[str]) -> None:
     print(json_module.dumps(summary, indent=2) if as_json else "\n".join(summary_lines(summary)))
 
 
-def evaluate(
-    run: RunPath,
-    episodes: int | None = None,
-    seed: int | None = None,
-    json: bool = False,
-    model: Model = None,
-    checkpoint: Checkpoint = None,
-) -> None:
-    """Evaluate a run's checkpoint on every split.
-
-    Args:
-        episodes: Episodes for each category of each split. None uses the run's own counts.
-        seed: Decides the goals, the worlds and the sampled actions. None is the run's own, as in training.
-        json: Print JSON, under the names of a metrics line.
-    """
-    from magellax.experiments.run.display import plain_console, results_table
-
-    line = _load(run, model, checkpoint).evaluate(episodes, seed)
-    if json:
-        print(json_module.dumps(line, indent=2))
-    else:
-        with (console := plain_console()).capture() as table:  # unlike progress, a result must not be dropped silently
-            console.print(f"{run} after {line['episodes']:,} episodes", results_table(line))
-        print(table.get(), end="")
-
-
 def predict(
     run: RunPath,
     goals: Positional[tuple[str, ...]],
@@ -116,9 +90,9 @@ def predict(
         encoding: The files' encoding, such as cp1251. None detects it.
         json: Print a JSON list.
     """
-    stored = _load(run, model, checkpoint)
+    stored = open_run(run, model, checkpoint)
 
-    from magellax.experiments.cli.goal_files import goals_for
+    from magellax.experiments.run.queries import goals_for
 
     predictions = stored.predict(goals_for(stored.config, goals, column, encoding))
     if json:
@@ -152,7 +126,7 @@ def play(
         raise ValueError("a run plays in the environment that it trained in; leave --env out")
     if run is None and checkpoint is not None:
         raise ValueError("--checkpoint is one of a run's; give the run's folder too")
-    stored = None if run is None else _load(run, model, checkpoint)
+    stored = None if run is None else open_run(run, model, checkpoint)
 
     from magellax.experiments.cli.playing import play_by_hand
     from magellax.experiments.run.watching import seed_or_random, watch, watch_untrained
@@ -172,7 +146,7 @@ def export(run: RunPath, out: Path, model: Model = None, checkpoint: Checkpoint 
     Args:
         out: A new folder for the adapter.
     """
-    _load(run, model, checkpoint).export(out)
+    open_run(run, model, checkpoint).export(out)
     print(out)
 
 
@@ -328,6 +302,8 @@ def report(
     others: Positional[tuple[Path, ...]] = (),
     out: Path | None = None,
     figures: Path | None = None,
+    against: Literal["episodes", "steps", "tokens", "flops", "seconds"] | None = None,
+    success: tuple[float, ...] = (),
 ) -> None:
     """Rebuild the report of a run, a sweep or a study, or compare several runs and sweeps.
 
@@ -337,10 +313,12 @@ def report(
         others: More runs and sweeps, to compare on one page. Each folder may then be given as LABEL=PATH.
         out: The page to write. None is report.html in the folder, which also gets its results file.
         figures: A folder for each chart as PDF, SVG and CSV, and each table as LaTeX and CSV.
+        against: The x axis of the curves. None is each run's own clock.
+        success: Where models differ in size, the levels at which FLOPs are fitted. With none, every tenth.
     """
     from magellax.experiments.report import write_report
 
-    print(write_report(run, baseline, others=others, out=out, figures=figures))
+    print(write_report(run, baseline, others=others, out=out, figures=figures, against=against, success=success))
 
 
 def bench(name: Positional[str | None] = None, json: bool = False) -> None:
@@ -363,7 +341,7 @@ def _check_finished(out: Path, missing: int, total: int, queued: bool) -> None:
         raise OSError(f"{missing:,} of {total:,} runs did not finish; `magellax status {out}` says why")
 
 
-def _load(folder: Path, model: str | None, checkpoint: Checkpoint) -> "Run":
+def open_run(folder: Path, model: str | None, checkpoint: Checkpoint) -> "Run":
     if model is not None:
         local_path(model)
     RunFolder(folder).read_record()  # a wrong path need not wait for JAX

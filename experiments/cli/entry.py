@@ -9,7 +9,7 @@ from importlib import metadata
 
 import tyro
 
-from magellax.experiments.cli import commands
+from magellax.experiments.cli import commands, evaluating
 from magellax.experiments.cli.flag_types import FLAG_TYPES
 from magellax.experiments.run.output import LossyStream
 from magellax.experiments.run.signals import Alarm, HostLost, Interrupted
@@ -18,7 +18,7 @@ from magellax.experiments.suggestions import suggest
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": commands.train,
     "compile": commands.compile_run,
-    "eval": commands.evaluate,
+    "eval": evaluating.evaluate,
     "predict": commands.predict,
     "play": commands.play,
     "export": commands.export,

@@ -34,6 +34,8 @@ _HELP = {
     "config": "Take settings from a TOML file or a run's config.json. Flags override them.",
     "env": "The environment, a Python game as gym:[MODULE:]ID, or a mixture of several, as in crafting+sokoban.",
     "goals": "A training goal set's name, or a file with --env problems or simulated. None is the default set.",
+    "test_goals": "A second file, which is never trained on, and is evaluated as the split test.",
+    "supervised": "A file of prompts and completions to imitate before GRPO, for --learner.supervised-steps.",
     "model": "A built-in size (tiny, small, base, large; to write, decoder-tiny, -small or -base), a Hugging Face id, "
     "a folder or module:Class.",
     "reward": "module:function, with the signature of TRL's rewards. None matches each problem's answer.",
@@ -46,7 +48,8 @@ _HELP = {
     "seed": "Decides the first weights and every draw in training and evaluation.",
     "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME.",
     "branch_from": "Start from a checkpoint of this run, and from its settings. Its episodes or steps count too.",
-    "checkpoint": "With --branch-from: a count of episodes or steps, or best. None is the newest checkpoint.",
+    "init_from": "Start from the weights of this run, and with its model, in any environment. Counts begin at 0.",
+    "checkpoint": "With either of those: a count of episodes or steps, or best. None is the newest checkpoint.",
     "platform": "The kind of device. Naming one that JAX does not find is an error; auto takes the best that it finds.",
     "devices": "Devices of each host that share the run. None is up to 2 for a built-in model on a CPU, all of a "
     "host's accelerators with --hosts, and otherwise 1.",
@@ -185,8 +188,10 @@ def _first_pass(arguments: list[str]) -> dict[str, Any]:
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for flag in ("--env", "--model", "--learner", "--curriculum"):
         parser.add_argument(flag)
-    for flag in ("--goals", "--reward", "--out"):
-        parser.add_argument(flag, type=lambda name: None if name == "None" else name)
+    for flag in ("--goals", "--test-goals", "--supervised", "--init-from", "--reward", "--out"):
+        parser.add_argument(
+            *{flag, f"--{flag[2:].replace('-', '_')}"}, type=lambda name: None if name == "None" else name
+        )
     parser.add_argument("--rollout.envs", type=whole_number)
     parser.add_argument("--branch-from", "--branch_from")
     parser.add_argument("--config", type=Path, action="append")

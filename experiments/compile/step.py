@@ -12,7 +12,7 @@ from magellax.engine import Engine, TrainState
 from magellax.engine.collectors import HostPlayed
 from magellax.engine.hosted import needs_host, propose
 from magellax.engine.state import on_all_devices
-from magellax.engine.step import initial_state, step
+from magellax.engine.step import step, untaught_state
 from magellax.experiments.compile.targets import Target
 from magellax.experiments.config import RunConfig
 from magellax.experiments.run.compiler import DETERMINISTIC
@@ -36,7 +36,7 @@ def compile_step(config: RunConfig, target: Target, runs: int = 1) -> Compiled:
     """Compile the training loop for `target` as `train` would, or as a sweep would for several `runs`."""
     on_host = dataclasses.replace(config, platform="cpu", devices=config.devices or 1)
     plan, estimate = plan_to_fit(on_host, runs, target=target.device)
-    state = jax.eval_shape(initial_state, plan.engine, plan.goals[0], np.uint32(0))
+    state = jax.eval_shape(untaught_state, plan.engine, plan.goals[0], np.uint32(0))
     engine = _on_target(plan.engine, target)
     state = _shapes(state, engine.agent.batching.sharding)
     lowered = _both_phases.lower(engine, state, 0) if needs_host(engine) else lower_step(engine, state, runs)

@@ -8,19 +8,23 @@ from typing import Any
 
 from magellax.envs.written import asks_once
 from magellax.experiments.config.choices import environment, is_pretrained
+from magellax.experiments.config.inherit import model_settings
 from magellax.experiments.config.schema import Origin, RunConfig, group_classes, read_choices, setting_types
 from magellax.experiments.config.stored import conflicts, read_config
+from magellax.experiments.config.values import typed_value
 from magellax.experiments.config.width import widened
 from magellax.experiments.goals.sources import is_local
 from magellax.experiments.parsing import local_path
 from magellax.experiments.presets import PRESETS, PRETRAINED_LIMITS
 from magellax.experiments.scenarios import FROM_FILE, REASONING, is_game, is_town, scenario_of
 from magellax.experiments.storage.budget import CLOCKS
-from magellax.experiments.storage.folder import RunFolder
+from magellax.experiments.storage.folder import RunFolder, is_run
 from magellax.experiments.suggestions import suggest
 
 _VECTORS = "backbone.word_vectors"
-_BRANCHABLE = ("curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "branch_from", "checkpoint")
+_RUNS, _FILES = ("branch_from", "init_from"), ("goals", "test_goals", "supervised")  # settings that name such a path
+_BRANCHABLE = ("curriculum", "watch", "goals", "goal_changes", "evaluation", "seed", "checkpoint", *_RUNS)
+_SUPERVISED_STEPS = 100
 
 
 def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = None) -> RunConfig:
@@ -28,15 +32,17 @@ def make_config(preset: str = "default", overrides: Mapping[str, Any] | None = N
     if preset not in PRESETS:
         raise ValueError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
     given = _normalized(overrides or {})
-    preset = default_preset(given) if preset == "default" else preset
-    return _finished(_override(PRESETS[preset], given, widen=True), Origin(preset, frozenset(given)))
+    source = typed_value("init_from", given.get("init_from"), str | None)
+    chosen = given if source is None else model_settings(Path(source), given) | given
+    preset = default_preset(chosen) if preset == "default" else preset
+    return _finished(_override(PRESETS[preset], chosen, widen=True), Origin(preset, frozenset(given)))
 
 
 def branch_config(parent: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """The settings of a run that starts from a checkpoint in `parent`, and takes its settings as defaults."""
     given = _normalized({**(overrides or {}), "branch_from": os.fspath(parent)})
     inherited = read_config(RunFolder(Path(parent))).settings()
-    inherited["checkpoint"] = None  # that was one of the parent's parent
+    inherited |= {"checkpoint": None, "init_from": None}  # those were of the parent's own start
     if "goals" in given:
         inherited["goal_changes"] = ()
     return _finished(_override(inherited, given), Origin(None, frozenset(given)))
@@ -108,6 +114,13 @@ def _override(base: Mapping[str, Any], given: Mapping[str, Any], *, widen: bool 
     if given.get("mind.memory") is False and is_town(after["env"]):
         kept |= {"mind.reflection": False, "mind.introspection": False}
 
+    if given.get("test_goals"):
+        kept.pop("text.held_out", None)
+    if given.get("supervised") and after["learner"] == "grpo" and not kept.get("learner.supervised_steps"):
+        kept["learner.supervised_steps"] = _SUPERVISED_STEPS
+        if is_pretrained(after["model"]):
+            kept["learner.supervised_learning_rate"] = PRETRAINED_LIMITS["learner.learning_rate"]
+
     settings = RunConfig.from_settings(under_budget(kept, given)).settings()
     settings = widened(settings, given) if widen else settings
     if is_pretrained(after["model"]):
@@ -122,10 +135,11 @@ def _finished(settings: dict[str, Any], origin: Origin) -> RunConfig:
     folder = "model" if is_pretrained(settings["model"]) else _VECTORS
     if settings.get(folder) and Path(settings[folder]).is_dir():
         settings[folder] = str(Path(settings[folder]).resolve())
-    if settings["branch_from"] is not None:
-        settings["branch_from"] = str(Path(settings["branch_from"]).resolve())
-    if settings["env"] in FROM_FILE and settings["goals"] and is_local(settings["goals"]):
-        settings["goals"] = os.path.abspath(Path(settings["goals"]).expanduser())  # noqa: PTH100  # links stay links
+    for name in filter(settings.get, _RUNS):
+        settings[name] = str(Path(settings[name]).resolve())
+    for name in filter(settings.get, _FILES):
+        if (name != "goals" or settings["env"] in FROM_FILE) and is_local(settings[name]):
+            settings[name] = os.path.abspath(Path(settings[name]).expanduser())  # noqa: PTH100  # links stay links
     return RunConfig.from_settings(settings).with_origin(origin)
 
 
@@ -140,9 +154,11 @@ def _normalized(overrides: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in overrides.items():
         group, dot, field = name.rpartition(".")
         given[group + dot + field.replace("-", "_")] = value
-    for path in map(given.get, ("model", "goals", "branch_from", _VECTORS)):
+    for path in map(given.get, ("model", *_FILES, *_RUNS, _VECTORS)):
         if isinstance(path, str | os.PathLike):
             local_path(path)
-    if isinstance(given.get("goals"), os.PathLike):
-        given["goals"] = os.path.abspath(given["goals"])  # noqa: PTH100
+    for name in (name for name in _FILES if isinstance(given.get(name), os.PathLike)):
+        given[name] = os.path.abspath(given[name])  # noqa: PTH100
+    if isinstance(model := given.get("model"), str | os.PathLike) and is_pretrained(str(model)) and is_run(Path(model)):
+        raise ValueError(f"{model} is a run, and no model; start from its weights with --init-from {model}")
     return given

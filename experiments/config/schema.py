@@ -17,7 +17,7 @@ from magellax.experiments.config.values import typed_value
 from magellax.experiments.goals import TextSettings
 from magellax.experiments.parsing import whole_number
 from magellax.experiments.presets import EXECUTION, PLACEMENT
-from magellax.experiments.scenarios import PROBLEMS, SIMULATED, is_town
+from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, SIMULATED, is_town
 from magellax.experiments.storage import migration
 from magellax.experiments.storage.budget import CLOCKS, EPISODES, STEPS, Budget
 from magellax.experiments.suggestions import suggest
@@ -104,6 +104,9 @@ class RunConfig:
     keep_every: int | None = static(None)
     keep_best: bool | None = None
     checkpoint: int | Literal["best"] | None = static(None, low=0)
+    init_from: str | None = None
+    test_goals: str | None = None
+    supervised: str | None = None
     origin: Origin | None = field(default=None, init=False, compare=False, repr=False)  # `replace` drops it
 
     def __post_init__(self) -> None:
@@ -125,8 +128,18 @@ class RunConfig:
             raise ValueError(
                 f"a reward function scores a file of problems, and {self.env} has its own; give --env problems"
             )
-        if self.checkpoint is not None and self.branch_from is None:
-            raise ValueError("checkpoint says where a branch starts; give --branch-from too, or leave it out")
+        if self.checkpoint is not None and not (self.branch_from or self.init_from):
+            raise ValueError("checkpoint says where a run starts; give --branch-from or --init-from, or leave it out")
+        if self.branch_from and self.init_from:
+            raise ValueError("a branch has its parent's weights already; give --branch-from or --init-from, not both")
+        if self.test_goals is not None and self.env not in FROM_FILE:
+            raise ValueError(f"test_goals is for a run on a file, and {self.env} has its own splits; leave it out")
+        if self.test_goals is not None and self.text.held_out:
+            raise ValueError("test_goals and text.held_out would both fill the split test; leave one out")
+        if self.test_goals is not None and not self.evaluation.held_out:
+            raise ValueError("no goal of test_goals would be evaluated; raise evaluation.held_out above 0")
+        if self.supervised is not None and not getattr(self.learner, "supervised_steps", 0):
+            raise ValueError("supervised needs --learner grpo, with learner.supervised_steps above 0")
         if len(self.watch) < len(self.watchers):
             raise ValueError("watch names a curriculum twice; name each once")
         for name in (name for name, watcher in self.watch.items() if watcher.regulates):

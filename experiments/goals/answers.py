@@ -9,10 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from magellax.envs.problems import Problems
 from magellax.experiments.chat import message_text
 from magellax.experiments.formatting import counted, quoted
 from magellax.experiments.goals.layouts import Problem, parsed
-from magellax.experiments.goals.matching.comparing import accepts, are_different, is_any_right, read_answer
+from magellax.experiments.goals.matching.comparing import (
+    accepts,
+    are_different,
+    is_any_right,
+    read_answer,
+    stated_answer,
+)
 from magellax.experiments.goals.matching.finding import open_thinking
 from magellax.experiments.goals.options import right_options
 from magellax.experiments.goals.rows import Warn, find_columns, name_key
@@ -66,6 +73,19 @@ def prepare_matching(problems: Sequence[Problem], settings: TextSettings, warn: 
         warn(f"the model does not read {', '.join(map(quoted, unread[:20]))}; --text.prompt-template can add a column")
     for row in rows if _answer_column(rows, given) != column else ():
         row["answer"] = row.get(column[0])
+
+
+def final_answer(env: Problems, number: int, completion: str) -> str:
+    """What a completion answers, for a vote, or "". The right answer only says what kind of thing to look for."""
+    if isinstance(env.reward, partial) and env.reward.func is _match:
+        answers = _answers(env.rows[number], env.reward.args[0])
+    else:
+        answers = _answers(env.rows[number], _answer_column([env.rows[number]], None) or ())
+    return stated_answer(open_thinking(env.prompts[number]) + completion, answers)
+
+
+def same_answer(one: str, other: str) -> bool:
+    return accepts(one, other) and accepts(other, one)
 
 
 def check_repeats(problems: Sequence[Problem], parameters: Collection[str]) -> None:

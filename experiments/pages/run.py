@@ -23,7 +23,7 @@ from magellax.experiments.pages.parts import (
     words,
 )
 from magellax.experiments.parsing import whole_number
-from magellax.experiments.storage.budget import Budget
+from magellax.experiments.storage.budget import Budget, check_axis
 from magellax.experiments.storage.folder import (
     AUDIT,
     FIRST_EMBEDDINGS,
@@ -37,7 +37,9 @@ from magellax.experiments.storage.folder import (
 )
 from magellax.experiments.storage.metrics import Line, read_lines
 
-_HEADLINE = ("env", "goals", "model", "curriculum", "learner", "seed", "branch_from")
+_HEADLINE = ("env", "goals", "model", "curriculum", "learner", "seed", "branch_from", "init_from")
+_FACTS = ("trained_parameters", "frozen_parameters", "tokens", "flops", "compile_seconds", "state_digest")
+_ROLLOUTS = {"best": "Best rewarded", "worst": "Worst rewarded", "random": "At random"}
 _ENDS = 4  # steps shown at each end of a long episode from earlier in training
 
 
@@ -46,7 +48,7 @@ def write_run_report(folder: RunFolder) -> Path:
     return folder.path / REPORT
 
 
-def run_page(folder: RunFolder) -> Page:
+def run_page(folder: RunFolder, against: str | None = None) -> Page:
     record = folder.read_full_record()
     settings, lines, summary = record["settings"], list(read_lines(folder)), folder.read_json(SUMMARY)
     parts: list[Part] = []
@@ -54,7 +56,8 @@ def run_page(folder: RunFolder) -> Page:
     if lines:
         changes = [whole_number(change.partition(":")[0]) for change in settings["goal_changes"]]
         start, first = record.get("parent", {}).get(clock, 0), folder.read_json(FIRST_EVALUATION) or {}
-        history = sections.History(lines, start, changes, first, budget)
+        check_axis(against, lines[-1])
+        history = sections.History(lines, start, changes, first, budget, against)
         parts += [sections.success(history, record.get("captions", {}), settings), *sections.draws(history)]
         parts += [sections.optimization(history), sections.competence(history), *_diagnostics(history, folder)]
     try:
@@ -62,7 +65,7 @@ def run_page(folder: RunFolder) -> Page:
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"an entry of {folder.path / AUDIT} cannot be read ({error!r}); restore the file") from error
 
-    about = ", ".join(f"{name} {settings[name]}" for name in _HEADLINE if settings[name] is not None)
+    about = ", ".join(f"{name} {settings[name]}" for name in _HEADLINE if settings.get(name) is not None)
     last = lines[-1] if lines else {clock: 0}
     if lines:
         about += f". {last['episodes']:,} episodes and {last['env_steps']:,} steps in {duration(last['seconds'])}."
@@ -85,6 +88,7 @@ def _diagnostics(history: sections.History, folder: RunFolder) -> Iterator[Secti
         "calibration": lambda: _reliability(last),
         "embeddings": lambda: _embeddings(history, first, last) if first and first["variance"] else None,
         "transcripts": lambda: _samples(folder, last),
+        "rollouts": lambda: _rollouts(folder, last),
         "world": lambda: Section("Replay", replay, [Replay(last["world"])]),
     }
     for name in filter(last.get, makers):
@@ -131,24 +135,41 @@ def _embeddings(history: sections.History, first: Mapping[str, Any], last: Mappi
     return Section("Goal embeddings", about, [Row(charts)])
 
 
-def _samples(folder: RunFolder, latest: Mapping[str, Any]) -> Section:
-    def episode(one: Mapping[str, Any], *, whole: bool) -> Fold:
-        count = len(one["steps"])
-        shown = {n: step for n, step in enumerate(one["steps"], 1) if whole or not _ENDS < n <= count - _ENDS}
-        note = f"{one['category']}, {counted(count, 'step')}" + f", {len(shown)} shown" * (len(shown) < count)
-        return Fold(one["goal"], [Transcript(shown)], badge="reached" if one["success"] else "failed", note=note)
+def _episode(one: Mapping[str, Any], about: str, *, whole: bool) -> Fold:
+    count = len(one["steps"])
+    shown = {n: step for n, step in enumerate(one["steps"], 1) if whole or not _ENDS < n <= count - _ENDS}
+    note = f"{about}, {counted(count, 'step')}" + f", {len(shown)} shown" * (len(shown) < count)
+    return Fold(one["goal"], [Transcript(shown)], badge="reached" if one["success"] else "failed", note=note)
 
+
+def _kept_evaluations(folder: RunFolder, latest: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    names = (str(path.relative_to(folder.path)) for path in folder.path.glob(SAMPLES.format("*")))
+    earlier = [one for one in map(folder.read_json, names) if one and one["episodes"] < latest["episodes"]]
+    return [*sorted(earlier, key=lambda one: one["episodes"]), latest]
+
+
+def _samples(folder: RunFolder, latest: Mapping[str, Any]) -> Section:
     def fold(evaluation: Mapping[str, Any]) -> Fold:
         title = f"After {evaluation['episodes']:,} episodes" if evaluation["episodes"] else "Before training"
         whole = evaluation is latest
-        return Fold(title, [episode(one, whole=whole) for one in evaluation["transcripts"]], open=whole)
+        return Fold(title, [_episode(one, one["category"], whole=whole) for one in evaluation["transcripts"]], whole)
 
-    names = (str(path.relative_to(folder.path)) for path in folder.path.glob(SAMPLES.format("*")))
-    earlier = [one for one in map(folder.read_json, names) if one and one["episodes"] < latest["episodes"]]
     about = "The first success and the first failure of each category, in evaluations on training goals."
-    return Section(
-        "Sample episodes", about, [*map(fold, sorted(earlier, key=lambda one: one["episodes"])), fold(latest)]
-    )
+    return Section("Sample episodes", about, list(map(fold, _kept_evaluations(folder, latest))))
+
+
+def _rollouts(folder: RunFolder, latest: Mapping[str, Any]) -> Section:
+    def fold(evaluation: Mapping[str, Any]) -> Fold:
+        whole = evaluation is latest
+        kinds = [
+            Fold(_ROLLOUTS[kind], [_episode(one, f"reward {one['reward']:.3g}", whole=whole) for one in kept], whole)
+            for kind, kept in evaluation["rollouts"].items()
+        ]
+        return Fold(f"Up to {evaluation['episodes']:,} episodes", kinds, whole)
+
+    about = "Episodes that the model was trained on, since the evaluation before. Ties in reward are broken at random."
+    kept = (one for one in _kept_evaluations(folder, latest) if "rollouts" in one)
+    return Section("Training rollouts", about, list(map(fold, kept)))
 
 
 def _record(record: Mapping[str, Any], summary: Line) -> Section:
@@ -159,6 +180,6 @@ def _record(record: Mapping[str, Any], summary: Line) -> Section:
     facts |= {f"parent {name}": value for name, value in record.get("parent", {}).items()}
     if "episodes" in (corrected := record.get("corrected", {})):
         facts[f"corrected {' and '.join(corrected['parts'])}"] = f"from {corrected['episodes']:,} episodes on"
-    facts |= {name: summary[name] for name in ("compile_seconds", "state_digest") if name in summary}
+    facts |= {name: summary[name] for name in _FACTS if name in summary}
     folds = fold("Settings", record["settings"]), fold("Versions and hardware", facts)
     return Section("Record", "What it takes to repeat this run.", folds)

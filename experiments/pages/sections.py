@@ -7,16 +7,21 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from magellax.experiments.pages.parts import GREY, INK, Cell, Chart, Fold, Point, Row, Section, Series, Table, words
 from magellax.experiments.statistics import Estimate
-from magellax.experiments.storage.budget import CLOCKS, Budget
+from magellax.experiments.storage.budget import AXES, CLOCKS, Budget
 from magellax.experiments.storage.metrics import (
     IMPOSSIBLE,
     MASTERY_EPISODES,
     MASTERY_SUCCESS,
+    TESTED_TITLE,
     Line,
+    categories_of,
     mastered_at,
     names_under,
+    tested,
 )
 
 _OPTIMIZATION = {"entropy": "nats", "gradient_norm": "norm, before clipping", "learning_rate": "rate"}
@@ -32,6 +37,7 @@ class History:
     changes: Sequence[int]  # when its goals changed
     first: Line  # the evaluation at `start`, or an empty line
     budget: Budget
+    against: str | None = None  # the metric on the x axis, if not its clock
 
     @cached_property
     def names(self) -> Line:
@@ -42,17 +48,31 @@ class History:
         """The categories that are drawn from and evaluated."""
         return [name for name in names_under(self.names, "share/") if f"success/train/{name}" in self.names]
 
+    def place(self, count: int) -> float:
+        """Where a count of its clock lies on the x axis. On another axis, a branch's start is not known."""
+        if self.against is None:
+            return count
+        return float(np.interp(count, self._places[0], self._places[1], left=math.nan))
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        known = [(line[self.budget.clock], line[self.against]) for line in self.lines if self.against in line]
+        return np.array([(0, 0)] * (not self.start) + known, float).T
+
     def series(self, label: str, metric: str) -> Series:
-        points = [Point(line[self.budget.clock], line[metric]) for line in (self.first, *self.lines) if metric in line]
-        return Series(label, points, _COLORS.get(label, ""))
+        lines = (line for line in (self.first, *self.lines) if metric in line)
+        points = (Point(self.place(line[self.budget.clock]), line[metric]) for line in lines)
+        return Series(label, [point for point in points if not math.isnan(point.x)], _COLORS.get(label, ""))
 
     def chart(self, title: str, series: Sequence[Series], y_title: str, *, level: float = 0, **more: Any) -> Chart:
-        """A chart over the run's clock, by default of values from 0 to 1. It marks `level` and the goal changes."""
-        x = self.start, self.lines[-1][self.budget.clock]
-        rules = [(Point(at, -math.inf), Point(at, math.inf)) for at in self.changes if x[0] < at < x[1]]
+        """A chart over the run, by default of values from 0 to 1. It marks `level` and the goal changes."""
+        x = 0 if self.against else self.start, self.place(self.lines[-1][self.budget.clock])
+        rules = [
+            (Point(at, -math.inf), Point(at, math.inf)) for at in map(self.place, self.changes) if x[0] < at < x[1]
+        ]
         rules += [(Point(x[0], level), Point(x[1], level))] if level else []
         more.setdefault("y", (0, 1))
-        return Chart(title, series, y_title, CLOCKS[self.budget.clock], x=x, rules=rules, **more)
+        return Chart(title, series, y_title, AXES[self.against or self.budget.clock], x=x, rules=rules, **more)
 
 
 def optimization_metrics(names: Line) -> dict[str, tuple[str, str]]:
@@ -63,7 +83,7 @@ def optimization_metrics(names: Line) -> dict[str, tuple[str, str]]:
 
 def success(history: History, captions: Mapping[str, str], settings: Mapping[str, Any]) -> Section:
     reachable, splits = (
-        [name for name in history.categories if name != IMPOSSIBLE],
+        [name for name in dict.fromkeys([*history.categories, *categories_of(history.names)]) if name != IMPOSSIBLE],
         names_under(history.names, "success/"),
     )
 
@@ -73,15 +93,17 @@ def success(history: History, captions: Mapping[str, str], settings: Mapping[str
         return history.chart(words(split), series, "success", note=note, level=MASTERY_SUCCESS)
 
     def row(category: str, mastered: int | None) -> list[Cell]:
-        final = (
-            Estimate(history.lines[-1].get(f"success/{split}/{category}", math.nan), style=".2f") for split in splits
-        )
+        last, final = history.lines[-1], list[Cell]()
+        for split in splits:
+            found = Estimate(last.get(f"success/{split}/{category}", math.nan), style=".2f")
+            final += [found, tested(last, split, [category])]
         unmastered = "not mastered" if episodes_each >= MASTERY_EPISODES else "evaluations too small to judge"
         return [category, *final, mastered or unmastered]
 
     episodes_each, clock = settings["evaluation.train"], history.budget.clock
     mastery = mastered_at(history.lines, reachable, episodes_each, settings["evaluation.every"], clock)
-    header = ["category", *(f"{words(split).lower()}, at the end" for split in splits), f"{CLOCKS[clock]} to mastery"]
+    titles = (f"{words(split).lower()}, {what}" for split in splits for what in ("at the end", TESTED_TITLE))
+    header = ["category", *titles, f"{CLOCKS[clock]} to mastery"]
     about = f"The sampled policy on fixed goals. The dashed line at {MASTERY_SUCCESS} is the bar"
     about += " for mastery, which takes three evaluations in a row."
     about += " Vertical lines mark changes of goals." * bool(history.changes)
@@ -98,7 +120,10 @@ def optimization(history: History) -> Section:
     # A branch's first line also counts its parent's steps and seconds.
     lines, clock = [*[{"env_steps": 0, "seconds": 0}] * (history.start == 0), *history.lines], history.budget.clock
     pace = [
-        Point(line[clock], (line["env_steps"] - before["env_steps"]) / (line["seconds"] - before["seconds"]))
+        Point(
+            history.place(line[clock]),
+            (line["env_steps"] - before["env_steps"]) / (line["seconds"] - before["seconds"]),
+        )
         for before, line in pairwise(lines)
         if line["seconds"] > before["seconds"]
     ]

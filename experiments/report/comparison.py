@@ -11,14 +11,14 @@ from magellax.experiments.pages.parts import Page
 from magellax.experiments.presets import EXECUTION
 from magellax.experiments.storage.folder import CONFIG, RunFolder
 from magellax.experiments.sweep.folder import MANIFEST, STUDY_RESULTS, SweepFolder, Variant, is_done
-from magellax.experiments.sweep.page import find_baseline, variant_sections
+from magellax.experiments.sweep.page import View, find_baseline, variant_sections
 from magellax.experiments.sweep.results import check_metrics
 from magellax.experiments.sweep.status import SweepRun, count_states, finished, read_states
 from magellax.experiments.sweep.tables import common_settings
 from magellax.experiments.sweep.variants import VariantRuns, by_variant, rankings
 
 
-def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) -> Page:
+def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path, view: View) -> Page:
     """The page for the folder `place`. Runs that differ only in their seeds count as one variant."""
     labels = dict(map(_split_label, paths))
     folders, root = list(labels), os.path.commonpath([folder.parent for folder in labels])
@@ -36,7 +36,9 @@ def comparison_page(paths: Sequence[Path], baseline: str | None, place: Path) ->
     runs = [run for one in variants for run in one.runs]
     title = f"{counted(len(folders), 'folder')} compared"
     about = f"{', '.join(names)}. {counted(len(variants), 'variant')}: {count_states(runs)}."
-    parts = variant_sections(variants, rankings(variants, "mean"), find_baseline(variants, baseline), varied, place)
+    parts = variant_sections(
+        variants, rankings(variants, "mean"), find_baseline(variants, baseline), varied, place, view
+    )
     return Page("comparison", title, about, parts)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import string
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,16 +18,18 @@ from magellax.engine.evaluation import places
 from magellax.engine.goal_change import shifted
 from magellax.engine.hosted import needs_host
 from magellax.engine.learners import GRPO, SimulatedLearner
+from magellax.engine.learners.grpo import NO_EXAMPLES
 from magellax.envs import Environment, GoalList, GoalSpace
 from magellax.envs.core import splits_of
 from magellax.envs.gym_games import GymGames
 from magellax.envs.listed import ListedTexts
 from magellax.envs.mixture import Mixture
 from magellax.envs.problems import PROMPT, Problems
-from magellax.envs.written import asks_once
+from magellax.envs.written import Demonstrates, asks_once
 from magellax.experiments.config import RunConfig
-from magellax.experiments.config.choices import environment, is_builtin
-from magellax.experiments.goals import TextSettings
+from magellax.experiments.config.choices import environment, is_builtin, is_pretrained
+from magellax.experiments.config.stored import read_config
+from magellax.experiments.goals import TextSettings, examples
 from magellax.experiments.goals.sources import GENERATED
 from magellax.experiments.goals.tokens import check_positions, warn_of_unknown_tokens
 from magellax.experiments.run.audit import Audit
@@ -35,7 +37,7 @@ from magellax.experiments.run.cautions import cautions
 from magellax.experiments.run.compiler import DETERMINISTIC
 from magellax.experiments.run.diagnostics import EpisodicHook
 from magellax.experiments.run.games import OpeningsHook, game_environment
-from magellax.experiments.run.goal_files import GoalCopyHook, file_environment
+from magellax.experiments.run.goal_files import GoalCopyHook, file_environment, home_of
 from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.town import TownHook
 from magellax.experiments.run.written import WritingHook
@@ -92,7 +94,7 @@ def plan_run(
     device = target or Device.of()
     if config.deterministic:  # cuDNN's gradient is nondeterministic
         device = dataclasses.replace(device, cudnn=False, compiler_options=tuple(DETERMINISTIC.items()))
-    backbone, frozen = _describe(config, env, device)
+    backbone, frozen = _describe(config, env, device, folder)
     engine = Engine.build(
         env,
         backbone,
@@ -117,12 +119,22 @@ def plan_run(
         if asked and len(splits_of(env)) == 1:
             warn(f"evaluation.held_out has no effect, as {config.env} holds no goals out")
     if training:
+        if getattr(config.learner, "supervised_steps", 0) and not (config.supervised or isinstance(env, Demonstrates)):
+            raise ValueError(NO_EXAMPLES)
         warn_of_unknown_tokens(backbone.tokenizer, engine.agent.lexicon.tokens, warn)
         for stage in goals:
             engine.check(stage)
         for caution in cautions(engine):
             warn(caution)
     return RunPlan(engine, goals)
+
+
+def worked_examples(config: RunConfig, folder: Path | None, *, training: bool = True) -> list[examples.Example]:
+    """Those of the run's supervised start, if a file has them."""
+    if config.supervised is None:
+        return []
+    model, home = config.model if is_pretrained(config.model) else None, home_of(examples.COPY, config, folder)
+    return examples.run_examples(config.supervised, config.text, model, home, training=training)
 
 
 def hook_classes(engine: Engine) -> list[type[RunHook]]:
@@ -200,7 +212,7 @@ def _environment(config: RunConfig, folder: Path | None, *, training: bool) -> E
     return game_environment(config, folder) if is_game(config.env) else environment(config.env)
 
 
-def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Backbone, Weights]:
+def _describe(config: RunConfig, env: Environment, device: Device, folder: Path | None) -> tuple[Backbone, Weights]:
     if isinstance(config.backbone, BackboneLoader):
         return _load_own(config.model, config.backbone, env)
     if isinstance(config.backbone, DecoderSettings):
@@ -211,17 +223,31 @@ def _describe(config: RunConfig, env: Environment, device: Device) -> tuple[Back
             for name, cell in row.items()
             if name != PROMPT
         )
-        return load_decoder(config.model, config.backbone, [*env.phrases, *cells, *_spoken(config, env)], device)
+        taught = (text for one in worked_examples(config, folder, training=False) for text in one[1:])
+        texts = [*env.phrases, *cells, *_spoken(config, env), *taught]
+        return load_decoder(config.model, config.backbone, texts, device)
     if isinstance(config.backbone, BuiltinSettings):
+        words = _base_words(config, folder)
         if isinstance(env, ListedTexts | GymGames):
-            return load_builtin_for_text(config.model, config.backbone, env.phrases, device)
-        return load_builtin(config.model, config.backbone, env.phrases, env.longest_text, device)
+            return load_builtin_for_text(config.model, config.backbone, env.phrases, device, words)
+        return load_builtin(config.model, config.backbone, env.phrases, env.longest_text, device, words)
     try:
         return describe_pretrained(config.model, config.backbone, device)
     except ValueError as error:
         if "/" in config.model:
             raise
         raise ValueError(f"{error}. The built-in models are {', '.join([*SIZES, *DECODERS])}") from error
+
+
+def _base_words(config: RunConfig, folder: Path | None) -> int | None:
+    """Adapters only fit the random base that they were trained on, so it passes on with them."""
+    if home := home_of(CONFIG, config, folder):
+        return RunFolder(home).read_record().get("base_words")
+    if config.init_from is None:
+        return None
+    source = read_config(RunFolder(home := Path(config.init_from)))
+    backbone: Any = _describe(source, _environment(source, home, training=False), Device(), home)[0]
+    return backbone.base_words
 
 
 def _spoken(config: RunConfig, env: Environment) -> list[str]:

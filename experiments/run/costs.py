@@ -15,6 +15,7 @@ from magellax.engine import Engine, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
 from magellax.engine.collectors.base import Spec
 from magellax.engine.step import state_without_losses
+from magellax.engine.tallies import Tokens
 from magellax.engine.text import goal_prompts
 from magellax.engine.tuning import count_candidates, state_cost
 from magellax.envs import GoalSpace
@@ -130,8 +131,27 @@ class CostEstimate:
         helpful = "; or ".join(text for size, text in sorted(remedies, reverse=True) if size >= max(remedies)[0] / 4)
         raise ValueError(f"this run needs about {memory}, and there is {size_words(limit)}; use {helpful}")
 
-    def update_flops(self, prompt_tokens: int | None = None) -> float:
-        """The model's matrix products in one update, 2 for a multiply-add, for prompts of this length or the longest.
+    def work(self, counted: Tokens, updates: int) -> dict[str, float]:
+        """The metrics `tokens` and `flops` after so many updates. The FLOPs are those of texts of the mean length."""
+        sums = counted.per_update()
+        prompt, following = (total / (self._decisions.envs * self._decisions.steps) for total in sums)
+        # A backbone prices whole tokens. Rounding would let the total fall as a mean drifts.
+        flops = sum(
+            share * other * self.update_flops(max(tokens, 1), more)
+            for tokens, share in _between(prompt)
+            for more, other in _between(following)
+        )
+        return {"tokens": round(updates * sum(sums)), "flops": float(f"{updates * flops:.6g}")}
+
+    @cached_property
+    def parameters(self) -> dict[str, int]:
+        """The policy's, for the summary. The estimator's own are left out."""
+        agent = self.engine.agent
+        frozen = getattr(agent.backbone, "fixed", lambda frozen: frozen)(agent.frozen)
+        return {"trained_parameters": _floats(self.state.policy), "frozen_parameters": _floats(frozen)}
+
+    def update_flops(self, prompt_tokens: int | None = None, following: int | None = None) -> float:
+        """The model's matrix products in one update, 2 for a multiply-add, for texts of these lengths or the longest.
 
         Evaluations are not counted, nor are episodes that a curriculum plays to evaluate its goals.
         """
@@ -139,7 +159,7 @@ class CostEstimate:
         tokens = prompt_tokens or agent.lexicon.prompt_length
         played, passes = self._decisions.envs * self._decisions.steps, engine.learner.passes(self._decisions)
 
-        actor, has_pairs = agent.policy_cost(tokens, candidates), agent.settings.critic == "pair"
+        actor, has_pairs = agent.policy_cost(tokens, candidates, following), agent.settings.critic == "pair"
         pair = agent.backbone.cost(tokens + agent.lexicon.candidate_length, 0, 0) if has_pairs else Cost(0, 0, 0)
         critic = self._with_head(pair, agent.critic_head, trains_backbone=passes.pair_gradient != "none")
         judged = actor.forward_flops + candidates * critic.forward_flops
@@ -266,6 +286,15 @@ def matmul_rate(size: int) -> float:
     """The best FLOP/s of a few float32 matrix products on the first device."""
     matrix = jnp.ones((size, size))
     return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix).block_until_ready(), number=1, repeat=4))
+
+
+def _between(mean: float) -> list[tuple[int, float]]:
+    """The whole numbers on either side, with the weights under which they have this mean."""
+    return [(int(mean), 1 - mean % 1), (int(mean) + 1, mean % 1)]
+
+
+def _floats(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
 def _bytes(tree: Any) -> int:

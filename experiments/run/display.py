@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, cast
 
 from rich import box
@@ -16,7 +17,16 @@ from rich.text import Text
 from magellax.experiments.formatting import duration
 from magellax.experiments.run.output import LossyStream
 from magellax.experiments.storage.budget import Budget
-from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, Line, names_under
+from magellax.experiments.storage.metrics import (
+    IMPOSSIBLE,
+    MASTERY_EPISODES,
+    REWARD,
+    TESTED_TITLE,
+    Line,
+    categories_of,
+    names_under,
+    tested,
+)
 
 _PACE_SECONDS = 60  # the pace is an average over this long, and plain output is never silent for longer
 _MAX_ESTIMATOR_LOSS, _MAX_LOSS = 100, 1e6  # a cross-entropy starts at 0.69, but a critic's loss grows with the rewards
@@ -41,29 +51,40 @@ def exploded_losses(line: Line) -> dict[str, str]:
     }
 
 
-def _pace(steps: float, seconds: float) -> str:
-    return f"{steps / seconds:,.{0 if steps > 10 * seconds else 2}f} steps/s"
+def _pace(steps: float, seconds: float, unit: str = "steps") -> str:
+    return f"{steps / seconds:,.{0 if steps > 10 * seconds else 2}f} {unit}/s"
 
 
-def results_table(line: Line) -> Table:
-    """Tabulate success and predicted competence by category and split, with draw shares and mastery if present."""
-    splits = names_under(line, "success/")
-    extras = {"share/": "recent draws", "mastered_at/": "mastered at"}
-    extras = {prefix: title for prefix, title in extras.items() if names_under(line, prefix)}
-    table = Table("category", box=box.SIMPLE_HEAD, caption="success (predicted competence)")
-    for title in (*splits, *extras.values()):
-        table.add_column(title.replace("_", " "), justify="right")
+def results_table(line: Line, first: Line | None = None) -> Table:
+    """Tabulate success by category and split, with what it rests on, and with draw shares and mastery if present.
 
-    def success(group: str) -> str:
-        known = f"success/{group}" in line
-        return f"{line[f'success/{group}']:.2f} ({line[f'competence/{group}']:.2f})" if known else "-"
+    A run that writes gets its success in `first`, before training, where any other gets its predicted competence.
+    """
+    splits, writes, categories = names_under(line, "success/"), REWARD in line, categories_of(line)
+    extras = {"share/": "recent draws"} if len(names_under(line, "share/")) > 1 else {}
+    extras |= {"mastered_at/": "mastered at"} if names_under(line, "mastered_at/") else {}
+    beside, before = "before training" if writes else "predicted competence", first or {}
+    table = Table("category", box=box.SIMPLE_HEAD, caption="success" + f" ({beside})" * bool(before or not writes))
 
-    def extra(name: str) -> str:
-        return "-" if line.get(name) is None else format(line[name], ".1%" if name.startswith("share/") else ",")
+    def success(split: str, category: str) -> str:
+        name = f"success/{split}/{category}"
+        other = before.get(name) if writes else line.get(f"competence/{split}/{category}")
+        return "-" if name not in line else f"{line[name]:.2f}" + ("" if other is None else f" ({other:.2f})")
 
-    for category in names_under(line, "success/train/"):
-        cells = [success(f"{split}/{category}") for split in splits] + [extra(prefix + category) for prefix in extras]
-        table.add_row(category, *cells)
+    def extra(prefix: str, category: str) -> str:
+        value = line.get(prefix + category)
+        return "-" if value is None else format(value, "," if prefix == "mastered_at/" else ".1%")
+
+    columns: list[tuple[str, Callable[[str], str]]] = []
+    for split in splits:
+        columns += [(split.replace("_", " "), partial(success, split))]
+        columns += [(TESTED_TITLE, lambda category, split=split: tested(line, split, [category]))]
+        columns += [("cut off", partial(extra, f"cut_off/{split}/"))] * bool(names_under(line, "cut_off/"))
+    columns += [(title, partial(extra, prefix)) for prefix, title in extras.items()]
+    for title, _ in columns:
+        table.add_column(title, justify="right")
+    for category in categories:
+        table.add_row(category, *(cell(category) for _, cell in columns))
     return table
 
 
@@ -116,20 +137,29 @@ class Display:
             scores = (f"{name} {value:.2f}" for name, value in self._success())
             self._print("  ".join([self._status(line[self.budget.clock]), *scores]))
 
-    def closing(self, summary: Line, report: str, evaluated: int, remark: str = "") -> None:
+    def closing(self, summary: Line, first: Line, report: str, evaluated: int, remark: str = "") -> None:
         """Print the final results. `evaluated` is the number of evaluation episodes per category."""
         self._check_losses(summary)
-        judged = evaluated >= MASTERY_EPISODES
-        self.console.print(results_table({k: v for k, v in summary.items() if judged or not k.startswith("mastered")}))
+        writes = REWARD in summary
+        judged = evaluated >= MASTERY_EPISODES and not writes
+        shown = {name: value for name, value in summary.items() if judged or not name.startswith("mastered")}
+        self.console.print(results_table(shown, first))
         if remark:
             self.note(remark)
+        elif writes:
+            rewards = (f"reward/{split}" for split in names_under(summary, "reward/"))
+            each = (
+                f"{one[7:]} {summary[one]:.3g}" + (f" ({first[one]:.3g})" if one in first else "") for one in rewards
+            )
+            self.note(f"mean reward: {', '.join(each)}")
         elif not judged:
             self.note(f"mastery is judged only with --evaluation.train {MASTERY_EPISODES} or more")
         if summary["evaluation_episodes"]:
             self.note(f"the curriculum played {summary['evaluation_episodes']:,} more episodes to measure competence")
+        unit, name = ("tokens", "tokens") if writes and "tokens" in summary else ("steps", "env_steps")
         self.note(
-            f"{summary['episodes']:,} episodes and {summary['env_steps']:,} steps in {duration(summary['seconds'])} "
-            f"({_pace(summary['env_steps'], max(summary['seconds'], 1e-3))}), "
+            f"{summary['episodes']:,} episodes and {summary[name]:,} {unit} in {duration(summary['seconds'])} "
+            f"({_pace(summary[name], max(summary['seconds'], 1e-3), unit)}), "
             f"plus {duration(summary['compile_seconds'])} of compiling\nreport: {report}"
         )
 

@@ -29,8 +29,9 @@ def _state(config: RunConfig, folder: RunFolder) -> str:
     check_folder(config, folder)
     clock, length = config.budget
     if not folder.has(CONFIG):
-        if config.branch_from is not None:
-            find_checkpoint(Checkpoints(Path(config.branch_from, CHECKPOINTS), {}), config.checkpoint, clock)
+        if source := config.branch_from or config.init_from:
+            theirs = read_config(RunFolder(Path(source))).budget.clock
+            find_checkpoint(Checkpoints(Path(source, CHECKPOINTS), {}), config.checkpoint, theirs)
         return "starts"
     summary, saved = folder.read_json(SUMMARY), Checkpoints(folder.path / CHECKPOINTS, {}).notes().values()
     at = summary[clock] if summary else max((notes.get(clock, 0) for notes in saved), default=0)

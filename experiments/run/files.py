@@ -14,6 +14,7 @@ from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_pretrained
 from magellax.experiments.config.resolve import check_branch
 from magellax.experiments.config.stored import check_same_run, origin_of, read_config
+from magellax.experiments.goals import examples
 from magellax.experiments.pages.run import write_run_report
 from magellax.experiments.run import hosts, wandb_log
 from magellax.experiments.run.assembly import hook_classes
@@ -39,6 +40,7 @@ from magellax.experiments.storage.folder import (
     RunFolder,
 )
 from magellax.experiments.storage.metrics import Line, checksum_of, damaged, mastered_at, read_lines
+from magellax.models.builtin.backbone import BuiltinBackbone
 from magellax.models.pretrained.files import hub_revision
 
 _REPORTED = Interrupted | Alarm | RewardError | FloatingPointError  # after these the folder is sound
@@ -52,6 +54,8 @@ def check_folder(config: RunConfig, folder: RunFolder) -> None:
             raise ValueError(f"a branch never writes in its parent; give an --out outside {parent.path}")
         if not folder.has(CONFIG):
             check_branch(read_config(parent), config)
+    if config.init_from is not None and folder.path.resolve().is_relative_to(config.init_from):
+        raise ValueError(f"a run never writes in the one that it starts from; give an --out outside {config.init_from}")
     if folder.has(CONFIG):
         check_same_run(read_config(folder), config, folder)
 
@@ -148,9 +152,13 @@ class RunFiles:
             record["model_revision"] = hub_revision(config.model)
         elif vectors := getattr(config.backbone, "word_vectors", None):
             record["word_vectors_revision"] = hub_revision(vectors)
+        if (config.init_from or config.branch_from) and isinstance(engine.agent.backbone, BuiltinBackbone):
+            record["base_words"] = engine.agent.backbone.base_words
         if config.wandb is not None:
             record.setdefault("wandb_id", wandb_log.new_id())
         folder.write_record(record)
+        if self.programs.examples and not folder.has(examples.COPY):
+            folder.write_json(examples.COPY, self.programs.examples, indent=0)
 
     def open_log(self, lines: int) -> None:
         """Cut the metrics back to a checkpoint's `lines`, as the run will recompute later ones."""
@@ -187,6 +195,7 @@ class RunFiles:
         mastered = mastered_at(lines, categories, evaluation.train, evaluation.every, self.budget.clock)
         self.summary = lines[-1] | {f"mastered_at/{category}": at for category, at in mastered.items()}
         self.summary |= {"compile_seconds": round(progress.compile_seconds, 3), "step_bytes": progress.step_bytes}
+        self.summary |= self.programs.fitted[1].parameters
         self.summary["state_digest"] = self.checkpoints.digest
         self.folder.write_json(SUMMARY, self.summary)
 
@@ -217,12 +226,16 @@ class RunFiles:
             self.checkpoints.save(self.programs.first_state(engine, config.seed), Progress()._asdict() | {"hooks": {}})
         if error is None and self.summary:
             remark = "".join(hook.remark(self.summary) for hook in hook_classes(engine))
-            self.display.closing(self.summary, str(report), config.evaluation.train, remark)
+            first = self.folder.read_json(FIRST_EVALUATION) or {}
+            self.display.closing(self.summary, first, str(report), config.evaluation.train, remark)
 
     def _write_samples(self, number: int, findings: Findings) -> None:
         """Keep the episodes of evaluations 0, 1, 2, 4, 8 and so on."""
         if number.bit_count() <= 1 and "transcripts" in findings.details:
-            kept = {name: findings.details[name] for name in ("episodes", "transcripts")}
+            kept = {
+                name: findings.details[name]
+                for name in findings.details.keys() & {"episodes", "transcripts", "rollouts"}
+            }
             self.folder.write_json(SAMPLES.format(number), kept, indent=None)
 
     def _write_details(self) -> None:

@@ -47,7 +47,7 @@ class Findings:
         line = {"episodes": int(self.counters.episodes)} | summarize(selection, played, estimates)
         for hook in self._hooks:
             added = {name: np.asarray(value).item() for name, value in hook.metrics(self._evaluated).items()}
-            if taken := added.keys() & {"episodes", "env_steps", "updates", "seconds"}:
+            if taken := added.keys() & {"episodes", "env_steps", "updates", "seconds", "tokens", "flops"}:
                 raise ValueError(f"{type(hook).__name__} logs {taken.pop()}, which is the run's own counter; rename it")
             line |= added
         return line
@@ -60,4 +60,6 @@ class Findings:
         for hook in self._hooks:
             added = hook.details(self._evaluated)
             details |= added | {"charts": details["charts"] | added.get("charts", {})}
+            if (sample := self.counters.metrics.sample) is not None and (rollouts := hook.rollouts(sample)):
+                details["rollouts"] = rollouts
         return details

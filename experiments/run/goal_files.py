@@ -45,8 +45,14 @@ class GoalCopyHook(RunHook):
 
 def file_environment(config: RunConfig, folder: Path | None = None, *, training: bool = True) -> Problems | Simulated:
     """Builds the environment. A resumed run reads the copy of its goals in `folder`, and a branch its parent's."""
-    home = next((Path(home) for home in (folder, config.branch_from) if home and Path(home, COPY).exists()), None)
-    return (_problems if config.env == PROBLEMS else _simulated)(config, home, training=training)
+    return (_problems if config.env == PROBLEMS else _simulated)(
+        config, home_of(COPY, config, folder), training=training
+    )
+
+
+def home_of(copy: str, config: RunConfig, folder: Path | None) -> Path | None:
+    """The folder that has the file `copy`: the run's own or, until that is written, its parent's."""
+    return next((Path(home) for home in (folder, config.branch_from) if home and Path(home, copy).exists()), None)
 
 
 def run_goals(config: RunConfig, home: Path | None, *, training: bool = True) -> GoalSet:
@@ -54,8 +60,8 @@ def run_goals(config: RunConfig, home: Path | None, *, training: bool = True) ->
     source, report = config.goals or _DEFAULT_GOALS, warn if home is None else lambda message: None
     prepare = partial(_prepare, config, report) if config.env == PROBLEMS else None
     if home is None:
-        return read_goal_set(source, config.text, warn, prepare)
-    return read_copy(home, source, config.text, prepare, training=training)
+        return read_goal_set(source, config.text, warn, prepare, config.test_goals)
+    return read_copy(home, source, config.text, prepare, config.test_goals, training=training)
 
 
 def _prepare(config: RunConfig, warn: Warn, problems: Sequence[Problem]) -> None:
@@ -96,7 +102,8 @@ def _problems(config: RunConfig, home: Path | None, *, training: bool) -> Proble
         if home:
             reward.check(home, training=training)
     listed = Problems.listed(goals.groups, config.goals, text.held_out)
-    return kind(*listed, goals.rows, prompts, reward, pose, whole_prompts=bool(pose.template), verbatim=text.verbatim)
+    more: dict[str, Any] = {"verbatim": text.verbatim, "tested": tuple(goals.tested)}
+    return kind(*listed, goals.rows, prompts, reward, pose, whole_prompts=bool(pose.template), **more)
 
 
 def _simulated(config: RunConfig, home: Path | None, *, training: bool) -> Simulated:
@@ -104,7 +111,7 @@ def _simulated(config: RunConfig, home: Path | None, *, training: bool) -> Simul
     assert isinstance(learner, SimulatedLearner)
     if text.answer_column is not None or not text.chat_template or text.template_arguments:
         raise ValueError("an answer column and a chat template are for problems; give --env problems, or drop them")
-    groups = run_goals(config, home, training=training).groups
+    groups = (goals := run_goals(config, home, training=training)).groups
     learner.check(tuple(groups))
     end = config.budget.length  # an episode is one step
     late = [name for name, onset in zip(groups, learner.onsets(len(groups)), strict=True) if onset >= end]
@@ -113,4 +120,4 @@ def _simulated(config: RunConfig, home: Path | None, *, training: bool) -> Simul
     if training and (small := [name for name in groups if 0 < text.held_out * len(groups[name]) < 1]):
         warn(f"text.held_out is too small to hold out a goal of {counted(len(small), 'group')}, from {small[0]!r}")
     listed = Simulated.listed(groups, config.goals or _DEFAULT_GOALS, text.held_out)
-    return Simulated(*listed, text.longest, verbatim=text.verbatim)
+    return Simulated(*listed, text.longest, verbatim=text.verbatim, tested=tuple(goals.tested))

@@ -8,6 +8,7 @@ import numpy as np
 
 from magellax.engine import Engine, TrainState
 from magellax.engine.evaluation import Estimates, Suite, play_goals
+from magellax.engine.tallies import Sample
 from magellax.experiments.run.transcripts import transcripts
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.storage.folder import RunFolder
@@ -56,6 +57,10 @@ class RunHook:
 
     def details(self, evaluated: Evaluated) -> dict[str, Any]:
         """More for diagnostics/last_evaluation.json. The report draws its "charts": {title: [names of metrics]}."""
+        return {}
+
+    def rollouts(self, sample: Sample) -> dict[str, list[dict[str, Any]]]:
+        """The sample of training episodes that a collector keeps, as text, by kind."""
         return {}
 
     @staticmethod

@@ -14,12 +14,18 @@ import numpy as np
 from magellax.engine import Engine, TrainState, advance
 from magellax.engine.batched_runs import Snapshots, advance_stack, evaluate_stack, stacked_shapes
 from magellax.engine.checkpoint import fingerprint, state_template
+from magellax.engine.completions import writer
 from magellax.engine.evaluation import Evaluation, Inputs, evaluate_run, snapshot
 from magellax.engine.hosted import needs_host, propose
+from magellax.engine.state import Start
 from magellax.engine.step import initial_state
+from magellax.envs.listed import ListedTexts
 from magellax.experiments.config import RunConfig
+from magellax.experiments.config.choices import is_pretrained
 from magellax.experiments.formatting import duration
-from magellax.experiments.run.assembly import RunPlan, load_weights, plan_run, with_settings
+from magellax.experiments.goals.examples import Example, as_tokens, without_tested
+from magellax.experiments.goals.posing import Poser
+from magellax.experiments.run.assembly import RunPlan, load_weights, plan_run, with_settings, worked_examples
 from magellax.experiments.run.compiler import compile_program
 from magellax.experiments.run.costs import CostEstimate, plan_to_fit, step_bytes
 from magellax.experiments.run.suites import Suites
@@ -70,9 +76,26 @@ class Programs:
         """Wait for a program that `compiling` has begun: "initial", "advance", "propose" or "evaluate"."""
         return self._compiled[name].result()
 
-    def first_state(self, engine: Engine, seed: int) -> TrainState:
+    @cached_property
+    def examples(self) -> list[Example]:
+        return worked_examples(self.config, self._folder)
+
+    @cached_property
+    def example_tokens(self) -> tuple[Any, Any] | None:
+        """What a supervised start from a file imitates. A test problem is never among it."""
+        if not self.examples:
+            return None
+        env, model = self.plan.engine.env, self.config.model
+        tested = set(env.texts) - env.training_texts() if isinstance(env, ListedTexts) else ()
+        templated = bool(Poser(model if is_pretrained(model) else None, self.config.text).template)
+        return as_tokens(without_tested(self.examples, tested), writer(self.plan.engine.agent), templated=templated)
+
+    def first_state(self, engine: Engine, seed: int, weights: Start | None = None) -> TrainState:
         engine.check(self.plan.goals[0])
-        return self.program("initial")(engine, *engine.agent.batching.place((self.plan.goals[0], np.uint32(seed))))
+        start = (weights or Start())._replace(examples=self.example_tokens)
+        return self.program("initial")(
+            engine, *engine.agent.batching.place((self.plan.goals[0], np.uint32(seed), start))
+        )
 
     def evaluate_once(self, state: TrainState, inputs: Inputs) -> Evaluation:
         """Evaluate goals of any shape. For those of training, the program is found in the compilation cache."""
@@ -105,7 +128,9 @@ class Programs:
         engine, batching = self._engine, self._engine.agent.batching
         if name == "initial":
             placed = jax.jit(initial_state, out_shardings=batching.sharding)
-            return placed.lower(engine, *batching.place((self.plan.goals[0], np.uint32(0))))
+            goals, seed, examples = batching.place((self.plan.goals[0], np.uint32(0), self.example_tokens))
+            start = Start(template.policy, template.estimator.network) if self.config.init_from else Start()
+            return placed.lower(engine, goals, seed, start._replace(examples=examples))
         if name == "advance":
             return lower_step(engine, template, self.batch)
         if name == "propose":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -48,6 +48,8 @@ class Run:
     folder: Path
     config: RunConfig
     checkpoint: Choice = None
+
+    is_trained_here: ClassVar[bool] = True  # False once it has been taken to another environment
 
     def metrics(self) -> list[Line]:
         return list(read_lines(RunFolder(self.folder)))

@@ -21,6 +21,7 @@ from magellax.engine.checkpoint import Notes, Restored
 from magellax.engine.evaluation import Evaluation, clear_metrics, summarize_counters
 from magellax.engine.goal_change import extend_goals, replace_goals, shift_goals
 from magellax.engine.optimizer import rate_is_spent
+from magellax.engine.state import Start
 from magellax.envs import GoalList, RewardError
 from magellax.envs.tracing import explained_tracers
 from magellax.experiments.config import RunConfig
@@ -35,9 +36,11 @@ from magellax.experiments.run.hooks import RunHook
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.run.signals import Alarm, Interrupted
 from magellax.experiments.run.slots import Advanced, Moment, Request, Slots, Target
+from magellax.experiments.run.transfer import inherited
 from magellax.experiments.run.writer import Writer
 from magellax.experiments.statistics import objective
 from magellax.experiments.storage.budget import EPISODES, STEPS
+from magellax.experiments.storage.folder import CHECKPOINTS
 from magellax.experiments.storage.metrics import Line
 
 _NEVER = 2**31 - 1  # episodes or updates
@@ -57,6 +60,7 @@ class TrainingRun:
         self.ended: Future[None] | None = None  # done once the folder is unlocked, with what `train` would raise
         self._alone = programs.batch == 1
         self._restored: Restored | None = None
+        self._weights: Start | None = None  # of the run that it starts from, until it has a state
         self._hook_notes: dict[str, Any] = {}
         self._error: Exception | None = None  # from the last chunk
         self._line = Line()  # the last that was logged
@@ -77,6 +81,8 @@ class TrainingRun:
     def open(self) -> None:
         """Read the state of a run that resumes or branches. A run that has finished ends here."""
         config, files = self.config, self.files
+        if config.init_from is not None and not (files.folder.path / CHECKPOINTS).exists():
+            self._inherit()  # before this run's model loads, so that there is only one at a time
         self.engine, restored = self.programs.engine(config), files.restore()
         if restored:
             self.state, self.progress = restored.state, Progress.of(restored.notes)
@@ -93,13 +99,17 @@ class TrainingRun:
                 self.display.note(
                     f"branching from {config.branch_from} at {self.budget.words(self.progress.evaluated_at)}"
                 )
+            else:
+                self._inherit()
+                _ = self.programs.example_tokens  # a bad file is refused before anything is written
             self._open_files(None)
         hosts.agree()
 
     def start(self) -> None:
         """Make the first state of a new run, which need not wait for the step to compile."""
         if self.state is None:
-            self.state = self.programs.first_state(self.engine, self.config.seed)
+            self.state = self.programs.first_state(self.engine, self.config.seed, self._weights)
+            self._weights = None
 
     def begin(self, slots: Slots, slot: int) -> None:
         """Get ready for the first turn, and evaluate a new run. Signals should be deferred by now."""
@@ -122,7 +132,7 @@ class TrainingRun:
             )
 
         # An early save reveals a bad disk at once, and frees a branch from its parent. It would double a batch's saves.
-        if is_new and (self._alone or config.branch_from is not None):
+        if is_new and (self._alone or config.branch_from or config.init_from):
             self._save(self.progress)
         hosts.agree()
         if is_new or self.now.updates == 0:
@@ -215,6 +225,12 @@ class TrainingRun:
         self._panel.close()
         self.writer.abandon()
 
+    def _inherit(self) -> None:
+        if self.config.init_from is not None and self._weights is None:
+            self._weights, source = inherited(self.config, self.programs.plan.engine)
+            self.files.record["init_from"] = source
+            self.display.note(f"starting from the weights of {source['folder']} at {source['episodes']:,} episodes")
+
     def _counts(self, moment: Moment) -> dict[str, int]:
         steps = moment.updates * self.engine.env_steps + self.progress.extra_steps
         return {EPISODES: moment.episodes, STEPS: steps, "updates": moment.updates}
@@ -306,7 +322,8 @@ class TrainingRun:
         counts = self._counts(moment) | {"seconds": round(self.clock() - self._began, 3)}
 
         def write(findings: Findings) -> None:
-            self._line = counts | findings.scores() | summarize_counters(self.engine, findings.counters)
+            work = self.programs.fitted[1].work(findings.counters.tokens, moment.updates)
+            self._line = counts | work | findings.scores() | summarize_counters(self.engine, findings.counters)
             self.files.write_evaluation(self._line, findings)
             self.display.evaluated(self._line)
 

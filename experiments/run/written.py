@@ -14,6 +14,7 @@ from magellax.engine.conversation import CUE, Dialogue
 from magellax.engine.evaluation import play_goals
 from magellax.engine.hosted import judge
 from magellax.engine.script import Script
+from magellax.engine.tallies import KINDS, Sample
 from magellax.envs import spell
 from magellax.experiments.run.diagnostics import EpisodicHook
 from magellax.experiments.run.hooks import Evaluated
@@ -37,11 +38,17 @@ class WritingHook(EpisodicHook):
         if played.dialogue:
             columns |= {name: flags.sum(axis=1) for name, flags in played.dialogue.events.items()}
             self._warn_of_lost_text(played.dialogue)
-        return super().metrics(evaluated) | {
-            f"{name}/{split}": column[suite.episodes[rows]].mean()
-            for name, column in columns.items()
-            for split, rows in suite.splits.items()
-        }
+        cut = writer(self.engine.agent).cut_off(np.asarray(played.tokens))[suite.episodes]
+        groups = {} if self.engine.rollout.constrained else suite.groups
+        return (
+            super().metrics(evaluated)
+            | {f"cut_off/{name}": cut[rows].mean() for name, rows in groups.items()}
+            | {
+                f"{name}/{split}": column[suite.episodes[rows]].mean()
+                for name, column in columns.items()
+                for split, rows in suite.splits.items()
+            }
+        )
 
     def details(self, evaluated: Evaluated) -> dict[str, Any]:
         has_kl, dialogue = getattr(self.engine.learner, "kl_weight", None) is not None, evaluated.played.dialogue
@@ -52,6 +59,14 @@ class WritingHook(EpisodicHook):
     def transcripts(self, evaluated: Evaluated, chosen: np.ndarray) -> list[dict[str, Any]]:
         suite = evaluated.selection
         return self._episodes(suite.rows[chosen], jax.tree.map(lambda x: x[suite.episodes[chosen]], evaluated.played))
+
+    def rollouts(self, sample: Sample) -> dict[str, list[dict[str, Any]]]:
+        def of_kind(number: int) -> list[dict[str, Any]]:
+            rows, played = jax.tree.map(lambda x: np.asarray(x)[number][sample.lot[number] > 0], sample.episodes)
+            episodes = zip(self._episodes(rows, played), played.reward.tolist(), strict=True)
+            return [episode | {"reward": reward} for episode, reward in episodes]
+
+        return {kind: found for number, kind in enumerate(KINDS) if (found := of_kind(number))}
 
     def play(self, state: TrainState, rows: np.ndarray, seed: int) -> list[dict[str, Any]]:
         played = jax.device_get(play_goals(self.engine, state.policy, rows, np.uint32(seed)))

@@ -145,7 +145,7 @@ class RunFolder(Folder):
 
     def env(self) -> str | None:
         """The run's environment, or None if its config.json cannot say."""
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, OSError):
             return self.read_record()["settings"].get("env")
         return None
 
@@ -198,6 +198,11 @@ class RunFolder(Folder):
             for draft in (*self.path.glob(".*.draft"), *self.path.glob("*/.*.draft")):
                 draft.unlink(missing_ok=True)
             yield
+
+
+def is_run(path: Path) -> bool:
+    """Whether it is a run's folder, sound or not. A model's has a config.json too."""
+    return (path / _LOCK).exists() or RunFolder(path).env() is not None
 
 
 def _try_lock(lock: IO[str], kind: int) -> bool:

@@ -17,6 +17,7 @@ Line = dict[str, Any]
 
 MASTERY_SUCCESS, MASTERY_STREAK, MASTERY_EPISODES = 0.9, 3, 256
 IMPOSSIBLE, REWARD = "impossible", "reward/train"
+TESTED, TESTED_TITLE = ("tested_goals", "tested_episodes"), "goals / episodes"
 
 
 class LineLog:
@@ -108,6 +109,17 @@ def _parse(text: bytes) -> Line | None:
 def names_under(line: Line, prefix: str) -> list[str]:
     """List the distinct path components that follow `prefix` in a line's names, such as the splits in "success/"."""
     return list(dict.fromkeys(name.removeprefix(prefix).split("/")[0] for name in line if name.startswith(prefix)))
+
+
+def categories_of(line: Line) -> list[str]:
+    """The categories whose success a line has, on any split."""
+    return list(dict.fromkeys(name.split("/", 2)[2] for name in line if name.startswith("success/")))
+
+
+def tested(line: Line, split: str, categories: Sequence[str]) -> str:
+    """How many distinct goals and episodes the success of these categories rests on, as "4 / 64"."""
+    goals, episodes = (sum(line.get(f"{name}/{split}/{one}", 0) for one in categories) for name in TESTED)
+    return f"{goals:,} / {episodes:,}" if episodes else "-"
 
 
 def mastered_at(

@@ -11,10 +11,11 @@ from typing import Any
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.scenarios import FROM_FILE, PROBLEMS, REASONING, is_town
 
+_UNSIZED = {"width": None, "layers": None, "mup": False}
 ADDED: dict[str, dict[str, Any]] = {
-    "BuiltinSettings": {"dtype": "float32", "match_bias": 4.0, "word_vectors": None},
-    "DecoderSettings": {"embedding_gain": 1.0},
-    "PretrainedSettings": {"merge_adapter": False},
+    "BuiltinSettings": {"dtype": "float32", "match_bias": 4.0, "word_vectors": None, **_UNSIZED},
+    "DecoderSettings": {"embedding_gain": 1.0, **_UNSIZED},
+    "PretrainedSettings": {"merge_adapter": False, "lora_layers": ("query", "value")},
     "OptimizerSettings": {
         "max_gradient_norm": None,
         "weight_decay": None,
@@ -55,6 +56,9 @@ ADDED: dict[str, dict[str, Any]] = {
     },
     "RunConfig": {
         "env_steps": None,
+        "init_from": None,
+        "test_goals": None,
+        "supervised": None,
         "reward": None,
         "checkpoint": None,
         "quick_compile": False,
@@ -75,8 +79,11 @@ _RENAMED_ARRAYS = {
 }
 """For each checkpoint format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
 
+_ADDED_ARRAYS = ("tokens/", "metrics/sample/", "learner/reference/")  # in format 3. Zeros are their first values
 _PLANNER = "curriculum.planner"
 _OF_BANDITS = ("curriculum/bandit/", "curriculum/plan/choice", "curriculum/scored/uncertainty")  # until format 3
+
+_LARGER = ("small", "base", "large", "decoder-small", "decoder-base")  # than the sizes at which muP changes nothing
 
 _TOWN_CHARTS = {
     "Success after each self-score": [f"mind/success_after_score/{score}" for score in range(1, 6)],
@@ -197,6 +204,7 @@ def study_results(stored: Mapping[str, Any], *, has_sweep: bool) -> dict[str, An
         if stored["format"] == 1 and not has_sweep:
             own = {"curriculum": "spread", **own} if own.get("preset") in (REASONING, PROBLEMS) else own
             own = {**own, "preset": "balanced"} if own.get("preset", unnamed) == "default" else own
+            own = {"backbone.mup": False, **own} if own.get("model") in _LARGER else own
         factor = round((own.get("rollout.envs", 0) / 128) ** 0.6)
         if stored.get("release") == 2 and stored["study"] == "scaling" and factor > 1:  # its budgets followed the width
             own = {"episodes": 100_000 * factor, "evaluation.every": 5_000 * factor, **own}
@@ -254,7 +262,15 @@ def arrays(stored: Mapping[str, Any], version: int, wanted: Mapping[str, Any]) -
                 current[new + path.removeprefix(old)] = current.pop(path)
     if version < 3 and "curriculum/portfolio/urgency" in wanted:
         current = _without_bandits(current, wanted)
+    if version < 3:
+        current = _zeros(wanted, _ADDED_ARRAYS) | current
     return _with_logged_scalars(current, wanted)
+
+
+def _zeros(wanted: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
+    import numpy as np
+
+    return {path: np.zeros(x.shape, x.dtype) for path, x in wanted.items() if path.startswith(prefixes) and x.size}
 
 
 def _with_logged_scalars(stored: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:

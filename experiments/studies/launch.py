@@ -170,7 +170,7 @@ def _publish(folder: StudyFolder, stored: StudyState, staged: Sequence[Staged]) 
     for run in staged:
         if study.record and run.is_final and run.state == "done" and (run.label, run.seed) in missing:
             finished = Finished(run)
-            stored.records.setdefault(run.label, {})[run.seed] = rounded(study.record(finished))
+            stored.records.setdefault(run.label, {})[run.seed] = rounded(study.record(finished) | finished.tested())
             record = finished.folder.read_record()
             if (machine := {"versions": record["versions"], "devices": record["devices"]}) not in stored.machines:
                 stored.machines.append(machine)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Sequence
 
 from magellax.experiments.pages.parts import Cell, Fold, Page, Section, Table, Tally
+from magellax.experiments.storage.metrics import TESTED_TITLE
 from magellax.experiments.studies.findings import MIN_SEEDS, Claim, Test
 from magellax.experiments.studies.folder import StudyState
 from magellax.experiments.studies.study import Arm, Settings
@@ -48,10 +49,21 @@ def _runs(stored: StudyState) -> Section:
         common_settings([arm.settings for arm in stored.arms if arm.parent is None]),
         stored.results.records,
     )
+
+    def rests_on(arm: Arm) -> str:
+        splits: Settings = next((one["tested"] for one in records[arm.label].values() if "tested" in one), {})
+        return "; ".join(f"{split} {counts}" for split, counts in splits.items()) or "-"
+
     arms = Table(
-        ["arm", "finished", "first seed", "its own settings"],
+        ["arm", "finished", "first seed", f"{TESTED_TITLE} in an evaluation", "its own settings"],
         [
-            [arm.label, Tally(len(records[arm.label]), len(arm.seeds)), arm.seeds[0], arm_words(arm, common)]
+            [
+                arm.label,
+                Tally(len(records[arm.label]), len(arm.seeds)),
+                arm.seeds[0],
+                rests_on(arm),
+                arm_words(arm, common),
+            ]
             for arm in stored.arms
         ],
     )

@@ -11,7 +11,7 @@ import numpy as np
 from magellax.experiments.statistics import Measure, curve, reachable
 from magellax.experiments.storage.budget import EPISODES, STEPS
 from magellax.experiments.storage.folder import RunFolder
-from magellax.experiments.storage.metrics import Line
+from magellax.experiments.storage.metrics import TESTED, Line, names_under, tested
 from magellax.experiments.sweep.status import SweepRun
 
 Record = dict[str, Any]  # plain JSON
@@ -57,6 +57,12 @@ class Finished:
     def grid(self) -> dict[str, list[int]]:
         """The evaluation schedule as a record's entry, which `episodes_of` reads."""
         return {self.run.variant.budget.clock: [self.schedule.start, self.schedule[-1], self.schedule.step]}
+
+    def tested(self) -> Record:
+        """For each split, the distinct goals and the episodes of the last evaluation, if the run logged them."""
+        last = self.lines[-1]
+        found = {split: tested(last, split, self.categories(split)) for split in names_under(last, f"{TESTED[0]}/")}
+        return {"tested": found} if found else {}
 
     def mastered(self) -> dict[str, int | None]:
         """The time to mastery for each category, rounded down to the evaluation schedule."""

@@ -1,4 +1,4 @@
-"""Throughput, memory and episodes to mastery against the size of the model, of the batch and of the goal space."""
+"""How learning scales with the size of the model, and speed and memory with that of the batch and the goal space."""
 
 import dataclasses
 import functools
@@ -9,24 +9,24 @@ import numpy as np
 from magellax.experiments.compile.stored import modelled_ms
 from magellax.experiments.config.stored import stored_config
 from magellax.experiments.pages.parts import Cell, Chart, Section, Series, points, section
+from magellax.experiments.pages.scaling import Curve, Size, scaling_section
 from magellax.experiments.statistics import estimate, t_interval
 from magellax.experiments.storage.folder import SUMMARY
 from magellax.experiments.studies.findings import Results
 from magellax.experiments.studies.learning import all_mastered, median_mastery
 from magellax.experiments.studies.paper.estimation import GOALS
 from magellax.experiments.studies.records import Finished, Reading, Record, entry
-from magellax.experiments.studies.study import BALANCED_RUN, MASTERY, Arm, Settings, Study
+from magellax.experiments.studies.study import BALANCED_RUN, MASTERY, Arm, Settings, Study, curriculum_settings
+from magellax.experiments.sweep.sizes import parameters_of, scaling_curve
 from magellax.models.builtin import SIZES
 
-
-def _parameters(size: str) -> int:
-    """The number of weights in the matrices of the encoder's layers and the reader."""
-    shape = SIZES[size]
-    return (shape.layers + 1) * shape.width * (4 * shape.width + 2 * shape.feed_forward)
-
+SIZED = "size"  # the group of the arms that differ in their model's width
+WIDTHS = (8, 16, 32, 64)
+# The oracle draws the goals, so that what a size can learn is not mixed with what its curriculum can find.
+_TASK = {"env": "sokoban", "curriculum": "oracle", "backbone.lora_rank": None, "evaluation.held_out": 0}
+_STEPS, _EVALUATIONS = 204_800, 20
 
 AXES: dict[str, dict[str, tuple[int, Settings]]] = {
-    "parameters": {f"model {size}": (_parameters(size), {"model": size}) for size in ("tiny", "small", "base")},
     "environments": {
         "32 envs": (32, {"rollout.envs": 32}),
         "128 envs": (128, {}),
@@ -47,12 +47,19 @@ _modelled_ms = functools.cache(modelled_ms)  # seeds share a program
 
 def arms(base: Settings) -> Iterator[Arm]:
     asked = {name: base[name] for name in base.keys() & {"episodes", "evaluation.every"}}
+    preset = {"preset": base.get("preset", BALANCED_RUN["preset"])}
+    for width in WIDTHS if base.get("model") in SIZES else ():
+        own = {**_TASK, **curriculum_settings(base), "backbone.width": width}
+        steps = {"env_steps": _STEPS, "evaluation.every": _STEPS // _EVALUATIONS}
+        yield Arm(f"{SIZED}: width {width}", own | (asked if "episodes" in asked else steps | asked))
     for axis in AXES.values():
         for label, (_, own) in axis.items():
-            yield Arm(label, {"episodes": 150_000, **own, **asked}, stretch=25_000)
+            yield Arm(label, {**preset, "episodes": 150_000, **own, **asked}, stretch=25_000)
 
 
 def record(run: Finished) -> Record:
+    if run.run.label.startswith(f"{SIZED}: ") and (curve := scaling_curve(run.folder, run.lines)):
+        return {"parameters": parameters_of(run.folder), **curve._asdict()}
     steps, seconds = (np.diff([0, *(line[name] for line in run.lines)]) for name in ("env_steps", "seconds"))
     summary = run.folder.read_json(SUMMARY) or {}  # it has none while another study takes it further
     found: Record = {
@@ -72,9 +79,13 @@ def record(run: Finished) -> Record:
 
 
 def analyse(results: Results) -> Iterator[Section]:
-    def row(label: str, size: int) -> dict[str, Cell]:
+    def size(label: str) -> Size:
+        curves = sized.each(label, lambda record: Curve(record["flops"], record["success"]))
+        return Size(label, sized.first(label)["parameters"], curves)
+
+    def row(label: str) -> dict[str, Cell]:
         costs = {name: results.estimate(label, _MEASURES[name], ",.0f") for name in ("env steps/s", "MB in the step")}
-        return {"arm": label, "size": size, **costs, "episodes to mastery": median_mastery(results, label)}
+        return {"arm": label, **costs, "episodes to mastery": median_mastery(results, label)}
 
     def width_row(label: str) -> dict[str, Cell]:
         seconds = results.estimate(
@@ -87,9 +98,10 @@ def analyse(results: Results) -> Iterator[Section]:
             "modelled seconds": seconds,
         }
 
+    if (sized := results.within(SIZED)).labels:
+        yield scaling_section("The size of the model", list(map(size, sized.labels)))
     about = "Throughput includes evaluations and saves. Memory is the compiled step's arguments and working space."
-    rows = [row(label, size) for axis in AXES.values() for label, (size, _) in axis.items() if label in results.labels]
-    yield section("Measurements", about, rows)
+    yield section("Measurements", about, (row(label) for label in results.labels if "mastered" in results.first(label)))
     yield _trends(results)
     about = (
         "Of the seeds that mastered every category. Times are for training alone, and come from the cost model of "
@@ -120,7 +132,7 @@ def _trends(results: Results) -> Section:
 
 STUDY = Study(
     "How do speed, memory and learning scale with the model, the environments and the goals?",
-    BALANCED_RUN | MASTERY,
+    {"model": BALANCED_RUN["model"], **MASTERY},
     arms,
     record,
     analyse,

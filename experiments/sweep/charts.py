@@ -9,7 +9,7 @@ import numpy as np
 from magellax.experiments.pages.parts import Cell, Chart, Fold, Range, Row, Section, Series, points, section, words
 from magellax.experiments.pages.sections import optimization_metrics
 from magellax.experiments.statistics import Interval, Measure, band, iqm, mean_success, rate, reachable, t_interval
-from magellax.experiments.storage.budget import axis_title
+from magellax.experiments.storage.budget import AXES, axis_title
 from magellax.experiments.storage.metrics import Line, names_under
 from magellax.experiments.sweep.variants import VariantRuns
 
@@ -17,15 +17,16 @@ _MEANS = "Means over seeds, with 95% intervals."
 _mean_band = partial(band, statistic=np.mean)
 
 
-def success(variants: Sequence[VariantRuns], names: Line, total: int) -> Section:
+def success(variants: Sequence[VariantRuns], names: Line, total: int, against: str | None) -> Section:
     def fold(split: str) -> Fold:
-        mean, chart = partial(mean_success, split=split), partial(_chart, variants)
+        mean, chart = partial(mean_success, split=split), partial(_chart, variants, against=against)
         charts = [chart("Mean of the categories", mean, "success")]
         charts += [chart(name, f"success/{split}/{name}", "success") for name in reachable([names], split)]
         if f"reward/{split}" in names:
             charts.append(chart("Reward", f"reward/{split}", "reward", y=None))
-        if split == "train" and "seconds" in names:
-            charts.append(chart("Mean against wall time", mean, "success", against="seconds"))
+        for axis, title in (("seconds", "wall time"), ("flops", "FLOPs")):
+            if split == "train" and axis in names and axis != against:
+                charts.append(chart(f"Mean against {title}", mean, "success", against=axis))
         return Fold(words(split), [Row(charts)], open=split == "train")
 
     about = (
@@ -38,9 +39,9 @@ def success(variants: Sequence[VariantRuns], names: Line, total: int) -> Section
     return Section("Success", about, list(map(fold, names_under(names, "success/"))))
 
 
-def causes(variants: Sequence[VariantRuns], names: Line) -> Iterator[Section]:
+def causes(variants: Sequence[VariantRuns], names: Line, against: str | None) -> Iterator[Section]:
     """The sections that show why one variant trails another."""
-    chart = partial(_chart, variants)
+    chart = partial(_chart, variants, against=against)
     drawn = [name for name in names_under(names, "share/") if f"success/train/{name}" in names]
     if len(drawn) > 1:
         charts = [chart(name, f"share/{name}", "share of episodes", _mean_band) for name in drawn]
@@ -82,7 +83,9 @@ def _chart(
 
     budgets = [one.variant.budget for one in variants]
     x = None if against else (0, max(budget.length for budget in budgets))
-    return Chart(title, list(map(series, variants)), y_title, against or axis_title(budgets), x=x, y=y)
+    return Chart(
+        title, list(map(series, variants)), y_title, AXES[against] if against else axis_title(budgets), x=x, y=y
+    )
 
 
 def _mean_error(line: Line, split: str) -> float:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from magellax.experiments.formatting import as_toml, counted
 from magellax.experiments.pages.document import document
 from magellax.experiments.pages.parts import PALETTE, Page, Part, Section
+from magellax.experiments.storage.budget import check_axis
 from magellax.experiments.storage.folder import REPORT
 from magellax.experiments.storage.metrics import Line
 from magellax.experiments.suggestions import suggest
@@ -14,9 +16,20 @@ from magellax.experiments.sweep import charts, outcome, tables
 from magellax.experiments.sweep.aggregates import over_environments
 from magellax.experiments.sweep.folder import BEST, BEST_OF_EACH, RESULTS, RankBy, SweepFolder
 from magellax.experiments.sweep.results import as_csv, check_metrics, rows
+from magellax.experiments.sweep.sizes import over_sizes
 from magellax.experiments.sweep.status import count_states, read_states
 from magellax.experiments.sweep.tables import MAX_ROWS
 from magellax.experiments.sweep.variants import Ranked, VariantRuns, by_variant, rankings
+
+
+class View(NamedTuple):
+    """What the user asks of a report."""
+
+    against: str | None = None  # the metric on the x axis, if not each run's clock
+    levels: Sequence[float] = ()  # of success, to fit FLOPs at
+
+
+_USUAL = View()
 
 
 def write_sweep_report(folder: SweepFolder) -> Path:
@@ -24,7 +37,7 @@ def write_sweep_report(folder: SweepFolder) -> Path:
     return folder.path / REPORT
 
 
-def sweep_page(folder: SweepFolder, baseline: str | None, place: Path) -> Page:
+def sweep_page(folder: SweepFolder, baseline: str | None, place: Path, view: View = _USUAL) -> Page:
     """The page for the folder `place`. The sweep's other files are written too, if that is its own folder."""
     plan, store = folder.read_plan()
     runs = list(map(check_metrics, read_states(folder, plan, store)))
@@ -46,7 +59,7 @@ def sweep_page(folder: SweepFolder, baseline: str | None, place: Path) -> Page:
     about += f" {RESULTS} has every evaluation."
     if plan.rounds_left:
         about += f" Halving has {counted(plan.rounds_left, 'round')} to go after this one; repeat the sweep's command."
-    parts = variant_sections(variants, orders, reference, plan.axes, place, found, plan.rank_by)
+    parts = variant_sections(variants, orders, reference, plan.axes, place, view, found, plan.rank_by)
     return Page("sweep", folder.path.resolve().name, about, parts)
 
 
@@ -73,6 +86,7 @@ def variant_sections(
     reference: VariantRuns,
     varied: Sequence[str],
     place: Path,
+    view: View,
     first: Sequence[Part] = (),
     rank_by: RankBy = "mean",
 ) -> list[Part]:
@@ -90,12 +104,14 @@ def variant_sections(
     if len(listed) < len(variants):
         parts.append(Section("A selection", f"The tables show the baseline and the best variants, {MAX_ROWS} in all."))
     if names:
+        check_axis(view.against, names)
         parts += over_environments(list(orders.values()), [reference, *listed], varied, rank_by)
-        parts += [charts.success(plotted, names, len(variants)), tables.scores(listed, names)]
+        parts += [charts.success(plotted, names, len(variants), view.against), tables.scores(listed, names)]
+        parts += over_sizes(listed, varied, view.levels)
         for environment, order in orders.items():
             peers = [one for one in listed if one.variant.environment == order[0].one.variant.environment]
             parts += _comparisons(peers, reference, varied, environment)
-        parts += [tables.mastery(listed), *charts.causes(plotted, names)]
+        parts += [tables.mastery(listed), *charts.causes(plotted, names, view.against)]
     runs = [run for one in variants for run in one.runs]
     return [*parts, *tables.unfinished(runs), tables.settings(listed, varied, place)]
 

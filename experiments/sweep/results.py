@@ -9,14 +9,14 @@ from typing import Any
 from magellax.experiments.formatting import csv_lines
 from magellax.experiments.storage.budget import CLOCKS, EPISODES
 from magellax.experiments.storage.folder import warn
-from magellax.experiments.storage.metrics import MASTERY_EPISODES, Line, names_under
+from magellax.experiments.storage.metrics import MASTERY_EPISODES, TESTED, Line, names_under
 from magellax.experiments.sweep.folder import SweepFolder
 from magellax.experiments.sweep.status import SweepRun, damage, read_states
 
 Row = dict[str, Any]
 
 # Metrics whose names end in /<split>/<category>, in /<split>, and in /<category>.
-_BY_GROUP = ("success", "competence", "alp", "uncertainty", "true_competence", "true_error")
+_BY_GROUP = ("success", "competence", "alp", "uncertainty", "true_competence", "true_error", "cut_off", *TESTED)
 _BY_SPLIT = ("brier", "calibration_error", "reward")
 _BY_CATEGORY = ("share", "practice_success", "mastered_at")
 

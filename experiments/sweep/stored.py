@@ -21,7 +21,8 @@ from magellax.experiments.sweep.folder import CONFIRMATION, MANIFEST, Base, Swee
 Settings = Mapping[str, Any]
 
 _DECISIVE = {*CHOICES, "branch_from", "goals", "goal_changes", "reward", "mind.memory", "rollout.envs"}
-_DECISIVE |= {STEPS, "backbone.word_vectors"}  # the last, as a folder's path is made absolute
+_DECISIVE |= {STEPS, "init_from", "test_goals", "supervised"}
+_DECISIVE |= {"backbone.word_vectors"}  # as a folder's path is made absolute
 
 
 def decisive(settings: Settings) -> dict[str, Any]:

@@ -19,11 +19,21 @@ from magellax.experiments.statistics import (
     median_episodes,
     objective,
     rate,
+    reachable,
     sign_flip_p,
 )
 from magellax.experiments.storage.budget import CLOCKS, axis_title
 from magellax.experiments.storage.folder import REPORT, RunFolder
-from magellax.experiments.storage.metrics import IMPOSSIBLE, MASTERY_EPISODES, REWARD, Line, names_under
+from magellax.experiments.storage.metrics import (
+    IMPOSSIBLE,
+    MASTERY_EPISODES,
+    REWARD,
+    TESTED,
+    TESTED_TITLE,
+    Line,
+    names_under,
+    tested,
+)
 from magellax.experiments.sweep.folder import ENVIRONMENT
 from magellax.experiments.sweep.status import SweepRun
 from magellax.experiments.sweep.variants import VariantRuns, within
@@ -42,6 +52,9 @@ def scores(variants: Sequence[VariantRuns], names: Line) -> Section:
             results |= {"reward, over training": one.average(REWARD), "reward, at the end": one.final(REWARD)}
         cells: dict[str, Cell] = {"variant": one.label, "finished": Tally(len(one.done), len(one.runs))}
         cells |= {name: rate(by_seed, statistic=iqm) for name, by_seed in results.items()}
+        for split in names_under(names, f"{TESTED[0]}/"):
+            last = one.lines[one.done[0]][-1] if one.done else {}
+            cells[f"{words(split).lower()}, {TESTED_TITLE}"] = tested(last, split, reachable([last], split))
         if failed := sum(run.state == "failed" for run in one.runs):
             cells["failed"] = failed
         if one.stopped_at:
@@ -49,6 +62,7 @@ def scores(variants: Sequence[VariantRuns], names: Line) -> Section:
         return cells
 
     about = "Success, as the mean of the categories that can be reached: over finished seeds, with 95% intervals."
+    about += " The distinct goals and the episodes are those of one evaluation of one seed."
     return section("Interquartile means", about, map(row, variants))
 
 

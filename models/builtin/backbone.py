@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 import jax
@@ -13,8 +13,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from magellax.models.backbone import Cost, Scored, Weights, check_tokens
 from magellax.models.builtin.meanings import COMPONENTS, OWN_SHARE, load_meanings
+from magellax.models.builtin.sizes import Gains, Shape, check_size, with_known_rows
 from magellax.models.builtin.tokenizer import PhraseTokenizer, TextTokenizer, Vocabulary
-from magellax.models.builtin.transformer import MATCH_BIAS, Shape, Transformer, initial_weight
+from magellax.models.builtin.transformer import MATCH_BIAS, Transformer, initial_weight
 from magellax.models.device import Device, Dtype, dot
 from magellax.models.lexicon import PAD
 
@@ -28,8 +29,14 @@ SIZES = {
 
 @dataclass(frozen=True)
 class BuiltinSettings:
-    """How the built-in model trains."""
+    """The built-in model's size, and how it trains."""
 
+    width: int | None = None
+    """The width of its layers. None is that of --model."""
+    layers: int | None = None
+    """The layers of its encoder. None is that of --model."""
+    mup: bool = True
+    """Scale each weight's steps to the size, so that the learning rates of tiny suit any model."""
     lora_rank: int | None = 16
     """The rank of the adapter on each matrix of the frozen base. None trains the full weights."""
     base_seed: int = 0
@@ -43,6 +50,7 @@ class BuiltinSettings:
     """A Hugging Face id or folder, whose frozen word vectors tell the model what its words mean."""
 
     def __post_init__(self) -> None:
+        check_size(self.width, self.layers)
         if self.lora_rank is not None and self.lora_rank < 1:
             raise ValueError(f"lora_rank must be at least 1, or None to train the full weights; got {self.lora_rank}")
         if not 0 <= self.base_seed < 2**32:
@@ -64,32 +72,55 @@ class BuiltinBackbone:
     prompt_positions: int  # the same, without its labels
     dtype: str  # the setting, with "auto" resolved
     device: Device
+    gains: Gains = field(default_factory=Gains)
+    base_words: int = 0  # the embedding's rows are drawn first, so their number decides the rest of the random base
 
     @property
     def width(self) -> int:
         return self.shape.width
 
     def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
-        adapters = dict(frozen["weights"])
-        if self.lora_rank is not None:
-            matrices = sorted(name for name in adapters if name.endswith("kernel"))
-            # One draw serves all the matrices, as each separate draw adds to the compile time.
-            noise = jax.random.normal(key, (len(matrices), self.shape.feed_forward, self.lora_rank))
-            for name, down in zip(matrices, noise, strict=True):
-                inputs, outputs = adapters[name].shape
-                adapters[name] = {"down": down[:inputs] * inputs**-0.5, "up": jnp.zeros((self.lora_rank, outputs))}
+        """A matrix is stored over its gain, so that the gain scales its steps and not its first values."""
+        adapters, gain = dict(frozen["weights"]), self.gains.width
+        matrices = sorted(name for name in adapters if name.endswith("kernel"))
+        if self.lora_rank is None:
+            return adapters | {name: adapters[name] / gain for name in matrices}
+        # One draw serves all the matrices, as each separate draw adds to the compile time.
+        noise = jax.random.normal(key, (len(matrices), self.shape.feed_forward, self.lora_rank))
+        for name, down in zip(matrices, noise, strict=True):
+            inputs, outputs = adapters[name].shape
+            adapters[name] = {"down": down[:inputs] * (inputs**-0.5 / gain), "up": jnp.zeros((self.lora_rank, outputs))}
         return adapters
+
+    def fixed(self, frozen: Weights) -> Weights:
+        """See `Backbone`. The rest of `frozen` is tables, and the first values of what trains."""
+        kernels = [leaf for name, leaf in frozen["weights"].items() if name.endswith("kernel")]
+        return kernels if self.lora_rank else None, frozen.get("meanings")
+
+    def adopted(self, frozen: Weights, other: "BuiltinBackbone", their_frozen: Weights, adapters: Weights) -> Weights:
+        """See `Backbone`. Both must have the same `base_words`."""
+        words, theirs = self.tokenizer.row_names(), other.tokenizer.row_names()
+        table = with_known_rows(frozen["weights"]["embedding"], words, adapters["embedding"], theirs)
+        if "meanings" not in frozen:
+            return adapters | {"embedding": table}
+        # Each vocabulary's meanings have axes of their own, so the projection is fitted anew to the shared words.
+        meanings, meant = np.asarray(frozen["meanings"]), their_frozen["meanings"] @ adapters["projection"]
+        shared = np.isin(words, other.tokenizer.spellings())
+        projection = np.linalg.lstsq(meanings[shared], with_known_rows(table, words, meant, theirs)[shared], 0.05)[0]
+        lost = with_known_rows(meanings @ projection, words, meant, theirs) - meanings @ projection
+        return adapters | {"embedding": table + lost / OWN_SHARE, "projection": projection}
 
     def score(self, frozen: Weights, adapters: Weights, prompt: jax.Array, candidates: jax.Array | None) -> Scored:
         """With no candidates, it returns the result of one learned query, which pools the prompt."""
         check_tokens(prompt, candidates)
-        weights, positions = _merge_lora(frozen["weights"], adapters, self.dtype), self._max_positions(prompt.shape[1])
+        weights, positions = self._weights(frozen["weights"], adapters), self._max_positions(prompt.shape[1])
         if "meanings" in frozen:
             weights["embedding"] = dot(frozen["meanings"], weights.pop("projection")) + OWN_SHARE * weights["embedding"]
         content, labels = fold_labels(prompt, frozen["is_label"], positions)
         model = Transformer(self.shape, len(weights["embedding"]), self.dtype, self.device.builtin_attention(positions))
         bound = model.bind({"params": unflatten_dict(weights, sep=".")})
-        return Scored(*bound(frozen["token_words"], frozen["relations"], content, labels, candidates))
+        outputs = bound(frozen["token_words"], frozen["relations"], content, labels, candidates)
+        return Scored(*(_times(self.gains.width, x) for x in outputs))
 
     def embed(self, frozen: Weights, adapters: Weights, prompt: jax.Array) -> jax.Array:
         return self.score(frozen, adapters, prompt, None).hidden[:, 0]
@@ -106,17 +137,24 @@ class BuiltinBackbone:
         """Bounds the number of non-label tokens. Tokens beyond `prompt_tokens` are an appended candidate."""
         return min(tokens, self.prompt_positions + max(tokens - self.prompt_tokens, 0))
 
+    def _weights(self, base: Weights, adapters: Weights) -> Weights:
+        """Merges each LoRA into its kernel. That beats `LoRADense`, as a batch has far more rows than a kernel."""
+        weights, by_shape = dict(adapters), defaultdict(list)
+        for name in (name for name in adapters if name.endswith("kernel")):
+            if self.lora_rank is None:
+                weights[name] = _times(self.gains.width, adapters[name])
+            else:
+                by_shape[base[name].shape].append(name)
+        for names in by_shape.values():  # one matmul serves all the matrices of a shape
+            down, up = (jnp.stack([adapters[name][half] for name in names]) for half in ("down", "up"))
+            merged = jnp.stack([base[name] for name in names]) + dot(_times(self.gains.width, down), up)
+            weights.update(zip(names, jnp.unstack(merged.astype(self.dtype)), strict=True))
+        last = (f"encoder_{layer}.{name}.kernel" for layer in range(self.shape.layers) for name in ("out", "down"))
+        return weights | {name: _times(self.gains.depth, weights[name]) for name in last}
 
-def _merge_lora(base: Weights, adapters: Weights, dtype: str) -> Weights:
-    """Merges each LoRA into its kernel. That beats `LoRADense`, as a batch has far more rows than a kernel."""
-    weights, by_shape = dict(adapters), defaultdict(list)
-    for name in (name for name, adapter in adapters.items() if isinstance(adapter, dict)):
-        by_shape[base[name].shape].append(name)
-    for names in by_shape.values():  # one matmul serves all the matrices of a shape
-        down, up = (jnp.stack([adapters[name][half] for name in names]) for half in ("down", "up"))
-        merged = jnp.stack([base[name] for name in names]) + dot(down, up)
-        weights.update(zip(names, jnp.unstack(merged.astype(dtype)), strict=True))
-    return weights
+
+def _times(gain: float, x: jax.Array) -> jax.Array:
+    return x if gain == 1 else gain * x
 
 
 def fold_labels(prompt: jax.Array, is_label: jax.Array, positions: int) -> tuple[jax.Array, jax.Array]:
@@ -143,33 +181,48 @@ def load_builtin(
     phrases: Sequence[str],
     longest_text: Callable[[np.ndarray], tuple[int, int]],
     device: Device | None = None,
+    base_words: int | None = None,
 ) -> tuple[BuiltinBackbone, Weights]:
-    """Builds a model and its frozen weights for an environment's phrases. `device` is by default this machine's."""
+    """Builds a model and its frozen weights for an environment's phrases. `device` is by default this machine's.
+
+    With another model's `base_words`, it has that model's random base.
+    """
     tokenizer = PhraseTokenizer.fit(phrases)
     is_label, encoded = tokenizer.labels(), [tokenizer.encode(phrase) for phrase in phrases]
     tokens, _ = longest_text(np.array([len(row) for row in encoded]))
     positions, _ = longest_text(np.array([np.sum(~is_label[row]) for row in encoded]))
-    return _load(size, settings, tokenizer, (int(tokens), int(positions)), device or Device.of())
+    return _load(size, settings, tokenizer, (int(tokens), int(positions)), device or Device.of(), base_words)
 
 
 def load_builtin_for_text(
-    size: str, settings: BuiltinSettings, texts: Iterable[str], device: Device | None = None
+    size: str,
+    settings: BuiltinSettings,
+    texts: Iterable[str],
+    device: Device | None = None,
+    base_words: int | None = None,
 ) -> tuple[BuiltinBackbone, Weights]:
     """Builds a model for any text, of any length. The commonest words of `texts` get tokens of their own."""
     # There are no labels, so every token takes a position. Equal `prompt_tokens` and `prompt_positions` mean that.
-    return _load(size, settings, TextTokenizer.fit(texts), (0, 0), device or Device.of())
+    return _load(size, settings, TextTokenizer.fit(texts), (0, 0), device or Device.of(), base_words)
 
 
 def _load(
-    size: str, settings: BuiltinSettings, tokenizer: Vocabulary, prompt: tuple[int, int], device: Device
+    size: str,
+    settings: BuiltinSettings,
+    tokenizer: Vocabulary,
+    prompt: tuple[int, int],
+    device: Device,
+    base_words: int | None,
 ) -> tuple[BuiltinBackbone, Weights]:
     """Draws the random base. `prompt` has the backbone's `prompt_tokens` and `prompt_positions`."""
     if size not in SIZES:
         raise ValueError(f"there is no built-in model {size!r}; the sizes are {', '.join(SIZES)}")
-    dtype = device.dtype(settings.dtype)
-    backbone = BuiltinBackbone(SIZES[size], tokenizer, settings.lora_rank, *prompt, dtype, device)
+    shape, dtype = SIZES[size].resized(settings.width, settings.layers), device.dtype(settings.dtype)
+    gains = Gains.of(shape, SIZES["tiny"]) if settings.mup else Gains()
+    words = len(tokenizer.row_names())
+    backbone = BuiltinBackbone(shape, tokenizer, settings.lora_rank, *prompt, dtype, device, gains, base_words or words)
     is_label, token_words, relations = tokenizer.labels(), tokenizer.words(), tokenizer.relations()
-    model = Transformer(backbone.shape, words=int(token_words.max()) + 1)
+    model = Transformer(shape, words=backbone.base_words)
     token = np.zeros((1, 1), np.int32)
     shapes = jax.eval_shape(model.init, jax.random.key(0), token_words, relations, token, token, None)["params"]
     # The base is not stored with a run, so it comes from the one NumPy stream that is promised never to change.
@@ -178,6 +231,9 @@ def _load(
         name: initial_weight(name, leaf.shape, stream, settings.match_bias or 0.0)
         for name, leaf in sorted(flatten_dict(shapes, sep=".").items())
     }
+    if backbone.base_words != words:  # that table only moved the stream on
+        own = np.random.RandomState([settings.base_seed, words])
+        weights["embedding"] = initial_weight("embedding", (words, shape.width), own)
     if settings.match_bias is None:
         relations = np.zeros_like(relations)
     frozen = {"weights": weights, "token_words": token_words, "relations": relations, "is_label": is_label}

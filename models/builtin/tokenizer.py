@@ -49,6 +49,10 @@ class Vocabulary:
         """Lists the words in the order of their ids. Each spare token is one more word."""
         return list(dict.fromkeys(word for entry in self.entries for word in entry.split()))
 
+    def row_names(self) -> list[str]:
+        """Names each row of the embedding, so that another vocabulary can find its own. No word has a space."""
+        return [*self.spellings(), *(f"{number} of {self.spare}" for number in range(self.spare))]
+
     def words(self) -> np.ndarray:
         """Returns int32[tokens, words of the longest token]: each token's word ids, filled with -1."""
         ids = {word: number for number, word in enumerate(self.spellings())}
@@ -130,6 +134,9 @@ class DecoderTokenizer(TextTokenizer):
     @property
     def known(self) -> np.ndarray:
         return np.arange(self.size) != UNKNOWN
+
+    def row_names(self) -> list[str]:
+        return ["the end", "any other", *self.entries]
 
     def encode(self, text: str) -> list[int]:
         return [self._ids[piece] + self.spare if piece in self._ids else UNKNOWN for piece in pieces(text)]

@@ -1,6 +1,5 @@
 """The built-in Flax modules: a small encoder, and one cross-attention layer from each candidate to the prompt."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import flax.linen as nn
@@ -9,19 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from magellax.models.attention import MASKED, Mask, attend
+from magellax.models.builtin.sizes import Shape
 from magellax.models.device import Kernel, dot, precision_of
 
 MAX_DISTANCE = 8  # relative positions beyond this share one bias
 MATCH_BIAS = 4.0
 EMBEDDING_SCALE = 0.2
-
-
-@dataclass(frozen=True)
-class Shape:
-    width: int
-    feed_forward: int
-    heads: int
-    layers: int
 
 
 def normalize(x: jax.Array) -> jax.Array:

@@ -26,16 +26,16 @@ _MIN_RAGGED, _LENGTHS = 128, 4  # slots, under which a loop costs more than padd
 
 
 def map_module_rows(
-    module: nn.Module, stages: Sequence[Callable[..., Rows]], rows: Rows, packing: Packing, lora: str | None = None
+    module: nn.Module, stages: Sequence[Callable[..., Rows]], rows: Rows, packing: Packing, *lora: str
 ) -> Rows:
     """`map_rows` lifted to Flax, for stages that are methods of `module`.
 
-    The stages may read the adapters whose path starts with `lora`. The backward loop sums a gradient for each of those.
+    The stages may read the adapters whose path starts with one of `lora`. The backward loop sums their gradients.
     """
     if module.is_initializing():
         return reduce(lambda rows, stage: stage(module, rows), stages, rows)
     unbound, variables = module.unbind()
-    flat = {} if lora is None else flatten_dict(variables.get("lora", {}), sep="/")
+    flat = flatten_dict(variables.get("lora", {}), sep="/")
     adapters = unflatten_dict({path: x for path, x in flat.items() if path.startswith(lora)}, sep="/")
     return map_rows([_pure(unbound, stage) for stage in stages], rows, variables["params"], adapters, packing=packing)
 
@@ -63,7 +63,7 @@ def is_ragged(packing: Packing, slots: int) -> bool:
 
 
 def map_by_length(function: Callable[[int, Any], jax.Array], slots: int, lengths: jax.Array, texts: Any) -> jax.Array:
-    """Maps `function(size, text)` over texts, each at a static size that holds its length. A length of 0 gives zeros."""
+    """Maps `function(size, text)` over texts, each at a static size that holds its length. Length 0 gives zeros."""
     sizes = [-(-slots * part // _LENGTHS) for part in range(1, _LENGTHS + 1)]
     # Checkpointed, or each branch would return zeros for what all the others keep for their gradients.
     branches = [jax.checkpoint(partial(function, size), prevent_cse=False) for size in sizes]

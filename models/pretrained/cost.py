@@ -32,29 +32,37 @@ def estimate_cost(
     queries, keys = arch.heads * arch.head_width, arch.key_heads * arch.head_width
     inner = arch.inner_width * (2 if arch.gated else 1)
 
+    def lora(**sizes: int) -> int:
+        """For each role, its rows times its inputs and outputs together."""
+        return rank * sum(size for role, size in sizes.items() if role in settings.adapted)
+
     # The backward pass repeats a matmul with a frozen kernel once, and any other matmul twice.
     def cost(frozen: float, varying: float, stream: float, activations: float) -> Cost:
         return Cost(2 * (frozen + varying), 2 * (frozen + 2 * varying), 4 * stream + itemsize * activations)
 
     def attention(targets: int, sources: int) -> Cost:
         frozen = 2 * width * (targets * queries + sources * keys)
-        lora = rank * (targets * (width + queries) + sources * (width + keys))
+        asking, asked = targets * (width + queries), sources * (width + keys)
+        low_rank = lora(query=asking, output=asking, key=asked, value=asked)
         pairs = targets * sources * arch.heads
         kept = pairs * (weights == "kept")
         activations = 2 * (targets * queries + sources * keys) + kept
-        return cost(frozen, lora + 2 * pairs * arch.head_width, targets * width + kept, activations)
+        return cost(frozen, low_rank + 2 * pairs * arch.head_width, targets * width + kept, activations)
 
     def single_token_attention() -> Cost:
         """A single token attends only to itself, so it needs no query and no key."""
-        return cost(width * (keys + queries), rank * (width + keys), 2 * width, 2 * keys)
+        return cost(width * (keys + queries), lora(value=width + keys, output=width + queries), 2 * width, 2 * keys)
 
     def absorbed_attention() -> Cost:
-        lora = rank * (width + 2 * queries + arch.heads * width)
+        asking, asked = width + queries, queries + arch.heads * width
+        low_rank = lora(query=asking, output=asking, key=asked, value=asked)
         stream = 2 * width + 2 * arch.heads * prompt
-        return cost(4 * width * queries, lora + 2 * prompt * arch.heads * width, stream, 2 * arch.heads * width)
+        return cost(4 * width * queries, low_rank + 2 * prompt * arch.heads * width, stream, 2 * arch.heads * width)
 
     def stack(layers: int, tokens: int, *cross: Cost) -> Cost:
-        feed_forward = cost(tokens * width * (inner + arch.inner_width), 0, tokens * width, tokens * inner)
+        each = tokens * (width + arch.inner_width)
+        low_rank = lora(gate=each * arch.gated, up=each, down=each)
+        feed_forward = cost(tokens * width * (inner + arch.inner_width), low_rank, tokens * width, tokens * inner)
         forward, backward, saved = _total(
             attention(tokens, tokens) if tokens > 1 else single_token_attention(), *cross, feed_forward
         )

@@ -84,5 +84,5 @@ def peft_tensors(backbone: Pretrained, adapters: Weights) -> dict[str, np.ndarra
             for name, matrix in zip(kernel.names, np.ascontiguousarray(stacked, np.float32), strict=True):
                 tensors[f"{PREFIX}{name.removesuffix('.weight')}.lora_{half.upper()}.weight"] = matrix
 
-    jax.tree.map(add, adapted(backbone.architecture), adapters)
+    jax.tree.map(add, adapted(backbone.architecture, backbone.settings.adapted), adapters)
     return tensors

@@ -1,5 +1,6 @@
 """The tree of frozen weights, and the tensors of a Hugging Face checkpoint that fill it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,7 +9,8 @@ import jax
 from magellax.models.pretrained.architecture import Architecture
 
 HEAD = "lm_head.weight"
-ADAPTED_MODULES = {"attention": "attention", "cross": "cross_attention"}  # by their keys in stored adapters
+# By their keys in stored adapters.
+ADAPTED_MODULES = {"attention": "attention", "cross": "cross_attention", "feed_forward": "feed_forward"}
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -62,15 +64,15 @@ def layout(arch: Architecture) -> Params:
     )
 
 
-def adapted(arch: Architecture) -> dict[str, dict[str, Any]]:
-    """Returns the sources of the kernels that take a LoRA, nested as the adapters are: stack, block, projection."""
+def adapted(arch: Architecture, roles: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Returns the sources of the kernels that take a LoRA, nested as the adapters are: stack, block, role."""
+
+    def kernels(block: Params | None) -> dict[str, Source]:
+        return {role: block[role].kernel for role in roles if block and block.get(role)}
+
     sources = layout(arch)
     return {
-        name: {
-            kind: {"query": block.query.kernel, "value": block.value.kernel}
-            for kind, module in ADAPTED_MODULES.items()
-            if (block := sources[name].layers[module]) is not None
-        }
+        name: {kind: own for kind, module in ADAPTED_MODULES.items() if (own := kernels(sources[name].layers[module]))}
         for name in ("encoder", "decoder")
         if sources[name] is not None
     }

@@ -77,6 +77,8 @@ def random_weights(shapes: Weights, seed: int = 0) -> Weights:
 def _describe(model: str, settings: PretrainedSettings, device: Device) -> tuple[Pretrained, Adapter | None]:
     base = files.base_of(model)
     arch = parse_architecture(base, files.read_json(base, "config.json"))
+    if "gate" in settings.lora_layers and not arch.gated:
+        raise ValueError(f"{model} has no gate in its feed-forward blocks; leave that out of lora_layers")
     if (adapter := starting_adapter(model, settings)) and adapter.changed & {HEAD, layout(arch).embedding.name}:
         arch = replace(arch, split_head=True)
     if base != model and not settings.merge_adapter:

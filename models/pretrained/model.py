@@ -57,7 +57,7 @@ class Pretrained(Generator):
 
     def init_adapters(self, frozen: Weights, key: jax.Array) -> Weights:
         """Initialises the adapters as PEFT does. B is zero, so they leave the model unchanged."""
-        kernels, treedef = jax.tree.flatten(adapted(self.architecture))
+        kernels, treedef = jax.tree.flatten(adapted(self.architecture, self.settings.adapted))
 
         def start(kernel: Source, key: jax.Array) -> dict[str, jax.Array]:
             (layers, inputs, outputs), rank = kernel.stacked_shape, self.settings.lora_rank
@@ -98,8 +98,8 @@ class Pretrained(Generator):
             name: {"layers": {ADAPTED_MODULES[kind]: block for kind, block in stack.items()}}
             for name, stack in scaled.items()
         }
-        rank, fused = settings.lora_rank, self.device.is_accelerator
-        config = TransformerConfig(self.architecture, dtype, rank, settings.remat, self.kernel, fused, self.unroll)
+        how = settings.remat, self.kernel, self.device.is_accelerator, self.unroll
+        config = TransformerConfig(self.architecture, dtype, settings.lora_rank, *how, adapted=settings.adapted)
         return Transformer(config).bind({"params": frozen, "lora": lora})
 
     def end_tokens(self) -> tuple[int, ...]:

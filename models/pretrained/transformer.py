@@ -48,6 +48,7 @@ class TransformerConfig:
     kernel: Kernel = "plain"
     fused: bool = False  # see `layers`
     unroll: bool = False  # a longer compile than a scan over layers, but no copies into and out of its buffers
+    adapted: tuple[str, ...] = ()  # the roles of the layers that have a LoRA
 
     def split_heads(self, rows: jax.Array, packing: Packing) -> jax.Array:
         return packing.to_groups(rows.reshape(len(rows), -1, self.arch.head_width))
@@ -59,7 +60,7 @@ class TransformerConfig:
         return queries.from_groups(attended).reshape(q.shape)
 
     def dense(self, role: str, inputs: int, outputs: int) -> LoRADense:
-        rank = self.lora_rank if role in ("query", "value") else 0
+        rank = self.lora_rank if role in self.adapted else 0
         return LoRADense(inputs, outputs, role in self.arch.biased, rank, self.dtype)
 
 
@@ -120,7 +121,7 @@ class SelfAttention(Attention):
         """
         arch = self.config.arch
         if pattern is None:
-            return map_module_rows(self, [SelfAttention.project_value], x, packing, lora="value"), None
+            return map_module_rows(self, [SelfAttention.project_value], x, packing, "value"), None
         scale = self.head_scales() if joined is None else joined[1]
 
         def turned(rows: jax.Array, heads: slice) -> jax.Array:
@@ -138,7 +139,7 @@ class SelfAttention(Attention):
             both, v = jnp.split(joined[0](self.norm(x)), [self.query.features + self.key.features], axis=1)
             q, k = jnp.split(turned(both, slice(None)), [self.query.features], axis=1)
             return pattern(q, k, v)
-        projections = map_module_rows(self, [SelfAttention.project], x, packing, lora="")
+        projections = map_module_rows(self, [SelfAttention.project], x, packing, "query", "key", "value")
         return (jax.checkpoint(attend, prevent_cse=False) if recompute else attend)(*projections)
 
     def joined(self) -> JoinedAttention:
@@ -163,7 +164,7 @@ class CrossAttention(Attention):
             return self.attend_absorbed(q, packing, memory)
         # Tied to the query, so that XLA does not compute and hold every layer's keys and values at the start.
         states, q = jax.lax.optimization_barrier((memory.states, q)) if self.config.fused else (memory.states, q)
-        k, v = map_module_rows(self, [CrossAttention.project], states, memory.packing, lora="value")
+        k, v = map_module_rows(self, [CrossAttention.project], states, memory.packing, "key", "value")
         return self.config.attend(q, k, v, memory.mask, packing, memory.packing)
 
     def project(self, states: jax.Array) -> list[jax.Array]:
@@ -188,9 +189,11 @@ class CrossAttention(Attention):
             absorbed += matmul("hbqr,rw->hbqw", low_rank, self.key.a.astype(q.dtype))
         weights = masked_softmax(matmul("hbqw,bkw->bhqk", absorbed, memory.states, jnp.float32), memory.mask)
         mean = matmul("bhqk,bkw->bhqw", weights, memory.states)
-        low_rank = matmul("bhqw,rw->bhqr", mean, self.value.a.astype(q.dtype))
         value = matmul("bhqw,whd->bqhd", mean, by_head(self.value.kernel))
-        return packing.from_groups(value + matmul("bhqr,rhd->bqhd", low_rank, by_head(self.value.b.T))).reshape(q.shape)
+        if self.value.adapted:
+            low_rank = matmul("bhqw,rw->bhqr", mean, self.value.a.astype(q.dtype))
+            value += matmul("bhqr,rhd->bqhd", low_rank, by_head(self.value.b.T))
+        return packing.from_groups(value).reshape(q.shape)
 
 
 class FeedForward(nn.Module):
@@ -234,11 +237,14 @@ class Layer(nn.Module):
     ) -> tuple[jax.Array, Any]:
         """Returns the new rows, and whatever `pattern` caches. `how` has the options of `SelfAttention`."""
         (attended, cached), add_output = self.attention(x, packing, angles, pattern, **how), Layer.add_attention
+        output = "attention/output"
         if memory is not None:
             stages = add_output, Layer.cross_query
-            x, q = map_module_rows(self, stages, (x, attended), packing, lora="cross_attention/query")
+            x, q = map_module_rows(self, stages, (x, attended), packing, output, "cross_attention/query")
             attended, add_output = self.cross_attention(q, packing, memory), Layer.add_cross_attention
-        return map_module_rows(self, (add_output, Layer.expand, Layer.contract), (x, attended), packing), cached
+            output = "cross_attention/output"
+        last = add_output, Layer.expand, Layer.contract
+        return map_module_rows(self, last, (x, attended), packing, output, "feed_forward"), cached
 
     def add_attention(self, rows: Rows) -> Rows:
         return self.attention.add_output(*rows)

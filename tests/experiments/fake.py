@@ -19,6 +19,7 @@ from magellax.engine.episodes import Played
 from magellax.engine.estimator import EstimatorState
 from magellax.engine.evaluation import Counters, Estimates, Evaluation
 from magellax.engine.state import Metrics
+from magellax.engine.tallies import Tokens
 from magellax.experiments.cli import main
 from magellax.experiments.run import stored, training
 from magellax.experiments.run.programs import Programs
@@ -28,13 +29,15 @@ QUARTERS = (1, 3, 1, 2, 1, 1)  # success from 0, 200, 400... episodes on, in qua
 _PLANS = {}
 
 
-def initial(engine, goals, seed):
+def initial(engine, goals, seed, start=None):
     zero, counts = np.int32(0), np.zeros(len(engine.env.categories), np.int32)
     metrics = Metrics(zero, counts, counts, {"loss/competence": np.float32(0), "value": np.float32(0)})
     parts = {"learner": None, "curriculum": zero if engine.curriculum.plays_episodes else None, "collector": None}
     estimator, seed, true = EstimatorState(*[None] * len(EstimatorState._fields)), np.asarray(seed), np.True_
     numbers = {"policy": seed, "key": seed, "updates": zero, "episodes": zero, "finite": true, "text_fits": true}
-    state = TrainState(estimator=estimator, goals=goals, metrics=metrics, watchers={}, **numbers, **parts)
+    state = TrainState(
+        estimator=estimator, goals=goals, metrics=metrics, watchers={}, tokens=Tokens.none(), **numbers, **parts
+    )
     return engine.agent.batching.place(jax.tree.map(np.array, state))
 
 
@@ -57,7 +60,7 @@ def evaluate(engine, state, inputs):
     success = order % 4 < jnp.array(QUARTERS)[jnp.minimum(state.episodes // 200, len(QUARTERS) - 1)]
     played = Played(success, jnp.zeros((len(order), engine.env.max_steps), jnp.int16))
     competence = jnp.full(len(order), state.policy % 1000 / 1000, jnp.float32)
-    counters = Counters(state.episodes, state.updates, state.metrics, {"": state.curriculum})
+    counters = Counters(state.episodes, state.updates, state.metrics, {"": state.curriculum}, state.tokens)
     return Evaluation(played, Estimates(competence, competence, {}), jnp.float32(inputs.embedded), counters)
 
 

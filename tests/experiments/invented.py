@@ -18,14 +18,18 @@ def invent_run(path, settings, success):
         named = (f"{metric}/train/{name}" for metric in ("success", "competence", "alp") for name in "ab")
         return {"episodes": episodes, "calibration_error/train": 0.125} | dict.fromkeys(named, success(episodes))
 
+    def work(episodes):
+        return {"tokens": 30 * episodes, "flops": parameters * episodes} if parameters else {}
+
+    parameters = (settings.get("backbone.width") or 0) ** 2
     logged = {"share/a": 0.25, "share/b": 0.75, "loss/actor": -1.5, "entropy": 0.5, "learning_rate": 2.5e-4}
     lines = [
-        evaluation(episodes) | {"env_steps": 4 * episodes, "seconds": episodes / 50} | logged
+        evaluation(episodes) | {"env_steps": 4 * episodes, "seconds": episodes / 50} | work(episodes) | logged
         for episodes in range(every, settings["episodes"] + 1, every)
     ]
     folder.write_json(FIRST_EVALUATION, evaluation(0))
     folder.write(METRICS, [json.dumps(line) + "\n" for line in lines])
-    folder.write_json(SUMMARY, lines[-1])
+    folder.write_json(SUMMARY, lines[-1] | {"trained_parameters": parameters})
     folder.write(REPORT, "")
 
 

@@ -12,9 +12,9 @@ from magellax.engine.curricula import CURRICULA
 from magellax.envs import LittleZoo
 from magellax.experiments import make_config
 from magellax.experiments.cli import main
-from magellax.experiments.cli.goal_files import read_goals
 from magellax.experiments.presets import PRESETS
 from magellax.experiments.run import training
+from magellax.experiments.run.queries import read_goals
 from magellax.experiments.storage.folder import RunFolder
 from tests.experiments.tiny import TINY, contents, flags, tiny_config
 

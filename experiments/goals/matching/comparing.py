@@ -72,6 +72,25 @@ def is_any_right(answers: Sequence[str], completion: str, question: str = "") ->
     return any(is_right(answer, completion, question) for answer in answers)
 
 
+def stated_answer(completion: str, like: Sequence[str]) -> str:
+    """A completion's final answer, of the same kind as one of `like`. It is "" if there is none, or several."""
+    spans = {
+        "letter": finding.letters,
+        "verdict": finding.verdicts,
+        "number": finding.numbers,
+        "formula": finding.terms,
+    }
+    kinds = {read_answer(answer).kind for answer in like} or {"text"}
+    for kind in (kind for kind in (*spans, "text") if kind in kinds):
+        if kind in ("letter", "verdict"):
+            given = _chosen(completion, spans[kind]) - {""}
+        else:
+            given = set(map(bare, final_answers(completion, spans.get(kind, finding.passages))))
+        if given:
+            return given.pop() if len(given) == 1 else ""
+    return ""
+
+
 def accepts(answer: str, other: str) -> bool:
     """Whether a file's `answer` pays for its `other` answer, written in a box."""
     return is_right(answer, rf"\boxed{{{read_answer(other).text}}}")

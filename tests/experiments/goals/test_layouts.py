@@ -14,7 +14,6 @@ from magellax.engine.collectors import HostScored
 from magellax.engine.state import build_lexicon
 from magellax.envs.simulated import Simulated
 from magellax.experiments import make_config
-from magellax.experiments.cli.goal_files import goals_for
 from magellax.experiments.config.stored import stored_config
 from magellax.experiments.goals.goal_set import keep_copy
 from magellax.experiments.goals.layouts import lay_out
@@ -24,6 +23,7 @@ from magellax.experiments.goals.settings import TextSettings
 from magellax.experiments.goals.tokens import with_goals
 from magellax.experiments.run.assembly import plan_run
 from magellax.experiments.run.goal_files import file_environment
+from magellax.experiments.run.queries import goals_for
 from magellax.experiments.storage import migration
 from magellax.experiments.storage.folder import RunFolder
 from magellax.models.pretrained import describe_pretrained

@@ -47,7 +47,7 @@ def load(name, device=None, **settings):
 
     adapters = jax.tree.map(
         lambda kernel: {"a": draw(kernel, "A", (4, kernel.shape[1])), "b": draw(kernel, "B", (kernel.shape[0], 4))},
-        adapted(backbone.architecture),
+        adapted(backbone.architecture, backbone.settings.adapted),
     )
     # Small blocks, so that these few tokens fill several.
     return dataclasses.replace(backbone, block_overhead=16), frozen, adapters

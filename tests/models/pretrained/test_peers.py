@@ -76,9 +76,16 @@ def test_only_a_models_own_adapters_are_exported(tmp_path):
 
 
 @needs_peer
-@pytest.mark.parametrize("name", ["t5", "llama", pytest.param("google/flan-t5-small", marks=pytest.mark.download)])
-def test_peft_loads_an_export_and_gives_our_scores(name, tmp_path):
-    backbone, frozen, adapters = load(name, lora_alpha=20.5)
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("t5", ("all",)),
+        ("llama", ("all",)),
+        pytest.param("google/flan-t5-small", ("query", "value"), marks=pytest.mark.download),
+    ],
+)
+def test_peft_loads_an_export_and_gives_our_scores(name, layers, tmp_path):
+    backbone, frozen, adapters = load(name, lora_alpha=20.5, lora_layers=layers)
     export_peft(backbone, adapters, tmp_path / "adapter")
     ours = quick_jit(backbone.score_only)(frozen, adapters, *fixtures.tokens(name))
     assert_close(ours[OFFERED], peer_scores(name, tmp_path / "adapter", tmp_path))

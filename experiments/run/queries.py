@@ -1,4 +1,4 @@
-"""Reads the goals that `predict` is asked about, from arguments, files or standard input."""
+"""Reads the goals that a run is asked about, from arguments, files or standard input."""
 
 import contextlib
 import csv
@@ -44,7 +44,7 @@ def read_goals(arguments: Sequence[str], env: Environment | None, settings: Text
     else:
         goals = [_parsed(entry, env) for entry in entries]
     if not goals:
-        raise ValueError("there are no goals to predict; give some, or a file of them")
+        raise ValueError("there are no goals; give some, or a file of them")
     return goals
 
 
