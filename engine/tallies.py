@@ -61,11 +61,11 @@ class Sample(NamedTuple):
 
     def offered(self, episodes: Any, reward: jax.Array, key: jax.Array) -> "Sample":
         """Keep whichever of these episodes outrank the sample's. One whose reward is NaN is left out."""
-        new = Sample(episodes, jnp.nan_to_num(reward), ~jnp.isnan(reward) * (1 - jax.random.uniform(key, reward.shape)))
 
-        def kept(old: Sample, sign: jax.Array) -> Sample:
+        def kept(old: Sample, sign: jax.Array, lot: jax.Array) -> Sample:
+            new = Sample(episodes, jnp.nan_to_num(reward), ~jnp.isnan(reward) * lot)
             both = jax.tree.map(lambda *parts: jnp.concatenate(parts), old, new)
             order = jnp.lexsort((-both.lot, jnp.where(both.lot > 0, sign * both.reward, jnp.inf)))
             return jax.tree.map(lambda x: x[order[:EACH]], both)
 
-        return jax.vmap(kept)(self, jnp.array([-1, 1, 0]))
+        return jax.vmap(kept)(self, jnp.array([-1, 1, 0]), 1 - jax.random.uniform(key, (len(KINDS), len(reward))))

@@ -213,7 +213,7 @@ def check_collector(engine: Engine, goals: GoalSpace) -> None:
     _require(_types(before) == _types(after), "collect must keep the structure, shapes and dtypes of the state")
     spec, prompt = collector.spec(engine.env, engine.agent, engine.rollout, goals), experience.attempts.prompt
     yielded = experience.rollout, jax.ShapeDtypeStruct(prompt.shape[experience.valid.ndim :], prompt.dtype)
-    shapes = jax.tree.map(lambda x: (x.shape, x.dtype), (tuple(spec), yielded))
+    shapes = jax.tree.map(lambda x: (x.shape, x.dtype), (tuple(spec), (*yielded, experience.episodes_to_read)))
     _require(shapes[0] == shapes[1], "spec must give the shapes and dtypes of what collect yields")
     _require(evaluated.success.shape[:1] == (3,), "evaluate must give a success for each goal")
 

@@ -89,9 +89,6 @@ class ListedTexts:
             raise ValueError("no goals are held out; raise the held-out share, text.held_out")
         return GoalList.of(np.flatnonzero(held == (name == HELD_OUT))[:, None])
 
-    def training_texts(self) -> set[str]:
-        return {self.texts[number] for number in rows_of(self.goal_space())[:, 0]}
-
     def evaluation_goals(self, goals: GoalSpace, counts: Mapping[str, int], seed: int = 0) -> dict[str, np.ndarray]:
         group = np.repeat(np.arange(len(self.sizes)), self.sizes)
         trained = np.isin(np.arange(len(group)), rows_of(goals))

@@ -152,15 +152,22 @@ def _read(command: _Command, preset: str | None, arguments: list[str]) -> tuple[
     parent = chosen.pop("branch_from", typed_value("branch_from", filed.pop("branch_from", None), str | None))
     chosen = under_choices(filed, chosen) if filed else chosen
     from_stored = command is _TRAIN and out and RunFolder(local_path(out)).has(CONFIG)
+    begun: dict[str, Any] = {}
     if from_stored:  # its choices decide which flags exist. Under a preset, only those that it leaves to the defaults
         stored = RunFolder(Path(out)).read_record()["settings"]
         names = CHOICES if preset is None else {"curriculum", "learner"} - PRESETS.get(preset, {}).keys()
         chosen = {name: stored[name] for name in names if name in stored} | chosen
+        if (source := chosen.get("init_from")) and str(Path(source).resolve()) == stored.get("init_from"):
+            # It has that run's weights already, and must go on even if that run has moved.
+            begun = {name: stored[name] for name in ("init_from", "checkpoint")}
+            chosen = {"model": stored["model"]} | {name: x for name, x in chosen.items() if name not in begun}
     defaults = resolve(preset, parent, chosen)
     values = _second_pass(command, defaults, arguments)
     own = list(map(values.pop, command.flags))
     named = {flag[2:].partition("=")[0].replace("-", "_") for flag in arguments if flag.startswith("--")}
     typed = {name: value for name, value in values.items() if name.replace("-", "_") in named}
+    if begun and typed.get("checkpoint", begun["checkpoint"]) == begun["checkpoint"]:
+        typed = {name: value for name, value in typed.items() if name not in begun}
     config = resolve(preset, parent, under_budget(chosen, typed))
     if from_stored and preset is None:  # a preset that was not typed says nothing
         config = config.with_origin(Origin(None, origin_of(config).given))

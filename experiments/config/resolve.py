@@ -116,6 +116,8 @@ def _override(base: Mapping[str, Any], given: Mapping[str, Any], *, widen: bool 
 
     if given.get("test_goals"):
         kept.pop("text.held_out", None)
+    if given.get("init_from"):  # a preset's supervised start is for random weights
+        kept.pop("learner.supervised_steps", None)
     if given.get("supervised") and after["learner"] == "grpo" and not kept.get("learner.supervised_steps"):
         kept["learner.supervised_steps"] = _SUPERVISED_STEPS
         if is_pretrained(after["model"]):

@@ -1,5 +1,6 @@
 """The worked examples of a supervised start: a file of prompts and completions, and a run's own copy of it."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from magellax.engine.completions import WritingAgent
-from magellax.envs.listed import loose_form
 from magellax.experiments.chat import is_chat, message_text
 from magellax.experiments.formatting import counted, quoted
 from magellax.experiments.goals.layouts import Problem, lay_out
+from magellax.experiments.goals.overlap import form_of
 from magellax.experiments.goals.posing import Poser
 from magellax.experiments.goals.reading import within_length
 from magellax.experiments.goals.rows import find_columns
@@ -26,7 +27,7 @@ _COMPLETIONS = ("completion", "response", "output", "solution", "target", "answe
 
 
 class Example(NamedTuple):
-    text: str  # the goal, as a file of problems would have it
+    form: str  # by which a test problem is known; see `overlap`
     prompt: str  # as the model reads it
     completion: str
 
@@ -52,18 +53,24 @@ def run_examples(
 
 
 def read_examples(source: str, settings: TextSettings, model: str | None) -> list[Example]:
-    """The prompts are found and posed as the run's problems are. `model` is None unless it is pretrained."""
+    """The prompts are posed as the run's problems are. `model` is None unless it is pretrained.
+
+    A file that lacks the column or the template's field that `settings` name has its prompts in the usual columns.
+    """
     settings, pose = replace(settings, group_column="", groups=(), answer_column=None), Poser(model, settings)
+    usual = replace(settings, column=None, prompt_template=None)
+    with contextlib.suppress(ValueError, StopIteration):  # the file's own columns may be unusual too
+        first = next(source_rows(source, usual, lambda message: None, whole=True))
+        settings = settings if find_columns(list(first.cells), *settings.text_columns) else usual
     rows = lay_out(source_rows(source, settings, warn, whole=True), settings, whole=True)
     problems: list[Any] = within_length(rows, settings, warn)
     if not problems:
         raise ValueError(f"{source} has no examples; give a file with one or more")
-    return [Example(problem.text, pose.problem(problem), _completion(problem)) for problem in problems]
+    return [Example(form_of(problem), pose.problem(problem), _completion(problem)) for problem in problems]
 
 
 def without_tested(examples: Sequence[Example], tested: Collection[str]) -> list[Example]:
-    forms = set(map(loose_form, tested))
-    kept = [example for example in examples if loose_form(example.text) not in forms]
+    kept = [example for example in examples if example.form not in tested]
     if not kept:
         raise ValueError("every example of --supervised is a test problem; give examples of other problems")
     if len(kept) < len(examples):
@@ -83,7 +90,7 @@ def as_tokens(examples: Sequence[Example], agent: WritingAgent, *, templated: bo
     if longest > room:
         example = examples[list(map(len, completions)).index(longest)]
         raise ValueError(
-            f"the completion of {quoted(example.text)} has {longest:,} tokens with its end, and the model may write "
+            f"the completion {quoted(example.completion)} has {longest:,} tokens with its end, and the model may write "
             f"only {room:,}; raise learner.max_tokens, or leave such examples out"
         )
     limit = getattr(getattr(agent.backbone, "architecture", None), "positions", None)

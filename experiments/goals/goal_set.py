@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from magellax.envs.listed import MAX_GROUPS, ListedTexts, loose_form
+from magellax.envs.listed import MAX_GROUPS, ListedTexts
 from magellax.envs.problems import Problems
 from magellax.experiments.formatting import counted
 from magellax.experiments.goals.layouts import Problem
+from magellax.experiments.goals.overlap import form_of
 from magellax.experiments.goals.reading import Prepare, select_goals
 from magellax.experiments.goals.rows import Warn
 from magellax.experiments.goals.settings import TextSettings
@@ -53,8 +54,8 @@ def read_goal_set(
     goals, tests = select_goals(source, settings, warn, prepare), []
     if test_source is not None:
         tests = select_goals(test_source, settings, warn, prepare)
-        forms, count = {loose_form(goal.text) for goal in tests}, len(goals)
-        if not (goals := [goal for goal in goals if loose_form(goal.text) not in forms]):
+        forms, count = {form_of(goal) for goal in tests}, len(goals)
+        if not (goals := [goal for goal in goals if form_of(goal) not in forms]):
             raise ValueError(f"every goal of {source} is in {test_source} too; test on other goals")
         if len(goals) < count:
             warn(f"{test_source} has {counted(count - len(goals), 'goal')} of {source}; training leaves those out")

@@ -60,7 +60,7 @@ def ticks(low: float, high: float, *, log: bool = False) -> list[float]:
 
 
 def short(value: float) -> str:
-    if 0 < abs(value) < 0.999e-4 or abs(value) >= 1e10:
+    if 0 < abs(value) < 0.999e-4 or abs(value) >= 1e9:
         digits, power = f"{value:.2e}".split("e")
         return f"{float(digits):g}e{int(power)}"
     for size, suffix in ((1e6, "M"), (1e3, "k")):

@@ -33,7 +33,7 @@ class Size(NamedTuple):
     curves: Mapping[int, Curve]  # by seed
 
 
-def scaling_section(title: str, sizes: Sequence[Size], levels: Sequence[float] = ()) -> Section:
+def scaling_sections(title: str, sizes: Sequence[Size], levels: Sequence[float] = ()) -> list[Section]:
     """A level that some run has before training is left out, as it costs nothing."""
     sizes = sorted(sizes, key=lambda size: size.parameters)
     curves = [curve for size in sizes for curve in size.curves.values()]
@@ -41,15 +41,17 @@ def scaling_section(title: str, sizes: Sequence[Size], levels: Sequence[float] =
     levels = [level for level in sorted(levels or [x for x in LEVELS if x <= best]) if level > start]
     about = (
         "Success is the mean of the training goals' categories. The frontier is the best mean that any size has "
-        "reached within so many FLOPs. Parameters are the policy's, trained and frozen."
+        "reached within so many FLOPs. Parameters are all the policy's, with its embeddings."
     )
-    needed = (
-        "FLOPs to reach a level are geometric means over seeds, with 95% intervals, where every seed reached it. The "
-        "exponent b of FLOPs = a x parameters^b is fitted for each seed, over those sizes. Under 0, larger is cheaper."
+    about += " FLOPs to a level are geometric means over seeds, with 95% intervals, or else how many seeds reached it."
+    fit = (
+        "The exponent b of FLOPs = a x parameters^b is fitted for each seed, over the sizes at which every seed "
+        "reached the level. Under 0, a larger model is cheaper."
     )
-    fits = section("", needed, (_fit(sizes, level) for level in levels), [_cost_chart(sizes, levels)])
-    rows = (_size_row(size, levels) for size in sizes)
-    return Section(title, f"{about} {needed}", [*section("", "", rows, [_frontier(sizes)]).parts, *fits.parts])
+    return [
+        section(title, about, (_size_row(size, levels) for size in sizes), [_frontier(sizes)]),
+        section(f"{title}: fit", fit, (_fit(sizes, level) for level in levels), [_cost_chart(sizes, levels)]),
+    ]
 
 
 def _logs(size: Size, level: float) -> dict[int, float]:
@@ -101,8 +103,14 @@ def _frontier(sizes: Sequence[Size]) -> Chart:
 
 
 def _cost_chart(sizes: Sequence[Size], levels: Sequence[float]) -> Chart:
-    def series(level: float) -> Series:
-        found = (Point(size.parameters, *_cost(size, level)[:3]) for size in sizes if _logs(size, level))
-        return Series(f"success {level:g}", list(found))
-
-    return Chart("FLOPs to reach a success", list(map(series, levels)), "FLOPs", "parameters", log_x=True, log_y=True)
+    """Each level's sizes as dots, and its fit as a dashed line."""
+    series, fits = [], []
+    for level in levels:
+        dots = [Point(size.parameters, *_cost(size, level)[:3]) for size in sizes if _logs(size, level)]
+        series.append(Series(f"success {level:g}", dots))
+        if len({dot.x for dot in dots}) > 1:
+            x, y = np.log([dot[:2] for dot in dots]).T
+            first, last = points(np.exp(ends := x[[0, -1]]), np.exp(np.polyval(np.polyfit(x, y, 1), ends)))
+            fits.append((first, last))
+    title = "FLOPs to reach a success"
+    return Chart(title, series, "FLOPs", "parameters", kind="dots", log_x=True, log_y=True, rules=fits)

@@ -19,11 +19,11 @@ from magellax.engine.evaluation import Evaluation, Inputs, evaluate_run, snapsho
 from magellax.engine.hosted import needs_host, propose
 from magellax.engine.state import Start
 from magellax.engine.step import initial_state
-from magellax.envs.listed import ListedTexts
 from magellax.experiments.config import RunConfig
 from magellax.experiments.config.choices import is_pretrained
 from magellax.experiments.formatting import duration
 from magellax.experiments.goals.examples import Example, as_tokens, without_tested
+from magellax.experiments.goals.overlap import forms_in
 from magellax.experiments.goals.posing import Poser
 from magellax.experiments.run.assembly import RunPlan, load_weights, plan_run, with_settings, worked_examples
 from magellax.experiments.run.compiler import compile_program
@@ -85,8 +85,7 @@ class Programs:
         """What a supervised start from a file imitates. A test problem is never among it."""
         if not self.examples:
             return None
-        env, model = self.plan.engine.env, self.config.model
-        tested = set(env.texts) - env.training_texts() if isinstance(env, ListedTexts) else ()
+        tested, model = forms_in(self.plan.engine.env).tested, self.config.model
         templated = bool(Poser(model if is_pretrained(model) else None, self.config.text).template)
         return as_tokens(without_tested(self.examples, tested), writer(self.plan.engine.agent), templated=templated)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from magellax.experiments.scoring.attempts import Attempt
-from magellax.experiments.statistics import Estimate, estimate, gap, rate
+from magellax.experiments.statistics import RATE_GAPS, Estimate, estimate, gap, rate, t_interval
 
 ByGoal = dict[str, np.ndarray]  # float[goals] for each measure; NaN where a goal has too few rewards for it
 Same = Callable[[str, str], bool]
@@ -51,7 +51,16 @@ def over_goals(found: ByGoal) -> dict[str, Any]:
 
 def gains(found: ByGoal, start: ByGoal) -> dict[str, Any]:
     """Likewise for the differences, paired by goal."""
-    return _plain({name: gap(_known(own), _known(start[name])) for name, own in found.items()})
+    return _plain({name: _gain(own, start[name]) for name, own in found.items()})
+
+
+def _gain(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
+    """The spread of rates counts a made-up win and loss, or a few goals that all agree would seem to be certain."""
+    found, gaps = gap(_known(ours), _known(theirs)), list(_known(ours - theirs).values())
+    if found.seeds < 2 or np.any((np.r_[ours, theirs] < 0) | (np.r_[ours, theirs] > 1)):
+        return found
+    padded = t_interval([*gaps, -1, 1], limits=RATE_GAPS)
+    return found._replace(low=min(float(padded.low), found.mean), high=max(float(padded.high), found.mean))
 
 
 def _known(values: np.ndarray) -> dict[int, float]:

@@ -14,18 +14,19 @@ from magellax.engine import Engine, Network
 from magellax.engine.agent import Agent
 from magellax.engine.learners import GRPO
 from magellax.engine.state import build_lexicon
-from magellax.envs.listed import loose_form
 from magellax.envs.problems import Problems
 from magellax.envs.written import asks_once
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.formatting import counted
 from magellax.experiments.goals.answers import same_answer
+from magellax.experiments.goals.overlap import forms_in
 from magellax.experiments.goals.tokens import check_positions, warn_of_unknown_tokens
 from magellax.experiments.parsing import local_path
 from magellax.experiments.run.assembly import load_weights, plan_run
 from magellax.experiments.run.goal_files import file_environment
 from magellax.experiments.run.queries import goals_for
 from magellax.experiments.run.stored import Run, check_seed
+from magellax.experiments.run.transfer import trained_forms
 from magellax.experiments.scenarios import PROBLEMS, SIMULATED
 from magellax.experiments.scoring import attempts, measures
 from magellax.experiments.scoring.attempts import Attempt
@@ -119,9 +120,7 @@ def _of_run(run: Run, goals: str, given: dict[str, Any]) -> _Task:
             config.settings() | whole | {"text.encoding": None, "branch_from": None} | given
         )
         env, engine = file_environment(config), run.engine
-        assert isinstance(engine.env, Problems)
-        trained = set(map(loose_form, engine.env.training_texts())) if run.is_trained_here else ()
-        texts, trained_on = list(env.texts), sum(loose_form(text) in trained for text in env.texts)
+        texts, trained_on = list(env.texts), len(forms_in(env).trained & trained_forms(run))
         lexicon = build_lexicon(engine.collector, env, engine.agent.backbone)
         warn_of_unknown_tokens(engine.agent.backbone.tokenizer, lexicon.tokens, warn)
         engine = engine.replace(env=env, agent=engine.agent.replace(lexicon=engine.agent.batching.place(lexicon)))

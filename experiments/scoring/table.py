@@ -1,5 +1,6 @@
 """What `score` found, as a table for the terminal."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def scores_table(found: Mapping[str, Any]) -> Table:
         table.add_row(label, cell(own, name), *compared)
 
     for name in found["intervals"]:
-        if name != "reward" or found["reward"] != found["pass@1"]:
+        if name != "reward" or not math.isclose(found["reward"], found["pass@1"]):
             add(name.replace("_", " "), found, name)
     table.add_section()
     for group, own in found["groups"].items() if len(found["groups"]) > 1 else ():

@@ -9,7 +9,7 @@ import numpy as np
 from magellax.experiments.compile.stored import modelled_ms
 from magellax.experiments.config.stored import stored_config
 from magellax.experiments.pages.parts import Cell, Chart, Section, Series, points, section
-from magellax.experiments.pages.scaling import Curve, Size, scaling_section
+from magellax.experiments.pages.scaling import Curve, Size, scaling_sections
 from magellax.experiments.statistics import estimate, t_interval
 from magellax.experiments.storage.folder import SUMMARY
 from magellax.experiments.studies.findings import Results
@@ -99,7 +99,7 @@ def analyse(results: Results) -> Iterator[Section]:
         }
 
     if (sized := results.within(SIZED)).labels:
-        yield scaling_section("The size of the model", list(map(size, sized.labels)))
+        yield from scaling_sections("The size of the model", list(map(size, sized.labels)))
     about = "Throughput includes evaluations and saves. Memory is the compiled step's arguments and working space."
     yield section("Measurements", about, (row(label) for label in results.labels if "mastered" in results.first(label)))
     yield _trends(results)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from magellax.experiments.pages.parts import Section
-from magellax.experiments.pages.scaling import Curve, Size, scaling_section
+from magellax.experiments.pages.scaling import Curve, Size, scaling_sections
 from magellax.experiments.presets import EXECUTION
 from magellax.experiments.statistics import mean_success
 from magellax.experiments.storage.budget import CLOCKS
@@ -26,7 +26,7 @@ def over_sizes(variants: Sequence[VariantRuns], varied: Sequence[str], levels: S
     if levels and not several:
         raise ValueError("no finished variants differ in their model's size alone; leave --success out")
     for name in list(several)[:_MAX_FAMILIES]:
-        yield scaling_section(within("Scaling", name), several[name], levels)
+        yield from scaling_sections(within("Scaling", name), several[name], levels)
 
 
 def scaling_curve(folder: RunFolder, lines: Sequence[Line]) -> Curve | None:

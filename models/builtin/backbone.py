@@ -31,12 +31,6 @@ SIZES = {
 class BuiltinSettings:
     """The built-in model's size, and how it trains."""
 
-    width: int | None = None
-    """The width of its layers. None is that of --model."""
-    layers: int | None = None
-    """The layers of its encoder. None is that of --model."""
-    mup: bool = True
-    """Scale each weight's steps to the size, so that the learning rates of tiny suit any model."""
     lora_rank: int | None = 16
     """The rank of the adapter on each matrix of the frozen base. None trains the full weights."""
     base_seed: int = 0
@@ -48,6 +42,12 @@ class BuiltinSettings:
     """The initial attention bias, in half of the heads, toward repeated words. It trains. None removes it for good."""
     word_vectors: str | None = None
     """A Hugging Face id or folder, whose frozen word vectors tell the model what its words mean."""
+    width: int | None = None
+    """The width of its layers. None is that of --model."""
+    layers: int | None = None
+    """The layers of its encoder. None is that of --model."""
+    mup: bool = True
+    """Scale each weight's steps to the size, so that the learning rates of tiny suit any model."""
 
     def __post_init__(self) -> None:
         check_size(self.width, self.layers)

@@ -34,18 +34,18 @@ _ROPE_THETA = 100.0  # its texts are short
 class DecoderSettings:
     """The built-in decoder's size, and how it starts and runs."""
 
-    width: int | None = None
-    """The width of its layers. None is that of --model."""
-    layers: int | None = None
-    """Their number. None is that of --model."""
-    mup: bool = True
-    """Scale each weight's steps to the size, so that the learning rates of decoder-tiny suit any model."""
     base_seed: int = 0
     """The seed of its first weights."""
     dtype: Dtype = "auto"
     """The type of matrix products. auto is float32 on a CPU, bfloat16 on an accelerator. The weights are float32."""
     embedding_gain: float = 1.0
     """The embeddings learn this many times as fast as the other weights, which are smaller."""
+    width: int | None = None
+    """The width of its layers. None is that of --model."""
+    layers: int | None = None
+    """Their number. None is that of --model."""
+    mup: bool = True
+    """Scale each weight's steps to the size, so that the learning rates of decoder-tiny suit any model."""
 
     def __post_init__(self) -> None:
         check_size(self.width, self.layers)

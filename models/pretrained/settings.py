@@ -18,9 +18,6 @@ class PretrainedSettings:
     lora_rank: int = 16
     """The rank of the LoRA adapters."""
 
-    lora_layers: tuple[str, ...] = ("query", "value")
-    """The linear layers of every block that get an adapter: all, or some of query key value output gate up down."""
-
     lora_alpha: float = 32.0
     """An adapter's output is multiplied by lora_alpha / lora_rank."""
 
@@ -36,6 +33,9 @@ class PretrainedSettings:
 
     merge_adapter: bool = True
     """Start from the PEFT adapter that the model's folder holds, if any. False starts from the base beside it."""
+
+    lora_layers: tuple[str, ...] = ("query", "value")
+    """The linear layers of every block that get an adapter: all, or some of query key value output gate up down."""
 
     @property
     def adapted(self) -> tuple[str, ...]:

@@ -164,7 +164,7 @@ def test_blank_steps_cost_nothing_and_change_nothing():
 
 
 def test_it_finds_the_known_q_values():
-    check_learner(PPO(learning_rate=0.01, gamma=0.8, batch_size=16, epochs=2), gamma=0.8)
+    check_learner(PPO(learning_rate=0.005, gamma=0.8, batch_size=16, epochs=2), gamma=0.8)
 
 
 @pytest.mark.slow

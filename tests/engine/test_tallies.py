@@ -31,3 +31,9 @@ def test_the_sample_has_the_best_and_the_worst_of_all_that_had_a_reward(rewards)
     ordered = np.sort(rewards[~np.isnan(rewards)]).tolist()
     assert (rewards[best].tolist(), rewards[worst].tolist()) == (ordered[::-1][:EACH], ordered[:EACH])
     assert len(set(drawn)) == len(best) and not np.isnan(rewards[drawn]).any()
+
+
+def test_the_random_ones_are_drawn_apart_from_the_ties():
+    some = np.arange(200, dtype=np.int32)
+    best, worst, drawn = offered(Sample.empty(some), some, np.float32(some % 2), jax.random.key(0)).episodes.tolist()
+    assert len(set(drawn) - {*best, *worst}) > EACH / 2

@@ -35,8 +35,8 @@ DOORS = {
 }
 
 
-def load_builtin(size, settings, phrases, longest_text, device, real=assembly.load_builtin):
-    return (BACKBONE, FROZEN) if phrases is Doors.phrases else real(size, settings, phrases, longest_text, device)
+def load_builtin(size, settings, phrases, *more, real=assembly.load_builtin):
+    return (BACKBONE, FROZEN) if phrases is Doors.phrases else real(size, settings, phrases, *more)
 
 
 # A transformer would take most of a minute to compile in each process. Every process that runs on Doors imports this.

@@ -38,10 +38,12 @@ def write_run(path, settings):
     if settings["branch_from"]:
         start = json.loads((path.parent / settings["branch_from"] / SUMMARY).read_text())["episodes"]
         record["parent"] = {"episodes": start}
-    lines = [line(settings, at) for at in range((start // every + 1) * every, settings["episodes"] + 1, every)]
+    end = settings["episodes"] or settings["env_steps"]
+    lines = [line(settings, at) for at in range((start // every + 1) * every, end + 1, every)]
+    size = (settings.get("backbone.width") or 0) ** 2
     folder.write_record(record)
     folder.write(METRICS, "".join(json.dumps(one) + "\n" for one in lines))
-    folder.write_json(SUMMARY, lines[-1] | {"step_bytes": 10**6 * settings["rollout.envs"]})
+    folder.write_json(SUMMARY, lines[-1] | {"step_bytes": 10**6 * settings["rollout.envs"], "trained_parameters": size})
     mixed, apart = (
         {"a": [[0, 0], [1, 1]], "b": [[0, 0.1], [1, 0.9]]},
         {"a": [[0, 0], [0, 0.1]], "b": [[1, 1], [1, 0.9]]},
@@ -58,6 +60,9 @@ def line(settings, episodes):
     found = {"episodes": episodes + 3, "env_steps": 6 * episodes, "evaluation_episodes": 8 * episodes}
     found["updates"] = 4 * episodes // settings["rollout.envs"]
     found["seconds"] = episodes / settings["rollout.envs"] ** 0.5
+    if width := settings.get("backbone.width"):  # success is in proportion to FLOPs over the width
+        found["env_steps"] = episodes if settings["env_steps"] else found["env_steps"]
+        return found | {"flops": episodes * width**2, "success/train/all": min(episodes * width / 1e6, 1)}
     if "mind.memory" in settings:
         return found | town_line(settings, offset)
     mastered = episodes >= MASTERS_AT.get(curriculum, 10**9) - 5000 * offset

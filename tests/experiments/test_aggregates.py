@@ -19,7 +19,7 @@ from magellax.experiments.pages.publish import publish
 from magellax.experiments.report.comparison import comparison_page
 from magellax.experiments.sweep import launch
 from magellax.experiments.sweep.folder import SweepFolder
-from magellax.experiments.sweep.page import sweep_page
+from magellax.experiments.sweep.page import View, sweep_page
 from tests.experiments.invented import invent_run, inventing
 
 RLIABLE = json.loads(Path(__file__).with_name("rliable.json").read_text())  # from peers/record_rliable.py
@@ -197,7 +197,7 @@ def test_a_comparison_joins_runs_across_environments_but_never_two_in_one(tmp_pa
         for name, env, curriculum in runs:
             settings = make_config("default", SHORT | {"env": env, "curriculum": curriculum}).settings()
             invent_run(tmp_path / name, settings, lambda at, settings=settings: result(settings, at))
-        return means(comparison_page([tmp_path / name for name, *_ in runs], None, tmp_path).parts)
+        return means(comparison_page([tmp_path / name for name, *_ in runs], None, tmp_path, View()).parts)
 
     runs = [(f"{env}-{name}", env, name) for env in ENVS for name in ("uniform", "magellan")]
     assert compared(*runs) == {"magellan": "0.500", "uniform": "0.300"}

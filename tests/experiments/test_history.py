@@ -74,7 +74,7 @@ def test_a_kept_checkpoint_is_the_state_of_a_shorter_run_and_evaluates_as_it_did
     best = max(reversed(load_run(kept).metrics()), key=mean_success)
     assert main(["eval", str(kept), "--checkpoint", "best", "--json"]) == 0
     line = json.loads(capsys.readouterr().out)
-    assert line == pytest.approx({name: best[name] for name in line})
+    assert line == pytest.approx({name: best[name] for name in line}, abs=1e-6)  # two devices round otherwise
     assert main(["eval", str(kept), "--checkpoint", "1e3"]) == 2
     assert "no checkpoint at 1,000 episodes" in capsys.readouterr().err
 

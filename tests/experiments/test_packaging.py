@@ -34,7 +34,8 @@ LAYERS = [
         "aggregates",
         "goals",
     ),
-    *("config", "pages", "run", "goal_sampler", "trl", "sweep", "compile", "studies", "report", "bench", "cli"),
+    *("config", "pages", "run", "scoring", "goal_sampler", "trl", "sweep", "compile", "studies", "report"),
+    *("bench", "cli"),
     *("__main__", "__init__"),
 ]
 

@@ -9,7 +9,7 @@ from magellax.experiments import make_sweep, run_sweep
 from magellax.experiments.cli import main
 from magellax.experiments.pages.parts import Row, Table, contents
 from magellax.experiments.pages.run import run_page
-from magellax.experiments.pages.scaling import Curve, Size, scaling_section
+from magellax.experiments.pages.scaling import Curve, Size, scaling_sections
 from magellax.experiments.storage.folder import RunFolder
 from magellax.experiments.sweep import launch
 from magellax.experiments.sweep.folder import SweepFolder
@@ -37,7 +37,7 @@ def test_the_fit_recovers_an_exponent_and_leaves_out_a_size_that_a_seed_did_not_
         curves = {seed: Curve([0, cost * 2**seed, 9 * cost], [0, top, top]) for seed, top in enumerate(ceilings)}
         return Size(str(parameters), parameters, curves)
 
-    parts = scaling_section("", [size(10_000, [1, 1]), size(100, [1, 1]), size(1, [0.4, 1])], [0.5]).parts
+    parts = scaling_sections("", [size(10_000, [1, 1]), size(100, [1, 1]), size(1, [0.4, 1])], [0.5])
     each, fits = tables(parts)
     assert each["1"]["FLOPs to 0.5"] == (1, 2)
     assert each["100"]["FLOPs to 0.5"].mean == pytest.approx(math.sqrt(5e6 * 1e7))
@@ -59,9 +59,9 @@ def swept(tmp_path, monkeypatch):
 
 def test_a_sweep_over_sizes_has_a_fit_for_each_family(swept):
     page = sweep_page(SweepFolder(swept[1]), None, swept[1], View("tokens", [0.75]))
-    first, second = (part for part in page.parts if part.title.startswith("Scaling"))
+    first, fit, second, _ = (part for part in page.parts if part.title.startswith("Scaling"))
     assert (first.title, second.title) == tuple(f"Scaling (learner.learning_rate={rate})" for rate in (0.1, 0.2))
-    each, fits = tables([first])
+    each, fits = tables([first, fit])
     # Twice as wide has 4 times the parameters, and needs half the episodes.
     assert [row["FLOPs to 0.75"].mean for row in each.values()] == pytest.approx([300 * 64, 150 * 256])
     assert fits["0.75"]["exponent"].mean == pytest.approx(0.5)

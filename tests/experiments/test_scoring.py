@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from magellax.experiments.goals import TextSettings
 from magellax.experiments.goals.answers import same_answer
 from magellax.experiments.goals.examples import read_examples
 from magellax.experiments.goals.matching.comparing import stated_answer
+from magellax.experiments.goals.overlap import forms_in
 from magellax.experiments.run.goal_files import file_environment
 from magellax.experiments.run.programs import Programs
 from magellax.experiments.scoring.attempts import Attempt
@@ -53,10 +55,11 @@ def problems(verb, words=WORDS):
 def run(tmp_path_factory):
     home = tmp_path_factory.mktemp("scoring")
     tests = [*problems("Write", WORDS[:2]), *problems("SAY", WORDS[:1])]
+    instructed = [row | {"system": "Be brief."} for row in problems("Write")]
     files = {
         "goals": jsonl(home / "train.jsonl", problems("Say")),
         "test_goals": jsonl(home / "test.jsonl", tests),
-        "supervised": jsonl(home / "worked.jsonl", [*problems("Say"), *problems("Spell"), *problems("Write")]),
+        "supervised": jsonl(home / "worked.jsonl", [*problems("Say"), *problems("Spell"), *instructed]),
     }
     taught = {"learner.supervised_steps": 60, "learner.supervised_learning_rate": 0.02, "learner.learning_rate": 0.003}
     train(make_config("problems", SMALL | files | taught), home / "run", quiet=True)
@@ -76,6 +79,7 @@ def test_pass_at_k_is_the_share_of_all_subsets_with_a_right_one(outcomes, k):
         (["0.5", "3", "It makes 3."], 0),
         (["0.5", "3", "no idea", "no idea", "no idea"], 0.5),
         (["no idea"], 0),
+        (["She makes $0.5 every day.", "She makes 0.50 dollars.", "It is 0.5 eggs.", "#### 20", "#### 20"], 1),
     ],
 )
 def test_the_vote_joins_spellings_of_one_answer_and_splits_a_tie(completions, wanted):
@@ -91,12 +95,14 @@ def test_the_gain_is_paired_by_goal_and_a_completion_with_no_reward_does_not_cou
     now, start = found([1, 1], [1, 0], [1, None]), found([1, 0], [0, 0], [0, 1])
     np.testing.assert_equal(now, {"pass@1": [1, 0.5, 1], "pass@2": [1, 1, np.nan]})
     gain = gains(now, start)
-    assert (gain["pass@1"], gain["intervals"]["pass@1"], gain["pass@2"]) == (0.5, [0.5, 0.5], 0.5)
+    assert (gain["pass@1"], gain["pass@2"]) == (0.5, 0.5)
+    same = found(*[[1]] * 16)  # with a win and a loss, 18 gaps whose squares sum to 2
+    assert gains(same, same)["intervals"]["pass@1"] == pytest.approx([-0.1706, 0.1706], abs=1e-4)
 
 
 def test_a_test_file_is_evaluated_and_no_training_of_either_kind_sees_it(run, capsys):
     env, last = run.engine.env, run.summary()
-    assert env.training_texts() == {f"Say {word}" for word in WORDS[1:]}
+    assert forms_in(env).trained == {f"say{word}" for word in WORDS[1:]}
     counts = [last[f"tested_{name}/{split}/all"] for split in ("train", "test") for name in ("goals", "episodes")]
     assert counts == [5, 8, 3, 4]
     assert len(Programs(run.config, folder=run.folder).example_tokens[0]) == 18 - 3
@@ -113,7 +119,7 @@ def test_a_run_counts_its_tokens_and_parameters_and_keeps_its_rollouts(run):
     kept = json.loads((run.folder / "diagnostics/last_evaluation.json").read_text())["rollouts"]
     assert [len(own) for own in kept.values()] == [8] * 3 and kept["best"][0]["reward"] == 1
     for one in itertools.chain(*kept.values()):
-        assert one["goal"] in run.engine.env.training_texts()
+        assert one["goal"] in [f"Say {word}" for word in WORDS[1:]]
         assert one["reward"] == 1 or one["steps"][0]["action"] != one["goal"].split()[1]
     assert "Worst rewarded" in (run.folder / "report.html").read_text()
 
@@ -131,7 +137,7 @@ def test_the_scores_are_those_of_the_completions_that_are_written(run, tmp_path,
     assert main(["eval", str(run.folder), *given, "--json"]) == 0
     printed = capsys.readouterr()
     found, lines = json.loads(printed.out), list(map(json.loads, (tmp_path / "c.jsonl").read_text().splitlines()))
-    assert "trained on 1 of these 7" in printed.err and len(lines) == 2 * 7 * 4
+    assert "trained on 7 of these 7" in printed.err and len(lines) == 2 * 7 * 4
 
     def rewards(policy, greedy=False):
         own = (one for one in lines if one["policy"] == policy and (one["sample"] == "greedy") == greedy)
@@ -162,7 +168,13 @@ def test_a_run_starts_from_anothers_weights_under_more_words(run, tmp_path):
     file = jsonl(tmp_path / "more.jsonl", [*problems("Spell"), *problems("Add", ["amber", "beige"])])
     sized = {name: value for name, value in SMALL.items() if name.partition(".")[0] not in ("model", "backbone")}
     given = sized | {"goals": file, "text.held_out": 0, "evaluation.held_out": 0, "episodes": 16}
-    assert main(["train", "problems", "--init-from", str(run.folder), "--out", str(tmp_path / "b"), *flags(given)]) == 0
+    source = shutil.copytree(run.folder, tmp_path / "a")
+    command = ["train", "problems", "--init-from", str(source), "--out", str(tmp_path / "b"), *flags(given)]
+    assert main(command) == 0
+    assert score(load_run(tmp_path / "b"), run.config.goals, samples=1)["trained_on"] == 5
+    shutil.rmtree(source)
+    assert main(command) == 0
+    assert make_config("reasoning", {"init_from": run.folder}).learner.supervised_steps == 0
     later = load_run(tmp_path / "b")
     assert later.config.backbone == run.config.backbone and later.summary()["episodes"] == 16
     assert branch_config(later.folder, {"episodes": 32}).init_from is None
@@ -204,6 +216,12 @@ def test_an_edited_test_file_is_noticed(run, tmp_path):
         file.truncate(len(before))
 
 
+def test_a_run_is_evaluated_where_it_never_trained(run, capsys):
+    assert main(["eval", str(run.folder), "--env", "reasoning", "--episodes", "2", "--json"]) == 0
+    line = json.loads(capsys.readouterr().out)
+    assert (line["episodes"], line["tested_episodes/test/sorting-1"], line["success/test/sorting-1"]) == (64, 2, 0)
+
+
 def test_a_completion_is_found_in_the_usual_layouts(tmp_path):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     rows = [
@@ -215,5 +233,6 @@ def test_a_completion_is_found_in_the_usual_layouts(tmp_path):
     assert {one[1:] for one in read_examples(jsonl(tmp_path / "a.jsonl", rows), TextSettings(), None)} == {
         ("Hi", "Hello")
     }
+    assert read_examples(str(tmp_path / "a.jsonl"), TextSettings(column="query"), None)[0].prompt == "Hi"
     with pytest.raises(ValueError, match="line 1: 'Hi' has no completion"):
         read_examples(jsonl(tmp_path / "b.jsonl", [{"prompt": "Hi"}]), TextSettings(), None)

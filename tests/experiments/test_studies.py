@@ -82,7 +82,7 @@ def test_estimation_computes_what_eval_alp_would_cost(trainer, tmp_path):
 
 def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_path):
     results = study("scaling", tmp_path, seeds=1)
-    assert [episodes for label, seed, episodes in trainer.trained if (label, seed) == ("model base", 201)] == [
+    assert [episodes for label, seed, episodes in trainer.trained if (label, seed) == ("100k goals", 201)] == [
         25_000,
         50_000,
         75_000,  # mastered at 60,000, and confirmed two evaluations later
@@ -90,6 +90,12 @@ def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_pat
     trend = rows(results, "Trends")["environments"]
     mastery = stats.linregress(np.log([32, 128, 512, 4096]), np.log([6, 6, 6, 8])).slope  # the widest is seen late
     assert [cell["mean"] for cell in list(trend.values())[1:]] == pytest.approx([0.5, 1, mastery], abs=0.01)
+
+
+def test_scaling_fits_the_flops_that_each_size_needs(trainer, tmp_path):
+    table = rows(study("scaling", tmp_path, only=["size"]), "The size of the model: fit")
+    assert len(trainer.trained) == 3 * len(scaling.WIDTHS)
+    assert (table["0.8"]["cheapest"], table["0.8"]["exponent"]["mean"]) == ("width 8", pytest.approx(0.5, abs=0.04))
 
 
 def test_scaling_models_the_time_to_mastery_at_each_width(trainer, tmp_path, monkeypatch):

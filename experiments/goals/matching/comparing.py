@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from magellax.experiments.goals.matching import finding
 from magellax.experiments.goals.matching.copying import CHAT_TOKEN, without_copies
@@ -86,6 +86,9 @@ def stated_answer(completion: str, like: Sequence[str]) -> str:
             given = _chosen(completion, spans[kind]) - {""}
         else:
             given = set(map(bare, final_answers(completion, spans.get(kind, finding.passages))))
+        if kind == "number":
+            right = next(text for text, own, _ in map(read_answer, like) if own == kind)
+            given = {_value_alone(one, cast(Number, read_number(right.rpartition("=")[2]))) for one in given}
         if given:
             return given.pop() if len(given) == 1 else ""
     return ""
@@ -202,6 +205,12 @@ def _items(text: str) -> list[str]:
     text = re.sub(r"\A(?:the|an?) (?=[a-z]{2})|\A[\[(](?=.*[])]\Z)|(?<=\w)!\Z|(?<=\b[a-z])\.|\.0+\b", "", text)
     items = re.findall(r"-?\d+(?:\.\d+)*(?![a-z]{3})|[^\W_]+|[^\s,;.\"'()\[\]_-]", re.sub(r"(?<=\w)-", " ", text))
     return [item for item in items if item != "and"] or items
+
+
+def _value_alone(given: str, wanted: Number) -> str:
+    """Where the right answer has no unit, neither `18 eggs` nor `$18 a day` differs from `18`."""
+    first, *others = _numbers_in(given, wanted) or [None]
+    return given if wanted.units or first is None or others else f"{float(first.value):.12g}" + "%" * first.percent
 
 
 def _is_number(right: str, given: list[str]) -> bool:

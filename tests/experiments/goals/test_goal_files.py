@@ -18,11 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from magellax.envs import LittleZoo
-from magellax.experiments.cli import goal_files
 from magellax.experiments.config import RunConfig
 from magellax.experiments.goals import Goals, TextSettings, formats, read_goals
 from magellax.experiments.goals.maths import reasoning_gym_goals
 from magellax.experiments.goals.rows import clean
+from magellax.experiments.run import queries
 
 TEXTS = ["Solve 2x = 4, for x", 'Is "91" prime?', "Aire du carré; côté 4", "Two\n\nparagraphs"]
 GROUPS = ["Algebra", "Number Theory", "Geometry", "Algebra"]
@@ -267,7 +267,7 @@ def test_a_file_over_the_size_limit_is_refused(read, monkeypatch):
         read("a.txt.gz", gzip.compress(b"x" * 101))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"x" * 101)))
     with pytest.raises(ValueError, match="standard input is over the limit"):
-        goal_files.read_goals(["-"], None)
+        queries.read_goals(["-"], None)
 
 
 _CELLS = st.text('ab é,;|\t"\n\\#', min_size=1).map(clean).filter(bool)
@@ -346,7 +346,7 @@ def test_predict_takes_its_own_encoding_and_not_the_runs(tmp_path):
     config, path = RunConfig(env="simulated", text=TextSettings(encoding="koi8-r")), tmp_path / "a.txt"
     for encoding in (None, "cp1251"):
         path.write_text("Привет", encoding=encoding or "utf-8")
-        assert goal_files.goals_for(config, [str(path)], None, encoding) == ["Привет"]
+        assert queries.goals_for(config, [str(path)], None, encoding) == ["Привет"]
 
 
 def test_predict_reads_the_same_files(tmp_path, monkeypatch):
@@ -355,7 +355,7 @@ def test_predict_reads_the_same_files(tmp_path, monkeypatch):
     (tmp_path / "table.csv").write_text(table([(1, zoo[0]), (2, zoo[1])], ("id", "Goal"), delimiter=";"))
     (tmp_path / "bare.csv").write_text("\n".join(zoo))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps({"text": zoo[0]}).encode())))
-    assert goal_files.read_goals(["table.csv", "bare.csv", "-"], LittleZoo()) == [*zoo, *zoo, zoo[0]]
-    assert goal_files.read_goals(["What is 1/2?", "table.csv"], None) == ["What is 1/2?", *zoo]
+    assert queries.read_goals(["table.csv", "bare.csv", "-"], LittleZoo()) == [*zoo, *zoo, zoo[0]]
+    assert queries.read_goals(["What is 1/2?", "table.csv"], None) == ["What is 1/2?", *zoo]
     with pytest.raises(ValueError, match=r"tabel\.csv cannot be read"):
-        goal_files.read_goals(["tabel.csv"], None)
+        queries.read_goals(["tabel.csv"], None)
