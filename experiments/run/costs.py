@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from magellax.engine import Engine, RolloutSettings, TrainState
+from magellax.engine import Engine, GroupSettings, RolloutSettings, TrainState
 from magellax.engine.batching import DATA, RUNS
 from magellax.engine.collectors.base import Spec
 from magellax.engine.step import state_without_losses
@@ -186,7 +186,8 @@ class CostEstimate:
 
         extra = [one.evaluation_rate(int(self.goals.size), len(env.categories)) for one in engine.curricula]
         agent_steps = engine.env_steps * self._decisions.envs / engine.rollout.envs  # a world may hold several agents
-        length = (env.max_steps + 1) / 2
+        # A written episode is priced whole, at all the turns that it may take.
+        length = engine.rollout.turns_in(env) if isinstance(engine.rollout, GroupSettings) else (env.max_steps + 1) / 2
         # The training episodes in a unit. The curriculum's extra episodes take their share of a budget of steps.
         episodes = agent_steps / engine.env_steps / length / (1 + extra[0]) if self.config.env_steps else 1
         evaluated = sum(evaluation.counts(env).values()) * len(env.categories) / evaluation.every / episodes + sum(

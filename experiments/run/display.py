@@ -61,7 +61,7 @@ def results_table(line: Line, first: Line | None = None) -> Table:
     A run that writes gets its success in `first`, before training, where any other gets its predicted competence.
     """
     splits, writes, categories = names_under(line, "success/"), REWARD in line, categories_of(line)
-    extras = {"share/": "recent draws"} if len(names_under(line, "share/")) > 1 else {}
+    extras = {"share/": "recent draws"} if len(categories) > 1 and names_under(line, "share/") else {}
     extras |= {"mastered_at/": "mastered at"} if names_under(line, "mastered_at/") else {}
     beside, before = "before training" if writes else "predicted competence", first or {}
     table = Table("category", box=box.SIMPLE_HEAD, caption="success" + f" ({beside})" * bool(before or not writes))
