@@ -21,7 +21,8 @@ from magellax.experiments.sweep.sizes import parameters_of, scaling_curve
 from magellax.models.builtin import SIZES
 
 SIZED = "size"  # the group of the arms that differ in their model's width
-WIDTHS = (8, 16, 32, 64)
+WIDTHS = (4, 8, 16, 32, 64, 128)
+WIDEST, UNSCALED = f"width {WIDTHS[-1]}", f"width {WIDTHS[-1]} without muP"
 # The oracle draws the goals, so that what a size can learn is not mixed with what its curriculum can find.
 _TASK = {"env": "sokoban", "curriculum": "oracle", "backbone.lora_rank": None, "evaluation.held_out": 0}
 _STEPS, _EVALUATIONS = 204_800, 20
@@ -48,10 +49,11 @@ _modelled_ms = functools.cache(modelled_ms)  # seeds share a program
 def arms(base: Settings) -> Iterator[Arm]:
     asked = {name: base[name] for name in base.keys() & {"episodes", "evaluation.every"}}
     preset = {"preset": base.get("preset", BALANCED_RUN["preset"])}
-    for width in WIDTHS if base.get("model") in SIZES else ():
-        own = {**_TASK, **curriculum_settings(base), "backbone.width": width}
-        steps = {"env_steps": _STEPS, "evaluation.every": _STEPS // _EVALUATIONS}
-        yield Arm(f"{SIZED}: width {width}", own | (asked if "episodes" in asked else steps | asked))
+    steps = {} if "episodes" in asked else {"env_steps": _STEPS, "evaluation.every": _STEPS // _EVALUATIONS}
+    models: dict[str, Settings] = {f"width {width}": {"backbone.width": width} for width in WIDTHS}
+    models[UNSCALED] = {**models[WIDEST], "backbone.mup": False}
+    for label in models if base.get("model") in SIZES else ():
+        yield Arm(f"{SIZED}: {label}", {**_TASK, **curriculum_settings(base), **models[label], **steps, **asked})
     for axis in AXES.values():
         for label, (_, own) in axis.items():
             yield Arm(label, {**preset, "episodes": 150_000, **own, **asked}, stretch=25_000)
@@ -98,8 +100,17 @@ def analyse(results: Results) -> Iterator[Section]:
             "modelled seconds": seconds,
         }
 
-    if (sized := results.within(SIZED)).labels:
-        yield from scaling_sections("The size of the model", list(map(size, sized.labels)))
+    def area(record: Record) -> float:
+        return float(np.mean(record["success"][1:]))
+
+    def mup_row(label: str) -> dict[str, Cell]:
+        gap = sized.gap(label, WIDEST, area)
+        return {"model": label, "success over training": sized.rate(label, area), f"minus {WIDEST}": gap}
+
+    sized = results.within(SIZED)
+    if family := [size(label) for label in sized.labels if label != UNSCALED]:
+        yield from scaling_sections("The size of the model", family)
+    yield section("At equal steps", "Every size has the same learning rates.", map(mup_row, sized.labels))
     about = "Throughput includes evaluations and saves. Memory is the compiled step's arguments and working space."
     yield section("Measurements", about, (row(label) for label in results.labels if "mastered" in results.first(label)))
     yield _trends(results)

@@ -62,7 +62,10 @@ def line(settings, episodes):
     found["seconds"] = episodes / settings["rollout.envs"] ** 0.5
     if width := settings.get("backbone.width"):  # success is in proportion to FLOPs over the width
         found["env_steps"] = episodes if settings["env_steps"] else found["env_steps"]
-        return found | {"flops": episodes * width**2, "success/train/all": min(episodes * width / 1e6, 1)}
+        return found | {
+            "flops": episodes * width**2,
+            "success/train/all": min(episodes * width / 1e6, 1) * (episodes > 10_240),
+        }
     if "mind.memory" in settings:
         return found | town_line(settings, offset)
     mastered = episodes >= MASTERS_AT.get(curriculum, 10**9) - 5000 * offset
