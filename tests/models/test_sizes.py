@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from magellax.models.builtin import DECODERS, SIZES, BuiltinSettings, DecoderSettings, load_decoder
 from magellax.models.builtin.backbone import load_builtin_for_text
 from magellax.models.builtin.sizes import Shape
+from tests.models.pretrained.fixtures import TINY_LLAMA
 
 TEXT, MORE = "go to the red door and open it", "a blue key will open the red door and go to it"
 
@@ -17,8 +18,8 @@ TEXT, MORE = "go to the red door and open it", "a blue key will open the red doo
 def build(kind, texts=(TEXT,), base_words=None, **settings):
     if kind == "decoder":
         return load_decoder("decoder-tiny", DecoderSettings(embedding_gain=3.0, **settings), texts)
-    rank = {"lora": 4, "full": None}[kind]
-    return load_builtin_for_text("tiny", BuiltinSettings(lora_rank=rank, **settings), texts, None, base_words)
+    own = {"lora": {"lora_rank": 4}, "full": {"lora_rank": None}, "vectors": {"word_vectors": str(TINY_LLAMA)}}[kind]
+    return load_builtin_for_text("tiny", BuiltinSettings(**own, **settings), texts, None, base_words)
 
 
 def embedded(backbone, frozen, adapters):
@@ -64,7 +65,7 @@ def test_under_mup_a_step_of_adam_moves_a_large_model_about_as_far_as_a_small_on
     assert 0.5 < moved(**large) / small < 2 and moved(**large, mup=False) / small > 10
 
 
-@pytest.mark.parametrize("kind", ["lora", "full", "decoder"])
+@pytest.mark.parametrize("kind", ["lora", "full", "vectors", "decoder"])
 def test_adopted_weights_give_the_same_outputs_under_another_vocabulary(kind):
     old, old_frozen = build(kind, width=16)
     new, frozen = build(kind, [MORE], getattr(old, "base_words", None), width=16)
