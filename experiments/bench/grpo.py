@@ -15,7 +15,7 @@ import tokenizers
 from magellax.engine import Engine, TrainState, advance, init_state
 from magellax.engine.evaluation import read_metrics
 from magellax.engine.hosted import with_rewards
-from magellax.experiments.bench.measure import Result, note, run_peer, seconds
+from magellax.experiments.bench.measure import PEER_LORA, Result, note, run_peer, seconds
 from magellax.experiments.bench.training import with_random_weights
 from magellax.experiments.config import RunConfig, make_config
 from magellax.experiments.run.assembly import load_weights, plan_run
@@ -81,7 +81,7 @@ def short_speed(name: str, model: str, sizes: Sizes) -> Iterator[Result]:
 def _our_speed(model: str, path: Path, sizes: Sizes, load: Callable[[Engine, RunConfig], Engine]) -> float:
     settings = {"model": model, "goals": path, "reward": f"{__name__}:checksum", "curriculum": "uniform"}
     settings |= {"rollout.envs": sizes.prompts, "rollout.group_size": sizes.group, "learner.max_tokens": sizes.tokens}
-    config = make_config("problems", settings | {"estimator.batch_size": sizes.prompts})
+    config = make_config("problems", settings | {"estimator.batch_size": sizes.prompts} | PEER_LORA)
     engine, (goals,) = plan_run(config)
     engine = load(engine, config)
     state = init_state(engine, goals, 0)

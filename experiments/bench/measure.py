@@ -15,6 +15,8 @@ import jax
 
 _PEERS = Path(__file__).resolve().parents[2] / "peers"
 
+PEER_LORA = {"backbone.lora_layers": ("query", "value")}  # as the peers adapt them
+
 
 class Result(NamedTuple):
     name: str

@@ -8,7 +8,7 @@ from magellax.engine.collectors.acting import preamble
 from magellax.engine.evaluation import read_metrics
 from magellax.envs import GoalList
 from magellax.envs.goals import rows_of
-from magellax.experiments.bench.measure import Result, note, run_peer, seconds
+from magellax.experiments.bench.measure import PEER_LORA, Result, note, run_peer, seconds
 from magellax.experiments.config import make_config
 from magellax.experiments.run.assembly import load_weights, plan_run
 
@@ -19,7 +19,7 @@ _MAPS = 16  # few, so that both sides play much the same ones
 def turns_speed(name: str, model: str, goals: int, group: int) -> Iterator[Result]:
     """Both sides limit decoding to the four moves, and skip groups with no signal. Ours also trains the estimator."""
     settings = {"model": model, "curriculum": "uniform", "rollout.envs": goals, "rollout.group_size": group}
-    config = make_config("games", settings | {"env": "random-lake", "estimator.batch_size": goals})
+    config = make_config("games", settings | {"env": "random-lake", "estimator.batch_size": goals} | PEER_LORA)
     engine, (all_maps,) = plan_run(config)
     engine, maps = load_weights(engine, config), rows_of(all_maps)[:_MAPS]
     state = init_state(engine, GoalList.of(maps), 0)

@@ -129,6 +129,8 @@ def _override(base: Mapping[str, Any], given: Mapping[str, Any], *, widen: bool 
         deliberate = {*given, *(() if "backbone" in stale else kept)}
         for name in (PRETRAINED_LIMITS.keys() & settings.keys()) - deliberate:
             settings[name] = min(settings[name], PRETRAINED_LIMITS[name])
+        if after["learner"] == "grpo" and "backbone.lora_layers" not in deliberate:
+            settings["backbone.lora_layers"] = ("all",)
     return settings
 
 

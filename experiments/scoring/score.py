@@ -17,6 +17,7 @@ from magellax.engine.state import build_lexicon
 from magellax.envs.problems import Problems
 from magellax.envs.written import asks_once
 from magellax.experiments.config import RunConfig, make_config
+from magellax.experiments.config.choices import is_pretrained
 from magellax.experiments.formatting import counted
 from magellax.experiments.goals.answers import same_answer
 from magellax.experiments.goals.overlap import forms_in
@@ -103,7 +104,8 @@ def score(
 
 
 def _of_model(model: str | os.PathLike[str], goals: str | os.PathLike[str], given: Mapping[str, Any]) -> _Task:
-    config = make_config(PROBLEMS, {"model": os.fspath(model), "goals": goals, "text.held_out": 0, **given})
+    least = {"backbone.lora_layers": ("value",)} if is_pretrained(os.fspath(model)) else {}  # nothing will train
+    config = make_config(PROBLEMS, {"model": os.fspath(model), "goals": goals, "text.held_out": 0, **least, **given})
     engine = load_weights(plan_run(config).engine, config)
     adapters = jax.jit(engine.agent.backbone.init_adapters)(engine.agent.frozen, jax.random.key(0))
     return _Task(engine, list(engine.env.texts), {"model": Network(adapters, None)})  # type: ignore[attr-defined]

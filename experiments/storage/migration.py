@@ -205,6 +205,8 @@ def study_results(stored: Mapping[str, Any], *, has_sweep: bool) -> dict[str, An
             own = {"curriculum": "spread", **own} if own.get("preset") in (REASONING, PROBLEMS) else own
             own = {**own, "preset": "balanced"} if own.get("preset", unnamed) == "default" else own
             own = {"backbone.mup": False, **own} if own.get("model") in _LARGER else own
+            if own.get("preset") in (REASONING, PROBLEMS) and "/" in own.get("model", ""):
+                own = {"backbone.lora_layers": ["query", "value"], **own}
         factor = round((own.get("rollout.envs", 0) / 128) ** 0.6)
         if stored.get("release") == 2 and stored["study"] == "scaling" and factor > 1:  # its budgets followed the width
             own = {"episodes": 100_000 * factor, "evaluation.every": 5_000 * factor, **own}

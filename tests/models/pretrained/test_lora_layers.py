@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
+from magellax.experiments import make_config
 from magellax.models import Sampling
 from magellax.models.pretrained.layout import ADAPTED_MODULES
 from tests.models.pretrained.fixtures import ACCELERATOR, load, quick_jit, tokens
@@ -61,3 +62,16 @@ def test_sampling_reads_every_adapter_that_training_does():
 def test_a_layer_that_the_model_lacks_is_refused(layers, message):
     with pytest.raises(ValueError, match=message):
         load("t5-relu-tied-sharded", lora_layers=layers)
+
+
+@pytest.mark.parametrize(
+    ("preset", "given", "wanted"),
+    [
+        ("problems", {}, ("all",)),
+        ("reasoning", {"model": "owner/model"}, ("all",)),
+        ("games", {"backbone.lora_layers": ["up"]}, ("up",)),
+        ("paper", {}, ("query", "value")),
+    ],
+)
+def test_a_model_that_writes_adapts_every_layer_by_default(preset, given, wanted):
+    assert make_config(preset, given).backbone.lora_layers == wanted
