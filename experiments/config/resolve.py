@@ -118,10 +118,10 @@ def _override(base: Mapping[str, Any], given: Mapping[str, Any], *, widen: bool 
         kept.pop("text.held_out", None)
     if given.get("init_from"):  # a preset's supervised start is for random weights
         kept.pop("learner.supervised_steps", None)
-    if given.get("supervised") and after["learner"] == "grpo" and not kept.get("learner.supervised_steps"):
-        kept["learner.supervised_steps"] = _SUPERVISED_STEPS
+    if given.get("supervised") and after["learner"] == "grpo":
+        kept["learner.supervised_steps"] = kept.get("learner.supervised_steps") or _SUPERVISED_STEPS
         if is_pretrained(after["model"]):
-            kept["learner.supervised_learning_rate"] = PRETRAINED_LIMITS["learner.learning_rate"]
+            kept.setdefault("learner.supervised_learning_rate", PRETRAINED_LIMITS["learner.learning_rate"])
 
     settings = RunConfig.from_settings(under_budget(kept, given)).settings()
     settings = widened(settings, given) if widen else settings

@@ -87,6 +87,7 @@ class CostEstimate:
             per_device(attempts, batching.micro_batch) * goal_bytes,
             per_device(self._goals_scored, forward_batch) * goal_bytes / FORWARD_FACTOR,
         )
+        activations += 2 * _bytes(self.state.policy)  # a micro-batch's gradient, and the sum of them
         decision_bytes = _bytes(self._spec.rollout) / (decisions.envs * decisions.steps)
         sampled = passes.backward * (decision_bytes + _DRAW_BYTES)
         sampled += attempts * (_bytes(self._spec.prompt) + _DRAW_BYTES)

@@ -64,7 +64,7 @@ def line(settings, episodes):
         found["env_steps"] = episodes if settings["env_steps"] else found["env_steps"]
         return found | {
             "flops": episodes * width**2,
-            "success/train/all": min(episodes * width / 1e6, 1) * (episodes > 10_240),
+            "success/train/all": episodes * width / 3e7,
         }
     if "mind.memory" in settings:
         return found | town_line(settings, offset)

@@ -175,6 +175,7 @@ def qwen(folder, **changes):
 def test_writing_splits_its_groups_to_fit_and_waits_for_the_host_once_a_stride(python, tmp_path):
     sizes = "--rollout.envs", "2", "--learner.max-tokens", "64", "--learner.supervised-steps", "0"
     more = "--rollout.group-size", "6", "--curriculum", "uniform", "--hlo", tmp_path / "step.hlo"
+    more += "--backbone.lora-layers", "query", "value"  # the state of all layers would not fit
     found = compiled(python, "reasoning", "--model", qwen(tmp_path), *sizes, *more, gigabytes=2.5)
     assert found["fits"] and found["micro_batch"] < 6
     assert found["memory_bytes"] <= found["planned_bytes"] < 1.5 * found["memory_bytes"]

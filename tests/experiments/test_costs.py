@@ -88,7 +88,8 @@ def test_an_episodes_time_counts_its_share_of_updates_and_of_evaluations(planned
 
 def test_memory_follows_the_micro_batch_and_a_refusal_names_the_largest_part(planned):
     estimate = priced(planned)
-    assert estimate.memory.activations == 8e9
+    gradients = 2 * sum(4 * leaf.size for leaf in jax.tree.leaves(estimate.state.policy))
+    assert estimate.memory.activations == 8e9 + gradients
     assert estimate.memory.state == 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(planned.state))
     estimate.check_fit(estimate.memory.total)
     with pytest.raises(ValueError, match=r"there is 4.0 GB; use a lower --agent.micro-batch$"):

@@ -95,7 +95,7 @@ def test_scaling_stops_at_mastery_and_recovers_a_known_exponent(trainer, tmp_pat
 def test_scaling_fits_the_flops_that_each_size_needs(trainer, tmp_path):
     table = rows(study("scaling", tmp_path, only=["size"]), "The size of the model: fit")
     assert len(trainer.trained) == 3 * (len(scaling.WIDTHS) + 1)
-    assert (table["0.8"]["cheapest"], table["0.8"]["exponent"]["mean"]) == ("width 4", pytest.approx(0.5, abs=0.04))
+    assert (table["0.2"]["cheapest"], table["0.2"]["exponent"]["mean"]) == ("width 32", pytest.approx(0.5, abs=0.002))
 
 
 def test_scaling_models_the_time_to_mastery_at_each_width(trainer, tmp_path, monkeypatch):
