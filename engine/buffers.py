@@ -84,6 +84,12 @@ def where_rows(mask: jax.Array, chosen: Rows, other: Rows) -> Rows:
     return jax.tree.map(partial(jax.vmap(jnp.where), mask), chosen, other)
 
 
+def wide_add(total: jax.Array, count: jax.Array) -> jax.Array:
+    """Add to a 64-bit count that is held as uint32[2], its low and its high word."""
+    low = total[0] + count.astype(jnp.uint32)
+    return jnp.stack([low, total[1] + (low < total[0])])
+
+
 def flattened(tree: Rows) -> Rows:
     """Merge the first two axes of every array."""
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from magellax.engine.buffers import wide_add
 from magellax.engine.completions import Groups
 from magellax.models import PAD, Lexicon
 
@@ -25,12 +26,7 @@ class Tokens(NamedTuple):
 
     def counted(self, lexicon: Lexicon, rollout: Any) -> "Tokens":
         """Add one update's."""
-
-        def add(total: jax.Array, count: jax.Array) -> jax.Array:
-            low = total[0] + count.astype(jnp.uint32)
-            return jnp.stack([low, total[1] + (low < total[0])])
-
-        return Tokens(*map(add, self, (jnp.int32(1), *_in_rollout(lexicon, rollout))))
+        return Tokens(*map(wide_add, self, (jnp.int32(1), *_in_rollout(lexicon, rollout))))
 
     def per_update(self) -> tuple[float, float]:
         """The mean of `prompts` and of `following`, on the host."""

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from magellax.engine.buffers import wide_add
 from magellax.engine.curricula.base import Context, Episodes
 from magellax.engine.curricula.recorded import RecordedALP, RecordedState, Records
 from magellax.engine.settings import static
@@ -40,13 +41,12 @@ class EvalALP(RecordedALP):
         return state._replace(counters=state.counters._replace(since=state.counters.since + episodes.ended.sum()))
 
     def refresh(self, state: RecordedState, context: Context, key: jax.Array) -> RecordedState:
-        since, (low, high) = state.counters
+        since, total = state.counters
 
         def evaluated() -> tuple[Records, Counters]:
             success, measured = self.measure(state, context, key)
             alp = jnp.where(measured & state.records.evidence, jnp.abs(success - state.records.competence), 0)
-            total = low + measured.sum(dtype=jnp.uint32)
-            counters = Counters(since % self.evaluate_every, jnp.stack([total, high + (total < low)]))
+            counters = Counters(since % self.evaluate_every, wide_add(total, measured.sum()))
             return Records(success, alp, measured), counters
 
         due = since >= self.evaluate_every
