@@ -236,3 +236,21 @@ def test_a_completion_is_found_in_the_usual_layouts(tmp_path):
     assert read_examples(str(tmp_path / "a.jsonl"), TextSettings(column="query"), None)[0].prompt == "Hi"
     with pytest.raises(ValueError, match="line 1: 'Hi' has no completion"):
         read_examples(jsonl(tmp_path / "b.jsonl", [{"prompt": "Hi"}]), TextSettings(), None)
+
+
+def test_a_run_that_chooses_is_scored_on_a_file_and_in_another_world(tmp_path, capsys):
+    settings = {"goals": "grasp", "curriculum": "uniform", "devices": 1, "episodes": 32, "rollout.envs": 16}
+    train(
+        make_config("default", settings | {"evaluation.train": 4, "evaluation.held_out": 4}), tmp_path / "a", quiet=True
+    )
+    goal = "Grasp cow: water, carrot, cow, door"
+    file, written = jsonl(tmp_path / "t.jsonl", [{"goal": goal}]), tmp_path / "c.jsonl"
+    given = ["--goals", file, "--samples", "32", "--completions", str(written), "--json"]
+    capsys.readouterr()
+    assert main(["eval", str(tmp_path / "a"), *given]) == 0
+    found, lines = json.loads(capsys.readouterr().out), list(map(json.loads, written.read_text().splitlines()))
+    assert len(lines) == 32 and 0 < found["pass@1"] == np.mean([one["success"] for one in lines]) < 1
+    assert main(["eval", str(tmp_path / "a"), "--env", "frozen-lake", "--episodes", "2", "--json"]) == 0
+    line = json.loads(capsys.readouterr().out)
+    tested = {name: count for name, count in line.items() if name.startswith("tested_episodes/")}
+    assert tested == {f"tested_episodes/train/{ice}": 2 for ice in ("glassy", "wet", "firm")}
