@@ -95,7 +95,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.train": 64,
         "evaluation.held_out": 32,
     },
-    # `WIDTH_EXPONENTS` does the rest. It was fitted to this pair, which learns sooner than the default at this width.
+    # `WIDTH_EXPONENTS` does the rest. At this width, this pair holds its mastery better than the default does.
     "wide": {**_BALANCED, "episodes": 800_000, "rollout.envs": 4096, "evaluation.every": 40_000},
     "mastery": {
         "model": "small",
@@ -171,26 +171,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation.train": 64,
         "evaluation.held_out": 0,
     },
+    # Prompts are long and episodes end seldom, so the model is shallow, and the estimator slow.
     "babyai": {
+        **_DEFAULT,
         "env": "babyai-text,history=1",
         "goals": "goto,pickup",
-        "model": "tiny",
-        "curriculum": "uniform",
-        "learner": "ppo",
-        "episodes": 8_000,
-        "backbone.lora_rank": None,
-        "rollout.envs": 64,
-        "rollout.steps": 16,
-        "learner.batch_size": 256,
-        "learner.epochs": 1,
+        "episodes": 36_000,
+        "backbone.layers": 1,
+        "backbone.mup": False,  # its rates were tuned at this size
+        "learner.batch_size": 64,
         "learner.gamma": 0.9,
-        "learner.gae_lambda": 0.8,
-        "learner.learning_rate": 2e-3,
-        "learner.critic_weight": 5.0,
-        "learner.entropy_weight": 0.03,
-        "learner.max_gradient_norm": 1.0,
-        "estimator.batch_size": 32,
-        "evaluation.every": 4_000,
+        "estimator.batch_size": 16,
+        "estimator.learning_rate": 5e-4,
+        "curriculum.pool_size": 1024,
+        "evaluation.every": 6_000,
     },
     "zombies": {**_TOWN, "env": "zombies"},
     "party": {**_TOWN, "env": "party", "learner.gae_lambda": 0.97},
@@ -251,7 +245,7 @@ SAVING = ("checkpoint_seconds", "keep_checkpoints", "keep_every", "keep_best")
 EXECUTION = ("wandb", "agent.micro_batch", "quick_compile", *SAVING, *PLACEMENT)
 """The settings that say how a run is carried out, and not what it is."""
 
-WIDTH_EXPONENTS: dict[str, float] = {
+_WITH_WIDTH = {
     "learner.batch_size": 0.6,
     "learner.recent_size": 0.4,
     "learner.rehearsal_size": 0.4,
@@ -265,7 +259,19 @@ WIDTH_EXPONENTS: dict[str, float] = {
     "curriculum.epsilon_decay": -0.3,
     "curriculum.half_life": -0.4,
 }
-"""Under `sil` and `rehearsal`, a setting that the user leaves alone grows as `rollout.envs` to this power.
+WIDTH_EXPONENTS: dict[str, dict[str, float]] = {
+    "rehearsal": _WITH_WIDTH,
+    "sil": {
+        **_WITH_WIDTH,
+        "rollout.steps": -0.4,  # a whole rollout gives one gradient step
+        "learner.batch_size": 0.8,  # this and the next keep a rare success from drowning in the rollout
+        "learner.rehearsal_size": -0.2,
+        "learner.learning_rate": 0.0,
+        "learner.decay_updates": -0.45,
+        "estimator.learning_rate": -0.2,  # it starts quick, and if quicker gives unlike goals one value
+    },
+}
+"""Under these learners, a setting that the user leaves alone grows as `rollout.envs` to this power.
 
 The budget and the evaluations' schedule are not among them, so that runs of any width can be compared.
 """

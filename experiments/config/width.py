@@ -11,9 +11,9 @@ TUNED_ENVS = 128  # presets and defaults hold their values for this many environ
 def widened(settings: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
     """Scale each setting in `WIDTH_EXPONENTS` that the run has, unless it is off or among those `given`."""
     width, scaled = settings["rollout.envs"] / TUNED_ENVS, dict(settings)
-    if width <= 1 or settings["learner"] not in ("sil", "rehearsal"):
+    if width <= 1 or settings["learner"] not in WIDTH_EXPONENTS:
         return scaled
-    for name, exponent in WIDTH_EXPONENTS.items():
+    for name, exponent in WIDTH_EXPONENTS[settings["learner"]].items():
         if name in given or (value := settings.get(name)) is None:
             continue
         if isinstance(value, float):

@@ -118,7 +118,7 @@ def parsed(command):
 
 def command_of(made, release, kind):
     """The command that began a run. One whose defaults have changed must name its folder."""
-    has_changed = release == FIRST or kind in ("default", "reasoning")
+    has_changed = release == FIRST or kind in ("default", "reasoning", "ppo", "town")
     return made["command"] + ["--out", made["folder"]] * (has_changed and "--out" not in made["command"])
 
 

@@ -7,21 +7,23 @@ from magellax.experiments.cli.train_flags import parse_train
 from magellax.experiments.presets import WIDTH_EXPONENTS
 from magellax.experiments.sweep.planning import plan_sweep
 
+FOLLOWING = WIDTH_EXPONENTS["sil"]
+
 
 def following(preset="default", **overrides):
     settings = make_config(preset, {name.replace("__", "."): value for name, value in overrides.items()}).settings()
-    return {name: settings.get(name) for name in WIDTH_EXPONENTS}
+    return {name: settings.get(name) for name in FOLLOWING}
 
 
 def test_32_times_the_environments_scale_each_setting_by_its_power():
-    for preset, last in [("default", 1 / 4), ("balanced", 2**-1.5)]:
+    for preset, factors in [
+        ("default", [16, 4, 1 / 2, 1, 2, 8, 4, 1 / 2, 1 / 4, 2, 1 / 4, 1 / 4, 2**-2.25]),
+        ("balanced", [8, 4, 4, 2**0.5, 2, 8, 4, 2, 1 / 4, 2, 2**-1.5, 1, 1]),
+    ]:
         usual, wide = following(preset), following(preset, rollout__envs=4096)
-        factors = [8, 4, 4, 2**0.5, 2, 8, 4, 2, 1 / 4, 2, last]
         assert [wide[name] / usual[name] for name in usual if usual[name]] == pytest.approx(factors, rel=0.01)
-    assert (
-        following("wide") == wide
-        and following("wide", rollout__envs=128) == following("balanced", rollout__envs=16) == usual
-    )
+    assert following("wide") == wide
+    assert following("wide", rollout__envs=128) == following("balanced", rollout__envs=16) == usual
 
 
 def test_every_width_has_one_budget_and_schedule():
@@ -44,7 +46,7 @@ def test_a_flag_is_kept_even_at_the_value_that_a_narrow_run_has(tmp_path):
 def test_a_sweep_follows_the_width_as_train_does():
     sweep = make_sweep({"base": {"episodes": 100_000}, "grid": {"rollout.envs": [128, 4096]}})
     wanted = [following(rollout__envs=envs, episodes=100_000) for envs in (128, 4096)]
-    assert [{name: one.value(name) for name in WIDTH_EXPONENTS} for one in plan_sweep(sweep).variants] == wanted
+    assert [{name: one.value(name) for name in FOLLOWING} for one in plan_sweep(sweep).variants] == wanted
 
 
 def test_other_learners_and_pretrained_rates_do_not_follow():
