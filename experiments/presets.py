@@ -186,7 +186,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "curriculum.pool_size": 1024,
         "evaluation.every": 6_000,
     },
-    "zombies": {**_TOWN, "env": "zombies"},
+    # A step's delay can be fatal, and so can one careless answer.
+    "zombies": {**_TOWN, "env": "zombies", "mind.think_every": 1, "mind.patience": 8, "learner.entropy_weight": 0.004},
     "party": {**_TOWN, "env": "party", "learner.gae_lambda": 0.97},
     "reasoning": {
         "env": "reasoning",

@@ -15,7 +15,7 @@ from magellax.envs.draws import draw_splits
 from magellax.envs.goals import GoalList, GoalSpace
 from magellax.envs.town import rules, scripted
 from magellax.envs.town.maps import FAR, MAPS, Layout, parse_map, read_map
-from magellax.envs.town.rules import TownState, View, look_up
+from magellax.envs.town.rules import CLOSE, TownState, View, look_up
 from magellax.envs.town.words import PHASES, Words
 
 _RULES_VERSION = 1
@@ -105,20 +105,27 @@ class Town:
         set_off = look_up(words.set_off, view.heading) * (view.heading != before)
         return quiet, set_off, look_up(words.infested, view.infested), view.heard
 
-    def situation(self, view: View, steps: jax.Array) -> jax.Array:
+    def situation(self, view: View, steps: jax.Array, close: int) -> jax.Array:
         """int32[people, 5]: all that a prompt shows of the surroundings, apart from what is heard."""
         phase = jnp.broadcast_to(self._phase(steps), view.place.shape)
-        return jnp.stack([view.place, _nearness(view), view.infested, jnp.minimum(view.company, 1), phase], axis=-1)
+        seen = view.place, _nearness(view, close), view.infested, jnp.minimum(view.company, 1)
+        return jnp.stack([*seen, phase], axis=-1)
 
     def _phase(self, steps: jax.Array) -> jax.Array:
         return jnp.minimum(steps * len(PHASES) // self.steps, len(PHASES) - 1)
 
     def prompt(
-        self, world: TownState, memories: jax.Array, question: jax.Array, strategy: jax.Array, cue: int
+        self,
+        world: TownState,
+        memories: jax.Array,
+        question: jax.Array,
+        strategy: jax.Array,
+        cue: int,
+        close: int = CLOSE,
     ) -> jax.Array:
         """Build int32[people, slots] prompts that include three texts [people, any slots]. Empty lines are left out."""
         words, view = self.words, self.perceive(world)
-        nearness, phase = _nearness(view), self._phase(world.steps)
+        nearness, phase = _nearness(view, close), self._phase(world.steps)
 
         def columns(*ids: jax.Array | int) -> jax.Array:
             return jnp.column_stack([jnp.broadcast_to(column, self.people) for column in ids])
@@ -235,8 +242,8 @@ class Town:
         return self.goal
 
 
-def _nearness(view: View) -> jax.Array:
-    return (view.zombie_distance > 1).astype(int) + (view.zombie_distance > rules.CLOSE) + (view.zombie_distance == FAR)
+def _nearness(view: View, close: int) -> jax.Array:
+    return (view.zombie_distance > 1).astype(int) + (view.zombie_distance > close) + (view.zombie_distance == FAR)
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,10 @@ ADDED: dict[str, dict[str, Any]] = {
         "weighing": False,
         "patience": None,
         "informing": 0.0,
+        "judged": "life",
+        "trigger": "news",
+        "random_rate": None,
+        "close": 3,
     },
     "GroupSettings": {
         "turns": None,

@@ -12,7 +12,7 @@ from magellax.experiments.studies.records import Finished, Record, entry, episod
 from magellax.experiments.studies.study import Arm, Settings, Study
 
 OUTCOMES = {"zombies": "survival", "party": "attendance"}
-BOTH, MEMORY, NOTHING, RANDOM = "both", "memory alone", "no memory", "random thoughts"
+BOTH, MEMORY, NOTHING, RANDOM, UNTIMELY = "both", "memory alone", "no memory", "random thoughts", "random times"
 VARIANTS: dict[str, Settings] = {
     BOTH: {},
     "introspection": {"mind.reflection": False},
@@ -20,8 +20,11 @@ VARIANTS: dict[str, Settings] = {
     MEMORY: {"mind.reflection": False, "mind.introspection": False},
     NOTHING: {"mind.memory": False},
     RANDOM: {"mind.thoughts": "random"},
+    UNTIMELY: {"mind.trigger": "random"},
     "both, unsteered": {"mind.steering": False},  # tells what thoughts buy from what the limits on System 1 do
 }
+RANDOM_RATES = {"zombies": 0.025, "party": 0.055}  # so that it revises at least as often as the trained full agent
+FALLIBLE = 0.8  # at a higher success there are too few failures to judge self-scores by
 ADAPTIVE = {"zombies": 0.622, "party": 0.861}  # `scripted_success("adaptive", worlds=16_384)`
 EVALUATIONS = 3, 4, 5, 2, 1  # the first that divides the lives. Each costs as much as training on 3,000
 _COUNTS = "revisions", "changes", "insights", "calls"
@@ -33,13 +36,17 @@ def arms(base: Settings) -> Iterator[Arm]:
     every = base.get("evaluation.every", base["episodes"] // evaluations)
     for scenario in OUTCOMES:
         for variant, own in VARIANTS.items():
-            yield Arm(f"{scenario}: {variant}", {"preset": scenario, "evaluation.every": every, **own}, range(8))
+            rate = {"mind.random_rate": RANDOM_RATES[scenario]} if variant == UNTIMELY else {}
+            yield Arm(f"{scenario}: {variant}", {"preset": scenario, "evaluation.every": every} | own | rate, range(8))
 
 
 def record(run: Finished) -> Record:
     last, (goal,) = run.lines[-1], run.categories()
     mind = {name.removeprefix("mind/"): value for name, value in last.items() if name.startswith("mind/")}
     curves = {"curve": run.values(f"success/train/{goal}"), "calls_curve": run.values("mind/calls")}
+    fallible = [line for line in run.lines if line["episodes"] and line[f"success/train/{goal}"] < FALLIBLE]
+    if "score_auc" in mind and fallible:
+        mind["score_auc"] = fallible[-1].get("mind/score_auc")
     return {"success": last[f"success/train/{goal}"], **mind, **run.grid(), **curves}
 
 
@@ -81,6 +88,7 @@ def _claims(results: Results, outcome: str, scripted: float) -> Iterator[Claim]:
     ]
     beating = Test(outcome, results.rate(BOTH, success), above=scripted)
     choosing = results.ahead(BOTH, RANDOM, success, outcome)
+    timing = results.ahead(BOTH, UNTIMELY, success, outcome)
     predicting = Test("area under the ROC curve", results.rate(BOTH, entry("score_auc"), ".2f"), above=0.5)
     yield Claim(f"The full agent has more {outcome} than the script adaptive", "our target", [beating])
     yield Claim(f"It has more {outcome} than memory alone", "our target", ahead)
@@ -88,6 +96,7 @@ def _claims(results: Results, outcome: str, scripted: float) -> Iterator[Claim]:
     yield Claim(f"Reflection lifts {outcome}", paper, [lift("reflection", "introspection")])
     yield Claim(f"Memory lifts {outcome}", paper, [results.ahead(MEMORY, NOTHING, success, outcome)])
     yield Claim(f"Chosen thoughts give more {outcome} than random ones", "our control", [choosing])
+    yield Claim(f"Thinking on a low score gives more {outcome} than at random times", "our control", [timing])
     yield Claim(f"Self-scores predict {outcome}", "our question", [predicting])
 
 
@@ -104,7 +113,7 @@ def _section(results: Results, scenario: str, outcome: str) -> Section:
     about = (
         "Both is introspection and reflection. Counts are for one life, and a change is a revision to another "
         "strategy. The AUC is the chance that a self-score from a life that ended well is above one given at the same "
-        "step in a life that did not."
+        f"step in a life that did not. It is from the last evaluation with a success under {FALLIBLE}, if there is one."
     )
     chart = results.chart(scenario, entry("curve"), outcome, x_title="lives")
     return section(scenario.capitalize(), about, map(row, results.labels), [chart])

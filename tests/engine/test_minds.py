@@ -15,6 +15,7 @@ from magellax.engine.collectors import Actor, TownCollector
 from magellax.engine.collectors.town.collector import as_experience
 from magellax.engine.collectors.town.habits import Habit, open_actions
 from magellax.engine.collectors.town.lives import live, world_keys
+from magellax.engine.collectors.town.model import score_of
 from magellax.engine.curricula import Frontier
 from magellax.engine.learners import SAC, Rehearsal
 from magellax.engine.testing import TableBackbone
@@ -180,12 +181,51 @@ def test_an_answer_is_read_beside_the_weightiest_memory_of_its_place():
 
 def test_system_2_waits_for_news_or_for_its_patience_to_end():
     (steps, cycles, *_), *_ = lived(**PRESENT)
-    scored = cycles.score > 0
-    assert scored[:, 0].all() and scored[:, 1:].any()
+    scored, revised = cycles.score > 0, cycles.answer.any(axis=-1)
+    assert revised[:, 0].all() and not scored[:, 0].any()  # there is no strategy to judge yet
+    assert scored.any() and np.array_equal(revised[:, 1:], scored[:, 1:])
     # There are two places, so two facts can be news, and patience lasts the whole 16 steps.
-    confident = lived(1.5, **PRESENT)[0].cycles
-    assert np.array_equal(confident.answer.any(axis=-1), confident.score == 3)  # even a high score heeds the news
     assert scored.sum(axis=1).max() <= 3 < steps.alive.sum(axis=1).max() // PRESENT["think_every"]
+
+
+def test_a_high_score_keeps_the_strategy_unless_news_is_the_trigger():
+    calm, heedful = (lived(1.5, **PRESENT | {"trigger": one})[0].cycles for one in ("score", "news"))
+    assert set(np.unique(calm.score)) == {0, 5} and not calm.answer[:, 1:].any()  # a chance of 0.82
+    assert heedful.score.any() and np.array_equal(heedful.answer[:, 1:].any(axis=-1), heedful.score[:, 1:] == 5)
+
+
+def test_the_random_trigger_fires_at_its_rate_whatever_the_score():
+    (steps, doubting, *_), *_ = lived(**PRESENT | {"trigger": "random", "random_rate": 0.25})
+    confident = lived(1.5, **PRESENT | {"trigger": "random", "random_rate": 0.25})[0].cycles
+    assert np.array_equal(doubting.answer, confident.answer) and (doubting.score != confident.score).any()
+    alive, revised = steps.alive[:, :: PRESENT["think_every"]], doubting.answer.any(axis=-1)
+    assert not revised[~alive].any() and revised[:, 0].all()
+    assert revised[:, 1:][alive[:, 1:]].mean() == pytest.approx(0.25, abs=0.1)
+
+
+def test_a_strategy_succeeds_only_if_the_life_does_with_no_further_change():
+    (_, cycles, _, success), _, (attempts, real) = lived(judged="strategy")
+    labels = attempts.success.reshape(-1, WORLDS, TOWN.people)
+    seen = set()
+    for cycle, world, person in np.argwhere(real.reshape(labels.shape)):
+        replaced = cycle > 0 and cycles.changed[world, cycle:, person].any()  # the first prompt has no strategy
+        assert labels[cycle, world, person] == (success[world, person] and not replaced)
+        seen.add((bool(success[world, person]), bool(replaced)))
+    assert {(True, True), (True, False), (False, False)} <= seen
+
+
+def test_the_bins_of_a_score():
+    chances = jnp.array([0.1, 0.3, 0.55, 0.78, 0.9, 0.95])
+    assert score_of(chances, "strategy").tolist() == [1, 2, 3, 4, 5, 5]
+    assert score_of(chances, "life").tolist() == [1, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(("close", "word"), [(2, "far off"), (3, "close")])
+def test_a_zombie_three_moves_away_is_close_only_in_the_wider_sight(close, word):
+    view = _view(zombie_distance=3)
+    assert TOWN.phrases[TOWN.words.zombie[TOWN.situation(view, 0, close)[0, 1]]] == f" a zombie {word},"
+    strategy = jnp.asarray(TOWN.words.answers.sentences[:1])
+    assert open_actions(TOWN, strategy, view, jnp.array([False]), close)[0, FLEE] == (word == "close")
 
 
 def _view(**changes):
@@ -205,7 +245,7 @@ def _view(**changes):
 )
 def test_what_a_strategy_leaves_open(answer, changes, unsaid, expected):
     strategy = jnp.array([0 if answer is None else TOWN.words.answers.sentences[answer]])
-    assert set(np.flatnonzero(open_actions(TOWN, strategy, _view(**changes), jnp.array([unsaid]))[0])) == expected
+    assert set(np.flatnonzero(open_actions(TOWN, strategy, _view(**changes), jnp.array([unsaid]), 3)[0])) == expected
 
 
 @pytest.mark.parametrize(
@@ -214,10 +254,10 @@ def test_what_a_strategy_leaves_open(answer, changes, unsaid, expected):
 )
 def test_anything_new_ends_a_habit_and_a_newcomer_has_not_heard(changes, left, shared):
     yes, speech = jnp.array([True]), jnp.array([5])
-    habit = jax.tree.map(lambda x: x[None], Habit.none()).noticing(TOWN, _view(), 0)
+    habit = jax.tree.map(lambda x: x[None], Habit.none()).noticing(TOWN, _view(), 0, 3)
     habit = habit.after(jnp.array([TALK]), yes, speech, 8)
     assert habit.steps_left == 0
-    habit = habit.after(jnp.array([GO]), yes, speech, 8).noticing(TOWN, _view(**changes), 1)
+    habit = habit.after(jnp.array([GO]), yes, speech, 8).noticing(TOWN, _view(**changes), 1, 3)
     assert (habit.steps_left, habit.shared) == (left, shared)
 
 
@@ -250,6 +290,8 @@ def test_only_the_wanted_rows_are_passed_through(wanted):
         ({"mind": MindSettings(thoughts="free")}, "pretrained model"),
         ({"mind": MindSettings(think_every=5)}, "must divide"),
         ({"mind": MindSettings(capacity=3)}, "at least the 4"),
+        ({"mind": MindSettings(trigger="random")}, "give both"),
+        ({"mind": MindSettings(random_rate=0.1)}, "give both"),
         ({"rollout": RolloutSettings(steps=2)}, "played whole"),
         ({"curriculum": Frontier()}, "one goal"),
     ],

@@ -12,7 +12,7 @@ from magellax.engine.agent import Agent
 from magellax.engine.buffers import true_first
 from magellax.engine.collectors.base import Actor, Collector, Experience, GoalSource, Spec
 from magellax.engine.collectors.town.evaluation import TownEvaluation, evaluate_worlds
-from magellax.engine.collectors.town.lives import Lived, candidate_slots, id_type, live, max_choices, world_keys
+from magellax.engine.collectors.town.lives import Cycles, Lived, candidate_slots, id_type, live, max_choices, world_keys
 from magellax.engine.collectors.town.settings import MindSettings, WorldSettings
 from magellax.engine.curricula import Curriculum, Episodes, Uniform
 from magellax.engine.estimator import Attempt
@@ -89,10 +89,18 @@ def as_experience(lived: Lived, mind: MindSettings) -> Experience:
     success, prompt = lived.story.success.ravel(), _by_time(lived.scored)
     episodes = Episodes(jnp.ones_like(success), jnp.zeros(len(success), int), jnp.zeros(len(success)), success, None)
     attempts = Attempt(prompt, jnp.broadcast_to(success, prompt.shape[:2]))
+    if mind.judged == "strategy":
+        attempts = attempts._replace(success=success & ~_abandoned(lived.story.cycles))
     if mind.patience is not None:  # the estimator takes a step for each row, and most of these would be nearly empty
         rows = max(1, len(prompt) * mind.think_every // mind.patience)
         attempts = jax.tree.map(partial(_in_rows, rows), attempts)
     return Experience(_as_rollout(lived, mind), episodes, attempts, attempts.prompt.any(axis=-1))
+
+
+def _abandoned(cycles: Cycles) -> jax.Array:
+    """bool[cycles, lives]: the strategy that was held when a cycle began is replaced in it, or later."""
+    changed, answered = _by_time(cycles.changed), _by_time(cycles.answer).any(axis=-1)
+    return (jax.lax.cumsum(changed.astype(int), reverse=True) > 0) & (answered.cumsum(axis=0) > answered)
 
 
 def _in_rows(rows: int, x: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ A `TownState` has a leading [worlds] axis. Other arrays have [lives], which is [
 A `noise` is Gumbel noise [lives, choices], so that samples depend on neither the batch nor the devices.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -44,7 +45,7 @@ class Thought(NamedTuple):
 
 class Introspection(NamedTuple):
     prompt: jax.Array  # the prompt of the self-score
-    score: jax.Array  # from 1 to 5, or 0 for the dead
+    score: jax.Array  # from 1 to 5, or 0 for none
     question: Thought
     answer: Thought
     changed: jax.Array  # bool: the answer replaced another strategy
@@ -74,7 +75,7 @@ class Crowd(NamedTuple):
         events = self.town.events(view, minds.heading)
         seen, heard = events[2:]
         news = jnp.where(seen != 0, seen, jnp.where(heard != 0, heard, minds.news * self.settings.memory))
-        habit = minds.habit.noticing(self.town, view, worlds.steps[0])
+        habit = minds.habit.noticing(self.town, view, worlds.steps[0], self.settings.close)
         minds = minds._replace(news=news, heading=view.heading, habit=habit)
         if not self.settings.memory:
             return minds
@@ -107,7 +108,7 @@ class Crowd(NamedTuple):
         action = habit.action * alive
         if self.settings.steering:
             view, unsaid = flattened(jax.vmap(self.town.perceive)(worlds)), (speech != 0) & (speech != habit.shared)
-            offered = open_actions(self.town, minds.strategy[:, 0], view, unsaid)
+            offered = open_actions(self.town, minds.strategy[:, 0], view, unsaid, self.settings.close)
             deciding &= (offered.sum(axis=1) > 1) | (worlds.steps[0] == 0)  # a life's rewards need a first decision
             action, candidates = jnp.where(choosing, offered.argmax(axis=1), action), candidates * offered[..., None]
         minds, prompt = self._prompt(minds, worlds, minds.attention, deciding, words.action_cue)
@@ -130,21 +131,25 @@ class Crowd(NamedTuple):
         return minds._replace(stream=stream), insight
 
     def introspect(self, minds: Minds, worlds: TownState, noise: jax.Array) -> tuple[Minds, Introspection]:
-        """Score progress toward the goal. If it is low, or on news, ask a question and answer with a strategy."""
-        words, settings, due = self.town.words, self.settings, worlds.alive.ravel() & (minds.patience <= 0)
-        # The score expects news to be acted on. If a high one stopped that, success would sink until scores were low.
-        urgent = (minds.patience < 0) & (settings.patience is not None)
-        urgent |= settings.steering & ~minds.strategy.any(axis=-1)
+        """Score progress toward the goal. When the `trigger` fires, ask a question and answer with a strategy."""
+        words, settings, alive = self.town.words, self.settings, worlds.alive.ravel()
+        due, has_news = alive & (minds.patience <= 0), (minds.patience < 0) & (settings.patience is not None)
+        aimless = ~minds.strategy.any(axis=-1) & (settings.steering or settings.judged == "strategy")
         minds = minds._replace(patience=jnp.where(due, settings.patience or 0, minds.patience))
         goal = jnp.broadcast_to(self.embeddings[words.goal], minds.attention.shape)
         minds, scored = self._prompt(minds, worlds, goal, due, words.score_cue)
-        score = due * self._score(scored, noise[0])
+        judges = due & ~(aimless & (settings.judged == "strategy"))
+        score = judges * self._score(scored * judges[:, None], noise[0])
         if not settings.thoughts_apart:
-            sentence = due * jnp.asarray(words.scores.sentences)[score - 1]
+            sentence = judges * jnp.asarray(words.scores.sentences)[score - 1]
             minds = self._remember_phrase(minds, worlds, sentence, memory.META_THOUGHT)
 
-        low = due & ((score <= settings.low_score) | urgent)
-        prompt = scored.at[:, -1].set(words.question_cue) * low[:, None]
+        low = due & ((score <= settings.low_score) | aimless | (has_news & (settings.trigger == "news")))
+        if settings.random_rate is not None:
+            low = alive & (aimless | (jnp.exp(-jnp.exp(-noise[0, :, -1])) < settings.random_rate))  # Gumbel's CDF
+            minds, prompt = self._prompt(minds, worlds, goal, low, words.question_cue)
+        else:
+            prompt = scored.at[:, -1].set(words.question_cue) * low[:, None]
         question = self._think(prompt, words.questions, noise[1])
         minds = minds._replace(question=jnp.where(low[:, None], question.text, minds.question))
         minds, prompt = self._prompt(minds, worlds, question.embedding, low, words.answer_cue)
@@ -165,7 +170,7 @@ class Crowd(NamedTuple):
             return 1 + noise[:, :SCORES].argmax(axis=-1)
         if self.settings.thoughts == "free":  # the model's likeliest digit
             return 1 + model.choose(self.actor, prompt, self.town.words.scores.candidates, 0 * noise).action
-        return model.score_of(model.success_probability(self.actor, prompt))
+        return model.score_of(model.success_probability(self.actor, prompt), self.settings.judged)
 
     def _think(self, prompt: jax.Array, choices: Choices, noise: jax.Array) -> Thought:
         """Form an insight, a question or an answer. Only one that is chosen among the scenario's phrases is trained."""
@@ -214,7 +219,7 @@ class Crowd(NamedTuple):
             recalled = jnp.concatenate([recalled, minds.insight[:, None] * (not answering)], axis=1)
             question *= answering
         texts = (text.reshape(*worlds.alive.shape, -1) for text in (recalled, question, minds.strategy))
-        prompt = flattened(jax.vmap(lambda *own: town.prompt(*own, cue))(worlds, *texts))  # type: ignore[call-arg]
+        prompt = flattened(jax.vmap(partial(town.prompt, cue=cue, close=self.settings.close))(worlds, *texts))
         return minds._replace(stream=stream), prompt * wanted[:, None]
 
     def _remember_phrase(self, minds: Minds, worlds: TownState, phrase: jax.Array, kind: jax.Array | int) -> Minds:

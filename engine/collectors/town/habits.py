@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from magellax.envs.town import Town
-from magellax.envs.town.rules import CLOSE, TALK, View
+from magellax.envs.town.rules import TALK, View
 
 
 class Habit(NamedTuple):
@@ -23,10 +23,10 @@ class Habit(NamedTuple):
         zero = jnp.int32(0)
         return cls(zero, zero, jnp.zeros(6, jnp.int32), zero, zero)
 
-    def noticing(self, town: Town, view: View, now: jax.Array) -> "Habit":
+    def noticing(self, town: Town, view: View, now: jax.Array, close: int) -> "Habit":
         """Anything new ends the habit. Silence after speech is not new."""
         heard = jnp.where(view.heard != 0, view.heard, self.situation[:, -1])
-        situation, joined = jnp.column_stack([town.situation(view, now), heard]), view.company > self.company
+        situation, joined = jnp.column_stack([town.situation(view, now, close), heard]), view.company > self.company
         same = (situation == self.situation).all(axis=-1) & ~joined
         shared = jnp.where(view.heard != 0, view.heard, self.shared * ~joined)
         return Habit(self.action, self.steps_left * same, situation, view.company, shared)
@@ -38,7 +38,7 @@ class Habit(NamedTuple):
         return self._replace(action=action, steps_left=jnp.maximum(left, 0) * ~talks, shared=shared)
 
 
-def open_actions(town: Town, strategy: jax.Array, view: View, unsaid: jax.Array) -> jax.Array:
+def open_actions(town: Town, strategy: jax.Array, view: View, unsaid: jax.Array, close: int) -> jax.Array:
     """bool[lives, actions]: what each strategy [lives] leaves to System 1. With none, or in free text, that is all.
 
     It may flee from a close zombie, tell others what is `unsaid`, or walk toward the place that the strategy names.
@@ -46,6 +46,6 @@ def open_actions(town: Town, strategy: jax.Array, view: View, unsaid: jax.Array)
     """
     sentences = town.words.answers.sentences
     named = strategy[:, None] == sentences[: len(town.layout.places)]
-    stay, flee, talk = jnp.zeros_like(unsaid), view.zombie_distance <= CLOSE, unsaid & (view.company > 0)
+    stay, flee, talk = jnp.zeros_like(unsaid), view.zombie_distance <= close, unsaid & (view.company > 0)
     go = named | ~named.any(axis=1, keepdims=True)
     return jnp.column_stack([stay, flee, talk, go]) | ~jnp.isin(strategy, sentences)[:, None]

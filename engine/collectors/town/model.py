@@ -50,12 +50,14 @@ def success_probability(actor: Actor, prompt: jax.Array) -> jax.Array:
     return jax.nn.sigmoid(actor.agent.batching.map_some(logit_of, prompt, prompt.any(axis=-1)))
 
 
-def score_of(chance: jax.Array) -> jax.Array:
-    """Map a success probability to a score. Each point halves the risk: 2 starts at 1/2, 3 at 3/4, and 5 at 15/16.
+def score_of(chance: jax.Array, judged: str) -> jax.Array:
+    """Map a probability to a score. A strategy's has five equal bins.
 
-    With equal bins, an agent that survives half its episodes would never score low, as the probability only rises.
+    A life's probability only rises, so with those an agent that survives half its episodes would never score low.
+    There each point halves the risk: 2 starts at 1/2, 3 at 3/4, and 5 at 15/16.
     """
-    return 1 + (1 - chance[:, None] <= 0.5 ** jnp.arange(1, SCORES)).sum(axis=1)
+    points = jnp.arange(1, SCORES)
+    return 1 + (1 - chance[:, None] <= (0.5**points if judged == "life" else points / SCORES)).sum(axis=1)
 
 
 def embed(actor: Actor, text: jax.Array) -> jax.Array:

@@ -35,6 +35,14 @@ class MindSettings(Settings):
     """The importance that must accumulate between reflections."""
     low_score: int = static(2, high=5)
     """The highest self-score, from 1 to 5, at which the strategy is revised."""
+    judged: Literal["strategy", "life"] = static("strategy")
+    """What a composed score predicts: success with no further change of strategy, or success by any means."""
+    trigger: Literal["score", "news", "random"] = static("score")
+    """When System 2 revises. score: on a low score. news: on any new fact too. random: by chance, as a control."""
+    random_rate: float | None = static(None, low=0, high=1)
+    """The chance of revising at each opportunity, which the trigger random needs."""
+    close: int = static(2, high=5)
+    """The most moves at which a zombie is seen as close. The scripts flee at 2."""
     thought_tokens: int = static(12, high=256)
     """The maximum number of tokens in a free thought."""
     habit: int = static(8, high=4096)
@@ -46,7 +54,7 @@ class MindSettings(Settings):
     weighing: bool = static(True)
     """System 2 reads each possible answer beside the most important memory that names its place."""
     patience: int | None = static(16, high=4096)
-    """System 2 revises on news, and otherwise scores after this many steps. None scores at every opportunity."""
+    """System 2 scores on news, and otherwise after this many steps. None scores at every opportunity."""
     informing: float = static(0.03, low=0, high=1)
     """What a speaker is trained to gain for each listener who learns something. The town pays only the listener."""
 
@@ -73,6 +81,8 @@ class MindSettings(Settings):
             raise ValueError(
                 f"mind.thoughts is {self.thoughts}, but without reflection or introspection there are none"
             )
+        if (self.trigger == "random") != (self.random_rate is not None):
+            raise ValueError("mind.random_rate goes with mind.trigger random; give both, or neither")
         if steps % self.think_every:
             raise ValueError(f"mind.think_every must divide the world's {steps} steps, but got {self.think_every}")
         if self.capacity < recalled:
