@@ -110,11 +110,17 @@ class Progress(Curriculum):
         return jax.lax.cond(context.refresh_due | early, lambda: self._rescored(state, context, key), lambda: state)
 
     def uncertainty(self, state: ProgressState, context: Context, rows: jax.Array) -> jax.Array:
-        """The head knows nothing of words that were never practised, and cannot be sure while it is still moving."""
-        words = _words(context, rows)
-        novelty = _mean_over_words(1 / (1 + state.practice), words)
-        drift = context.predict(rows, False) - context.predict(rows, True)
-        return jnp.minimum(jnp.sqrt(novelty + drift**2), 0.5)
+        """The head knows nothing of unpractised words, and cannot be sure while it still moves or misses."""
+        novelty = _mean_over_words(1 / (1 + state.practice), _words(context, rows))
+        competence = context.predict(rows, False)
+        drift = competence - context.predict(rows, True)
+        return jnp.minimum(jnp.sqrt(novelty + drift**2 + self.misses(state.recent, competence) ** 2), 0.5)
+
+    def misses(self, recent: jax.Array, competence: jax.Array) -> jax.Array:
+        """float32[goals]: how far the kinds that were given about this competence have lately been from it."""
+        episodes, successes, predicted = jnp.unstack(recent.reshape(TEXT_KINDS, AXES["competence"], -1, 3), axis=-1)
+        miss = abs(successes - predicted).sum(axis=(0, 2)) / (episodes.sum(axis=(0, 2)) + 2 * PRIOR)
+        return miss[("competence" in self.kinds_by) * _chance_bin(competence, AXES["competence"])]
 
     def goals_changed(self, state: ProgressState, context: Context, kept: jax.Array, key: jax.Array) -> ProgressState:
         fresh = self.init(context, key)._replace(practice=state.practice)

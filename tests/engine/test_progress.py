@@ -103,6 +103,15 @@ def test_uncertainty_is_wide_for_an_unpractised_word_and_for_a_moving_prediction
     assert_allclose(found, [0.05, (0.05**2 + 0.2**2) ** 0.5, 0.5], rtol=1e-5)
 
 
+def test_uncertainty_is_wide_where_like_predictions_have_missed():
+    """Two kinds are both given 0.5, and one always succeeds and the other never: their mean hides the miss."""
+    seen = context(np.where(np.arange(12) < 8, 0.5, 0.001), value=np.where(np.arange(12) < 4, 0.9, 0.001))
+    played = outcomes([0] * 200 + [4] * 200, [True] * 200 + [False] * 200, 0.5)
+    state = SMALL.observe(refreshed(SMALL, seen), seen, played._replace(source=None))
+    assert_allclose(SMALL.misses(state.recent, jnp.array([0.5, 0.001])), [200 / 400.6, 0], atol=1e-6)
+    assert_allclose(SMALL.uncertainty(state, seen, jnp.array([[1], [11]])), [0.5, 401**-0.5], rtol=1e-5)
+
+
 def test_added_goals_keep_what_is_known_and_new_ones_keep_only_the_practised_words():
     seen = context()
     state = SMALL.observe(refreshed(SMALL, seen), seen, outcomes([5], [True], 0.5))
