@@ -111,6 +111,8 @@ def _override(base: Mapping[str, Any], given: Mapping[str, Any], *, widen: bool 
     kept |= {name: base[name] for name in sizes}
     if "backbone" in stale:
         kept.pop("agent.micro_batch", None)
+    if before["model"] != after["model"] and "backbone.layers" in kept:  # a depth, and rates for it, suit one model
+        kept = {name: value for name, value in kept.items() if name not in ("backbone.layers", "backbone.mup")}
     if given.get("mind.memory") is False and is_town(after["env"]):
         kept |= {"mind.reflection": False, "mind.introspection": False}
 

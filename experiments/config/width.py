@@ -14,7 +14,8 @@ def widened(settings: Mapping[str, Any], given: Collection[str]) -> dict[str, An
     if width <= 1 or settings["learner"] not in WIDTH_EXPONENTS:
         return scaled
     for name, exponent in WIDTH_EXPONENTS[settings["learner"]].items():
-        if name in given or (value := settings.get(name)) is None:
+        ends_training = name == "learner.decay_updates" and settings["learner.schedule"] != "inverse-sqrt"
+        if name in given or ends_training or (value := settings.get(name)) is None:
             continue
         if isinstance(value, float):
             scaled[name] = float(f"{value * width**exponent:.3g}")

@@ -89,6 +89,12 @@ _OF_BANDITS = ("curriculum/bandit/", "curriculum/plan/choice", "curriculum/score
 
 _LARGER = ("small", "base", "large", "decoder-small", "decoder-base")  # than the sizes at which muP changes nothing
 
+_RELEASED_MIND = {f"mind.{name}": ADDED["MindSettings"][name] for name in ("judged", "trigger", "close")}
+_RELEASED_PRESETS: dict[str, dict[str, Any]] = {  # what a study's arms of 0.1.0 took from these, and no longer would
+    "party": _RELEASED_MIND,
+    "zombies": _RELEASED_MIND | {"mind.think_every": 2, "mind.patience": 16, "learner.entropy_weight": 0.02},
+}
+
 _TOWN_CHARTS = {
     "Success after each self-score": [f"mind/success_after_score/{score}" for score in range(1, 6)],
     "Thoughts in a life": ["mind/insights", "mind/revisions", "mind/changes"],
@@ -211,6 +217,7 @@ def study_results(stored: Mapping[str, Any], *, has_sweep: bool) -> dict[str, An
             own = {"backbone.mup": False, **own} if own.get("model") in _LARGER else own
             if own.get("preset") in (REASONING, PROBLEMS) and "/" in own.get("model", ""):
                 own = {"backbone.lora_layers": ["query", "value"], **own}
+            own = _RELEASED_PRESETS.get(own.get("preset", ""), {}) | dict(own)
         factor = round((own.get("rollout.envs", 0) / 128) ** 0.6)
         if stored.get("release") == 2 and stored["study"] == "scaling" and factor > 1:  # its budgets followed the width
             own = {"episodes": 100_000 * factor, "evaluation.every": 5_000 * factor, **own}

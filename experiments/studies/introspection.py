@@ -23,7 +23,7 @@ VARIANTS: dict[str, Settings] = {
     UNTIMELY: {"mind.trigger": "random"},
     "both, unsteered": {"mind.steering": False},  # tells what thoughts buy from what the limits on System 1 do
 }
-RANDOM_RATES = {"zombies": 0.025, "party": 0.055}  # so that it revises at least as often as the trained full agent
+RANDOM_RATES = {"zombies": 0.025, "party": 0.055}  # a little over the trained full agent's, per opportunity
 FALLIBLE = 0.8  # at a higher success there are too few failures to judge self-scores by
 ADAPTIVE = {"zombies": 0.622, "party": 0.861}  # `scripted_success("adaptive", worlds=16_384)`
 EVALUATIONS = 3, 4, 5, 2, 1  # the first that divides the lives. Each costs as much as training on 3,000
@@ -46,7 +46,7 @@ def record(run: Finished) -> Record:
     curves = {"curve": run.values(f"success/train/{goal}"), "calls_curve": run.values("mind/calls")}
     fallible = [line for line in run.lines if line["episodes"] and line[f"success/train/{goal}"] < FALLIBLE]
     if "score_auc" in mind and fallible:
-        mind["score_auc"] = fallible[-1].get("mind/score_auc")
+        mind["fallible_auc"] = fallible[-1].get("mind/score_auc")
     return {"success": last[f"success/train/{goal}"], **mind, **run.grid(), **curves}
 
 
@@ -107,13 +107,14 @@ def _section(results: Results, scenario: str, outcome: str) -> Section:
             outcome: results.rate(variant, entry("success")),
             "minus memory alone": results.gap(variant, MEMORY, entry("success")),
             "AUC": results.rate(variant, entry("score_auc"), ".2f"),
+            f"AUC under {FALLIBLE}": results.rate(variant, entry("fallible_auc"), ".2f"),
             **{name: results.estimate(variant, entry(name), ".1f") for name in _COUNTS},
         }
 
     about = (
         "Both is introspection and reflection. Counts are for one life, and a change is a revision to another "
         "strategy. The AUC is the chance that a self-score from a life that ended well is above one given at the same "
-        f"step in a life that did not. It is from the last evaluation with a success under {FALLIBLE}, if there is one."
+        f"step in a life that did not. The second is from the last evaluation with a success under {FALLIBLE}, if any."
     )
     chart = results.chart(scenario, entry("curve"), outcome, x_title="lives")
     return section(scenario.capitalize(), about, map(row, results.labels), [chart])

@@ -9,9 +9,10 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 import pytest
 
-from magellax.experiments import GoalSampler, load_run, sweep_runs
+from magellax.experiments import GoalSampler, load_run, make_config, sweep_runs
 from magellax.experiments.cli.train_flags import parse_train
 from magellax.experiments.presets import PRESETS
+from magellax.experiments.storage import migration
 from tests.compat.make_fixtures import (
     PLACEHOLDER,
     WITH_PATHS,
@@ -214,3 +215,13 @@ def test_a_sweep_or_study_continues(made, kind):
 @each(["sampler"])
 def test_a_sampler_answers_as_before_and_goes_on_learning(made):
     assert_has(sampler_answers(GoalSampler.load("sampler.npz")), made, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("preset", ["zombies", "party"])
+def test_a_released_town_study_keeps_its_mind_for_runs_that_are_added(preset):
+    stored = {"format": 1, "release": 2, "study": "introspection", "runs": []}
+    stored["arms"] = [{"label": "both", "settings": {"preset": preset}}]
+    settings = migration.study_results(stored, has_sweep=False)["arms"][0]["settings"]
+    config = make_config(settings.pop("preset"), settings)
+    assert (config.mind.judged, config.mind.trigger, config.mind.close) == ("life", "news", 3)
+    assert (config.mind.think_every, config.mind.patience, config.learner.entropy_weight) == (2, 16, 0.02)

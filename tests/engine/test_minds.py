@@ -292,6 +292,7 @@ def test_only_the_wanted_rows_are_passed_through(wanted):
         ({"mind": MindSettings(capacity=3)}, "at least the 4"),
         ({"mind": MindSettings(trigger="random")}, "give both"),
         ({"mind": MindSettings(random_rate=0.1)}, "give both"),
+        ({"mind": MindSettings(trigger="random", random_rate=0.1, introspection=False)}, "nothing to trigger"),
         ({"rollout": RolloutSettings(steps=2)}, "played whole"),
         ({"curriculum": Frontier()}, "one goal"),
     ],

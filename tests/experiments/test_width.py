@@ -52,3 +52,12 @@ def test_a_sweep_follows_the_width_as_train_does():
 def test_other_learners_and_pretrained_rates_do_not_follow():
     assert following("paper", rollout__envs=4096) == following("paper")
     assert following("wide", model="some/model")["learner.learning_rate"] == 3e-4
+
+
+def test_a_schedule_that_ends_training_keeps_its_length():
+    assert following(rollout__envs=4096, learner__schedule="linear")["learner.decay_updates"] == 300
+
+
+def test_a_presets_depth_is_for_its_own_model():
+    own, other = (make_config("babyai", {"model": model}).backbone for model in ("tiny", "base"))
+    assert (own.layers, own.mup, other.layers, other.mup) == (1, False, None, True)

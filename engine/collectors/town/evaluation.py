@@ -20,7 +20,7 @@ class TownEvaluation(NamedTuple):
     success: jax.Array  # bool[worlds, people]
     calls: jax.Array
     insights: jax.Array
-    revisions: jax.Array  # low scores that led to a strategy
+    revisions: jax.Array  # answers that were adopted as a strategy
     changes: jax.Array  # revisions that replaced a different strategy
     scores: jax.Array  # [worlds, 2, cycles, SCORES]: score counts in failed (0) and successful (1) lives
     first: Story  # of world 0, with no leading axis

@@ -38,7 +38,8 @@ class MindSettings(Settings):
     judged: Literal["strategy", "life"] = static("strategy")
     """What a composed score predicts: success with no further change of strategy, or success by any means."""
     trigger: Literal["score", "news", "random"] = static("score")
-    """When System 2 revises. score: on a low score. news: on any new fact too. random: by chance, as a control."""
+    """When System 2 revises. score: on a low score. news: on any new fact too, unless patience is None.
+    random: by chance, whatever the score, as a control."""
     random_rate: float | None = static(None, low=0, high=1)
     """The chance of revising at each opportunity, which the trigger random needs."""
     close: int = static(2, high=5)
@@ -83,6 +84,8 @@ class MindSettings(Settings):
             )
         if (self.trigger == "random") != (self.random_rate is not None):
             raise ValueError("mind.random_rate goes with mind.trigger random; give both, or neither")
+        if self.trigger == "random" and not self.introspection:
+            raise ValueError("mind.trigger is random, but without introspection there is nothing to trigger")
         if steps % self.think_every:
             raise ValueError(f"mind.think_every must divide the world's {steps} steps, but got {self.think_every}")
         if self.capacity < recalled:
