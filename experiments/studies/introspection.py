@@ -37,7 +37,9 @@ def arms(base: Settings) -> Iterator[Arm]:
     for scenario in OUTCOMES:
         for variant, own in VARIANTS.items():
             rate = {"mind.random_rate": RANDOM_RATES[scenario]} if variant == UNTIMELY else {}
-            yield Arm(f"{scenario}: {variant}", {"preset": scenario, "evaluation.every": every} | own | rate, range(8))
+            yield Arm(
+                f"{scenario}: {variant}", {"preset": scenario, "evaluation.every": every, **own, **rate}, range(8)
+            )
 
 
 def record(run: Finished) -> Record:

@@ -104,7 +104,7 @@ def test_it_trains_resumes_reports_and_is_followed(tmp_path, capsys):
         run.play([run.engine.env.goal])
     capsys.readouterr()
     assert main(["play", str(straight), "--seed", "0"]) == 0
-    assert re.search(r"scores: \d \| asks: Wh.*\? \| answers: I chose", capsys.readouterr().out)
+    assert re.search(r"(?s)asks: Wh[^?]*\? \| answers: I chose.*scores: \d", capsys.readouterr().out)
 
 
 @pytest.mark.slow
