@@ -69,8 +69,12 @@ def test_the_newest_is_always_kept_and_no_text_twice(entries):
     assert entries[-1][0] in kept and len(kept) == len(set(kept)) == min(4, len({text for text, _ in entries}))
 
 
-def test_each_point_of_a_self_score_halves_the_risk():
-    assert score_of(jnp.array([0, 0.49, 0.5, 0.74, 0.75, 0.9, 0.94, 1])).tolist() == [1, 1, 2, 2, 3, 4, 5, 5]
+def test_each_point_of_a_lifes_score_halves_the_risk():
+    assert score_of(jnp.array([0, 0.49, 0.5, 0.74, 0.75, 0.9, 0.94, 1]), "life").tolist() == [1, 1, 2, 2, 3, 4, 5, 5]
+
+
+def test_a_strategys_score_has_equal_bins():
+    assert score_of(jnp.array([0.1, 0.3, 0.55, 0.78, 0.9]), "strategy").tolist() == [1, 2, 3, 4, 5]
 
 
 def test_the_area_under_the_roc_curve_counts_ties_as_half():

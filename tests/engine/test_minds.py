@@ -15,7 +15,6 @@ from magellax.engine.collectors import Actor, TownCollector
 from magellax.engine.collectors.town.collector import as_experience
 from magellax.engine.collectors.town.habits import Habit, open_actions
 from magellax.engine.collectors.town.lives import live, world_keys
-from magellax.engine.collectors.town.model import score_of
 from magellax.engine.curricula import Frontier
 from magellax.engine.learners import SAC, Rehearsal
 from magellax.engine.testing import TableBackbone
@@ -212,12 +211,6 @@ def test_a_strategy_succeeds_only_if_the_life_does_with_no_further_change():
         assert labels[cycle, world, person] == (success[world, person] and not replaced)
         seen.add((bool(success[world, person]), bool(replaced)))
     assert {(True, True), (True, False), (False, False)} <= seen
-
-
-def test_the_bins_of_a_score():
-    chances = jnp.array([0.1, 0.3, 0.55, 0.78, 0.9, 0.95])
-    assert score_of(chances, "strategy").tolist() == [1, 2, 3, 4, 5, 5]
-    assert score_of(chances, "life").tolist() == [1, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(("close", "word"), [(2, "far off"), (3, "close")])
