@@ -184,7 +184,7 @@ def test_system_2_waits_for_news_or_for_its_patience_to_end():
     assert revised[:, 0].all() and not scored[:, 0].any()  # there is no strategy to judge yet
     assert scored.any() and np.array_equal(revised[:, 1:], scored[:, 1:])
     # There are two places, so two facts can be news, and patience lasts the whole 16 steps.
-    assert scored.sum(axis=1).max() <= 3 < steps.alive.sum(axis=1).max() // PRESENT["think_every"]
+    assert scored.sum(axis=1).max() <= 2 < steps.alive.sum(axis=1).max() // PRESENT["think_every"]
 
 
 def test_a_high_score_keeps_the_strategy_unless_news_is_the_trigger():

@@ -144,11 +144,11 @@ class Crowd(NamedTuple):
             sentence = judges * jnp.asarray(words.scores.sentences)[score - 1]
             minds = self._remember_phrase(minds, worlds, sentence, memory.META_THOUGHT)
 
-        low = due & ((score <= settings.low_score) | aimless | (has_news & (settings.trigger == "news")))
         if settings.random_rate is not None:
             low = alive & (aimless | (jnp.exp(-jnp.exp(-noise[0, :, -1])) < settings.random_rate))  # Gumbel's CDF
             minds, prompt = self._prompt(minds, worlds, goal, low, words.question_cue)
         else:
+            low = due & ((score <= settings.low_score) | aimless | (has_news & (settings.trigger == "news")))
             prompt = scored.at[:, -1].set(words.question_cue) * low[:, None]
         question = self._think(prompt, words.questions, noise[1])
         minds = minds._replace(question=jnp.where(low[:, None], question.text, minds.question))
