@@ -89,6 +89,9 @@ def check_curriculum(curriculum: Curriculum) -> None:
     played: list[int] = []
     uses_labels = curriculum.expert_knowledge
 
+    def tokens(rows: jax.Array) -> jax.Array:
+        return jnp.stack([rows[:, 0] % 3, jnp.where(rows[:, 0] % 2, 3 + rows[:, 0], PAD)], axis=1)
+
     def context(goals: GoalSpace, number: Any, skill: Any, labelled: bool = uses_labels) -> Context:
         def predict(rows: jax.Array, old: jax.Array | bool) -> jax.Array:
             return skill * (rows[:, 0] % 3 > 0) * ((rows[:, 0] + 3 * (number - old)) % 10) / 10
@@ -112,7 +115,7 @@ def check_curriculum(curriculum: Curriculum) -> None:
             labels=_LABELS if labelled else None,
             tools=tools if curriculum.regulates else None,
             value=lambda rows: 0.5 * predict(rows, False),
-            tokens=lambda rows: jnp.stack([rows[:, 0] % 3, jnp.where(rows[:, 0] % 2, 3 + rows[:, 0], PAD)], axis=1),
+            tokens=tokens,
         )
 
     def one_round(state: Any, seen: Context, key: jax.Array) -> tuple[Any, Distribution, Draws, jax.Array]:
@@ -120,9 +123,8 @@ def check_curriculum(curriculum: Curriculum) -> None:
         chance, luck = seen.predict(seen.goals.at(draws.index), False), jnp.arange(_DRAWS) * 0.618034 % 1
         advantage = chance * luck if curriculum.reads_advantage else None
         ended, won = jnp.arange(_DRAWS) % 3 == 0, luck < chance
-        episodes = Episodes(
-            ended, draws.index, draws.competence, won, advantage, jnp.float32(ended & won), draws.source
-        )
+        reward, news = jnp.float32(ended & won), tokens(seen.goals.at(draws.index))
+        episodes = Episodes(ended, draws.index, draws.competence, won, advantage, reward, draws.source, news)
         after = curriculum.refresh(curriculum.observe(state, seen, episodes), seen, jax.random.fold_in(key, 99))
         # One goal of the space, and one from outside it.
         believed = curriculum.competence(after, seen, jnp.array([[1], [100]]), jnp.array([1, -1]))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from magellax.engine.agent import Agent
 from magellax.engine.batching import Batching
+from magellax.engine.buffers import flattened
 from magellax.engine.collectors.base import Actor, Collector, Experience, GoalSource, Spec
 from magellax.engine.curricula import Draws, Episodes
 from magellax.engine.episodes import Played, play
@@ -54,6 +55,8 @@ class Episodic(Collector):
         if not source.needs_advantage:
             # If the learner needs no Q while acting either, the compiler drops the critic's passes from the rollout.
             state, episodes = state._replace(advantage=jnp.zeros(envs)), episodes._replace(advantage=None)
+        before, after = flattened((rollout.text.prompt, rollout.next_text.prompt))
+        episodes = episodes._replace(news=actor.agent.lexicon.prompt(jnp.where(after != before, after, 0)))
         attempts = Attempt(goal_prompts(actor.env, source.goals.at(episodes.index)), episodes.success)
         return state, Experience(rollout, episodes, attempts, episodes.ended)
 

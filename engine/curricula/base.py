@@ -58,7 +58,7 @@ class Draws(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """One entry per rollout step, in time order. Except for `reward`, an entry is valid only where `ended`."""
+    """One entry per rollout step, in time order. Except for `reward` and `news`, it is valid only where `ended`."""
 
     ended: jax.Array
     index: jax.Array  # type: ignore[assignment]  # the episode's goal
@@ -67,6 +67,7 @@ class Episodes(NamedTuple):
     advantage: jax.Array | None  # the mean positive advantage of its steps, for a curriculum that `reads_advantage`
     reward: jax.Array | None = None  # of this step, whether or not it ended an episode
     source: jax.Array | None = None  # `Draws.source`
+    news: jax.Array | None = None  # int32[entries, length]: the tokens that this step changed in the prompt, then `PAD`
 
 
 class Distribution(NamedTuple):

@@ -1,4 +1,4 @@
-"""The default curriculum: it sorts goals into kinds without labels, and shares the draws by each kind's progress."""
+"""The default curriculum: it sorts goals into kinds without labels, and sets apart those that are making progress."""
 
 import math
 from functools import partial
@@ -24,8 +24,11 @@ from magellax.models.device import bounded_loop
 
 AXES = {"length": 32, "rarity": 4, "competence": 6, "value": 8}
 """What tells kinds apart, with the number of bins of each. The first two need only the text."""
-KINDS = math.prod(AXES.values())
+LEADS = "progress", "news"
+"""The signs that one goal is within reach. The goals of a kind that show either are a kind of their own."""
+KINDS = 2 * math.prod(AXES.values())
 TEXT_KINDS = AXES["length"] * AXES["rarity"]
+CELLS_PER_TEXT = AXES["competence"] * AXES["value"]
 LENGTH_BIN, RARITY_BIN = 0.1, 1.5  # widths, in logarithms
 CHANCES = 1e-3, 0.97  # the range that the bins of competence and value divide evenly, in log-odds
 ENOUGH_VALUE = 0.05  # a higher value would only favour short episodes
@@ -33,7 +36,8 @@ BUCKETS = 16_384  # of hashed tokens
 SCANS = 64  # a refresh reads the text of this many times the goals that it scores
 EARLY_REFRESHES = 1, 4, 8, 16  # updates, so that a rare kind is found at once
 SMALL_KIND = 2  # a kind of this many goals gets half the share of a large one
-SPLIT_POWER = 0.8  # n kinds of like text get about n ** (1 - this) shares together
+CAUGHT_UP = 0.5  # the competence from which a win is no longer ahead of the head
+FAMILIAR = 50  # the sightings after which a word is no longer news
 KEPT = 0.25  # the most of a pool that stays for the next
 PRIOR = 0.3  # episodes of each outcome, which make an untried kind look worth trying
 NO_KIND = KINDS  # of a uniform draw
@@ -41,69 +45,91 @@ NO_KIND = KINDS  # of a uniform draw
 
 class ProgressState(NamedTuple):
     index: jax.Array  # type: ignore[assignment]  # int32[pool]: goal i can only be in slot i % pool
-    kind: jax.Array  # int32[pool]
-    base: jax.Array  # float32[pool]: a goal's weight before its kind's score; 0 in an empty slot
+    filled: jax.Array  # bool[pool]
+    cell: jax.Array  # int32[pool]: the goal's bins on `AXES`, as one number
     competence: jax.Array  # float32[pool]
+    value: jax.Array  # float32[pool]
+    ahead: jax.Array  # bool[pool]: the goal has been won, and the head still expects it to fail
+    rarest: jax.Array  # int32[pool]: the goal's least frequent token
     recent: jax.Array  # float32[KINDS, 3]: decayed sums of episodes, successes and predicted successes
     frequency: jax.Array  # float32[BUCKETS]: how often each token occurs in a goal
     practice: jax.Array  # float32[BUCKETS]: how often each token has occurred in the goal of an episode
+    sightings: jax.Array  # float32[BUCKETS]: how often a step has brought each token into view
 
 
 class Progress(Curriculum):
-    """Gives a rare kind of goal as much as a common one, and more to a kind whose outcomes beat their predictions."""
+    """Gives a rare kind of goal as much as a common one. Goals that are being learned form kinds of their own."""
 
     pool_size: int = static(2048, high=32_768)
     """Goals that the model scores at each refresh."""
     kinds_by: tuple[str, ...] = static(tuple(AXES))
     """What sorts goals into kinds: the prompt's length, the rarity of its words, the competence, the critic's value."""
-    half_life: float = traced(20.0, low=1e-3)
+    leads_by: tuple[str, ...] = static(LEADS)
+    """What sets a goal apart from its kind: a win that the head did not expect, a word that play has just turned up."""
+    half_life: float = traced(10.0, low=1e-3)
     """The updates after which an outcome counts half."""
-    progress_weight: float = traced(6.0)
-    """A kind's weight is multiplied by 1 plus this times its learning progress and its need."""
-    hope: float = traced(0.04, low=1e-6, high=1)
+    hope: float = traced(0.01, low=1e-6, high=1)
     """This is added to a kind's success, so that one that always fails keeps some draws."""
-    review: float = traced(0.025, low=1e-6)
+    review: float = traced(0.1, low=1e-6)
     """This is added to a kind's need, so that a mastered one keeps some draws."""
     promise: float = traced(0.6, high=4)
-    """A goal's weight is multiplied by the critic's value to this power, which starves the hopeless."""
+    """Unless a goal is a lead, its weight is multiplied by the critic's value to this power, to starve the hopeless."""
 
     def check(self, goals: GoalSpace) -> None:
-        for name in set(self.kinds_by) - AXES.keys():
-            raise ValueError(f"curriculum.kinds_by has {name!r}; choose among {', '.join(AXES)}")
+        for setting, known in (("kinds_by", AXES), ("leads_by", LEADS)):
+            for name in set(getattr(self, setting)).difference(known):
+                raise ValueError(f"curriculum.{setting} has {name!r}; choose among {', '.join(known)}")
 
     def init(self, context: Context, key: jax.Array) -> ProgressState:
-        slots, words = jnp.zeros(self.pool_size, jnp.int32), jnp.zeros(BUCKETS)
-        zeros = jnp.zeros(self.pool_size)
-        return ProgressState(slots, slots, zeros, zeros, jnp.zeros((KINDS, 3)), words, words)
+        slots, zeros, no = (jnp.zeros(self.pool_size, dtype) for dtype in (jnp.int32, float, bool))
+        words = jnp.zeros(BUCKETS)
+        return ProgressState(slots, no, slots, zeros, zeros, no, slots, jnp.zeros((KINDS, 3)), words, words, words)
+
+    def leads(self, state: ProgressState) -> jax.Array:
+        """bool[pool]: the goals that show a sign of being within reach."""
+        sightings = state.sightings.at[state.rarest].get(mode="fill", fill_value=0)
+        news = (sightings > 0) & (sightings < FAMILIAR)
+        return ("progress" in self.leads_by) & state.ahead | ("news" in self.leads_by) & news
+
+    def kinds(self, state: ProgressState) -> jax.Array:
+        """int32[pool]"""
+        return jnp.where(state.filled, 2 * state.cell + self.leads(state), NO_KIND)
 
     def scores(self, recent: jax.Array) -> jax.Array:
         """float32[...]: what a kind is worth, from its `recent` sums [..., 3]."""
-        episodes, successes, predicted = jnp.unstack(recent, axis=-1)
-        success, expected = ((total + PRIOR) / (episodes + 2 * PRIOR) for total in (successes, predicted))
-        # The head lags behind the policy, so beating it is progress. The root magnifies a rise from near zero.
-        progress = jnp.maximum(jnp.sqrt(success) - jnp.sqrt(expected), 0)
-        need = jnp.maximum(1 - success, 0) ** 1.5
-        return jnp.sqrt(success + self.hope) * (need + self.review) * (1 + self.progress_weight * need * progress)
+        success = (recent[..., 1] + PRIOR) / (recent[..., 0] + 2 * PRIOR)
+        return jnp.sqrt(success + self.hope) * (jnp.maximum(1 - success, 0) ** 1.5 + self.review)
 
     def distribution(self, state: ProgressState, context: Context) -> Distribution:
-        weight = normalized(state.base * self.scores(state.recent[state.kind]))
-        return with_uniform_rest(state.index, weight, state.competence)
+        kind, text_kind = self.kinds(state), state.cell // CELLS_PER_TEXT
+        even = state.filled / (jnp.zeros(KINDS).at[kind].add(1, mode="drop")[kind] + SMALL_KIND)
+        even /= jnp.zeros(TEXT_KINDS).at[text_kind].add(even)[text_kind] + 1  # kinds of like text split one share
+        value = jnp.where(self.leads(state), ENOUGH_VALUE, jnp.clip(state.value, 0, ENOUGH_VALUE))
+        weight = even * (value + CHANCES[0]) ** self.promise * self.scores(state.recent[kind])
+        return with_uniform_rest(state.index, normalized(weight), state.competence)
 
     def draw(self, state: ProgressState, context: Context, key: jax.Array, count: int) -> Draws:
         slot_key, uniform_key = jax.random.split(key)
         slot = weighted_draw(slot_key, self.distribution(state, context).probability, count)
-        anywhere, pooled = jax.random.randint(uniform_key, (count,), 0, context.goals.size), state.base.any()
-        index, kind = jnp.where(pooled, state.index[slot], anywhere), jnp.where(pooled, state.kind[slot], NO_KIND)
-        return Draws(index, state.competence[slot], kind)
+        anywhere = jax.random.randint(uniform_key, (count,), 0, context.goals.size)
+        index = jnp.where(state.filled.any(), state.index[slot], anywhere)
+        return Draws(index, state.competence[slot], self.kinds(state)[slot])
 
     def observe(self, state: ProgressState, context: Context, episodes: Episodes) -> ProgressState:
         ended, kind, slot = episodes.ended[:, None], episodes.source, episodes.index % self.pool_size
+        pooled = state.filled[slot] & (state.index[slot] == episodes.index)
         if kind is None:  # another drew the goals, so only those in the pool have a kind
-            kind = jnp.where((state.index[slot] == episodes.index) & (state.base[slot] > 0), state.kind[slot], NO_KIND)
+            kind = jnp.where(pooled, self.kinds(state)[slot], NO_KIND)
         outcomes = ended * jnp.stack([jnp.ones(len(ended)), episodes.success, episodes.expected], axis=1)
-        recent = (state.recent * 0.5 ** (1 / self.half_life)).at[kind].add(outcomes, mode="drop")
-        practice = state.practice.at[_words(context, context.goals.at(episodes.index))].add(1.0 * ended, mode="drop")
-        return state._replace(recent=recent, practice=practice)
+        won = state.ahead.at[slot].max(pooled & episodes.ended & episodes.success)
+        practised = _words(context, context.goals.at(episodes.index))
+        if episodes.news is not None:
+            state = state._replace(sightings=state.sightings.at[_buckets(episodes.news)].add(1, mode="drop"))
+        return state._replace(
+            ahead=won & (state.competence < CAUGHT_UP),
+            recent=(state.recent * 0.5 ** (1 / self.half_life)).at[kind].add(outcomes, mode="drop"),
+            practice=state.practice.at[practised].add(1.0 * ended, mode="drop"),
+        )
 
     def refresh(self, state: ProgressState, context: Context, key: jax.Array) -> ProgressState:
         early = jnp.isin(context.updates, jnp.array(EARLY_REFRESHES))
@@ -123,7 +149,7 @@ class Progress(Curriculum):
         return miss[("competence" in self.kinds_by) * _chance_bin(competence, AXES["competence"])]
 
     def goals_changed(self, state: ProgressState, context: Context, kept: jax.Array, key: jax.Array) -> ProgressState:
-        fresh = self.init(context, key)._replace(practice=state.practice)
+        fresh = self.init(context, key)._replace(practice=state.practice, sightings=state.sightings)
         return jax.tree.map(partial(jnp.where, kept > 0), state, fresh)
 
     def goals_scored(self, goals: GoalSpace) -> int:
@@ -133,22 +159,25 @@ class Progress(Curriculum):
         scan_key, keep_key = jax.random.split(key)
         index, text_kind, found, frequency = self._search(state.frequency, context, scan_key)
         stays = self.distribution(state, context).probability * KEPT * self.pool_size
-        stays = jax.random.uniform(keep_key, stays.shape) < jnp.where(found, stays, state.base > 0)
-        index, filled = jnp.where(stays, state.index, index), found | stays
-        text_kind = jnp.where(stays, state.kind // (KINDS // TEXT_KINDS), text_kind)
+        stays = jax.random.uniform(keep_key, stays.shape) < jnp.where(found, stays, state.filled)
+        index, cell = jnp.where(stays, state.index, index), jnp.where(stays, state.cell // CELLS_PER_TEXT, text_kind)
 
         rows = context.goals.at(index)
-        competence = context.predict(rows, False)
+        competence, words = context.predict(rows, False), _words(context, rows)
         value = context.value(rows) if context.value else jnp.ones_like(competence)
-        kind = text_kind
         for name, chance in (("competence", competence), ("value", value)):
-            kind = kind * AXES[name] + (name in self.kinds_by) * _chance_bin(chance, AXES[name])
-
-        crowd = jnp.zeros(KINDS).at[kind].add(1.0 * filled)
-        splits = (crowd / (crowd + SMALL_KIND)).reshape(TEXT_KINDS, -1).sum(axis=1)
-        even = filled / (crowd[kind] + SMALL_KIND) / (splits[text_kind] + 1) ** SPLIT_POWER
-        base = even * (jnp.clip(value, 0, ENOUGH_VALUE) + CHANCES[0]) ** self.promise
-        return state._replace(index=index, kind=kind, base=base, competence=competence, frequency=frequency)
+            cell = cell * AXES[name] + (name in self.kinds_by) * _chance_bin(chance, AXES[name])
+        place = frequency.at[words].get(mode="fill", fill_value=jnp.inf).argmin(axis=1)
+        return state._replace(
+            index=index,
+            filled=found | stays,
+            cell=cell,
+            competence=competence,
+            value=value,
+            ahead=state.ahead & (index == state.index) & (competence < CAUGHT_UP),
+            rarest=words[jnp.arange(self.pool_size), place],
+            frequency=frequency,
+        )
 
     def _search(self, frequency: jax.Array, context: Context, key: jax.Array) -> tuple[jax.Array, ...]:
         """Read many goals' text, which costs far less than scoring it, and pick one for each slot, rare kinds first.
@@ -181,7 +210,10 @@ class Progress(Curriculum):
 
 def _words(context: Context, rows: jax.Array) -> jax.Array:
     """int32[goals, length]: the bucket of each token of the goals' prompts, filled with BUCKETS."""
-    tokens = context.tokens(rows) if context.tokens else jnp.zeros((len(rows), 1), jnp.int32)
+    return _buckets(context.tokens(rows) if context.tokens else jnp.zeros((len(rows), 1), jnp.int32))
+
+
+def _buckets(tokens: jax.Array) -> jax.Array:
     return jnp.where(tokens == PAD, BUCKETS, tokens % BUCKETS)
 
 

@@ -223,7 +223,7 @@ def study(
         seeds: How many for each arm. None is the study's own, from 3 to 10.
         episodes: The length of each run. None is the study's own.
         preset: The preset under the study's settings, such as paper. None is the study's own.
-        first_seed: The defaults were chosen on seeds under 201 and from 1000 on.
+        first_seed: No default was chosen on seeds 201 to 300.
         settings: A TOML file with a sweep's tables [base], for every run, and [slurm].
         launcher: Train on this machine, or submit jobs as the [slurm] table says.
         wait: Stay until the Slurm jobs of every stage have ended.

@@ -113,6 +113,7 @@ def _task_section(name: str, task: Results, shown: Mapping[str, str]) -> Section
             "curriculum": shown[method],
             "success over training": task.rate(method, learning.area),
             f"minus {UNIFORM}": task.gap(method, UNIFORM, learning.area),
+            f"minus {DEFAULT}": task.gap(method, DEFAULT, learning.area),
             "at the end": task.rate(method, lambda record: learning.success(record)[-1]),
         }
         wasted = task.rate(method, mean("impossible"), ".2f")

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from magellax.engine.curricula import Context, Episodes, Progress
+from magellax.engine.curricula.progress import NO_KIND
 from magellax.engine.testing import probabilities
 from magellax.envs import GoalProduct
 from magellax.models import PAD
@@ -37,9 +38,9 @@ def share_of_first(curriculum, state, seen):
     return probabilities(curriculum.distribution(state, seen), GOALS)[FIRST].sum()
 
 
-def outcomes(index, success, expected, source=None):
-    index = jnp.array(index)
-    return Episodes(index >= 0, index, jnp.full(len(index), expected), jnp.array(success), None, None, source)
+def outcomes(index, success, expected, source=None, news=None):
+    index, expected = jnp.array(index), jnp.full(len(index), expected)
+    return Episodes(index >= 0, index, expected, jnp.array(success), None, None, source, news)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def outcomes(index, success, expected, source=None):
     [
         ("competence", {"competence": np.where(FIRST, 0.5, 0.01)}, 1),
         ("value", {"value": np.where(FIRST, 0.9, 0.06)}, 1),
-        ("length", {"words": np.where(FIRST[:, None], [1, PAD], [1, 2])}, ((1 + 10 / 12) / (1 + 2 / 4)) ** 0.8),
+        ("length", {"words": np.where(FIRST[:, None], [1, PAD], [1, 2])}, (1 + 10 / 12) / (1 + 2 / 4)),
     ],
 )
 def test_a_rare_kind_gets_nearly_the_share_of_a_common_one(axis, known, split):
@@ -62,22 +63,51 @@ def test_the_critic_starves_the_hopeless():
     assert_allclose(share_of_first(curriculum, refreshed(curriculum, seen), seen), 2 * 4 / (2 * 4 + 10), rtol=1e-5)
 
 
-def test_a_kind_scores_by_its_success_its_need_and_its_progress():
-    curriculum = Progress(hope=0.13, review=0.088, progress_weight=5.0)
-    # With the prior, each has a success of 0.36. The predictions are 0.36, 0.16 and 0.64.
-    recent = jnp.array([[9.4, 3.3, 3.3], [9.4, 3.3, 1.3], [9.4, 3.3, 6.1]])
-    plain = 0.7 * (0.512 + 0.088)
-    assert_allclose(curriculum.scores(recent), [plain, plain * (1 + 5 * 0.512 * (0.6 - 0.4)), plain], rtol=1e-5)
+def test_a_kind_scores_by_its_success_and_its_need():
+    # With the prior, its success is 0.36.
+    assert_allclose(Progress(hope=0.13, review=0.088).scores(jnp.array([9.4, 3.3, 1.3])), 0.7 * 0.6, rtol=1e-5)
+
+
+def test_a_win_that_the_head_did_not_expect_sets_a_goal_apart_until_the_head_catches_up():
+    curriculum, seen = SMALL.replace(kinds_by=()), context(np.where(np.arange(12) == 3, 0.6, 0.1), value=0.0)
+    played = outcomes([0, 1, 2, 3, 21], [True, True, False, True, True], 0.1, jnp.full(5, NO_KIND))  # 21 is not pooled
+    state = curriculum.observe(refreshed(curriculum, seen), seen, played)
+    assert np.flatnonzero(curriculum.leads(state)).tolist() == [0, 1]
+    odds = (2 / 4) / (10 / 12) * 51**0.6  # the critic's low value no longer counts against them
+    assert_allclose(share_of_first(curriculum, state, seen), odds / (1 + odds), rtol=1e-5)
+    assert_allclose(share_of_first(curriculum.replace(leads_by=("news",)), state, seen), 2 / 12, rtol=1e-5)
+    later = curriculum.refresh(state, context(np.where(np.arange(12) == 0, 0.6, 0.4)), KEY)
+    assert np.flatnonzero(curriculum.leads(later)).tolist() == [1]
+
+
+def test_a_goal_that_takes_a_leads_slot_is_no_lead():
+    curriculum, seen = Progress(pool_size=4), context()
+    state = refreshed(curriculum, seen)
+    state = curriculum.observe(state, seen, outcomes(state.index, [True] * 4, 0.1))
+    later = curriculum.refresh(state, seen, jax.random.key(1))
+    kept = later.index == state.index
+    assert 0 < kept.sum() < 4 and (curriculum.leads(later) == kept).all()
+
+
+def test_a_goal_is_news_from_the_first_sight_of_its_rarest_word_until_that_is_familiar():
+    seen = context(words=np.stack([np.ones(12, int), 10 + np.arange(12)], axis=1))
+    state, sight = refreshed(SMALL, seen), jnp.array([[1, 14, PAD]])
+    assert not SMALL.leads(state).any()
+    state = SMALL.observe(state, seen, outcomes([-1], [False], 0.1, news=sight))
+    assert np.flatnonzero(SMALL.leads(state)).tolist() == [4]
+    assert not SMALL.replace(leads_by=("progress",)).leads(state).any()
+    state = SMALL.observe(state, seen, outcomes([-1] * 49, [False] * 49, 0.1, news=jnp.tile(sight, (49, 1))))
+    assert not SMALL.leads(state).any()
 
 
 def test_outcomes_count_for_the_kind_that_they_were_drawn_from_and_fade():
     curriculum, seen = SMALL.replace(half_life=1.0), context(np.where(FIRST, 0.5, 0.01))
     state = refreshed(curriculum, seen)
     draws = curriculum.draw(state, seen, KEY, 64)
-    assert (draws.source == state.kind[draws.index]).all() and len(set(draws.source.tolist())) == 2
-    rare, common = state.kind[0], state.kind[5]
+    assert (draws.source == curriculum.kinds(state)[draws.index]).all() and len(set(draws.source.tolist())) == 2
+    rare, common = curriculum.kinds(state)[np.array([0, 6])]
     state = curriculum.observe(state, seen, outcomes([5, 5, -1], [True, False, True], 0.25, jnp.full(3, rare)))
-    state = curriculum.observe(state, seen, outcomes([5], [True], 0.5))  # as a watcher sees it
+    state = curriculum.observe(state, seen, outcomes([6], [True], 0.5))  # as a watcher sees it
     assert state.recent[rare].tolist() == [1, 0.5, 0.25] and state.recent[common].tolist() == [1, 1, 0.5]
 
 
@@ -117,9 +147,11 @@ def test_added_goals_keep_what_is_known_and_new_ones_keep_only_the_practised_wor
     state = SMALL.observe(refreshed(SMALL, seen), seen, outcomes([5], [True], 0.5))
     extended, replaced = (SMALL.goals_changed(state, seen, jnp.int32(kept), KEY) for kept in (12, 0))
     assert all(map(np.array_equal, extended, state)) and state.recent.any()
-    assert not replaced.base.any() and not replaced.recent.any() and replaced.practice.sum() == 2
+    assert not replaced.filled.any() and not replaced.recent.any() and replaced.practice.sum() == 2
 
 
-def test_an_unknown_axis_is_refused():
+def test_an_unknown_axis_or_lead_is_refused():
     with pytest.raises(ValueError, match="has 'colour'; choose among length, rarity, competence, value"):
         Progress(kinds_by=("colour",)).check(GOALS)
+    with pytest.raises(ValueError, match="leads_by has 'luck'; choose among progress, news"):
+        Progress(leads_by=("luck",)).check(GOALS)

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from magellax.engine import AgentSettings
+from magellax.engine import AgentSettings, RolloutSettings
 from magellax.engine.agent import Network
-from magellax.engine.collectors import Actor
+from magellax.engine.collectors import Actor, Episodic, GoalSource
 from magellax.engine.collectors.episodic import reset_batch, roll_out
 from magellax.engine.curricula import Draws
 from magellax.envs import GoalList, Text
+from magellax.models import PAD
 from tests.engine.toy import BACKBONE, ENV, FROZEN, build
 
 KEY = jax.random.key(0)
@@ -40,6 +41,18 @@ def test_episodes_report_their_own_goal_expectation_and_advantage():
     assert rollout.outcome.truncated.ravel().tolist() == [0, 0, 0, 0, 0, 1]
     # The text that ended an episode is kept, though the next step reads a new goal.
     assert rollout.next_text.prompt[1, 0].tolist() == [3, 4, 10] and rollout.text.prompt[2, 0].tolist() == [2, 5, 0]
+
+
+def test_a_steps_news_is_what_it_changed_in_the_prompt_and_never_the_next_goal():
+    """Each episode has three steps, of which the first adds a word."""
+    agent = build(agent=AgentSettings(critic_layers=())).agent
+    policy = Network(BACKBONE.init_adapters(FROZEN, KEY), HEAD)
+    actor = Actor(ENV, agent, RolloutSettings(envs=2, steps=4), policy, None, lambda critic: critic)
+    source = GoalSource(GoalList.of([[0, 0]]), lambda key, count: Draws(jnp.zeros(count, int), jnp.zeros(count)), False)
+    _, experience = jax.jit(lambda: Episodic().collect(Episodic().init(actor, source, KEY), actor, source, KEY))()
+    news = experience.episodes.news
+    again = list(BACKBONE.encode("again"))
+    assert [row[row != PAD].tolist() for row in np.asarray(news)] == [again] * 2 + [[]] * 4 + [again] * 2
 
 
 @pytest.mark.parametrize("critic", ["candidate", "pair"])
