@@ -19,6 +19,7 @@ from magellax.engine.curricula.base import (
 )
 from magellax.engine.settings import static, traced
 from magellax.envs import GoalSpace
+from magellax.envs.draws import mix
 from magellax.models import PAD
 from magellax.models.device import bounded_loop
 
@@ -44,7 +45,7 @@ NO_KIND = KINDS  # of a uniform draw
 
 
 class ProgressState(NamedTuple):
-    index: jax.Array  # type: ignore[assignment]  # int32[pool]: goal i can only be in slot i % pool
+    index: jax.Array  # type: ignore[assignment]  # int32[pool]: each goal has one slot that it can be in
     filled: jax.Array  # bool[pool]
     cell: jax.Array  # int32[pool]: the goal's bins on `AXES`, as one number
     competence: jax.Array  # float32[pool]
@@ -54,7 +55,7 @@ class ProgressState(NamedTuple):
     recent: jax.Array  # float32[KINDS, 3]: decayed sums of episodes, successes and predicted successes
     frequency: jax.Array  # float32[BUCKETS]: how often each token occurs in a goal
     practice: jax.Array  # float32[BUCKETS]: how often each token has occurred in the goal of an episode
-    sightings: jax.Array  # float32[BUCKETS]: how often a step has brought each token into view
+    sightings: jax.Array  # float32[BUCKETS]: how often each token has been in a step's news
 
 
 class Progress(Curriculum):
@@ -116,7 +117,7 @@ class Progress(Curriculum):
         return Draws(index, state.competence[slot], self.kinds(state)[slot])
 
     def observe(self, state: ProgressState, context: Context, episodes: Episodes) -> ProgressState:
-        ended, kind, slot = episodes.ended[:, None], episodes.source, episodes.index % self.pool_size
+        ended, kind, slot = episodes.ended[:, None], episodes.source, self._slot(episodes.index)
         pooled = state.filled[slot] & (state.index[slot] == episodes.index)
         if kind is None:  # another drew the goals, so only those in the pool have a kind
             kind = jnp.where(pooled, self.kinds(state)[slot], NO_KIND)
@@ -137,7 +138,10 @@ class Progress(Curriculum):
 
     def uncertainty(self, state: ProgressState, context: Context, rows: jax.Array) -> jax.Array:
         """The head knows nothing of unpractised words, and cannot be sure while it still moves or misses."""
-        novelty = _mean_over_words(1 / (1 + state.practice), _words(context, rows))
+        # Words count by their information, so that a long template does not hide a new one.
+        words, information = _words(context, rows), 1e-3 - jnp.log(jnp.clip(state.frequency, 1e-5, 1))
+        unpractised = _mean_over_words(information / (1 + state.practice), words)
+        novelty = unpractised / jnp.maximum(_mean_over_words(information, words), 1e-9)
         competence = context.predict(rows, False)
         drift = competence - context.predict(rows, True)
         return jnp.minimum(jnp.sqrt(novelty + drift**2 + self.misses(state.recent, competence) ** 2), 0.5)
@@ -154,6 +158,11 @@ class Progress(Curriculum):
 
     def goals_scored(self, goals: GoalSpace) -> int:
         return 2 * self.pool_size
+
+    def _slot(self, index: jax.Array) -> jax.Array:
+        """Each pool's worth of goals is rotated by a hash, or a column of a grid could share a few slots."""
+        lap, place = jnp.divmod(index.astype(jnp.uint32), self.pool_size)
+        return ((place + mix(lap) % self.pool_size) % self.pool_size).astype(jnp.int32)
 
     def _rescored(self, state: ProgressState, context: Context, key: jax.Array) -> ProgressState:
         scan_key, keep_key = jax.random.split(key)
@@ -202,7 +211,7 @@ class Progress(Curriculum):
 
         # An exponential race: a goal wins its slot in inverse proportion to the size of its kind.
         time = jax.random.exponential(race_key, index.shape) * jnp.bincount(kind, length=TEXT_KINDS)[kind]
-        slot = index % self.pool_size
+        slot = self._slot(index)
         first = time == jnp.full(self.pool_size, jnp.inf).at[slot].min(time)[slot]
         winner = jnp.full(self.pool_size, -1).at[slot].max(jnp.where(first, jnp.arange(len(index)), -1))
         return index[winner], kind[winner], winner >= 0, counts / len(index)

@@ -125,6 +125,29 @@ def test_a_few_odd_goals_are_found_among_far_more_than_the_pool_holds(rare):
     assert np.count_nonzero(odd) >= 12 and odd.sum() > 0.4
 
 
+@pytest.mark.parametrize("columns", [255, 256, 2048])
+def test_a_rare_column_of_a_grid_is_pooled_whatever_the_grids_width(columns):
+    def tokens(rows):
+        return jnp.where(rows[:, 1:] == 7, jnp.array([1, PAD]), jnp.array([1, 2]))
+
+    curriculum, goals = Progress(pool_size=256), GoalProduct((30, columns))
+    seen = Context(goals, 32, True, 4, lambda rows, old: jnp.full(len(rows), 0.1), None, None, None, None, tokens)
+    state, refresh = curriculum.init(seen, KEY), jax.jit(lambda state, key: curriculum.refresh(state, seen, key))
+    for key in jax.random.split(KEY, 12):
+        state = refresh(state, key)
+    assert (goals.at(state.index)[:, 1] == 7).sum() >= 20
+
+
+@pytest.mark.parametrize("template", [2, 400])
+def test_a_long_template_does_not_hide_an_unpractised_word(template):
+    def tokens(rows):
+        return jnp.column_stack([jnp.tile(100 + jnp.arange(template), (len(rows), 1)), rows])
+
+    seen = context(1.0)._replace(tokens=tokens)
+    state = SMALL.observe(refreshed(SMALL, seen), seen, outcomes([5] * 399, [True] * 399, 1.0))
+    assert_allclose(SMALL.uncertainty(state, seen, jnp.array([[5], [50]])), [0.05, 0.5], rtol=1e-4)
+
+
 def test_uncertainty_is_wide_for_an_unpractised_word_and_for_a_moving_prediction():
     words = np.where(np.arange(12)[:, None] == 11, [1, 9], [1, 2])
     seen = context(1.0, words=words, old=np.where(FIRST, 0.8, 1.0))
