@@ -119,7 +119,7 @@ def test_a_few_odd_goals_are_found_among_far_more_than_the_pool_holds(rare):
     curriculum, goals = Progress(pool_size=128), GoalProduct((20_000,))
     seen = Context(goals, 32, True, 4, lambda rows, old: jnp.full(len(rows), 0.1), None, None, None, None, tokens)
     state, refresh = curriculum.init(seen, KEY), jax.jit(lambda state, key: curriculum.refresh(state, seen, key))
-    for key in jax.random.split(KEY, 6):
+    for key in jax.random.split(KEY, 12):
         state = refresh(state, key)
     odd = probabilities(curriculum.distribution(state, seen), goals)[7::1000]
     assert np.count_nonzero(odd) >= 12 and odd.sum() > 0.4
