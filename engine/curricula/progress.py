@@ -1,4 +1,4 @@
-"""The default curriculum: it sorts goals into kinds without labels, and sets apart those that are making progress."""
+"""The default curriculum: it sorts goals into kinds without labels, and sets apart those that seem within reach."""
 
 import math
 from functools import partial
@@ -59,7 +59,7 @@ class ProgressState(NamedTuple):
 
 
 class Progress(Curriculum):
-    """Gives a rare kind of goal as much as a common one. Goals that are being learned form kinds of their own."""
+    """Gives a rare kind of goal as much as a common one. Goals that seem within reach form kinds of their own."""
 
     pool_size: int = static(2048, high=32_768)
     """Goals that the model scores at each refresh."""
@@ -72,7 +72,7 @@ class Progress(Curriculum):
     hope: float = traced(0.01, low=1e-6, high=1)
     """This is added to a kind's success, so that one that always fails keeps some draws."""
     review: float = traced(0.1, low=1e-6)
-    """This is added to a kind's need, so that a mastered one keeps some draws."""
+    """This is added to a kind's (1 - success) ** 1.5, so that a mastered one keeps some draws."""
     promise: float = traced(0.6, high=4)
     """Unless a goal is a lead, its weight is multiplied by the critic's value to this power, to starve the hopeless."""
 
