@@ -104,14 +104,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learner": "rehearsal",
         "episodes": 300_000,
     },
-    "self-regulated": {
-        "model": "small",
-        "backbone.mup": False,  # its rates were tuned at this size
-        "curriculum": "self-regulated",
-        "learner": "rehearsal",
-        "goals": "500",
-        "episodes": 100_000,
-    },
+    "self-regulated": {**_DEFAULT, "curriculum": "self-regulated", "goals": "500"},
     # Gaven et al., 2025. Values are written out even where they are the defaults, which are free to change.
     "paper": {
         "model": "google/flan-t5-base",

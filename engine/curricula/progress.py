@@ -1,6 +1,7 @@
 """The default curriculum: it sorts goals into kinds without labels, and sets apart those that seem within reach."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ FAMILIAR = 50  # the sightings after which a word is no longer news
 KEPT = 0.25  # the most of a pool that stays for the next
 PRIOR = 0.3  # episodes of each outcome, which make an untried kind look worth trying
 NO_KIND = KINDS  # of a uniform draw
+
+Candidates = Callable[[jax.Array, int], jax.Array]  # (key, count) to a sample of goals, int32[count]
 
 
 class ProgressState(NamedTuple):
@@ -132,9 +135,13 @@ class Progress(Curriculum):
             practice=state.practice.at[practised].add(1.0 * ended, mode="drop"),
         )
 
-    def refresh(self, state: ProgressState, context: Context, key: jax.Array) -> ProgressState:
-        early = jnp.isin(context.updates, jnp.array(EARLY_REFRESHES))
-        return jax.lax.cond(context.refresh_due | early, lambda: self._rescored(state, context, key), lambda: state)
+    def refresh(
+        self, state: ProgressState, context: Context, key: jax.Array, candidates: Candidates | None = None
+    ) -> ProgressState:
+        """The pool is filled from `candidates`, by default all goals."""
+        candidates = candidates or (lambda key, count: jax.random.randint(key, (count,), 0, context.goals.size))
+        due = context.refresh_due | jnp.isin(context.updates, jnp.array(EARLY_REFRESHES))
+        return jax.lax.cond(due, lambda: self._rescored(state, context, key, candidates), lambda: state)
 
     def uncertainty(self, state: ProgressState, context: Context, rows: jax.Array) -> jax.Array:
         """The head knows nothing of unpractised words, and cannot be sure while it still moves or misses."""
@@ -164,9 +171,11 @@ class Progress(Curriculum):
         lap, place = jnp.divmod(index.astype(jnp.uint32), self.pool_size)
         return ((place + mix(lap) % self.pool_size) % self.pool_size).astype(jnp.int32)
 
-    def _rescored(self, state: ProgressState, context: Context, key: jax.Array) -> ProgressState:
+    def _rescored(self, state: ProgressState, context: Context, key: jax.Array, sample: Candidates) -> ProgressState:
         scan_key, keep_key = jax.random.split(key)
-        index, text_kind, found, frequency = self._search(state.frequency, context, scan_key)
+        index_key, race_key = jax.random.split(scan_key)
+        index = sample(index_key, SCANS * self.pool_size).reshape(SCANS, -1)
+        index, text_kind, found, frequency = self._search(index, state.frequency, context, race_key)
         stays = self.distribution(state, context).probability * KEPT * self.pool_size
         stays = jax.random.uniform(keep_key, stays.shape) < jnp.where(found, stays, state.filled)
         index, cell = jnp.where(stays, state.index, index), jnp.where(stays, state.cell // CELLS_PER_TEXT, text_kind)
@@ -188,13 +197,13 @@ class Progress(Curriculum):
             frequency=frequency,
         )
 
-    def _search(self, frequency: jax.Array, context: Context, key: jax.Array) -> tuple[jax.Array, ...]:
+    def _search(
+        self, index: jax.Array, frequency: jax.Array, context: Context, key: jax.Array
+    ) -> tuple[jax.Array, ...]:
         """Read many goals' text, which costs far less than scoring it, and pick one for each slot, rare kinds first.
 
         Returns each slot's goal, its text's kind and whether it has one, and then the new frequency of each token.
         """
-        index_key, race_key = jax.random.split(key)
-        index = jax.random.randint(index_key, (SCANS, self.pool_size), 0, context.goals.size)
         surprise = 1 / (frequency + 1 / index.size)
 
         def read(counts: jax.Array, index: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -210,11 +219,16 @@ class Progress(Curriculum):
         kind = ("length" in self.kinds_by) * length * AXES["rarity"] + ("rarity" in self.kinds_by) * rarity
 
         # An exponential race: a goal wins its slot in inverse proportion to the size of its kind.
-        time = jax.random.exponential(race_key, index.shape) * jnp.bincount(kind, length=TEXT_KINDS)[kind]
+        time = jax.random.exponential(key, index.shape) * jnp.bincount(kind, length=TEXT_KINDS)[kind]
         slot = self._slot(index)
         first = time == jnp.full(self.pool_size, jnp.inf).at[slot].min(time)[slot]
         winner = jnp.full(self.pool_size, -1).at[slot].max(jnp.where(first, jnp.arange(len(index)), -1))
         return index[winner], kind[winner], winner >= 0, counts / len(index)
+
+
+def familiarity(known: jax.Array, context: Context, rows: jax.Array) -> jax.Array:
+    """float32[goals]: the share of each goal's tokens that are among `known`, which is bool[BUCKETS]."""
+    return _mean_over_words(known, _words(context, rows))
 
 
 def _words(context: Context, rows: jax.Array) -> jax.Array:

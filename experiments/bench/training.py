@@ -60,9 +60,8 @@ def step_speed(name: str) -> Iterator[Result]:
 
 
 def regulation_cost(name: str) -> Iterator[Result]:
-    """Time the self-regulated agent, with its audit log, against `frontier`."""
-    run = Stepper(reference_run({"curriculum": "self-regulated", "curriculum.pool_size": 1280}))
-    peer = Stepper(reference_run())
+    """Time the self-regulated agent, with its audit log, against the default curriculum that it is built on."""
+    run, peer = (Stepper(make_config("default", {"curriculum": one})) for one in ("self-regulated", "progress"))
     run.advance(run.period - 1)  # so that each timing ends with a reflection
     with tempfile.TemporaryDirectory() as folder:
         audit = Audit(run.engine, RunFolder(Path(folder)), {})

@@ -281,8 +281,8 @@ def explain_unknown(name: str, chosen: Mapping[str, Any]) -> str:
     role = {"curriculum": "curriculum", "learner": "learner", "backbone": "model"}.get(group)
     if (current := migration.setting_name(name, writes="learner.max_tokens" in known)) != name:
         return f"there is no setting {name} here; it is named {current}"
-    if name == "curriculum.planner" and chosen["curriculum"] == "self-regulated":
-        return f"there is no setting {name}: side-by-side is the only planner, as bandits was removed; leave it out"
+    if migration.is_removed(name, chosen):
+        return f"there is no setting {name}, as self-regulated now draws its goals as progress does; leave it out"
     if name == "rollout.steps":
         return f"the worlds of {chosen['env']} are played whole, so there is no setting {name}; leave it out"
     if grouped := [other for other in known if other.endswith(f".{name}")]:

@@ -8,14 +8,6 @@ from magellax.experiments.statistics import Estimate
 
 Entry = Mapping[str, Any]
 
-_STRATEGIES = {
-    "explore": "explore",
-    "progress": "follow progress",
-    "follow_up": "follow up surprises",
-    "review": "review old skills",
-}
-_FACTORS = {"learning_rate": "learning rate", "rehearsal_share": "rehearsal share"}
-
 
 def regulation(entries: Sequence[Entry]) -> list[Section]:
     """The sections on an audit log. An empty one has none."""
@@ -56,33 +48,35 @@ def sentences(entry: Entry, before: Entry | None) -> list[str]:
         said.append(
             f"Its share of control {verb} from {had:.0%} to {has:.0%}, with a calibration error of {error:.0%}."
         )
-    said.append(_plan(entry) if has else "Apart from any probes, it does not choose its practice.")
+    said.append(_plan(entry))
     if proposed := entry["proposed"]:
         said.append(f'It added {len(proposed)} goal{"s" * (len(proposed) > 1)}, such as "{proposed[0]}".')
     return said + [f"The run stopped at the {entry['stopped']} alarm, as it was told to."] * bool(entry["stopped"])
 
 
 def _plan(entry: Entry) -> str:
-    shares = ", ".join(f"{entry['shares'][name]:.0%} to {words}" for name, words in _STRATEGIES.items())
-    changed = [f"{x:.2f} times the {_FACTORS[name]}" for name, x in entry["factors"].items() if round(x, 2) != 1]
+    shares = ", ".join(f"{share:.0%} {_spaced(name)}" for name, share in entry["shares"].items() if round(share, 2))
+    changed = [f"{x:.2f} times the {_spaced(name)}" for name, x in entry["factors"].items() if round(x, 2) != 1]
     factors = f", at {' and '.join(changed)}" if changed else ""
-    return f"After progress of {entry['measured']['progress']:+.3f}, it gave {shares}{factors}."
+    return f"After progress of {entry['measured']['progress']:+.3f}, its strategies were {shares}{factors}."
+
+
+def _spaced(name: str) -> str:
+    return name.replace("_", " ")
 
 
 def alarm_words(name: str, entry: Entry) -> str:
     now, barred = entry["measured"], dict.fromkeys(entry["barred"], " Its bounds rule out the usual response.")
     return {
-        "miscalibration": f"Alarm, miscalibration: its predictions were off by {now['calibration_error']:.0%}. "
-        f"Its trust in the estimator is now {entry['trust']:.0%}.",
+        "miscalibration": f"Alarm, miscalibration: its predictions were off by {now['calibration_error']:.0%}.",
         "stagnation": f"Alarm, stagnation: no progress in {now['stalled']} reflections, with {now['unmastered']:.0%} "
-        "of the goals that it has reached still unmastered. It forgot what each strategy was worth."
-        + barred.get("explore", ""),
+        f"of the goals within its reach still unmastered.{barred.get('explore', '')}",
         "forgetting": f"Alarm, forgetting: it reached {now['retest_success']:.0%} of {now['retests']:.0f} goals that "
         f"it had mastered.{barred.get('review', '')}",
         "proxy": f"Alarm, proxy: the training return rose by {now['return_rise']:.2f}, and success on fresh probes by "
         f"{now['probe_rise']:.2f}. From here on it learns from success alone.",
-        "change": "Alarm, change: it has been failing at goals that it was sure of, so the world may have changed. "
-        "It forgot what each strategy was worth, and will give up goals that it can no longer solve.",
+        "change": "Alarm, change: it fails at goals that it was sure of, or their words are new, so the world may have "
+        f"changed, or its policy got worse.{barred.get('explore', '')}",
     }[name]
 
 
@@ -92,17 +86,17 @@ def _words(value: Any) -> str:
 
 def _charts(reflections: Sequence[Entry]) -> Row:
     at = [entry["episodes"] for entry in reflections]
-    control = [Series(name, points(at, [entry[name] for entry in reflections])) for name in ("autonomy", "trust")]
+    control = Series("autonomy", points(at, [entry["autonomy"] for entry in reflections]))
     errors = [entry["measured"]["calibration_error"] for entry in reflections]
     # A plan holds from its reflection to the next, and a stack draws each value up to its point.
     plans = [
-        Series(words, points(at[1:], [entry["shares"][name] * entry["autonomy"] for entry in reflections[:-1]]))
-        for name, words in _STRATEGIES.items()
+        Series(_spaced(name), points(at[1:], [entry["shares"].get(name, 0) for entry in reflections[:-1]]))
+        for name in dict.fromkeys(name for entry in reflections for name in entry["shares"])
     ]
     goals, x = Series("Goals in its set", points(at, [entry["goals"] for entry in reflections])), (at[0], at[-1])
     charts = [
-        Chart("Control", [*control, Series("calibration error", points(at, errors))], "share", x=x, y=(0, 1)),
-        Chart("Strategies", plans, "share of draws", note="the rest is not its choice", kind="stack", x=x, y=(0, 1)),
+        Chart("Control", [control, Series("calibration error", points(at, errors))], "share", x=x, y=(0, 1)),
+        Chart("Strategies", plans, "weight", kind="stack", x=x, y=(0, 1)),
         Chart(goals.name, [goals], "goals", x=x),
     ]
     return Row(charts)

@@ -4,7 +4,7 @@ The device keeps only its latest reflection, so the host's chunks end at each on
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -16,8 +16,8 @@ import numpy as np
 from magellax.engine import Engine, TrainState
 from magellax.engine.curricula import SelfRegulated
 from magellax.engine.curricula.descriptions import count_matches
-from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.settings import BOUNDS, FAILURES, STRATEGIES
+from magellax.engine.curricula.regulated import knowledge, practice, strategies
+from magellax.engine.curricula.regulated.settings import BOUNDS, FAILURES
 from magellax.engine.curricula.regulated.state import RegulatedState
 from magellax.engine.goal_change import apply_bounds
 from magellax.envs import GoalList, GoalSpace
@@ -55,10 +55,9 @@ class Audit(RunHook):
             warn(sentence)
         bounds = json.dumps({name: getattr(self.settings, name) for name in BOUNDS})
         new, old = json.loads(bounds), json.loads(self.notes.get("bounds") or "{}")
-        if old == new:
+        if not (changed := {name: new[name] for name in new if new[name] != old.get(name)}):
             return state
         can_vary = getattr(self.engine.env, "mutate", None) is not None and isinstance(state.goals, GoalList)
-        changed = {name: new[name] for name in new if new[name] != old.get(name)}
         entry = {"kind": "bounds", "bounds": changed, "matches": matches}
         self._add(state, entry | {"first": not old, "can_propose": can_vary and self.settings.proposal_room > 0})
         self.notes["bounds"] = bounds
@@ -91,7 +90,8 @@ class Audit(RunHook):
 
     def _reflection(self, state: TrainState) -> Entry:
         memory: RegulatedState
-        memory, decided = jax.device_get((state.curriculum, _decided(self.settings, state.curriculum, state.goals)))
+        decided = _decided(self.settings, self.engine.learner, state.curriculum, state.goals)
+        memory, decided = jax.device_get((state.curriculum, decided))
         inventory, format_goal = memory.inventory, self.engine.env.format_goal
         skills = [
             {
@@ -103,19 +103,21 @@ class Audit(RunHook):
             }
             for skill in np.flatnonzero(inventory.goals).tolist()
         ]
-        measured = memory.measured._asdict() | {"change_evidence": memory.portfolio.last_evidence}
+        measured = memory.measured._asdict() | {"change_evidence": memory.change.last_evidence}
+        measured |= {"familiar_words": memory.change.familiar}
         measured |= dict(zip(("return_rise", "success_rise", "probe_rise"), memory.monitor.rise, strict=True))
-        factors = {name: factor for name, factor in decided["factors"].items() if hasattr(self.engine.learner, name)}
+        shares, settings = _rounded(decided["shares"]), self.settings
         return {
             "kind": "reflection",
             "measured": _rounded(measured) | {"stalled": int(memory.monitor.stalled)},
             "failing": list(compress(FAILURES, decided["failing"])),
-            "strategy": STRATEGIES[decided["planned"].argmax()],
-            "barred": list(compress(STRATEGIES, ~decided["choosable"])),
-            "shares": _by_strategy(decided["shares"]),
-            "factors": _rounded(factors),
-            "worth": {"strategy": _by_strategy(decided["worth"])},
-            **_rounded({"autonomy": decided["autonomy"], "trust": memory.plan.trust}),
+            "strategy": max(shares, key=shares.__getitem__),
+            "barred": [
+                one for one in ("explore", "review") if not settings.autonomy_cap * getattr(settings, f"max_{one}")
+            ],
+            "shares": shares,
+            "factors": _rounded(decided["factors"]),
+            **_rounded({"autonomy": decided["autonomy"]}),
             "ignores_reward": bool(memory.plan.ignores_reward),
             "proposed": list(map(format_goal, memory.proposals.rows[memory.proposals.place >= 0])),
             "goals": int(state.goals.size),
@@ -124,25 +126,18 @@ class Audit(RunHook):
 
 
 @jax.jit
-def _decided(settings: SelfRegulated, memory: RegulatedState, goals: Any) -> dict[str, Any]:
+def _decided(settings: SelfRegulated, learner: Any, memory: RegulatedState, goals: Any) -> dict[str, Any]:
     """Compute the logged quantities from a state, with the functions that the training step uses."""
     inventory = memory.inventory
     earlier, skills = inventory.competence - inventory.trend, jnp.arange(settings.skills)
     return {
         "autonomy": practice.autonomy(settings, memory),
-        "planned": practice.planned_shares(settings, memory),
-        "shares": practice.practice_table(settings, memory).sum(axis=1),
-        "factors": settings.factors(memory),
-        "worth": practice.worth(memory),
+        "shares": strategies.weights(settings, memory.plan),
+        "factors": strategies.factors(settings, memory.plan, learner),
         "failing": memory.failing,
-        "choosable": settings.choosable,
         "uncertainty": knowledge.uncertainty(inventory.competence, earlier, skills, memory.evidence.skills),
         "examples": goals.at(inventory.examples.clip(0)),
     }
-
-
-def _by_strategy(numbers: Sequence[float]) -> dict[str, float]:
-    return _rounded(dict(zip(STRATEGIES, numbers, strict=True)))
 
 
 def _rounded(numbers: dict[str, Any]) -> dict[str, float]:

@@ -10,7 +10,8 @@ from magellax.engine.curricula import SelfRegulated
 from magellax.engine.learners import Learner
 from magellax.models.pretrained import Pretrained
 
-_RATE, _REHEARSAL = ("rate_low", "rate_high"), ("rehearsal_low", "rehearsal_high")
+_REHEARSAL = "rehearsal_low", "rehearsal_high"
+_FACTORS = "rate_low", "rate_high", "entropy_high", *_REHEARSAL
 
 
 def cautions(engine: Engine) -> Iterator[str]:
@@ -31,19 +32,19 @@ def regulation_cautions(settings: SelfRegulated, learner: Learner) -> Iterator[s
     def idle(names: tuple[str, ...], reason: str) -> Iterator[str]:
         for name in names:
             value = getattr(settings, name)
-            neutral = name in (*_RATE, *_REHEARSAL) and value == 1  # such a factor asks for no effect
+            neutral = name in _FACTORS and value == 1  # such a factor asks for no effect
             if value != getattr(usual, name) and not neutral:
                 yield f"curriculum.{name} has no effect, as {reason}"
 
     if not settings.reflection:
-        yield from idle((*_RATE, *_REHEARSAL, "change_evidence"), "curriculum.reflection is off")
+        yield from idle((*_FACTORS, "max_explore", "max_review", "change_evidence"), "curriculum.reflection is off")
+    if getattr(learner, "entropy_weight", None) is None:
+        yield from idle(("entropy_high",), "the learner has no entropy bonus")
     if (share := getattr(learner, "rehearsal_share", None)) is None:
         yield from idle(_REHEARSAL, "the learner does not rehearse")
     elif share < 1 <= share * settings.rehearsal_high:
         yield f"curriculum.rehearsal_high allows batches of nothing but rehearsal; keep it under {1 / share:.3g}"
-    if not any(getattr(settings, f"max_{name}") for name in settings.may_choose):
-        yield "every strategy in curriculum.may_choose has a largest share of 0, so the agent has nothing to focus on"
-    if settings.autonomy_cap == settings.max_explore == 1 and any(start for start, _ in settings.stages):
+    if settings.autonomy_cap == 1 and any(start for start, _ in settings.stages):
         yield "the syllabus gets no draws once the agent has full control; to keep some, lower curriculum.autonomy_cap"
 
 

@@ -25,7 +25,7 @@ ADDED: dict[str, dict[str, Any]] = {
     },
     "SuccessReplay": {"schedule": "inverse-sqrt"},
     "Rehearsal": {"imitation": None},
-    "RegulationSettings": {"change_evidence": 10.0},
+    "RegulationSettings": {"change_evidence": 10.0, "entropy_high": 1.0},
     "MindSettings": {
         "habit": 1,
         "thoughts_apart": False,
@@ -84,8 +84,12 @@ _RENAMED_ARRAYS = {
 """For each checkpoint format, the array paths that it renamed: each old prefix, and the prefix that replaced it."""
 
 _ADDED_ARRAYS = ("tokens/", "metrics/sample/", "learner/reference/")  # in format 3. Zeros are their first values
-_PLANNER = "curriculum.planner"
-_OF_BANDITS = ("curriculum/bandit/", "curriculum/plan/choice", "curriculum/scored/uncertainty")  # until format 3
+
+_OF_PLANNERS = re.compile(
+    r"curriculum\.(planner|bandit_discount|focus|may_choose|solved_size|(most|max)_(progress|follow_up))"
+)
+_PLANNERS_ARRAYS = re.compile("curriculum/(bandit/|plan/choice|plan/trust|portfolio/|reached/|recent|scored/)")
+"""The settings and arrays that self-regulated had while it mixed its own ways of drawing goals, until format 3."""
 
 _LARGER = ("small", "base", "large", "decoder-small", "decoder-base")  # than the sizes at which muP changes nothing
 
@@ -106,8 +110,13 @@ def setting_name(name: str, *, writes: bool = False) -> str:
     if writes and name == "rollout.steps":
         return "rollout.group_size"
     name = re.sub(r"^sampler(?=\.|$)", "curriculum", name)
-    name = re.sub(r"^curriculum\.bandit_discount$", "curriculum.worth_decay", name)
-    return re.sub(r"^curriculum\.most_(?=explore|progress|follow_up|review)", "curriculum.max_", name)
+    return re.sub(r"^curriculum\.most_(?=explore|review)", "curriculum.max_", name)
+
+
+def is_removed(name: str, chosen: Mapping[str, Any]) -> bool:
+    """Whether a setting went with the planners of self-regulated, if that is the `chosen` curriculum."""
+    curriculum = chosen.get("curriculum") or chosen.get("sampler") or chosen.get("preset")
+    return curriculum == "self-regulated" and bool(_OF_PLANNERS.fullmatch(name))
 
 
 def is_outdated(stored: Mapping[str, Any]) -> bool:
@@ -119,11 +128,9 @@ def settings(stored: Mapping[str, Any], full: Mapping[str, Any] | None = None) -
     """Rename and drop stored settings. If they are only some of a run's, `full` has all of them."""
     full = stored if full is None else full
     writes = "learner.max_tokens" in full or full.get("preset") in (REASONING, PROBLEMS)
-    current = {setting_name(name, writes=writes): value for name, value in stored.items()}
+    current = {setting_name(name, writes=writes): value for name, value in stored.items() if not is_removed(name, full)}
     if is_town(full.get("env")):
         current.pop("rollout.steps", None)
-    if current.get(_PLANNER) in ("bandits", "side-by-side"):
-        del current[_PLANNER]
     if is_outdated(stored):
         reads_file = stored.get("env") in FROM_FILE
         current = {"text.verbatim": reads_file} | current | ({} if reads_file else {"text.longest": 20_000})
@@ -136,17 +143,19 @@ def run_record(record: Mapping[str, Any]) -> dict[str, Any]:
         return dict(record)
     stored = record["settings"]
     parts = ["evaluation", *["reward"] * (stored.get("env") == PROBLEMS and stored.get("reward") is None)]
-    if "curriculum.bandit_discount" in stored and stored.get(_PLANNER, "bandits") == "bandits":
-        parts.append("planner")
+    corrected: dict[str, Any] = {"parts": parts}
+    if dropped := {name: value for name, value in stored.items() if is_removed(name, stored)}:
+        corrected = {"parts": [*parts, "planner"], "dropped": dropped}
     kept = {name: value for name, value in record.items() if name != "release"}
     added = [] if "text.verbatim" in stored else ["text.verbatim"]
-    return kept | {"settings": settings(stored), "added": added, "corrected": {"parts": parts}}
+    return kept | {"settings": settings(stored), "added": added, "corrected": corrected}
 
 
 def correction_words(corrected: Mapping[str, Any]) -> str:
     """Say what a run takes from this release, given the entry "corrected" of its record."""
     mended = " and ".join(part for part in corrected["parts"] if part != "planner")
-    planner = " and today's planner in place of bandits" * ("planner" in corrected["parts"])
+    dropped = ", ".join(corrected.get("dropped", ()))
+    planner = f" and today's planner, which has no {dropped}" * bool(dropped)
     return f"an earlier release began this run; it takes the corrected {mended}{planner}"
 
 
@@ -199,7 +208,7 @@ def _sweep_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
 def first_name(name: str) -> str:
     """The name that a setting had first. It seeds a search's draws, so that a stored search draws the same points."""
     name = {"curriculum": "sampler", "rollout.group_size": "rollout.steps"}.get(name, name)
-    return re.sub(r"^curriculum\.max_(?=explore|progress|follow_up|review)", "curriculum.most_", name)
+    return re.sub(r"^curriculum\.max_(?=explore|review)", "curriculum.most_", name)
 
 
 def study_results(stored: Mapping[str, Any], *, has_sweep: bool) -> dict[str, Any]:
@@ -273,15 +282,16 @@ def arrays(stored: Mapping[str, Any], version: int, wanted: Mapping[str, Any]) -
         for old, new in renamed.items():
             for path in [path for path in current if path.startswith(old) and path not in wanted]:
                 current[new + path.removeprefix(old)] = current.pop(path)
-    if version < 3 and "curriculum/portfolio/urgency" in wanted:
-        current = _without_bandits(current, wanted)
+    if version < 3 and "curriculum/plan/explore" in wanted:
+        kept = {path: array for path, array in current.items() if not _PLANNERS_ARRAYS.match(path)}
+        current = _zeros(wanted, ("curriculum/",)) | kept
     if version < 3:
         current = _zeros(wanted, _ADDED_ARRAYS) | current
     return _with_logged_scalars(current, wanted)
 
 
 def _zeros(wanted: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
-    import numpy as np
+    import numpy as np  # `magellax status` reads no arrays, and need not wait for it
 
     return {path: np.zeros(x.shape, x.dtype) for path, x in wanted.items() if path.startswith(prefixes) and x.size}
 
@@ -294,20 +304,6 @@ def _with_logged_scalars(stored: dict[str, Any], wanted: Mapping[str, Any]) -> d
     unknown = np.float32(np.nan if stored.get("metrics/updates") else 0)  # until the metrics are next cleared
     kept = {path: array for path, array in stored.items() if path in wanted or not path.startswith(prefix)}
     return {path: unknown for path in wanted if path.startswith(prefix)} | kept
-
-
-def _without_bandits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop the arrays of the planner bandits. A run that used it gets the first state of today's planner."""
-    import numpy as np  # `magellax status` reads no arrays, and need not wait for it
-
-    current = {path: array for path, array in stored.items() if not path.startswith(_OF_BANDITS)}
-    for path, like in wanted.items():
-        if path.startswith("curriculum/portfolio/"):
-            current.setdefault(path, np.full(like.shape, -1 if path.endswith("retrial/goal") else 0, like.dtype))
-        elif path.startswith("curriculum/scored/"):  # today's pool has more goals, before the latest proposals
-            pool, proposals = np.split(current[path], [-len(current["curriculum/recent"])])
-            current[path] = np.concatenate([pool, np.zeros(like.shape[0] - len(current[path]), like.dtype), proposals])
-    return current
 
 
 def sampler_record(record: Mapping[str, Any]) -> dict[str, Any]:

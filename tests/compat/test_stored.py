@@ -33,6 +33,10 @@ HERE = Path(__file__).parent
 FIRST, SECOND = RELEASES = "00f9ce1", "23a04eb"
 OTHERS = ("sweep", "study", "sampler")
 WITH_TEST_SPLIT = ("simulated", "file", "reasoning", "problems", "sweep")
+OF_PLANNERS = {
+    f"curriculum.{name}"
+    for name in ("planner", "bandit_discount", "focus", "may_choose", "solved_size", "max_progress", "max_follow_up")
+}
 # Each compiles a training step, so CI continues a kind from one release: the older, where there is a choice.
 REPEATS = [(SECOND, kind) for kind in ("sac", "ppo", "self-regulated", "file", "town", "study")]
 REPEATS += [(FIRST, "simulated"), (FIRST, "pretrained")]
@@ -53,7 +57,6 @@ def upgraded(text, kind):
     """Follow the changelog's upgrade steps in a command, a sweep's file or expected JSON."""
     text = re.sub(r'(?<=--)sampler\b|^sampler(?= =)|(?<=")sampler(?=": "|=)', "curriculum", text, flags=re.MULTILINE)
     text = re.sub(r"most_(?=explore|progress|follow_up|review)", "max_", text)
-    text = text.replace("bandit_discount", "worth_decay")
     if kind in ("reasoning", "problems"):
         text = text.replace("rollout.steps", "rollout.group_size")
     if kind in WITH_TEST_SPLIT:
@@ -97,17 +100,17 @@ def assert_has(found, expected, place="", tolerance=TOLERANCE):
 def settings_in(folder, kind):
     """The settings in a run's config.json, read with no help from the migration, that it must keep."""
     stored = json.loads(upgraded(Path(folder, "config.json").read_text(), kind))["settings"]
-    gone = {"curriculum.planner", *["rollout.steps"] * (kind == "town")}
-    gone |= set() if kind in WITH_TEST_SPLIT else {"text.longest"}
+    gone = {"rollout.steps"} if kind == "town" else OF_PLANNERS if kind == "self-regulated" else set()
+    gone = gone | (set() if kind in WITH_TEST_SPLIT else {"text.longest"})
     return {name: value for name, value in stored.items() if name not in gone}
 
 
-def of_bandits(folder, release, kind):
-    """The digests of the arrays that went with the planner bandits, or whose length was its own."""
+def of_planners(folder, kind):
+    """The digests of the arrays that went with the released ways of drawing goals under self-regulated."""
     if kind != "self-regulated":
         return set()
     stored = ocp.PyTreeCheckpointer().restore(max((folder / "checkpoints").glob("0*")).resolve() / "state")
-    gone = "curriculum/(bandit/|plan/choice|scored/" + (")" if release == FIRST else "uncertainty)")
+    gone = "curriculum/(bandit/|plan/choice|plan/trust|portfolio/|reached/|recent|scored/)"
     return set(array_digests([array for path, array in stored.items() if re.match(gone, path)]))
 
 
@@ -119,7 +122,7 @@ def parsed(command):
 
 def command_of(made, release, kind):
     """The command that began a run. One whose defaults have changed must name its folder."""
-    has_changed = release == FIRST or kind in ("default", "reasoning", "ppo", "town")
+    has_changed = release == FIRST or kind in ("default", "reasoning", "ppo", "town", "self-regulated")
     return made["command"] + ["--out", made["folder"]] * (has_changed and "--out" not in made["command"])
 
 
@@ -138,7 +141,7 @@ def test_a_run_answers_as_before(made, release, kind):
     folder = Path(made["folder"])
     before = contents(folder)
     answers = run_answers(folder, made["goals"], play=bool(made["play"]))
-    assert set(made["arrays"]) - of_bandits(folder, release, kind) <= set(answers.pop("arrays"))
+    assert set(made["arrays"]) - of_planners(folder, kind) <= set(answers.pop("arrays"))
     assert_has(answers, {name: made[name] for name in answers})
     assert contents(folder) == before
     unused = {"1000"} if release == FIRST and kind not in WITH_TEST_SPLIT else set()  # text.longest, with no file
@@ -151,7 +154,9 @@ def test_a_run_continues(made, release, kind, capsys):
     folder, settings = Path(made["folder"]), settings_in(made["folder"], kind)
     said = printed("train", "--out", folder) + capsys.readouterr().err
     assert f"resuming at {made['eval']['episodes']} episodes" in said
-    assert ("planner" in said) == ((release, kind) == (FIRST, "self-regulated"))
+    assert ("planner, which has no curriculum.may_choose" in said) == (kind == "self-regulated")
+    if kind == "self-regulated":
+        assert json.loads((folder / "config.json").read_text())["corrected"]["dropped"]["curriculum.solved_size"] == 8
     run, last = load_run(folder), made["metrics"][-1]
     assert_has(settings_in(folder, kind), settings, tolerance=0)
     assert release == FIRST or parsed(command_of(made, release, kind)) == (run.config, folder)

@@ -7,12 +7,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 from magellax.engine.curricula.base import Episodes
-from magellax.engine.curricula.regulated import knowledge
-from magellax.engine.curricula.regulated.alarms import TRIES, Measured, Monitor, Retrial, change_evidence, detect
+from magellax.engine.curricula.regulated import knowledge, strategies
+from magellax.engine.curricula.regulated.alarms import Change, Measured, Monitor, detect
 from magellax.engine.curricula.regulated.knowledge import Outcomes
 from magellax.engine.curricula.regulated.proposals import keep_learnable, with_proposals
-from magellax.engine.curricula.regulated.settings import FAILURES
-from magellax.engine.curricula.solved import Solved
+from magellax.engine.curricula.regulated.settings import FAILURES, RegulationSettings
+from magellax.engine.curricula.regulated.state import Plan
+from magellax.engine.learners import SAC, SIL
 from magellax.envs import GoalList
 
 
@@ -29,21 +30,32 @@ def test_beating_its_predictions_is_no_calibration_error():
     assert knowledge.calibration_error(bins) == pytest.approx(0.2 / 2)
 
 
-def test_only_a_goal_that_keeps_failing_after_a_change_is_given_up():
-    solved = Solved(jnp.array([4, 1, 2, 3]), jnp.full(4, 0.5))
+def plan(explore=0.0, review=0.0, updates=2400):
+    return Plan(0.0, False, explore, review, updates)
 
-    def played(retrial, *outcomes, times=1):
-        index, success = np.array(outcomes * times).T
-        return retrial.observed(Episodes(np.ones(len(index), bool), index, np.zeros(len(index)), success > 0, None))
 
-    calm = played(Retrial.none(4).opened(solved, False), (4, 0), times=10 * TRIES)
-    assert not calm.failed(solved).any()
-    # Goal 1 passes, and goal 7 only shares a slot with 3.
-    retrial = played(played(calm.opened(solved, True), (1, 1)), (4, 0), (1, 0), (2, 0), (7, 0), times=TRIES - 1)
-    assert not retrial.failed(solved).any()
-    retrial = played(retrial.opened(solved, True), (4, 0), (1, 0), (7, 0))  # a second alarm keeps the counts
-    assert retrial.failed(solved).tolist() == [True, False, False, False]
-    assert not played(retrial, (4, 1)).failed(solved).any()
+def test_the_strategies_weights_keep_to_the_bounds_and_exploring_comes_first():
+    def weights(made, **bounds):
+        return list(strategies.weights(RegulationSettings(**bounds), made).values())
+
+    assert weights(plan()) == [1, 0, 0]
+    assert weights(plan(0.75, 1.0)) == [0, 0.75, 0.25]
+    assert weights(plan(1.0, 1.0), max_explore=0.25, max_review=0.5) == [0.25, 0.25, 0.5]
+    assert weights(plan(1.0, 0.5), autonomy_cap=0.5) == [0.25, 0.5, 0.25]
+
+
+def test_exploring_brings_a_decayed_rate_back_to_its_peak_and_no_further():
+    def factors(made, learner=None, **bounds):
+        found = strategies.factors(RegulationSettings(**bounds), made, learner or SIL())
+        return pytest.approx([float(x) for x in found.values()], rel=1e-5)
+
+    # After 2,400 updates the rate is 1 / sqrt(1 + 2400 / 300) of its peak, and target_rate is 0.08.
+    assert factors(plan()) == [1, 1, 1, 1]
+    assert factors(plan(explore=1.0)) == [3, 10, 2, 0.7]
+    assert factors(plan(explore=1.0, updates=0), rate_high=20.0) == [1, 12.5, 2, 0.7]
+    assert factors(plan(explore=0.5), rate_high=2.25, entropy_high=4.0, rehearsal_low=0.25) == [1.5, 1.5, 2, 0.5]
+    assert factors(plan(review=1.0)) == [0.7, 1, 1, 1.4]
+    assert factors(plan(explore=1.0), SAC()) == [1, 10]  # its rate is constant, and it has neither of the others
 
 
 def test_uncertainty_joins_drift_bias_and_scarce_evidence():
@@ -117,6 +129,24 @@ def test_an_estimator_that_has_yet_to_learn_raises_no_alarm():
 def test_an_estimator_that_never_learns_raises_the_alarm_once_patience_is_spent(probes):
     periods = [HEALTHY._replace(calibration_error=0.5, probes=probes)] * 12
     assert alarms(np.float32(periods))[:, 0].tolist() == [False] * 10 + [probes > 0] * 2
+
+
+def change_evidence(before, episodes):
+    return Change.new()._replace(evidence=before).observed(episodes).evidence
+
+
+def test_new_words_show_a_change_only_when_familiarity_falls():
+    change, found = Change.new(), []
+    for familiar in (0.0, 0.9, 1.0, 0.8, 1.0, 0.3, 0.3, 0.9):
+        change = change.tested(familiar, change.words, 1.0, 10.0)
+        found.append(bool(change.found))
+    assert found == [False] * 5 + [True, False, False]
+
+
+@pytest.mark.parametrize(("evidence", "retest_success", "size"), [(11, 0.9, 1 / 16), (11, 0.3, 1), (9, 0.3, 0)])
+def test_a_change_is_as_large_as_the_loss_of_mastered_goals(evidence, retest_success, size):
+    change = Change.new()._replace(evidence=jnp.float32(evidence))
+    assert change.tested(jnp.ones(()), change.words, retest_success, 10.0).size == pytest.approx(size)
 
 
 def test_evidence_for_a_change_is_a_log_likelihood_ratio_that_stays_above_0():

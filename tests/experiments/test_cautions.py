@@ -26,7 +26,7 @@ def cautions(preset, settings):
         ({"reflection": False, "rate_high": 2.0}, "rate_high has no effect"),
         ({"reflection": False, "rate_high": 1.0, "change_evidence": 1.0}, "change_evidence has no effect"),
         ({"rehearsal_high": 10.0}, "keep it under"),
-        ({"may_choose": ["review"], "max_review": 0.0}, "nothing to focus on"),
+        ({"reflection": False, "max_review": 0.5}, "max_review has no effect"),
         ({"syllabus": ["0:Grasp", "20000:Grow"]}, "syllabus gets no draws"),
     ],
 )
@@ -39,6 +39,7 @@ def test_an_idle_or_harmful_bound_is_named(bounds, message):
     ("preset", "settings", "message"),
     [
         ("self-regulated", {"learner": "ppo", "curriculum.rehearsal_high": 3.0}, "does not rehearse"),
+        ("self-regulated", {"learner": "sac", "curriculum.entropy_high": 3.0}, "no entropy bonus"),
         ("zombies", {"learner": "sac"}, "learner.gamma is 0.99"),
         ("zombies", {"mind.memory": False, "mind.informing": 0.5}, "informing has no effect"),
     ],

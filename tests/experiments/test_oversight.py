@@ -36,7 +36,6 @@ SETTINGS = DOORS | {
     "curriculum.probe_share": 0.4,
     "curriculum.earn_error": 0.25,
     "curriculum.pool_size": 64,
-    "curriculum.solved_size": 32,
     "curriculum.variations": 8,
     "curriculum.skills": 3,
     "curriculum.proposal_room": 16,
@@ -71,7 +70,7 @@ def test_the_log_has_every_reflection_and_the_report_tells_why_the_run_stopped(s
     assert reflections[-1]["measured"]["calibration_error"] > 0.3 and reflections[-1]["autonomy"] == 0
     assert 9 + sum(len(entry["proposed"]) for entry in reflections) == reflections[-1]["goals"] > 9
     page = (stopped / "report.html").read_text()
-    assert "max_explore 1" in page and "Alarm, change" in page and "% to follow progress" in page
+    assert "max_explore 1" in page and "Alarm, change" in page and "its strategies were 100% explore" in page
     assert "Its share of control fell from 100% to 0%" in page and "The run stopped at the miscalibration alarm" in page
 
 
@@ -85,8 +84,8 @@ def test_it_resumes_under_other_bounds_and_logs_them(compiled, stopped, tmp_path
     bounds, *later = entries[len(before) :]
     assert entries[: len(before)] == before and bounds["bounds"] == changed
     assert max(entry["autonomy"] for entry in later) == 0.3
-    with pytest.raises(ValueError, match=r"curriculum\.focus is 0\.25"):
-        train(config(**{"curriculum.focus": 0.9}), folder)
+    with pytest.raises(ValueError, match=r"curriculum\.probe_share is 0\.4"):
+        train(config(**{"curriculum.probe_share": 0.9}), folder)
 
 
 def test_a_bound_that_is_newer_than_the_run_is_no_change(compiled, stopped):
@@ -94,6 +93,7 @@ def test_a_bound_that_is_newer_than_the_run_is_no_change(compiled, stopped):
     Audit(compiled.plan.engine, None, notes).begin(run.state, print)
     older = {name.replace("max_", "most_"): one for name, one in json.loads(notes["bounds"]).items()}
     del older["change_evidence"]
+    older["most_follow_up"] = 0.5  # nor is one that is gone
     notes = migration.notes(notes | {"bounds": json.dumps(older)}, None)["hooks"]
     assert Audit(compiled.plan.engine, None, notes).begin(run.state, print) is run.state and notes["decisions"] == 1
 
@@ -174,6 +174,7 @@ def test_it_can_neither_watch_nor_serve_another_trainer():
         GoalSampler(["a", "b"], sampler="self-regulated")
 
 
-def test_the_setting_planner_is_refused_with_its_mend():
-    with pytest.raises(ValueError, match="bandits was removed; leave it out"):
-        config(**{"curriculum.planner": "bandits"})
+@pytest.mark.parametrize("name", ["planner", "focus", "max_follow_up", "most_progress"])
+def test_a_setting_of_the_released_planners_is_refused_with_its_mend(name):
+    with pytest.raises(ValueError, match="draws its goals as progress does; leave it out"):
+        config(**{f"curriculum.{name}": 1})

@@ -20,8 +20,9 @@ from magellax.experiments.studies.introspection import at_equal_calls
 from magellax.experiments.studies.learning import lapses
 from magellax.experiments.studies.paper.adaptation import gain
 from magellax.experiments.studies.paper.generalization import purity
-from magellax.experiments.studies.regulation.comparison import World, switching_gain
+from magellax.experiments.studies.regulation.comparison import switching_gain
 from magellax.experiments.studies.regulation.retention import summary
+from magellax.experiments.studies.regulation.self_regulation import scored_success
 from magellax.experiments.studies.study import Options
 from tests.experiments.studying import made_up_trainer, rows, study, verdicts
 from tests.experiments.tiny import contents
@@ -223,46 +224,73 @@ def test_a_study_goes_through_all_its_stages(trainer, tmp_path, name):
     assert set(verdicts(results)) == {"undecided"}
 
 
-def shifting(areas, unrun=()):
+def life(areas, unrun=()):
     """Self-regulation's results, from each method's area by seed."""
     arms = {arm.label: arm.settings for arm in STUDIES["self-regulation"].arms_under(Options())}
     records = {
-        f"shifting: {method}": {seed: {"episodes": [1, 1, 1], "success": [area]} for seed, area in own.items()}
+        f"life: {method}": {seed: {"env_steps": [1, 1, 1], "success": [area]} for seed, area in own.items()}
         for method, own in areas.items()
     }
     return Results({label: arms[label] for label in (*records, *unrun)}, records)
 
 
-def test_the_strategy_to_beat_is_picked_on_other_seeds_and_is_never_the_syllabus():
+def test_the_strategy_to_beat_is_picked_on_other_seeds():
     areas = {
         "full loop": {1: 0.7, 2: 0.7},
-        "fixed curriculum": {1: 0.9, 2: 0.9},
-        "balanced": {1: 0.6, 2: 0.6, 3: 0.8},
-        "magellan": {1: 0.8, 2: 0.8, 3: 0.7},
+        "progress": {1: 0.6, 2: 0.6, 3: 0.8},
+        "always explore": {1: 0.8, 2: 0.8, 3: 0.7},
     }
-    claim, *rest = STUDIES["self-regulation"].analyse(shifting(areas))
+    claim, *rest = STUDIES["self-regulation"].analyse(life(areas))
     (test,) = claim.tests
-    assert test.quantity.endswith("minus balanced") and test.found.mean == pytest.approx(0.1)
-    table = next(one for one in rest if one[0] == "The shifting world").parts[-1]
-    assert [(row[2].seeds, row[-1].seeds) for row in table.rows] == [(2, 0), (2, 0), (2, 1), (2, 1)]
+    assert test.quantity.endswith("minus progress") and test.found.mean == pytest.approx(0.1)
+    table = next(one for one in rest if one[0] == "life").parts[-1]
+    assert [(row[2].seeds, row[-1].seeds) for row in table.rows] == [(2, 0), (2, 1), (2, 1)]
 
 
 def test_beating_the_strategies_that_have_run_decides_nothing_while_one_has_not():
-    areas = {"full loop": {0: 0.9, 1: 0.91, 2: 0.92}, "balanced": dict.fromkeys(range(3), 0.5)}
+    areas = {"full loop": {0: 0.9, 1: 0.91, 2: 0.92}, "progress": dict.fromkeys(range(3), 0.5)}
 
     def verdict(*unrun):
-        return next(STUDIES["self-regulation"].analyse(shifting(areas, unrun))).verdict
+        return next(STUDIES["self-regulation"].analyse(life(areas, unrun))).verdict
 
-    assert verdict() == verdict("shifting: fixed curriculum", "steady: magellan") == "reproduced"
-    assert verdict("shifting: magellan") == "undecided"
-    areas["magellan"] = {3: 0.6}  # the best, but only on a seed for picking
+    assert verdict() == verdict("farmable: no reflection") == "reproduced"
+    assert verdict("life: always review") == "undecided"
+    areas["always review"] = {3: 0.6}  # the best, but only on a seed for picking
     assert verdict() == "undecided"
 
 
-def test_the_late_area_begins_after_the_second_change():
-    settings = {"curriculum": "uniform", "goal_changes": ["15:shift:renamed", "25:shift:rules", "45:replace:25k"]}
-    world = World(Results({"shifting: arm": settings}, {}), "shifting")
-    assert world.late_area({"episodes": [10, 50, 10], "success": [0, 0, 0.3, 0.6, 0.9]}) == pytest.approx(0.6)
+def test_each_world_of_the_life_lasts_as_in_the_suite_and_a_users_budget_scales_them():
+    usual, own = (STUDIES["self-regulation"].arms_under(Options(given))[0] for given in ({}, {"episodes": 2200}))
+    assert usual.settings["goal_changes"] == ["256000:replace:frozen-lake", "409600:replace:chain"]
+    assert own.settings["goal_changes"] == ["1000:replace:frozen-lake", "1600:replace:chain"]
+    assert (usual.settings["env_steps"], own.settings["evaluation.every"]) == (563_200, 100)
+
+
+def test_a_life_is_scored_as_the_suite_scores_its_present_world():
+    def line(**success):
+        return {f"success/train/{name}": value for name, value in success.items()}
+
+    assert scored_success(line(impossible=0, grasp=1, grow_plant=0.5)) == 0.75
+    assert scored_success(line(icy=0.9, wet=0.2, firm=0.4)) == pytest.approx(0.3)
+
+
+def test_a_study_of_the_shifting_zoo_still_reports(tmp_path):
+    def arm(label, **own):
+        settings = {"preset": "balanced", "env": "shifting-zoo", "sampler": "self-regulated", "episodes": 20}
+        settings |= {"goal_changes": ["15:shift:rules"], "evaluation.every": 10, **own}
+        return {"label": f"shifting: {label}", "settings": settings, "seeds": [1, 2, 3]}
+
+    arms = [arm("full loop"), arm("always review", **{"curriculum.may_choose": ["review"], "curriculum.focus": 0.55})]
+    runs = [
+        {"arm": one["label"], "seed": seed, "record": {"episodes": [10, 20, 10], "success": [area, area]}}
+        for one, area in zip(arms, (0.75, 0.5), strict=True)
+        for seed in one["seeds"]
+    ]
+    stored = {"format": 1, "study": "self-regulation", "quick": False, "machines": [], "arms": arms, "runs": runs}
+    (tmp_path / "results.json").write_text(json.dumps(stored))
+    assert main(["report", str(tmp_path)]) == 0
+    (claim,) = json.loads((tmp_path / "results.json").read_text())["claims"]
+    assert claim["tests"][0]["mean"] == 0.25 and "always review" in claim["tests"][0]["quantity"]
 
 
 def test_the_oracle_switches_only_between_phases_and_alike_on_every_seed():

@@ -23,7 +23,7 @@ ADDED = {
     "mastery": ["Hardest"],
     "reasoning": ["Hardest"],
     "prompts": [f"{name}: Hardest" for name in prompts.SETS],
-    "self-regulation": ["steady: Hardest", "shifting: Hardest"],
+    "self-regulation": ["life: Hardest"],
     "retention": ["all so far, Hardest"],
 }
 

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from magellax.engine.curricula.base import Episodes
-from magellax.engine.curricula.solved import Solved
+from magellax.engine.curricula.progress import BUCKETS
 
 MISCALIBRATION, STAGNATION, FORGETTING, PROXY = range(4)  # in `Monitor.failing`. A change of world has its own test
 
 MIN_GAIN = 0.04  # cumulative progress must beat its best by this to reset the stagnation count
-MIN_UNMASTERED = 0.25  # stagnation needs at least this fraction of solved goals to be unmastered
+MIN_UNMASTERED = 0.25  # stagnation needs at least this fraction of the goals within reach to be unmastered
 MIN_RETESTS, RETAINED = 20, 0.6  # forgetting needs this many retests, with a success rate below RETAINED
 MIN_RISE = 0.1  # the rise of the training return over its running mean that can signal a proxy reward
 MEMORY = 0.9  # the decay of `Monitor.usual`
 CONFIDENT = 0.6  # the prediction from which an episode is evidence for or against a change
 USUAL, CHANGED = 0.97, 0.7  # the chance of success as a share of the prediction, before and after a change
-TRIES = 16  # the failures after which a retrial gives a goal up. At a chance of 0.2, 97% of goals pass
+MIN_NEW_WORDS = 0.25  # the fall in the share of familiar words that shows a change
 
 
 class Measured(NamedTuple):
@@ -25,7 +25,7 @@ class Measured(NamedTuple):
 
     calibration_error: jax.Array
     progress: jax.Array
-    unmastered: jax.Array  # the fraction of solved goals with competence below 0.5
+    unmastered: jax.Array  # the goals that were won at a competence under 0.5, as a fraction of them and those above it
     retests: jax.Array
     retest_success: jax.Array
     probes: jax.Array
@@ -85,37 +85,31 @@ def detect(monitor: Monitor, now: Measured, earn_error: float, alarm_error: floa
     )
 
 
-def change_evidence(evidence: jax.Array, episodes: Episodes) -> jax.Array:
-    """Page's CUSUM: add the episodes' log-likelihood ratio for a change of world, and never fall below 0."""
-    expected = episodes.expected
-    ratio = jnp.where(episodes.success, CHANGED / USUAL, (1 - CHANGED * expected) / (1 - USUAL * expected))
-    return jnp.maximum(evidence + jnp.sum(jnp.log(ratio), where=episodes.ended & (expected >= CONFIDENT)), 0)
+class Change(NamedTuple):
+    """Two signs of a new world: confident predictions that fail, and goals in words that it has not practised."""
 
-
-class Retrial(NamedTuple):
-    """After a change of world, each solved goal must be solved again, as it may have become impossible.
-
-    Follow-up and review favour low competence, so such goals would otherwise take most of their draws for good.
-    """
-
-    goal: jax.Array  # int32[slots of `Solved`]: the goal that has yet to be solved again, or -1
-    failures: jax.Array
+    evidence: jax.Array  # Page's CUSUM: a log-likelihood ratio for a change, which never falls below 0
+    last_evidence: jax.Array  # the same, as the last reflection found it
+    words: jax.Array  # bool[BUCKETS]: those that it had practised by then
+    familiar: jax.Array  # the share of its goals' words then that it had practised a period earlier
+    found: jax.Array  # the alarm
+    size: jax.Array  # of the change that was found, from 0 to 1
 
     @classmethod
-    def none(cls, slots: int) -> "Retrial":
-        return cls(jnp.full(slots, -1, jnp.int32), jnp.zeros(slots, jnp.int32))
+    def new(cls) -> "Change":
+        zero = jnp.zeros(())
+        return cls(zero, zero, jnp.zeros(BUCKETS, bool), zero, jnp.bool(False), zero)
 
-    def opened(self, solved: Solved, changed: jax.Array) -> "Retrial":
-        """If the world has changed, put every solved goal on trial. One that already is keeps its count."""
-        goal = jnp.where(changed & (solved.doubt > 0), solved.index, self.goal)
-        return Retrial(goal, self.failures * (goal == self.goal))
+    def observed(self, episodes: Episodes) -> "Change":
+        expected = episodes.expected
+        ratio = jnp.where(episodes.success, CHANGED / USUAL, (1 - CHANGED * expected) / (1 - USUAL * expected))
+        evidence = self.evidence + jnp.sum(jnp.log(ratio), where=episodes.ended & (expected >= CONFIDENT))
+        return self._replace(evidence=jnp.maximum(evidence, 0))
 
-    def observed(self, episodes: Episodes) -> "Retrial":
-        slot = episodes.index % len(self.goal)
-        tried = episodes.ended & (self.goal[slot] == episodes.index)
-        passed = jnp.zeros(len(self.goal), bool).at[slot].max(tried & episodes.success)
-        return Retrial(jnp.where(passed, -1, self.goal), self.failures.at[slot].add(tried & ~episodes.success))
-
-    def failed(self, solved: Solved) -> jax.Array:
-        """bool[slots]: the goals to give up. A later success admits one again."""
-        return (self.goal == solved.index) & (self.failures >= TRIES)
+    def tested(self, familiar: jax.Array, words: jax.Array, retest_success: jax.Array, threshold: float) -> "Change":
+        """Familiarity must fall, as it stays low where every goal has words of its own."""
+        new_words = familiar < self.familiar - MIN_NEW_WORDS
+        found = new_words | (self.evidence > threshold)
+        # A setback of the policy's own making looks like a small change, and a strong response would deepen it.
+        size = found * jnp.where(new_words, 1, jnp.minimum((1 - retest_success) / (1 - RETAINED), 1) ** 2)
+        return Change(self.evidence * ~found, self.evidence, words, familiar, found, size)

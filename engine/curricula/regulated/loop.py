@@ -9,34 +9,29 @@ import jax.numpy as jnp
 from magellax.engine.buffers import weighted_draw
 from magellax.engine.curricula.base import Context, Distribution, Draws, Episodes
 from magellax.engine.curricula.descriptions import count_matches, parse_description
-from magellax.engine.curricula.regulated import knowledge, practice
-from magellax.engine.curricula.regulated.alarms import Measured, Monitor, Retrial, change_evidence
+from magellax.engine.curricula.regulated import knowledge, practice, strategies
+from magellax.engine.curricula.regulated.alarms import Change, Measured, Monitor
 from magellax.engine.curricula.regulated.knowledge import BINS, EXAMPLES, Inventory, Outcomes
 from magellax.engine.curricula.regulated.proposals import Proposals, with_proposals
 from magellax.engine.curricula.regulated.reflection import reflect
-from magellax.engine.curricula.regulated.settings import BOUNDS, STRATEGIES, RegulationSettings
+from magellax.engine.curricula.regulated.settings import BOUNDS, RegulationSettings
 from magellax.engine.curricula.regulated.state import (
-    BY_STRATEGY,
+    KINDS_OF_DRAW,
     MASTERED,
-    NO_DOUBT,
     PRACTICE,
-    RECENT,
     RETEST,
     SYLLABUS,
     SYLLABUS_GOALS,
-    Control,
     Evidence,
-    Portfolio,
-    Reached,
+    Plan,
     RegulatedState,
-    Scored,
+    Watched,
 )
-from magellax.engine.curricula.solved import Solved
 from magellax.envs import Environment, GoalList, GoalSpace, Outcome
 
 
 class SelfRegulated(RegulationSettings):
-    """Checks its calibration, proposes goals and tunes the learner. It replans (reflects) at every refresh."""
+    """Practises as the default does, and also checks its calibration, proposes goals and chooses how to learn."""
 
     def check(self, goals: GoalSpace) -> None:
         self.stages  # noqa: B018  # parsing validates the syllabus
@@ -46,8 +41,6 @@ class SelfRegulated(RegulationSettings):
             raise ValueError("with curriculum.reflection off there are no alarms; leave curriculum.stop_on empty")
         if self.stop_on and min(self.probe_share, self.autonomy_cap) == 0:
             raise ValueError("alarms rest on probes; for stop_on, raise probe_share and autonomy_cap above 0")
-        if not self.may_choose:
-            raise ValueError("curriculum.may_choose names no strategy; name one, or set autonomy_cap to 0")
 
     def check_filters(self, env: Environment, goals: GoalSpace) -> None:
         for _, description in self.stages:
@@ -62,37 +55,31 @@ class SelfRegulated(RegulationSettings):
         return bool(self.forbid)
 
     def init(self, context: Context, key: jax.Array) -> RegulatedState:
-        """Until the first reflection, every draw follows the syllabus, or is uniform."""
         row = context.goals.at(jnp.zeros(1, jnp.int32))
         width = jax.eval_shape(practice.tools_of(context).describe, row, False)[1].shape[1]
-        slots, scored, zero, no = self.solved_size, self.explorer.entries + RECENT, jnp.zeros(()), jnp.bool(False)
-
-        def whole(count: int, value: int = 0) -> jax.Array:
-            return jnp.full(count, value, jnp.int32)
-
-        finder, outcomes = self.explorer.init(context, key), Outcomes.none(len(STRATEGIES))
+        zero, none = jnp.zeros(()), jnp.int32(0)
         return RegulatedState(
-            episodes=jnp.int32(0),
-            person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, jnp.int32(0)),
-            scored=Scored(whole(scored), jnp.zeros(scored, bool), jnp.zeros(scored), jnp.zeros(scored), whole(scored)),
-            reached=Reached(Solved.empty(slots), jnp.zeros(slots), whole(slots)),
-            recent=whole(RECENT, -1),
-            added=jnp.int32(0),
-            proposals=Proposals(jnp.tile(row, (self.variations, 1)), whole(self.variations, -1)),
+            episodes=none,
+            person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, none),
+            chooser=self.chooser.init(context, key),
+            sample=Watched.none(self.watched),
+            mastered=Watched.none(self.watched),
+            added=none,
+            proposals=Proposals(jnp.tile(row, (self.variations, 1)), jnp.full(self.variations, -1, jnp.int32)),
             inventory=Inventory.empty(self.skills, width),
-            evidence=Evidence(Outcomes.none(BINS), Outcomes.none(self.skills), Outcomes.none(BY_STRATEGY), zero),
+            evidence=Evidence(Outcomes.none(BINS), Outcomes.none(self.skills), Outcomes.none(len(KINDS_OF_DRAW)), zero),
             measured=Measured(*jnp.zeros(len(Measured._fields))),
             surprise=zero,
             monitor=Monitor.new(),
-            plan=Control(earned=zero, trust=jnp.ones(()), ignores_reward=no),
-            portfolio=Portfolio(finder, outcomes, zero, zero, no, zero, jnp.int32(0), Retrial.none(slots)),
+            change=Change.new(),
+            plan=Plan(earned=zero, ignores_reward=jnp.bool(False), explore=zero, review=zero, updates=none),
         )
 
     def distribution(self, state: RegulatedState, context: Context) -> Distribution:
-        return practice.draw_table(self, state)[0]
+        return practice.draw_table(self, state, context)[0]
 
     def draw(self, state: RegulatedState, context: Context, key: jax.Array, count: int) -> Draws:
-        table, source = practice.draw_table(self, state)
+        table, source = practice.draw_table(self, state, context)
         entry = weighted_draw(key, table.probability, count)
         return Draws(table.index[entry], table.competence[entry], source[entry])
 
@@ -100,40 +87,30 @@ class SelfRegulated(RegulationSettings):
         assert episodes.source is not None and episodes.reward is not None
         ended, expected, success = episodes.ended, episodes.expected, episodes.success
         kind, skill = jnp.divmod(episodes.source, self.skills + 1)
-        # A syllabus goal has no prediction, so its success is a surprise only while no goal has one.
-        telling = ended & ((kind != SYLLABUS) | ~state.scored.real.any())
-        portfolio = state.portfolio._replace(
-            finder=self.explorer.observe(state.portfolio.finder, context, episodes._replace(ended=telling)),
-            outcomes=state.portfolio.outcomes.add(kind - BY_STRATEGY, ended & self.reflection, expected, success),
-            evidence=change_evidence(state.portfolio.evidence, episodes),
-            retrial=state.portfolio.retrial.observed(episodes),
-        )
         # Any practice of a goal that it believes mastered is a retest, so few episodes need be spent on probes.
-        kind = jnp.where(kind < BY_STRATEGY, kind, jnp.where(expected > MASTERED, RETEST, PRACTICE))
-        predicted = ended & (skill < self.skills)  # only goals that a reflection has scored have a skill
+        kind = jnp.where((kind == PRACTICE) & (expected > MASTERED), RETEST, kind)
         bins, skills, sources, reward = state.evidence
         evidence = Evidence(
-            bins.add(knowledge.bin_of(expected), predicted, expected, success),
-            skills.add(skill, predicted, expected, success),
+            bins.add(knowledge.bin_of(expected), ended & (kind != SYLLABUS), expected, success),
+            skills.add(skill, ended, expected, success),
             sources.add(kind, ended, expected, success),
             reward + episodes.reward.sum(),
         )
-        # An episode may have begun before its goal was forbidden.
-        won = ended & success & practice.permitted(self, context, context.goals.at(episodes.index))
-        old, best, known_skill = state.reached
-        # Syllabus goals have no prediction, so they get the minimum doubt and fill only empty slots.
-        solved = old.admit(episodes.index, won * jnp.where(kind == SYLLABUS, NO_DOUBT, 1 - expected))
-        same = (solved.index == old.index) & (old.doubt > 0)
         return state._replace(
             episodes=state.episodes + ended.sum(),
+            chooser=self.chooser.observe(state.chooser, context, episodes._replace(source=None)),
             evidence=evidence,
-            reached=Reached(solved, best * same, jnp.where(same, known_skill, self.skills)),
-            portfolio=portfolio,
+            change=state.change.observed(episodes),
         )
 
     def refresh(self, state: RegulatedState, context: Context, key: jax.Array) -> RegulatedState:
-        state = state._replace(proposals=state.proposals._replace(place=jnp.full_like(state.proposals.place, -1)))
-        return jax.lax.cond(context.refresh_due, lambda: reflect(self, state, context, key), lambda: state)
+        chooser_key, reflection_key = jax.random.split(key)
+        candidates = partial(practice.sample_permitted, self, context)
+        state = state._replace(
+            chooser=self.chooser.refresh(state.chooser, context, chooser_key, candidates),
+            proposals=state.proposals._replace(place=jnp.full_like(state.proposals.place, -1)),
+        )
+        return jax.lax.cond(context.refresh_due, lambda: reflect(self, state, context, reflection_key), lambda: state)
 
     def grown(self, state: RegulatedState, goals: GoalSpace) -> GoalSpace:
         return with_proposals(goals, state.proposals) if isinstance(goals, GoalList) else goals
@@ -141,46 +118,38 @@ class SelfRegulated(RegulationSettings):
     def goal_room(self) -> int:
         return self.proposal_room
 
-    def factors(self, state: RegulatedState) -> dict[str, jax.Array]:
-        """Return the multipliers of the learner's settings: a bound, to the power of urgency times autonomy."""
-        urgency = state.portfolio.urgency
-        power = abs(urgency) * practice.autonomy(self, state)
-        return {
-            "learning_rate": jnp.where(urgency < 0, self.rate_low, self.rate_high) ** power,
-            "rehearsal_share": jnp.where(urgency < 0, self.rehearsal_low, self.rehearsal_high) ** power,
-        }
-
     def steer(self, state: RegulatedState, learner: Any, outcome: Outcome) -> tuple[Any, Outcome]:
-        factors = {name: factor for name, factor in self.factors(state).items() if hasattr(learner, name)}
+        factors = strategies.factors(self, state.plan, learner)
         learner = learner.replace(**{name: getattr(learner, name) * factor for name, factor in factors.items()})
         return learner, outcome._replace(reward=jnp.where(state.plan.ignores_reward, outcome.success, outcome.reward))
 
     def uncertainty(self, state: RegulatedState, context: Context, rows: jax.Array) -> jax.Array:
+        """The larger of its skill's and, once it has practised, the chooser's, which knows of new words."""
         describe = practice.tools_of(context).describe
         (now, earlier), (vectors, _) = jax.lax.map(lambda old: describe(rows, old), jnp.array([False, True]))
         skill = knowledge.distances(vectors, state.inventory.centres).argmin(axis=1)
-        return knowledge.uncertainty(now, earlier, skill, state.evidence.skills)
+        of_words = state.chooser.practice.any() * self.chooser.uncertainty(state.chooser, context, rows)
+        return jnp.maximum(knowledge.uncertainty(now, earlier, skill, state.evidence.skills), of_words)
 
     def goals_changed(self, state: RegulatedState, context: Context, kept: jax.Array, key: jax.Array) -> RegulatedState:
-        """Drop removed and forbidden goals, and keep the rest of the state. Also called when the bounds change."""
+        """Drop removed and forbidden goals, and nothing else: it must notice a new world for itself."""
 
-        def stays(index: jax.Array) -> jax.Array:
-            there = (index >= 0) & (index < kept)
-            return there & practice.permitted(self, context, context.goals.at(jnp.where(there, index, 0)))
+        def staying(index: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
+            there = real & (index < kept)
+            there &= practice.permitted(self, context, context.goals.at(index * there))
+            return index * there, there
 
-        scored, examples = state.scored, state.inventory.examples
-        real = scored.real & stays(scored.index)
-        finder = jax.tree.map(partial(jnp.where, kept > 0), state.portfolio.finder, self.explorer.init(context, key))
+        pool, examples = self.chooser.goals_changed(state.chooser, context, kept, key), state.inventory.examples
+        index, filled = staying(pool.index, pool.filled)
+        sample, mastered = (Watched(*staying(*one[:2]), *one[2:]) for one in (state.sample, state.mastered))
         return state._replace(
             person=practice.sample_permitted(self, context, key, SYLLABUS_GOALS, state.episodes),
-            scored=scored._replace(index=scored.index * real, real=real),
-            reached=state.reached.only(stays(state.reached.solved.index)),
-            recent=jnp.where(state.recent < kept, state.recent, -1),
+            chooser=pool._replace(index=index, filled=filled),
+            sample=sample,
+            mastered=mastered,
             added=state.added * (kept > 0),
             inventory=state.inventory._replace(examples=jnp.where(examples < kept, examples, -1)),
-            portfolio=state.portfolio._replace(finder=finder),
         )
 
     def goals_scored(self, goals: GoalSpace) -> int:
-        described = self.explorer.entries + RECENT + self.solved_size + self.skills * EXAMPLES + self.variations
-        return 2 * described + self.explorer.goals_scored(goals)
+        return 2 * (2 * self.watched + self.skills * EXAMPLES + self.variations) + self.chooser.goals_scored(goals)

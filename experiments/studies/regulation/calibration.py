@@ -15,7 +15,7 @@ from magellax.experiments.storage.metrics import names_under
 from magellax.experiments.studies.findings import Claim, Results, Test
 from magellax.experiments.studies.records import Finished, Record, entry, mean
 from magellax.experiments.studies.regulation.alarms import QUICK_REGULATED, alarm_count, alarms
-from magellax.experiments.studies.study import BALANCED_RUN, HELD_OUT, Arm, Settings, Study
+from magellax.experiments.studies.study import HELD_OUT, Arm, Settings, Study
 
 TRUNK, HEALTHY = "trunk", "healthy"
 STRESSES = {"noisy outcomes": "noisy", "renamed objects": "renamed", "other rules": "rules"}
@@ -124,8 +124,9 @@ def _detections(results: Results) -> Iterator[dict[str, Cell]]:
 
 STUDY = Study(
     "Does the agent know what it can do, and notice when its learning goes wrong?",
-    BALANCED_RUN
-    | {
+    {
+        "preset": "default",
+        "model": "tiny",
         "env": "shifting-zoo",
         "episodes": 40_000,
         "evaluation.every": 2_000,

@@ -38,7 +38,7 @@ def arms(base: Settings) -> Iterator[Arm]:
         changes = [f"{number * turn}:{kind}:{TASKS[number]}" for number in range(1, base["episodes"] // turn)]
         return {"curriculum": curriculum, "evaluation.every": turn, "goal_changes": changes}
 
-    small_tables = {"curriculum.pool_size": 256, "curriculum.solved_size": 256, "curriculum.probe_share": 0.2}
+    small_tables = {"curriculum.pool_size": 256, "curriculum.probe_share": 0.2}
     yield Arm(NO_REPLAY, sequence("replace") | {"learner.replay_size": 2048, "learner.rehearsal_size": 256})
     yield Arm(NEWEST, sequence("replace"))
     yield Arm(UNIFORM, sequence("extend"))
