@@ -109,4 +109,6 @@ def assert_experience(experience: Experience) -> None:
     chex.assert_tree_shape_prefix(rollout, rollout.action.shape[:2])
     chex.assert_tree_shape_prefix(attempts, valid.shape)
     chex.assert_equal_shape(jax.tree.leaves(episodes._replace(news=None)))
+    if episodes.news is not None:
+        chex.assert_shape(episodes.news, (len(episodes.ended), None))
     chex.assert_type([rollout.action, episodes.index, episodes.ended, episodes.success, valid], [int, int, *[bool] * 3])

@@ -77,7 +77,13 @@ def test_a_state_that_changes_its_dtype_or_a_misshapen_experience_is_refused():
             state, experience = super().collect(*arguments)
             return state, experience._replace(valid=jnp.ones(1, bool))
 
-    for collector, message in ((Drifting(), "must keep the structure"), (Misshapen(), "shape prefix")):
+    class ShortOfNews(Groups):
+        def collect(self, *arguments):
+            state, experience = super().collect(*arguments)
+            return state, experience._replace(episodes=experience.episodes._replace(news=jnp.ones((1, 4), int)))
+
+    faults = (Drifting(), "must keep the structure"), (Misshapen(), "shape prefix"), (ShortOfNews(), "assert_shape")
+    for collector, message in faults:
         with pytest.raises(AssertionError, match=message):
             check_collector(build(collector=collector), GOALS)
 
