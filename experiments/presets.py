@@ -169,7 +169,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         **_DEFAULT,
         "env": "babyai-text,history=1",
         "goals": "goto,pickup",
-        "episodes": 36_000,
+        "episodes": 48_000,
         "backbone.layers": 1,
         "backbone.mup": False,  # its rates were tuned at this size
         "learner.batch_size": 64,
