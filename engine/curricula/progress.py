@@ -82,7 +82,9 @@ class Progress(Curriculum):
     def check(self, goals: GoalSpace) -> None:
         for setting, known in (("kinds_by", AXES), ("leads_by", LEADS)):
             for name in set(getattr(self, setting)).difference(known):
-                raise ValueError(f"curriculum.{setting} has {name!r}; choose among {', '.join(known)}")
+                raise ValueError(
+                    f"curriculum.{setting} has {name!r}; choose among {', '.join(known)}, parted by spaces"
+                )
 
     def init(self, context: Context, key: jax.Array) -> ProgressState:
         slots, zeros, no = (jnp.zeros(self.pool_size, dtype) for dtype in (jnp.int32, float, bool))
