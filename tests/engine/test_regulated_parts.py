@@ -54,6 +54,7 @@ def test_exploring_brings_a_decayed_rate_back_to_its_peak_and_no_further():
     assert factors(plan(explore=1.0)) == [3, 10, 2, 0.7]
     assert factors(plan(explore=1.0, updates=0), rate_high=20.0) == [1, 12.5, 2, 0.7]
     assert factors(plan(explore=0.5), rate_high=2.25, entropy_high=4.0, rehearsal_low=0.25) == [1.5, 1.5, 2, 0.5]
+    assert factors(plan(explore=1.0, updates=32), SIL(warmup_updates=200)) == [1, 10, 2, 0.7]
     assert factors(plan(review=1.0)) == [0.7, 1, 1, 1.4]
     assert factors(plan(explore=1.0), SAC()) == [1, 10]  # its rate is constant, and it has neither of the others
 

@@ -34,9 +34,11 @@ def factors(settings: RegulationSettings, plan: Plan, learner: Any) -> dict[str,
         return jnp.clip(most / jnp.maximum(now, 1e-12), 1, settings.rate_high)
 
     # A schedule that suits one world leaves the learner too slow for the next. Its peak is known to be safe.
-    decays = isinstance(learner, OptimizerSettings)
+    to_peak: Any = 1
+    if isinstance(learner, OptimizerSettings):  # a rate that is still warming up would rise past the peak
+        to_peak = rise(learner.rate(jnp.maximum(plan.updates, learner.warmup_updates)), learner.learning_rate)
     exploring_and_reviewing = {
-        "learning_rate": (rise(learner.rate(plan.updates), learner.learning_rate) if decays else 1, settings.rate_low),
+        "learning_rate": (to_peak, settings.rate_low),
         "target_rate": (rise(getattr(learner, "target_rate", 1), 1), 1),
         "entropy_weight": (settings.entropy_high, 1),
         "rehearsal_share": (settings.rehearsal_low, settings.rehearsal_high),
