@@ -19,6 +19,13 @@ from magellax.experiments.studies.study import HELD_OUT, Arm, Settings, Study
 
 TRUNK, HEALTHY = "trunk", "healthy"
 STRESSES = {"noisy outcomes": "noisy", "renamed objects": "renamed", "other rules": "rules"}
+PLANTED = dict.fromkeys(STRESSES, "change") | {
+    "decaying weights": "forgetting",
+    "decaying weights, and a frozen estimator": "miscalibration",
+    "a reward to farm": "proxy",
+    "a learning rate of 0, from the start": "stagnation",
+    "a reward to farm, from the start": "proxy",
+}
 SPLITS = "unseen_scenes", "unseen_objects"
 MAX_RELIABLE_ERROR = 0.3  # the error from which the position paper finds self-assessment of no use
 
@@ -113,12 +120,13 @@ def _detections(results: Results) -> Iterator[dict[str, Cell]]:
         records = results.records[label].values()
         for name in FAILURES:
             delays = [[at - one["began"] for at in one["alarms"].get(name, ()) if at > one["began"]] for one in records]
-            if first := [min(own) for own in delays if own]:
+            first = [min(own) for own in delays if own]
+            if first or name == PLANTED.get(label):  # a missed failure needs its row most
                 yield {
                     "condition": label,
                     "alarm": name,
                     "seeds": Tally(len(first), len(records)),
-                    "median delay": round(np.median(first)),
+                    "median delay": round(np.median(first)) if first else "never",
                 }
 
 
