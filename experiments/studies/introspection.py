@@ -13,6 +13,7 @@ from magellax.experiments.studies.study import Arm, Settings, Study
 
 OUTCOMES = {"zombies": "survival", "party": "attendance"}
 BOTH, MEMORY, NOTHING, RANDOM, UNTIMELY = "both", "memory alone", "no memory", "random thoughts", "random times"
+COIN = "a coin for the score"
 VARIANTS: dict[str, Settings] = {
     BOTH: {},
     "introspection": {"mind.reflection": False},
@@ -21,9 +22,11 @@ VARIANTS: dict[str, Settings] = {
     NOTHING: {"mind.memory": False},
     RANDOM: {"mind.thoughts": "random"},
     UNTIMELY: {"mind.trigger": "random"},
+    COIN: {"mind.trigger": "coin"},  # scores follow news, so this tells what the score buys from what the news does
     "both, unsteered": {"mind.steering": False},  # tells what thoughts buy from what the limits on System 1 do
 }
-RANDOM_RATES = {"zombies": 0.025, "party": 0.055}  # a little over the trained full agent's, per opportunity
+# A little over the trained full agent's, per opportunity and per score.
+RANDOM_RATES = {UNTIMELY: {"zombies": 0.025, "party": 0.055}, COIN: {"zombies": 0.25, "party": 0.4}}
 FALLIBLE = 0.8  # at a higher success there are too few failures to judge self-scores by
 ADAPTIVE = {"zombies": 0.622, "party": 0.861}  # `scripted_success("adaptive", worlds=16_384)`
 EVALUATIONS = 3, 4, 5, 2, 1  # the first that divides the lives. Each costs as much as training on 3,000
@@ -36,7 +39,7 @@ def arms(base: Settings) -> Iterator[Arm]:
     every = base.get("evaluation.every", base["episodes"] // evaluations)
     for scenario in OUTCOMES:
         for variant, own in VARIANTS.items():
-            rate = {"mind.random_rate": RANDOM_RATES[scenario]} if variant == UNTIMELY else {}
+            rate = {"mind.random_rate": RANDOM_RATES[variant][scenario]} if variant in RANDOM_RATES else {}
             yield Arm(
                 f"{scenario}: {variant}", {"preset": scenario, "evaluation.every": every, **own, **rate}, range(8)
             )
@@ -91,6 +94,7 @@ def _claims(results: Results, outcome: str, scripted: float) -> Iterator[Claim]:
     beating = Test(outcome, results.rate(BOTH, success), above=scripted)
     choosing = results.ahead(BOTH, RANDOM, success, outcome)
     timing = results.ahead(BOTH, UNTIMELY, success, outcome)
+    scoring = results.ahead(BOTH, COIN, success, outcome)
     predicting = Test("area under the ROC curve", results.rate(BOTH, entry("score_auc"), ".2f"), above=0.5)
     yield Claim(f"The full agent has more {outcome} than the script adaptive", "our target", [beating])
     yield Claim(f"It has more {outcome} than memory alone", "our target", ahead)
@@ -99,6 +103,7 @@ def _claims(results: Results, outcome: str, scripted: float) -> Iterator[Claim]:
     yield Claim(f"Memory lifts {outcome}", paper, [results.ahead(MEMORY, NOTHING, success, outcome)])
     yield Claim(f"Chosen thoughts give more {outcome} than random ones", "our control", [choosing])
     yield Claim(f"Thinking on a low score gives more {outcome} than at random times", "our control", [timing])
+    yield Claim(f"The score gives more {outcome} than a coin at the same moments", "our control", [scoring])
     yield Claim(f"Self-scores predict {outcome}", "our question", [predicting])
 
 

@@ -202,6 +202,13 @@ def test_the_random_trigger_fires_at_its_rate_whatever_the_score():
     assert revised[:, 1:][alive[:, 1:]].mean() == pytest.approx(0.25, abs=0.1)
 
 
+def test_the_coin_is_tossed_only_when_a_score_is_given():
+    cycles = lived(1.5, **PRESENT | {"trigger": "coin", "random_rate": 0.5})[0].cycles
+    scored, revised = cycles.score[:, 1:] > 0, cycles.answer[:, 1:].any(axis=-1)
+    assert set(np.unique(cycles.score)) == {0, 5} and cycles.answer[:, 0].any(axis=-1).all()
+    assert not revised[~scored].any() and revised[scored].mean() == pytest.approx(0.5, abs=0.25)
+
+
 def test_a_strategy_succeeds_only_if_the_life_does_with_no_further_change():
     (_, cycles, _, success), _, (attempts, real) = lived(judged="strategy")
     labels = attempts.success.reshape(-1, WORLDS, TOWN.people)

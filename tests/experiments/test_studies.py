@@ -204,8 +204,10 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(trainer, tmp_path, mon
 def test_introspection_recovers_each_facultys_known_effect(trainer, tmp_path):
     results = study("introspection", tmp_path, seeds=3)
     effects = [claim["tests"][0]["mean"] for claim in results["claims"]]
-    assert effects == pytest.approx([0.75, 0.1, 0.1, 0, 0.2, 0.3, 0.15, 0.7, 0.65, 0, 0, 0, 0.2, 0.3, 0.15, 0.7])
-    assert len(trainer.trained) == 2 * 8 * 3 and {episodes for *_, episodes in trainer.trained} == {11_520}
+    assert effects == pytest.approx(
+        [0.75, 0.1, 0.1, 0, 0.2, 0.3, 0.15, 0.05, 0.7, 0.65, 0, 0, 0, 0.2, 0.3, 0.15, 0.05, 0.7]
+    )
+    assert len(trainer.trained) == 2 * 9 * 3 and {episodes for *_, episodes in trainer.trained} == {11_520}
 
 
 def test_at_equal_calls_the_run_that_calls_more_is_cut_short():

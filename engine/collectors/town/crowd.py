@@ -145,7 +145,8 @@ class Crowd(NamedTuple):
             minds = self._remember_phrase(minds, worlds, sentence, memory.META_THOUGHT)
 
         if settings.random_rate is not None:
-            low = alive & (aimless | (jnp.exp(-jnp.exp(-noise[0, :, -1])) < settings.random_rate))  # Gumbel's CDF
+            lucky = jnp.exp(-jnp.exp(-noise[0, :, -1])) < settings.random_rate  # Gumbel's CDF
+            low = (due if settings.trigger == "coin" else alive) & (aimless | lucky)
             minds, prompt = self._prompt(minds, worlds, goal, low, words.question_cue)
         else:
             low = due & ((score <= settings.low_score) | aimless | (has_news & (settings.trigger == "news")))

@@ -37,11 +37,11 @@ class MindSettings(Settings):
     """The highest self-score, from 1 to 5, at which the strategy is revised."""
     judged: Literal["strategy", "life"] = static("strategy")
     """What a composed score predicts: success with no further change of strategy, or success by any means."""
-    trigger: Literal["score", "news", "random"] = static("score")
+    trigger: Literal["score", "news", "random", "coin"] = static("score")
     """When System 2 revises. score: on a low score. news: on any new fact too, unless patience is None.
-    random: by chance, whatever the score, as a control."""
+    Two controls revise by chance, whatever the score: random at any opportunity, coin only when a score is given."""
     random_rate: float | None = static(None, low=0, high=1)
-    """The chance of revising at each opportunity, which the trigger random needs."""
+    """The chance of revising, which the triggers random and coin need."""
     close: int = static(2, high=5)
     """The most moves at which a zombie is seen as close. The scripts flee at 2."""
     thought_tokens: int = static(12, high=256)
@@ -82,10 +82,10 @@ class MindSettings(Settings):
             raise ValueError(
                 f"mind.thoughts is {self.thoughts}, but without reflection or introspection there are none"
             )
-        if (self.trigger == "random") != (self.random_rate is not None):
-            raise ValueError("mind.random_rate goes with mind.trigger random; give both, or neither")
-        if self.trigger == "random" and not self.introspection:
-            raise ValueError("mind.trigger is random, but without introspection there is nothing to trigger")
+        if (self.trigger in ("random", "coin")) != (self.random_rate is not None):
+            raise ValueError("mind.random_rate goes with mind.trigger random or coin; give both, or neither")
+        if self.random_rate is not None and not self.introspection:
+            raise ValueError(f"mind.trigger is {self.trigger}, but without introspection there is nothing to trigger")
         if steps % self.think_every:
             raise ValueError(f"mind.think_every must divide the world's {steps} steps, but got {self.think_every}")
         if self.capacity < recalled:
