@@ -57,6 +57,8 @@ def upgraded(text, kind):
     """Follow the changelog's upgrade steps in a command, a sweep's file or expected JSON."""
     text = re.sub(r'(?<=--)sampler\b|^sampler(?= =)|(?<=")sampler(?=": "|=)', "curriculum", text, flags=re.MULTILINE)
     text = re.sub(r"most_(?=explore|progress|follow_up|review)", "max_", text)
+    if kind == "self-regulated":
+        text = text.replace('"--curriculum.solved-size", "8", ', "")
     if kind in ("reasoning", "problems"):
         text = text.replace("rollout.steps", "rollout.group_size")
     if kind in WITH_TEST_SPLIT:
