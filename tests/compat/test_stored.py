@@ -147,6 +147,9 @@ def test_a_run_answers_as_before(made, release, kind):
     assert_has(answers, {name: made[name] for name in answers})
     assert contents(folder) == before
     unused = {"1000"} if release == FIRST and kind not in WITH_TEST_SPLIT else set()  # text.longest, with no file
+    if kind == "self-regulated":  # the report lists today's settings
+        stored = json.loads((folder / "config.json").read_text())["settings"]
+        unused |= {str(stored[name]) for name in ("curriculum.bandit_discount", "curriculum.focus")}
     assert set(made["report"]) - unused <= set(report_cells(folder))
 
 
