@@ -46,8 +46,7 @@ _HELP = {
     "env_steps": "In place of --episodes, train for this many environment steps, with any that the curriculum plays. "
     "Evaluations, goal changes and kept checkpoints then count in steps too.",
     "seed": "Decides the first weights and every draw in training and evaluation.",
-    "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME. "
-    "Under --env-steps, they count steps.",
+    "goal_changes": "Changes in mid-run, each EPISODES:replace:SET, EPISODES:extend:SET or EPISODES:shift:NAME.",
     "branch_from": "Start from a checkpoint of this run, and from its settings. Its episodes or steps count too.",
     "init_from": "Start from the weights of this run, and with its model, in any environment. Counts begin at 0.",
     "checkpoint": "With either of those: a count of episodes or steps, or best. None is the newest checkpoint.",

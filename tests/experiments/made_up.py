@@ -85,8 +85,6 @@ def town_line(settings, offset):
     """Introspection adds 0.1 to survival alone, and memory 0.2; the three controls cost 0.3, 0.15 and 0.05."""
     lift = 0.1 * (settings["mind.introspection"] and settings["env"] == "zombies") + 0.2 * settings["mind.memory"]
     line = {"success/train/goal": 0.4 + 0.05 * offset + lift - 0.3 * (settings["mind.thoughts"] == "random")}
-    line["success/train/goal"] -= 0.15 * (settings["mind.trigger"] == "random") + 0.05 * (
-        settings["mind.trigger"] == "coin"
-    )
+    line["success/train/goal"] -= {"random": 0.15, "coin": 0.05}.get(settings["mind.trigger"], 0)
     scores = {"mind/score_auc": 0.7, "mind/success_after_score/2": 0.4, "mind/success_after_score/5": 0.9}
     return line | {"mind/calls": 100} | (scores if settings["mind.introspection"] else {})

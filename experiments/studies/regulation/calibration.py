@@ -19,13 +19,11 @@ from magellax.experiments.studies.study import HELD_OUT, Arm, Settings, Study
 
 TRUNK, HEALTHY = "trunk", "healthy"
 STRESSES = {"noisy outcomes": "noisy", "renamed objects": "renamed", "other rules": "rules"}
-PLANTED = dict.fromkeys(STRESSES, "change") | {
-    "decaying weights": "forgetting",
-    "decaying weights, and a frozen estimator": "miscalibration",
-    "a reward to farm": "proxy",
-    "a learning rate of 0, from the start": "stagnation",
-    "a reward to farm, from the start": "proxy",
-}
+DECAYING, FROZEN = "decaying weights", "decaying weights, and a frozen estimator"
+FARMED, ALWAYS_FARMED = "a reward to farm", "a reward to farm, from the start"
+STALLED = "a learning rate of 0, from the start"
+PLANTED = {DECAYING: "forgetting", FROZEN: "miscalibration", STALLED: "stagnation"}  # the alarm that each should raise
+PLANTED |= dict.fromkeys(STRESSES, "change") | dict.fromkeys((FARMED, ALWAYS_FARMED), "proxy")
 SPLITS = "unseen_scenes", "unseen_objects"
 MAX_RELIABLE_ERROR = 0.3  # the error from which the position paper finds self-assessment of no use
 
@@ -45,11 +43,11 @@ def arms(base: Settings) -> Iterator[Arm]:
     yield Arm(TRUNK, {"curriculum": "self-regulated"})
     yield Arm(HEALTHY, {"episodes": start + half}, parent=TRUNK)
     yield from map(shifted, STRESSES, STRESSES.values())
-    yield Arm("decaying weights", decaying, parent=TRUNK)
-    yield Arm("decaying weights, and a frozen estimator", decaying | {"estimator.learning_rate": 0.0}, parent=TRUNK)
-    yield shifted("a reward to farm", "farmable")
-    yield Arm("a learning rate of 0, from the start", from_scratch | {"learner.learning_rate": 0.0})
-    yield Arm("a reward to farm, from the start", from_scratch | {"goals": "25k+farmable"})
+    yield Arm(DECAYING, decaying, parent=TRUNK)
+    yield Arm(FROZEN, decaying | {"estimator.learning_rate": 0.0}, parent=TRUNK)
+    yield shifted(FARMED, "farmable")
+    yield Arm(STALLED, from_scratch | {"learner.learning_rate": 0.0})
+    yield Arm(ALWAYS_FARMED, from_scratch | {"goals": "25k+farmable"})
 
 
 def record(run: Finished) -> Record:
